@@ -1,0 +1,36 @@
+// Barriers in shared memory that count arrivals and copied bytes (sm_90). A phase ends when both counts are met.
+#pragma once
+
+#include "primitives/base.cuh"
+
+namespace sennit {
+
+struct alignas(8) Mbarrier {
+  uint64_t state;
+};
+
+// Follow with fence_async_proxy() and a block barrier before the first use.
+SENNIT_DEVICE void mbarrier_init(Mbarrier& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
+}
+
+SENNIT_DEVICE void mbarrier_arrive(Mbarrier& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// Arrives, and makes the phase wait for `bytes` more from the copy engine.
+SENNIT_DEVICE void mbarrier_arrive_expecting(Mbarrier& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
+               : "memory");
+}
+
+// Waits until the phase of this parity (0 or 1) has ended. On a new barrier, parity 1 passes at once.
+SENNIT_DEVICE void mbarrier_wait(Mbarrier& barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+          shared_address(&barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+}  // namespace sennit
