@@ -1,0 +1,110 @@
+//! Devices, streams and the driver behind them.
+
+mod driver;
+mod host;
+mod kernel;
+mod stream;
+mod tensor_map;
+
+use std::fmt;
+
+pub(crate) use driver::Launch;
+pub(crate) use kernel::Kernel;
+pub use stream::Stream;
+pub(crate) use tensor_map::{Swizzle, TensorMap, TensorMapSpec};
+
+use crate::Result;
+
+/// Where memory lives and work runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// The host.
+    Cpu,
+    /// An NVIDIA GPU, by its CUDA ordinal.
+    Cuda(u32),
+}
+
+impl Device {
+    /// The GPUs that the driver shows. The error says why there is no usable driver.
+    pub fn gpus() -> Result<Vec<Self>> {
+        Ok((0..cuda::device_count()?).map(Self::Cuda).collect())
+    }
+
+    /// The newest CUDA version that the driver supports, as (major, minor).
+    pub fn driver_version() -> Result<(u32, u32)> {
+        cuda::driver_version()
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// What a plan knows about a GPU.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceProperties {
+    /// The product's name.
+    pub name: String,
+    /// (major, minor), such as (9, 0) for an H100.
+    pub compute_capability: (u32, u32),
+    /// The number of streaming multiprocessors.
+    pub multiprocessors: usize,
+    /// The most shared memory that one block can ask for, in bytes.
+    pub shared_memory_per_block: usize,
+    /// Device memory in bytes.
+    pub total_memory: usize,
+}
+
+#[cfg(any(test, feature = "driver-hook"))]
+impl DeviceProperties {
+    /// An H100 SXM, for tests to start from.
+    #[doc(hidden)]
+    pub fn h100() -> Self {
+        Self {
+            name: "H100".into(),
+            compute_capability: (9, 0),
+            multiprocessors: 132,
+            shared_memory_per_block: 227 * 1024,
+            total_memory: 80 << 30,
+        }
+    }
+}
+
+/// Stands in for the driver in a build without the `cuda` feature.
+mod cuda {
+    use std::sync::Arc;
+
+    use super::driver::Driver;
+    use crate::{Error, Result};
+
+    fn absent<T>() -> Result<T> {
+        Err(Error::Runtime("this build of sennit has no GPU support: rebuild it with the cargo feature `cuda`".into()))
+    }
+
+    pub(super) fn device_count() -> Result<u32> {
+        absent()
+    }
+
+    pub(super) fn driver_version() -> Result<(u32, u32)> {
+        absent()
+    }
+
+    pub(super) fn open(_ordinal: u32) -> Result<Arc<dyn Driver>> {
+        absent()
+    }
+}
+
+#[cfg(feature = "driver-hook")]
+#[allow(missing_docs)]
+pub mod hook {
+    pub use super::driver::{Driver, Launch, StreamHandle};
+    pub use super::kernel::{KernelEntry, Module};
+    pub use super::tensor_map::{Swizzle, TensorMap, TensorMapSpec};
+}

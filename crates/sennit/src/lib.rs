@@ -1,0 +1,26 @@
+//! Kernels for the sequence mixers of hybrid language models, on NVIDIA GPUs and CPUs.
+//!
+//! Work is queued on a [`Stream`]. Operations read borrowed [`View`]s, and either return owned [`Tensor`]s or fill
+//! [`ViewMut`]s of the caller's. Start at [`ops::delta_rule`].
+#![warn(missing_docs)]
+#![allow(dead_code, unused_imports)] // TEMPORARY until the routes land
+
+mod device;
+mod error;
+pub mod ops;
+mod route;
+mod tensor;
+
+pub use device::{Device, DeviceProperties, Stream};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use route::{Choice, Route};
+pub use tensor::{DType, DevicePtr, Element, Tensor, TensorSpec, View, ViewMut};
+
+/// Another name for [`Tensor`], which lives on either kind of device.
+pub type UnifiedTensor = Tensor;
+
+/// What an emulator needs to stand in for the driver. Not a stable interface.
+#[cfg(feature = "driver-hook")]
+#[doc(hidden)]
+pub use device::hook;

@@ -1,0 +1,178 @@
+//! A checked call, as every route receives it.
+//!
+//! What a route may assume, because [`super::check`] refused or [`super::stage`] copied the rest:
+//! - There is at least one token and one sequence. No output overlaps an input or another output.
+//! - *Rows* (q, k, v, g, do) have stride 1 in the last dimension. Their address and their other strides are positive
+//!   multiples of 16 bytes, the strides below 2^40 bytes.
+//! - o, dq, dk, dv, dg and dbeta are dense and aligned to 16 bytes.
+//! - A *state* is always shown as [N, HV, K, V]. Either V or K has stride 1, as the caller's layout has it. For the
+//!   chunked passes it is fp32, aligned to 16 bytes and dense in that layout, and all states of a call share a layout.
+//! - Everything else is aligned to its element.
+//! - The workspace is aligned to 256 bytes. The tape is too on a GPU, and to 16 bytes on the CPU.
+//!
+//! What a route must do:
+//! - Write every element of every output that it is given. Outputs, tape and workspace start as garbage.
+//! - Clamp offsets: offset i counts as the largest of offsets 0 to i, clamped to [0, T]. On the CPU they are valid.
+//! - Give zero outputs and gradients to rows before the first offset or past the last.
+
+use crate::tensor::RawView;
+use crate::{DType, DevicePtr};
+
+/// Tokens between intermediate states.
+pub(crate) const CHUNK: usize = 64;
+
+/// Sizes and dtypes. With a device's properties they decide the route and the size of every buffer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Shape {
+    /// B. It is 1 if `packed`.
+    pub batch: usize,
+    /// T. B * T is at most 2^30.
+    pub tokens: usize,
+    /// N, at most 2^24. It is B unless `packed`.
+    pub sequences: usize,
+    /// H.
+    pub key_heads: usize,
+    /// HV, a multiple of H and at most 2^15.
+    pub value_heads: usize,
+    /// K, a multiple of 8 up to 256.
+    pub key_size: usize,
+    /// V, a multiple of 8 up to 256.
+    pub value_size: usize,
+    /// Whether `cu_seqlens` is given.
+    pub packed: bool,
+    /// Of q, k, v, o, their gradients and the intermediate states: bf16, fp16 or fp32.
+    pub dtype: DType,
+    /// Of g and dg: bf16, fp16 or fp32.
+    pub gate_dtype: DType,
+}
+
+impl Shape {
+    /// B * T.
+    pub fn rows(&self) -> usize {
+        self.batch * self.tokens
+    }
+
+    /// Value heads to a key head.
+    pub fn group(&self) -> usize {
+        self.value_heads / self.key_heads
+    }
+
+    /// The most chunks of `size` tokens that all sequences have together, whatever the offsets.
+    pub fn max_chunks(&self, size: usize) -> usize {
+        let whole = self.tokens.div_ceil(size);
+        if self.packed { (whole + self.sequences).saturating_sub(1) } else { self.batch * whole }
+    }
+}
+
+/// How g becomes the log decay a.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Gate {
+    /// a = g.
+    Given,
+    /// a = -exp(A_log) softplus(g + dt_bias).
+    Unbounded,
+    /// a = bound sigmoid(exp(A_log) (g + dt_bias)), for a finite, negative bound.
+    Bounded(f32),
+}
+
+/// How beta becomes the step size b.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Beta {
+    /// b = beta.
+    Given,
+    /// b = sigmoid(beta).
+    Sigmoid,
+    /// b = 2 sigmoid(beta).
+    DoubledSigmoid,
+}
+
+/// The arithmetic that the options chose.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Rule {
+    pub scale: f32,
+    /// Whether q and k each become x / sqrt(sum(x^2) + 1e-6).
+    pub normalize: bool,
+    pub gate: Gate,
+    pub beta: Beta,
+}
+
+/// What every pass reads.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Call {
+    pub shape: Shape,
+    pub rule: Rule,
+    /// Rows [B, T, H, K].
+    pub q: RawView,
+    /// Rows [B, T, H, K].
+    pub k: RawView,
+    /// Rows [B, T, HV, V].
+    pub v: RawView,
+    /// Rows [B, T, HV, K].
+    pub g: RawView,
+    /// [B, T, HV], of any float dtype and strides.
+    pub beta: RawView,
+    /// HV dense elements of any float dtype. `None` means 0, and it is `None` for [`Gate::Given`].
+    pub a_log: Option<RawView>,
+    /// HV * K dense elements, otherwise like `a_log`.
+    pub dt_bias: Option<RawView>,
+    /// A state. `None` means 0.
+    pub initial_state: Option<RawView>,
+    /// N + 1 dense int32 or int64 offsets, if `shape.packed`.
+    pub cu_seqlens: Option<RawView>,
+}
+
+/// What the chunked forward writes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct ForwardCall {
+    /// [B, T, HV, V].
+    pub o: RawView,
+    pub final_state: Option<RawView>,
+    /// The state entering each chunk, shown as [B, NT, HV, K, V], in `shape.dtype` and dense in the states' layout.
+    /// For a packed batch NT is the caller's: chunks from NT on are not stored, and spare entries may stay unwritten.
+    pub intermediate_states: Option<RawView>,
+    /// b as dense fp32 [B * T, HV]. Rows outside every sequence get b or 0. The backward does not get it back.
+    pub beta_active: Option<RawView>,
+    /// `tape_bytes` bytes, if a backward will follow.
+    pub tape: Option<DevicePtr>,
+    /// `forward_workspace_bytes` bytes.
+    pub workspace: DevicePtr,
+}
+
+/// What the chunked backward reads besides the forward's [`Call`], and what it writes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct BackwardCall {
+    /// As the forward left it. It is only read, because a backward may be repeated.
+    pub tape: DevicePtr,
+    /// Rows [B, T, HV, V]. Where the caller gave none, staging supplies zeros.
+    pub d_o: RawView,
+    /// A state. `None` means 0.
+    pub d_final_state: Option<RawView>,
+    pub dq: RawView,
+    pub dk: RawView,
+    pub dv: RawView,
+    pub dg: RawView,
+    /// Of any float dtype.
+    pub d_beta: RawView,
+    /// HV dense elements of any float dtype. Only ever given with `a_log`.
+    pub d_a_log: Option<RawView>,
+    /// HV * K dense elements of any float dtype. Only ever given with `dt_bias`.
+    pub d_dt_bias: Option<RawView>,
+    /// A state. It may be asked for without an initial state.
+    pub d_initial_state: Option<RawView>,
+    /// `backward_workspace_bytes` bytes.
+    pub workspace: DevicePtr,
+}
+
+/// What the token-by-token pass writes. Its states, the initial one too, have any float dtype and any strides.
+///
+/// Sequence i starts from entry `slots[i]` of the initial state and ends in that entry of the final state, or entry i
+/// without `slots`. A slot outside the states' first dimension is padding: o is 0 and no state is touched.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct RecurrentCall {
+    /// [B, T, HV, V].
+    pub o: RawView,
+    /// For an update in place, this is the very view that the initial state is.
+    pub final_state: Option<RawView>,
+    /// N dense int32 or int64 indices. Only ever given for an update in place.
+    pub slots: Option<RawView>,
+}

@@ -1,0 +1,3 @@
+//! The operations, one module for each family.
+
+pub mod delta_rule;

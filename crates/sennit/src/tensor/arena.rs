@@ -1,0 +1,43 @@
+//! Carves scratch buffers out of one allocation.
+
+use super::DevicePtr;
+
+/// Hands out consecutive, aligned pieces of a buffer.
+///
+/// One function both sizes and carves a workspace: run it on [`Arena::measure`] and read [`Arena::used`], and later run
+/// it on the real buffer.
+#[derive(Debug)]
+pub(crate) struct Arena {
+    base: DevicePtr,
+    used: usize,
+}
+
+impl Arena {
+    /// Every piece starts a multiple of this many bytes after the base.
+    pub(crate) const ALIGNMENT: usize = 256;
+
+    pub(crate) fn new(base: DevicePtr) -> Self {
+        Self { base, used: 0 }
+    }
+
+    /// An arena that only counts. Its addresses must not be followed.
+    pub(crate) fn measure() -> Self {
+        Self::new(DevicePtr::NULL)
+    }
+
+    /// Room for `count` values of `T`.
+    pub(crate) fn take<T>(&mut self, count: usize) -> DevicePtr {
+        self.take_bytes(count * size_of::<T>())
+    }
+
+    pub(crate) fn take_bytes(&mut self, bytes: usize) -> DevicePtr {
+        let piece = self.base.add_bytes(self.used);
+        self.used += bytes.next_multiple_of(Self::ALIGNMENT);
+        piece
+    }
+
+    /// Bytes handed out so far.
+    pub(crate) fn used(&self) -> usize {
+        self.used
+    }
+}

@@ -1,0 +1,164 @@
+//! Shapes and strides, without ownership and without the heap.
+
+use std::{fmt, ops::Range};
+
+use super::{DType, DevicePtr};
+use crate::{Device, Result, error::ensure};
+
+/// The most dimensions that a tensor has.
+pub(crate) const MAX_RANK: usize = 5;
+
+/// The most bytes that a tensor holds or spans, 256 TiB. Sums of a few thousand such sizes cannot overflow.
+const MAX_BYTES: u128 = 1 << 48;
+
+/// The shape and dtype of a tensor, such as one that a plan asks its caller to allocate.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct TensorSpec {
+    dtype: DType,
+    rank: u8,
+    shape: [usize; MAX_RANK],
+}
+
+impl TensorSpec {
+    /// Fails for more than 5 dimensions or 2^48 bytes.
+    pub fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
+        ensure!(shape.len() <= MAX_RANK, "shape {shape:?} has {} dimensions: expected at most {MAX_RANK}", shape.len());
+        let bytes = shape.iter().fold(dtype.size() as u128, |bytes, &size| bytes.saturating_mul(size.max(1) as u128));
+        ensure!(bytes <= MAX_BYTES, "shape {shape:?} of {dtype} is too large: the limit is 2^48 bytes");
+        Ok(Self::of(dtype, shape))
+    }
+
+    /// For a shape that is known to be within the limits.
+    pub(crate) fn of(dtype: DType, shape: &[usize]) -> Self {
+        Self { dtype, rank: shape.len() as u8, shape: std::array::from_fn(|i| shape.get(i).copied().unwrap_or(1)) }
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape[..self.rank as usize]
+    }
+
+    /// The number of elements.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The bytes that the elements take when dense.
+    pub fn bytes(&self) -> usize {
+        self.elements() * self.dtype.size()
+    }
+
+    pub(crate) fn with_dtype(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+}
+
+impl fmt::Debug for TensorSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.dtype, self.shape())
+    }
+}
+
+/// Where a tensor's elements are. It borrows nothing, so whoever follows `ptr` must know that the memory is alive.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct RawView {
+    /// The element whose indices are all 0. It is aligned to the element's size, except in a caller's view.
+    pub(crate) ptr: DevicePtr,
+    pub(crate) device: Device,
+    spec: TensorSpec,
+    strides: [i64; MAX_RANK],
+}
+
+impl RawView {
+    /// Row-major with no gaps.
+    pub(crate) fn dense(device: Device, ptr: DevicePtr, spec: TensorSpec) -> Self {
+        let mut strides = [1; MAX_RANK];
+        for i in (1..MAX_RANK).rev() {
+            strides[i - 1] = strides[i] * spec.shape[i].max(1) as i64;
+        }
+        Self { ptr, device, spec, strides }
+    }
+
+    /// A dimension of size 1 gets the stride that it would have if dense, whatever `strides` says.
+    pub(crate) fn strided(device: Device, ptr: DevicePtr, spec: TensorSpec, strides: &[i64]) -> Result<Self> {
+        let shape = spec.shape();
+        ensure!(strides.len() == shape.len(), "strides {strides:?} do not match shape {shape:?}");
+        let mut view = Self::dense(device, ptr, spec);
+        if spec.elements() == 0 {
+            return Ok(view);
+        }
+        let mut span = 0;
+        for (i, (&size, &stride)) in shape.iter().zip(strides).enumerate() {
+            if size > 1 {
+                view.strides[i] = stride;
+                span += (size as u128 - 1) * stride.unsigned_abs() as u128 * spec.dtype.size() as u128;
+            }
+        }
+        ensure!(span <= MAX_BYTES, "shape {shape:?} with strides {strides:?} spans more than the limit of 2^48 bytes");
+        Ok(view)
+    }
+
+    pub(crate) fn spec(&self) -> TensorSpec {
+        self.spec
+    }
+
+    pub(crate) fn dtype(&self) -> DType {
+        self.spec.dtype
+    }
+
+    pub(crate) fn shape(&self) -> &[usize] {
+        self.spec.shape()
+    }
+
+    /// In elements. They may be zero or negative.
+    pub(crate) fn strides(&self) -> &[i64] {
+        &self.strides[..self.spec.rank as usize]
+    }
+
+    /// The address of a view that may be absent, for a kernel that tests it against null.
+    pub(crate) fn ptr_or_null(view: &Option<Self>) -> DevicePtr {
+        view.map_or(DevicePtr::NULL, |view| view.ptr)
+    }
+
+    /// The same elements with the last two dimensions exchanged.
+    pub(crate) fn transposed(mut self) -> Self {
+        let last = self.spec.rank as usize - 1;
+        self.spec.shape.swap(last - 1, last);
+        self.strides.swap(last - 1, last);
+        self
+    }
+
+    /// Whether it is row-major with no gaps.
+    pub(crate) fn is_dense(&self) -> bool {
+        let mut expected = 1;
+        self.spec.elements() == 0
+            || self.shape().iter().zip(self.strides()).rev().all(|(&size, &stride)| {
+                let fits = size == 1 || stride == expected;
+                expected *= size as i64;
+                fits
+            })
+    }
+
+    /// The addresses from its lowest byte to just past its highest.
+    pub(crate) fn extent(&self) -> Range<u64> {
+        let (mut low, mut high) = (self.ptr.address(), self.ptr.address());
+        if self.spec.elements() == 0 {
+            return low..high;
+        }
+        let element = self.dtype().size() as u64;
+        for (&size, &stride) in self.shape().iter().zip(self.strides()) {
+            let reach = (size as u64 - 1) * stride.unsigned_abs() * element;
+            if stride < 0 {
+                low = low.saturating_sub(reach);
+            } else {
+                high = high.saturating_add(reach);
+            }
+        }
+        low..high.saturating_add(element)
+    }
+}
