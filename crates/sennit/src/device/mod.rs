@@ -1,8 +1,10 @@
 //! Devices, streams and the driver behind them.
 
+mod denormals;
 mod driver;
 mod host;
 mod kernel;
+pub(crate) mod pool;
 mod stream;
 mod tensor_map;
 

@@ -2,6 +2,7 @@
 
 mod arena;
 mod dtype;
+mod host;
 mod owned;
 mod pointer;
 mod raw;
@@ -9,6 +10,7 @@ mod view;
 
 pub(crate) use arena::Arena;
 pub use dtype::{DType, Element};
+pub(crate) use host::{HostRow, HostView};
 pub use owned::Tensor;
 pub use pointer::DevicePtr;
 pub use raw::TensorSpec;

@@ -1,34 +1,60 @@
-//! The delta rule on the host.
+//! The delta rule on the host: a scan over chunks of 16 tokens in fp32, with one task for each head of each sequence.
+//!
+//! [`chunk`] and [`chunk_gradients`] hold the mathematics. The tape is the state that enters each span of 64 tokens.
+//! Each pass is generic over the vector instructions, and is run with the best that the processor has.
 
+mod activation;
+mod backward;
+mod buffers;
+mod chunk;
+mod chunk_gradients;
+mod forward;
+mod matrix;
+mod problem;
+mod recurrent;
+#[cfg(test)]
+mod tests;
+mod token_gradients;
+mod tokens;
+
+use pulp::Arch;
+
+use self::{backward::Backward, buffers::Shares, forward::Forward, recurrent::Recurrent};
 use super::call::{BackwardCall, Call, ForwardCall, RecurrentCall, Shape};
-use crate::{Error, Result};
+use crate::Result;
+use crate::tensor::Arena;
 
-pub(super) fn tape_bytes(_shape: &Shape) -> usize {
-    0
+pub(super) fn tape_bytes(shape: &Shape) -> usize {
+    buffers::checkpoints(shape).bytes()
 }
 
 pub(super) fn forward_workspace_bytes(_shape: &Shape, _taped: bool) -> usize {
     0
 }
 
-pub(super) fn backward_workspace_bytes(_shape: &Shape) -> usize {
-    0
+pub(super) fn backward_workspace_bytes(shape: &Shape) -> usize {
+    let mut arena = Arena::measure();
+    Shares::carve(&mut arena, shape);
+    arena.used()
 }
 
 /// # Safety
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the host.
-pub(super) unsafe fn forward(_call: &Call, _out: &ForwardCall) -> Result<()> {
-    Err(Error::NotImplemented("the cpu forward".into()))
+pub(super) unsafe fn forward(call: &Call, out: &ForwardCall) -> Result<()> {
+    // SAFETY: the caller promises it.
+    Arch::new().dispatch(unsafe { Forward::new(call, out) })
 }
 
 /// # Safety
 /// As for [`forward`], which wrote the tape for the same shape.
-pub(super) unsafe fn backward(_call: &Call, _out: &BackwardCall) -> Result<()> {
-    Err(Error::NotImplemented("the cpu backward".into()))
+pub(super) unsafe fn backward(call: &Call, out: &BackwardCall) -> Result<()> {
+    // SAFETY: the caller promises it.
+    Arch::new().dispatch(unsafe { Backward::new(call, out) })
 }
 
 /// # Safety
-/// As for [`forward`].
-pub(super) unsafe fn recurrent(_call: &Call, _out: &RecurrentCall) -> Result<()> {
-    Err(Error::NotImplemented("the cpu recurrence".into()))
+/// As for [`forward`]. Slots are distinct.
+pub(super) unsafe fn recurrent(call: &Call, out: &RecurrentCall) -> Result<()> {
+    // SAFETY: the caller promises it.
+    Arch::new().dispatch(unsafe { Recurrent::new(call, out) })
 }

@@ -1,0 +1,119 @@
+//! The token-by-token pass, for decode. The state is held in the caller's layout, so that it is never transposed.
+
+use pulp::{Simd, WithSimd};
+
+use super::super::call::{Call, RecurrentCall};
+use super::matrix::{Matrix, add_scaled, dot, multiply, padded, scale};
+use super::problem::{Problem, Task, load_state, pieces, store_state};
+use super::tokens::{CHUNK, Tokens};
+use crate::Result;
+use crate::tensor::{HostRow, HostView};
+
+pub(super) struct Recurrent {
+    problem: Problem,
+    o: HostView,
+    final_state: Option<HostView>,
+    slots: Option<HostRow>,
+}
+
+struct Scratch {
+    value_first: bool,
+    state: Matrix,
+    tokens: Tokens,
+    error: Vec<f32>,
+    output: Vec<f32>,
+}
+
+impl WithSimd for Recurrent {
+    type Output = Result<()>;
+
+    fn with_simd<S: Simd>(self, simd: S) -> Result<()> {
+        let (key_size, value_size) = (self.problem.shape.key_size, self.problem.shape.value_size);
+        let value_first = self.problem.initial_state.is_some_and(|states| states.is_column_major());
+        let scratch = || Scratch {
+            value_first,
+            state: if value_first { Matrix::zeros(value_size, key_size) } else { Matrix::zeros(key_size, value_size) },
+            tokens: Tokens::new(key_size, value_size),
+            error: vec![0.0; padded(value_size)],
+            output: vec![0.0; padded(value_size)],
+        };
+        self.problem.for_each_task(scratch, |scratch, task| self.scan(simd, scratch, &task))?;
+        self.problem.clear_spare_rows(self.o);
+        Ok(())
+    }
+}
+
+impl Recurrent {
+    /// # Safety
+    /// The terms of [`super::recurrent`] hold while the result lives.
+    pub unsafe fn new(call: &Call, out: &RecurrentCall) -> Self {
+        // SAFETY: the caller keeps the memory alive, and tasks write disjoint elements. Only a state that is updated in
+        // place is both read and written, by one task.
+        let (problem, host) = unsafe { (Problem::new(call), |view| HostView::new(view)) };
+        let slots = out.slots.map(|view| host(view).flat());
+        Self { problem, o: host(out.o), final_state: out.final_state.map(host), slots }
+    }
+
+    fn scan<S: Simd>(&self, simd: S, scratch: &mut Scratch, task: &Task) {
+        let problem = &self.problem;
+        let o = |token| self.o.row(&[task.batch, token, task.head]);
+        let Some(slot) = self.slot(task.sequence) else {
+            scratch.output.fill(0.0);
+            return task.tokens.clone().for_each(|token| o(token).write(&scratch.output));
+        };
+        let [initial, last] = [problem.initial_state, self.final_state]
+            .map(|states| if scratch.value_first { states.map(HostView::transposed) } else { states });
+        let gate = problem.gate_parameters(task.head);
+        load_state(initial, &[slot, task.head], &mut scratch.state);
+        for range in pieces(task.tokens.clone(), CHUNK) {
+            scratch.tokens.load(simd, problem, task, &gate, range.clone());
+            for (i, token) in range.enumerate() {
+                scratch.step(simd, i, problem.rule.scale);
+                o(token).write(&scratch.output);
+            }
+        }
+        store_state(last, &[slot, task.head], &scratch.state);
+    }
+
+    /// Where a sequence keeps its state, or `None` if it is padding.
+    fn slot(&self, sequence: usize) -> Option<usize> {
+        let slot = self.slots.map_or(Some(sequence), |slots| slots.index(sequence).try_into().ok())?;
+        self.final_state.is_none_or(|states| slot < states.shape()[0]).then_some(slot)
+    }
+}
+
+impl Scratch {
+    /// Applies loaded token `i` to the state, and fills `output`.
+    fn step<S: Simd>(&mut self, simd: S, i: usize, output_scale: f32) {
+        let Self { value_first, state, tokens, error, output } = self;
+        let (query, minus_key) = (tokens.probes.row(i), tokens.probes.row(CHUNK + i));
+        let (decay, write, value) = (tokens.decays.row(i), tokens.writes.row(i), tokens.values.row(i));
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                if *value_first {
+                    for row in 0..state.rows() {
+                        multiply(simd, state.row_mut(row), decay);
+                        error[row] = value[row] + dot(simd, state.row(row), minus_key);
+                    }
+                    for row in 0..state.rows() {
+                        add_scaled(simd, state.row_mut(row), error[row], write);
+                        output[row] = dot(simd, state.row(row), query);
+                    }
+                } else {
+                    error.copy_from_slice(value);
+                    for row in 0..state.rows() {
+                        scale(simd, state.row_mut(row), decay[row]);
+                        add_scaled(simd, error, minus_key[row], state.row(row));
+                    }
+                    output.fill(0.0);
+                    for row in 0..state.rows() {
+                        add_scaled(simd, state.row_mut(row), write[row], error);
+                        add_scaled(simd, output, query[row], state.row(row));
+                    }
+                }
+                scale(simd, output, output_scale);
+            },
+        );
+    }
+}
