@@ -1,0 +1,248 @@
+"""Seeded KDA inputs, a way to run them with gradients, and the documented accuracy limits."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import sennit
+from reference import kda as reference
+from sennit._bench.reference import blocked_scan, relative_error
+
+INPUTS = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state")
+PER_TOKEN = ("q", "k", "v", "g", "beta")
+
+
+def limits(outputs, plain, gates, dA_log, ddt_bias):
+    return (
+        dict.fromkeys(("o", "final_state"), outputs)
+        | dict.fromkeys(("dq", "dk", "dv", "dinitial_state"), plain)
+        | {"dg": gates, "dbeta": gates, "dA_log": dA_log, "ddt_bias": ddt_bias}
+    )
+
+
+LIMITS = limits(7e-3, 1e-2, 2e-2, 5e-2, 3e-2)
+REPEATED_KEY_LIMITS = limits(5e-2, 5e-2, 1e-1, 2e-1, 2e-1)
+CPU_FLOAT32_LIMITS = limits(2e-5, 2e-5, 2e-5, 2e-5, 2e-5)
+
+
+class Regime(NamedTuple):
+    lower_bound: float | None
+    mean: float  # of dt_bias
+    spread: float  # of g
+
+
+REGIMES = {
+    "slow": Regime(-5.0, -8.5, 0.7),
+    "usual": Regime(-5.0, -2.5, 1.5),
+    "saturated": Regime(-5.0, 6.0, 1.5),
+    "mild bound": Regime(-0.5, -2.5, 1.5),
+    "strong bound": Regime(-12.0, 0.0, 3.0),
+    "unbounded": Regime(None, -3.0, 1.0),
+    "unbounded slow": Regime(None, -7.0, 0.7),
+    "resets": Regime(None, 0.0, 33.0),
+    "steady -20": Regime(None, 20.0, 0.1),
+    "mixed paths": Regime(None, -6.0, 10.0),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call. The defaults are a real model's settings, on two whole chunks and a ragged one."""
+
+    batch: int = 1
+    tokens: int = 150
+    lengths: tuple[int, ...] | None = None  # packs the row, in place of `tokens`
+    spare: int = 0  # rows past the last offset
+    heads: int = 3
+    group: int = 1  # value heads to a key head
+    K: int = 128
+    V: int = 128
+    regime: str = "usual"
+    repeated_keys: bool = False
+    beta_mean: float = 0.0  # before the sigmoid
+    norm: bool = True
+    gate: bool = True
+    sigmoid: bool = True
+    neg_eigval: bool = False
+    state: bool = True
+    v_first: bool = False
+    scale: float | None = None
+    dtype: torch.dtype = torch.bfloat16
+    g_dtype: torch.dtype | None = None
+    beta_dtype: torch.dtype | None = None
+    parameter_dtype: torch.dtype = torch.float32
+    state_dtype: torch.dtype = torch.float32
+    index_dtype: torch.dtype = torch.int32
+    seed: int = 0
+
+    def make(self, device="cpu"):
+        """The call's arguments, then the gradients of o and of the final state."""
+        generator = torch.Generator().manual_seed(self.seed)
+
+        def normal(*shape):
+            return torch.randn(shape, generator=generator)
+
+        B, H, HV, K, V = self.batch, self.heads, self.heads * self.group, self.K, self.V
+        T = self.tokens if self.lengths is None else sum(self.lengths) + self.spare
+        N = B if self.lengths is None else len(self.lengths)
+        state_shape = (N, HV, V, K) if self.v_first else (N, HV, K, V)
+        bound, mean, spread = REGIMES[self.regime]
+
+        q, k, v = normal(B, T, H, K), normal(B, T, H, K), normal(B, T, HV, V)
+        g, beta = spread * normal(B, T, HV, K), self.beta_mean + normal(B, T, HV)
+        A_log, dt_bias = 0.1 * normal(HV), mean + 0.5 * normal(HV, K)
+        if self.repeated_keys:
+            k = normal(H, K) + 0.1 * k
+        if not self.norm:
+            q, k = reference.unit(q), reference.unit(k)
+        if not self.gate:
+            g = reference.log_decay(g, A_log, dt_bias, bound)
+        if not self.sigmoid:
+            beta = beta.sigmoid() * (2 if self.neg_eigval else 1)
+
+        arguments = {
+            "q": q.to(self.dtype),
+            "k": k.to(self.dtype),
+            "v": v.to(self.dtype),
+            "g": g.to(self.g_dtype or self.dtype),
+            "beta": beta.to(self.beta_dtype or self.dtype),
+            "scale": self.scale,
+            "output_final_state": True,
+            "use_qk_l2norm_in_kernel": self.norm,
+            "use_gate_in_kernel": self.gate,
+            "use_beta_sigmoid_in_kernel": self.sigmoid,
+            "allow_neg_eigval": self.neg_eigval and self.sigmoid,
+            "state_v_first": self.v_first,
+        }
+        if self.gate:
+            arguments["A_log"] = A_log.to(self.parameter_dtype)
+            arguments["dt_bias"] = dt_bias.to(self.parameter_dtype)
+            arguments["lower_bound"] = bound
+        if self.state:
+            arguments["initial_state"] = (0.25 * normal(*state_shape)).to(self.state_dtype)
+        if self.lengths is not None:
+            arguments["cu_seqlens"] = offsets(self.lengths, self.index_dtype)
+        # Sized so that neither gradient drowns an error in what the other contributes.
+        do, dstate = normal(B, T, HV, V).to(self.dtype), 0.1 * normal(*state_shape)
+        return moved(arguments, device), do.to(device), dstate.to(device)
+
+
+def offsets(lengths, dtype=torch.int32):
+    return torch.tensor([0, *accumulate(lengths)], dtype=dtype)
+
+
+def moved(arguments, device):
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in arguments.items()}
+
+
+def rows(arguments, start, end):
+    """The same call on some of its tokens."""
+    return arguments | {name: arguments[name][:, start:end] for name in PER_TOKEN}
+
+
+def named(cases):
+    """Parametrizes `case` over a dict of cases by name."""
+    return pytest.mark.parametrize("case", cases.values(), ids=cases.keys())
+
+
+@contextlib.contextmanager
+def poisoned_allocations():
+    """In deterministic mode torch fills new tensors with NaN, so memory left unwritten shows."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+def differentiate(function, arguments, do=None, dstate=None, wrt=INPUTS):
+    """The outputs by name and, given a gradient of either, those of the inputs in `wrt`."""
+    used = {name: d for name, d in (("o", do), ("final_state", dstate)) if d is not None}
+    leaves = {
+        name: arguments[name].detach().requires_grad_()
+        for name in wrt
+        if used and arguments.get(name) is not None
+    }
+    outputs = dict(zip(("o", "final_state"), function(**arguments | leaves), strict=True))
+    results = {name: x.detach() for name, x in outputs.items() if x is not None}
+    if used:
+        gradients = torch.autograd.grad(
+            [outputs[name] for name in used],
+            list(leaves.values()),
+            [d.to(outputs[name].dtype) for name, d in used.items()],
+            materialize_grads=True,
+        )
+        results |= {f"d{name}": d for name, d in zip(leaves, gradients, strict=True)}
+    return results
+
+
+def run(arguments, do=None, dstate=None, *, function=None, wrt=INPUTS):
+    """Our results, from `sennit.chunk_kda` unless another function is given."""
+    with poisoned_allocations():
+        return differentiate(function or sennit.chunk_kda, arguments, do, dstate, wrt)
+
+
+def exact(arguments, do=None, dstate=None, *, blocked=False):
+    """The float64 results: token by token on the CPU, or by blocks where the inputs are."""
+    scan = blocked_scan if blocked else reference.recurrence
+
+    def widen(x):
+        if not torch.is_tensor(x):
+            return x
+        x = x if blocked else x.cpu()
+        return x.double() if x.is_floating_point() else x
+
+    wide = {name: widen(x) for name, x in arguments.items()}
+    function = functools.partial(reference.kda, scan=scan)
+    return differentiate(function, wide, widen(do), widen(dstate))
+
+
+@functools.lru_cache(maxsize=4)
+def expected(case, gradients=True):
+    arguments, do, dstate = case.make()
+    return exact(arguments, do, dstate) if gradients else exact(arguments)
+
+
+def only(results, *names):
+    return {name: results[name] for name in names}
+
+
+def assert_close(got, want, limits=LIMITS):
+    __tracebackhide__ = True
+    shapes = [{name: tuple(x.shape) for name, x in results.items()} for results in (got, want)]
+    assert shapes[0] == shapes[1]
+    errors = {name: relative_error(got[name], want[name]) for name in want}
+    over = [name for name, error in errors.items() if not error <= limits[name]]
+    if over:
+        line = " ".join(f"{n}={e:.1e}{'!' * (n in over)}" for n, e in errors.items())
+        pytest.fail(f"over the limit (!): {line}", pytrace=False)
+
+
+def assert_same_bits(got, want):
+    """Also fails on NaN, which equals nothing."""
+    __tracebackhide__ = True
+    assert got.keys() == want.keys()
+    differing = [
+        f"{name}={relative_error(got[name], x):.1e}"
+        for name, x in want.items()
+        if got[name].dtype != x.dtype or not torch.equal(got[name], x)
+    ]
+    if differing:
+        pytest.fail(f"bits differ: {' '.join(differing)}", pytrace=False)
+
+
+def assert_matches_recurrence(case, route, limits=LIMITS):
+    """Every output and gradient of `chunk_kda`: its value, shape and dtype."""
+    __tracebackhide__ = True
+    arguments, do, dstate = case.make(route.device)
+    got = run(arguments, do, dstate)
+    assert_close(got, expected(case), limits)
+    dtypes = {f"d{name}": arguments[name].dtype for name in INPUTS if name in arguments}
+    dtypes |= {"o": case.dtype, "final_state": torch.float32}
+    assert {name: x.dtype for name, x in got.items()} == dtypes

@@ -1,0 +1,1 @@
+"""The float64 recurrences that every route is compared with."""

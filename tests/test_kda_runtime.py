@@ -1,0 +1,154 @@
+"""Repeatability, CUDA graphs, streams, threads and forked workers."""
+
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+import sennit
+from cases import (
+    INPUTS,
+    Case,
+    assert_close,
+    assert_same_bits,
+    differentiate,
+    exact,
+    expected,
+    moved,
+    named,
+    offsets,
+    rows,
+    run,
+)
+
+PACKED = Case(lengths=(70, 0, 130, 9), heads=2, group=2)
+
+
+def train(arguments, do, dstate):
+    """Unlike `run`, this touches no global setting, so threads may call it together."""
+    return differentiate(sennit.chunk_kda, arguments, do, dstate)
+
+
+def test_the_same_call_gives_the_same_bits(route):
+    call = PACKED.make(route.device)
+    assert_same_bits(run(*call), run(*call))
+
+
+@pytest.mark.large
+@named(
+    {
+        "many pairs": Case(lengths=(200, 0, 65, 130, 31), heads=16, group=2, regime="mixed paths"),
+        "few pairs": Case(tokens=2048, heads=2, regime="slow"),
+    }
+)
+def test_100_calls_under_load_give_the_same_bits(case, route):
+    call = case.make(route.device)
+    first = train(*call)
+    differing = {name: torch.zeros((), dtype=torch.bool, device=route.device) for name in first}
+    load, side = torch.zeros(2**24, device=route.device), torch.cuda.Stream()
+    for repeat in range(100):
+        with torch.cuda.stream(side):
+            for _ in range(repeat % 4):
+                load.sin_()
+        for name, x in train(*call).items():
+            differing[name] |= (x != first[name]).any()
+    side.synchronize()
+    assert [name for name, flag in differing.items() if flag] == []
+
+
+@pytest.mark.large
+def test_1000_lengths_leave_no_memory_behind(route):
+    arguments, do, dstate = Case(tokens=1000, heads=1).make(route.device)
+    total = train(arguments, do, dstate)["dA_log"].clone()
+    before = torch.cuda.memory_allocated()
+    for length in range(1, 1001):
+        total += train(rows(arguments, 0, length), do[:, :length], dstate)["dA_log"]
+    assert torch.cuda.memory_allocated() <= before
+    assert total.isfinite().all()
+
+
+def captured(function):
+    """A graph of `function` and its results. Capture fails on any host synchronisation."""
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        function()
+    with torch.cuda.graph(graph, stream=side):
+        results = function()
+    return graph, results
+
+
+@pytest.mark.gpu
+def test_a_training_graph_follows_offsets_changed_in_place(route):
+    arguments, do, dstate = PACKED.make(route.device)
+    graph, got = captured(lambda: train(arguments, do, dstate))
+    for lengths in [(1, 65, 65, 65), (0, 0, 100, 0)]:
+        arguments["cu_seqlens"].copy_(offsets(lengths))
+        graph.replay()
+        assert_close(got, exact(arguments, do, dstate))
+
+
+@pytest.mark.gpu
+def test_a_decode_graph_follows_slots_changed_in_place(route):
+    arguments, _, _ = Case(batch=3, tokens=1).make(route.device)
+    states = arguments["initial_state"]
+    pool, indices = torch.cat([states, states]), torch.arange(3, device=route.device)
+    paged = arguments | {"initial_state": pool, "ssm_state_indices": indices}
+    graph, (o, _) = captured(lambda: sennit.fused_recurrent_kda(**paged))
+    indices.copy_(torch.tensor([5, 0, 3]))
+    want = exact(arguments | {"initial_state": pool[indices]})
+    graph.replay()
+    assert_close({"o": o, "final_state": pool[indices]}, want)
+
+
+@pytest.mark.gpu
+def test_work_goes_on_the_current_stream(route):
+    """The inputs arrive late on a side stream, so a kernel on any other stream would read NaN."""
+    arguments, do, dstate = PACKED.make(route.device)
+    decode = sennit.fused_recurrent_kda
+    want = train(arguments, do, dstate), differentiate(decode, arguments)
+    late = {name: torch.full_like(arguments[name], torch.nan) for name in INPUTS}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        for name, x in late.items():
+            x.copy_(arguments[name])
+        got = train(arguments | late, do, dstate), differentiate(decode, arguments | late)
+    torch.cuda.synchronize()
+    assert_same_bits(got[0], want[0])
+    assert_same_bits(got[1], want[1])
+
+
+def test_two_threads_do_not_disturb_each_other(route):
+    calls = [replace(PACKED, seed=seed).make(route.device) for seed in range(2)] * 3
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(lambda call: train(*call), calls))
+    for got, call in zip(together, calls, strict=True):
+        assert_same_bits(got, train(*call))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_forked_worker_runs_after_its_parent_did():
+    arguments, _, _ = PACKED.make()
+    want = run(arguments)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: assert_same_bits(run(arguments), want)
+    )
+    child.start()
+    child.join(60)
+    exit_code = child.exitcode
+    child.kill()
+    assert exit_code == 0
+
+
+@pytest.mark.gpu
+def test_tensors_on_a_second_gpu_run_there(route):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("one GPU")
+    arguments, do, dstate = PACKED.make("cuda:1")
+    assert_close(run(arguments, do, dstate), expected(PACKED))
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(ValueError, match="initial_state"):
+        run(arguments | moved({"initial_state": arguments["initial_state"]}, "cuda:0"))

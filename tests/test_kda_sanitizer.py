@@ -1,0 +1,76 @@
+"""Small cases that together launch every KDA kernel. Their reference stays on the CPU.
+
+    export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+    compute-sanitizer --error-exitcode 1 python -m pytest -m sanitizer
+
+Without torch's cache each tensor is an allocation of its own, whose bounds the sanitizer knows.
+"""
+
+import pytest
+import torch
+
+import sennit
+from cases import Case, assert_close, exact, moved, named, only, run
+
+pytestmark = pytest.mark.sanitizer
+
+
+def assert_training_and_inference(case, route):
+    arguments, do, dstate = case.make()
+    want = exact(arguments, do, dstate, blocked=True)
+    arguments, do, dstate = (
+        moved(arguments, route.device),
+        *(x.to(route.device) for x in (do, dstate)),
+    )
+    with torch.no_grad():
+        o, state, _ = sennit.chunk_kda(**arguments, return_intermediate_states=True)
+    outputs = only(want, "o", "final_state")
+    assert_close(moved(run(arguments, do, dstate), "cpu"), want)
+    assert_close(moved(run(arguments), "cpu"), outputs)
+    assert_close(moved({"o": o, "final_state": state}, "cpu"), outputs)
+
+
+@named(
+    {
+        "dense": Case(batch=2, tokens=70),
+        "packed, grouped": Case(lengths=(70, 0, 5), spare=9, heads=2, group=2, v_first=True),
+        "resets, fp32 g": Case(tokens=70, regime="resets", g_dtype=torch.float32),
+        "nothing fused": Case(tokens=70, norm=False, gate=False, sigmoid=False, state=False),
+        "many pairs": Case(lengths=(3, 66, 1, 2), heads=34, regime="unbounded"),
+        "few pairs": Case(tokens=4100, heads=1, regime="slow", gate=False),
+    }
+)
+def test_chunk_kernels_stay_in_bounds(case, route):
+    assert_training_and_inference(case, route)
+
+
+@pytest.mark.untuned
+@named(
+    {
+        "fp16, 24 x 40": Case(tokens=70, K=24, V=40, dtype=torch.float16),
+        "fp32, 256 x 136": Case(tokens=70, K=256, V=136, dtype=torch.float32),
+    }
+)
+def test_untuned_sizes_stay_in_bounds(case, route):
+    assert_training_and_inference(case, route)
+
+
+def test_copies_of_views_stay_in_bounds(route):
+    arguments, do, dstate = Case(tokens=9, state_dtype=torch.bfloat16).make(route.device)
+    arguments["q"], do = (x.mT.contiguous().mT for x in (arguments["q"], do))
+    assert_close(run(arguments, do, dstate), exact(arguments, do, dstate))
+
+
+@pytest.mark.untuned
+@named(
+    {
+        "K first": Case(batch=2, tokens=1),
+        "V first": Case(batch=2, tokens=1, v_first=True),
+        "packed, bf16 state": Case(lengths=(2, 0, 3), spare=2, state_dtype=torch.bfloat16),
+        "24 x 40": Case(tokens=2, K=24, V=40, dtype=torch.float16),
+        "256 x 136, V first": Case(tokens=2, K=256, V=136, v_first=True),
+    }
+)
+def test_decode_stays_in_bounds(case, route):
+    arguments, _, _ = case.make(route.device)
+    assert_close(run(arguments, function=sennit.fused_recurrent_kda), exact(arguments))
