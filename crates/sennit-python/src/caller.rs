@@ -1,0 +1,178 @@
+//! The library that makes a call. It decides the stream, and who allocates the results.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use sennit::{DType, Device, Stream, TensorSpec, ViewMut};
+
+use crate::dlpack::{self, Borrowed};
+use crate::error::{Error, Result, guard};
+use crate::tensor::Tensor;
+use crate::torch::{self, Torch};
+
+enum Library<'py> {
+    /// Results come from torch's allocator, on this `torch.device`.
+    Torch { torch: &'static Torch, device: Bound<'py, PyAny> },
+    /// Results are `sennit.Tensor`s, which keep alive the Python object that owns their stream.
+    Other { stream_owner: Option<Bound<'py, PyAny>> },
+}
+
+pub struct Caller<'py> {
+    py: Python<'py>,
+    library: Library<'py>,
+    stream: Stream,
+}
+
+/// A tensor that a call writes.
+pub struct Output<'py> {
+    name: &'static str,
+    object: Bound<'py, PyAny>,
+    memory: Borrowed<'py>,
+    /// Whether the user passed it in.
+    given: bool,
+}
+
+impl<'py> Output<'py> {
+    pub fn view_mut(&mut self) -> Result<ViewMut<'_>> {
+        self.memory.view_mut(self.name)
+    }
+
+    pub fn optional_view_mut(output: &mut Option<Self>) -> Result<Option<ViewMut<'_>>> {
+        output.as_mut().map(Self::view_mut).transpose()
+    }
+
+    /// The Python tensor, once it is written.
+    pub fn finish(self) -> PyResult<Bound<'py, PyAny>> {
+        if self.given
+            && let Some(torch) = Torch::of(&self.object)?
+        {
+            torch.mark_written(&self.object)?;
+        }
+        Ok(self.object)
+    }
+
+    pub fn optional_finish(output: Option<Self>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        output.map(Self::finish).transpose()
+    }
+}
+
+/// CuPy's current stream, if this is one of its arrays.
+fn cupy_stream<'py>(array: &Bound<'py, PyAny>, device: Device) -> PyResult<Option<Bound<'py, PyAny>>> {
+    match (device, torch::imported(array.py(), "cupy")?) {
+        (Device::Cuda(ordinal), Some(cupy)) if array.is_instance(&cupy.getattr("ndarray")?)? => {
+            cupy.getattr("cuda")?.call_method1("get_current_stream", (ordinal,)).map(Some)
+        }
+        _ => Ok(None),
+    }
+}
+
+impl<'py> Caller<'py> {
+    /// The library of a call's first tensor. Work goes on torch's or CuPy's current stream for that tensor's device,
+    /// and for any other library on the default stream.
+    pub fn of(name: &str, first: &Bound<'py, PyAny>) -> Result<Self> {
+        let py = first.py();
+        let (library, device, handle) = if let Some(torch) = Torch::of(first)? {
+            let device = torch.borrow(name, first)?.view().device();
+            let library = Library::Torch { torch, device: first.getattr(intern!(py, "device"))? };
+            (library, device, torch.current_stream(py, device)?)
+        } else {
+            let device = dlpack::device_of(name, first)?;
+            let stream_owner = cupy_stream(first, device)?;
+            let handle = stream_owner.as_ref().map_or(Ok(0), |stream| stream.getattr("ptr")?.extract())?;
+            (Library::Other { stream_owner }, device, std::ptr::with_exposed_provenance_mut(handle))
+        };
+        // SAFETY: torch and CuPy use the primary context. No `sennit::Tensor` is made on torch's stream, which lasts
+        // through the call, and every one that is made on CuPy's holds the stream's owner.
+        let stream = unsafe { Stream::from_raw(device, handle) }?;
+        Ok(Self { py, library, stream })
+    }
+
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// Borrows a tensor for reading on the call's stream.
+    pub fn input(&self, name: &str, object: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
+        match Torch::of(object)? {
+            Some(torch) if torch::is_negated(object)? => {
+                self.torch_tensor(torch, name, &object.call_method0("resolve_neg")?)
+            }
+            Some(torch) => self.torch_tensor(torch, name, object),
+            None => Borrowed::from_protocol(name, object, &self.stream),
+        }
+    }
+
+    pub fn optional_input(&self, name: &str, object: &Bound<'py, PyAny>) -> Result<Option<Borrowed<'py>>> {
+        (!object.is_none()).then(|| self.input(name, object)).transpose()
+    }
+
+    fn torch_tensor(&self, torch: &Torch, name: &str, tensor: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
+        match self.library {
+            Library::Torch { .. } => torch.borrow(name, tensor),
+            // The call is not on torch's stream, so torch must order the two.
+            Library::Other { .. } => Borrowed::from_protocol(name, &tensor.call_method0("detach")?, &self.stream),
+        }
+    }
+
+    /// Borrows a tensor of the user's for writing.
+    pub fn given(&self, name: &'static str, object: &Bound<'py, PyAny>) -> Result<Output<'py>> {
+        let memory = match Torch::of(object)? {
+            Some(_) if torch::is_negated(object)? => {
+                return Err(Error::value(format!("{name} is a lazily negated view, which cannot be written")));
+            }
+            Some(torch) => self.torch_tensor(torch, name, object)?,
+            None => Borrowed::from_protocol(name, object, &self.stream)?,
+        };
+        Ok(Output { name, object: object.clone(), memory, given: true })
+    }
+
+    pub fn allocate(&self, name: &'static str, spec: TensorSpec) -> Result<Output<'py>> {
+        let (memory, object) = match &self.library {
+            Library::Torch { torch, device } => {
+                let object = torch.empty(spec, device)?;
+                (torch.borrow(name, &object)?, object)
+            }
+            Library::Other { stream_owner } => {
+                let tensor = sennit::Tensor::empty(&self.stream, spec)?;
+                let tensor = Tensor::new(tensor, stream_owner.clone().map(Bound::unbind));
+                let object = Bound::new(self.py, tensor)?.into_any();
+                (Borrowed::from_protocol(name, &object, &self.stream)?, object)
+            }
+        };
+        Ok(Output { name, object, memory, given: false })
+    }
+
+    /// The user's tensor, or a new one where Python passed `...`.
+    pub fn output(&self, name: &'static str, request: &Bound<'py, PyAny>, spec: TensorSpec) -> Result<Output<'py>> {
+        if request.is(self.py.Ellipsis()) { self.allocate(name, spec) } else { self.given(name, request) }
+    }
+
+    /// Like [`Self::output`], where `None` means that it is not wanted.
+    pub fn optional_output(
+        &self,
+        name: &'static str,
+        request: &Bound<'py, PyAny>,
+        spec: TensorSpec,
+    ) -> Result<Option<Output<'py>>> {
+        (!request.is_none()).then(|| self.output(name, request, spec)).transpose()
+    }
+
+    /// Scratch memory. Both allocators free in stream order, so it may be dropped as soon as the work is queued.
+    pub fn workspace(&self, bytes: usize) -> Result<Option<Output<'py>>> {
+        (bytes > 0).then(|| self.allocate("workspace", TensorSpec::new(DType::U8, &[bytes])?)).transpose()
+    }
+}
+
+/// The handle of the stream that a call with this first tensor would use now.
+#[pyfunction]
+pub fn current_stream(name: &str, first: &Bound<'_, PyAny>) -> Result<usize> {
+    guard(|| Ok(Caller::of(name, first)?.stream.raw().addr()))
+}
+
+/// A tensor's dtype, shape and device, in words that are equal if those are.
+#[pyfunction]
+pub fn describe(name: &str, tensor: &Bound<'_, PyAny>) -> Result<String> {
+    guard(|| {
+        let tensor = Caller::of(name, tensor)?.input(name, tensor)?;
+        Ok(format!("{:?} on {}", tensor.view().spec(), tensor.view().device()))
+    })
+}

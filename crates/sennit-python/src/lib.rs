@@ -1,0 +1,27 @@
+//! `sennit._native`: carries tensors, streams and errors between Python and the `sennit` crate.
+//!
+//! It does no arithmetic, and checks only what that crate cannot see. The public signatures are in `python/sennit`.
+
+mod caller;
+mod delta_rule;
+mod dlpack;
+mod error;
+mod info;
+mod tensor;
+mod torch;
+mod trace;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        caller::{current_stream, describe},
+        delta_rule::{chunk_backward, chunk_forward, recurrent},
+        info::{driver_version, gpus},
+        tensor::Tensor,
+        torch::{records_gradients, wants_gradient},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

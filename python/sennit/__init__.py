@@ -1,0 +1,9 @@
+"""Fast kernels for the sequence mixers of hybrid language models."""
+
+from . import kda_training
+from ._kda import chunk_kda, fused_recurrent_kda
+from ._native import VERSION as __version__
+from ._native import Tensor
+from ._trace import trace
+
+__all__ = ["Tensor", "__version__", "chunk_kda", "fused_recurrent_kda", "kda_training", "trace"]

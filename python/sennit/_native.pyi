@@ -1,0 +1,73 @@
+from collections.abc import Callable, Sequence
+from types import EllipsisType
+from typing import Any, TypeAlias, TypedDict, final, type_check_only
+
+import numpy.typing as npt
+from typing_extensions import CapsuleType, NotRequired
+
+from ._types import Array, Inputs, Options, Result
+
+VERSION: str
+
+# A tensor to fill, `...` for a new one, or None if the result is not wanted.
+_Request: TypeAlias = Array | EllipsisType | None
+
+@final
+class Tensor:
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def device(self) -> str: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> CapsuleType: ...
+    def __array__(
+        self, dtype: npt.DTypeLike | None = None, copy: bool | None = None
+    ) -> npt.NDArray[Any]: ...
+
+@type_check_only
+class Gpu(TypedDict):
+    device: str
+    obstacles: dict[str, str]
+    name: NotRequired[str]
+    compute_capability: NotRequired[tuple[int, int]]
+    multiprocessors: NotRequired[int]
+    total_memory: NotRequired[int]
+
+def chunk_forward(
+    op: str,
+    inputs: Inputs,
+    options: Options,
+    requests: tuple[_Request, _Request, _Request, _Request],
+    count_chunks: Callable[[], int | None] | None = None,
+) -> tuple[Result, Result, Result, Result, Result, str]: ...
+def chunk_backward(
+    op: str,
+    inputs: Inputs,
+    options: Options,
+    recorded: tuple[Array, str],
+    incoming: tuple[Array | None, Array | None],
+    requests: Sequence[_Request],
+    widen: bool,
+) -> tuple[Result, ...]: ...
+def recurrent(
+    inputs: Inputs,
+    options: Options,
+    requests: tuple[_Request, _Request],
+    pool: Array | None,
+    indices: Array | None,
+) -> tuple[Result, Result]: ...
+def current_stream(name: str, first: Array) -> int: ...
+def describe(name: str, tensor: Array) -> str: ...
+def records_gradients(tensor: Array) -> bool: ...
+def wants_gradient(arguments: tuple[object, ...]) -> bool: ...
+def driver_version() -> tuple[int, int]: ...
+def gpus() -> list[Gpu]: ...

@@ -1,0 +1,23 @@
+"""Names for what the annotations accept and return."""
+
+from typing import Any, Protocol, TypeAlias
+
+
+class Array(Protocol):
+    """A tensor of torch, NumPy, CuPy, JAX or sennit: anything that exports DLPack."""
+
+    def __dlpack__(self) -> Any: ...
+
+
+# A torch.Tensor if q is one, and otherwise a sennit.Tensor. A buffer that was passed in is
+# returned as it is.
+Result: TypeAlias = Any
+
+# q, k, v, g, beta, A_log, dt_bias, initial_state and cu_seqlens.
+Inputs: TypeAlias = tuple[Array | None, ...]
+
+# scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
+# safe_gate, lower_bound and state_v_first.
+Options: TypeAlias = tuple[float | None, bool, bool, bool, bool, bool, float | None, bool]
+
+INPUT_NAMES = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state", "cu_seqlens")
