@@ -1,4 +1,4 @@
-"""Tensors of any library go in, and results come back with the right owner and on the right stream."""
+"""Tensors of any library go in, and results come back with the right owner and stream."""
 
 import gc
 import subprocess
