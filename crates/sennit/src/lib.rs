@@ -7,6 +7,7 @@
 
 mod device;
 mod error;
+mod kernels;
 pub mod ops;
 mod route;
 mod tensor;

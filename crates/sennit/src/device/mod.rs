@@ -1,5 +1,7 @@
 //! Devices, streams and the driver behind them.
 
+#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
+mod cuda;
 mod denormals;
 mod driver;
 mod host;
@@ -11,7 +13,7 @@ mod tensor_map;
 use std::fmt;
 
 pub(crate) use driver::Launch;
-pub(crate) use kernel::Kernel;
+pub(crate) use kernel::{Kernel, KernelEntry, Module};
 pub use stream::Stream;
 pub(crate) use tensor_map::{Swizzle, TensorMap, TensorMapSpec};
 
@@ -79,34 +81,14 @@ impl DeviceProperties {
     }
 }
 
-/// Stands in for the driver in a build without the `cuda` feature.
-mod cuda {
-    use std::sync::Arc;
-
-    use super::driver::Driver;
-    use crate::{Error, Result};
-
-    fn absent<T>() -> Result<T> {
-        Err(Error::Runtime("this build of sennit has no GPU support: rebuild it with the cargo feature `cuda`".into()))
-    }
-
-    pub(super) fn device_count() -> Result<u32> {
-        absent()
-    }
-
-    pub(super) fn driver_version() -> Result<(u32, u32)> {
-        absent()
-    }
-
-    pub(super) fn open(_ordinal: u32) -> Result<Arc<dyn Driver>> {
-        absent()
-    }
-}
-
 #[cfg(feature = "driver-hook")]
 #[allow(missing_docs)]
 pub mod hook {
     pub use super::driver::{Driver, Launch, StreamHandle};
     pub use super::kernel::{KernelEntry, Module};
     pub use super::tensor_map::{Swizzle, TensorMap, TensorMapSpec};
+    pub use crate::kernels::KERNELS;
+
+    /// The compiler that built the kernels, if the `cuda` feature is on.
+    pub const NVCC: Option<&str> = option_env!("SENNIT_NVCC");
 }

@@ -1,0 +1,203 @@
+//! A real GPU behind the [`Driver`] trait.
+
+use std::{ffi::CStr, ptr};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUtensorMapDataType as MapType};
+
+use super::{check, context::Context, modules::Modules};
+use crate::device::driver::{Driver, StreamHandle};
+use crate::device::{DeviceProperties, KernelEntry, Launch, Swizzle, TensorMap, TensorMapSpec};
+use crate::{DType, DevicePtr, Result};
+
+pub(super) struct Gpu {
+    properties: DeviceProperties,
+    /// Whether memory can be allocated in stream order. Some virtual GPUs cannot do that.
+    has_pools: bool,
+    context: Context,
+    modules: Modules,
+}
+
+impl Gpu {
+    /// The driver must have started.
+    pub(super) fn open(ordinal: u32) -> Result<Self> {
+        let doing = "reading the GPU's properties";
+        let (mut device, mut name, mut total_memory) = (0, [0u8; 256], 0);
+        // SAFETY: each call writes only its first argument, and the name's last byte stays zero.
+        unsafe {
+            check(sys::cuDeviceGet(&mut device, ordinal as i32), doing)?;
+            check(sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device), doing)?;
+            check(sys::cuDeviceTotalMem_v2(&mut total_memory, device), doing)?;
+        }
+        let read = |attribute| {
+            let mut value = 0;
+            // SAFETY: it writes one integer.
+            check(unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) }, doing).map(|()| value as u32)
+        };
+        let properties = DeviceProperties {
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            compute_capability: (
+                read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                read(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            ),
+            multiprocessors: read(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            shared_memory_per_block: read(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+            total_memory,
+        };
+        let has_pools = read(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
+        Ok(Self { properties, has_pools, context: Context::new(device), modules: Modules::default() })
+    }
+}
+
+/// Every handle that reaches this file is the default stream or was vouched for in `Stream::from_raw`.
+fn raw(stream: StreamHandle) -> sys::CUstream {
+    ptr::with_exposed_provenance_mut(stream)
+}
+
+impl Driver for Gpu {
+    fn properties(&self) -> &DeviceProperties {
+        &self.properties
+    }
+
+    fn allocate(&self, stream: StreamHandle, bytes: usize) -> Result<DevicePtr> {
+        let _context = self.context.enter()?;
+        let mut address = 0;
+        // SAFETY: either call writes one address.
+        let status = unsafe {
+            if self.has_pools {
+                sys::cuMemAllocAsync(&mut address, bytes, raw(stream))
+            } else {
+                sys::cuMemAlloc_v2(&mut address, bytes)
+            }
+        };
+        check(status, format_args!("allocating {bytes} bytes"))?;
+        Ok(DevicePtr::new(address))
+    }
+
+    unsafe fn free(&self, stream: StreamHandle, ptr: DevicePtr) -> Result<()> {
+        let _context = self.context.enter()?;
+        if self.has_pools {
+            // SAFETY: the caller's promise.
+            return check(unsafe { sys::cuMemFreeAsync(ptr.address(), raw(stream)) }, "freeing memory");
+        }
+        self.synchronize(stream)?;
+        // SAFETY: the caller's promise, and the earlier work is done.
+        check(unsafe { sys::cuMemFree_v2(ptr.address()) }, "freeing memory")
+    }
+
+    unsafe fn upload(&self, stream: StreamHandle, target: DevicePtr, source: &[u8]) -> Result<()> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller's promise. `source` may be pinned and so be read late, which is why we wait.
+        let status =
+            unsafe { sys::cuMemcpyHtoDAsync_v2(target.address(), source.as_ptr().cast(), source.len(), raw(stream)) };
+        check(status, "copying to the GPU")?;
+        self.synchronize(stream)
+    }
+
+    unsafe fn download(&self, stream: StreamHandle, target: &mut [u8], source: DevicePtr) -> Result<()> {
+        let _context = self.context.enter()?;
+        let (host, bytes) = (target.as_mut_ptr().cast(), target.len());
+        // SAFETY: the caller's promise, and we wait for the copy while `target` is borrowed.
+        check(
+            unsafe { sys::cuMemcpyDtoHAsync_v2(host, source.address(), bytes, raw(stream)) },
+            "copying from the GPU",
+        )?;
+        self.synchronize(stream)
+    }
+
+    unsafe fn memset(&self, stream: StreamHandle, target: DevicePtr, value: u8, bytes: usize) -> Result<()> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        check(unsafe { sys::cuMemsetD8Async(target.address(), value, bytes, raw(stream)) }, "filling memory")
+    }
+
+    fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
+        let _context = self.context.enter()?;
+        let dtype = match spec.dtype {
+            DType::F32 => MapType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+            DType::F16 => MapType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+            DType::BF16 => MapType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            DType::F64 => MapType::CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
+            DType::I32 => MapType::CU_TENSOR_MAP_DATA_TYPE_INT32,
+            DType::I64 => MapType::CU_TENSOR_MAP_DATA_TYPE_INT64,
+            DType::U8 => MapType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        };
+        let swizzle = match spec.swizzle {
+            Swizzle::None => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+            Swizzle::Bytes128 => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+        };
+        let (sizes, strides) = (spec.sizes.map(|size| size as u64), spec.stride_bytes.map(|stride| stride as u64));
+        let (box_sizes, element_steps) = (spec.box_sizes.map(|size| size as u32), [1u32; 4]);
+        let mut map = TensorMap::default();
+        const { assert!(size_of::<TensorMap>() == size_of::<sys::CUtensorMap>()) };
+        // SAFETY: `map` has a CUtensorMap's size and alignment, and the arrays have the lengths that rank 4 asks for.
+        // The tensor itself is not touched.
+        let status = unsafe {
+            sys::cuTensorMapEncodeTiled(
+                ptr::from_mut(&mut map).cast(),
+                dtype,
+                4,
+                spec.base.as_ptr(),
+                sizes.as_ptr(),
+                strides.as_ptr(),
+                box_sizes.as_ptr(),
+                element_steps.as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                swizzle,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        };
+        check(status, format_args!("encoding {spec:?}"))?;
+        Ok(map)
+    }
+
+    unsafe fn launch(
+        &self,
+        stream: StreamHandle,
+        kernel: &'static KernelEntry,
+        launch: Launch,
+        params: *const u8,
+    ) -> Result<()> {
+        let _context = self.context.enter()?;
+        let function = self.modules.function(kernel, launch.shared_bytes)?;
+        let [grid_x, grid_y, grid_z] = launch.grid.map(|size| size as u32);
+        let [block_x, block_y, block_z] = launch.block.map(|size| size as u32);
+        let mut arguments = [params.cast_mut().cast()];
+        // SAFETY: the caller's promise. The kernel has one parameter, which the driver copies and does not write.
+        let status = unsafe {
+            sys::cuLaunchKernel(
+                function,
+                grid_x,
+                grid_y,
+                grid_z,
+                block_x,
+                block_y,
+                block_z,
+                launch.shared_bytes as u32,
+                raw(stream),
+                arguments.as_mut_ptr(),
+                ptr::null_mut(),
+            )
+        };
+        check(status, format_args!("launching {} with {launch:?}", kernel.name))
+    }
+
+    fn wait_for(&self, stream: StreamHandle, other: StreamHandle) -> Result<()> {
+        let _context = self.context.enter()?;
+        let doing = "ordering two streams";
+        let mut event = ptr::null_mut();
+        // SAFETY: the event is ours. The driver keeps a destroyed event until the work that names it is done.
+        unsafe {
+            check(sys::cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32), doing)?;
+            let ordered = check(sys::cuEventRecord(event, raw(other)), doing)
+                .and_then(|()| check(sys::cuStreamWaitEvent(raw(stream), event, 0), doing));
+            ordered.and(check(sys::cuEventDestroy_v2(event), doing))
+        }
+    }
+
+    fn synchronize(&self, stream: StreamHandle) -> Result<()> {
+        let _context = self.context.enter()?;
+        // SAFETY: the stream is alive.
+        check(unsafe { sys::cuStreamSynchronize(raw(stream)) }, "waiting for a stream")
+    }
+}

@@ -1,0 +1,6 @@
+//! What the build script makes of `kernels/`: a static for each kernel, named in capitals, and a module for each
+//! folder with a `params.cuh`, which holds its structs and constants.
+
+use crate::device::{Kernel, Module};
+
+include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
