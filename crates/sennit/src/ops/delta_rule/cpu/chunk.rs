@@ -16,7 +16,7 @@
 use pulp::Simd;
 
 use super::activation::exp;
-use super::matrix::{Matrix, dot, multiply, padded};
+use super::matrix::{Matrix, dot, padded};
 use super::tokens::{CHUNK, Tokens};
 
 pub(super) struct Chunk {
@@ -33,8 +33,6 @@ pub(super) struct Chunk {
     pub key_overlaps: [[f32; CHUNK]; CHUNK],
     /// E: [CHUNK, V].
     pub errors: Matrix,
-    /// What the probes read from the entering state: [2 CHUNK, V].
-    readings: Matrix,
 }
 
 impl Chunk {
@@ -47,7 +45,6 @@ impl Chunk {
             query_overlaps: Default::default(),
             key_overlaps: Default::default(),
             errors: Matrix::zeros(CHUNK, value_size),
-            readings: Matrix::zeros(2 * CHUNK, value_size),
         }
     }
 
@@ -59,27 +56,28 @@ impl Chunk {
             || {
                 self.decay_probes(simd);
                 self.decay_writes(simd);
-                self.readings.set_product(simd, self.entering.plain(), state);
+                self.errors.set_product(simd, self.entering.band(CHUNK..2 * CHUNK), state);
                 self.substitute(simd);
             },
         );
     }
 
-    /// The outputs of a solved chunk.
-    pub fn outputs<S: Simd>(&self, simd: S, scale: f32, outputs: &mut Matrix) {
+    /// The outputs of a solved chunk, given the state that enters it.
+    pub fn outputs<S: Simd>(&self, simd: S, state: &Matrix, scale: f32, outputs: &mut Matrix) {
+        outputs.set_product(simd, self.entering.band(0..CHUNK), state);
         simd.vectorize(
             #[inline(always)]
             || {
                 for column in 0..outputs.width::<S>() {
                     let errors = self.errors.strip::<S, CHUNK>(0, column);
-                    let mut sums = self.readings.strip::<S, CHUNK>(0, column);
+                    let mut sums = outputs.strip::<S, CHUNK>(0, column);
                     for (i, sum) in sums.iter_mut().enumerate() {
-                        for (overlap, error) in self.query_overlaps[i][..=i].iter().zip(&errors) {
+                        for (overlap, error) in self.query_overlaps[i][..=i].iter().zip(errors.iter()) {
                             *sum = simd.mul_add_e_f32s(simd.splat_f32s(*overlap), *error, *sum);
                         }
                         *sum = simd.mul_f32s(*sum, simd.splat_f32s(scale));
                     }
-                    outputs.set_strip::<S>(0, column, &sums);
+                    outputs.set_strip(0, column, &sums);
                 }
             },
         );
@@ -100,7 +98,7 @@ impl Chunk {
                 probes[i] = simd.mul_f32s(probes[i], so_far);
                 probes[CHUNK + i] = simd.mul_f32s(probes[CHUNK + i], so_far);
             }
-            self.entering.set_strip::<S>(0, column, &probes);
+            self.entering.set_strip(0, column, &probes);
         }
         // The state's decay is rounded once a chunk, not once a token: under slow decay it compounds.
         for (decay, log_decay) in self.decay.iter_mut().zip(&self.tokens.log_decay_sum) {
@@ -114,30 +112,38 @@ impl Chunk {
         let Tokens { probes, decays, writes, .. } = &self.tokens;
         self.leaving.copy_from(writes);
         for i in 0..CHUNK {
-            let (query, key, decay) = (probes.row(i), probes.row(CHUNK + i), decays.row(i));
+            let query = S::as_simd_f32s(probes.row(i)).0;
+            let key = S::as_simd_f32s(probes.row(CHUNK + i)).0;
+            let decay = S::as_simd_f32s(decays.row(i)).0;
             for j in 0..i {
-                let write = self.leaving.row_mut(j);
-                multiply(simd, write, decay);
-                self.query_overlaps[i][j] = dot(simd, query, write);
-                self.key_overlaps[i][j] = dot(simd, key, write);
+                let (mut by_query, mut by_key) = (simd.splat_f32s(0.0), simd.splat_f32s(0.0));
+                let write = S::as_mut_simd_f32s(self.leaving.row_mut(j)).0;
+                for (((write, decay), query), key) in write.iter_mut().zip(decay).zip(query).zip(key) {
+                    *write = simd.mul_f32s(*write, *decay);
+                    by_query = simd.mul_add_e_f32s(*query, *write, by_query);
+                    by_key = simd.mul_add_e_f32s(*key, *write, by_key);
+                }
+                self.query_overlaps[i][j] = simd.reduce_sum_f32s(by_query);
+                self.key_overlaps[i][j] = simd.reduce_sum_f32s(by_key);
             }
-            self.query_overlaps[i][i] = dot(simd, query, writes.row(i));
+            self.query_overlaps[i][i] = dot(simd, probes.row(i), writes.row(i));
         }
     }
 
+    /// Turns what the keys read from the state, which `errors` holds so far, into E.
     #[inline(always)]
     fn substitute<S: Simd>(&mut self, simd: S) {
         for column in 0..self.errors.width::<S>() {
-            let readings = self.readings.strip::<S, CHUNK>(CHUNK, column);
+            let readings = self.errors.strip::<S, CHUNK>(0, column);
             let mut errors = self.tokens.values.strip::<S, CHUNK>(0, column);
             for i in 0..CHUNK {
                 let mut sum = simd.add_f32s(errors[i], readings[i]);
-                for (overlap, error) in self.key_overlaps[i][..i].iter().zip(&errors) {
+                for (overlap, error) in self.key_overlaps[i][..i].iter().zip(errors.iter()) {
                     sum = simd.mul_add_e_f32s(simd.splat_f32s(*overlap), *error, sum);
                 }
                 errors[i] = sum;
             }
-            self.errors.set_strip::<S>(0, column, &errors);
+            self.errors.set_strip(0, column, &errors);
         }
     }
 }

@@ -13,7 +13,7 @@
 use pulp::Simd;
 
 use super::chunk::Chunk;
-use super::matrix::{Matrix, dot, padded};
+use super::matrix::{Matrix, Strip, dot, padded};
 use super::token_gradients::TokenGradients;
 use super::tokens::CHUNK;
 
@@ -95,7 +95,7 @@ impl ChunkGradients {
                     *sum = simd.mul_add_e_f32s(simd.splat_f32s(by_key[j]), derror, *sum);
                 }
             }
-            self.tokens.seeds.set_strip::<S>(CHUNK, column, &derrors);
+            self.tokens.seeds.set_strip(CHUNK, column, &derrors);
         }
     }
 
@@ -108,9 +108,10 @@ impl ChunkGradients {
         let probes = chunk.tokens.probes.strip::<S, { 2 * CHUNK }>(0, column);
         let mut dprobes = self.entering.strip::<S, { 2 * CHUNK }>(0, column);
         let mut dwrites = self.leaving.strip::<S, CHUNK>(0, column);
-        let mut dlog_decays = [simd.splat_f32s(0.0); CHUNK];
-        let mut carried = decays;
+        let mut dlog_decays = Strip::<S, CHUNK>::zeros();
+        let mut carried = Strip::<S, CHUNK>::zeros();
 
+        carried[0] = decays[0];
         for i in 1..CHUNK {
             carried[i] = simd.mul_f32s(carried[i - 1], decays[i]);
         }
@@ -130,23 +131,24 @@ impl ChunkGradients {
             for i in j + 1..CHUNK {
                 carried[i] = simd.mul_f32s(carried[i - 1], decays[i]);
             }
-            let mut dcarried = dwrites[j];
+            let (mut dcarried, mut next_decay) = (dwrites[j], simd.splat_f32s(1.0));
             for i in (j + 1..CHUNK).rev() {
-                for probe in [i, CHUNK + i] {
-                    let doverlap = simd.splat_f32s(doverlaps[probe]);
-                    dcarried = simd.mul_add_e_f32s(doverlap, probes[probe], dcarried);
-                    dprobes[probe] = simd.mul_add_e_f32s(doverlap, carried[i], dprobes[probe]);
-                }
+                let (query, key) = (i, CHUNK + i);
+                let (by_query, by_key) = (simd.splat_f32s(doverlaps[query]), simd.splat_f32s(doverlaps[key]));
+                let tapped = simd.mul_add_e_f32s(by_query, probes[query], simd.mul_f32s(by_key, probes[key]));
+                dcarried = simd.mul_add_e_f32s(dcarried, next_decay, tapped);
+                next_decay = decays[i];
+                dprobes[query] = simd.mul_add_e_f32s(by_query, carried[i], dprobes[query]);
+                dprobes[key] = simd.mul_add_e_f32s(by_key, carried[i], dprobes[key]);
                 dlog_decays[i] = simd.mul_add_e_f32s(dcarried, carried[i], dlog_decays[i]);
-                dcarried = simd.mul_f32s(dcarried, decays[i]);
             }
             let own = simd.splat_f32s(doverlaps[j]);
-            dwrites[j] = simd.mul_add_e_f32s(own, probes[j], dcarried);
+            dwrites[j] = simd.mul_add_e_f32s(own, probes[j], simd.mul_f32s(dcarried, next_decay));
             dprobes[j] = simd.mul_add_e_f32s(own, writes[j], dprobes[j]);
         }
 
-        self.tokens.probes.set_strip::<S>(0, column, &dprobes);
-        self.tokens.writes.set_strip::<S>(0, column, &dwrites);
-        self.tokens.log_decays.set_strip::<S>(0, column, &dlog_decays);
+        self.tokens.probes.set_strip(0, column, &dprobes);
+        self.tokens.writes.set_strip(0, column, &dwrites);
+        self.tokens.log_decays.set_strip(0, column, &dlog_decays);
     }
 }

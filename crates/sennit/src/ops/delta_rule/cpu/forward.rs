@@ -73,7 +73,7 @@ impl Forward {
             for range in pieces(span, CHUNK) {
                 chunk.tokens.load(simd, problem, task, &gate, range.clone());
                 chunk.solve(simd, state);
-                chunk.outputs(simd, problem.rule.scale, outputs);
+                chunk.outputs(simd, state, problem.rule.scale, outputs);
                 chunk.advance(simd, state);
                 for (i, token) in range.enumerate() {
                     self.o.row(&[task.batch, token, task.head]).write(outputs.row(i));

@@ -1,5 +1,7 @@
 //! Scratch matrices whose rows are whole vectors, and the few products that the scan needs.
 
+use std::ops::{Deref, DerefMut, Range};
+
 use pulp::Simd;
 
 /// Floats in the widest vector, which is also a cache line.
@@ -46,8 +48,8 @@ impl Matrix {
 
     /// Vector number `column` of each of `N` rows, from row `first` on.
     #[inline(always)]
-    pub fn strip<S: Simd, const N: usize>(&self, first: usize, column: usize) -> [S::f32s; N] {
-        let mut strip = [bytemuck::Zeroable::zeroed(); N];
+    pub fn strip<S: Simd, const N: usize>(&self, first: usize, column: usize) -> Strip<S, N> {
+        let mut strip = Strip::zeros();
         for (i, vector) in strip.iter_mut().enumerate() {
             *vector = S::as_simd_f32s(self.row(first + i)).0[column];
         }
@@ -55,7 +57,7 @@ impl Matrix {
     }
 
     #[inline(always)]
-    pub fn set_strip<S: Simd>(&mut self, first: usize, column: usize, strip: &[S::f32s]) {
+    pub fn set_strip<S: Simd, const N: usize>(&mut self, first: usize, column: usize, strip: &Strip<S, N>) {
         for (i, vector) in strip.iter().enumerate() {
             S::as_mut_simd_f32s(self.row_mut(first + i)).0[column] = *vector;
         }
@@ -82,42 +84,58 @@ impl Matrix {
     }
 
     /// This matrix as the left factor of a product.
-    pub fn plain(&self) -> Factor<'_> {
-        let data = &self.data[self.start..];
-        Factor { data, rows: self.rows, columns: self.columns, strides: [self.pitch, 1] }
+    pub fn plain(&self) -> Factor<'_, false> {
+        self.band(0..self.rows)
+    }
+
+    /// Some of its rows as the left factor of a product.
+    pub fn band(&self, rows: Range<usize>) -> Factor<'_, false> {
+        let data = &self.data[self.start..][rows.start * self.pitch..rows.end * self.pitch];
+        Factor { data, rows: rows.len(), columns: self.columns, pitch: self.pitch }
     }
 
     /// Its transpose as the left factor of a product, without moving anything.
-    pub fn transposed(&self) -> Factor<'_> {
+    pub fn transposed(&self) -> Factor<'_, true> {
         let data = &self.data[self.start..];
-        Factor { data, rows: self.columns, columns: self.rows, strides: [1, self.pitch] }
+        Factor { data, rows: self.columns, columns: self.rows, pitch: self.pitch }
     }
 
     /// `self = left right`
-    pub fn set_product<S: Simd>(&mut self, simd: S, left: Factor<'_>, right: &Matrix) {
+    pub fn set_product<S: Simd>(&mut self, simd: S, left: Factor<'_, false>, right: &Matrix) {
         self.product(simd, None, left, right);
     }
 
     /// `self = diag(decay) self + left right`
-    pub fn decay_and_add<S: Simd>(&mut self, simd: S, decay: &[f32], left: Factor<'_>, right: &Matrix) {
+    pub fn decay_and_add<S: Simd>(&mut self, simd: S, decay: &[f32], left: Factor<'_, true>, right: &Matrix) {
         self.product(simd, Some(decay), left, right);
     }
 
-    fn product<S: Simd>(&mut self, simd: S, decay: Option<&[f32]>, left: Factor<'_>, right: &Matrix) {
+    fn product<S: Simd, const TRANSPOSED: bool>(
+        &mut self,
+        simd: S,
+        decay: Option<&[f32]>,
+        left: Factor<'_, TRANSPOSED>,
+        right: &Matrix,
+    ) {
         assert_eq!((self.rows, left.columns, self.columns), (left.rows, right.rows, right.columns));
         simd.vectorize(
             #[inline(always)]
             || {
+                // Tiles of 16 sums need 32 registers.
                 let width = self.width::<S>();
-                for column in (0..width - 1).step_by(2) {
+                let wide = if S::REGISTER_COUNT >= 32 { width - width % 4 } else { 0 };
+                for column in (0..wide).step_by(4) {
+                    self.panel::<S, TRANSPOSED, 4, 4>(simd, decay, left, right, column);
+                }
+                for column in (wide..width - 1).step_by(2) {
                     if S::REGISTER_COUNT >= 32 {
-                        self.panel::<S, 8, 2>(simd, decay, left, right, column);
+                        self.panel::<S, TRANSPOSED, 8, 2>(simd, decay, left, right, column);
                     } else {
-                        self.panel::<S, 4, 2>(simd, decay, left, right, column);
+                        self.panel::<S, TRANSPOSED, 4, 2>(simd, decay, left, right, column);
                     }
                 }
                 if width % 2 == 1 {
-                    self.panel::<S, 8, 1>(simd, decay, left, right, width - 1);
+                    self.panel::<S, TRANSPOSED, 8, 1>(simd, decay, left, right, width - 1);
                 }
             },
         );
@@ -125,11 +143,11 @@ impl Matrix {
 
     /// Fills `WIDTH` vectors of every row, keeping a tile of `HEIGHT` rows in registers.
     #[inline(always)]
-    fn panel<S: Simd, const HEIGHT: usize, const WIDTH: usize>(
+    fn panel<S: Simd, const TRANSPOSED: bool, const HEIGHT: usize, const WIDTH: usize>(
         &mut self,
         simd: S,
         decay: Option<&[f32]>,
-        left: Factor<'_>,
+        left: Factor<'_, TRANSPOSED>,
         right: &Matrix,
         column: usize,
     ) {
@@ -142,7 +160,7 @@ impl Matrix {
                 let vectors: [S::f32s; WIDTH] =
                     unsafe { panel.add(inner * right.pitch).cast::<[S::f32s; WIDTH]>().read_unaligned() };
                 for (i, sums) in tile.iter_mut().enumerate() {
-                    let at = (first + i) * left.strides[0] + inner * left.strides[1];
+                    let at = if TRANSPOSED { inner * left.pitch + first + i } else { (first + i) * left.pitch + inner };
                     // SAFETY: `left` has whole tiles of rows, and as many columns as `right` has rows.
                     let factor = simd.splat_f32s(unsafe { *left.data.get_unchecked(at) });
                     for (sum, vector) in sums.iter_mut().zip(vectors) {
@@ -163,13 +181,41 @@ impl Matrix {
     }
 }
 
-/// A left factor is read one number at a time, so any strides serve.
+/// A left factor is read one number at a time, so either layout serves.
 #[derive(Clone, Copy)]
-pub(super) struct Factor<'a> {
+pub(super) struct Factor<'a, const TRANSPOSED: bool> {
     data: &'a [f32],
     rows: usize,
     columns: usize,
-    strides: [usize; 2],
+    pitch: usize,
+}
+
+/// One vector from each of `N` rows. Vector types are aligned only as floats are, so a plain array of them would
+/// straddle cache lines.
+#[repr(align(64))]
+pub(super) struct Strip<S: Simd, const N: usize>([S::f32s; N]);
+
+impl<S: Simd, const N: usize> Strip<S, N> {
+    #[inline(always)]
+    pub fn zeros() -> Self {
+        Self([bytemuck::Zeroable::zeroed(); N])
+    }
+}
+
+impl<S: Simd, const N: usize> Deref for Strip<S, N> {
+    type Target = [S::f32s; N];
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<S: Simd, const N: usize> DerefMut for Strip<S, N> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
 }
 
 /// The length of a matrix row that holds `len` numbers.
