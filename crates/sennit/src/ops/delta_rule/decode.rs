@@ -1,15 +1,115 @@
 //! Launches the token-by-token kernel, which serves every GPU.
 
 use super::call::{Call, RecurrentCall};
-use crate::{DeviceProperties, Error, Result, Stream};
+use super::recurrence::{dense_array, recurrence};
+use crate::device::{Kernel, Launch};
+use crate::kernels::delta_rule::decode::{
+    DECODE_SHARED_BYTES, DECODE_TUNED_SIZE, DECODE_VALUES, DecodeParams, DecodeStates,
+};
+use crate::kernels::{
+    DECODE_KV_128, DECODE_KV_256, DECODE_KV_BF16, DECODE_KV_FP32, DECODE_KV_ONE, DECODE_STRIDED_256, DECODE_VK_128,
+    DECODE_VK_256, DECODE_VK_BF16, DECODE_VK_FP32, DECODE_VK_ONE,
+};
+use crate::tensor::RawView;
+use crate::{DType, DeviceProperties, Result, Stream};
+
+/// The most blocks in a grid's z, which counts sequences.
+const SEQUENCES_PER_LAUNCH: usize = 65_535;
+
+/// The dimensions of a state, as it is shown.
+const HEADS: usize = 1;
+const KEYS: usize = 2;
+const VALUES: usize = 3;
+
+/// Whether a state can be moved in aligned runs of 4 numbers along dimension `inner`.
+fn has_runs(state: &RawView, inner: usize) -> bool {
+    state.dtype() != DType::F64
+        && state.ptr.is_aligned_to(4 * state.dtype().size())
+        && state.strides().iter().enumerate().all(|(i, &stride)| if i == inner { stride == 1 } else { stride % 4 == 0 })
+}
+
+/// The states' dtype, if the call keeps the promises of `Tuned` in `forms.cuh`. The states are known to have runs.
+fn tuned_state_dtype(call: &Call, out: &RecurrentCall) -> Option<DType> {
+    let size = i64::from(DECODE_TUNED_SIZE);
+    let dtype = call.initial_state?.dtype();
+    let is_usual = |view: &RawView| matches!(view.dtype(), DType::BF16 | DType::F32);
+    let is_near = |view: &RawView| {
+        let extent = view.extent();
+        extent.start == view.ptr.address() && extent.end - extent.start <= u64::from(u32::MAX)
+    };
+    let is_dense = |state: &RawView| {
+        let strides = state.strides();
+        state.dtype() == dtype && strides[HEADS] == size * size && strides[KEYS] * strides[VALUES] == size
+    };
+    let tuned = [call.shape.key_size, call.shape.value_size] == [size as usize; 2]
+        && call.shape.dtype == DType::BF16
+        && [&call.q, &call.k, &call.v, &call.g, &call.beta, &out.o].into_iter().all(|x| is_usual(x) && is_near(x))
+        && call.a_log.iter().chain(&call.dt_bias).all(is_usual)
+        && call.initial_state.iter().chain(&out.final_state).all(is_dense);
+    tuned.then_some(dtype)
+}
+
+/// The most special kernel that takes the call, and its threads.
+fn choose(call: &Call, out: &RecurrentCall) -> (&'static Kernel<DecodeParams>, usize) {
+    let runs_along = |inner| call.initial_state.iter().chain(&out.final_state).all(|state| has_runs(state, inner));
+    let [one, fp32, bf16, narrow, wide] = if runs_along(KEYS) {
+        [&DECODE_VK_ONE, &DECODE_VK_FP32, &DECODE_VK_BF16, &DECODE_VK_128, &DECODE_VK_256]
+    } else if runs_along(VALUES) {
+        [&DECODE_KV_ONE, &DECODE_KV_FP32, &DECODE_KV_BF16, &DECODE_KV_128, &DECODE_KV_256]
+    } else {
+        return (&DECODE_STRIDED_256, 256);
+    };
+    match tuned_state_dtype(call, out) {
+        Some(DType::F32) if call.shape.tokens == 1 && !call.shape.packed => (one, 128),
+        Some(DType::F32) => (fp32, 128),
+        Some(DType::BF16) => (bf16, 128),
+        _ if call.shape.key_size <= 128 => (narrow, 128),
+        _ => (wide, 256),
+    }
+}
+
+fn states(view: &Option<RawView>) -> DecodeStates {
+    view.map_or_else(DecodeStates::default, |view| DecodeStates {
+        data: view.ptr,
+        entry_stride: view.strides()[0],
+        head_stride: view.strides()[HEADS],
+        key_stride: view.strides()[KEYS],
+        value_stride: view.strides()[VALUES],
+        dtype: view.dtype().tag(),
+    })
+}
 
 /// # Safety
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
 pub(super) unsafe fn recurrent(
-    _stream: &Stream,
+    stream: &Stream,
     _gpu: &DeviceProperties,
-    _call: &Call,
-    _out: &RecurrentCall,
+    call: &Call,
+    out: &RecurrentCall,
 ) -> Result<()> {
-    Err(Error::NotImplemented("the GPU recurrence".into()))
+    let shape = &call.shape;
+    let (kernel, threads) = choose(call, out);
+    let mut params = DecodeParams {
+        inputs: recurrence(call),
+        initial_state: states(&call.initial_state),
+        final_state: states(&out.final_state),
+        offsets: dense_array(&call.cu_seqlens),
+        slots: dense_array(&out.slots),
+        o: out.o.ptr,
+        slot_count: call.initial_state.map_or(shape.sequences, |states| states.shape()[0]) as u64,
+        first_sequence: 0,
+    };
+    for first in (0..shape.sequences).step_by(SEQUENCES_PER_LAUNCH) {
+        params.first_sequence = first as i32;
+        let sequences = SEQUENCES_PER_LAUNCH.min(shape.sequences - first);
+        let launch = Launch {
+            grid: [shape.value_size.div_ceil(DECODE_VALUES as usize), shape.value_heads, sequences],
+            block: [threads, 1, 1],
+            shared_bytes: DECODE_SHARED_BYTES as usize,
+        };
+        // SAFETY: the caller's promises, and `choose` checked those of the kernel. It clamps offsets and skips slots
+        // outside the states.
+        unsafe { stream.launch(kernel, launch, &params) }?;
+    }
+    Ok(())
 }

@@ -6,6 +6,7 @@ mod cpu;
 mod decode;
 mod hopper;
 mod portable;
+mod recurrence;
 mod signatures;
 
 pub use arguments::{ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients, RecurrentOutputs, StatePool};

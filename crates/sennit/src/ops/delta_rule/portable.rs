@@ -1,38 +1,256 @@
-//! Launches the kernels for any GPU.
+//! Launches the kernels for any GPU: an fp32 scan each way, then the gradients of all chunks at once.
 
-use super::call::{BackwardCall, Call, ForwardCall, Shape};
-use crate::{DeviceProperties, Error, Result, Stream};
+use super::call::{BackwardCall, CHUNK, Call, ForwardCall, Shape};
+use super::recurrence::{dense_array, recurrence, token_rows};
+use crate::device::{Kernel, Launch};
+use crate::kernels::delta_rule::portable::{
+    PORTABLE_CHUNK, PORTABLE_FINISH_THREADS, PORTABLE_GRADIENT_BYTES, PORTABLE_LINES, PORTABLE_SCAN_BYTES,
+    PORTABLE_THREAD_BYTES, PortableGradientParams, PortableScanParams, PortableStart, PortableTableParams,
+};
+use crate::kernels::{
+    PORTABLE_FINISH_GATE, PORTABLE_FINISH_KEYS, PORTABLE_FORWARD_64, PORTABLE_FORWARD_128, PORTABLE_FORWARD_256,
+    PORTABLE_GRADIENTS_64, PORTABLE_GRADIENTS_128, PORTABLE_GRADIENTS_256, PORTABLE_REVERSE_64, PORTABLE_REVERSE_128,
+    PORTABLE_REVERSE_256, PORTABLE_TABLE,
+};
+use crate::tensor::{Arena, RawView};
+use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
-pub(super) fn tape_bytes(_shape: &Shape, _gpu: &DeviceProperties) -> usize {
-    0
+const _: () = assert!(PORTABLE_CHUNK as usize == CHUNK, "intermediate states are stored with the checkpoints");
+
+/// One kernel for lines of up to 64, 128 and 256 numbers.
+type Widths<P> = [&'static Kernel<P>; 3];
+
+static FORWARD: Widths<PortableScanParams> = [&PORTABLE_FORWARD_64, &PORTABLE_FORWARD_128, &PORTABLE_FORWARD_256];
+static REVERSE: Widths<PortableScanParams> = [&PORTABLE_REVERSE_64, &PORTABLE_REVERSE_128, &PORTABLE_REVERSE_256];
+static GRADIENTS: Widths<PortableGradientParams> =
+    [&PORTABLE_GRADIENTS_64, &PORTABLE_GRADIENTS_128, &PORTABLE_GRADIENTS_256];
+
+/// No chunk is empty, so there are no more of them than rows.
+fn chunk_capacity(shape: &Shape) -> usize {
+    shape.max_chunks(CHUNK).min(shape.rows())
 }
 
-pub(super) fn forward_workspace_bytes(_shape: &Shape, _gpu: &DeviceProperties, _taped: bool) -> usize {
-    0
+/// Where the sequences of a packed batch start. It is null for a dense one.
+fn carve_table(arena: &mut Arena, shape: &Shape) -> DevicePtr {
+    if shape.packed { arena.take::<PortableStart>(shape.sequences + 1) } else { DevicePtr::NULL }
 }
 
-pub(super) fn backward_workspace_bytes(_shape: &Shape, _gpu: &DeviceProperties) -> usize {
-    0
+/// What a scan leaves for the gradients.
+#[derive(Default)]
+struct Trail {
+    errors: DevicePtr,
+    checkpoints: DevicePtr,
+}
+
+impl Trail {
+    fn carve(arena: &mut Arena, shape: &Shape) -> Self {
+        let values = shape.value_heads * shape.value_size;
+        Self {
+            errors: arena.take::<f32>(shape.rows() * values),
+            checkpoints: arena.take::<f32>(chunk_capacity(shape) * values * shape.key_size),
+        }
+    }
+}
+
+struct Tape {
+    table: DevicePtr,
+    trail: Trail,
+}
+
+impl Tape {
+    fn carve(arena: &mut Arena, shape: &Shape) -> Self {
+        Self { table: carve_table(arena, shape), trail: Trail::carve(arena, shape) }
+    }
+}
+
+struct BackwardScratch {
+    trail: Trail,
+    norms: DevicePtr,
+    head_dq: DevicePtr,
+    head_dk: DevicePtr,
+    gate_partials: DevicePtr,
+}
+
+impl BackwardScratch {
+    fn carve(arena: &mut Arena, shape: &Shape) -> Self {
+        let keys = shape.value_heads * shape.key_size;
+        Self {
+            trail: Trail::carve(arena, shape),
+            norms: arena.take::<f32>(shape.rows() * shape.key_heads * 2),
+            head_dq: arena.take::<f32>(shape.rows() * keys),
+            head_dk: arena.take::<f32>(shape.rows() * keys),
+            gate_partials: arena.take::<f32>(chunk_capacity(shape) * keys * 2),
+        }
+    }
+}
+
+fn measure<T>(carve: fn(&mut Arena, &Shape) -> T, shape: &Shape) -> usize {
+    let mut arena = Arena::measure();
+    carve(&mut arena, shape);
+    arena.used()
+}
+
+pub(super) fn tape_bytes(shape: &Shape, _gpu: &DeviceProperties) -> usize {
+    measure(Tape::carve, shape)
+}
+
+pub(super) fn forward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties, taped: bool) -> usize {
+    if taped { 0 } else { measure(carve_table, shape) }
+}
+
+pub(super) fn backward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties) -> usize {
+    measure(BackwardScratch::carve, shape)
+}
+
+/// A kernel's work: for each head, `states` states of `lines` lines of `length` numbers.
+struct Slabs {
+    heads: usize,
+    states: usize,
+    lines: usize,
+    length: usize,
+    fixed_shared_bytes: i32,
+}
+
+impl Slabs {
+    fn of_scan(shape: &Shape) -> Self {
+        Self {
+            heads: shape.value_heads,
+            states: shape.sequences,
+            lines: shape.value_size,
+            length: shape.key_size,
+            fixed_shared_bytes: PORTABLE_SCAN_BYTES,
+        }
+    }
+
+    fn of_gradients(shape: &Shape) -> Self {
+        Self {
+            heads: shape.value_heads,
+            states: chunk_capacity(shape),
+            lines: shape.key_size,
+            length: shape.value_size,
+            fixed_shared_bytes: PORTABLE_GRADIENT_BYTES,
+        }
+    }
+
+    /// # Safety
+    /// As for [`Stream::launch`].
+    unsafe fn launch<P>(&self, stream: &Stream, kernels: &Widths<P>, params: &P) -> Result<()> {
+        let threads = self.length.next_power_of_two().max(64);
+        let launch = Launch {
+            grid: [self.states * self.lines.div_ceil(PORTABLE_LINES as usize), self.heads, 1],
+            block: [threads, 1, 1],
+            shared_bytes: threads * PORTABLE_THREAD_BYTES as usize + self.fixed_shared_bytes as usize,
+        };
+        // SAFETY: the caller's promise, and the geometry is the one that this kernel was built for.
+        unsafe { stream.launch(kernels[(threads / 64).ilog2() as usize], launch, params) }
+    }
+}
+
+/// The strides of K and V, which all of a call's states share.
+fn state_strides(states: &[Option<RawView>]) -> (i32, i32) {
+    match states.iter().flatten().next().map(RawView::strides) {
+        Some(&[.., key, value]) => (key as i32, value as i32),
+        _ => (0, 0),
+    }
 }
 
 /// # Safety
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
-pub(super) unsafe fn forward(
-    _stream: &Stream,
-    _gpu: &DeviceProperties,
-    _call: &Call,
-    _out: &ForwardCall,
-) -> Result<()> {
-    Err(Error::NotImplemented("the portable forward".into()))
+pub(super) unsafe fn forward(stream: &Stream, _gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
+    let shape = &call.shape;
+    let Tape { table, trail } = match out.tape {
+        Some(tape) => Tape::carve(&mut Arena::new(tape), shape),
+        None => Tape { table: carve_table(&mut Arena::new(out.workspace), shape), trail: Trail::default() },
+    };
+    if shape.packed {
+        let params = PortableTableParams {
+            offsets: dense_array(&call.cu_seqlens),
+            table,
+            sequences: shape.sequences as i32,
+            tokens: shape.tokens as i32,
+        };
+        // SAFETY: the offsets and the table both have N + 1 entries.
+        unsafe { stream.launch(&PORTABLE_TABLE, Launch::linear(1, 32, 0), &params) }?;
+    }
+
+    let (state_key_stride, state_value_stride) =
+        state_strides(&[call.initial_state, out.final_state, out.intermediate_states]);
+    let intermediate_count = out.intermediate_states.map_or(0, |states| states.shape()[0] * states.shape()[1]);
+    let params = PortableScanParams {
+        inputs: recurrence(call),
+        table,
+        source: token_rows(&call.v),
+        first_state: RawView::ptr_or_null(&call.initial_state),
+        last_state: RawView::ptr_or_null(&out.final_state),
+        result: out.o.ptr,
+        errors: trail.errors,
+        checkpoints: trail.checkpoints,
+        norms: DevicePtr::NULL,
+        beta_active: RawView::ptr_or_null(&out.beta_active),
+        intermediate_states: RawView::ptr_or_null(&out.intermediate_states),
+        intermediate_count: intermediate_count.min(chunk_capacity(shape)) as i32,
+        state_value_stride,
+        state_key_stride,
+    };
+    // SAFETY: the caller's promises, and the table keeps every sequence within the tokens and the tape's chunks.
+    unsafe { Slabs::of_scan(shape).launch(stream, &FORWARD, &params) }
 }
 
 /// # Safety
 /// As for [`forward`], which wrote the tape for the same shape.
-pub(super) unsafe fn backward(
-    _stream: &Stream,
-    _gpu: &DeviceProperties,
-    _call: &Call,
-    _out: &BackwardCall,
-) -> Result<()> {
-    Err(Error::NotImplemented("the portable backward".into()))
+pub(super) unsafe fn backward(stream: &Stream, _gpu: &DeviceProperties, call: &Call, out: &BackwardCall) -> Result<()> {
+    let shape = &call.shape;
+    let tape = Tape::carve(&mut Arena::new(out.tape), shape);
+    let scratch = BackwardScratch::carve(&mut Arena::new(out.workspace), shape);
+
+    let (state_key_stride, state_value_stride) = state_strides(&[out.d_final_state, out.d_initial_state]);
+    let scan = PortableScanParams {
+        inputs: recurrence(call),
+        table: tape.table,
+        source: token_rows(&out.d_o),
+        first_state: RawView::ptr_or_null(&out.d_final_state),
+        last_state: RawView::ptr_or_null(&out.d_initial_state),
+        result: out.dv.ptr,
+        errors: scratch.trail.errors,
+        checkpoints: scratch.trail.checkpoints,
+        norms: scratch.norms,
+        state_value_stride,
+        state_key_stride,
+        ..Default::default()
+    };
+    let gradients = PortableGradientParams {
+        inputs: scan.inputs,
+        table: tape.table,
+        d_o: scan.source,
+        errors: tape.trail.errors,
+        d_errors: scratch.trail.errors,
+        checkpoints: tape.trail.checkpoints,
+        d_checkpoints: scratch.trail.checkpoints,
+        norms: scratch.norms,
+        head_dq: scratch.head_dq,
+        head_dk: scratch.head_dk,
+        gate_partials: scratch.gate_partials,
+        dq: out.dq.ptr,
+        dk: out.dk.ptr,
+        dg: out.dg.ptr,
+        d_beta: dense_array(&Some(out.d_beta)),
+        d_a_log: dense_array(&out.d_a_log),
+        d_dt_bias: dense_array(&out.d_dt_bias),
+        rows: shape.rows() as i32,
+    };
+
+    let threads = PORTABLE_FINISH_THREADS as usize;
+    let warps = threads / 32;
+    let keys = Launch::linear((shape.rows() * shape.key_heads).div_ceil(warps), threads, 0);
+    let gate = Launch::linear(shape.value_heads, threads, warps * size_of::<f32>());
+    // SAFETY: the caller's promises. Each kernel reads only what the forward or an earlier one of these wrote.
+    unsafe {
+        Slabs::of_scan(shape).launch(stream, &REVERSE, &scan)?;
+        Slabs::of_gradients(shape).launch(stream, &GRADIENTS, &gradients)?;
+        stream.launch(&PORTABLE_FINISH_KEYS, keys, &gradients)?;
+        if out.d_a_log.is_some() || out.d_dt_bias.is_some() {
+            stream.launch(&PORTABLE_FINISH_GATE, gate, &gradients)?;
+        }
+    }
+    Ok(())
 }

@@ -1,0 +1,103 @@
+// The sums that span blocks of gradients.cu. Each is taken in a fixed order, so the results repeat bit for bit.
+#include "delta_rule/portable/sequences.cuh"
+#include "delta_rule/recurrence/inputs.cuh"
+#include "primitives/barrier.cuh"
+
+namespace sennit::delta_rule::portable {
+
+constexpr int kFinishWarps = kPortableFinishThreads / 32;
+
+// A warp covers 256 channels as two runs of 4 for each lane.
+SENNIT_DEVICE int run_start(int run) { return run * 128 + threadIdx.x % 32 * 4; }
+
+// Adds the gradients of y = factor * norm * x over a key head's value heads, and writes that of x.
+SENNIT_DEVICE void finish_row(const Recurrence& in, int row, int key_head, const TokenRows& x, float norm, float factor,
+                              const float* head_gradients, void* result) {
+  const int64_t pair = static_cast<int64_t>(row) * in.key_heads + key_head;
+  float unit[2][4] = {}, sum[2][4] = {};
+#pragma unroll
+  for (int run = 0; run < 2; ++run) {
+    if (run_start(run) >= in.key_size) break;
+    Run<4> raw;
+    raw.fetch(x.data, row_index(x, row / in.tokens, row % in.tokens, key_head) + run_start(run), x.dtype);
+#pragma unroll 1
+    for (int member = 0; member < in.group; ++member) {
+      float share[4];
+      read_floats(share, head_gradients + (pair * in.group + member) * in.key_size + run_start(run));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sum[run][i] += share[i];
+    }
+    raw.unpack(unit[run], x.dtype);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) unit[run][i] *= norm;
+  }
+  const float parallel = sum_lanes<1, 32>(dot(unit[0], sum[0]) + dot(unit[1], sum[1]));
+#pragma unroll
+  for (int run = 0; run < 2; ++run) {
+    if (run_start(run) >= in.key_size) break;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sum[run][i] = factor * norm * (in.normalize ? fmaf(-parallel, unit[run][i], sum[run][i]) : sum[run][i]);
+    }
+    store_run(result, pair * in.key_size + run_start(run), x.dtype, sum[run]);
+  }
+}
+
+// For a row that belongs to no sequence. The reverse scan has cleared its dv.
+SENNIT_DEVICE void clear_row(const PortableGradientParams& p, int64_t pair) {
+  const Recurrence& in = p.inputs;
+  const float zeros[4] = {};
+  for (int run = 0; run < 2 && run_start(run) < in.key_size; ++run) {
+    store_run(p.dq, pair * in.key_size + run_start(run), in.q.dtype, zeros);
+    store_run(p.dk, pair * in.key_size + run_start(run), in.q.dtype, zeros);
+#pragma unroll 1
+    for (int64_t value_pair = pair * in.group; value_pair < (pair + 1) * in.group; ++value_pair) {
+      store_run(p.dg, value_pair * in.key_size + run_start(run), in.g.dtype, zeros);
+      if (run_start(run) == 0) store_float(p.d_beta.data, value_pair, p.d_beta.dtype, 0.0f);
+    }
+  }
+}
+
+}  // namespace sennit::delta_rule::portable
+
+using namespace sennit;
+using namespace sennit::delta_rule;
+using namespace sennit::delta_rule::portable;
+
+// dq and dk. A warp takes one (row, key head).
+SENNIT_KERNEL(kPortableFinishThreads, 6) portable_finish_keys(SENNIT_PARAMS(PortableGradientParams) p) {
+  const Recurrence& in = p.inputs;
+  const int64_t pair = static_cast<int64_t>(blockIdx.x) * kFinishWarps + threadIdx.x / 32;
+  const int row = static_cast<int>(pair / in.key_heads);
+  const int key_head = static_cast<int>(pair - static_cast<int64_t>(row) * in.key_heads);
+  if (row >= p.rows) return;
+  if (p.table && (row < p.table[0].token || row >= p.table[in.sequences].token)) return clear_row(p, pair);
+  finish_row(in, row, key_head, in.q, p.norms[2 * pair], in.scale, p.head_dq, p.dq);
+  finish_row(in, row, key_head, in.k, p.norms[2 * pair + 1], 1.0f, p.head_dk, p.dk);
+}
+
+// ddt_bias and dA_log. A block takes one head, and a thread one channel.
+SENNIT_KERNEL(kPortableFinishThreads, 1) portable_finish_gate(SENNIT_PARAMS(PortableGradientParams) p) {
+  const Recurrence& in = p.inputs;
+  const int head = blockIdx.x;
+  const int key = threadIdx.x;
+  float d_bias = 0.0f, d_a_log = 0.0f;
+  if (key < in.key_size) {
+    const int chunks = total_chunks(in, p.table);
+#pragma unroll 8
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const float* partials = p.gate_partials + (static_cast<int64_t>(chunk) * in.value_heads + head) * 2 * in.key_size;
+      d_bias += partials[key];
+      d_a_log += partials[in.key_size + key];
+    }
+    if (p.d_dt_bias.data) store_float(p.d_dt_bias.data, head * in.key_size + key, p.d_dt_bias.dtype, d_bias);
+  }
+
+  float (&warp_sums)[kFinishWarps] = shared_memory<float[kFinishWarps]>();
+  d_a_log = sum_lanes<1, 32>(d_a_log);
+  if (key % 32 == 0) warp_sums[key / 32] = d_a_log;
+  sync_block();
+  if (key != 0 || !p.d_a_log.data) return;
+  for (int warp = 1; warp < kFinishWarps; ++warp) d_a_log += warp_sums[warp];
+  store_float(p.d_a_log.data, head, p.d_a_log.dtype, d_a_log);
+}

@@ -1,0 +1,52 @@
+// Where sequences and their chunks lie, in dense and packed batches alike. Chunks restart with each sequence.
+#pragma once
+
+#include "delta_rule/portable/params.cuh"
+
+namespace sennit::delta_rule::portable {
+
+SENNIT_DEVICE int count_chunks(int tokens) { return (tokens + kPortableChunk - 1) / kPortableChunk; }
+
+// Tokens `start` to `end` of one batch entry, whose chunks are numbered from `first_chunk`.
+struct Span {
+  int batch;
+  int start;
+  int end;
+  int first_chunk;
+};
+
+SENNIT_DEVICE Span sequence_span(const Recurrence& in, const PortableStart* table, int sequence) {
+  if (!table) return {sequence, 0, in.tokens, sequence * count_chunks(in.tokens)};
+  return {0, table[sequence].token, table[sequence + 1].token, table[sequence].chunk};
+}
+
+SENNIT_DEVICE int total_chunks(const Recurrence& in, const PortableStart* table) {
+  return table ? table[in.sequences].chunk : in.sequences * count_chunks(in.tokens);
+}
+
+// For a chunk below total_chunks().
+SENNIT_DEVICE Span chunk_span(const Recurrence& in, const PortableStart* table, int chunk) {
+  int sequence = 0;
+  if (table) {
+    for (int after = in.sequences; after - sequence > 1;) {
+      const int middle = (sequence + after) / 2;
+      if (table[middle].chunk <= chunk) {
+        sequence = middle;
+      } else {
+        after = middle;
+      }
+    }
+  } else {
+    sequence = chunk / count_chunks(in.tokens);
+  }
+  const Span whole = sequence_span(in, table, sequence);
+  const int start = whole.start + (chunk - whole.first_chunk) * kPortableChunk;
+  return {whole.batch, start, min(start + kPortableChunk, whole.end), chunk};
+}
+
+// The number of a (row, head) pair in a dense tensor with `heads` heads.
+SENNIT_DEVICE int64_t dense_index(const Recurrence& in, int batch, int token, int heads, int head) {
+  return static_cast<int64_t>(batch * in.tokens + token) * heads + head;
+}
+
+}  // namespace sennit::delta_rule::portable

@@ -1,0 +1,49 @@
+// The inputs of the token-by-token kernels, which serve every GPU: the portable route and decode.
+#pragma once
+
+#include "tiles/params.cuh"
+
+namespace sennit::delta_rule {
+
+constexpr int kGivenGate = 0;
+constexpr int kUnboundedGate = 1;
+constexpr int kBoundedGate = 2;
+
+// A tensor [B, T, heads, ...] that is dense in what follows the heads. Strides count elements.
+struct TokenRows {
+  const void* data;
+  int64_t batch_stride;
+  int64_t token_stride;
+  int64_t head_stride;
+  int32_t dtype;
+};
+
+// A dense array, or null.
+struct DenseArray {
+  void* data;
+  int32_t dtype;
+};
+
+struct Recurrence {
+  TokenRows q;
+  TokenRows k;
+  TokenRows v;
+  TokenRows g;
+  TokenRows beta;
+  DenseArray a_log;
+  DenseArray dt_bias;
+  int32_t tokens;
+  int32_t sequences;
+  int32_t key_heads;
+  int32_t value_heads;
+  int32_t group;
+  int32_t key_size;
+  int32_t value_size;
+  int32_t normalize;
+  int32_t gate;
+  float lower_bound;
+  float beta_ceiling;
+  float scale;
+};
+
+}  // namespace sennit::delta_rule
