@@ -18,6 +18,7 @@ struct CopyParams {
   int32_t source_dtype;
   int32_t target_dtype;
   float fill;
+  bool misaligned;  // Whether either address is not a multiple of its element's size.
 };
 
 }  // namespace sennit::tensor

@@ -1,3 +1,5 @@
 //! The operations, one module for each family.
 
+mod check;
 pub mod delta_rule;
+mod stage;

@@ -1,14 +1,17 @@
 //! Element types, borrowed strided views and owned tensors.
 
 mod arena;
+mod copy;
 mod dtype;
 mod host;
+mod overlap;
 mod owned;
 mod pointer;
 mod raw;
 mod view;
 
 pub(crate) use arena::Arena;
+pub(crate) use copy::{Source, copy};
 pub use dtype::{DType, Element};
 pub(crate) use host::{HostRow, HostView};
 pub use owned::Tensor;

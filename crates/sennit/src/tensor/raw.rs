@@ -133,6 +133,11 @@ impl RawView {
         self
     }
 
+    /// Whether its address is a multiple of its element's size.
+    pub(crate) fn is_aligned(&self) -> bool {
+        self.ptr.is_aligned_to(self.dtype().size())
+    }
+
     /// Whether it is row-major with no gaps.
     pub(crate) fn is_dense(&self) -> bool {
         let mut expected = 1;

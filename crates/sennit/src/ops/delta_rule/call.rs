@@ -1,6 +1,6 @@
 //! A checked call, as every route receives it.
 //!
-//! What a route may assume, because [`super::check`] refused or [`super::stage`] copied the rest:
+//! What a route may assume, because the checks refused or staging copied the rest:
 //! - There is at least one token and one sequence. No output overlaps an input or another output.
 //! - *Rows* (q, k, v, g, do) have stride 1 in the last dimension. Their address and their other strides are positive
 //!   multiples of 16 bytes, the strides below 2^40 bytes.
@@ -9,6 +9,8 @@
 //!   chunked passes it is fp32, aligned to 16 bytes and dense in that layout, and all states of a call share a layout.
 //! - Everything else is aligned to its element.
 //! - The workspace is aligned to 256 bytes. The tape is too on a GPU, and to 16 bytes on the CPU.
+//!
+//! The CPU route gets rows, states and their gradients as the caller has them, in any strides and float dtype.
 //!
 //! What a route must do:
 //! - Write every element of every output that it is given. Outputs, tape and workspace start as garbage.

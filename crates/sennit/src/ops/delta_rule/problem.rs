@@ -1,0 +1,257 @@
+//! The checks of the inputs and options, which every pass shares.
+
+use super::call::{Beta, Call, Gate, Rule, Shape};
+use super::{Inputs, Options};
+use crate::ops::check::{self, Named};
+use crate::ops::stage::{Need, Staging};
+use crate::tensor::RawView;
+use crate::{DType, Device, Error, Result, TensorSpec, View, error::ensure};
+
+const MAX_ROWS: usize = 1 << 30;
+const MAX_SEQUENCES: usize = 1 << 24;
+const MAX_HEADS: usize = 1 << 15;
+const MAX_HEAD_SIZE: usize = 256;
+
+/// Inputs and options that passed their checks.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Problem<'a> {
+    pub inputs: Inputs<'a>,
+    pub shape: Shape,
+    pub rule: Rule,
+    v_first: bool,
+}
+
+impl<'a> Problem<'a> {
+    pub(super) fn check(device: Device, inputs: &Inputs<'a>, options: &Options) -> Result<Self> {
+        check::devices(&named(inputs), device)?;
+        let shape = check_shape(inputs)?;
+        let problem =
+            Self { inputs: *inputs, shape, rule: check_rule(options, &shape)?, v_first: options.state_v_first };
+        if problem.rule.gate != Gate::Given {
+            check_gate_parameters(inputs, &shape)?;
+        }
+        if let Some(state) = &inputs.initial_state {
+            problem.check_states("initial_state", &state.raw, shape.sequences)?;
+        }
+        if let (Device::Cpu, Some(offsets)) = (device, &inputs.cu_seqlens) {
+            check_offsets(offsets, shape.tokens)?;
+        }
+        Ok(problem)
+    }
+
+    /// Whether no sequence can have a token, so that there is nothing for a route to do.
+    pub(super) fn is_empty(&self) -> bool {
+        self.shape.rows() == 0 || self.shape.sequences == 0
+    }
+
+    pub(super) fn named_inputs(&self) -> [Named<'_>; 9] {
+        named(&self.inputs)
+    }
+
+    /// The last three dimensions of a state, in the caller's layout.
+    pub(super) fn state_dimensions(&self) -> [usize; 3] {
+        let Shape { value_heads, key_size, value_size, .. } = self.shape;
+        if self.v_first { [value_heads, value_size, key_size] } else { [value_heads, key_size, value_size] }
+    }
+
+    pub(super) fn state_spec(&self) -> TensorSpec {
+        let [heads, rows, columns] = self.state_dimensions();
+        TensorSpec::of(DType::F32, &[self.shape.sequences, heads, rows, columns])
+    }
+
+    /// `count` states of any float dtype.
+    pub(super) fn check_states(&self, name: &str, states: &RawView, count: usize) -> Result<()> {
+        let [heads, rows, columns] = self.state_dimensions();
+        let because = match self.v_first {
+            true => "states are [N, HV, V, K] with state_v_first",
+            false => "states are [N, HV, K, V] without state_v_first",
+        };
+        check::float(name, states)?;
+        check::shape(name, states, &[count, heads, rows, columns], because)
+    }
+
+    /// States in the caller's layout, as routes see them: with K before V.
+    pub(super) fn keys_first(&self, states: RawView) -> RawView {
+        if self.v_first { states.transposed() } else { states }
+    }
+
+    /// Of g, as routes take it.
+    pub(super) fn gate_spec(&self) -> TensorSpec {
+        let Shape { batch, tokens, value_heads, key_size, gate_dtype, .. } = self.shape;
+        TensorSpec::of(gate_dtype, &[batch, tokens, value_heads, key_size])
+    }
+
+    /// Of beta in fp32.
+    pub(super) fn beta_spec(&self) -> TensorSpec {
+        TensorSpec::of(DType::F32, &[self.shape.batch, self.shape.tokens, self.shape.value_heads])
+    }
+
+    /// The inputs as a route takes them. `state` is what it needs of the initial state.
+    pub(super) fn stage(&self, staging: &mut Staging<'_>, state: Need) -> Call {
+        let Self { inputs, shape, rule, .. } = self;
+        let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|view| staging.input(view.raw, Need::Rows(shape.dtype)));
+        let mut optional = |view: &Option<View<'_>>, need| view.as_ref().map(|view| staging.input(view.raw, need));
+        let (a_log, dt_bias) = match rule.gate {
+            Gate::Given => (None, None),
+            _ => (optional(&inputs.a_log, Need::Flat), optional(&inputs.dt_bias, Need::Flat)),
+        };
+        let initial_state = optional(&inputs.initial_state, state).map(|state| self.keys_first(state));
+        let cu_seqlens = optional(&inputs.cu_seqlens, Need::Flat);
+        let (g, beta) = (optional(&inputs.g, Need::Rows(shape.gate_dtype)), optional(&inputs.beta, Need::Any));
+        let g = g.unwrap_or_else(|| staging.constant(self.gate_spec(), 0.0));
+        let beta = beta.unwrap_or_else(|| staging.constant(self.beta_spec(), 1.0));
+        Call { shape: *shape, rule: *rule, q, k, v, g, beta, a_log, dt_bias, initial_state, cu_seqlens }
+    }
+}
+
+fn named<'a>(inputs: &'a Inputs<'_>) -> [Named<'a>; 9] {
+    let raw = |view: &'a Option<View<'_>>| view.as_ref().map(|view| &view.raw);
+    [
+        ("q", Some(&inputs.q.raw)),
+        ("k", Some(&inputs.k.raw)),
+        ("v", Some(&inputs.v.raw)),
+        ("g", raw(&inputs.g)),
+        ("beta", raw(&inputs.beta)),
+        ("A_log", raw(&inputs.a_log)),
+        ("dt_bias", raw(&inputs.dt_bias)),
+        ("initial_state", raw(&inputs.initial_state)),
+        ("cu_seqlens", raw(&inputs.cu_seqlens)),
+    ]
+}
+
+/// Returns the four sizes of q, k or v.
+fn check_rows(name: &str, view: &View<'_>, layout: &str) -> Result<[usize; 4]> {
+    let (shape, dtype) = (view.shape(), view.dtype());
+    let &[batch, tokens, heads, size] = shape else {
+        return Err(Error::Value(format!("{name} has shape {shape:?}: expected four dimensions, {layout}")));
+    };
+    ensure!(dtype.is_float() && dtype != DType::F64, "{name} has dtype {dtype}: expected bfloat16, float16 or float32");
+    ensure!((1..=MAX_HEADS).contains(&heads), "{name} has {heads} heads: expected 1 to {MAX_HEADS}");
+    ensure!(
+        size.is_multiple_of(8) && (8..=MAX_HEAD_SIZE).contains(&size),
+        "{name} has a head size of {size}: expected a multiple of 8 from 8 to {MAX_HEAD_SIZE}"
+    );
+    Ok([batch, tokens, heads, size])
+}
+
+fn check_shape(inputs: &Inputs<'_>) -> Result<Shape> {
+    let Inputs { q, k, v, g, beta, cu_seqlens, .. } = inputs;
+    let [batch, tokens, key_heads, key_size] = check_rows("q", q, "[B, T, H, K]")?;
+    check::shape("k", &k.raw, q.shape(), "it must match q")?;
+    check_rows("k", k, "[B, T, H, K]")?;
+    let [.., value_heads, value_size] = check_rows("v", v, "[B, T, HV, V]")?;
+    let expected = [batch, tokens, value_heads, value_size];
+    check::shape("v", &v.raw, &expected, format_args!("q has a batch of {batch} with {tokens} tokens"))?;
+    ensure!(
+        value_heads.is_multiple_of(key_heads),
+        "v has {value_heads} heads, but q and k have {key_heads}: expected a multiple of {key_heads}"
+    );
+    ensure!(batch * tokens <= MAX_ROWS, "q has {batch} x {tokens} tokens: the limit is 2^30 in all");
+
+    if let Some(g) = g {
+        let expected = [batch, tokens, value_heads, key_size];
+        check::float("g", &g.raw)?;
+        check::shape(
+            "g",
+            &g.raw,
+            &expected,
+            format_args!("v has {value_heads} heads and k a head size of {key_size}"),
+        )?;
+    }
+    if let Some(beta) = beta {
+        if beta.shape() == v.shape() {
+            let message = "beta has the shape of v, but a beta for each channel is not supported: pass [B, T, HV]";
+            return Err(Error::NotImplemented(message.into()));
+        }
+        check::float("beta", &beta.raw)?;
+        let because = format_args!("v has {batch} x {tokens} tokens and {value_heads} heads");
+        check::shape("beta", &beta.raw, &[batch, tokens, value_heads], because)?;
+    }
+
+    let mut sequences = batch;
+    if let Some(offsets) = cu_seqlens {
+        let count = check::indices("cu_seqlens", &offsets.raw)?;
+        ensure!(count > 0, "cu_seqlens is empty: expected N + 1 offsets for N sequences");
+        ensure!(batch == 1, "cu_seqlens needs all sequences packed into a batch of 1, but q has a batch of {batch}");
+        sequences = count - 1;
+    }
+    let counted_by = if cu_seqlens.is_some() { "cu_seqlens" } else { "q" };
+    ensure!(sequences <= MAX_SEQUENCES, "{counted_by} has {sequences} sequences: the limit is 2^24");
+    // Neither need be given, and either may be far larger than what is.
+    TensorSpec::new(DType::F32, &[sequences, value_heads, key_size, value_size])?;
+    TensorSpec::new(DType::F32, &[batch, tokens, value_heads, key_size])?;
+
+    let dtype = if q.dtype() == k.dtype() && q.dtype() == v.dtype() { q.dtype() } else { DType::F32 };
+    let gate_dtype = match g.as_ref().map_or(dtype, View::dtype) {
+        DType::F64 => DType::F32,
+        narrower => narrower,
+    };
+    let packed = cu_seqlens.is_some();
+    Ok(Shape { batch, tokens, sequences, key_heads, value_heads, key_size, value_size, packed, dtype, gate_dtype })
+}
+
+fn check_rule(options: &Options, shape: &Shape) -> Result<Rule> {
+    let scale = options.scale.unwrap_or((shape.key_size as f64).sqrt().recip() as f32);
+    ensure!(scale.is_finite(), "scale is {scale}: expected a finite number");
+    let beta = match (options.use_beta_sigmoid_in_kernel, options.allow_neg_eigval) {
+        (false, false) => Beta::Given,
+        (true, false) => Beta::Sigmoid,
+        (true, true) => Beta::DoubledSigmoid,
+        (false, true) => {
+            let message = "allow_neg_eigval doubles the fused sigmoid, so it needs use_beta_sigmoid_in_kernel";
+            return Err(Error::Value(message.into()));
+        }
+    };
+    let gate = match (options.use_gate_in_kernel, options.lower_bound) {
+        (false, _) => Gate::Given,
+        (true, None) => {
+            ensure!(
+                !options.safe_gate,
+                "safe_gate needs a lower_bound in [-5, 0) for the fused gate, but none is given"
+            );
+            Gate::Unbounded
+        }
+        (true, Some(bound)) => {
+            ensure!(bound < 0.0 && bound.is_finite(), "lower_bound is {bound}: expected a finite, negative number");
+            ensure!(!options.safe_gate || bound >= -5.0, "safe_gate needs a lower_bound in [-5, 0), but it is {bound}");
+            Gate::Bounded(bound)
+        }
+    };
+    Ok(Rule { scale, normalize: options.use_qk_l2norm_in_kernel, gate, beta })
+}
+
+fn check_gate_parameters(inputs: &Inputs<'_>, shape: &Shape) -> Result<()> {
+    let (heads, size) = (shape.value_heads, shape.key_size);
+    if let Some(a_log) = &inputs.a_log {
+        check::float("A_log", &a_log.raw)?;
+        ensure!(
+            a_log.spec().elements() == heads,
+            "A_log has shape {:?}, but v has {heads} heads: expected {heads} elements",
+            a_log.shape()
+        );
+    }
+    if let Some(dt_bias) = &inputs.dt_bias {
+        let (given, flat) = (dt_bias.shape(), heads * size);
+        check::float("dt_bias", &dt_bias.raw)?;
+        ensure!(
+            given == [flat] || given == [heads, size],
+            "dt_bias has shape {given:?}, but v has {heads} heads and k a head size of {size}: \
+             expected [{flat}] or [{heads}, {size}]"
+        );
+    }
+    Ok(())
+}
+
+/// For offsets on the CPU. Those on a GPU are clamped by the kernels.
+fn check_offsets(offsets: &View<'_>, tokens: usize) -> Result<()> {
+    let mut previous = 0;
+    // SAFETY: the view is borrowed, and on the host.
+    for (i, offset) in unsafe { check::host_indices(&offsets.raw) }.enumerate() {
+        ensure!(
+            (previous..=tokens as i64).contains(&offset),
+            "cu_seqlens[{i}] is {offset}: expected {previous} to {tokens}, as offsets never decrease and q has {tokens} tokens"
+        );
+        previous = offset;
+    }
+    Ok(())
+}
