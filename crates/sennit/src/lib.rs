@@ -3,7 +3,6 @@
 //! Work is queued on a [`Stream`]. Operations read borrowed [`View`]s, and either return owned [`Tensor`]s or fill
 //! [`ViewMut`]s of the caller's. Start at [`ops::delta_rule`].
 #![warn(missing_docs)]
-#![allow(dead_code, unused_imports)] // TEMPORARY until the routes land
 
 mod device;
 mod error;
