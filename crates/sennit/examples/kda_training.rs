@@ -33,7 +33,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut seed = 1;
     let values = INPUTS.map(|(_, shape, _, middle)| random(&mut seed, shape, middle));
     let d_o_values = random(&mut seed, ROWS, 0.0);
-    let tensors = INPUTS.iter().zip(&values).map(|(&(_, shape, dtype, _), values)| upload(&stream, values, shape, dtype));
+    let tensors =
+        INPUTS.iter().zip(&values).map(|(&(_, shape, dtype, _), values)| upload(&stream, values, shape, dtype));
     let tensors = tensors.collect::<Result<Vec<_>, _>>()?;
     let d_o = upload(&stream, &d_o_values, ROWS, DType::BF16)?;
 
@@ -112,7 +113,9 @@ fn random(seed: &mut u64, shape: &[usize], middle: f64) -> Vec<f64> {
 
 fn upload(stream: &Stream, values: &[f64], shape: &[usize], dtype: DType) -> sennit::Result<Tensor> {
     match dtype {
-        DType::BF16 => Tensor::from_slice(stream, &values.iter().map(|&x| bf16::from_f64(x)).collect::<Vec<_>>(), shape),
+        DType::BF16 => {
+            Tensor::from_slice(stream, &values.iter().map(|&x| bf16::from_f64(x)).collect::<Vec<_>>(), shape)
+        }
         _ => Tensor::from_slice(stream, &values.iter().map(|&x| x as f32).collect::<Vec<_>>(), shape),
     }
 }

@@ -30,7 +30,8 @@ fn constants_follow_the_precedence_of_c() {
 #[test]
 fn structs_are_laid_out_across_headers() {
     let inner = "constexpr int kRank = 3;\nstruct Rows {\n  const void* base;  // Or null.\n  int sizes[kRank];\n};";
-    let outer = "#include \"b/params.cuh\"\nstruct Outer {\n  float scale;\n  Rows rows;\n  TensorMap map;\n  bool on;\n};";
+    let outer =
+        "#include \"b/params.cuh\"\nstruct Outer {\n  float scale;\n  Rows rows;\n  TensorMap map;\n  bool on;\n};";
     let headers = params::parse(&sources(&[("a/params.cuh", outer), ("b/params.cuh", inner)])).unwrap();
     let outer = &headers[0].structs[0];
     assert_eq!(outer.fields.iter().map(|field| field.offset).collect::<Vec<_>>(), [0, 8, 128, 256]);
@@ -48,7 +49,8 @@ fn a_field_outside_the_grammar_is_refused_with_its_line() {
 
 #[test]
 fn kernels_are_found_across_lines_and_not_in_comments() {
-    let text = "// SENNIT_KERNEL(1, 1) old(SENNIT_PARAMS(P) p)\nSENNIT_KERNEL(f(2) * 32, 1)\nscan(SENNIT_PARAMS(a::P) p) {}";
+    let text =
+        "// SENNIT_KERNEL(1, 1) old(SENNIT_PARAMS(P) p)\nSENNIT_KERNEL(f(2) * 32, 1)\nscan(SENNIT_PARAMS(a::P) p) {}";
     let modules = sources(&[("a/scan.cu", text)]).modules().unwrap();
     let found: Vec<_> = modules[0].kernels.iter().map(|kernel| (&*kernel.name, &*kernel.params)).collect();
     assert_eq!(found, [("scan", "P")]);

@@ -31,7 +31,11 @@ fn fused() -> Options {
 
 #[track_caller]
 fn assert_refused<T>(result: Result<T>, words: &str) {
-    assert!(matches!(result.as_ref().err(), Some(Error::Value(message)) if message.contains(words)), "{:?}", result.err());
+    assert!(
+        matches!(result.as_ref().err(), Some(Error::Value(message)) if message.contains(words)),
+        "{:?}",
+        result.err()
+    );
 }
 
 #[test]
@@ -139,7 +143,9 @@ fn a_bad_output_is_refused_before_anything_is_written() -> Result<()> {
     outputs.tape = Some(short.view_mut());
     assert_refused(plan.forward(&mut outputs, None), "the tape has");
 
-    for (ptr, strides, words) in [(tensors[2].ptr(), None, "out overlaps v"), (o.ptr(), Some(&[0, 0, 8, 1][..]), "strides")] {
+    for (ptr, strides, words) in
+        [(tensors[2].ptr(), None, "out overlaps v"), (o.ptr(), Some(&[0, 0, 8, 1][..]), "strides")]
+    {
         // SAFETY: the elements lie in a live tensor, and a call refuses arguments that overlap.
         let out = unsafe { ViewMut::from_raw(Device::Cpu, ptr, DType::F32, &ROWS, strides) }?;
         assert_refused(plan.forward(&mut ForwardOutputs::new(out), None), words);

@@ -18,7 +18,8 @@ pub struct KernelEntry {
     pub module: &'static Module,
     /// Its `extern "C"` name.
     pub name: &'static str,
-    /// The size of its one parameter.
+    /// The size of its one parameter, for an emulator. The real driver reads it from the module.
+    #[cfg_attr(not(feature = "driver-hook"), allow(dead_code))]
     pub params_bytes: usize,
 }
 
