@@ -159,6 +159,27 @@ def test_absent_gate_parameters_count_as_zero(absent, route):
     assert_close(run(arguments, do, dstate), exact(arguments, do, dstate))
 
 
+@pytest.mark.parametrize(("name", "value"), [("g", 0.0), ("beta", 1.0)])
+def test_an_absent_g_is_0_and_an_absent_beta_1(name, value, route):
+    arguments, do, dstate = Case(tokens=70, gate=False, sigmoid=False).make(route.device)
+    arguments[name].fill_(value)
+    want = exact(arguments, do, dstate)
+    del want[f"d{name}"]
+    assert_close(run(arguments | {name: None}, do, dstate), want)
+
+
+@pytest.mark.untuned
+def test_the_output_has_the_dtype_of_q_in_chunks_and_of_v_in_decode(route):
+    arguments, do, dstate = SMALL.make(route.device)
+    arguments["v"] = arguments["v"].float()
+    want = exact(arguments, do, dstate)
+    got, decoded = run(arguments, do, dstate), run(arguments, function=sennit.fused_recurrent_kda)
+    assert_close(got, want)
+    assert_close(decoded, only(want, "o", "final_state"))
+    assert got["o"].dtype == got["dq"].dtype == torch.bfloat16
+    assert decoded["o"].dtype == got["dv"].dtype == torch.float32
+
+
 def test_gate_parameters_keep_the_shapes_that_models_give_them(route):
     arguments, do, dstate = SMALL.make(route.device)
     arguments["A_log"] = arguments["A_log"].view(1, 1, -1, 1)

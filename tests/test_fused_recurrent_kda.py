@@ -234,6 +234,7 @@ BAD_PAGING = {
     "speculation": ({"num_accepted_tokens": torch.ones(4).int()}, NotImplementedError),
     "too few indices": ({"ssm_state_indices": torch.arange(3)}, ValueError),
     "float indices": ({"ssm_state_indices": torch.arange(4.0)}, ValueError),
+    "repeated indices": ({"ssm_state_indices": torch.tensor([4, 0, 4, 2])}, ValueError),
     "no pool": ({"initial_state": None}, ValueError),
     "an output of another shape": ({"out": torch.zeros(4, 1, 4, 64).bfloat16()}, ValueError),
     "an output of another dtype": ({"out": torch.zeros(4, 1, 4, 128)}, ValueError),

@@ -76,7 +76,7 @@ def _check_chart(path: Path) -> None:
     if path.suffix not in (".svg", ".png"):
         raise ValueError(f"--chart must end in .svg or .png, got {path}")
     if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--chart needs matplotlib: pip install 'sennit[plot]'")
+        raise ValueError("--chart needs matplotlib: pip install matplotlib")
 
 
 def _run(args: argparse.Namespace) -> Results:
