@@ -111,7 +111,7 @@ def test_given_buffers_are_filled_and_returned(route):
 
 
 def test_a_reused_context_keeps_its_storage_and_forgets_its_contents(route):
-    context = forward(**make(replace(PACKED, lengths=(1, 130, 0, 12), seed=1), route.device)[0])[2]
+    context = forward(**make(replace(PACKED, lengths=(1, 130, 0, 7), seed=1), route.device)[0])[2]
     addresses = context.state_checkpoints.data_ptr(), context.beta_active.data_ptr()
     arguments, do, dstate = make(PACKED, route.device)
     o, state, reused = forward(**arguments, context_out=context)
