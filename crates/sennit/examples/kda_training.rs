@@ -75,7 +75,7 @@ fn recurrence([q, k, v, g, beta, a_log, dt_bias, initial_state]: &[Vec<f64>; 8])
         x.iter().map(|value| value / length).collect::<Vec<_>>()
     };
     let (mut states, mut o) = (initial_state.clone(), Vec::new());
-    for row in 0..TOKENS * HEADS {
+    for (row, &beta) in beta.iter().enumerate() {
         let (head, at) = (row % HEADS, row * SIZE);
         let state = &mut states[head * SIZE * SIZE..][..SIZE * SIZE];
         let (q, k) = (unit(&q[at..][..SIZE]), unit(&k[at..][..SIZE]));
@@ -85,7 +85,7 @@ fn recurrence([q, k, v, g, beta, a_log, dt_bias, initial_state]: &[Vec<f64>; 8])
         }
         for j in 0..SIZE {
             let recalled: f64 = (0..SIZE).map(|i| state[i * SIZE + j] * k[i]).sum();
-            let correction = sigmoid(beta[row]) * (v[at + j] - recalled);
+            let correction = sigmoid(beta) * (v[at + j] - recalled);
             (0..SIZE).for_each(|i| state[i * SIZE + j] += correction * k[i]);
             o.push((0..SIZE).map(|i| state[i * SIZE + j] * q[i]).sum::<f64>() / (SIZE as f64).sqrt());
         }

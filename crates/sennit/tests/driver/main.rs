@@ -1,0 +1,123 @@
+//! How sennit uses the CUDA driver. Each test runs again in a child process that loads `fake_cuda.cpp` as its libcuda,
+//! and the parent reads the fake's log.
+#![cfg(all(feature = "cuda", target_os = "linux"))]
+
+use std::{env, fs, path::Path, process::Command, ptr, sync::Once, thread};
+
+use sennit::ops::delta_rule::{self, Inputs, Options, OutputGradients, RecurrentOutputs, RecurrentPlan, StatePool};
+use sennit::{DType, Device, Error, Result, Route, Stream, Tensor};
+
+const GPU: Device = Device::Cuda(0);
+const FOLDER: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/fake-cuda");
+
+/// In the child, runs `scenario` and returns `None`. In the parent, returns the child's log.
+fn with_fake(variables: &[(&str, &str)], scenario: fn() -> Result<()>) -> Option<String> {
+    if env::var_os("FAKE_CUDA_VERSION").is_some() {
+        scenario().unwrap();
+        return None;
+    }
+    static BUILD: Once = Once::new();
+    BUILD.call_once(|| {
+        fs::create_dir_all(FOLDER).unwrap();
+        let mut nvcc = Command::new(env!("SENNIT_NVCC"));
+        nvcc.args(["-shared", "-Xcompiler=-fPIC", "-cudart=none", "-cudadevrt=none", "--no-device-link", "-o"]);
+        let status = nvcc.arg(Path::new(FOLDER).join("libcuda.so")).arg("tests/driver/fake_cuda.cpp").status();
+        assert!(status.unwrap().success());
+    });
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.args([thread::current().name().unwrap(), "--exact", "--nocapture"]).env_remove("SENNIT_ROUTE");
+    child.env("LD_LIBRARY_PATH", FOLDER).env("FAKE_CUDA_VERSION", "13000").envs(variables.iter().copied());
+    let output = child.output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{log}");
+    assert_eq!(log.matches("push").count(), log.matches("pop").count(), "the thread's context was not restored");
+    assert_eq!(log.matches("allocate").count(), log.matches("free").count(), "memory leaked");
+    Some(log)
+}
+
+fn borrowed_stream() -> Result<Stream> {
+    // SAFETY: the fake takes any number as a stream.
+    unsafe { Stream::from_raw(GPU, ptr::without_provenance_mut(7)) }
+}
+
+/// Three steps, between two marks in the log.
+fn decode_thrice() -> Result<()> {
+    let stream = borrowed_stream()?;
+    let rows = || Tensor::zeros(&stream, DType::BF16, &[2, 1, 4, 128]);
+    let (x, mut o, beta) = (rows()?, rows()?, Tensor::zeros(&stream, DType::F32, &[2, 1, 4])?);
+    let mut states = Tensor::zeros(&stream, DType::F32, &[2, 4, 128, 128])?;
+    eprintln!("mark");
+    for _ in 0..3 {
+        let inputs = Inputs::new(x.view(), x.view(), x.view(), x.view(), beta.view());
+        let mut outputs = RecurrentOutputs::new(o.view_mut());
+        outputs.pool = Some(StatePool::new(states.view_mut(), None));
+        RecurrentPlan::new(&stream, &inputs, &Options::fused(None))?.run(&mut outputs, None)?;
+    }
+    eprintln!("mark");
+    Ok(())
+}
+
+#[test]
+fn a_decode_step_is_one_launch_on_the_borrowed_stream() {
+    let Some(log) = with_fake(&[], decode_thrice) else { return };
+    let steps = log.split("mark\n").nth(1).unwrap().lines().filter(|&line| line != "push" && line != "pop");
+    let calls: Vec<_> = steps.map(|line| if line.starts_with("load") { "load" } else { &line[..11] }).collect();
+    assert_eq!(calls, ["load", "launch on 7", "launch on 7", "launch on 7"]);
+}
+
+#[test]
+fn a_folder_of_fatbins_replaces_modules() {
+    const REPLACEMENTS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/replacements");
+    let fill_beta = || {
+        let stream = Stream::new(GPU)?;
+        let x = Tensor::zeros(&stream, DType::BF16, &[1, 1, 1, 8])?;
+        delta_rule::recurrent(&stream, &Inputs::new(x.view(), x.view(), x.view(), None, None), &Options::default())
+            .map(drop)
+    };
+    fs::create_dir_all(Path::new(REPLACEMENTS).join("tensor")).unwrap();
+    let header_alone = [0xba55_ed50u64, 0].map(u64::to_le_bytes).concat();
+    fs::write(Path::new(REPLACEMENTS).join("tensor/copy.fatbin"), header_alone).unwrap();
+    let Some(log) = with_fake(&[("SENNIT_KERNEL_DIR", REPLACEMENTS)], fill_beta) else { return };
+    assert_eq!((log.matches("load").count(), log.matches("load 16 bytes").count()), (2, 1), "{log}");
+}
+
+#[test]
+fn training_never_waits_for_the_gpu() {
+    let train = || {
+        let stream = borrowed_stream()?;
+        let x = Tensor::zeros(&stream, DType::BF16, &[1, 200, 2, 128])?;
+        let mut options = Options::fused(Some(-5.0));
+        options.route = Some(Route::Portable);
+        let inputs = Inputs::new(x.view(), x.view(), x.view(), x.view(), None);
+        let (_, context) = delta_rule::training_forward(&stream, &inputs, &options)?;
+        delta_rule::training_backward(&context, &OutputGradients::new(x.view(), None))?;
+        Ok(())
+    };
+    let Some(log) = with_fake(&[], train) else { return };
+    assert!(log.contains("launch on 7") && !log.contains("launch on 0") && !log.contains("synchronize"), "{log}");
+}
+
+#[test]
+fn memory_and_streams_reach_the_driver() {
+    let scenario = || {
+        let stream = Stream::new(GPU)?;
+        assert_eq!((Device::gpus()?, Device::driver_version()?), (vec![GPU], (13, 0)));
+        assert_eq!(stream.properties().map(|gpu| (&*gpu.name, gpu.multiprocessors)), Some(("Fake", 132)));
+        assert_eq!(Tensor::from_slice(&stream, &[1i64, 2], &[2])?.to_vec::<i64>()?, [1, 2]);
+        assert_eq!(Tensor::zeros(&stream, DType::U8, &[0])?.to_vec::<u8>()?, []);
+        assert!(matches!(Tensor::zeros(&stream, DType::U8, &[1 << 31]), Err(Error::Memory(_))));
+        assert!(Stream::new(Device::Cuda(1)).unwrap_err().to_string().contains("no cuda:1"));
+        borrowed_stream()?.wait_for(&stream)
+    };
+    let Some(log) = with_fake(&[], scenario) else { return };
+    assert!(log.contains("record on 0\nwait on 7\n"), "{log}");
+}
+
+#[test]
+fn an_old_driver_is_told_to_update() {
+    with_fake(&[("FAKE_CUDA_VERSION", "11080")], || {
+        let message = Stream::new(GPU).unwrap_err().to_string();
+        assert!(message.contains("CUDA 11.8") && message.contains("update the driver"), "{message}");
+        Ok(())
+    });
+}
