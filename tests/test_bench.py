@@ -3,6 +3,7 @@
 import argparse
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -50,8 +51,7 @@ def test_a_run_prints_markdown_and_writes_json(path, monkeypatch, capsys):
 
 
 def test_a_wrong_result_is_not_timed(path, monkeypatch):
-    right = sennit.chunk_kda
-    monkeypatch.setattr(sennit, "chunk_kda", lambda **arguments: right(**arguments, scale=0.09))
+    monkeypatch.setattr(sennit, "chunk_kda", partial(sennit.chunk_kda, scale=0.09))
     assert bench("--sections", "cpu", "--peers", "--json", path) == 1
     (ours,) = Results.load(path).measurements
     assert ours.values == {}

@@ -6,7 +6,6 @@ import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -47,8 +46,16 @@ class Implementation:
 
 
 def _fused(function: Callable[..., Any], case: Case, **options: object) -> Call:
-    bound = partial(
-        function,
+    # Spelled out, since merging dictionaries would show in the time of an eager decode step.
+    return lambda x: function(
+        x["q"],
+        x["k"],
+        x["v"],
+        x["g"],
+        x["beta"],
+        A_log=x["A_log"],
+        dt_bias=x["dt_bias"],
+        initial_state=x["initial_state"],
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
         use_gate_in_kernel=True,
@@ -57,7 +64,6 @@ def _fused(function: Callable[..., Any], case: Case, **options: object) -> Call:
         state_v_first=case.v_first,
         **options,
     )
-    return lambda inputs: bound(**inputs)
 
 
 def _chunked(function: Callable[..., Any], case: Case, device: str, **options: object) -> Call:

@@ -57,7 +57,7 @@ def _rows(columns: dict[str, dict[str, float]], *, mean: bool) -> list[list[str]
     ratios = {
         label: {case: value / ours[case] for case, value in column.items() if ours.get(case)}
         for label, column in columns.items()
-        if label != OURS
+        if label not in (OURS, FLOOR)
     }
 
     def cell(label: str, case: str) -> str:
@@ -68,7 +68,7 @@ def _rows(columns: dict[str, dict[str, float]], *, mean: bool) -> list[list[str]
 
     cases = dict.fromkeys(case for column in columns.values() for case in column)
     rows = [[case, *(cell(label, case) for label in columns)] for case in cases]
-    if mean and len(cases) > 1 and any(ratios[label] for label in ratios.keys() - {FLOOR}):
+    if mean and len(cases) > 1 and any(ratios.values()):
         means = [
             f"{geometric_mean(ratios[label].values()):.2f}x" if ratios.get(label) else ""
             for label in columns

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from .. import __version__
 from .implementations import IMPLEMENTATIONS, OURS, PEERS, Implementation
 from .measure import WrongResultError
 from .results import FLOOR, Measurement, Results
@@ -64,7 +65,7 @@ def _environment(peers: Collection[str]) -> dict[str, str]:
         "Python": platform.python_version(),
         "torch": str(torch.__version__),
         "triton": Implementation("triton", "triton", "triton").version() or "absent",
-        OURS: IMPLEMENTATIONS[OURS].version() or "absent",
+        OURS: __version__,
     }
     for name in PEERS:
         version = IMPLEMENTATIONS[name].version()
