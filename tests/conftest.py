@@ -77,13 +77,7 @@ def route(request, monkeypatch):
     with sennit.trace() as calls:
         yield Route(name, "cpu" if name == "cpu" else "cuda")
 
-    # One decode kernel serves every GPU, under either name.
-    shared = {("fused_recurrent_kda", "portable")} if name == "hopper" else set()
-    strays = {
-        (call.op, call.route, call.reason)
-        for call in calls
-        if call.route != name and (call.op, call.route) not in shared
-    }
+    strays = {(call.op, call.route, call.reason) for call in calls if call.route != name}
     assert not strays, f"calls left the {name} route: {strays}"
     assert calls or not request.node.stash.get(PASSED, False), "the test reached no route"
 

@@ -8,9 +8,9 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from cases import INPUTS, Case, assert_same_bits, run
 
 import sennit
+from cases import INPUTS, Case, assert_same_bits, run
 
 CASE = Case(lengths=(5, 0, 9), heads=2, K=16, V=24, dtype=torch.float32)
 

@@ -100,7 +100,7 @@ def test_nan_stays_in_its_sequence(case, route):
     assert_same_bits(others(), clean)
 
 
-def assert_last_rows_are_right(route, sequences, tokens, heads, packed):
+def assert_last_rows_are_right(route, sequences, tokens, heads, packed, K=128, V=128):
     """Trains on too much to check whole: all must be written, and the last rows accurate.
 
     At the usual decay nothing outlasts 256 tokens, so a window of 512 determines its second half.
@@ -113,7 +113,8 @@ def assert_last_rows_are_right(route, sequences, tokens, heads, packed):
     noise.normal_(generator=generator)
     # Shifted views of one buffer save gigabytes.
     q, k, v, g, do = (noise[i : i + sequences * tokens].unflatten(0, shape) for i in range(5))
-    arguments, _, _ = Case(tokens=0, heads=heads, state=False).make(route.device)
+    q, k, v, g, do = q[..., :K], k[..., :K], v[..., :V], g[..., :K], do[..., :V]
+    arguments, _, _ = Case(tokens=0, heads=heads, K=K, V=V, state=False).make(route.device)
     arguments |= {"q": q, "k": k, "v": v, "g": g, "beta": v[..., 0].contiguous()}
     arguments["output_final_state"] = False
     packing = {"cu_seqlens": offsets([tokens] * sequences).to(route.device)} if packed else {}
@@ -157,7 +158,9 @@ def test_counts_past_65535_are_right(sequences, tokens, heads, packed, route):
 @pytest.mark.large(alone=True)
 def test_tensors_past_2_to_the_31_elements_are_right(route):
     require_memory(80)
-    assert_last_rows_are_right(route, sequences=513, tokens=1024, heads=32, packed=True)
+    # The portable route's fp32 tapes fit the card only if keys and values are large in turn.
+    for K, V in [(128, 128)] if route.name == "hopper" else [(128, 16), (16, 128)]:
+        assert_last_rows_are_right(route, 513, tokens=1024, heads=32, packed=True, K=K, V=V)
 
 
 @pytest.mark.large

@@ -6,6 +6,8 @@
 Without torch's cache each tensor is an allocation of its own, whose bounds the sanitizer knows.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -62,15 +64,27 @@ def test_copies_of_views_stay_in_bounds(route):
 
 
 @pytest.mark.untuned
+@pytest.mark.parametrize("v_first", [False, True], ids=["K first", "V first"])
 @named(
     {
-        "K first": Case(batch=2, tokens=1),
-        "V first": Case(batch=2, tokens=1, v_first=True),
-        "packed, bf16 state": Case(lengths=(2, 0, 3), spare=2, state_dtype=torch.bfloat16),
+        "one token": Case(batch=2, tokens=1),
+        "packed": Case(lengths=(2, 0, 3), spare=2),
+        "bf16 state": Case(batch=2, tokens=1, state_dtype=torch.bfloat16),
         "24 x 40": Case(tokens=2, K=24, V=40, dtype=torch.float16),
-        "256 x 136, V first": Case(tokens=2, K=256, V=136, v_first=True),
+        "256 x 136": Case(tokens=2, K=256, V=136),
     }
 )
-def test_decode_stays_in_bounds(case, route):
-    arguments, _, _ = case.make(route.device)
-    assert_close(run(arguments, function=sennit.fused_recurrent_kda), exact(arguments))
+def test_decode_stays_in_bounds(case, v_first, route):
+    arguments, _, _ = replace(case, v_first=v_first).make(route.device)
+    want = exact(arguments)
+    in_place = arguments | {"inplace_final_state": True}
+    assert_close(run(in_place, function=sennit.fused_recurrent_kda), want)
+
+
+@pytest.mark.untuned
+def test_decode_of_an_unaligned_state_stays_in_bounds(route):
+    arguments, _, _ = Case(tokens=2).make(route.device)
+    want = exact(arguments)
+    state = torch.nn.functional.pad(arguments["initial_state"], (1, 0))[..., 1:]
+    in_place = arguments | {"initial_state": state, "inplace_final_state": True}
+    assert_close(run(in_place, function=sennit.fused_recurrent_kda), want)

@@ -7,9 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from sennit.kda_training import RecurrentKDATrainingContext
-from sennit.kda_training import recurrent_kda_training_backward as backward
-from sennit.kda_training import recurrent_kda_training_forward as forward
 
 import sennit
 from cases import (
@@ -23,6 +20,9 @@ from cases import (
     only,
     poisoned_allocations,
 )
+from sennit.kda_training import RecurrentKDATrainingContext
+from sennit.kda_training import recurrent_kda_training_backward as backward
+from sennit.kda_training import recurrent_kda_training_forward as forward
 
 CASE = Case(batch=2, tokens=70, heads=2, group=2, v_first=True)
 PACKED = Case(lengths=(70, 0, 65, 3), spare=5, v_first=True)

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cases import Case, run
 
 import sennit
+from cases import Case, run
 from sennit import _trace
 
 TUNED = Case(tokens=3, heads=1)
