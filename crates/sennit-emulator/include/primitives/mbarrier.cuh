@@ -1,0 +1,17 @@
+// Host twin of kernels/primitives/mbarrier.cuh.
+#pragma once
+
+#include "primitives/base.cuh"
+
+namespace sennit {
+
+struct alignas(8) Mbarrier {
+  uint64_t state;
+};
+
+void mbarrier_init(Mbarrier& barrier, int arrivals);
+void mbarrier_arrive(Mbarrier& barrier);
+void mbarrier_arrive_expecting(Mbarrier& barrier, int bytes);
+void mbarrier_wait(Mbarrier& barrier, int parity);
+
+}  // namespace sennit

@@ -1,0 +1,109 @@
+// The block's barrier and the named ones.
+#include "primitives/barrier.cuh"
+
+#include "races.h"
+
+namespace emulator {
+namespace {
+
+struct Barrier {
+  int arrived, threads;
+  uint32_t warps, waiting_warps;
+  bool any, voting;
+  Clock clock;
+  Sleepers sleepers;
+};
+
+struct Barriers {
+  Barrier at[16];
+  bool verdict[kMaxWarps];  // of the last barrier that each warp waited at
+};
+thread_local Barriers barriers;
+
+void open(Barrier& barrier) {
+  for (int w = 0; w < block->warp_count; ++w) {
+    if (!(barrier.waiting_warps >> w & 1)) continue;
+    acquire(w, barrier.clock);
+    barriers.verdict[w] = barrier.any;
+  }
+  wake(barrier.sleepers);
+  barrier = {};
+}
+
+// Threads that have exited count as arrived.
+bool open_block_barrier() {
+  Barrier& barrier = barriers.at[0];
+  if (barrier.arrived == 0 || barrier.arrived < block->live_threads) return false;
+  for (int w = 0; w < block->warp_count; ++w) release(w, barrier.clock);
+  barrier.waiting_warps = ~0u;
+  open(barrier);
+  return true;
+}
+
+struct Arrival {
+  int id, threads;
+  bool vote;
+};
+
+bool arrive(const char* instruction, Arrival mine, bool wait, bool voting) {
+  const auto [id, threads, vote] = mine;
+  if (id < 1 || id > 15) fault("named barriers are 1 to 15, not %d", id);
+  if (threads <= 0 || threads % 32 || threads > block->thread_count) fault("a barrier of %d threads", threads);
+  warp_instruction(instruction, mine, [&](Arrival** lanes) {
+    Barrier& barrier = barriers.at[mine.id];
+    const uint32_t warp = 1u << self->warp;
+    for (int l = 0; l < 32; ++l) {
+      if (lanes[l]->id != mine.id || lanes[l]->threads != mine.threads) fault("lanes name different barriers");
+      barrier.any |= lanes[l]->vote;
+    }
+    if (barrier.arrived && barrier.threads != mine.threads) {
+      fault("barrier %d is for %d threads here, but for %d in other warps", mine.id, mine.threads, barrier.threads);
+    }
+    if (barrier.arrived && barrier.voting != voting) fault("only some warps vote at barrier %d", mine.id);
+    if (barrier.warps & warp) fault("the warp arrives twice at barrier %d before it has opened", mine.id);
+    barrier.threads = mine.threads, barrier.voting = voting;
+    barrier.arrived += 32;
+    barrier.warps |= warp;
+    if (wait) barrier.waiting_warps |= warp;
+    release(self->warp, barrier.clock);
+    if (barrier.arrived == barrier.threads) return open(barrier);
+    if (!wait) return;
+    const std::function<std::string()> waits = [&] {
+      return format("at barrier %d, which has %d of %d threads", mine.id, barrier.arrived, barrier.threads);
+    };
+    for (int l = 0; l < 32; ++l) self[l - self->lane].waits = &waits;
+    sleep(barrier.sleepers, waits);
+  });
+  return barriers.verdict[self->warp];
+}
+
+}  // namespace
+
+void reset_barriers() { barriers = {}; }
+
+void thread_left_barriers() { open_block_barrier(); }
+
+}  // namespace emulator
+
+using namespace emulator;
+
+void sennit::sync_block() {
+  ENTER();
+  ++barriers.at[0].arrived;
+  if (!open_block_barrier()) sleep(barriers.at[0].sleepers, [] { return "at sync_block"; });
+}
+
+void sennit::sync_named(int barrier, int threads) {
+  ENTER();
+  arrive("sync_named", {barrier, threads, false}, true, false);
+}
+
+void sennit::arrive_named(int barrier, int threads) {
+  ENTER();
+  arrive("arrive_named", {barrier, threads, false}, false, false);
+}
+
+bool sennit::sync_named_any(int barrier, int threads, bool vote) {
+  ENTER();
+  return arrive("sync_named_any", {barrier, threads, vote}, true, true);
+}

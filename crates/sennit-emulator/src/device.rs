@@ -1,0 +1,144 @@
+//! The emulated GPU: its memory, and the driver's calls. Work is done by the time a call returns.
+
+use std::alloc::{self, Layout};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{env, ptr};
+
+use sennit::hook::{Driver, KERNELS, KernelEntry, Launch, StreamHandle, TensorMap, TensorMapSpec};
+use sennit::{DeviceProperties, DevicePtr, Error, Result, Stream};
+
+use crate::runtime::{self, Allocation};
+use crate::{report, tensor_map};
+
+/// NaN in every float type, and -1 as an index.
+const POISON: u8 = 0xff;
+/// Unowned bytes after each allocation, so that an overrun does not land in the next one.
+const GAP: usize = 64 << 10;
+
+static KERNELS_RUN: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+
+/// The kernels embedded in sennit that no emulator in this process has run to their end.
+pub fn kernels_never_run() -> Vec<&'static str> {
+    let run = lock(&KERNELS_RUN);
+    KERNELS.iter().map(|kernel| kernel.name).filter(|name| !run.contains(name)).collect()
+}
+
+/// A GPU that runs kernels on the calling thread. A fault in one is the error of the call that launched it.
+pub struct Emulator {
+    properties: DeviceProperties,
+    seed: u64,
+    /// Sizes by address.
+    allocations: Mutex<BTreeMap<usize, usize>>,
+}
+
+impl Emulator {
+    /// A stream on a new device. The order of blocks, warps and lanes follows `seed` plus `SENNIT_EMULATOR_SEED`.
+    pub fn stream(properties: DeviceProperties, seed: u64) -> Stream {
+        let shift =
+            env::var("SENNIT_EMULATOR_SEED").map_or(0, |s| s.parse().expect("SENNIT_EMULATOR_SEED is a number"));
+        Stream::with_driver(Arc::new(Self {
+            properties,
+            seed: seed.wrapping_add(shift),
+            allocations: Mutex::default(),
+        }))
+    }
+
+    /// A stream on a new H100.
+    pub fn h100(seed: u64) -> Stream {
+        Self::stream(DeviceProperties::h100(), seed)
+    }
+
+    fn checked(&self, what: &str, at: DevicePtr, bytes: usize) -> Result<*mut u8> {
+        let address = at.address() as usize;
+        match lock(&self.allocations).range(..=address).next_back() {
+            Some((start, size)) if address - start + bytes <= *size => Ok(at.as_ptr()),
+            _ => Err(Error::Runtime(format!("{what} of {bytes} bytes at {at:?} is outside any allocation"))),
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn layout(bytes: usize) -> Result<Layout> {
+    Layout::from_size_align(bytes.saturating_add(GAP), 256).map_err(|error| Error::Memory(error.to_string()))
+}
+
+impl Driver for Emulator {
+    fn properties(&self) -> &DeviceProperties {
+        &self.properties
+    }
+
+    fn allocate(&self, _: StreamHandle, bytes: usize) -> Result<DevicePtr> {
+        // SAFETY: the gap keeps the size above 0.
+        let start = unsafe { alloc::alloc(layout(bytes)?) };
+        if start.is_null() {
+            return Err(Error::Memory(format!("the emulator cannot allocate {bytes} bytes")));
+        }
+        // SAFETY: these bytes were just allocated.
+        unsafe { start.write_bytes(POISON, bytes) };
+        lock(&self.allocations).insert(start.addr(), bytes);
+        Ok(DevicePtr::from_host(start))
+    }
+
+    unsafe fn free(&self, _: StreamHandle, ptr: DevicePtr) -> Result<()> {
+        let bytes = lock(&self.allocations).remove(&(ptr.address() as usize));
+        let bytes = bytes.ok_or_else(|| Error::Runtime(format!("{ptr:?} is not an allocation")))?;
+        // SAFETY: `allocate` made it with this layout.
+        unsafe { alloc::dealloc(ptr.as_ptr(), layout(bytes)?) };
+        Ok(())
+    }
+
+    unsafe fn upload(&self, _: StreamHandle, target: DevicePtr, source: &[u8]) -> Result<()> {
+        // SAFETY: the target lies in an allocation.
+        unsafe { ptr::copy(source.as_ptr(), self.checked("an upload", target, source.len())?, source.len()) };
+        Ok(())
+    }
+
+    unsafe fn download(&self, _: StreamHandle, target: &mut [u8], source: DevicePtr) -> Result<()> {
+        // SAFETY: the source lies in an allocation.
+        unsafe { ptr::copy(self.checked("a download", source, target.len())?, target.as_mut_ptr(), target.len()) };
+        Ok(())
+    }
+
+    unsafe fn memset(&self, _: StreamHandle, target: DevicePtr, value: u8, bytes: usize) -> Result<()> {
+        // SAFETY: the target lies in an allocation.
+        unsafe { self.checked("a memset", target, bytes)?.write_bytes(value, bytes) };
+        Ok(())
+    }
+
+    fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
+        tensor_map::encode(spec)
+    }
+
+    unsafe fn launch(
+        &self,
+        _: StreamHandle,
+        kernel: &'static KernelEntry,
+        launch: Launch,
+        params: *const u8,
+    ) -> Result<()> {
+        let failed = |report: &str| Error::Runtime(format!("kernel {}: {report}", kernel.name));
+        let (bytes, limit) = (launch.shared_bytes, self.properties.shared_memory_per_block);
+        if bytes > limit {
+            return Err(failed(&format!("{bytes} bytes of shared memory are over the device's limit of {limit}")));
+        }
+        let owned = lock(&self.allocations);
+        let allocations: Vec<_> = owned.iter().map(|(&start, &bytes)| Allocation { start, bytes }).collect();
+        // SAFETY: the caller vouches for `params`, and the lock keeps the allocations alive.
+        unsafe { runtime::launch(kernel, launch, params, &allocations, self.seed) }
+            .map_err(|fault| failed(&report::with_source_lines(&fault)))?;
+        lock(&KERNELS_RUN).insert(kernel.name);
+        Ok(())
+    }
+
+    fn wait_for(&self, _: StreamHandle, _: StreamHandle) -> Result<()> {
+        Ok(())
+    }
+
+    fn synchronize(&self, _: StreamHandle) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! Draws the inputs of a case, and moves arrays to and from a device.
+
+use std::f32::consts::TAU;
+
+use fastrand::Rng;
+use sennit::{DType, Result, Stream, Tensor, bf16, f16};
+
+use super::{Batch, Case};
+
+/// A tensor on the host. Its values are rounded to `dtype` when it is uploaded.
+pub struct Array {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub values: Vec<f32>,
+}
+
+impl Array {
+    fn new(dtype: DType, shape: &[usize], value: impl FnMut(usize) -> f32) -> Self {
+        Self { dtype, shape: shape.to_vec(), values: (0..shape.iter().product()).map(value).collect() }
+    }
+
+    pub fn upload(&self, stream: &Stream) -> Result<Tensor> {
+        fn converted<T>(values: &[f32], convert: fn(f32) -> T) -> Vec<T> {
+            values.iter().copied().map(convert).collect()
+        }
+        let (values, shape) = (&self.values, &self.shape);
+        match self.dtype {
+            DType::BF16 => Tensor::from_slice(stream, &converted(values, bf16::from_f32), shape),
+            DType::F16 => Tensor::from_slice(stream, &converted(values, f16::from_f32), shape),
+            DType::F64 => Tensor::from_slice(stream, &converted(values, f64::from), shape),
+            DType::I32 => Tensor::from_slice(stream, &converted(values, |x| x as i32), shape),
+            DType::I64 => Tensor::from_slice(stream, &converted(values, |x| x as i64), shape),
+            _ => Tensor::from_slice(stream, values, shape),
+        }
+    }
+
+    pub fn download(tensor: &Tensor) -> Result<Self> {
+        let values = match tensor.dtype() {
+            DType::BF16 => tensor.to_vec()?.into_iter().map(bf16::to_f32).collect(),
+            DType::F16 => tensor.to_vec()?.into_iter().map(f16::to_f32).collect(),
+            DType::F64 => tensor.to_vec()?.into_iter().map(|x: f64| x as f32).collect(),
+            _ => tensor.to_vec()?,
+        };
+        Ok(Self { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), values })
+    }
+}
+
+pub struct Data {
+    pub q: Array,
+    pub k: Array,
+    pub v: Array,
+    pub g: Array,
+    pub beta: Array,
+    pub a_log: Option<Array>,
+    pub dt_bias: Option<Array>,
+    pub initial_state: Option<Array>,
+    pub cu_seqlens: Option<Array>,
+    pub d_o: Array,
+    pub d_final_state: Option<Array>,
+}
+
+impl Data {
+    pub fn draw(case: &Case) -> Self {
+        let mut rng = Rng::with_seed(case.seed);
+        let mut normal = |dtype, shape: &[usize], mean: f32, spread: f32| {
+            Array::new(dtype, shape, |_| {
+                mean + spread * (-2.0 * (1.0 - rng.f32()).ln()).sqrt() * (TAU * rng.f32()).cos()
+            })
+        };
+        let (batch, tokens, sequences, spare) = match case.batch {
+            Batch::Dense(batch, tokens) => (batch, tokens, batch, 0),
+            Batch::Packed(lengths, spare) => (1, lengths.iter().sum::<usize>() + spare, lengths.len(), spare),
+        };
+        let (heads, keys, values, regime) = (case.heads * case.group, case.key_size, case.value_size, case.regime);
+        let state =
+            if case.state_v_first { [sequences, heads, values, keys] } else { [sequences, heads, keys, values] };
+        let alike = 1.0 - regime.keys_differ;
+
+        let mut q = normal(case.dtype, &[batch, tokens, case.heads, keys], 0.0, 1.0);
+        let mut k = normal(case.dtype, &q.shape, 0.0, regime.keys_differ);
+        let common = normal(case.dtype, &[case.heads, keys], 0.0, alike);
+        k.values.iter_mut().zip(common.values.iter().cycle()).for_each(|(x, common)| *x += common);
+        let mut v = normal(case.dtype, &[batch, tokens, heads, values], 0.0, 1.0);
+        let mut g = normal(case.gate_dtype, &[batch, tokens, heads, keys], 0.0, regime.spread);
+        let mut beta = normal(case.beta_dtype, &[batch, tokens, heads], 6.0 * alike, 1.0);
+        let a_log = normal(DType::F32, &[heads], 0.0, 0.1);
+        let dt_bias = normal(DType::F32, &[heads, keys], regime.mean, 0.5);
+        let mut d_o = normal(case.dtype, &v.shape, 0.0, 1.0);
+
+        if !case.fused_norm {
+            for row in q.values.chunks_mut(keys).chain(k.values.chunks_mut(keys)) {
+                let norm = row.iter().map(|x| x * x).sum::<f32>().sqrt();
+                row.iter_mut().for_each(|x| *x /= norm);
+            }
+        }
+        if !case.fused_gate {
+            for (i, g) in g.values.iter_mut().enumerate() {
+                let (x, rate) = (*g + dt_bias.values[i % (heads * keys)], a_log.values[i / keys % heads].exp());
+                let softplus = x.max(0.0) + (-x.abs()).exp().ln_1p();
+                *g = regime.lower_bound.map_or(-rate * softplus, |bound| bound * sigmoid(rate * x));
+            }
+        }
+        if !case.fused_sigmoid {
+            beta.values.iter_mut().for_each(|x| *x = sigmoid(*x) * if case.allow_neg_eigval { 2.0 } else { 1.0 });
+        }
+        for array in [&mut q, &mut k, &mut v, &mut g, &mut beta, &mut d_o] {
+            let used = array.values.len() - spare * array.shape[2..].iter().product::<usize>();
+            array.values[used..].fill(f32::NAN);
+        }
+        let offsets = |lengths: &[usize]| {
+            Array::new(case.index_dtype, &[sequences + 1], |i| lengths[..i].iter().sum::<usize>() as f32)
+        };
+        Self {
+            q,
+            k,
+            v,
+            g,
+            beta,
+            a_log: case.fused_gate.then_some(a_log),
+            dt_bias: case.fused_gate.then_some(dt_bias),
+            initial_state: case.initial_state.then(|| normal(DType::F32, &state, 0.0, 0.25)),
+            cu_seqlens: if let Batch::Packed(lengths, _) = case.batch { Some(offsets(lengths)) } else { None },
+            d_o,
+            d_final_state: case.final_state.then(|| normal(DType::F32, &state, 0.0, 1.0)),
+        }
+    }
+}
+
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}

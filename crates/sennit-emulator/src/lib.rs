@@ -1,0 +1,9 @@
+//! Runs sennit's kernel sources on the host, in the driver's place. `docs/emulator.md` is the guide.
+
+mod device;
+pub mod kda;
+mod report;
+mod runtime;
+mod tensor_map;
+
+pub use device::{Emulator, kernels_never_run};

@@ -1,0 +1,11 @@
+//! Every pass of the KDA harness, on the portable route.
+
+use sennit::Route;
+use sennit_emulator::kda::{Batch, Case, Pass};
+
+#[test]
+fn every_pass_matches_the_cpu_on_a_ragged_batch() {
+    for pass in [Pass::Training, Pass::Forward, Pass::IntermediateStates, Pass::Recurrent] {
+        Case { pass, batch: Batch::Packed(&[0, 70, 0, 3], 5), group: 2, ..Case::default() }.check(Route::Portable);
+    }
+}
