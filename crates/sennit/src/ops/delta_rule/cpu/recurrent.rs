@@ -1,9 +1,9 @@
-//! The token-by-token pass, for decode. The state is held in the caller's layout, so that it is never transposed.
+//! The token-by-token pass, for decode. The state is held as [K, V], so that no bit depends on the caller's layout.
 
 use pulp::{Simd, WithSimd};
 
 use super::super::call::{Call, RecurrentCall};
-use super::matrix::{Matrix, add_scaled, dot, multiply, padded, scale};
+use super::matrix::{Matrix, add_scaled, padded, scale};
 use super::problem::{Problem, Task, load_state, pieces, store_state};
 use super::tokens::{CHUNK, Tokens};
 use crate::Result;
@@ -17,8 +17,9 @@ pub(super) struct Recurrent {
 }
 
 struct Scratch {
-    value_first: bool,
     state: Matrix,
+    /// A [V, K] stop on the way to and from states of that layout, which is faster than striding through them.
+    flipped: Option<Matrix>,
     tokens: Tokens,
     error: Vec<f32>,
     output: Vec<f32>,
@@ -31,8 +32,8 @@ impl WithSimd for Recurrent {
         let (key_size, value_size) = (self.problem.shape.key_size, self.problem.shape.value_size);
         let value_first = self.problem.initial_state.is_some_and(|states| states.is_column_major());
         let scratch = || Scratch {
-            value_first,
-            state: if value_first { Matrix::zeros(value_size, key_size) } else { Matrix::zeros(key_size, value_size) },
+            state: Matrix::zeros(key_size, value_size),
+            flipped: value_first.then(|| Matrix::zeros(value_size, key_size)),
             tokens: Tokens::new(key_size, value_size),
             error: vec![0.0; padded(value_size)],
             output: vec![0.0; padded(value_size)],
@@ -61,10 +62,8 @@ impl Recurrent {
             scratch.output.fill(0.0);
             return task.tokens.clone().for_each(|token| o(token).write(&scratch.output));
         };
-        let [initial, last] = [problem.initial_state, self.final_state]
-            .map(|states| if scratch.value_first { states.map(HostView::transposed) } else { states });
         let gate = problem.gate_parameters(task.head);
-        load_state(initial, &[slot, task.head], &mut scratch.state);
+        scratch.load(problem.initial_state, &[slot, task.head]);
         for range in pieces(task.tokens.clone(), CHUNK) {
             scratch.tokens.load(simd, problem, task, &gate, range.clone());
             for (i, token) in range.enumerate() {
@@ -72,7 +71,7 @@ impl Recurrent {
                 o(token).write(&scratch.output);
             }
         }
-        store_state(last, &[slot, task.head], &scratch.state);
+        scratch.store(self.final_state, &[slot, task.head]);
     }
 
     /// Where a sequence keeps its state, or `None` if it is padding.
@@ -83,34 +82,35 @@ impl Recurrent {
 }
 
 impl Scratch {
+    fn load(&mut self, states: Option<HostView>, index: &[usize]) {
+        let Some(flipped) = &mut self.flipped else { return load_state(states, index, &mut self.state) };
+        load_state(states.map(HostView::transposed), index, flipped);
+        self.state.transpose_from(flipped);
+    }
+
+    fn store(&mut self, states: Option<HostView>, index: &[usize]) {
+        let Some(flipped) = &mut self.flipped else { return store_state(states, index, &self.state) };
+        flipped.transpose_from(&self.state);
+        store_state(states.map(HostView::transposed), index, flipped);
+    }
+
     /// Applies loaded token `i` to the state, and fills `output`.
     fn step<S: Simd>(&mut self, simd: S, i: usize, output_scale: f32) {
-        let Self { value_first, state, tokens, error, output } = self;
+        let Self { state, tokens, error, output, .. } = self;
         let (query, minus_key) = (tokens.probes.row(i), tokens.probes.row(CHUNK + i));
         let (decay, write, value) = (tokens.decays.row(i), tokens.writes.row(i), tokens.values.row(i));
         simd.vectorize(
             #[inline(always)]
             || {
-                if *value_first {
-                    for row in 0..state.rows() {
-                        multiply(simd, state.row_mut(row), decay);
-                        error[row] = value[row] + dot(simd, state.row(row), minus_key);
-                    }
-                    for row in 0..state.rows() {
-                        add_scaled(simd, state.row_mut(row), error[row], write);
-                        output[row] = dot(simd, state.row(row), query);
-                    }
-                } else {
-                    error.copy_from_slice(value);
-                    for row in 0..state.rows() {
-                        scale(simd, state.row_mut(row), decay[row]);
-                        add_scaled(simd, error, minus_key[row], state.row(row));
-                    }
-                    output.fill(0.0);
-                    for row in 0..state.rows() {
-                        add_scaled(simd, state.row_mut(row), write[row], error);
-                        add_scaled(simd, output, query[row], state.row(row));
-                    }
+                error.copy_from_slice(value);
+                for row in 0..state.rows() {
+                    scale(simd, state.row_mut(row), decay[row]);
+                    add_scaled(simd, error, minus_key[row], state.row(row));
+                }
+                output.fill(0.0);
+                for row in 0..state.rows() {
+                    add_scaled(simd, state.row_mut(row), write[row], error);
+                    add_scaled(simd, output, query[row], state.row(row));
                 }
                 scale(simd, output, output_scale);
             },

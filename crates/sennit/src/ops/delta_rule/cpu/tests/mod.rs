@@ -74,8 +74,9 @@ fn decode_matches_the_recurrence_in_both_layouts() {
     let case = Case::new(&RAGGED, 2, [24, 24], Gate::Unbounded);
     let results = reference::results(&case);
     for arch in arches() {
-        assert_results(&case.decode(arch, false), &results);
-        assert_results(&case.decode(arch, true), &results);
+        let [key_first, value_first] = [false, true].map(|value_first| case.decode(arch, value_first));
+        assert_results(&key_first, &results);
+        assert_eq!(key_first.map(|result| bits(&result)), value_first.map(|result| bits(&result)));
     }
 }
 
