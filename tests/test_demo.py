@@ -103,7 +103,7 @@ def test_the_default_text_is_python_source():
 def test_a_short_text_is_not_learnt_by_heart(device, size):
     recipe = RECIPES[device].fitted_to(size)
     assert recipe.tokens <= 4 * size
-    assert recipe.steps >= 200
+    assert 200 <= recipe.steps <= RECIPES[device].steps
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ class Recipe:
         length = min(self.length, per_step)
         batch = per_step // length
         rate = self.learning_rate * (batch * length / (self.batch * self.length)) ** 0.25
-        steps = budget // (batch * length)
+        steps = min(self.steps, budget // (batch * length))
         return replace(self, batch=batch, length=length, steps=steps, learning_rate=rate)
 
 
