@@ -8,6 +8,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import sennit
 from cases import INPUTS, Case, assert_same_bits, run
@@ -208,6 +210,31 @@ def test_a_second_derivative_fails_and_does_not_count_as_zero():
     (dk,) = torch.autograd.grad(sennit.chunk_kda(**arguments)[0].sum(), k, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
         (dk.square().sum() + k.sum()).backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("function", [sennit.chunk_kda, sennit.fused_recurrent_kda])
+def test_a_forward_mode_tangent_fails_and_is_not_dropped(function):
+    arguments = CASE.make()[0]
+    with forward_ad.dual_level():
+        v = forward_ad.make_dual(arguments["v"], torch.ones_like(arguments["v"]))
+        with pytest.raises(NotImplementedError, match="forward mode"):
+            function(**arguments | {"v": v})
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_recomputes_the_tape(reentrant):
+    arguments, do, _ = CASE.make()
+    want = run(arguments, do)["dk"]
+    k = arguments["k"].requires_grad_()
+
+    def forward(k):
+        return sennit.chunk_kda(**arguments | {"k": k})[0]
+
+    with sennit.trace() as calls:
+        checkpoint(forward, k, use_reentrant=reentrant).backward(do)
+    assert [call.op for call in calls] == ["chunk_kda", "chunk_kda", "chunk_kda_backward"]
+    assert torch.equal(k.grad, want)
 
 
 def test_results_for_torch_are_its_own(device):

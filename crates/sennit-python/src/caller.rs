@@ -1,6 +1,5 @@
 //! The library that makes a call. It decides the stream, and who allocates the results.
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use sennit::{DType, Device, Stream, TensorSpec, ViewMut};
 
@@ -10,8 +9,8 @@ use crate::tensor::Tensor;
 use crate::torch::{self, Torch};
 
 enum Library<'py> {
-    /// Results come from torch's allocator, on this `torch.device`.
-    Torch { torch: &'static Torch, device: Bound<'py, PyAny> },
+    /// Results come from torch's allocator, on the device of the first tensor.
+    Torch { torch: &'static Torch, first: Bound<'py, PyAny> },
     /// Results are `sennit.Tensor`s, which keep alive the Python object that owns their stream.
     Other { stream_owner: Option<Bound<'py, PyAny>> },
 }
@@ -72,8 +71,7 @@ impl<'py> Caller<'py> {
         let py = first.py();
         let (library, device, handle) = if let Some(torch) = Torch::of(first)? {
             let device = torch.borrow(name, first)?.view().device();
-            let library = Library::Torch { torch, device: first.getattr(intern!(py, "device"))? };
-            (library, device, torch.current_stream(py, device)?)
+            (Library::Torch { torch, first: first.clone() }, device, torch.current_stream(py, device)?)
         } else {
             let device = dlpack::device_of(name, first)?;
             let stream_owner = cupy_stream(first, device)?;
@@ -127,8 +125,8 @@ impl<'py> Caller<'py> {
 
     pub fn allocate(&self, name: &'static str, spec: TensorSpec) -> Result<Output<'py>> {
         let (memory, object) = match &self.library {
-            Library::Torch { torch, device } => {
-                let object = torch.empty(spec, device)?;
+            Library::Torch { torch, first } => {
+                let object = torch.empty(spec, first)?;
                 (torch.borrow(name, &object)?, object)
             }
             Library::Other { stream_owner } => {

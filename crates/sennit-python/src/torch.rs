@@ -20,6 +20,7 @@ pub struct Torch {
     /// In the order of [`DTYPES`].
     dtypes: Vec<Py<PyAny>>,
     increment_version: Py<PyAny>,
+    forward_ad: Py<PyModule>,
 }
 
 /// A module, if someone has imported it.
@@ -54,6 +55,7 @@ impl Torch {
             tensor_type: tensor_type.unbind(),
             dtypes: dtypes.collect::<PyResult<_>>()?,
             increment_version: py.import("torch.autograd.graph")?.getattr("increment_version")?.unbind(),
+            forward_ad: py.import("torch.autograd.forward_ad")?.unbind(),
             module: module.into_any().unbind(),
         })
     }
@@ -101,14 +103,15 @@ impl Torch {
         }
     }
 
-    /// `torch.empty`. The exchange table can allocate too, but its tensors ignore `record_stream` and cannot be
-    /// resized, and it does not raise `torch.OutOfMemoryError`.
-    pub fn empty<'py>(&self, spec: TensorSpec, device: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let py = device.py();
+    /// A new tensor on the device of `beside`. The exchange table can allocate too, but its tensors ignore
+    /// `record_stream` and cannot be resized, and it does not raise `torch.OutOfMemoryError`.
+    pub fn empty<'py>(&self, spec: TensorSpec, beside: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let py = beside.py();
         let keywords = PyDict::new(py);
+        // By keyword, since torch first tries a positional size as one integer, which takes a third of the call.
+        keywords.set_item(intern!(py, "size"), PyTuple::new(py, spec.shape())?)?;
         keywords.set_item(intern!(py, "dtype"), &self.dtypes[dlpack::dtype_index(spec.dtype())])?;
-        keywords.set_item(intern!(py, "device"), device)?;
-        self.module.bind(py).call_method(intern!(py, "empty"), (PyTuple::new(py, spec.shape())?,), Some(&keywords))
+        beside.call_method(intern!(py, "new_empty"), (), Some(&keywords))
     }
 
     /// Tells autograd that a tensor was written in place.
@@ -118,6 +121,12 @@ impl Torch {
 
     fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {
         self.module.bind(py).call_method0(intern!(py, "is_grad_enabled"))?.is_truthy()
+    }
+
+    /// Whether tensors may carry forward-mode tangents, which `requires_grad` does not show.
+    fn has_dual_level(&self, py: Python<'_>) -> PyResult<bool> {
+        let level = self.forward_ad.bind(py).getattr_opt(intern!(py, "_current_level"))?;
+        level.map_or(Ok(false), |level| Ok(level.extract::<i64>()? >= 0))
     }
 }
 
@@ -144,5 +153,5 @@ pub fn wants_gradient(arguments: &Bound<'_, PyTuple>) -> PyResult<bool> {
             }
         }
     }
-    Ok(false)
+    Ok(torch.has_dual_level(py)? && arguments.iter().any(|argument| torch.owns(&argument)))
 }
