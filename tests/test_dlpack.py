@@ -195,6 +195,15 @@ def test_a_buffer_that_cannot_be_written_is_refused(protect):
     assert not out.any()
 
 
+@pytest.mark.parametrize("name", ["scale", "lower_bound"])
+@pytest.mark.parametrize(
+    "value", ["-1", torch.tensor(-1.0, requires_grad=True)], ids=["str", "tensor"]
+)
+def test_a_number_must_be_one(name, value):
+    with pytest.raises(TypeError, match=f"^{name} has type"):
+        sennit.chunk_kda(**CASE.make()[0] | {name: value})
+
+
 def test_autograd_sees_a_write_in_place():
     arguments = CASE.make()[0]
     weight = torch.ones((), requires_grad=True)

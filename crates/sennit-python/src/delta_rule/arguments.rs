@@ -7,6 +7,7 @@ use sennit::ops::delta_rule::{Inputs, Options};
 use crate::caller::Caller;
 use crate::dlpack::Borrowed;
 use crate::error::{Error, Result};
+use crate::torch::Torch;
 
 /// The borrowed inputs of a call.
 pub struct Tensors<'py> {
@@ -55,7 +56,9 @@ pub fn options(tuple: &Bound<'_, PyTuple>) -> Result<Options> {
     let flag = |index| tuple.get_borrowed_item(index)?.is_truthy();
     let number = |index, name| {
         let object = tuple.get_borrowed_item(index)?;
-        object.extract::<Option<f32>>().map_err(|_| Error::wrong_type(name, &object, "a number or None"))
+        // A torch tensor would convert, but would lose its gradient and might wait for the GPU.
+        let number = if Torch::of(&object)?.is_some() { None } else { object.extract::<Option<f32>>().ok() };
+        number.ok_or_else(|| Error::wrong_type(name, &object, "a number or None"))
     };
     let mut options = Options::default();
     options.scale = number(0, "scale")?;
