@@ -1,4 +1,6 @@
 //! Devices, streams and the driver behind them.
+// Without the `cuda` feature nothing reads a module or encodes a tensor map.
+#![cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
 
 #[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 mod cuda;
