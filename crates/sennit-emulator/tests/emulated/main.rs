@@ -1,3 +1,4 @@
 //! Every test that runs kernels in the emulator. They share one program, so that it can tell which kernels never ran.
 
 mod harness;
+mod staging;

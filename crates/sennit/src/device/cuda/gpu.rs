@@ -97,10 +97,8 @@ impl Driver for Gpu {
         let _context = self.context.enter()?;
         let (host, bytes) = (target.as_mut_ptr().cast(), target.len());
         // SAFETY: the caller's promise, and we wait for the copy while `target` is borrowed.
-        check(
-            unsafe { sys::cuMemcpyDtoHAsync_v2(host, source.address(), bytes, raw(stream)) },
-            "copying from the GPU",
-        )?;
+        let status = unsafe { sys::cuMemcpyDtoHAsync_v2(host, source.address(), bytes, raw(stream)) };
+        check(status, "copying from the GPU")?;
         self.synchronize(stream)
     }
 
