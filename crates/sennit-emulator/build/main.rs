@@ -12,14 +12,16 @@ const COMMON_FLAGS: &str = "-std=c++17 -fPIE -g1 -fno-strict-aliasing -ffp-contr
 const RUNTIME_FLAGS: &str = "-O3 -Wall -U_FORTIFY_SOURCE -fcf-protection=none";
 /// Every load and store calls a hook in `runtime/memory.cpp`. Registers keep their own place on the stack, as a wgmma
 /// uses them after it returns. Modules share no symbols, as on a GPU. Warnings are left to nvcc.
-const KERNEL_FLAGS: &str = "-O1 -fsanitize=kernel-address,alignment --param=asan-instrumentation-with-call-threshold=0 \
-     --param=asan-stack=0 --param=asan-globals=0 -fstack-reuse=none -fno-weak -fno-exceptions -w";
+const KERNEL_FLAGS: &str = "-O1 -fsanitize=thread,alignment --param=tsan-instrument-func-entry-exit=0 \
+     -fstack-reuse=none -fno-weak -fno-exceptions -w";
+const NVCC_FLAGS: &str = "--fatbin -std=c++17 -O3 -gencode=arch=compute_90a,code=sm_90a";
 
 fn main() -> Result<()> {
     for folder in ["include", "runtime", "probes", KERNELS] {
         println!("cargo::rerun-if-changed={folder}");
     }
     println!("cargo::rerun-if-env-changed=CXX");
+    println!("cargo::rerun-if-env-changed=NVCC");
     let out = PathBuf::from(env::var("OUT_DIR")?);
 
     let mut objects = Vec::new();
@@ -36,7 +38,32 @@ fn main() -> Result<()> {
     println!("cargo::rustc-link-search=native={}", out.display());
     println!("cargo::rustc-link-lib=static:+whole-archive=emulated");
     println!("cargo::rustc-link-lib=stdc++");
+    compile_probes_for_gpu(&out)
+}
+
+/// Writes `probes.fatbin`, which is empty unless the `cuda` feature is on and `NVCC` is set.
+fn compile_probes_for_gpu(out: &Path) -> Result<()> {
+    let fatbin = out.join("probes.fatbin");
+    let Some(nvcc) = env::var_os("CARGO_FEATURE_CUDA").and(env::var_os("NVCC")).filter(|path| !path.is_empty()) else {
+        return Ok(fs::write(fatbin, [])?);
+    };
+    let mut command = Command::new(nvcc);
+    command.args(NVCC_FLAGS.split_whitespace()).args(["-I", KERNELS, "probes/probes.cu", "-o"]);
+    let sources = [files(&Path::new(KERNELS).join("primitives"), "cuh")?, files("probes".as_ref(), "cuh")?].concat();
+    let texts: std::io::Result<Vec<_>> = sources.iter().chain([&"probes/probes.cu".into()]).map(fs::read).collect();
+    let cached = out.join(format!("{}.fatbin", digest((texts?, format!("{command:?}")))));
+    if !cached.exists() {
+        run(command.arg(&fatbin))?;
+        fs::rename(&fatbin, &cached)?;
+    }
+    fs::copy(cached, fatbin)?;
     Ok(())
+}
+
+fn digest(value: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
 }
 
 fn files(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
@@ -62,9 +89,7 @@ fn compile(source: &Path, flags: &str, out: &Path) -> Result<PathBuf> {
     };
     let text = register_kernels(&run(compiler().args(["-E", "-x", "c++"]).arg(source))?)
         .ok_or_else(|| format!("{}: cannot read the declaration after SENNIT_KERNEL", source.display()))?;
-    let mut hasher = DefaultHasher::new();
-    (&text, format!("{:?}", compiler())).hash(&mut hasher);
-    let object = out.join(format!("{:016x}.o", hasher.finish()));
+    let object = out.join(format!("{}.o", digest((&text, format!("{:?}", compiler())))));
     if !object.exists() {
         let (unit, partial) = (out.join("unit.ii"), out.join("partial.o"));
         fs::write(&unit, text)?;

@@ -68,11 +68,9 @@ bool arrive(const char* instruction, Arrival mine, bool wait, bool voting) {
     release(self->warp, barrier.clock);
     if (barrier.arrived == barrier.threads) return open(barrier);
     if (!wait) return;
-    const std::function<std::string()> waits = [&] {
+    sleep(barrier.sleepers, [&] {
       return format("at barrier %d, which has %d of %d threads", mine.id, barrier.arrived, barrier.threads);
-    };
-    for (int l = 0; l < 32; ++l) self[l - self->lane].waits = &waits;
-    sleep(barrier.sleepers, waits);
+    });
   });
   return barriers.verdict[self->warp];
 }

@@ -210,6 +210,9 @@ void fault(const char* text, ...) {
 
 void sleep(Sleepers& sleepers, const std::function<std::string()>& waits) {
   sleepers.lanes[self->warp] |= 1u << self->lane;
+  if (block->warps[self->warp].arrived == ~0u) {  // it sleeps for its whole warp
+    for (int l = 0; l < 32; ++l) self[l - self->lane].waits = &waits;
+  }
   suspend(waits);
 }
 

@@ -33,9 +33,17 @@ namespace {
 
 bool within(uintptr_t address, const void* start, size_t bytes) { return address - uintptr_t(start) < bytes; }
 
+// Built-in variables, the parameters, and constant tables.
+bool is_constant(uintptr_t address) {
+  for (const Index* index : {&threadIdx, &blockIdx, &blockDim, &gridDim}) {
+    if (within(address, index, sizeof(Index))) return true;
+  }
+  return address == uintptr_t(&shared_bytes) || within(address, block->launch.params, block->launch.params_bytes) ||
+         within(address, __executable_start, _end - __executable_start);
+}
+
 __attribute__((noinline)) void check_access(uintptr_t address, size_t bytes, bool store, const void* caller) {
-  if (!store && within(address, block->launch.params, block->launch.params_bytes)) return;
-  if (!store && within(address, __executable_start, _end - __executable_start)) return;  // constant tables
+  if (!store && is_constant(address)) return;
   self->site = site_of(caller);
   const char* what = store ? "a store" : "a load";
   if (!within(address, shared_bytes, kMaxSharedBytes)) return check_global(what, address, bytes);
@@ -59,10 +67,10 @@ uint32_t sennit::shared_address(const void* pointer) {
 }
 
 #define HOOKS(suffix, bytes, ...)                                         \
-  void __asan_load##suffix##_noabort(uintptr_t address, ##__VA_ARGS__) {  \
+  void __tsan_read##suffix(uintptr_t address, ##__VA_ARGS__) {            \
     emulator::access(address, bytes, false, __builtin_return_address(0)); \
   }                                                                       \
-  void __asan_store##suffix##_noabort(uintptr_t address, ##__VA_ARGS__) { \
+  void __tsan_write##suffix(uintptr_t address, ##__VA_ARGS__) {           \
     emulator::access(address, bytes, true, __builtin_return_address(0));  \
   }
 
@@ -72,10 +80,8 @@ HOOKS(2, 2)
 HOOKS(4, 4)
 HOOKS(8, 8)
 HOOKS(16, 16)
-HOOKS(N, bytes, size_t bytes)
-void __asan_handle_no_return() {}
-void __asan_before_dynamic_init(const char*) {}
-void __asan_after_dynamic_init() {}
+HOOKS(_range, bytes, size_t bytes)
+void __tsan_init() {}
 
 struct TypeMismatch {
   const char* file;

@@ -2,6 +2,8 @@
 
 use std::{env, process::Command};
 
+const CRATE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/");
+
 /// Replaces each `@hex` by a footnote that lists its lines, innermost first. Without `addr2line` the addresses stay.
 pub fn with_source_lines(report: &str) -> String {
     let mut parts = report.split(" @");
@@ -28,7 +30,7 @@ pub fn with_source_lines(report: &str) -> String {
             text += &format!("\n  [{footnote}]");
         } else if !line.contains("include/primitives/") {
             let place = line.split(" (discriminator").next().unwrap_or(line);
-            text += &format!(" {}", place.rsplit("/../").next().unwrap_or(place));
+            text += &format!(" {}", place.trim_start_matches(CRATE).trim_start_matches("../../"));
         }
     }
     text
