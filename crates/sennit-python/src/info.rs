@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use sennit::ops::delta_rule::{ChunkPlan, Inputs, Options};
-use sennit::{DType, Device, Route, Stream, Tensor, TensorSpec};
+use sennit::{DType, Device, DevicePtr, Route, Stream, View};
 
 use crate::error::{Result, guard};
 
@@ -14,11 +14,13 @@ pub fn driver_version() -> Result<(u32, u32)> {
 }
 
 /// Asks the plan for a route on a real model's dtype and head size, so that the answer is the one a call would get.
+/// With no tokens, it takes none of the GPU's memory.
 fn try_route(stream: &Stream, route: Route) -> sennit::Result<()> {
-    let row = Tensor::empty(stream, TensorSpec::new(DType::BF16, &[1, 1, 1, 128])?)?;
+    // SAFETY: the view has no elements.
+    let rows = unsafe { View::from_raw(stream.device(), DevicePtr::NULL, DType::BF16, &[1, 0, 1, 128], None) }?;
     let mut options = Options::default();
     options.route = Some(route);
-    ChunkPlan::new(stream, &Inputs::new(row.view(), row.view(), row.view(), None, None), &options).map(drop)
+    ChunkPlan::new(stream, &Inputs::new(rows, rows, rows, None, None), &options).map(drop)
 }
 
 fn describe_gpu(py: Python<'_>, device: Device) -> PyResult<Bound<'_, PyDict>> {
