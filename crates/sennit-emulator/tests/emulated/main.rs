@@ -1,4 +1,5 @@
 //! Every test that runs kernels in the emulator. They share one program, so that it can tell which kernels never ran.
 
 mod harness;
+mod hopper;
 mod staging;

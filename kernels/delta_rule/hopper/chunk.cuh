@@ -1,0 +1,129 @@
+// Where a block's chunks and states lie, and what the forward records of each chunk for the backward.
+#pragma once
+
+#include "delta_rule/hopper/params.cuh"
+#include "tiles/params.cuh"
+#include "tiles/transfer.cuh"
+
+namespace sennit::delta_rule::hopper {
+
+// One number for each token, placed by column_slot(). All are finite, and b is 0, past the end of a sequence.
+struct alignas(16) TokenScalars {
+  float q_norm[kChunk];  // 1 / |q|, or 1 without the fused norm
+  float k_norm[kChunk];
+  float b[kChunk];
+};
+
+struct alignas(16) ChunkScalars {
+  TokenScalars tokens;
+  float fraction[kHeadSize];  // the state that enters the chunk is 2^fraction times the recorded one
+};
+
+// The matrices are images of shared memory, swizzle included.
+struct ChunkRecord {
+  uint8_t state[2 * sizeof(Tile)];
+  uint8_t errors[sizeof(Tile)];
+  uint8_t scores[sizeof(Panel)];
+  uint8_t inverse[sizeof(Panel)];
+  ChunkScalars scalars;
+  float leaving_fraction[kHeadSize];  // as `fraction`, for the state that leaves; set only in a segment's last chunk
+};
+static_assert(sizeof(ChunkRecord) == kRecordBytes);
+
+// One head of one segment.
+struct Walk {
+  Segment segment;
+  int head;
+
+  SENNIT_DEVICE int chunks() const { return (segment.length + kChunk - 1) / kChunk; }
+  SENNIT_DEVICE int tokens_in(int chunk) const { return min(segment.length - chunk * kChunk, kChunk); }
+  SENNIT_DEVICE bool first() const { return segment.piece == 0; }
+  SENNIT_DEVICE bool last() const { return segment.piece == segment.pieces - 1; }
+
+  SENNIT_DEVICE Place place(int chunk) const { return {segment.batch, segment.begin + chunk * kChunk, head}; }
+
+  // The chunk's first token in a dense [batch, tokens, heads] tensor, and in a strided one.
+  SENNIT_DEVICE int64_t row(const ScanInputs& in, int chunk) const {
+    return (int64_t(segment.batch) * in.tokens + place(chunk).token) * in.heads + head;
+  }
+  SENNIT_DEVICE int64_t offset(const TokenTensor& x, int chunk) const {
+    return segment.batch * x.strides[0] + place(chunk).token * x.strides[1] + head * x.strides[2];
+  }
+
+  // Indices into [chunks, heads], [sequences, heads] and [cuts, heads].
+  SENNIT_DEVICE int64_t record(const ScanInputs& in, int chunk) const {
+    return int64_t(segment.first_chunk + chunk) * in.heads + head;
+  }
+  SENNIT_DEVICE int64_t state(const ScanInputs& in) const { return int64_t(segment.sequence) * in.heads + head; }
+  SENNIT_DEVICE int64_t boundary(const ScanInputs& in, int step) const {
+    return int64_t(segment.cut + step) * in.heads + head;
+  }
+};
+
+// Starts the copies of a chunk's q, k and g, and arrives on their barrier, which also waits for `more_bytes`.
+// An fp32 gate would not fit in shared memory, so it only goes as far as the L2 cache.
+SENNIT_DEVICE void load_inputs(Tile& q, Tile& k, Tile& g, const ScanInputs& in, Place at, Mbarrier& barrier,
+                               int more_bytes) {
+  const bool wide = in.gate.dtype == kFloat32;
+  mbarrier_arrive_expecting(barrier, (wide ? 2 : 3) * sizeof(Tile) + more_bytes);
+  if (wide) {
+    prefetch_tile(in.g, at);
+  } else {
+    load_tile(g, in.g, at, barrier);
+  }
+  at.head /= in.group;
+  load_tile(k, in.k, at, barrier);
+  load_tile(q, in.q, at, barrier);
+}
+
+// Stores a chunk of an output. `threads` threads call it, and thread 0 must commit and wait as for any bulk store.
+SENNIT_DEVICE void store_chunk(const DenseRows& rows, const ScanInputs& in, const Walk& walk, int chunk,
+                               const Tile& tile, int thread, int threads) {
+  const int tokens = walk.tokens_in(chunk);
+  if (tokens < kChunk) {
+    store_first_rows(rows.data + walk.row(in, chunk) * kHeadSize, in.heads * kHeadSize, tile, tokens, thread, threads);
+  } else if (thread == 0) {
+    store_tile(rows.map, walk.place(chunk), tile);
+  }
+}
+
+// A [K, V] matrix in global memory, of which a warp holds 16 rows.
+template <class T>
+struct StateView {
+  T* data;
+  int key_stride, value_stride;
+
+  SENNIT_DEVICE T& at(int warp, int block, int e) const {
+    return data[(16 * warp + row_of(e)) * key_stride + (16 * block + column_of(e)) * value_stride];
+  }
+};
+
+// State `index` of the caller's, or no state if there are none.
+template <class T>
+SENNIT_DEVICE StateView<T> caller_state(T* states, int64_t index, const ScanInputs& in) {
+  return {states ? states + index * kStateSize : nullptr, in.key_stride, in.value_stride};
+}
+
+template <class T>
+SENNIT_DEVICE StateView<T> own_state(T* states, int64_t index) {
+  return {states + index * kStateSize, kHeadSize, 1};
+}
+
+// No state counts as zeros.
+SENNIT_DEVICE void load_state(Block (&state)[8], StateView<const float> from, int warp) {
+#pragma unroll
+  for (int i = 0; i < 64; ++i) state[i / 8][i % 8] = from.data ? from.at(warp, i / 8, i % 8) : 0.0f;
+}
+
+SENNIT_DEVICE void scale_state(Block (&state)[8], float first_row, float second_row) {
+#pragma unroll
+  for (int i = 0; i < 64; ++i) state[i / 8][i % 8] *= own_row(i) ? second_row : first_row;
+}
+
+SENNIT_DEVICE void store_state(StateView<float> to, int warp, const Block (&state)[8]) {
+  if (!to.data) return;
+#pragma unroll
+  for (int i = 0; i < 64; ++i) to.at(warp, i / 8, i % 8) = state[i / 8][i % 8];
+}
+
+}  // namespace sennit::delta_rule::hopper

@@ -1,0 +1,44 @@
+// KDA's forward in one pass. A block walks one head of one segment, 64 tokens at a time, with S as [K, V]:
+//   P = Q W^T and A = K W^T, with the decay between their tokens      T = (I + A)^-1
+//   E = T (V - Ks S)      o = Qs S + P E      S <- S * decay + Ws^T E
+// Two warpgroups own channels, because gates and their sums run along tokens. Two own tokens, because the scores sum over
+// channels. While the token groups work on one chunk, the channel groups prepare the next.
+#include "delta_rule/hopper/forward_channels.cuh"
+#include "delta_rule/hopper/forward_tokens.cuh"
+
+namespace sennit::delta_rule::hopper {
+
+SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardParams) p) {
+  ForwardShared& shared = shared_memory<ForwardShared>();
+  const Walk walk{p.segments[blockIdx.x / p.inputs.heads], int(blockIdx.x % p.inputs.heads)};
+  const Job job = !p.summarize ? Job::kOutputs : blockIdx.y == 0 ? Job::kOffset : Job::kTransition;
+  // Nothing follows the last piece, and the first one starts from the true state.
+  if (walk.segment.pieces == 0 || (p.summarize && walk.last()) || (job == Job::kTransition && walk.first())) return;
+
+  if (threadIdx.x == 0) {
+    for (int stage = 0; stage < 2; ++stage) {
+      mbarrier_init(shared.inputs_loaded[stage], 1);
+      mbarrier_init(shared.values_loaded[stage], 1);
+      mbarrier_init(shared.prepared[stage], 8);
+      mbarrier_init(shared.released[stage], 8);
+    }
+    mbarrier_init(shared.state_ready, 8);
+    mbarrier_init(shared.errors_ready, 8);
+    fence_async_proxy();
+  }
+  sync_block();
+
+  const int warp = warp_index();
+  if (warp < 8) {
+    grow_registers<144>();
+    run_channels(shared, p, walk, job, warp);
+  } else if (warp < 12) {
+    shrink_registers<112>();
+    run_keys(shared, p, walk, job, warp - 8);
+  } else {
+    shrink_registers<112>();
+    run_queries(shared, p, walk, job, warp - 12);
+  }
+}
+
+}  // namespace sennit::delta_rule::hopper

@@ -1,0 +1,48 @@
+// What the forward's warpgroups hand to each other. Whatever has two copies alternates between chunks.
+#pragma once
+
+#include "delta_rule/hopper/chunk.cuh"
+
+namespace sennit::delta_rule::hopper {
+
+// The powers of two of decay.cuh, as a bf16 for each channel placed by column_slot().
+struct alignas(16) FactorTables {
+  uint32_t enter[4][kHeadSize / 2];
+  uint32_t between[10][kHeadSize / 2];
+
+  static SENNIT_DEVICE int pair(int i, int j) { return i * (i + 1) / 2 + j; }
+};
+
+// A steep warp's share of the diagonal blocks of P and of A: the three pairs that are not above the diagonal.
+using SteepScores = uint32_t[2][4][3][32];
+
+struct ForwardShared {
+  Tile q[2], k[2], g[2];  // the inputs, and in their place Q, K and W
+  Tile values[2];         // V, and in its place V - Ks S and then E
+  Tile state[2];          // S as [K, V], 64 channels in each
+  Tile o;
+  Panel scores, inverse;  // P and T
+  SteepScores steep_scores[8];
+  FactorTables factors[2];
+  TokenScalars scalars[2];
+  Vector<uint8_t, 8> steep[2];  // for each channel warp
+
+  Mbarrier inputs_loaded[2], values_loaded[2];
+  Mbarrier prepared[2];   // Q, K, W and their factors are written
+  Mbarrier released[2];   // and have been read
+  Mbarrier state_ready;   // the state that enters a chunk is written
+  Mbarrier errors_ready;  // E is written, and the state has been read
+};
+static_assert(sizeof(ForwardShared) <= kScanSharedBytes);
+
+// Named barriers.
+constexpr int kChannelBarrier = 1, kKeyBarrier = 2, kQueryBarrier = 3;
+
+// What a block computes. A piece's summary is S_out = M S_in + H, and each of M and H is a scan without outputs.
+enum class Job { kOutputs, kOffset, kTransition };
+
+SENNIT_DEVICE ChunkRecord* record_of(const ScanForwardParams& p, const Walk& walk, int chunk) {
+  return static_cast<ChunkRecord*>(p.records) + walk.record(p.inputs, chunk);
+}
+
+}  // namespace sennit::delta_rule::hopper

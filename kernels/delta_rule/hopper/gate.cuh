@@ -1,0 +1,115 @@
+// Turns g into log decays, and their gradients into dg. A warp owns 16 channels (rows) of a chunk's tokens (columns).
+#pragma once
+
+#include "delta_rule/activations.cuh"
+#include "delta_rule/hopper/chunk.cuh"
+#include "tiles/elements.cuh"
+
+namespace sennit::delta_rule::hopper {
+
+// Calls visit(block, element) for each of a lane's 32 values.
+template <class Visit>
+SENNIT_DEVICE void for_chunk(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < 32; ++i) visit(i / 8, i % 8);
+}
+
+SENNIT_DEVICE int token_of(int block, int e) { return 16 * block + column_of(e); }
+
+SENNIT_DEVICE void clear_tail(Block (&x)[4], int tokens) {
+  if (tokens < kChunk) for_chunk([&](int i, int e) { x[i][e] = token_of(i, e) < tokens ? x[i][e] : 0.0f; });
+}
+
+SENNIT_DEVICE void load_gate(Block (&g)[4], const Tile& tile, const ScanInputs& in, const Walk& walk, int chunk,
+                             int warp) {
+  if (in.gate.dtype == kFloat32) {
+    const float* first = static_cast<const float*>(in.gate.data) + walk.offset(in.gate, chunk) + 16 * warp;
+    const int last = walk.tokens_in(chunk) - 1;
+    for_chunk([&](int i, int e) { g[i][e] = first[min(token_of(i, e), last) * in.gate.strides[1] + row_of(e)]; });
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    Fragment packed;
+    load_transposed(packed, tile, i, warp);
+    unpack(g[i], packed);
+  }
+}
+
+// A lane's share of ddt_bias and dA_log.
+struct GateSums {
+  float dt_bias[2];
+  float a_log[2];
+};
+
+// The gate's parameters for a lane's two channels.
+struct ChannelGate {
+  float rate;
+  float bias[2];
+
+  SENNIT_DEVICE ChannelGate(const ScanInputs& in, int head, int warp) {
+    rate = in.a_log ? fast_exp(load_float(in.a_log, head, in.a_log_dtype)) : 1.0f;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int channel = head * kHeadSize + 16 * warp + row_of(2 * r);
+      bias[r] = in.dt_bias ? load_float(in.dt_bias, channel, in.dt_bias_dtype) : 0.0f;
+    }
+  }
+
+  // A bound above the floor needs no test for it, which saves half of the instructions.
+  static SENNIT_DEVICE bool above_floor(const ScanInputs& in) {
+    return in.gate_kind == kGateBounded && in.lower_bound >= kLogDecayFloor;
+  }
+
+  // Calls use(block, element, gate) for each value of g.
+  template <class Use>
+  SENNIT_DEVICE void for_gates(const Block (&g)[4], const ScanInputs& in, Use use) const {
+    if (in.gate_kind == kGateGiven) {
+      for_chunk([&](int i, int e) { use(i, e, plain_gate(g[i][e])); });
+    } else if (in.gate_kind == kGateUnbounded) {
+      for_chunk([&](int i, int e) { use(i, e, unbounded_gate(g[i][e] + bias[own_row(e)], rate)); });
+    } else {
+      for_chunk([&](int i, int e) {
+        use(i, e, apply_floor(bounded_gate(g[i][e] + bias[own_row(e)], rate, in.lower_bound)));
+      });
+    }
+  }
+
+  // Replaces g by the log decay, in bits.
+  SENNIT_DEVICE void activate(Block (&g)[4], const ScanInputs& in, int tokens) const {
+    if (above_floor(in)) {
+      const float steepness = -rate * kLog2E, bound = in.lower_bound * kLog2E;
+      const float shift[2] = {steepness * bias[0], steepness * bias[1]};
+      for_chunk([&](int i, int e) {
+        g[i][e] = bound * fast_reciprocal(1.0f + fast_exp2(fmaf(g[i][e], steepness, shift[own_row(e)])));
+      });
+    } else {
+      for_gates(g, in, [&](int i, int e, Gate gate) { g[i][e] = gate.log_decay * kLog2E; });
+    }
+    clear_tail(g, tokens);
+  }
+
+  // Replaces the gradient of the log decay (in nats) by that of g. Past the sequence's end g must be finite.
+  SENNIT_DEVICE void differentiate(Block (&d)[4], const Block (&g)[4], const ScanInputs& in, int tokens,
+                                   GateSums& sums) const {
+    clear_tail(d, tokens);
+    if (above_floor(in)) {
+      const float steepness = -rate * kLog2E, height = in.lower_bound * rate;
+      for_chunk([&](int i, int e) {
+        const float x = g[i][e] + bias[own_row(e)];
+        const float tail = fast_exp2(fabsf(x) * steepness), large = fast_reciprocal(1.0f + tail);
+        d[i][e] *= (height * tail) * (large * large);
+        sums.dt_bias[own_row(e)] += d[i][e];
+        if (tail != 0.0f) sums.a_log[own_row(e)] += d[i][e] * x;
+      });
+    } else {
+      for_gates(g, in, [&](int i, int e, Gate gate) {
+        sums.a_log[own_row(e)] += d[i][e] * gate.a_log_slope;
+        d[i][e] *= gate.slope;
+        sums.dt_bias[own_row(e)] += d[i][e];
+      });
+    }
+  }
+};
+
+}  // namespace sennit::delta_rule::hopper

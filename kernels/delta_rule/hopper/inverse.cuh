@@ -1,0 +1,78 @@
+// T = (I + A)^-1 for a strictly lower 64 x 64 A, by one warpgroup. Only inverses of diagonal blocks are ever merged:
+// a power series in A would overflow when keys nearly repeat.
+#pragma once
+
+#include "primitives/barrier.cuh"
+#include "tiles/tile.cuh"
+
+namespace sennit::delta_rule::hopper {
+
+// (I - N)^-1 for one strictly lower block, from exact 2 x 2 inverses: T <- T + T C T, with C the corners that join them.
+SENNIT_DEVICE void invert_block(Fragment& T, const Fragment& N) {
+  const int apart = row_of(0) ^ column_of(0);
+  const uint32_t identity = (lower_mask(0, 1) ^ lower_mask(0, 0)) & kOnes;
+#pragma unroll
+  for (int p = 0; p < 4; ++p) T[p] = (p == 0 || p == 3) && apart < 2 ? N[p] | identity : 0;
+  Fragment N_transposed;
+  transpose(N_transposed, N);
+  Block sum;
+  unpack(sum, T);
+#pragma unroll
+  for (int size = 2; size <= 8; size *= 2) {
+    Fragment corners, T_transposed, left;
+#pragma unroll
+    for (int p = 0; p < 4; ++p) corners[p] = (p == 1 || p == 2 ? 8 : apart) / size == 1 ? N_transposed[p] : 0;
+    transpose(T_transposed, T);
+    Block partial;
+    fill(partial, 0.0f);
+    multiply(partial, T, corners);
+    pack(left, partial);
+    multiply(sum, left, T_transposed);
+    pack(T, sum);
+  }
+}
+
+// Warp I brings block row I of A, zero on and above the diagonal, and leaves that of T in `panel`.
+// With N = -A, it works leftwards: T_IJ = (the sum over K > J of T_IK N_KJ) T_JJ.
+SENNIT_DEVICE void invert(Panel& panel, const Fragment (&A)[4], int warp, int barrier) {
+  Fragment N, own, T[4];
+#pragma unroll
+  for (int j = 0; j < 3; ++j) {
+#pragma unroll
+    for (int p = 0; p < 4; ++p) N[p] = A[j][p] ^ kSigns;
+    if (j < warp) store(panel, warp, j, N);
+  }
+#pragma unroll
+  for (int p = 0; p < 4; ++p) {
+    const uint32_t pair = warp == 0 ? A[0][p] : warp == 1 ? A[1][p] : warp == 2 ? A[2][p] : A[3][p];
+    N[p] = (pair ^ kSigns) & lower_mask(p, 0);
+  }
+  invert_block(own, N);
+  store(panel, warp, warp, own);
+  sync_named(barrier, 128);
+
+#pragma unroll
+  for (int j = 3; j >= 0; --j) {
+#pragma unroll
+    for (int p = 0; p < 4; ++p) T[j][p] = j == warp ? own[p] : 0;
+    if (j >= warp || j == 3) continue;
+    Block sum;
+    Fragment right, left;
+    fill(sum, 0.0f);
+#pragma unroll
+    for (int k = 3; k > j; --k) {
+      load_transposed(right, panel, k, j);
+      multiply(sum, T[k], right);
+    }
+    pack(left, sum);
+    load_transposed(right, panel, j, j);
+    fill(sum, 0.0f);
+    multiply(sum, left, right);
+    pack(T[j], sum);
+  }
+  sync_named(barrier, 128);
+#pragma unroll
+  for (int j = 0; j < 4; ++j) store(panel, warp, j, T[j]);
+}
+
+}  // namespace sennit::delta_rule::hopper

@@ -1,0 +1,35 @@
+// One block of 16 tokens (columns) in a warp's 16 channels (rows), ready to be scaled by its decay.
+#pragma once
+
+#include "delta_rule/hopper/chunk.cuh"
+#include "delta_rule/hopper/decay.cuh"
+
+namespace sennit::delta_rule::hopper {
+
+// Reads a block of a [tokens, channels] tile and multiplies each token by its number.
+SENNIT_DEVICE void load_scaled(Block& x, const Tile& tile, int block, int warp, const Vector<float, 4>& numbers) {
+  Fragment raw;
+  load_transposed(raw, tile, block, warp);
+#pragma unroll
+  for (int e = 0; e < 8; ++e) x[e] = element(raw, e) * numbers.at[own_column(e)];
+}
+
+struct TokenBlock {
+  Vector<float, 4> q_scale, k_scale, b;
+  Block q, k, w;  // the scaled unit q, the unit k, and b k
+
+  SENNIT_DEVICE TokenBlock(const Tile& q_tile, const Tile& k_tile, const TokenScalars& scalars, float scale, int block,
+                           int warp)
+      : q_scale(load_columns(scalars.q_norm, block)),
+        k_scale(load_columns(scalars.k_norm, block)),
+        b(load_columns(scalars.b, block)) {
+#pragma unroll
+    for (int c = 0; c < 4; ++c) q_scale.at[c] *= scale;
+    load_scaled(q, q_tile, block, warp, q_scale);
+    load_scaled(k, k_tile, block, warp, k_scale);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) w[e] = k[e] * b.at[own_column(e)];
+  }
+};
+
+}  // namespace sennit::delta_rule::hopper

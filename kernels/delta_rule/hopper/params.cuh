@@ -1,0 +1,159 @@
+// What the host tells the tuned KDA kernels. docs/kernel-design.md explains how they fit together.
+#pragma once
+
+#include "primitives/base.cuh"
+
+namespace sennit::delta_rule::hopper {
+
+constexpr int kChunk = 64;
+constexpr int kHeadSize = 128;
+constexpr int kStateSize = kHeadSize * kHeadSize;
+
+constexpr int kForwardThreads = 512;
+constexpr int kBackwardThreads = 256;
+constexpr int kScanSharedBytes = 227 * 1024;
+constexpr int kRecordBytes = 65 * 1024 + 768;  // of a ChunkRecord
+
+constexpr int kHelperThreads = 256;
+constexpr int kScheduleSharedBytes = 36 * 1024;
+constexpr int kChainColumns = 16;
+constexpr int kChainSharedBytes = 74 * 1024;
+
+constexpr int kGateGiven = 0;
+constexpr int kGateUnbounded = 1;
+constexpr int kGateBounded = 2;
+
+// A run of whole chunks that one block walks for each head: a sequence, or one piece of a sequence that was cut.
+struct Segment {
+  int sequence;
+  int batch;
+  int begin;        // the first token
+  int length;       // in tokens
+  int first_chunk;  // counted over all sequences
+  int piece;
+  int pieces;  // of the sequence; 0 marks an unused entry
+  int cut;     // its place among the pieces of all sequences that were cut
+};
+
+// The first token of the first sequence, and the end of the last.
+struct Coverage {
+  int begin;
+  int end;
+};
+
+// Dense bf16 [batch, tokens, heads, 128].
+struct DenseRows {
+  TensorMap map;
+  uint16_t* data;
+};
+
+// Strides of batch, token and head, in elements.
+struct TokenTensor {
+  const void* data;
+  int64_t strides[3];
+  int dtype;
+};
+
+struct ScanInputs {
+  TensorMap q;
+  TensorMap k;
+  TensorMap g;  // an fp32 gate is only prefetched through it
+  TokenTensor gate;
+  TokenTensor beta;
+  const void* a_log;
+  const void* dt_bias;
+  int a_log_dtype;
+  int dt_bias_dtype;
+  int gate_kind;
+  float lower_bound;
+  float beta_ceiling;
+  float scale;
+  int normalize;
+  int tokens;
+  int heads;  // value heads
+  int group;  // value heads to a key head
+  int key_stride;  // of the caller's states
+  int value_stride;
+};
+
+struct ScanForwardParams {
+  ScanInputs inputs;
+  TensorMap v;
+  DenseRows o;
+  const Segment* segments;
+  const float* initial_state;
+  float* final_state;
+  float* boundaries;   // [cuts, heads, K, V]: the state that leaves each piece
+  float* transitions;  // [cuts, heads, K, K]: what each piece does to the state that enters it
+  void* records;       // [chunks, heads], or null
+  float* beta_active;
+  uint16_t* intermediate_states;
+  int intermediate_chunks;
+  int summarize;  // whether this pass finds the pieces' summaries in place of outputs
+};
+
+struct ScanBackwardParams {
+  ScanInputs inputs;
+  TensorMap d_o;
+  DenseRows dq;  // for each value head
+  DenseRows dk;
+  DenseRows dv;
+  DenseRows dg;  // with an fp32 gate, data holds floats and the map is unused
+  const Segment* segments;
+  const void* records;
+  const float* d_final_state;
+  float* d_initial_state;
+  float* boundaries;  // [cuts, heads, K, V]: the gradient of the state that enters each piece
+  float* gate_sums;   // [segments, heads, 2, K]: each segment's share of ddt_bias and of dA_log
+  void* d_beta;
+  int d_beta_dtype;
+};
+
+struct ScheduleParams {
+  const void* offsets;  // null for a dense batch
+  int offset_dtype;
+  int sequences;
+  int tokens;
+  int piece_chunks;  // a sequence of more chunks is cut
+  Segment* segments;  // longest first
+  int max_segments;
+  Segment* cuts;  // the pieces of sequences that were cut, in order
+  int max_cuts;
+  Coverage* coverage;
+};
+
+struct ChainParams {
+  const Segment* cuts;
+  const float* transitions;
+  float* boundaries;
+  int heads;
+  int backward;
+};
+
+// Up to five dense tensors with one row for each token. Each size is even.
+struct ClearParams {
+  const Coverage* coverage;
+  uint16_t* tensors[5];
+  int row_bytes[5];
+  int tokens;
+};
+
+struct GroupSumParams {
+  const uint16_t* parts[2];
+  uint16_t* sums[2];
+  int64_t rows;  // tokens times key heads
+  int group;
+};
+
+struct GateSumParams {
+  const Segment* segments;
+  const float* gate_sums;
+  void* d_dt_bias;
+  void* d_a_log;
+  int d_dt_bias_dtype;
+  int d_a_log_dtype;
+  int max_segments;
+  int heads;
+};
+
+}  // namespace sennit::delta_rule::hopper

@@ -1,0 +1,99 @@
+// Turns a batch into the scans' table of segments, on the device, so that no call waits for the offsets.
+#include "delta_rule/hopper/params.cuh"
+#include "primitives/barrier.cuh"
+#include "tiles/elements.cuh"
+
+namespace sennit::delta_rule::hopper {
+
+// Blocks start in the table's order, so the longest segments go first. Past this many, the order no longer matters.
+constexpr int kMostSorted = 1024;
+
+struct Counts {
+  int chunks, segments, cuts;
+};
+
+struct ScheduleShared {
+  Segment unsorted[kMostSorted];
+  Counts counts[kHelperThreads];
+  int largest_offset[kHelperThreads];
+};
+static_assert(sizeof(ScheduleShared) <= kScheduleSharedBytes);
+
+// Calls visit(segment, index) for the segments of sequences `first` to before `end`. Returns `counts` advanced past them.
+template <class Visit>
+SENNIT_DEVICE Counts for_segments(const ScheduleParams& p, int first, int end, int begin, Counts counts, Visit visit) {
+  for (int sequence = first; sequence < end; ++sequence) {
+    const int stop = p.offsets ? max(begin, load_offset(p.offsets, sequence + 1, p.offset_dtype, p.tokens)) : p.tokens;
+    const int chunks = (stop - begin + kChunk - 1) / kChunk;
+    const int pieces = max((chunks + p.piece_chunks - 1) / p.piece_chunks, 1);
+    const int each = chunks / pieces, longer = chunks % pieces;
+    for (int piece = 0; piece < pieces; ++piece) {
+      const int from = begin + (piece * each + min(piece, longer)) * kChunk, own = each + (piece < longer);
+      const int length = min(own * kChunk, stop - from);
+      visit(Segment{sequence, p.offsets ? 0 : sequence, from, length, counts.chunks, piece, pieces, counts.cuts},
+            counts.segments);
+      counts = {counts.chunks + own, counts.segments + 1, counts.cuts + (pieces > 1)};
+    }
+    if (p.offsets) begin = stop;
+  }
+  return counts;
+}
+
+// One block. Each thread takes a run of sequences.
+SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParams) p) {
+  ScheduleShared& shared = shared_memory<ScheduleShared>();
+  const int thread = threadIdx.x, run = (p.sequences + kHelperThreads - 1) / kHelperThreads;
+  const int first = min(thread * run, p.sequences), end = min(first + run, p.sequences);
+  const int busy = (p.sequences + run - 1) / run;
+
+  int begin = 0;
+  if (p.offsets) {
+    int largest = 0;
+    for (int i = first; i < end; ++i) largest = max(largest, load_offset(p.offsets, i + 1, p.offset_dtype, p.tokens));
+    shared.largest_offset[thread] = largest;
+    const int start = begin = load_offset(p.offsets, 0, p.offset_dtype, p.tokens);
+    sync_block();
+    for (int other = 0; other < min(thread, busy); ++other) begin = max(begin, shared.largest_offset[other]);
+    if (thread == busy - 1) *p.coverage = {start, max(begin, largest)};
+  }
+
+  shared.counts[thread] = for_segments(p, first, end, begin, {}, [](const Segment&, int) {});
+  sync_block();
+  Counts before = {}, total = {};
+  for (int other = 0; other < busy; ++other) {
+    if (other == thread) before = total;
+    const Counts more = shared.counts[other];
+    total = {total.chunks + more.chunks, total.segments + more.segments, total.cuts + more.cuts};
+  }
+
+  const bool sorted = total.segments <= kMostSorted;
+  for_segments(p, first, end, begin, before, [&](const Segment& segment, int index) {
+    (sorted ? shared.unsorted : p.segments)[index] = segment;
+    if (segment.pieces > 1) p.cuts[segment.cut] = segment;
+  });
+  for (int i = total.segments + thread; i < p.max_segments; i += kHelperThreads) p.segments[i] = {};
+  for (int i = total.cuts + thread; i < p.max_cuts; i += kHelperThreads) p.cuts[i] = {};
+  if (!sorted) return;
+  sync_block();
+  for (int i = thread; i < total.segments; i += kHelperThreads) {
+    int rank = 0;
+    for (int j = 0; j < total.segments; ++j) rank += shared.unsorted[j].length + (j < i) > shared.unsorted[i].length;
+    p.segments[rank] = shared.unsorted[i];
+  }
+}
+
+// Zeroes the rows that no sequence covers.
+SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_clear(SENNIT_PARAMS(ClearParams) p) {
+  const Coverage covered = *p.coverage;
+  const int inside = covered.end - covered.begin;
+  for (int outside = blockIdx.x; outside < p.tokens - inside; outside += gridDim.x) {
+    const int64_t token = outside < covered.begin ? outside : outside + inside;
+#pragma unroll
+    for (int i = 0; i < 5; ++i) {
+      const int halves = p.row_bytes[i] / 2;
+      for (int at = threadIdx.x; at < halves; at += kHelperThreads) p.tensors[i][token * halves + at] = 0;
+    }
+  }
+}
+
+}  // namespace sennit::delta_rule::hopper
