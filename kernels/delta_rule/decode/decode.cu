@@ -13,7 +13,7 @@ struct Decode {
   using Layout = LayoutOf<Width>;
   using Index = typename Form::Index;
   using Scalar = typename Form::Scalar;
-  static_assert(sizeof(Token<Width>[2]) <= kDecodeSharedBytes);
+  static_assert(sizeof(Token<Width>[2]) <= Width * kDecodeThreadBytes);
 
   // What a thread reads of one token: the key channel with its own number, and the value with its lane's.
   struct Fetched {

@@ -10,8 +10,8 @@ constexpr int kDecodeValues = 32;
 // K and V of the tuned kernels.
 constexpr int kDecodeTunedSize = 128;
 
-// Enough for the widest kernel.
-constexpr int kDecodeSharedBytes = 11 * 1024;
+// Bytes of shared memory for each thread.
+constexpr int kDecodeThreadBytes = 44;
 
 // A stack of states, or null. Strides count elements.
 struct DecodeStates {

@@ -8,6 +8,7 @@ use sennit::ops::delta_rule::Options;
 use sennit::{DType, DeviceProperties, Route, Stream};
 
 use crate::Emulator;
+pub use data::{Array, Data};
 
 /// How gates and keys are drawn.
 #[derive(Debug, Clone, Copy)]
@@ -120,20 +121,38 @@ impl Case {
     /// On a fault, or an error over its limit.
     #[track_caller]
     pub fn check(&self, route: Route) {
+        let data = Data::draw(self);
+        self.compare(route, &data, &data);
+    }
+
+    /// As [`Case::check`] for a packed case, but the emulated route gets `offsets`, and the CPU what they must count as.
+    #[track_caller]
+    pub fn check_with_offsets(&self, route: Route, offsets: &[i64], clamped: &[i64]) {
+        let draw = |offsets: &[i64]| {
+            let values = offsets.iter().map(|&offset| offset as f32).collect();
+            let cu_seqlens = Some(Array { dtype: self.index_dtype, shape: vec![offsets.len()], values });
+            Data { cu_seqlens, ..Data::draw(self) }
+        };
+        self.compare(route, &draw(offsets), &draw(clamped));
+    }
+
+    #[track_caller]
+    fn compare(&self, route: Route, data: &Data, cpu_data: &Data) {
         let mut properties = DeviceProperties::h100();
         properties.multiprocessors = self.multiprocessors;
-        let data = data::Data::draw(self);
-        let run = |stream: Stream, route| match passes::run(self, &data, &stream, &self.options(route)) {
+        let run = |stream: Stream, route, data| match passes::run(self, data, &stream, &self.options(route)) {
             Ok(results) => results,
             Err(error) => panic!("the {route} route failed: {error}\n{self:?}"),
         };
-        let (got, want) = (run(Emulator::stream(properties, self.seed), route), run(Stream::cpu(), Route::Cpu));
+        let got = run(Emulator::stream(properties, self.seed), route, data);
+        let want = run(Stream::cpu(), Route::Cpu, cpu_data);
         let (table, passed) = compare::table(self, &got, &want);
         println!("{table}");
         assert!(passed, "the {route} route differs from the CPU's\n{self:?}");
     }
 
-    fn options(&self, route: Route) -> Options {
+    /// The options that the case runs with.
+    pub fn options(&self, route: Route) -> Options {
         let mut options = Options::default();
         options.use_qk_l2norm_in_kernel = self.fused_norm;
         options.use_gate_in_kernel = self.fused_gate;

@@ -4,7 +4,7 @@ use super::call::{Call, RecurrentCall};
 use super::recurrence::{dense_array, recurrence};
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::decode::{
-    DECODE_SHARED_BYTES, DECODE_TUNED_SIZE, DECODE_VALUES, DecodeParams, DecodeStates,
+    DECODE_THREAD_BYTES, DECODE_TUNED_SIZE, DECODE_VALUES, DecodeParams, DecodeStates,
 };
 use crate::kernels::{
     DECODE_KV_128, DECODE_KV_256, DECODE_KV_BF16, DECODE_KV_FP32, DECODE_KV_ONE, DECODE_STRIDED_256, DECODE_VK_128,
@@ -52,10 +52,10 @@ fn tuned_state_dtype(call: &Call, out: &RecurrentCall) -> Option<DType> {
 /// The most special kernel that takes the call, and its threads.
 fn choose(call: &Call, out: &RecurrentCall) -> (&'static Kernel<DecodeParams>, usize) {
     let runs_along = |inner| call.initial_state.iter().chain(&out.final_state).all(|state| has_runs(state, inner));
-    let [one, fp32, bf16, narrow, wide] = if runs_along(KEYS) {
-        [&DECODE_VK_ONE, &DECODE_VK_FP32, &DECODE_VK_BF16, &DECODE_VK_128, &DECODE_VK_256]
-    } else if runs_along(VALUES) {
+    let [one, fp32, bf16, narrow, wide] = if runs_along(VALUES) {
         [&DECODE_KV_ONE, &DECODE_KV_FP32, &DECODE_KV_BF16, &DECODE_KV_128, &DECODE_KV_256]
+    } else if runs_along(KEYS) {
+        [&DECODE_VK_ONE, &DECODE_VK_FP32, &DECODE_VK_BF16, &DECODE_VK_128, &DECODE_VK_256]
     } else {
         return (&DECODE_STRIDED_256, 256);
     };
@@ -105,7 +105,7 @@ pub(super) unsafe fn recurrent(
         let launch = Launch {
             grid: [shape.value_size.div_ceil(DECODE_VALUES as usize), shape.value_heads, sequences],
             block: [threads, 1, 1],
-            shared_bytes: DECODE_SHARED_BYTES as usize,
+            shared_bytes: threads * DECODE_THREAD_BYTES as usize,
         };
         // SAFETY: the caller's promises, and `choose` checked those of the kernel. It clamps offsets and skips slots
         // outside the states.

@@ -1,0 +1,102 @@
+//! The decode kernels against the CPU route, each in both state layouts.
+
+use sennit::DType::{BF16, F16, F32, F64, I64};
+use sennit::ops::delta_rule::{Inputs, RecurrentOutputs, RecurrentPlan, StatePool};
+use sennit::{DType, Route, Stream, Tensor, ViewMut};
+use sennit_emulator::Emulator;
+use sennit_emulator::kda::{Array, Batch, Case, Data, Pass, Regime};
+
+fn tuned() -> Case {
+    Case { pass: Pass::Recurrent, batch: Batch::Dense(2, 1), group: 2, ..Case::default() }
+}
+
+fn small() -> Case {
+    Case { key_size: 24, value_size: 40, dtype: F32, gate_dtype: F32, beta_dtype: F32, ..tuned() }
+}
+
+fn check(case: Case) {
+    for state_v_first in [false, true] {
+        Case { state_v_first, ..case }.check(Route::Portable);
+    }
+}
+
+#[test]
+fn the_tuned_kernels_take_every_option() {
+    check(tuned());
+    check(Case { gate_dtype: F32, beta_dtype: F32, regime: Regime::UNBOUNDED, allow_neg_eigval: true, ..tuned() });
+    check(Case { fused_norm: false, fused_gate: false, fused_sigmoid: false, ..tuned() });
+    check(Case { batch: Batch::Dense(2, 3), ..tuned() });
+}
+
+#[test]
+fn the_general_kernels_take_every_size_and_dtype() {
+    let base = Case { batch: Batch::Dense(2, 3), heads: 2, ..small() };
+    check(Case { key_size: 8, value_size: 8, initial_state: false, ..base });
+    check(Case { key_size: 72, dtype: F16, gate_dtype: F16, beta_dtype: F64, ..base });
+    check(Case { key_size: 200, regime: Regime::RESETS, ..base });
+}
+
+#[test]
+fn packed_sequences_are_independent_and_spare_rows_get_zeros() {
+    let batch = Batch::Packed(&[0, 1, 4, 0], 7);
+    check(Case { batch, ..tuned() });
+    check(Case { batch, index_dtype: I64, initial_state: false, ..small() });
+}
+
+#[test]
+fn offsets_are_clamped() {
+    let case = Case { batch: Batch::Packed(&[2, 9, 0], 0), index_dtype: I64, ..small() };
+    case.check_with_offsets(Route::Portable, &[-3, 2, 1 << 40, 11], &[0, 2, 11, 11]);
+    case.check_with_offsets(Route::Portable, &[6, 8, 99, 10], &[6, 8, 11, 11]);
+}
+
+/// Decodes in a pool of 4 slots with `gap` unused elements after each row. Returns o and all of the pool's memory.
+fn paged(stream: &Stream, case: &Case, dtype: DType, gap: usize, slots: [f32; 4]) -> [Vec<f32>; 2] {
+    let data = Data::draw(case);
+    let upload = |array: &Array| array.upload(stream).unwrap();
+    let [q, k, v, g, beta] = [&data.q, &data.k, &data.v, &data.g, &data.beta].map(upload);
+    let offsets = data.cu_seqlens.as_ref().map(upload);
+    let mut inputs = Inputs::new(q.view(), k.view(), v.view(), g.view(), beta.view());
+    inputs.cu_seqlens = offsets.as_ref().map(Tensor::view);
+
+    let shape = data.initial_state.unwrap().shape;
+    let padded = vec![shape[0], shape[1], shape[2], shape[3] + gap];
+    let values = (0..padded.iter().product()).map(|i: usize| (i as f32).sin()).collect();
+    let memory = upload(&Array { dtype, shape: padded, values });
+    // SAFETY: the view covers part of `memory`, which nothing else touches until the call has run.
+    let pool =
+        unsafe { ViewMut::from_raw(stream.device(), memory.ptr(), dtype, &shape, Some(memory.view().strides())) };
+    let slots = upload(&Array { dtype: case.index_dtype, shape: vec![4], values: slots.to_vec() });
+
+    let mut options = case.options(Route::Portable);
+    options.route = None;
+    let plan = RecurrentPlan::new(stream, &inputs, &options).unwrap();
+    let mut o = Tensor::empty(stream, plan.o_spec()).unwrap();
+    let mut outputs = RecurrentOutputs::new(o.view_mut());
+    outputs.pool = Some(StatePool::new(pool.unwrap(), slots.view()));
+    plan.run(&mut outputs, None).unwrap();
+    [&o, &memory].map(|tensor| Array::download(tensor).unwrap().values)
+}
+
+#[test]
+fn a_pool_changes_only_in_the_given_slots() {
+    let dense = Case { batch: Batch::Dense(4, 1), ..tuned() };
+    let packed = Case { batch: Batch::Packed(&[2, 1, 0, 2], 1), index_dtype: I64, ..tuned() };
+    let small = Case { batch: packed.batch, ..small() };
+    for (case, dtype, gap) in
+        [(dense, F32, 0), (packed, BF16, 0), (dense, F32, 4), (small, F16, 8), (small, F32, 3), (small, F64, 0)]
+    {
+        for state_v_first in [false, true] {
+            let case = Case { state_v_first, ..case };
+            // A slot past the pool is padding on a GPU, and an error on the CPU.
+            let got = paged(&Emulator::h100(0), &case, dtype, gap, [3.0, -1.0, 0.0, 9.0]);
+            let want = paged(&Stream::cpu(), &case, dtype, gap, [3.0, -1.0, 0.0, -1.0]);
+            for ((got, want), stored) in got.iter().zip(&want).zip([case.dtype, dtype]) {
+                let rounding = if stored.size() == 2 { 1.0 / 128.0 } else { 0.0 };
+                let wrong =
+                    got.iter().zip(want).position(|(x, y)| !(0.0..1e-5 + rounding * y.abs()).contains(&(x - y).abs()));
+                assert_eq!(wrong, None, "a pool of {dtype} with gaps of {gap}, {case:?}");
+            }
+        }
+    }
+}
