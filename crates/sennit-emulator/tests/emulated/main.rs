@@ -1,7 +1,11 @@
 //! Every test that runs kernels in the emulator. They share one program, so that it can tell which kernels never ran.
 
+mod coverage;
 mod decode;
+mod faults;
 mod harness;
 mod hopper;
 mod portable;
+mod probe;
 mod staging;
+mod twins;
