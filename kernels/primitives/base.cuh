@@ -21,11 +21,35 @@ struct alignas(128) TensorMap {
   uint64_t opaque[16];
 };
 
+// x, but the compiler takes it for a new value. Otherwise it computes every address that depends on x before a loop, and
+// then spills them.
+SENNIT_DEVICE int afresh(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+// threadIdx.x, read anew for the same reason.
+SENNIT_DEVICE int thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
+
 // The block's dynamic shared memory, aligned to 1024 bytes.
 template <class T>
 SENNIT_DEVICE T& shared_memory() {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   return *reinterpret_cast<T*>(shared_bytes);
+}
+
+// The same for sm_90 without clusters, where it always starts after the 1 KB that the system keeps. With that known,
+// addresses and wgmma's descriptors are constants, and take no registers.
+template <class T>
+SENNIT_DEVICE T& fixed_shared_memory() {
+  constexpr uint32_t kStart = 1024;
+  if (__cvta_generic_to_shared(&shared_memory<T>()) != kStart) __trap();
+  return *static_cast<T*>(__cvta_shared_to_generic(kStart));
 }
 
 // A pointer into shared memory as the 32-bit address that PTX takes.

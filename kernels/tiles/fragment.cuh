@@ -14,7 +14,7 @@ using Fragment = uint32_t[4];  // bf16: pair p is one register
 constexpr uint32_t kOnes = 0x3f803f80u;
 constexpr uint32_t kSigns = 0x80008000u;
 
-SENNIT_DEVICE int lane_index() { return threadIdx.x % 32; }
+SENNIT_DEVICE int lane_index() { return thread_index() & 31; }
 
 // Taken from one lane, so that the compiler knows that a branch on it keeps the warp together.
 SENNIT_DEVICE int warp_index() { return shuffle(int(threadIdx.x / 32), 0); }
@@ -43,6 +43,12 @@ SENNIT_DEVICE void fill(Block& x, float value) {
 SENNIT_DEVICE void pack(Fragment& packed, const Block& x) {
 #pragma unroll
   for (int p = 0; p < 4; ++p) packed[p] = pack_bf16(x[2 * p], x[2 * p + 1]);
+}
+
+template <int Blocks>
+SENNIT_DEVICE void pack_all(Fragment (&packed)[Blocks], const Block (&x)[Blocks]) {
+#pragma unroll
+  for (int i = 0; i < Blocks; ++i) pack(packed[i], x[i]);
 }
 
 SENNIT_DEVICE float element(const Fragment& x, int e) { return e % 2 ? high_bf16(x[e / 2]) : low_bf16(x[e / 2]); }

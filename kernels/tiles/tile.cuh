@@ -41,6 +41,20 @@ template <class Matrix>
 SENNIT_DEVICE void load_transposed(Fragment& x, const Matrix& matrix, int row_block, int column_block) {
   load_matrices_transposed(x, transposed_address(matrix, row_block, column_block));
 }
+// The same two for the right operand of multiply(), which wants pairs 0 and 2 in neighbouring registers.
+template <class Matrix>
+SENNIT_DEVICE void load_right(Fragment& y, const Matrix& matrix, int row_block, int column_block) {
+  Fragment m;
+  load_matrices(m, transposed_address(matrix, row_block, column_block));
+  y[0] = m[0], y[2] = m[1], y[1] = m[2], y[3] = m[3];
+}
+template <class Matrix>
+SENNIT_DEVICE void load_right_transposed(Fragment& y, const Matrix& matrix, int row_block, int column_block) {
+  Fragment m;
+  load_matrices_transposed(m, block_address(matrix, row_block, column_block));
+  y[0] = m[0], y[2] = m[1], y[1] = m[2], y[3] = m[3];
+}
+
 template <class Matrix>
 SENNIT_DEVICE void store(Matrix& matrix, int row_block, int column_block, const Fragment& x) {
   store_matrices(block_address(matrix, row_block, column_block), x);
@@ -56,12 +70,13 @@ SENNIT_DEVICE void load_rows(Fragment (&x)[8], const Tile& tile, int row_block) 
 }
 
 // Rounds a warp's 16 whole rows and stores them.
-SENNIT_DEVICE void store_rows(Tile& tile, int row_block, const Block (&x)[8]) {
+template <class Matrix>
+SENNIT_DEVICE void store_rows(Matrix& matrix, int row_block, const Block (&x)[4 * sizeof(Matrix) / sizeof(Panel)]) {
 #pragma unroll
-  for (int column = 0; column < 8; ++column) {
+  for (int column = 0; column < int(4 * sizeof(Matrix) / sizeof(Panel)); ++column) {
     Fragment packed;
     pack(packed, x[column]);
-    store(tile, row_block, column, packed);
+    store(matrix, row_block, column, packed);
   }
 }
 

@@ -56,13 +56,13 @@ SENNIT_DEVICE bool find_decay(Decay& decay, int (&shift)[2], float (&fraction)[2
 // Without `Gradients` this is the summary of a piece: only the gradient of the state that enters it.
 template <bool Gradients>
 SENNIT_DEVICE void walk_backward(const ScanBackwardParams& p) {
-  BackwardShared& shared = shared_memory<BackwardShared>();
+  BackwardShared& shared = fixed_shared_memory<BackwardShared>();
   const Walk walk{p.segments[blockIdx.x / p.inputs.heads], int(blockIdx.x % p.inputs.heads)};
   if (walk.segment.pieces == 0 || (!Gradients && walk.first())) return;
   const Loader loader{shared, p, walk};
   start_walk<Gradients>(shared, loader);
 
-  const int thread = threadIdx.x, warp = warp_index(), group = warp / 4, row_block = warp % 4;
+  int warp = warp_index();
   const ChannelGate gate(p.inputs, walk.head, warp);
   GateSums gate_sums = {};
   Block dS[8];
@@ -82,11 +82,13 @@ SENNIT_DEVICE void walk_backward(const ScanBackwardParams& p) {
 #pragma unroll 1
   for (int step = 0; step < walk.chunks(); ++step) {
     const int chunk = loader.chunk(step), stage = step % 2, tokens = walk.tokens_in(chunk);
+    warp = afresh(warp) & 7;
+    const int group = warp / 4, row_block = warp % 4;
 
     // Z, and Z E^T while the gates are activated.
     Fragment Z[8];
     Block sum[4];
-    pack_state(Z, dS);
+    pack_all(Z, dS);
 #pragma unroll
     for (int i = 0; i < 8; ++i) store(shared.d_state[group], row_block, i, Z[i]);
     if constexpr (Gradients) {
@@ -99,11 +101,11 @@ SENNIT_DEVICE void walk_backward(const ScanBackwardParams& p) {
     Decay decay;
     int shift[2];
     const bool steep = find_decay(decay, shift, fraction, shared, p.inputs, walk, gate, step, warp);
-    if (thread == kInputThread) {
+    if (thread_index() == kInputThread) {
       store_wait<0>();
       loader.inputs(step + 1);
     }
-    if (thread == kRecordThread) loader.prefetch_scan(step + 1);
+    if (thread_index() == kRecordThread) loader.prefetch_scan(step + 1);
     sync_warp();
     if constexpr (Gradients) end_products(sum);
 
@@ -116,15 +118,15 @@ SENNIT_DEVICE void walk_backward(const ScanBackwardParams& p) {
     }
     fence_async_proxy();
     if constexpr (Gradients) {
+      pack_all(terms.dWs, sum);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        pack(terms.dWs[i], sum[i]);
-        scale_rows(terms.dWs[i], terms.dWs[i], leave[i]);
-      }
+      for (int i = 0; i < 4; ++i) scale_rows(terms.dWs[i], terms.dWs[i], leave[i]);
+      pin(terms.dWs);
       Fragment S[8];
       mbarrier_wait(shared.state_loaded, stage);
-      load_rows(S, shared.state[group], row_block);
-      row_products(terms.state_term, S, Z);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) load_right(S[i], shared.state[group], row_block, i);
+      row_products(terms.state_term, Z, S);
       for (int r = 0; r < 2; ++r) terms.state_term[r] *= power(shift[r]);
     }
     mbarrier_wait(shared.scan_loaded, stage);
@@ -132,10 +134,16 @@ SENNIT_DEVICE void walk_backward(const ScanBackwardParams& p) {
 
     // dV. It takes the place of Ws once both warpgroups have read that.
     Fragment X[4];
+    Block from_state[4];
     start_value_gradient(sum, X, shared, group);
-    if constexpr (Gradients) product<kAssign, 8>(terms.dQ, over_columns(shared.state[group]), over_columns(shared.d_o));
-    wgmma_commit();
     sync_block();
+    if constexpr (Gradients) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) park(shared, decay.log[i], i, warp);
+      begin_products();
+      product<kAssign, 8>(from_state, over_columns(shared.state[group]), over_columns(shared.d_o));
+    }
+    wgmma_commit();
     end_products<1>(sum);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -151,15 +159,20 @@ SENNIT_DEVICE void walk_backward(const ScanBackwardParams& p) {
       begin_products();
       product<kAssign, 8>(sum, over_columns(group ? shared.d_v : shared.d_o), over_columns(shared.errors));
       wgmma_commit();
-      product<kAssign, 8>(terms.dK, over_columns(shared.state[group]), over_columns(shared.d_v));
+      end_products<1>(from_state);
+      pack_all(terms.dQ, from_state);
+      begin_products(terms.dQ);
+      product<kAssign, 8>(from_state, over_columns(shared.state[group]), over_columns(shared.d_v));
       wgmma_commit();
       end_products<1>(sum);
       write_square(shared, sum, group, row_block);
-      end_products(terms.dQ, terms.dK);
+      end_products(from_state);
+      pack_all(terms.dK, from_state);
+      pin(terms.dK);
       sync_block();
-      if (thread == kRecordThread) loader.errors(step + 1), loader.prefetch_state(step + 1);
-      store_chunk(p.dv, p.inputs, walk, chunk, shared.d_v, thread ^ kScanThread, kBackwardThreads);
-      if (thread == kScanThread) store_commit();
+      if (thread_index() == kRecordThread) loader.errors(step + 1), loader.prefetch_state(step + 1);
+      store_chunk(p.dv, p.inputs, walk, chunk, shared.d_v, thread_index() ^ kScanThread, kBackwardThreads);
+      if (thread_index() == kScanThread) store_commit();
       sync_warp();
       if (steep) {
         channel_gradients<true>(Q, K, decay, terms, shared, p.inputs.scale, stage, warp);
@@ -175,7 +188,7 @@ SENNIT_DEVICE void walk_backward(const ScanBackwardParams& p) {
     // The state's update runs while the gradients are finished.
     start_state_update(dS, Q, K, shared, decay, steep, shift);
     if constexpr (Gradients) {
-      const int token = kBackwardThreads - 1 - thread;
+      const int token = kBackwardThreads - 1 - thread_index();
       RawFloat beta{};
       if (token < tokens) {
         const int64_t index = walk.offset(p.inputs.beta, chunk) + token * p.inputs.beta.strides[1];
@@ -186,10 +199,10 @@ SENNIT_DEVICE void walk_backward(const ScanBackwardParams& p) {
       gate.differentiate(decay.log, g, p.inputs, tokens, gate_sums);
       write_gate_gradient(shared.g[stage], decay.log, p, walk, chunk, warp);
       end_products(dS);
-      if (thread == kScanThread) store_wait<0>();
+      if (thread_index() == kScanThread) store_wait<0>();
       fence_async_proxy();
       sync_block();
-      if (thread == kScanThread) loader.scan(step + 1);
+      if (thread_index() == kScanThread) loader.scan(step + 1);
       if (token < tokens) write_beta_gradient(shared, p, walk.row(p.inputs, chunk) + token * p.inputs.heads, token, beta);
       sync_warp();
       const TokenScalars& scalars = shared.scalars[stage].tokens;
@@ -197,16 +210,16 @@ SENNIT_DEVICE void walk_backward(const ScanBackwardParams& p) {
                        group ? scalars.k_norm : scalars.q_norm, p.inputs.normalize, row_block);
       fence_async_proxy();
       sync_block();
-      if (thread == kRecordThread) loader.state(step + 1);
-      store_chunk(p.dq, p.inputs, walk, chunk, shared.q[stage], thread, kBackwardThreads);
-      store_chunk(p.dk, p.inputs, walk, chunk, shared.k[stage], thread, kBackwardThreads);
-      if (p.inputs.gate.dtype != kFloat32) store_chunk(p.dg, p.inputs, walk, chunk, shared.g[stage], thread, kBackwardThreads);
-      if (thread == kInputThread) store_commit();
+      if (thread_index() == kRecordThread) loader.state(step + 1);
+      store_chunk(p.dq, p.inputs, walk, chunk, shared.q[stage], thread_index(), kBackwardThreads);
+      store_chunk(p.dk, p.inputs, walk, chunk, shared.k[stage], thread_index(), kBackwardThreads);
+      if (p.inputs.gate.dtype != kFloat32) store_chunk(p.dg, p.inputs, walk, chunk, shared.g[stage], thread_index(), kBackwardThreads);
+      if (thread_index() == kInputThread) store_commit();
       if (tokens < kChunk) sync_block();  // every thread stored a part of the tiles that are loaded next
     } else {
       end_products(dS);
       sync_block();
-      if (thread == kScanThread) loader.scan(step + 1);
+      if (thread_index() == kScanThread) loader.scan(step + 1);
     }
     sync_warp();
   }
@@ -219,7 +232,7 @@ SENNIT_DEVICE void walk_backward(const ScanBackwardParams& p) {
       const float dt_bias = row_sum(gate_sums.dt_bias[r]), a_log = row_sum(gate_sums.a_log[r]);
       if (lane_index() % 4 == 0) sums[row_of(2 * r)] = dt_bias, sums[kHeadSize + row_of(2 * r)] = a_log;
     }
-    if (thread == kInputThread) store_wait<0>();
+    if (thread_index() == kInputThread) store_wait<0>();
   } else {
     store_state(own_state(p.boundaries, walk.boundary(p.inputs, 0)), warp, dS);
   }

@@ -15,8 +15,8 @@ namespace sennit::delta_rule::hopper {
 struct ChannelTerms {
   Fragment W[4];
   Fragment dWs[4];
-  Block dQ[4];         // S dO^T
-  Block dK[4];         // S dV^T
+  Fragment dQ[4];        // S dO^T
+  Fragment dK[4];        // S dV^T
   float state_term[2];  // the gradient of the decay that the entering state undergoes
 };
 
@@ -51,7 +51,7 @@ SENNIT_DEVICE void add_steep_pairs(BlockGradients& d, const TokenBlock& x, const
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       Fragment pairs, transposed;
-      load(pairs, squares[which], block, block);
+      load_right(pairs, squares[which], block, block);
 #pragma unroll
       for (int p = 0; p < 4; ++p) pairs[p] = level_of(p) == level ? pairs[p] : 0;
       transpose(transposed, pairs);
@@ -65,7 +65,7 @@ SENNIT_DEVICE void add_steep_pairs(BlockGradients& d, const TokenBlock& x, const
 
 // Adds to block i's sums its pairs with earlier tokens (dQ, dK) and with later ones (dW).
 template <bool Steep>
-SENNIT_DEVICE void add_pairs(ChannelTerms& terms, Block& dW, const Fragment (&Q)[4], const Fragment (&K)[4],
+SENNIT_DEVICE void add_pairs(Block& dQ, Block& dK, Block& dW, const Fragment (&Q)[4], const Fragment (&K)[4], const Fragment (&W)[4],
                              const Factors<Steep>& factors, const Panel (&squares)[2], int i) {
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
@@ -78,17 +78,17 @@ SENNIT_DEVICE void add_pairs(ChannelTerms& terms, Block& dW, const Fragment (&Q)
       for (int p = 0; p < 4; ++p) scaled[p] = i == j ? x[p] : multiply_bf16(x[p], between[p % 2]);
     };
     if (j <= i) {
-      scale(terms.W[j]);
-      load(pairs, squares[0], i, j);
-      multiply(terms.dQ[i], scaled, pairs);
-      load(pairs, squares[1], i, j);
-      multiply(terms.dK[i], scaled, pairs);
+      scale(W[j]);
+      load_right(pairs, squares[0], i, j);
+      multiply(dQ, scaled, pairs);
+      load_right(pairs, squares[1], i, j);
+      multiply(dK, scaled, pairs);
     }
     if (j >= i) {
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
         scale(which ? K[j] : Q[j]);
-        load_transposed(pairs, squares[which], j, i);
+        load_right_transposed(pairs, squares[which], j, i);
         multiply(dW, scaled, pairs);
       }
     }
@@ -112,6 +112,24 @@ SENNIT_DEVICE void sum_earlier_blocks(float (&before)[4][2], const ChannelTerms&
   }
 }
 
+// Registers run short while dP and dA are found, so G waits in the very bytes that the block's dq and dk will take.
+SENNIT_DEVICE void park(BackwardShared& shared, const Block& log, int block, int warp) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float* x = log + 4 * half;
+    store(shared.d_unit[half], block, warp, {float_bits(x[0]), float_bits(x[1]), float_bits(x[2]), float_bits(x[3])});
+  }
+}
+
+SENNIT_DEVICE void unpark(Block& log, const BackwardShared& shared, int block, int warp) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Fragment bits;
+    load(bits, shared.d_unit[half], block, warp);
+    for (int p = 0; p < 4; ++p) log[4 * half + p] = bits_float(bits[p]);
+  }
+}
+
 // Scales each token by its number and stores the block in a [tokens, channels] tile.
 SENNIT_DEVICE void store_scaled(Tile& tile, int block, int warp, const Block& x, const Vector<float, 4>& numbers) {
   Block factor;
@@ -132,18 +150,19 @@ SENNIT_DEVICE void channel_gradients(Fragment (&Q)[4], Fragment (&K)[4], Decay& 
   sum_earlier_blocks(before, terms);
 #pragma unroll
   for (int i = 3; i >= 0; --i) {
+    unpark(decay.log[i], shared, i, warp);
     const TokenBlock x(shared.q[stage], shared.k[stage], shared.scalars[stage].tokens, scale, i, warp);
-    const float enter[2] = {power(factors.row_anchor(i, 0)), power(factors.row_anchor(i, 1))};
-    Block up, down, dW;
+    const uint32_t enter[2] = {power_pair(factors.row_anchor(i, 0)), power_pair(factors.row_anchor(i, 1))};
+    Block up, down, dQ, dK, dW;
 #pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      up[e] = factors.up(i, e), down[e] = factors.down(i, e), dW[e] = 0.0f;
-      terms.dQ[i][e] *= enter[own_row(e)];
-      terms.dK[i][e] *= -enter[own_row(e)];
-    }
+    for (int e = 0; e < 8; ++e) up[e] = factors.up(i, e), down[e] = factors.down(i, e), dW[e] = 0.0f;
+    scale_rows(terms.dQ[i], terms.dQ[i], enter);
+    scale_rows(terms.dK[i], terms.dK[i], {enter[0] ^ kSigns, enter[1] ^ kSigns});
+    unpack(dQ, terms.dQ[i]);
+    unpack(dK, terms.dK[i]);
     pack_product(Q[i], x.q, up);
     pack_product(K[i], x.k, up);
-    add_pairs(terms, dW, Q, K, factors, shared.squares, i);
+    add_pairs(dQ, dK, dW, Q, K, terms.W, factors, shared.squares, i);
 
     BlockGradients d;
     const auto own = load_columns(shared.own, i);
@@ -153,7 +172,7 @@ SENNIT_DEVICE void channel_gradients(Fragment (&Q)[4], Fragment (&K)[4], Decay& 
       d.w[e] = own.at[own_column(e)] * x.q[e] + element(terms.dWs[i], e) * down[e];
       d.k[e] = d.decay[e] = -0.0f;  // the one zero that a compiler may drop from a sum
     }
-    d.add(Q[i], terms.dQ[i], K[i], terms.dK[i], terms.W[i], dW, up, down);
+    d.add(Q[i], dQ, K[i], dK, terms.W[i], dW, up, down);
     if constexpr (Steep) add_steep_pairs(d, x, decay.log[i], shared.squares, i);
 
     float d_b[4] = {-0.0f, -0.0f, -0.0f, -0.0f};

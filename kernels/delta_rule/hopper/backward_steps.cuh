@@ -8,11 +8,6 @@
 
 namespace sennit::delta_rule::hopper {
 
-SENNIT_DEVICE void pack_state(Fragment (&packed)[8], const Block (&state)[8]) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) pack(packed[i], state[i]);
-}
-
 // Rounds W, and stores Ws: W decayed to the state that leaves the chunk, which has decayed by 2^shift.
 template <bool Steep>
 SENNIT_DEVICE void write_leaving(Fragment (&W)[4], uint32_t (&leave)[4][2], BackwardShared& shared, const Decay& decay,
@@ -58,8 +53,7 @@ SENNIT_DEVICE void start_value_gradient(Block (&dV)[4], Fragment (&X)[4], const 
   product<kAdd, 4>(dV, over_rows(shared.d_o.panels[group]), over_rows(shared.squares[0]));
   wgmma_commit();
   end_products(dV);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) pack(X[i], dV[i]);
+  pack_all(X, dV);
   begin_products(X);
   product<kAssign>(dV, X, over_rows(shared.squares[1]));
   wgmma_commit();
@@ -124,8 +118,9 @@ SENNIT_DEVICE void project_gradient(Tile& tile, const Tile& gradient, const floa
   if (normalize) {
     float along[2];
     uint32_t weight[2];
-    load_rows(x, tile, row_block);
-    row_products(along, x, d);
+#pragma unroll
+    for (int column = 0; column < 8; ++column) load_right(x[column], tile, row_block, column);
+    row_products(along, d, x);
     for (int r = 0; r < 2; ++r) {
       const float norm = norms[column_slot(16 * row_block + row_of(2 * r))];
       weight[r] = pack_bf16(-along[r] * norm * norm, -along[r] * norm * norm);

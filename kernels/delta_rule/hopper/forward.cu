@@ -9,7 +9,7 @@
 namespace sennit::delta_rule::hopper {
 
 SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardParams) p) {
-  ForwardShared& shared = shared_memory<ForwardShared>();
+  ForwardShared& shared = fixed_shared_memory<ForwardShared>();
   const Walk walk{p.segments[blockIdx.x / p.inputs.heads], int(blockIdx.x % p.inputs.heads)};
   const Job job = !p.summarize ? Job::kOutputs : blockIdx.y == 0 ? Job::kOffset : Job::kTransition;
   // Nothing follows the last piece, and the first one starts from the true state.
@@ -30,13 +30,13 @@ SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardPa
 
   const int warp = warp_index();
   if (warp < 8) {
-    grow_registers<144>();
+    grow_registers<160>();
     run_channels(shared, p, walk, job, warp);
   } else if (warp < 12) {
-    shrink_registers<112>();
+    shrink_registers<96>();
     run_keys(shared, p, walk, job, warp - 8);
   } else {
-    shrink_registers<112>();
+    shrink_registers<96>();
     run_queries(shared, p, walk, job, warp - 12);
   }
 }

@@ -191,6 +191,7 @@ SENNIT_DEVICE void run_channels(ForwardShared& shared, const ScanForwardParams& 
   RawFloat beta = chunks > 0 ? fetch_beta(p.inputs, walk, 0, warp) : RawFloat{};
 #pragma unroll 1
   for (int chunk = 0; chunk <= chunks; ++chunk) {
+    warp = afresh(warp) & 7;
     const float entering[2] = {fraction[0], fraction[1]};
     Prepared current;
     if (chunk < chunks) prepare(current, fraction, beta, shared, p, walk, gate, chunk, warp);

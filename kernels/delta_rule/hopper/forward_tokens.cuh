@@ -42,7 +42,7 @@ SENNIT_DEVICE void find_scores(Fragment (&scores)[4], Fragment (&rows)[8], Forwa
       for (int i = 0; i < 16; ++i) {
         const int j = first + i % 2, step = i / 2;
         Fragment W;
-        load(W, shared.g[stage], j, step);
+        load_right(W, shared.g[stage], j, step);
         scale_columns(W, factors.between[FactorTables::pair(warp, min(j, warp))], step);
         multiply(sums[i % 2], rows[step], W);
       }
@@ -66,6 +66,7 @@ SENNIT_DEVICE void run_keys(ForwardShared& shared, const ScanForwardParams& p, c
   const bool leader = threadIdx.x % 128 == 0;
 #pragma unroll 1
   for (int chunk = 0; chunk < walk.chunks(); ++chunk) {
+    warp = afresh(warp) & 3;
     Tile& values = shared.values[chunk % 2];
     Fragment A[4], Ks[8];
     find_scores<true>(A, Ks, shared, chunk, warp);
@@ -77,22 +78,27 @@ SENNIT_DEVICE void run_keys(ForwardShared& shared, const ScanForwardParams& p, c
       clear_rows(values, max(tokens, 16 * warp), 16 * warp + 16, lane_index(), 32);
       sync_warp();
     }
-    Block sum[8];
+    // Half of the values at a time, because Ks and all sums together do not fit in the registers.
 #pragma unroll
-    for (int column = 0; column < 8; ++column) {
-      Fragment V;
-      load(V, values, warp, column);
-      unpack(sum[column], V);
+    for (int half = 0; half < 2; ++half) {
+      Block rest[4];
+#pragma unroll
+      for (int column = 0; column < 4; ++column) {
+        Fragment V;
+        load(V, values.panels[half], warp, column);
+        unpack(rest[column], V);
+      }
+      if (half == 0) mbarrier_wait(shared.state_ready, chunk % 2);
+      begin_products(rest, Ks);
+      product<kSubtract>(rest, Ks, over_rows(shared.state[0].panels[half]));
+      wgmma_commit();
+      end_products(rest);
+      store_rows(values.panels[half], warp, rest);
     }
-    mbarrier_wait(shared.state_ready, chunk % 2);
-    begin_products(sum, Ks);
-    product<kSubtract>(sum, Ks, over_rows(shared.state));
-    wgmma_commit();
-    end_products(sum);
-    store_rows(values, warp, sum);
     fence_async_proxy();
     sync_named(kKeyBarrier, 128);
 
+    Block sum[8];
     begin_products();
     product<kAssign, 4>(sum, over_columns(shared.inverse), over_rows(values));
     wgmma_commit();
@@ -135,13 +141,18 @@ SENNIT_DEVICE void run_queries(ForwardShared& shared, const ScanForwardParams& p
   }
 #pragma unroll 1
   for (int chunk = 0; chunk < walk.chunks(); ++chunk) {
-    Fragment P[4], Qs[8];
+    warp = afresh(warp) & 3;
     if (outputs) {
+      Fragment P[4], Qs[8];
       find_scores<false>(P, Qs, shared, chunk, warp);
       if (leader) store_wait<0>();  // the last chunk's P, E and o
       sync_named(kQueryBarrier, 128);
 #pragma unroll
       for (int j = 0; j < 4; ++j) store(shared.scores, warp, j, P[j]);
+#pragma unroll
+      for (int column = 0; column < 8; ++column) store(shared.o, warp, column, Qs[column]);
+      fence_async_proxy();
+      sync_named(kQueryBarrier, 128);
     } else {
       mbarrier_wait(shared.prepared[chunk % 2], chunk / 2 % 2);
       warp_publish(shared.released[chunk % 2]);
@@ -164,8 +175,8 @@ SENNIT_DEVICE void run_queries(ForwardShared& shared, const ScanForwardParams& p
       store_commit();
     }
     sync_warp();
-    begin_products(Qs);
-    product<kAssign>(o, Qs, over_rows(shared.state));
+    begin_products();
+    product<kAssign, 8>(o, over_columns(shared.o), over_rows(shared.state));
     wgmma_commit();
     end_products(o);
     if (record) store_wait<0>();

@@ -61,11 +61,11 @@ SENNIT_DEVICE void invert(Panel& panel, const Fragment (&A)[4], int warp, int ba
     fill(sum, 0.0f);
 #pragma unroll
     for (int k = 3; k > j; --k) {
-      load_transposed(right, panel, k, j);
+      load_right_transposed(right, panel, k, j);
       multiply(sum, T[k], right);
     }
     pack(left, sum);
-    load_transposed(right, panel, j, j);
+    load_right_transposed(right, panel, j, j);
     fill(sum, 0.0f);
     multiply(sum, left, right);
     pack(T[j], sum);

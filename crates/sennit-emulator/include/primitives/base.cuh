@@ -57,9 +57,17 @@ struct alignas(128) TensorMap {
   uint64_t opaque[16];
 };
 
+SENNIT_DEVICE int afresh(int x) { return x; }
+SENNIT_DEVICE int thread_index() { return threadIdx.x; }
+
 template <class T>
 SENNIT_DEVICE T& shared_memory() {
   return *reinterpret_cast<T*>(emulator::shared_bytes);
+}
+
+template <class T>
+SENNIT_DEVICE T& fixed_shared_memory() {
+  return shared_memory<T>();
 }
 
 uint32_t shared_address(const void* pointer);
