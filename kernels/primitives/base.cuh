@@ -21,8 +21,8 @@ struct alignas(128) TensorMap {
   uint64_t opaque[16];
 };
 
-// x, but the compiler takes it for a new value. Otherwise it computes every address that depends on x before a loop, and
-// then spills them.
+// x, but the compiler takes it for a new value. Otherwise it computes every address that depends on x before a loop,
+// and then spills them.
 SENNIT_DEVICE int afresh(int x) {
   asm volatile("" : "+r"(x));
   return x;

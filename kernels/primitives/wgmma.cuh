@@ -44,10 +44,10 @@ SENNIT_DEVICE void grow_registers() {
 #define SENNIT_R16 SENNIT_R8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define SENNIT_R24 SENNIT_R16 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define SENNIT_R32 SENNIT_R24 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define SENNIT_R64                                                                       \
-  SENNIT_R32                                                                             \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SENNIT_R64                                                                   \
+  SENNIT_R32                                                                         \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 // One width of the instruction; i0 to i6 are the numbers of the operands that follow the accumulators.
 #define SENNIT_WGMMA_SHARED(n, list, outputs, i0, i1, i2, i3, i4, i5, i6)                                  \

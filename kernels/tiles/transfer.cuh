@@ -1,4 +1,5 @@
-// Moves tiles between shared memory and tensors of shape [batch, tokens, heads, 128], whose maps have a box of one panel.
+// Moves tiles between shared memory and tensors of shape [batch, tokens, heads, 128], whose maps have a box of one
+// panel.
 #pragma once
 
 #include "primitives/tma.cuh"
@@ -13,7 +14,8 @@ struct Place {
 
 SENNIT_DEVICE void load_tile(Tile& tile, const TensorMap& map, Place at, Mbarrier& barrier) {
 #pragma unroll
-  for (int i = 0; i < 2; ++i) tma_load(shared_address(&tile.panels[i]), map, 64 * i, at.head, at.token, at.batch, barrier);
+  for (int i = 0; i < 2; ++i)
+    tma_load(shared_address(&tile.panels[i]), map, 64 * i, at.head, at.token, at.batch, barrier);
 }
 
 SENNIT_DEVICE void prefetch_tile(const TensorMap& map, Place at) {

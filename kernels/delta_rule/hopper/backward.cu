@@ -34,8 +34,8 @@ SENNIT_DEVICE void start_walk(BackwardShared& shared, const Loader& loader) {
   sync_block();
 }
 
-// The decay of a chunk, as the forward found it. `fraction` is that of the state that leaves the chunk on entry, and that
-// of the state that enters on return. Between the two, the recorded states differ by 2^shift.
+// The decay of a chunk, as the forward found it. `fraction` is that of the state that leaves the chunk on entry, and
+// that of the state that enters on return. Between the two, the recorded states differ by 2^shift.
 SENNIT_DEVICE bool find_decay(Decay& decay, int (&shift)[2], float (&fraction)[2], const BackwardShared& shared,
                               const ScanInputs& in, const Walk& walk, const ChannelGate& gate, int step, int warp) {
   const int chunk = walk.chunks() - 1 - step;
@@ -203,7 +203,8 @@ SENNIT_DEVICE void walk_backward(const ScanBackwardParams& p) {
       fence_async_proxy();
       sync_block();
       if (thread_index() == kScanThread) loader.scan(step + 1);
-      if (token < tokens) write_beta_gradient(shared, p, walk.row(p.inputs, chunk) + token * p.inputs.heads, token, beta);
+      if (token < tokens)
+        write_beta_gradient(shared, p, walk.row(p.inputs, chunk) + token * p.inputs.heads, token, beta);
       sync_warp();
       const TokenScalars& scalars = shared.scalars[stage].tokens;
       project_gradient(group ? shared.k[stage] : shared.q[stage], shared.d_unit[group],
@@ -213,7 +214,8 @@ SENNIT_DEVICE void walk_backward(const ScanBackwardParams& p) {
       if (thread_index() == kRecordThread) loader.state(step + 1);
       store_chunk(p.dq, p.inputs, walk, chunk, shared.q[stage], thread_index(), kBackwardThreads);
       store_chunk(p.dk, p.inputs, walk, chunk, shared.k[stage], thread_index(), kBackwardThreads);
-      if (p.inputs.gate.dtype != kFloat32) store_chunk(p.dg, p.inputs, walk, chunk, shared.g[stage], thread_index(), kBackwardThreads);
+      if (p.inputs.gate.dtype != kFloat32)
+        store_chunk(p.dg, p.inputs, walk, chunk, shared.g[stage], thread_index(), kBackwardThreads);
       if (thread_index() == kInputThread) store_commit();
       if (tokens < kChunk) sync_block();  // every thread stored a part of the tiles that are loaded next
     } else {

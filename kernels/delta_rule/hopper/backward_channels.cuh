@@ -1,9 +1,9 @@
 // The gradients of q, k, b and the log decay, in a warp's 16 channels (rows) of a chunk's tokens (columns):
 //   dQ = S dO^T enter + W dP^T      dK = -S dV^T enter + W dA^T      dW = Q dP + K dA      dWs = Z E^T leave
 //   da_t = the sum over i >= t of (Q dQ + K dK - W dW)_i + the sum over j < t of (W dWs)_j + the state's own decay
-// A pair of tokens adds to the first sum at one end and takes the same away at the other, so it must see the same rounded
-// Q, K and W as the products did. dWs and the diagonal of dP stay out of that sum: under strong decay their rounding would
-// drown da.
+// A pair of tokens adds to the first sum at one end and takes the same away at the other, so it must see the same
+// rounded Q, K and W as the products did. dWs and the diagonal of dP stay out of that sum: under strong decay their
+// rounding would drown da.
 #pragma once
 
 #include "delta_rule/hopper/backward_shared.cuh"
@@ -15,8 +15,8 @@ namespace sennit::delta_rule::hopper {
 struct ChannelTerms {
   Fragment W[4];
   Fragment dWs[4];
-  Fragment dQ[4];        // S dO^T
-  Fragment dK[4];        // S dV^T
+  Fragment dQ[4];       // S dO^T
+  Fragment dK[4];       // S dV^T
   float state_term[2];  // the gradient of the decay that the entering state undergoes
 };
 
@@ -65,8 +65,8 @@ SENNIT_DEVICE void add_steep_pairs(BlockGradients& d, const TokenBlock& x, const
 
 // Adds to block i's sums its pairs with earlier tokens (dQ, dK) and with later ones (dW).
 template <bool Steep>
-SENNIT_DEVICE void add_pairs(Block& dQ, Block& dK, Block& dW, const Fragment (&Q)[4], const Fragment (&K)[4], const Fragment (&W)[4],
-                             const Factors<Steep>& factors, const Panel (&squares)[2], int i) {
+SENNIT_DEVICE void add_pairs(Block& dQ, Block& dK, Block& dW, const Fragment (&Q)[4], const Fragment (&K)[4],
+                             const Fragment (&W)[4], const Factors<Steep>& factors, const Panel (&squares)[2], int i) {
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
     if (Steep && j == i) continue;
@@ -95,21 +95,19 @@ SENNIT_DEVICE void add_pairs(Block& dQ, Block& dK, Block& dW, const Fragment (&Q
   }
 }
 
-SENNIT_DEVICE void multiply_elements(Fragment& product, const Fragment& x, const Fragment& y) {
-#pragma unroll
-  for (int p = 0; p < 4; ++p) product[p] = multiply_bf16(x[p], y[p]);
-}
-
-// What each block's da takes from the state and from the W dWs of earlier blocks.
-SENNIT_DEVICE void sum_earlier_blocks(float (&before)[4][2], const ChannelTerms& terms) {
+// What each block's da takes from the state and from the W dWs of earlier blocks. The four lanes of a row would all
+// hold the same sums, so lane i of them keeps only those of block i.
+SENNIT_DEVICE void sum_earlier_blocks(float (&before)[2], const ChannelTerms& terms) {
   float sum[4] = {terms.state_term[0], 0.0f, terms.state_term[1], 0.0f};
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    before[i][0] = sum[0], before[i][1] = sum[2];
+  for (int i = 0; i < 3; ++i) {
+    // Column 2 (l % 4) of the sum belongs to lane l, and lanes 4 c to 4 c + 3 give column c of the right operand.
+    const uint32_t counted = lane_index() / 8 > i ? kOnes : 0;
     Fragment leaving;
-    multiply_elements(leaving, terms.W[i], terms.dWs[i]);
-    if (i < 3) mma(sum, leaving, kOnes, kOnes);
+    for (int p = 0; p < 4; ++p) leaving[p] = fma_bf16(terms.W[i][p], terms.dWs[i][p], 0);
+    mma(sum, leaving, counted, counted);
   }
+  before[0] = sum[0], before[1] = sum[2];
 }
 
 // Registers run short while dP and dA are found, so G waits in the very bytes that the block's dq and dk will take.
@@ -146,7 +144,7 @@ template <bool Steep>
 SENNIT_DEVICE void channel_gradients(Fragment (&Q)[4], Fragment (&K)[4], Decay& decay, ChannelTerms& terms,
                                      BackwardShared& shared, float scale, int stage, int warp) {
   const Factors<Steep> factors{decay};
-  float before[4][2], after[2] = {0.0f, 0.0f};
+  float before[2], after[2] = {0.0f, 0.0f};
   sum_earlier_blocks(before, terms);
 #pragma unroll
   for (int i = 3; i >= 0; --i) {
@@ -185,10 +183,14 @@ SENNIT_DEVICE void channel_gradients(Fragment (&Q)[4], Fragment (&K)[4], Decay& 
     store_scaled(shared.d_unit[1], i, warp, d.k, x.k_scale);
     shared.d_b[warp][16 * i + lane_index() % 4 * 4 + lane_index() / 8] = column_sum(d_b);
 
-    for (int r = 0; r < 2; ++r) after[r] += running_sum<true>(d.decay, r, after[r] + before[i][r]);
+    for (int r = 0; r < 2; ++r) {
+      after[r] += running_sum<true>(d.decay, r, after[r] + shuffle(before[r], (lane_index() & ~3) + i));
+    }
     Fragment leaving, earlier;
-    multiply_elements(leaving, terms.W[i], terms.dWs[i]);
-    for (int p = 0; p < 4; ++p) earlier[p] = lower_mask(p, 0) & kOnes;
+    for (int p = 0; p < 4; ++p) {
+      leaving[p] = multiply_bf16(terms.W[i][p], terms.dWs[i][p]);
+      earlier[p] = lower_mask(p, 0) & kOnes;
+    }
     multiply(d.decay, leaving, earlier);
 #pragma unroll
     for (int e = 0; e < 8; ++e) decay.log[i][e] = d.decay[e];

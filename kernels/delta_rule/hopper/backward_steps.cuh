@@ -66,7 +66,8 @@ SENNIT_DEVICE void write_square(BackwardShared& shared, const Block (&square)[4]
     Fragment packed;
     pack(packed, square[j]);
 #pragma unroll
-    for (int p = 0; p < 4; ++p) packed[p] = (packed[p] ^ (group ? kSigns : 0)) & (j < row_block ? ~0u : lower_mask(p, 0));
+    for (int p = 0; p < 4; ++p)
+      packed[p] = (packed[p] ^ (group ? kSigns : 0)) & (j < row_block ? ~0u : lower_mask(p, 0));
     if (j <= row_block) store(shared.squares[group], row_block, j, packed);
     if (group == 0 && j == row_block && row_of(0) / 2 == lane_index() % 4) {
       const bool odd = row_of(0) % 2;
@@ -99,7 +100,8 @@ SENNIT_DEVICE void write_gate_gradient(Tile& tile, const Block (&dg)[4], const S
   if (p.inputs.gate.dtype == kFloat32) {
     float* first = reinterpret_cast<float*>(p.dg.data) + walk.row(p.inputs, chunk) * kHeadSize + 16 * warp;
     for_chunk([&](int i, int e) {
-      if (token_of(i, e) < walk.tokens_in(chunk)) first[token_of(i, e) * p.inputs.heads * kHeadSize + row_of(e)] = dg[i][e];
+      if (token_of(i, e) < walk.tokens_in(chunk))
+        first[token_of(i, e) * p.inputs.heads * kHeadSize + row_of(e)] = dg[i][e];
     });
     return;
   }
@@ -112,7 +114,8 @@ SENNIT_DEVICE void write_gate_gradient(Tile& tile, const Block (&dg)[4], const S
 }
 
 // The L2 norm's backward takes out of d its part along x. A warp does 16 tokens, and the result replaces x.
-SENNIT_DEVICE void project_gradient(Tile& tile, const Tile& gradient, const float* norms, bool normalize, int row_block) {
+SENNIT_DEVICE void project_gradient(Tile& tile, const Tile& gradient, const float* norms, bool normalize,
+                                    int row_block) {
   Fragment x[8], d[8];
   load_rows(d, gradient, row_block);
   if (normalize) {

@@ -1,12 +1,12 @@
-// Splits the decay between two tokens, 2^(G_i - G_j), into factors that cannot overflow. G is the running sum of the log
-// decay in bits. Each block of 16 tokens has two whole-numbered anchors for each channel, r and c:
+// Splits the decay between two tokens, 2^(G_i - G_j), into factors that cannot overflow. G is the running sum of the
+// log decay in bits. Each block of 16 tokens has two whole-numbered anchors for each channel, r and c:
 //   Q = q 2^(G - r)      K = k 2^(G - r)      W = b k 2^(c - G)      between blocks I and J: 2^(r_I - c_J)
 // Q, K and W are rounded once, and whatever else scales them is an exact power of two. The gate's gradient needs that:
 // it is a sum in which most terms cancel.
 //
-// Usually r = c = 58 bits below the block's start, which covers any block whose log decays are all -5 or more. If a block
-// falls further, the warp's channels are *steep* for this chunk: r and c move to the block's start and end, and the pairs
-// inside a block are split once more, into three levels with anchors of their own.
+// Usually r = c = 58 bits below the block's start, which covers any block whose log decays are all -5 or more. If a
+// block falls further, the warp's channels are *steep* for this chunk: r and c move to the block's start and end, and
+// the pairs inside a block are split once more, into three levels with anchors of their own.
 #pragma once
 
 #include "tiles/fragment.cuh"
@@ -75,7 +75,8 @@ struct Factors {
   }
 };
 
-// The level that serves pair p of a steep block of token pairs: 0 inside the same 4 tokens, 1 inside the same 8, else 2.
+// The level that serves pair p of a steep block of token pairs: 0 inside the same 4 tokens, 1 inside the same 8,
+// else 2.
 SENNIT_DEVICE int level_of(int p) { return p == 1 || p == 2 ? 2 : (row_of(0) ^ column_of(0)) / 4; }
 
 // The factors of Q and K, and of W, at one level. Four tokens span at most 130 bits, so level 0 anchors 65 bits below

@@ -1,8 +1,8 @@
 // KDA's forward in one pass. A block walks one head of one segment, 64 tokens at a time, with S as [K, V]:
 //   P = Q W^T and A = K W^T, with the decay between their tokens      T = (I + A)^-1
 //   E = T (V - Ks S)      o = Qs S + P E      S <- S * decay + Ws^T E
-// Two warpgroups own channels, because gates and their sums run along tokens. Two own tokens, because the scores sum over
-// channels. While the token groups work on one chunk, the channel groups prepare the next.
+// Two warpgroups own channels, because gates and their sums run along tokens. Two own tokens, because the scores sum
+// over channels. While the token groups work on one chunk, the channel groups prepare the next.
 #include "delta_rule/hopper/forward_channels.cuh"
 #include "delta_rule/hopper/forward_tokens.cuh"
 

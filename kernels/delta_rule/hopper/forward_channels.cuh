@@ -1,5 +1,5 @@
-// The forward's eight channel warps. Each owns 16 channels: it prepares Q, K and W one chunk ahead, and keeps those rows
-// of the fp32 state in its accumulators.
+// The forward's eight channel warps. Each owns 16 channels: it prepares Q, K and W one chunk ahead, and keeps those
+// rows of the fp32 state in its accumulators.
 #pragma once
 
 #include "delta_rule/hopper/forward_shared.cuh"
@@ -38,7 +38,8 @@ SENNIT_DEVICE void write_scalars(ForwardShared& shared, const ScanForwardParams&
   };
   write(shared.scalars[stage]);
   if (p.records) write(record_of(p, walk, chunk)->scalars.tokens);
-  if (p.beta_active && warp >= 4 && inside) p.beta_active[walk.row(p.inputs, chunk) + int64_t(token) * p.inputs.heads] = b;
+  if (p.beta_active && warp >= 4 && inside)
+    p.beta_active[walk.row(p.inputs, chunk) + int64_t(token) * p.inputs.heads] = b;
 }
 
 // The four lanes of a row know the same factors, so lane i of them writes those of block row i.
@@ -181,7 +182,8 @@ SENNIT_DEVICE void store_intermediate_state(const ScanForwardParams& p, const Wa
 
 // The true state is 2^fraction times S. Carrying the fraction of G from chunk to chunk leaves only whole powers of two
 // to apply to S.
-SENNIT_DEVICE void run_channels(ForwardShared& shared, const ScanForwardParams& p, const Walk& walk, Job job, int warp) {
+SENNIT_DEVICE void run_channels(ForwardShared& shared, const ScanForwardParams& p, const Walk& walk, Job job,
+                                int warp) {
   const ChannelGate gate(p.inputs, walk.head, warp);
   Block S[8];
   start_state(S, p, walk, job, warp);

@@ -20,7 +20,7 @@ struct ForwardShared {
   Tile q[2], k[2], g[2];  // the inputs, and in their place Q, K and W
   Tile values[2];         // V, and in its place V - Ks S and then E
   Tile state[2];          // S as [K, V], 64 channels in each
-  Tile o;  // Qs, and in its place o
+  Tile o;                 // Qs, and in its place o
   Panel scores, inverse;  // P and T
   SteepScores steep_scores[8];
   FactorTables factors[2];

@@ -126,7 +126,8 @@ SENNIT_DEVICE void load_values(ForwardShared& shared, const ScanForwardParams& p
 SENNIT_DEVICE void load_stage(ForwardShared& shared, const ScanForwardParams& p, const Walk& walk, int chunk) {
   if (chunk >= walk.chunks()) return;
   const int stage = chunk % 2;
-  load_inputs(shared.q[stage], shared.k[stage], shared.g[stage], p.inputs, walk.place(chunk), shared.inputs_loaded[stage], 0);
+  load_inputs(shared.q[stage], shared.k[stage], shared.g[stage], p.inputs, walk.place(chunk),
+              shared.inputs_loaded[stage], 0);
 }
 
 // o = Qs S + P E

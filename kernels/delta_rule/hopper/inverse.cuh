@@ -7,7 +7,8 @@
 
 namespace sennit::delta_rule::hopper {
 
-// (I - N)^-1 for one strictly lower block, from exact 2 x 2 inverses: T <- T + T C T, with C the corners that join them.
+// (I - N)^-1 for one strictly lower block, from exact 2 x 2 inverses: T <- T + T C T, with C the corners that join
+// them.
 SENNIT_DEVICE void invert_block(Fragment& T, const Fragment& N) {
   const int apart = row_of(0) ^ column_of(0);
   const uint32_t identity = (lower_mask(0, 1) ^ lower_mask(0, 0)) & kOnes;

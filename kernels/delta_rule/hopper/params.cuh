@@ -70,8 +70,8 @@ struct ScanInputs {
   float scale;
   int normalize;
   int tokens;
-  int heads;  // value heads
-  int group;  // value heads to a key head
+  int heads;       // value heads
+  int group;       // value heads to a key head
   int key_stride;  // of the caller's states
   int value_stride;
 };
@@ -114,7 +114,7 @@ struct ScheduleParams {
   int offset_dtype;
   int sequences;
   int tokens;
-  int piece_chunks;  // a sequence of more chunks is cut
+  int piece_chunks;   // a sequence of more chunks is cut
   Segment* segments;  // longest first
   int max_segments;
   Segment* cuts;  // the pieces of sequences that were cut, in order

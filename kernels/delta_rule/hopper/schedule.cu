@@ -19,7 +19,8 @@ struct ScheduleShared {
 };
 static_assert(sizeof(ScheduleShared) <= kScheduleSharedBytes);
 
-// Calls visit(segment, index) for the segments of sequences `first` to before `end`. Returns `counts` advanced past them.
+// Calls visit(segment, index) for the segments of sequences `first` to before `end`. Returns `counts` advanced past
+// them.
 template <class Visit>
 SENNIT_DEVICE Counts for_segments(const ScheduleParams& p, int first, int end, int begin, Counts counts, Visit visit) {
   for (int sequence = first; sequence < end; ++sequence) {
