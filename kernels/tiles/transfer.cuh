@@ -39,11 +39,16 @@ SENNIT_DEVICE void store_first_rows(uint16_t* first, int pitch, const Tile& tile
   }
 }
 
-// One arrival for the whole warp, after what its lanes wrote is visible to the copy engine and to wgmma.
-SENNIT_DEVICE void warp_publish(Mbarrier& barrier) {
-  fence_async_proxy();
+// One arrival for the whole warp.
+SENNIT_DEVICE void warp_arrive(Mbarrier& barrier) {
   sync_warp();
   if (lane_index() == 0) mbarrier_arrive(barrier);
+}
+
+// The same, after what its lanes wrote has become visible to the copy engine and to wgmma.
+SENNIT_DEVICE void warp_publish(Mbarrier& barrier) {
+  fence_async_proxy();
+  warp_arrive(barrier);
 }
 
 }  // namespace sennit

@@ -15,8 +15,6 @@ namespace sennit::delta_rule::hopper {
 struct ChannelTerms {
   Fragment W[4];
   Fragment dWs[4];
-  Fragment dQ[4];       // S dO^T
-  Fragment dK[4];       // S dV^T
   float state_term[2];  // the gradient of the decay that the entering state undergoes
 };
 
@@ -128,6 +126,12 @@ SENNIT_DEVICE void unpark(Block& log, const BackwardShared& shared, int block, i
   }
 }
 
+// Likewise S dO^T (0) or S dV^T (1), in the place of S.
+SENNIT_DEVICE void park(BackwardShared& shared, const Fragment (&x)[4], int which, int warp) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) shared.parked[warp][i][which].lanes[lane_index()] = {x[i][0], x[i][1], x[i][2], x[i][3]};
+}
+
 // Scales each token by its number and stores the block in a [tokens, channels] tile.
 SENNIT_DEVICE void store_scaled(Tile& tile, int block, int warp, const Block& x, const Vector<float, 4>& numbers) {
   Block factor;
@@ -138,8 +142,8 @@ SENNIT_DEVICE void store_scaled(Tile& tile, int block, int warp, const Block& x,
   store_transposed(tile, block, warp, packed);
 }
 
-// Works from the last block to the first. Leaves d_unit and d_b in shared memory, da in place of decay.log, and Q and K
-// as they were rounded.
+// Works from the last block to the first. Leaves d_unit and the shares of db in shared memory, da in place of
+// decay.log, and Q and K as they were rounded.
 template <bool Steep>
 SENNIT_DEVICE void channel_gradients(Fragment (&Q)[4], Fragment (&K)[4], Decay& decay, ChannelTerms& terms,
                                      BackwardShared& shared, float scale, int stage, int warp) {
@@ -154,10 +158,13 @@ SENNIT_DEVICE void channel_gradients(Fragment (&Q)[4], Fragment (&K)[4], Decay& 
     Block up, down, dQ, dK, dW;
 #pragma unroll
     for (int e = 0; e < 8; ++e) up[e] = factors.up(i, e), down[e] = factors.down(i, e), dW[e] = 0.0f;
-    scale_rows(terms.dQ[i], terms.dQ[i], enter);
-    scale_rows(terms.dK[i], terms.dK[i], {enter[0] ^ kSigns, enter[1] ^ kSigns});
-    unpack(dQ, terms.dQ[i]);
-    unpack(dK, terms.dK[i]);
+    Parked(&parked)[2] = shared.parked[warp][i];
+    Fragment scaled;
+    const Vector<uint32_t, 4> from_state[2] = {parked[0].lanes[lane_index()], parked[1].lanes[lane_index()]};
+    scale_rows(scaled, from_state[0].at, enter);
+    unpack(dQ, scaled);
+    scale_rows(scaled, from_state[1].at, {enter[0] ^ kSigns, enter[1] ^ kSigns});
+    unpack(dK, scaled);
     pack_product(Q[i], x.q, up);
     pack_product(K[i], x.k, up);
     add_pairs(dQ, dK, dW, Q, K, terms.W, factors, shared.squares, i);
@@ -181,7 +188,9 @@ SENNIT_DEVICE void channel_gradients(Fragment (&Q)[4], Fragment (&K)[4], Decay& 
     }
     store_scaled(shared.d_unit[0], i, warp, d.q, x.q_scale);
     store_scaled(shared.d_unit[1], i, warp, d.k, x.k_scale);
-    shared.d_b[warp][16 * i + lane_index() % 4 * 4 + lane_index() / 8] = column_sum(d_b);
+    const float share = column_sum(d_b);
+    sync_warp();
+    if (lane_index() % 8 < 4) parked[0].d_b[lane_index() % 4 * 4 + lane_index() / 8] = share;
 
     for (int r = 0; r < 2; ++r) {
       after[r] += running_sum<true>(d.decay, r, after[r] + shuffle(before[r], (lane_index() & ~3) + i));

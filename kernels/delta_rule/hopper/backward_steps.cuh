@@ -3,15 +3,48 @@
 
 #include "delta_rule/hopper/backward_channels.cuh"
 #include "delta_rule/hopper/gate.cuh"
-#include "primitives/barrier.cuh"
+#include "delta_rule/hopper/state.cuh"
 #include "tiles/product.cuh"
 
 namespace sennit::delta_rule::hopper {
 
-// Rounds W, and stores Ws: W decayed to the state that leaves the chunk, which has decayed by 2^shift.
-template <bool Steep>
-SENNIT_DEVICE void write_leaving(Fragment (&W)[4], uint32_t (&leave)[4][2], BackwardShared& shared, const Decay& decay,
-                                 const int (&shift)[2], int stage, int warp) {
+// The last chunk may end early, and what follows it in memory may be anything.
+SENNIT_DEVICE void clear_last_chunk(BackwardShared& shared) {
+  const int tokens = shared.walk.segment.length % kChunk;
+  if (tokens == 0) return;
+  mbarrier_wait(shared.inputs_loaded[0], 0);
+  mbarrier_wait(shared.scan_loaded, 0);
+  Tile* const tiles[] = {shared.q, shared.k, shared.g, &shared.d_o};
+  for (Tile* tile : tiles) clear_rows(*tile, tokens, kChunk, thread_index(), 256);
+  sync_workers();
+}
+
+// The decay of a chunk, as the forward found it. `fraction` is that of the state that leaves the chunk on entry, and
+// that of the state that enters on return. Between the two, the recorded states differ by 2^shift.
+SENNIT_DEVICE bool find_decay(Decay& decay, int (&shift)[2], float (&fraction)[2], const BackwardShared& shared,
+                              const ScanInputs& in, const ChannelGate& gate, int step, int warp) {
+  const Walk& walk = shared.walk;
+  const int chunk = chunk_at(walk, step);
+  load_gate(decay.log, shared.g[step % 2], in, walk, chunk, warp);
+  gate.activate(decay.log, in, walk.tokens_in(chunk));
+  float entering[2], leaving[2];
+  for (int r = 0; r < 2; ++r) entering[r] = leaving[r] = shared.scalars[step % 2].fraction[16 * warp + row_of(2 * r)];
+  const bool steep = decay.accumulate(leaving);
+  pin(decay.log);
+  for (int r = 0; r < 2; ++r) {
+    // Near a half, this pass may round the other way than the forward did, and the record decides.
+    float difference = leaving[r] - fraction[r];
+    shift[r] = decay.start[4][r] + take_whole(difference);
+    fraction[r] = entering[r];
+  }
+  return steep;
+}
+
+// Rounds W, and stores Ws: W decayed to the state that leaves the chunk, which has decayed by 2^shift. The same factors
+// turn Z E^T into dWs.
+template <bool Steep, bool Gradients>
+SENNIT_DEVICE void write_leaving(ChannelTerms& terms, BackwardShared& shared, const Decay& decay, const int (&shift)[2],
+                                 int stage, int warp) {
   const Factors<Steep> factors{decay};
   const TokenScalars& scalars = shared.scalars[stage].tokens;
 #pragma unroll
@@ -24,9 +57,11 @@ SENNIT_DEVICE void write_leaving(Fragment (&W)[4], uint32_t (&leave)[4][2], Back
     load_scaled(w, shared.k[stage], i, warp, numbers);
 #pragma unroll
     for (int e = 0; e < 8; ++e) down[e] = factors.down(i, e);
-    pack_product(W[i], w, down);
-    factors.leave(leave[i], i, shift);
-    scale_rows(Ws, W[i], leave[i]);
+    pack_product(terms.W[i], w, down);
+    uint32_t leave[2];
+    factors.leave(leave, i, shift);
+    scale_rows(Ws, terms.W[i], leave);
+    if constexpr (Gradients) scale_rows(terms.dWs[i], terms.dWs[i], leave);
     store_transposed(shared.Ws, i, warp, Ws);
   }
 }
@@ -61,19 +96,24 @@ SENNIT_DEVICE void start_value_gradient(Block (&dV)[4], Fragment (&X)[4], const 
 
 // Stores the warp's rows of dP = dO E^T (group 0) or dA = -dV E^T (group 1), below the diagonal, and dP's diagonal.
 SENNIT_DEVICE void write_square(BackwardShared& shared, const Block (&square)[4], int group, int row_block) {
+  const uint32_t signs = group ? kSigns : 0, lower = lower_mask(0, 0);
+  const bool odd = row_of(0) % 2;
+  float own[2];
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
+    // Blocks above the diagonal are never read.
+    const uint32_t masks[4] = {j < row_block ? ~0u : lower, ~0u, j < row_block ? ~0u : 0, j < row_block ? ~0u : lower};
     Fragment packed;
     pack(packed, square[j]);
 #pragma unroll
-    for (int p = 0; p < 4; ++p)
-      packed[p] = (packed[p] ^ (group ? kSigns : 0)) & (j < row_block ? ~0u : lower_mask(p, 0));
-    if (j <= row_block) store(shared.squares[group], row_block, j, packed);
-    if (group == 0 && j == row_block && row_of(0) / 2 == lane_index() % 4) {
-      const bool odd = row_of(0) % 2;
-      shared.own[column_slot(16 * j + row_of(0))] = odd ? square[j][1] : square[j][0];
-      shared.own[column_slot(16 * j + row_of(2))] = odd ? square[j][7] : square[j][6];
-    }
+    for (int p = 0; p < 4; ++p) packed[p] = (packed[p] ^ signs) & masks[p];
+    store(shared.squares[group], row_block, j, packed);
+    if (j == 0 || j == row_block)
+      own[0] = odd ? square[j][1] : square[j][0], own[1] = odd ? square[j][7] : square[j][6];
+  }
+  if (group == 0 && row_of(0) / 2 == lane_index() % 4) {
+    float* slots = shared.own + 16 * row_block + column_slot(row_of(0));
+    slots[0] = own[0], slots[column_slot(8)] = own[1];
   }
 }
 
@@ -82,8 +122,7 @@ SENNIT_DEVICE void start_state_update(Block (&dS)[8], Fragment (&Q)[4], Fragment
                                       const Decay& decay, bool steep, const int (&shift)[2]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int lift = steep ? 0 : kLift;
-    const uint32_t enter[2] = {power_pair(decay.start[i][0] - lift), power_pair(decay.start[i][1] - lift)};
+    const uint32_t enter[2] = {power_pair(decay.row_anchor(steep, i, 0)), power_pair(decay.row_anchor(steep, i, 1))};
     scale_rows(Q[i], Q[i], enter);
     scale_rows(K[i], K[i], enter);
   }
@@ -98,10 +137,11 @@ SENNIT_DEVICE void start_state_update(Block (&dS)[8], Fragment (&Q)[4], Fragment
 SENNIT_DEVICE void write_gate_gradient(Tile& tile, const Block (&dg)[4], const ScanBackwardParams& p, const Walk& walk,
                                        int chunk, int warp) {
   if (p.inputs.gate.dtype == kFloat32) {
-    float* first = reinterpret_cast<float*>(p.dg.data) + walk.row(p.inputs, chunk) * kHeadSize + 16 * warp;
+    const int pitch = p.inputs.heads * kHeadSize, left = walk.tokens_in(chunk) - column_of(0);
+    float* first = reinterpret_cast<float*>(p.dg.data) + walk.row(p.inputs, chunk) * kHeadSize;
+    first += column_of(0) * pitch + 16 * warp + row_of(0);
     for_chunk([&](int i, int e) {
-      if (token_of(i, e) < walk.tokens_in(chunk))
-        first[token_of(i, e) * p.inputs.heads * kHeadSize + row_of(e)] = dg[i][e];
+      if (token_offset(i, e) < left) first[token_offset(i, e) * pitch + 8 * own_row(e)] = dg[i][e];
     });
     return;
   }
@@ -133,15 +173,6 @@ SENNIT_DEVICE void project_gradient(Tile& tile, const Tile& gradient, const floa
   }
 #pragma unroll
   for (int column = 0; column < 8; ++column) store(tile, row_block, column, d[column]);
-}
-
-SENNIT_DEVICE void write_beta_gradient(const BackwardShared& shared, const ScanBackwardParams& p, int64_t index,
-                                       int token, RawFloat beta) {
-  float sum = 0.0f;
-#pragma unroll
-  for (int warp = 0; warp < 8; ++warp) sum += shared.d_b[warp][column_slot(token)];
-  const float slope = activate_beta(beta.value(p.inputs.beta.dtype), p.inputs.beta_ceiling).slope;
-  store_float(p.d_beta, index, p.d_beta_dtype, sum * slope);
 }
 
 }  // namespace sennit::delta_rule::hopper

@@ -47,7 +47,7 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_chain(SENNIT_PARAMS(ChainParams) p) 
     if (step + 2 < first.pieces) fetch(step + 1);
     const float* weights = p.backward ? &shared.transition[0][row] : shared.transition[row];
     const int pitch = p.backward ? kHeadSize + 1 : 1;
-#pragma unroll 8
+#pragma unroll 4
     for (int k = 0; k < kHeadSize; ++k) {
       const float weight = weights[k * pitch];
       const Quad state[2] = {shared.state[k][half], shared.state[k][half + 1]};

@@ -30,7 +30,7 @@ struct ChunkRecord {
 };
 static_assert(sizeof(ChunkRecord) == kRecordBytes);
 
-// One head of one segment.
+// One head of one segment. It lives in shared memory, to take no registers.
 struct Walk {
   Segment segment;
   int head;
@@ -85,45 +85,6 @@ SENNIT_DEVICE void store_chunk(const DenseRows& rows, const ScanInputs& in, cons
   } else if (thread == 0) {
     store_tile(rows.map, walk.place(chunk), tile);
   }
-}
-
-// A [K, V] matrix in global memory, of which a warp holds 16 rows.
-template <class T>
-struct StateView {
-  T* data;
-  int key_stride, value_stride;
-
-  SENNIT_DEVICE T& at(int warp, int block, int e) const {
-    return data[(16 * warp + row_of(e)) * key_stride + (16 * block + column_of(e)) * value_stride];
-  }
-};
-
-// State `index` of the caller's, or no state if there are none.
-template <class T>
-SENNIT_DEVICE StateView<T> caller_state(T* states, int64_t index, const ScanInputs& in) {
-  return {states ? states + index * kStateSize : nullptr, in.key_stride, in.value_stride};
-}
-
-template <class T>
-SENNIT_DEVICE StateView<T> own_state(T* states, int64_t index) {
-  return {states + index * kStateSize, kHeadSize, 1};
-}
-
-// No state counts as zeros.
-SENNIT_DEVICE void load_state(Block (&state)[8], StateView<const float> from, int warp) {
-#pragma unroll
-  for (int i = 0; i < 64; ++i) state[i / 8][i % 8] = from.data ? from.at(warp, i / 8, i % 8) : 0.0f;
-}
-
-SENNIT_DEVICE void scale_state(Block (&state)[8], float first_row, float second_row) {
-#pragma unroll
-  for (int i = 0; i < 64; ++i) state[i / 8][i % 8] *= own_row(i) ? second_row : first_row;
-}
-
-SENNIT_DEVICE void store_state(StateView<float> to, int warp, const Block (&state)[8]) {
-  if (!to.data) return;
-#pragma unroll
-  for (int i = 0; i < 64; ++i) to.at(warp, i / 8, i % 8) = state[i / 8][i % 8];
 }
 
 }  // namespace sennit::delta_rule::hopper

@@ -33,6 +33,11 @@ struct Decay {
   Block log[4];     // the log decay at first; after accumulate(), G - r
   int start[5][2];  // G, rounded, before each block and at the end
 
+  SENNIT_DEVICE int row_anchor(bool steep, int i, int r) const { return start[i][r] - (steep ? 0 : kLift); }
+  SENNIT_DEVICE int column_anchor(bool steep, int i, int r) const {
+    return steep ? start[i + 1][r] : start[i][r] - kLift;
+  }
+
   // G starts from `fraction`, which is left as what rounding the end leaves over. Returns whether the warp is steep.
   SENNIT_DEVICE bool accumulate(float (&fraction)[2]) {
     float lowest = 0.0f;
@@ -56,8 +61,8 @@ template <bool Steep>
 struct Factors {
   const Decay& decay;
 
-  SENNIT_DEVICE int row_anchor(int i, int r) const { return decay.start[i][r] - (Steep ? 0 : kLift); }
-  SENNIT_DEVICE int column_anchor(int i, int r) const { return Steep ? decay.start[i + 1][r] : row_anchor(i, r); }
+  SENNIT_DEVICE int row_anchor(int i, int r) const { return decay.row_anchor(Steep, i, r); }
+  SENNIT_DEVICE int column_anchor(int i, int r) const { return decay.column_anchor(Steep, i, r); }
 
   // What multiplies an element of Q or K, and of W.
   SENNIT_DEVICE float up(int i, int e) const { return fast_exp2(decay.log[i][e] - (Steep ? kLift : 0)); }

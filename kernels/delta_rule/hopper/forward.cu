@@ -11,16 +11,18 @@ namespace sennit::delta_rule::hopper {
 SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardParams) p) {
   ForwardShared& shared = fixed_shared_memory<ForwardShared>();
   const Walk walk{p.segments[blockIdx.x / p.inputs.heads], int(blockIdx.x % p.inputs.heads)};
-  const Job job = !p.summarize ? Job::kOutputs : blockIdx.y == 0 ? Job::kOffset : Job::kTransition;
+  const Job job = job_of(p);
   // Nothing follows the last piece, and the first one starts from the true state.
   if (walk.segment.pieces == 0 || (p.summarize && walk.last()) || (job == Job::kTransition && walk.first())) return;
 
   if (threadIdx.x == 0) {
+    shared.walk = walk;
     for (int stage = 0; stage < 2; ++stage) {
       mbarrier_init(shared.inputs_loaded[stage], 1);
       mbarrier_init(shared.values_loaded[stage], 1);
+      mbarrier_init(shared.measured[stage], 4);
       mbarrier_init(shared.prepared[stage], 8);
-      mbarrier_init(shared.released[stage], 8);
+      mbarrier_init(shared.released[stage], 16);
     }
     mbarrier_init(shared.state_ready, 8);
     mbarrier_init(shared.errors_ready, 8);
@@ -31,13 +33,10 @@ SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardPa
   const int warp = warp_index();
   if (warp < 8) {
     grow_registers<160>();
-    run_channels(shared, p, walk, job, warp);
-  } else if (warp < 12) {
-    shrink_registers<96>();
-    run_keys(shared, p, walk, job, warp - 8);
+    run_channels(shared, p, warp);
   } else {
     shrink_registers<96>();
-    run_queries(shared, p, walk, job, warp - 12);
+    run_tokens(shared, p, warp - 8);
   }
 }
 

@@ -5,42 +5,10 @@
 #include "delta_rule/hopper/forward_shared.cuh"
 #include "delta_rule/hopper/gate.cuh"
 #include "delta_rule/hopper/operands.cuh"
-#include "primitives/barrier.cuh"
+#include "delta_rule/hopper/state.cuh"
 #include "tiles/product.cuh"
 
 namespace sennit::delta_rule::hopper {
-
-// The token whose norm this lane writes. Warps 0 to 3 take q, and 4 to 7 take k and beta; half of the lanes are idle.
-SENNIT_DEVICE int scalar_token(int warp) { return 16 * (warp % 4) + row_of(lane_index() % 2 * 2); }
-
-SENNIT_DEVICE RawFloat fetch_beta(const ScanInputs& in, const Walk& walk, int chunk, int warp) {
-  const int token = min(scalar_token(warp), walk.tokens_in(chunk) - 1);
-  return fetch_float(in.beta.data, walk.offset(in.beta, chunk) + token * in.beta.strides[1], in.beta.dtype);
-}
-
-SENNIT_DEVICE void write_scalars(ForwardShared& shared, const ScanForwardParams& p, const Walk& walk, int chunk,
-                                 int warp, RawFloat beta) {
-  const int stage = chunk % 2, token = scalar_token(warp), slot = column_slot(token);
-  float norm = 1.0f;
-  if (p.inputs.normalize) {
-    Fragment x[8];
-    float squares[2];
-    load_rows(x, warp < 4 ? shared.q[stage] : shared.k[stage], warp % 4);
-    row_products(squares, x, x);
-    norm = inverse_norm(lane_index() % 2 ? squares[1] : squares[0]);
-  }
-  if (lane_index() & 2) return;
-  const bool inside = token < walk.tokens_in(chunk);
-  const float b = inside ? activate_beta(beta.value(p.inputs.beta.dtype), p.inputs.beta_ceiling).value : 0.0f;
-  const auto write = [&](TokenScalars& scalars) {
-    (warp < 4 ? scalars.q_norm : scalars.k_norm)[slot] = norm;
-    if (warp >= 4) scalars.b[slot] = b;
-  };
-  write(shared.scalars[stage]);
-  if (p.records) write(record_of(p, walk, chunk)->scalars.tokens);
-  if (p.beta_active && warp >= 4 && inside)
-    p.beta_active[walk.row(p.inputs, chunk) + int64_t(token) * p.inputs.heads] = b;
-}
 
 // The four lanes of a row know the same factors, so lane i of them writes those of block row i.
 template <bool Steep>
@@ -86,10 +54,9 @@ SENNIT_DEVICE void write_steep_scores(SteepScores& scores, const TokenBlock& x, 
   }
 }
 
-// Overwrites the warp's channels of q, k and g with Q, K and W. Ws is W decayed to the chunk's end.
+// Overwrites the warp's channels of q, k and g with Q, K and W.
 template <bool Steep>
-SENNIT_DEVICE void write_operands(ForwardShared& shared, Fragment (&Ws)[4], const Decay& decay, float scale, int stage,
-                                  int warp) {
+SENNIT_DEVICE void write_operands(ForwardShared& shared, const Decay& decay, float scale, int stage, int warp) {
   const Factors<Steep> factors{decay};
   write_factors(shared.factors[stage], factors, warp);
 #pragma unroll
@@ -105,11 +72,12 @@ SENNIT_DEVICE void write_operands(ForwardShared& shared, Fragment (&Ws)[4], cons
     store_transposed(shared.k[stage], i, warp, packed);
     pack_product(packed, x.w, down);
     store_transposed(shared.g[stage], i, warp, packed);
-    uint32_t leave[2];
-    factors.leave(leave, i, decay.start[4]);
-    scale_rows(Ws[i], packed, leave);
     if constexpr (Steep) write_steep_scores(shared.steep_scores[warp], x, decay.log[i], i);
   }
+}
+
+SENNIT_DEVICE void read_fraction(float (&fraction)[2], const ForwardShared& shared, int chunk, int warp) {
+  for (int r = 0; r < 2; ++r) fraction[r] = shared.fraction[chunk % 2][16 * warp + row_of(2 * r)];
 }
 
 SENNIT_DEVICE void write_fraction(float* channels, const float (&fraction)[2], int warp) {
@@ -117,40 +85,53 @@ SENNIT_DEVICE void write_fraction(float* channels, const float (&fraction)[2], i
   if (r < 2) channels[16 * warp + row_of(2 * r)] = r ? fraction[1] : fraction[0];
 }
 
-// What the state's update needs of a prepared chunk.
-struct Prepared {
-  Fragment Ws[4];
-  float decay[2];
-};
-
-// `fraction` and `beta` belong to this chunk on entry, and to the next on return.
-SENNIT_DEVICE void prepare(Prepared& out, float (&fraction)[2], RawFloat& beta, ForwardShared& shared,
-                           const ScanForwardParams& p, const Walk& walk, const ChannelGate& gate, int chunk, int warp) {
-  const int stage = chunk % 2, tokens = walk.tokens_in(chunk);
-  if (p.records) write_fraction(record_of(p, walk, chunk)->scalars.fraction, fraction, warp);
+// Returns whether the warp is steep.
+SENNIT_DEVICE bool prepare(Decay& decay, Block (&S)[8], ForwardShared& shared, const ScanForwardParams& p,
+                           const ChannelGate& gate, int chunk, int warp) {
+  const Walk& walk = shared.walk;
+  const int stage = chunk % 2;
   mbarrier_wait(shared.inputs_loaded[stage], chunk / 2 % 2);
-  if (tokens < kChunk) {
-    clear_rows(shared.q[stage], tokens, kChunk, threadIdx.x, 256);
-    clear_rows(shared.k[stage], tokens, kChunk, threadIdx.x, 256);
-    sync_named(kChannelBarrier, 256);
-  }
-  Decay decay;
   load_gate(decay.log, shared.g[stage], p.inputs, walk, chunk, warp);
-  gate.activate(decay.log, p.inputs, tokens);
-  write_scalars(shared, p, walk, chunk, warp, beta);
-  if (warp >= 4 && chunk + 1 < walk.chunks()) beta = fetch_beta(p.inputs, walk, chunk + 1, warp);
+  gate.activate(decay.log, p.inputs, walk.tokens_in(chunk));
+  float fraction[2];
+  read_fraction(fraction, shared, chunk, warp);
+  if (p.records) write_fraction(record_of(p, walk, chunk)->scalars.fraction, fraction, warp);
   const bool steep = decay.accumulate(fraction);
-  sync_named(kChannelBarrier, 256);
+  write_fraction(shared.fraction[1 - stage], fraction, warp);
+  pin(decay.log);
 
+  mbarrier_wait(shared.measured[stage], chunk / 2 % 2);
   if (lane_index() == 0) shared.steep[stage].at[warp] = steep;
   if (steep) {
     if (chunk > 0) mbarrier_wait(shared.released[1 - stage], (chunk - 1) / 2 % 2);  // steep_scores has one copy
-    write_operands<true>(shared, out.Ws, decay, p.inputs.scale, stage, warp);
+    with_state_aside(S, [&] { write_operands<true>(shared, decay, p.inputs.scale, stage, warp); });
   } else {
-    write_operands<false>(shared, out.Ws, decay, p.inputs.scale, stage, warp);
+    write_operands<false>(shared, decay, p.inputs.scale, stage, warp);
   }
   warp_publish(shared.prepared[stage]);
-  for (int r = 0; r < 2; ++r) out.decay[r] = power(decay.start[4][r]);
+  return steep;
+}
+
+// S <- S * decay + Ws^T E, where S is already scaled.
+SENNIT_DEVICE void update_state(Block (&S)[8], Fragment (&Ws)[4], ForwardShared& shared, int chunk) {
+  mbarrier_wait(shared.errors_ready, chunk % 2);
+  begin_products(S, Ws);
+  product<kAdd>(S, Ws, over_rows(shared.values[chunk % 2]));
+  wgmma_commit();
+  end_products(S);
+}
+
+// Ws is W decayed to the chunk's end. It is read back only now, when the last chunk's no longer needs the registers.
+SENNIT_DEVICE void load_leaving(Fragment (&Ws)[4], ForwardShared& shared, const Decay& decay, bool steep, int stage,
+                                int warp) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    uint32_t leave[2];
+    for (int r = 0; r < 2; ++r) leave[r] = power_pair(decay.start[4][r] - decay.column_anchor(steep, i, r));
+    load_transposed(Ws[i], shared.g[stage], i, warp);
+    scale_rows(Ws[i], Ws[i], leave);
+  }
+  warp_arrive(shared.released[stage]);
 }
 
 SENNIT_DEVICE void start_state(Block (&S)[8], const ScanForwardParams& p, const Walk& walk, Job job, int warp) {
@@ -171,49 +152,49 @@ SENNIT_DEVICE StateView<float> end_state(const ScanForwardParams& p, const Walk&
   return own_state(job == Job::kOffset ? p.boundaries : p.transitions, walk.boundary(p.inputs, 0));
 }
 
-SENNIT_DEVICE void store_intermediate_state(const ScanForwardParams& p, const Walk& walk, int chunk, int warp,
-                                            const Block (&S)[8], const float (&fraction)[2]) {
-  if (walk.segment.first_chunk + chunk >= p.intermediate_chunks) return;
+SENNIT_DEVICE void store_intermediate_state(const ForwardShared& shared, const ScanForwardParams& p, int chunk,
+                                            int warp, const Block (&S)[8]) {
+  const Walk& walk = shared.walk;
+  if (!p.intermediate_states || walk.segment.first_chunk + chunk >= p.intermediate_chunks) return;
   const auto to = caller_state(p.intermediate_states, walk.record(p.inputs, chunk), p.inputs);
+  float fraction[2];
+  read_fraction(fraction, shared, chunk, warp);
   const float unit[2] = {fast_exp2(fraction[0]), fast_exp2(fraction[1])};
-#pragma unroll
-  for (int i = 0; i < 64; ++i) to.at(warp, i / 8, i % 8) = pack_bf16(S[i / 8][i % 8] * unit[own_row(i)], 0.0f);
+  to.for_pairs(warp, [&](uint16_t& first, uint16_t& second, int i, int pair) {
+    const uint32_t both = pack_bf16(S[i][2 * pair] * unit[pair % 2], S[i][2 * pair + 1] * unit[pair % 2]);
+    first = both, second = both >> 16;
+  });
 }
 
-// The true state is 2^fraction times S. Carrying the fraction of G from chunk to chunk leaves only whole powers of two
+// Carrying the fraction of G from chunk to chunk leaves only whole powers of two
 // to apply to S.
-SENNIT_DEVICE void run_channels(ForwardShared& shared, const ScanForwardParams& p, const Walk& walk, Job job,
-                                int warp) {
+SENNIT_DEVICE void run_channels(ForwardShared& shared, const ScanForwardParams& p, int warp) {
+  const Walk& walk = shared.walk;
   const ChannelGate gate(p.inputs, walk.head, warp);
   Block S[8];
-  start_state(S, p, walk, job, warp);
-  float fraction[2] = {0.0f, 0.0f};
-  Prepared earlier = {};
+  start_state(S, p, walk, job_of(p), warp);
+  write_fraction(shared.fraction[0], {0.0f, 0.0f}, warp);
+  sync_warp();
+  Fragment Ws[4] = {};
   const int chunks = walk.chunks();
-  RawFloat beta = chunks > 0 ? fetch_beta(p.inputs, walk, 0, warp) : RawFloat{};
 #pragma unroll 1
-  for (int chunk = 0; chunk <= chunks; ++chunk) {
+  for (int chunk = 0; chunk < chunks; ++chunk) {
     warp = afresh(warp) & 7;
-    const float entering[2] = {fraction[0], fraction[1]};
-    Prepared current;
-    if (chunk < chunks) prepare(current, fraction, beta, shared, p, walk, gate, chunk, warp);
-    if (chunk > 0) {
-      scale_state(S, earlier.decay[0], earlier.decay[1]);
-      mbarrier_wait(shared.errors_ready, (chunk - 1) % 2);
-      begin_products(S, earlier.Ws);
-      product<kAdd>(S, earlier.Ws, over_rows(shared.values[(chunk - 1) % 2]));
-      wgmma_commit();
-      end_products(S);
-    }
-    if (chunk == chunks) break;
+    Decay decay;
+    const bool steep = prepare(decay, S, shared, p, gate, chunk, warp);
+    if (chunk > 0) update_state(S, Ws, shared, chunk - 1);
     store_rows(shared.state[warp / 4], warp % 4, S);
     warp_publish(shared.state_ready);
-    store_intermediate_state(p, walk, chunk, warp, S, entering);
-    earlier = current;
+    load_leaving(Ws, shared, decay, steep, chunk % 2, warp);
+    store_intermediate_state(shared, p, chunk, warp, S);
+    scale_state(S, power(decay.start[4][0]), power(decay.start[4][1]));
   }
+  if (chunks > 0) update_state(S, Ws, shared, chunks - 1);
+  float fraction[2];
+  read_fraction(fraction, shared, chunks, warp);
   if (p.records && chunks > 0) write_fraction(record_of(p, walk, chunks - 1)->leaving_fraction, fraction, warp);
   scale_state(S, fast_exp2(fraction[0]), fast_exp2(fraction[1]));
-  store_state(end_state(p, walk, job), warp, S);
+  store_state(end_state(p, walk, job_of(p)), warp, S);
 }
 
 }  // namespace sennit::delta_rule::hopper

@@ -25,9 +25,12 @@ struct ForwardShared {
   SteepScores steep_scores[8];
   FactorTables factors[2];
   TokenScalars scalars[2];
-  Vector<uint8_t, 8> steep[2];  // for each channel warp
+  float fraction[2][kHeadSize];  // the true state that enters a chunk is 2^fraction times S
+  Vector<uint8_t, 8> steep[2];   // for each channel warp
 
+  Walk walk;
   Mbarrier inputs_loaded[2], values_loaded[2];
+  Mbarrier measured[2];   // the scalars are written, and the raw q and k have been read
   Mbarrier prepared[2];   // Q, K, W and their factors are written
   Mbarrier released[2];   // and have been read
   Mbarrier state_ready;   // the state that enters a chunk is written
@@ -36,10 +39,21 @@ struct ForwardShared {
 static_assert(sizeof(ForwardShared) <= kScanSharedBytes);
 
 // Named barriers.
-constexpr int kChannelBarrier = 1, kKeyBarrier = 2, kQueryBarrier = 3;
+constexpr int kKeyBarrier = 1, kQueryBarrier = 2;
 
 // What a block computes. A piece's summary is S_out = M S_in + H, and each of M and H is a scan without outputs.
 enum class Job { kOutputs, kOffset, kTransition };
+
+// Zeroes those of a warp's 16 rows that lie past the first `tokens`.
+SENNIT_DEVICE void clear_own_tail(Tile& tile, int tokens, int warp) {
+  if (tokens == kChunk) return;
+  clear_rows(tile, max(tokens, 16 * warp), 16 * warp + 16, lane_index(), 32);
+  sync_warp();
+}
+
+SENNIT_DEVICE Job job_of(const ScanForwardParams& p) {
+  return !p.summarize ? Job::kOutputs : blockIdx.y == 0 ? Job::kOffset : Job::kTransition;
+}
 
 SENNIT_DEVICE ChunkRecord* record_of(const ScanForwardParams& p, const Walk& walk, int chunk) {
   return static_cast<ChunkRecord*>(p.records) + walk.record(p.inputs, chunk);

@@ -2,203 +2,154 @@
 // A, T and E. The query group finds P and o, and issues the copies.
 #pragma once
 
-#include "delta_rule/hopper/forward_shared.cuh"
+#include "delta_rule/hopper/forward_inputs.cuh"
+#include "delta_rule/hopper/forward_scores.cuh"
 #include "delta_rule/hopper/inverse.cuh"
 #include "tiles/product.cuh"
 
 namespace sennit::delta_rule::hopper {
 
-// Adds the steep warps' shares of the diagonal block, in a fixed order.
-SENNIT_DEVICE void add_steep_scores(Block& sum, const ForwardShared& shared, int stage, int which, int warp) {
-#pragma unroll 1
-  for (int source = 0; source < 8; ++source) {
-    if (!shared.steep[stage].at[source]) continue;
-#pragma unroll
-    for (int i = 0; i < 3; ++i) {
-      const uint32_t pair = shared.steep_scores[source][which][warp][i][lane_index()];
-      sum[2 * (i + i / 2)] += low_bf16(pair);
-      sum[2 * (i + i / 2) + 1] += high_bf16(pair);
-    }
-  }
-}
-
-// The warp's rows of P (from Q, with the diagonal) or of A (from K, without), and its rows of Qs or Ks.
-template <bool Keys>
-SENNIT_DEVICE void find_scores(Fragment (&scores)[4], Fragment (&rows)[8], ForwardShared& shared, int chunk, int warp) {
-  const int stage = chunk % 2;
-  const FactorTables& factors = shared.factors[stage];
-  mbarrier_wait(shared.prepared[stage], chunk / 2 % 2);
-  load_rows(rows, Keys ? shared.k[stage] : shared.q[stage], warp);
-  const bool steep = reinterpret_cast<const uint64_t&>(shared.steep[stage]) != 0;
-
-  // Two blocks at a time, to have four independent sums. A block above the diagonal is masked below.
-#pragma unroll
-  for (int first = 0; first < 4; first += 2) {
-    Block sums[2];
-    fill(sums[0], 0.0f);
-    fill(sums[1], 0.0f);
-    if (first <= warp) {
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const int j = first + i % 2, step = i / 2;
-        Fragment W;
-        load_right(W, shared.g[stage], j, step);
-        scale_columns(W, factors.between[FactorTables::pair(warp, min(j, warp))], step);
-        multiply(sums[i % 2], rows[step], W);
-      }
-    }
-#pragma unroll
-    for (int j = first; j < first + 2; ++j) {
-      if (steep && j == warp) add_steep_scores(sums[j - first], shared, stage, Keys, warp);
-      pack(scores[j], sums[j - first]);
-#pragma unroll
-      for (int p = 0; p < 4; ++p) scores[j][p] &= j < warp ? ~0u : j == warp ? lower_mask(p, !Keys) : 0u;
-    }
-  }
-#pragma unroll
-  for (int step = 0; step < 8; ++step) scale_columns(rows[step], factors.enter[warp], step);
-  sync_warp();
-  if (lane_index() == 0) mbarrier_arrive(shared.released[stage]);
-}
+SENNIT_DEVICE bool leads_group() { return thread_index() % 128 == 0; }
 
 // E = T (V - Ks S)
-SENNIT_DEVICE void run_keys(ForwardShared& shared, const ScanForwardParams& p, const Walk& walk, Job job, int warp) {
-  const bool leader = threadIdx.x % 128 == 0;
+SENNIT_DEVICE void find_errors(ForwardShared& shared, const ScanForwardParams& p, Fragment& own, Fragment (&Ks)[8],
+                               int chunk, int warp) {
+  invert(shared.inverse, own, warp, kKeyBarrier);
+  Tile& values = shared.values[chunk % 2];
+  mbarrier_wait(shared.values_loaded[chunk % 2], chunk / 2 % 2);
+  clear_own_tail(values, job_of(p) == Job::kTransition ? 0 : shared.walk.tokens_in(chunk), warp);
+  mbarrier_wait(shared.state_ready, chunk % 2);
+  // Half of the values at a time, because Ks and all sums together do not fit in the registers.
 #pragma unroll 1
-  for (int chunk = 0; chunk < walk.chunks(); ++chunk) {
-    warp = afresh(warp) & 3;
-    Tile& values = shared.values[chunk % 2];
-    Fragment A[4], Ks[8];
-    find_scores<true>(A, Ks, shared, chunk, warp);
-    invert(shared.inverse, A, warp, kKeyBarrier);
-
-    mbarrier_wait(shared.values_loaded[chunk % 2], chunk / 2 % 2);
-    const int tokens = job == Job::kTransition ? 0 : walk.tokens_in(chunk);
-    if (tokens < kChunk) {
-      clear_rows(values, max(tokens, 16 * warp), 16 * warp + 16, lane_index(), 32);
-      sync_warp();
-    }
-    // Half of the values at a time, because Ks and all sums together do not fit in the registers.
+  for (int half = 0; half < 2; ++half) {
+    Block rest[4];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Block rest[4];
-#pragma unroll
-      for (int column = 0; column < 4; ++column) {
-        Fragment V;
-        load(V, values.panels[half], warp, column);
-        unpack(rest[column], V);
-      }
-      if (half == 0) mbarrier_wait(shared.state_ready, chunk % 2);
-      begin_products(rest, Ks);
-      product<kSubtract>(rest, Ks, over_rows(shared.state[0].panels[half]));
-      wgmma_commit();
-      end_products(rest);
-      store_rows(values.panels[half], warp, rest);
+    for (int column = 0; column < 4; ++column) {
+      Fragment V;
+      load(V, values.panels[half], warp, column);
+      unpack(rest[column], V);
     }
-    fence_async_proxy();
-    sync_named(kKeyBarrier, 128);
-
-    Block sum[8];
-    begin_products();
-    product<kAssign, 4>(sum, over_columns(shared.inverse), over_rows(values));
+    begin_products(rest, Ks);
+    product<kSubtract>(rest, Ks, over_rows(shared.state[0].panels[half]));
     wgmma_commit();
-    if (leader && p.records) {
-      bulk_store(record_of(p, walk, chunk)->inverse, shared_address(&shared.inverse), sizeof(Panel));
-      store_commit();
-    }
-    end_products(sum);
-    sync_named(kKeyBarrier, 128);
-    store_rows(values, warp, sum);
-    warp_publish(shared.errors_ready);
-    if (p.records) {
-      if (leader) store_wait<0>();
-      sync_named(kKeyBarrier, 128);
-    }
+    end_products(rest);
+    store_rows(values.panels[half], warp, rest);
   }
+  fence_async_proxy();
+  sync_named(kKeyBarrier, 128);
+
+  if (p.records && leads_group()) {
+    bulk_store(record_of(p, shared.walk, chunk)->inverse, shared_address(&shared.inverse), sizeof(Panel));
+    store_commit();
+  }
+  sync_warp();
+  Block E[8];
+  begin_products();
+  product<kAssign, 4>(E, over_columns(shared.inverse), over_rows(values));
+  wgmma_commit();
+  end_products(E);
+  if (leads_group()) store_wait<0>();
+  sync_warp();
+  sync_named(kKeyBarrier, 128);
+  store_rows(values, warp, E);
+  warp_publish(shared.errors_ready);
 }
 
-SENNIT_DEVICE void load_values(ForwardShared& shared, const ScanForwardParams& p, const Walk& walk, int chunk) {
-  if (chunk >= walk.chunks()) return;
-  mbarrier_arrive_expecting(shared.values_loaded[chunk % 2], sizeof(Tile));
-  load_tile(shared.values[chunk % 2], p.v, walk.place(chunk), shared.values_loaded[chunk % 2]);
-}
-
-SENNIT_DEVICE void load_stage(ForwardShared& shared, const ScanForwardParams& p, const Walk& walk, int chunk) {
-  if (chunk >= walk.chunks()) return;
-  const int stage = chunk % 2;
-  load_inputs(shared.q[stage], shared.k[stage], shared.g[stage], p.inputs, walk.place(chunk),
-              shared.inputs_loaded[stage], 0);
+// Loads over the chunk's stage, and waits for its entering state. That frees the last chunk's E for the next V.
+SENNIT_DEVICE void refill_stage(ForwardShared& shared, const ScanForwardParams& p, int chunk) {
+  if (leads_group()) {
+    mbarrier_wait(shared.released[chunk % 2], chunk / 2 % 2);
+    load_stage(shared, p, chunk + 2);
+  }
+  mbarrier_wait(shared.state_ready, chunk % 2);
+  if (leads_group() && chunk > 0) load_values(shared, p, chunk + 1);
+  sync_warp();
 }
 
 // o = Qs S + P E
-SENNIT_DEVICE void run_queries(ForwardShared& shared, const ScanForwardParams& p, const Walk& walk, Job job, int warp) {
-  const int thread = threadIdx.x % 128;
-  const bool leader = thread == 0, outputs = job == Job::kOutputs;
-  if (leader) {
-    for (int chunk = 0; chunk < 2; ++chunk) {
-      load_stage(shared, p, walk, chunk);
-      load_values(shared, p, walk, chunk);
-    }
-  }
-#pragma unroll 1
-  for (int chunk = 0; chunk < walk.chunks(); ++chunk) {
-    warp = afresh(warp) & 3;
-    if (outputs) {
-      Fragment P[4], Qs[8];
-      find_scores<false>(P, Qs, shared, chunk, warp);
-      if (leader) store_wait<0>();  // the last chunk's P, E and o
-      sync_named(kQueryBarrier, 128);
+SENNIT_DEVICE void find_outputs(ForwardShared& shared, const ScanForwardParams& p, Fragment& own,
+                                const Fragment (&Qs)[8], int chunk, int warp) {
+  for (int i = 0; i < 4; ++i) own[i] &= lower_mask(i, 1);
+  store(shared.scores, warp, warp, own);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) store(shared.scores, warp, j, P[j]);
-#pragma unroll
-      for (int column = 0; column < 8; ++column) store(shared.o, warp, column, Qs[column]);
-      fence_async_proxy();
-      sync_named(kQueryBarrier, 128);
-    } else {
-      mbarrier_wait(shared.prepared[chunk % 2], chunk / 2 % 2);
-      warp_publish(shared.released[chunk % 2]);
-    }
-    if (leader) {
-      mbarrier_wait(shared.released[chunk % 2], chunk / 2 % 2);
-      load_stage(shared, p, walk, chunk + 2);
-    }
-    mbarrier_wait(shared.state_ready, chunk % 2);
-    if (leader && chunk > 0) load_values(shared, p, walk, chunk + 1);  // the update has read the last E
-    if (!outputs) {
-      warp_publish(shared.errors_ready);
-      continue;
-    }
+  for (int column = 0; column < 8; ++column) store(shared.o, warp, column, Qs[column]);
+  fence_async_proxy();
+  sync_named(kQueryBarrier, 128);
+  refill_stage(shared, p, chunk);
 
-    Block o[8];
-    ChunkRecord* record = p.records && leader ? record_of(p, walk, chunk) : nullptr;
-    if (record) {
-      bulk_store(record->state, shared_address(shared.state), sizeof(shared.state));
-      store_commit();
+  const bool records = p.records && leads_group();
+  if (records) {
+    ChunkRecord* record = record_of(p, shared.walk, chunk);
+    bulk_store(record->state, shared_address(shared.state), sizeof(shared.state));
+    bulk_store(record->scores, shared_address(&shared.scores), sizeof(Panel));
+    store_commit();
+  }
+  sync_warp();
+  Block o[8];
+  begin_products();
+  product<kAssign, 8>(o, over_columns(shared.o), over_rows(shared.state));
+  wgmma_commit();
+  end_products(o);
+  if (records) store_wait<0>();
+  warp_arrive(shared.errors_ready);
+  mbarrier_wait(shared.errors_ready, chunk % 2);
+
+  if (records) {
+    bulk_store(record_of(p, shared.walk, chunk)->errors, shared_address(&shared.values[chunk % 2]), sizeof(Tile));
+  }
+  sync_warp();
+  begin_products();
+  product<kAdd, 4>(o, over_columns(shared.scores), over_rows(shared.values[chunk % 2]));
+  wgmma_commit();
+  end_products(o);
+  store_rows(shared.o, warp, o);
+  fence_async_proxy();
+  sync_named(kQueryBarrier, 128);
+  store_chunk(p.o, p.inputs, shared.walk, chunk, shared.o, thread_index() % 128, 128);
+  if (leads_group()) store_commit();
+  sync_warp();
+}
+
+// The groups share one loop, and so one copy of the scores' code. The query group starts two chunks early.
+SENNIT_DEVICE void run_tokens(ForwardShared& shared, const ScanForwardParams& p, int token_warp) {
+  const bool keys = token_warp < 4;
+  if (!keys) {
+    for (int j = token_warp % 4 + 1; j < 4; ++j) store(shared.scores, token_warp % 4, j, {});
+    if (leads_group()) {
+#pragma unroll 1
+      for (int chunk = 0; chunk < 2; ++chunk) load_stage(shared, p, chunk), load_values(shared, p, chunk);
     }
     sync_warp();
-    begin_products();
-    product<kAssign, 8>(o, over_columns(shared.o), over_rows(shared.state));
-    wgmma_commit();
-    end_products(o);
-    if (record) store_wait<0>();
-    warp_publish(shared.errors_ready);
-    mbarrier_wait(shared.errors_ready, chunk % 2);
-
-    begin_products();
-    product<kAdd, 4>(o, over_columns(shared.scores), over_rows(shared.values[chunk % 2]));
-    wgmma_commit();
-    if (record) {
-      bulk_store(record->errors, shared_address(&shared.values[chunk % 2]), sizeof(Tile));
-      bulk_store(record->scores, shared_address(&shared.scores), sizeof(Panel));
-    }
-    end_products(o);
-    store_rows(shared.o, warp, o);
-    fence_async_proxy();
-    sync_named(kQueryBarrier, 128);
-    store_chunk(p.o, p.inputs, walk, chunk, shared.o, thread, 128);
-    if (leader) store_commit();
   }
-  if (leader) store_wait<0>();
+#pragma unroll 1
+  for (int chunk = keys ? 0 : -2; chunk < shared.walk.chunks(); ++chunk) {
+    const int warp = afresh(token_warp) & 3;
+    RawFloat beta{};
+    if (chunk >= 0) {
+      Fragment own = {}, rows[8] = {};
+      const bool idle = !keys && p.summarize;
+      mbarrier_wait(shared.prepared[chunk % 2], chunk / 2 % 2);
+      if (!idle) find_scores(own, rows, keys ? shared.inverse : shared.scores, shared, chunk % 2, keys, warp);
+      warp_arrive(shared.released[chunk % 2]);
+      if (keys) {
+        find_errors(shared, p, own, rows, chunk, warp);
+        continue;
+      }
+      beta = fetch_beta(p.inputs, shared.walk, chunk + 2, warp);
+      if (idle) {
+        refill_stage(shared, p, chunk);
+        warp_arrive(shared.errors_ready);
+      } else {
+        find_outputs(shared, p, own, rows, chunk, warp);
+      }
+    } else {
+      beta = fetch_beta(p.inputs, shared.walk, chunk + 2, warp);
+    }
+    if (chunk + 2 < shared.walk.chunks()) measure(shared, p, chunk + 2, warp, beta);
+    if (leads_group()) store_wait<0>();  // E and o
+    sync_warp();
+    sync_named(kQueryBarrier, 128);
+  }
 }
 
 }  // namespace sennit::delta_rule::hopper

@@ -14,18 +14,23 @@ SENNIT_DEVICE void for_chunk(Visit visit) {
   for (int i = 0; i < 32; ++i) visit(i / 8, i % 8);
 }
 
-SENNIT_DEVICE int token_of(int block, int e) { return 16 * block + column_of(e); }
+// How far a value's token lies past the lane's first.
+SENNIT_DEVICE constexpr int token_offset(int block, int e) { return 16 * block + e / 4 * 8 + e % 2; }
 
 SENNIT_DEVICE void clear_tail(Block (&x)[4], int tokens) {
-  if (tokens < kChunk) for_chunk([&](int i, int e) { x[i][e] = token_of(i, e) < tokens ? x[i][e] : 0.0f; });
+  if (tokens == kChunk) return;
+  const int left = tokens - column_of(0);
+  for_chunk([&](int i, int e) { x[i][e] = token_offset(i, e) < left ? x[i][e] : 0.0f; });
 }
 
 SENNIT_DEVICE void load_gate(Block (&g)[4], const Tile& tile, const ScanInputs& in, const Walk& walk, int chunk,
                              int warp) {
   if (in.gate.dtype == kFloat32) {
-    const float* first = static_cast<const float*>(in.gate.data) + walk.offset(in.gate, chunk) + 16 * warp;
-    const int last = walk.tokens_in(chunk) - 1;
-    for_chunk([&](int i, int e) { g[i][e] = first[min(token_of(i, e), last) * in.gate.strides[1] + row_of(e)]; });
+    const float* first = static_cast<const float*>(in.gate.data) + walk.offset(in.gate, chunk) + 16 * warp + row_of(0);
+    const int last = walk.tokens_in(chunk) - 1, column = column_of(0);
+    for_chunk([&](int i, int e) {
+      g[i][e] = first[min(column + token_offset(i, e), last) * in.gate.strides[1] + 8 * own_row(e)];
+    });
     return;
   }
 #pragma unroll
@@ -39,7 +44,7 @@ SENNIT_DEVICE void load_gate(Block (&g)[4], const Tile& tile, const ScanInputs& 
 // A lane's share of ddt_bias and dA_log.
 struct GateSums {
   float dt_bias[2];
-  float a_log[2];
+  float a_log;
 };
 
 // The gate's parameters for a lane's two channels.
@@ -100,11 +105,11 @@ struct ChannelGate {
         const float tail = fast_exp2(fabsf(x) * steepness), large = fast_reciprocal(1.0f + tail);
         d[i][e] *= (height * tail) * (large * large);
         sums.dt_bias[own_row(e)] += d[i][e];
-        if (tail != 0.0f) sums.a_log[own_row(e)] += d[i][e] * x;
+        if (tail != 0.0f) sums.a_log += d[i][e] * x;
       });
     } else {
       for_gates(g, in, [&](int i, int e, Gate gate) {
-        sums.a_log[own_row(e)] += d[i][e] * gate.a_log_slope;
+        sums.a_log += d[i][e] * gate.a_log_slope;
         d[i][e] *= gate.slope;
         sums.dt_bias[own_row(e)] += d[i][e];
       });

@@ -33,21 +33,12 @@ SENNIT_DEVICE void invert_block(Fragment& T, const Fragment& N) {
   }
 }
 
-// Warp I brings block row I of A, zero on and above the diagonal, and leaves that of T in `panel`.
-// With N = -A, it works leftwards: T_IJ = (the sum over K > J of T_IK N_KJ) T_JJ.
-SENNIT_DEVICE void invert(Panel& panel, const Fragment (&A)[4], int warp, int barrier) {
-  Fragment N, own, T[4];
+// With N = -A, warp I has stored the blocks of row I left of the diagonal in `panel`, and brings the one on it. It
+// leaves row I of T there, which it finds leftwards: T_IJ = (the sum over K > J of T_IK N_KJ) T_JJ.
+SENNIT_DEVICE void invert(Panel& panel, Fragment& N, int warp, int barrier) {
+  Fragment own, T[4];
 #pragma unroll
-  for (int j = 0; j < 3; ++j) {
-#pragma unroll
-    for (int p = 0; p < 4; ++p) N[p] = A[j][p] ^ kSigns;
-    if (j < warp) store(panel, warp, j, N);
-  }
-#pragma unroll
-  for (int p = 0; p < 4; ++p) {
-    const uint32_t pair = warp == 0 ? A[0][p] : warp == 1 ? A[1][p] : warp == 2 ? A[2][p] : A[3][p];
-    N[p] = (pair ^ kSigns) & lower_mask(p, 0);
-  }
+  for (int p = 0; p < 4; ++p) N[p] &= lower_mask(p, 0);
   invert_block(own, N);
   store(panel, warp, warp, own);
   sync_named(barrier, 128);

@@ -10,7 +10,7 @@ constexpr int kHeadSize = 128;
 constexpr int kStateSize = kHeadSize * kHeadSize;
 
 constexpr int kForwardThreads = 512;
-constexpr int kBackwardThreads = 256;
+constexpr int kBackwardThreads = 384;
 constexpr int kScanSharedBytes = 227 * 1024;
 constexpr int kRecordBytes = 65 * 1024 + 768;  // of a ChunkRecord
 
@@ -70,10 +70,9 @@ struct ScanInputs {
   float scale;
   int normalize;
   int tokens;
-  int heads;       // value heads
-  int group;       // value heads to a key head
-  int key_stride;  // of the caller's states
-  int value_stride;
+  int heads;         // value heads
+  int group;         // value heads to a key head
+  int values_first;  // whether the caller's states are [V, K]
 };
 
 struct ScanForwardParams {

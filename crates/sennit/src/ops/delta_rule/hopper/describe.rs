@@ -43,7 +43,6 @@ fn token_tensor(view: &RawView) -> TokenTensor {
 /// `states` are the call's other states. They all share one layout.
 pub(super) fn scan_inputs(stream: &Stream, call: &Call, states: [Option<RawView>; 2]) -> Result<ScanInputs> {
     let state = call.initial_state.or(states[0]).or(states[1]);
-    let values_last = state.is_none_or(|state| state.strides().last() == Some(&1));
     let (gate_kind, lower_bound) = match call.rule.gate {
         Gate::Given => (GATE_GIVEN, 0.0),
         Gate::Unbounded => (GATE_UNBOUNDED, 0.0),
@@ -72,7 +71,6 @@ pub(super) fn scan_inputs(stream: &Stream, call: &Call, states: [Option<RawView>
         tokens: call.shape.tokens as i32,
         heads: call.shape.value_heads as i32,
         group: call.shape.group() as i32,
-        key_stride: if values_last { HEAD_SIZE } else { 1 },
-        value_stride: if values_last { 1 } else { HEAD_SIZE },
+        values_first: state.is_some_and(|state| state.strides().last() != Some(&1)).into(),
     })
 }

@@ -1,0 +1,53 @@
+// P = Q W^T and A = K W^T with the decay between their tokens. Warp I of a token group finds block row I.
+#pragma once
+
+#include "delta_rule/hopper/forward_shared.cuh"
+
+namespace sennit::delta_rule::hopper {
+
+// Adds the steep warps' shares of the diagonal block, in a fixed order.
+SENNIT_DEVICE void add_steep_scores(Block& sum, const ForwardShared& shared, int stage, bool keys, int warp) {
+#pragma unroll 1
+  for (int source = 0; source < 8; ++source) {
+    if (!shared.steep[stage].at[source]) continue;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      const uint32_t pair = shared.steep_scores[source][keys][warp][i][lane_index()];
+      sum[2 * (i + i / 2)] += low_bf16(pair);
+      sum[2 * (i + i / 2) + 1] += high_bf16(pair);
+    }
+  }
+}
+
+// Stores in `panel` the blocks of P or of -A that lie left of the diagonal. Returns the block on it, unmasked, and the
+// warp's rows of Qs or Ks.
+SENNIT_DEVICE void find_scores(Fragment& own, Fragment (&rows)[8], Panel& panel, const ForwardShared& shared, int stage,
+                               bool keys, int warp) {
+  const FactorTables& factors = shared.factors[stage];
+  load_rows(rows, keys ? shared.k[stage] : shared.q[stage], warp);
+#pragma unroll 1
+  for (int j = 0; j <= warp; ++j) {
+    Block sums[2];  // two, so that a product need not wait for the one before it
+    fill(sums[0], 0.0f);
+    fill(sums[1], 0.0f);
+#pragma unroll
+    for (int step = 0; step < 8; ++step) {
+      Fragment W;
+      load_right(W, shared.g[stage], j, step);
+      scale_columns(W, factors.between[FactorTables::pair(warp, j)], step);
+      multiply(sums[step % 2], rows[step], W);
+    }
+#pragma unroll
+    for (int e = 0; e < 8; ++e) sums[0][e] += sums[1][e];
+    if (j == warp && reinterpret_cast<const uint64_t&>(shared.steep[stage])) {
+      add_steep_scores(sums[0], shared, stage, keys, warp);
+    }
+    pack(own, sums[0]);
+    for (int p = 0; p < 4; ++p) own[p] ^= keys ? kSigns : 0;
+    if (j < warp) store(panel, warp, j, own);
+  }
+#pragma unroll
+  for (int step = 0; step < 8; ++step) scale_columns(rows[step], factors.enter[warp], step);
+}
+
+}  // namespace sennit::delta_rule::hopper
