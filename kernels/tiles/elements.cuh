@@ -13,21 +13,6 @@ SENNIT_DEVICE float load_float(const void* base, int64_t index, int dtype) {
   return dtype == kBFloat16 ? low_bf16(bits) : fp16_to_float(bits);
 }
 
-// An element on its way from memory. Nothing waits for the load until value() is called.
-struct RawFloat {
-  uint32_t bits;
-
-  SENNIT_DEVICE float value(int dtype) const {
-    return dtype == kBFloat16 ? low_bf16(bits) : dtype == kFloat16 ? fp16_to_float(bits) : bits_float(bits);
-  }
-};
-
-SENNIT_DEVICE RawFloat fetch_float(const void* base, int64_t index, int dtype) {
-  if (dtype == kFloat64) return {float_bits(load_float(base, index, dtype))};
-  if (dtype == kFloat32) return {static_cast<const uint32_t*>(base)[index]};
-  return {static_cast<const uint16_t*>(base)[index]};
-}
-
 SENNIT_DEVICE void store_float(void* base, int64_t index, int dtype, float value) {
   if (dtype == kFloat32) {
     static_cast<float*>(base)[index] = value;

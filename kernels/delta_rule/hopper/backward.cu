@@ -26,8 +26,6 @@ SENNIT_DEVICE void work_on_chunk(Carried& carried, BackwardShared& shared, const
   Fragment Z[8];
   Block sum[4];
   pack_all(Z, carried.dS);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) store(shared.d_state[group], row_block, i, Z[i]);
   if constexpr (Gradients) {
     mbarrier_wait(shared.errors_loaded, stage);
     begin_products(Z);
@@ -54,6 +52,9 @@ SENNIT_DEVICE void work_on_chunk(Carried& carried, BackwardShared& shared, const
   } else {
     write_leaving<false, Gradients>(terms, shared, decay, shift, stage, warp);
   }
+  if (Gradients && step > 0) mbarrier_wait(shared.units_read, 1 - stage);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) store(shared.d_state[group], row_block, i, Z[i]);
   fence_async_proxy();
   mbarrier_wait(shared.scan_loaded, stage);
   sync_workers();
@@ -105,6 +106,7 @@ SENNIT_DEVICE void work_on_chunk(Carried& carried, BackwardShared& shared, const
     } else {
       channel_gradients<false>(Q, K, decay, terms, shared, in.scale, stage, warp);
     }
+    arrive_named(kUnitsBarrier, kBackwardThreads);
   } else if (steep) {
     round_rows<true>(Q, K, shared, decay, in.scale, stage, warp);
   } else {
@@ -123,13 +125,6 @@ SENNIT_DEVICE void work_on_chunk(Carried& carried, BackwardShared& shared, const
   }
   end_products(carried.dS);
   sync_block();
-  if constexpr (Gradients) {
-    const TokenScalars& scalars = shared.scalars[stage].tokens;
-    project_gradient(group ? shared.k[stage] : shared.q[stage], shared.d_unit[group],
-                     group ? scalars.k_norm : scalars.q_norm, in.normalize, row_block);
-    fence_async_proxy();
-    sync_block();
-  }
 }
 
 template <bool Gradients>
@@ -180,6 +175,7 @@ SENNIT_DEVICE void run_block(const ScanBackwardParams& p) {
     mbarrier_init(shared.scan_loaded, 1);
     mbarrier_init(shared.errors_loaded, 1);
     mbarrier_init(shared.state_loaded, 1);
+    mbarrier_init(shared.units_read, 4);
     fence_async_proxy();
   }
   sync_block();

@@ -1,5 +1,5 @@
-// The backward's third warpgroup, which does all of its traffic with global memory. It meets the workers three times in
-// a chunk, each time when some tiles have become free or finished.
+// The backward's third warpgroup, which does its traffic with global memory and finishes dq, dk and dbeta. It meets the
+// workers three times in a chunk, each time when some tiles have become free or finished.
 #pragma once
 
 #include "delta_rule/activations.cuh"
@@ -72,6 +72,32 @@ SENNIT_DEVICE void write_beta_gradient(const BackwardShared& shared, const ScanB
   store_float(p.d_beta, shared.walk.row(p.inputs, chunk) + token * p.inputs.heads, p.d_beta_dtype, sum * slope);
 }
 
+// The L2 norm's backward takes out of d its part along x, and the result replaces x. A lane does half of a token: this
+// warpgroup has too few registers for the tensor cores.
+SENNIT_DEVICE void project_gradient(Tile& tile, const Tile& gradient, const float* norms, bool normalize) {
+  using Piece = Vector<uint32_t, 4>;
+  const int token = thread_index() / 32 % 4 * 16 + lane_index() % 16, panel = lane_index() / 16;
+  Piece* xs = tile.panels[panel].pieces[token];
+  const Piece* ds = gradient.panels[panel].pieces[token];
+  float along = 0.0f;
+#pragma unroll 1
+  for (int i = 0; i < (normalize ? 8 : 0); ++i) {
+    const Piece x = xs[(i ^ token) & 7], d = ds[(i ^ token) & 7];
+    uint32_t sums = 0;
+    for (int p = 0; p < 4; ++p) sums = fma_bf16(x.at[p], d.at[p], sums);
+    along += low_bf16(sums) + high_bf16(sums);
+  }
+  const float norm = norms[column_slot(token)], part = -(along + shuffle_xor(along, 16)) * norm * norm;
+  const uint32_t weight = pack_bf16(part, part);
+#pragma unroll 1
+  for (int i = 0; i < 8; ++i) {
+    Piece x = xs[(i ^ token) & 7];
+    const Piece d = ds[(i ^ token) & 7];
+    for (int p = 0; p < 4; ++p) x.at[p] = fma_bf16(x.at[p], weight, d.at[p]);
+    xs[(i ^ token) & 7] = x;
+  }
+}
+
 template <bool Gradients>
 SENNIT_DEVICE void run_copies(BackwardShared& shared, const ScanBackwardParams& p) {
   const Walk& walk = shared.walk;
@@ -107,19 +133,26 @@ SENNIT_DEVICE void run_copies(BackwardShared& shared, const ScanBackwardParams& 
     if (leads()) store_commit(), store_wait<0>();
     sync_warp();
 
-    sync_block();  // dg and the shares of db are finished, and dO, dP and dA are free
-    if (loads) next.scan();
-    if (p.inputs.gate.dtype != kFloat32) store(p.dg, chunk, shared.g[step % 2]);
+    sync_named(kUnitsBarrier, kBackwardThreads);  // d_unit and the shares of db are finished
+    const int stage = step % 2;
     write_beta_gradient(shared, p, chunk, slope);
     sync_warp();
+    project_gradient(shared.q[stage], shared.d_unit[0], shared.scalars[stage].tokens.q_norm, p.inputs.normalize);
+    fence_async_proxy();
 
-    sync_block();  // dq and dk are finished, and S is free
-    if (loads) next.state();
-    store(p.dq, chunk, shared.q[step % 2]);
-    store(p.dk, chunk, shared.k[step % 2]);
+    sync_block();  // dg is finished, and dO, dP, dA and S are free
+    if (loads) next.scan(), next.state();
+    sync_warp();
+    project_gradient(shared.k[stage], shared.d_unit[1], shared.scalars[stage].tokens.k_norm, p.inputs.normalize);
+    warp_publish(shared.units_read);
+    sync_named(kCopiersBarrier, 128);
+    store(p.dq, chunk, shared.q[stage]);
+    store(p.dk, chunk, shared.k[stage]);
+    if (p.inputs.gate.dtype != kFloat32) store(p.dg, chunk, shared.g[stage]);
     if (leads()) store_commit(), store_wait<0>();
     sync_warp();
-    if (walk.tokens_in(chunk) < kChunk) sync_named(2, 128);  // all threads stored from the tiles that are loaded next
+    if (walk.tokens_in(chunk) < kChunk)
+      sync_named(kCopiersBarrier, 128);  // all threads stored from the tiles that are loaded next
   }
 }
 

@@ -35,6 +35,7 @@ struct BackwardShared {
 
   Walk walk;
   Mbarrier inputs_loaded[2], scan_loaded, errors_loaded, state_loaded;
+  Mbarrier units_read;
 };
 static_assert(sizeof(BackwardShared) <= kScanSharedBytes);
 
@@ -45,7 +46,9 @@ SENNIT_DEVICE const ChunkRecord& record_at(const ScanBackwardParams& p, const Wa
   return static_cast<const ChunkRecord*>(p.records)[walk.record(p.inputs, chunk_at(walk, step))];
 }
 
-// The eight working warps meet at this barrier, and with the copying warpgroup at the block's.
-SENNIT_DEVICE void sync_workers() { sync_named(1, 256); }
+// Named barriers: of the eight working warps, of the copying warpgroup, and where the first hand d_unit to the second.
+constexpr int kWorkersBarrier = 1, kCopiersBarrier = 2, kUnitsBarrier = 3;
+
+SENNIT_DEVICE void sync_workers() { sync_named(kWorkersBarrier, 256); }
 
 }  // namespace sennit::delta_rule::hopper

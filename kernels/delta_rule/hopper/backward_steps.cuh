@@ -153,26 +153,4 @@ SENNIT_DEVICE void write_gate_gradient(Tile& tile, const Block (&dg)[4], const S
   }
 }
 
-// The L2 norm's backward takes out of d its part along x. A warp does 16 tokens, and the result replaces x.
-SENNIT_DEVICE void project_gradient(Tile& tile, const Tile& gradient, const float* norms, bool normalize,
-                                    int row_block) {
-  Fragment x[8], d[8];
-  load_rows(d, gradient, row_block);
-  if (normalize) {
-    float along[2];
-    uint32_t weight[2];
-#pragma unroll
-    for (int column = 0; column < 8; ++column) load_right(x[column], tile, row_block, column);
-    row_products(along, d, x);
-    for (int r = 0; r < 2; ++r) {
-      const float norm = norms[column_slot(16 * row_block + row_of(2 * r))];
-      weight[r] = pack_bf16(-along[r] * norm * norm, -along[r] * norm * norm);
-    }
-#pragma unroll
-    for (int i = 0; i < 32; ++i) d[i / 4][i % 4] = fma_bf16(x[i / 4][i % 4], weight[i % 2], d[i / 4][i % 4]);
-  }
-#pragma unroll
-  for (int column = 0; column < 8; ++column) store(tile, row_block, column, d[column]);
-}
-
 }  // namespace sennit::delta_rule::hopper

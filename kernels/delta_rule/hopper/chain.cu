@@ -1,61 +1,78 @@
-// Joins the summaries of a cut sequence's pieces, in fp32 and in order, so that all pieces can then run at once:
+// Joins the summaries of a cut sequence's pieces in order, so that all pieces can then run at once:
 //   forward: S_out = M S_in + H        backward: dS_in = M^T dS_out + J
 // Each result replaces its H or J. Columns of a state are independent, so a block takes a few of them.
 #include "delta_rule/hopper/params.cuh"
 #include "primitives/barrier.cuh"
-#include "primitives/math.cuh"
+#include "tiles/fragment.cuh"
 
 namespace sennit::delta_rule::hopper {
 
-using Quad = Vector<float, 4>;
-constexpr int kQuads = kStateSize / 4 / kHelperThreads;
+// An fp32 block as the sum of two bf16 ones, which keeps 16 bits.
+struct alignas(16) SplitBlock {
+  Fragment high, low;
 
-struct ChainShared {
-  Quad state[kHeadSize][kChainColumns / 4];
-  float transition[kHeadSize][kHeadSize + 1];  // padded, to be read along rows or columns
+  SENNIT_DEVICE void assign(const Block& x) {
+    Block rest;
+    pack(high, x);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) rest[e] = x[e] - element(high, e);
+    pack(low, rest);
+  }
 };
-static_assert(sizeof(ChainShared) <= kChainSharedBytes && kHelperThreads == 2 * kHeadSize && kChainColumns == 16);
 
-SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_chain(SENNIT_PARAMS(ChainParams) p) {
+// The block's columns of the state, transposed, by step parity, warp and lane.
+using ChainShared = SplitBlock[2][8][32];
+static_assert(sizeof(ChainShared) <= kChainSharedBytes && kHelperThreads == 256 && kChainColumns == 16);
+
+// Warp w finds rows 16 w to 16 w + 15.
+template <bool Backward>
+SENNIT_DEVICE void chain(const ChainParams& p) {
   ChainShared& shared = shared_memory<ChainShared>();
   const Segment first = p.cuts[blockIdx.x / p.heads];
   if (first.piece != 0 || first.pieces < 3) return;
-  const int thread = threadIdx.x, row = thread % kHeadSize, half = thread / kHeadSize * 2;
-  const auto offset = [&](int step) {
-    const int piece = p.backward ? first.pieces - 1 - step : step;
-    return (int64_t(first.cut + piece) * p.heads + blockIdx.x % p.heads) * kStateSize;
-  };
-  const auto own = [&](int step) {
-    return reinterpret_cast<Quad*>(p.boundaries + offset(step) + row * kHeadSize + blockIdx.y * kChainColumns) + half;
+  const int warp = warp_index(), lane = lane_index(), row = 16 * warp + row_of(0), column = column_of(0);
+  const int64_t start = (int64_t(first.cut + (Backward ? first.pieces - 1 : 0)) * p.heads + blockIdx.x % p.heads);
+  const int64_t stride = int64_t(Backward ? -p.heads : p.heads) * kStateSize;
+  float* own = p.boundaries + start * kStateSize + row * kHeadSize + blockIdx.y * kChainColumns + column;
+  const float* M =
+      p.transitions + start * kStateSize + (Backward ? column * kHeadSize + row : row * kHeadSize + column);
+  const auto place = [](int block, int e, bool transposed) {
+    const int down = 8 * own_row(e), along = 16 * block + e / 4 * 8 + e % 2;
+    return transposed ? along * kHeadSize + down : down * kHeadSize + along;
   };
 
-  Quad next[kQuads], sums[2] = {own(0)[0], own(0)[1]};
-  const auto fetch = [&](int step) {
-    const Quad* transition = reinterpret_cast<const Quad*>(p.transitions + offset(step));
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) next[i] = transition[i * kHelperThreads + thread];
-  };
-  fetch(1);
+  Block state;
+  for (int e = 0; e < 8; ++e) state[e] = own[place(0, e, false)];
+#pragma unroll 1
   for (int step = 1; step < first.pieces - 1; ++step) {
-    for (int i = 0; i < 2; ++i) shared.state[row][half + i] = sums[i], sums[i] = own(step)[i];
+    own += stride, M += stride;
+    Block weights[8];
 #pragma unroll
-    for (int i = 0; i < 4 * kQuads; ++i) {
-      const int at = (i / 4 * kHelperThreads + thread) * 4 + i % 4;
-      shared.transition[at / kHeadSize][at % kHeadSize] = next[i / 4].at[i % 4];
-    }
+    for (int i = 0; i < 64; ++i) weights[i / 8][i % 8] = M[place(i / 8, i % 8, Backward)];
+    SplitBlock split, transposed;
+    split.assign(state);
+    for (int e = 0; e < 8; ++e) state[e] = own[place(0, e, false)];
+    transpose(transposed.high, split.high);
+    transpose(transposed.low, split.low);
+    shared[step % 2][warp][lane] = transposed;
     sync_block();
-    if (step + 2 < first.pieces) fetch(step + 1);
-    const float* weights = p.backward ? &shared.transition[0][row] : shared.transition[row];
-    const int pitch = p.backward ? kHeadSize + 1 : 1;
-#pragma unroll 4
-    for (int k = 0; k < kHeadSize; ++k) {
-      const float weight = weights[k * pitch];
-      const Quad state[2] = {shared.state[k][half], shared.state[k][half + 1]};
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i / 4].at[i % 4] += weight * state[i / 4].at[i % 4];
+    for (int i = 0; i < 8; ++i) {
+      const SplitBlock earlier = shared[step % 2][i][lane];
+      split.assign(weights[i]);
+      multiply(state, split.low, earlier.high);
+      multiply(state, split.high, earlier.low);
+      multiply(state, split.high, earlier.high);
     }
-    for (int i = 0; i < 2; ++i) own(step)[i] = sums[i];
-    sync_block();
+    for (int e = 0; e < 8; ++e) own[place(0, e, false)] = state[e];
+  }
+}
+
+SENNIT_KERNEL(kHelperThreads, 2) kda_hopper_chain(SENNIT_PARAMS(ChainParams) p) {
+  if (p.backward) {
+    chain<true>(p);
+  } else {
+    chain<false>(p);
   }
 }
 

@@ -25,7 +25,8 @@ SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardPa
       mbarrier_init(shared.released[stage], 16);
     }
     mbarrier_init(shared.state_ready, 8);
-    mbarrier_init(shared.errors_ready, 8);
+    mbarrier_init(shared.state_read, 4);
+    mbarrier_init(shared.errors_ready, 4);
     fence_async_proxy();
   }
   sync_block();

@@ -183,9 +183,10 @@ SENNIT_DEVICE void run_channels(ForwardShared& shared, const ScanForwardParams& 
     Decay decay;
     const bool steep = prepare(decay, S, shared, p, gate, chunk, warp);
     if (chunk > 0) update_state(S, Ws, shared, chunk - 1);
+    load_leaving(Ws, shared, decay, steep, chunk % 2, warp);
+    if (chunk > 0) mbarrier_wait(shared.state_read, (chunk - 1) % 2);
     store_rows(shared.state[warp / 4], warp % 4, S);
     warp_publish(shared.state_ready);
-    load_leaving(Ws, shared, decay, steep, chunk % 2, warp);
     store_intermediate_state(shared, p, chunk, warp, S);
     scale_state(S, power(decay.start[4][0]), power(decay.start[4][1]));
   }

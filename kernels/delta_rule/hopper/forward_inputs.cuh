@@ -20,19 +20,29 @@ SENNIT_DEVICE void load_stage(ForwardShared& shared, const ScanForwardParams& p,
               shared.inputs_loaded[stage], 0);
 }
 
+// A stage is free only shortly before its next chunk is needed, so the chunk comes as far as the L2 cache early.
+SENNIT_DEVICE void prefetch_stage(const ForwardShared& shared, const ScanForwardParams& p, int chunk) {
+  if (chunk >= shared.walk.chunks()) return;
+  Place at = shared.walk.place(chunk);
+  prefetch_tile(p.inputs.g, at);
+  at.head /= p.inputs.group;
+  prefetch_tile(p.inputs.k, at);
+  prefetch_tile(p.inputs.q, at);
+}
+
 // The token whose scalars this lane writes. Half of the lanes are spare.
 SENNIT_DEVICE int scalar_token(int warp) { return 16 * warp + row_of(lane_index() % 2 * 2); }
 
-SENNIT_DEVICE RawFloat fetch_beta(const ScanInputs& in, const Walk& walk, int chunk, int warp) {
-  const int token = scalar_token(warp);
-  if (token >= walk.tokens_in(chunk)) return {};
-  return fetch_float(in.beta.data, walk.offset(in.beta, chunk) + token * in.beta.strides[1], in.beta.dtype);
-}
-
 // Also zeroes the rows of q and k past the sequence's end.
-SENNIT_DEVICE void measure(ForwardShared& shared, const ScanForwardParams& p, int chunk, int warp, RawFloat beta) {
+SENNIT_DEVICE void measure(ForwardShared& shared, const ScanForwardParams& p, int chunk, int warp) {
   const Walk& walk = shared.walk;
   const int stage = chunk % 2, tokens = walk.tokens_in(chunk), token = scalar_token(warp), slot = column_slot(token);
+  const TokenTensor& beta = p.inputs.beta;
+  float b = 0.0f;
+  if (token < tokens) {
+    b = load_float(beta.data, walk.offset(beta, chunk) + token * beta.strides[1], beta.dtype);
+    b = activate_beta(b, p.inputs.beta_ceiling).value;
+  }
   TokenScalars& scalars = shared.scalars[stage];
   TokenScalars* recorded = p.records ? &record_of(p, walk, chunk)->scalars.tokens : nullptr;
   const bool writes = lane_index() % 4 < 2;
@@ -52,7 +62,6 @@ SENNIT_DEVICE void measure(ForwardShared& shared, const ScanForwardParams& p, in
     if (writes) (keys ? scalars.k_norm : scalars.q_norm)[slot] = norm;
     if (writes && recorded) (keys ? recorded->k_norm : recorded->q_norm)[slot] = norm;
   }
-  const float b = token < tokens ? activate_beta(beta.value(p.inputs.beta.dtype), p.inputs.beta_ceiling).value : 0.0f;
   if (writes) scalars.b[slot] = b;
   warp_arrive(shared.measured[stage]);
   if (writes && recorded) recorded->b[slot] = b;

@@ -34,7 +34,8 @@ struct ForwardShared {
   Mbarrier prepared[2];   // Q, K, W and their factors are written
   Mbarrier released[2];   // and have been read
   Mbarrier state_ready;   // the state that enters a chunk is written
-  Mbarrier errors_ready;  // E is written, and the state has been read
+  Mbarrier state_read;    // the query group has finished with it
+  Mbarrier errors_ready;  // E is written
 };
 static_assert(sizeof(ForwardShared) <= kScanSharedBytes);
 

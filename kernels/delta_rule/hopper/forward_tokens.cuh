@@ -53,66 +53,63 @@ SENNIT_DEVICE void find_errors(ForwardShared& shared, const ScanForwardParams& p
   sync_named(kKeyBarrier, 128);
   store_rows(values, warp, E);
   warp_publish(shared.errors_ready);
-}
-
-// Loads over the chunk's stage, and waits for its entering state. That frees the last chunk's E for the next V.
-SENNIT_DEVICE void refill_stage(ForwardShared& shared, const ScanForwardParams& p, int chunk) {
-  if (leads_group()) {
-    mbarrier_wait(shared.released[chunk % 2], chunk / 2 % 2);
-    load_stage(shared, p, chunk + 2);
-  }
-  mbarrier_wait(shared.state_ready, chunk % 2);
-  if (leads_group() && chunk > 0) load_values(shared, p, chunk + 1);
   sync_warp();
 }
 
-// o = Qs S + P E
-SENNIT_DEVICE void find_outputs(ForwardShared& shared, const ScanForwardParams& p, Fragment& own,
-                                const Fragment (&Qs)[8], int chunk, int warp) {
+// Completes P in its panel, and puts Qs where o will be.
+SENNIT_DEVICE void write_queries(ForwardShared& shared, Fragment& own, const Fragment (&Qs)[8], int warp) {
   for (int i = 0; i < 4; ++i) own[i] &= lower_mask(i, 1);
   store(shared.scores, warp, warp, own);
 #pragma unroll
   for (int column = 0; column < 8; ++column) store(shared.o, warp, column, Qs[column]);
   fence_async_proxy();
-  sync_named(kQueryBarrier, 128);
-  refill_stage(shared, p, chunk);
+}
 
-  const bool records = p.records && leads_group();
-  if (records) {
+// The copies around a chunk, each issued by another warp so that they do not wait for each other.
+SENNIT_DEVICE void issue_copies(ForwardShared& shared, const ScanForwardParams& p, int chunk, int warp) {
+  mbarrier_wait(shared.state_ready, chunk % 2);
+  if (warp == 1) mbarrier_wait(shared.released[chunk % 2], chunk / 2 % 2);
+  if (lane_index() != 0) return;
+  if (warp == 0 && p.records) {
     ChunkRecord* record = record_of(p, shared.walk, chunk);
     bulk_store(record->state, shared_address(shared.state), sizeof(shared.state));
     bulk_store(record->scores, shared_address(&shared.scores), sizeof(Panel));
     store_commit();
+  } else if (warp == 1) {
+    load_stage(shared, p, chunk + 2);
+  } else if (warp == 2 && chunk > 0) {
+    load_values(shared, p, chunk + 1);  // the state's update has read the last E
+  } else if (warp == 3) {
+    prefetch_stage(shared, p, chunk + 3);
+  }
+}
+
+// o = Qs S + P E
+SENNIT_DEVICE void find_outputs(ForwardShared& shared, const ScanForwardParams& p, int chunk, int warp) {
+  const Tile& E = shared.values[chunk % 2];
+  if (p.records && leads_group()) {
+    store_wait<0>();  // the state
+    bulk_store(record_of(p, shared.walk, chunk)->errors, shared_address(&E), sizeof(Tile));
   }
   sync_warp();
   Block o[8];
   begin_products();
   product<kAssign, 8>(o, over_columns(shared.o), over_rows(shared.state));
+  product<kAdd, 4>(o, over_columns(shared.scores), over_rows(E));
   wgmma_commit();
   end_products(o);
-  if (records) store_wait<0>();
-  warp_arrive(shared.errors_ready);
-  mbarrier_wait(shared.errors_ready, chunk % 2);
-
-  if (records) {
-    bulk_store(record_of(p, shared.walk, chunk)->errors, shared_address(&shared.values[chunk % 2]), sizeof(Tile));
-  }
-  sync_warp();
-  begin_products();
-  product<kAdd, 4>(o, over_columns(shared.scores), over_rows(shared.values[chunk % 2]));
-  wgmma_commit();
-  end_products(o);
+  warp_arrive(shared.state_read);
+  sync_named(kQueryBarrier, 128);
   store_rows(shared.o, warp, o);
   fence_async_proxy();
   sync_named(kQueryBarrier, 128);
   store_chunk(p.o, p.inputs, shared.walk, chunk, shared.o, thread_index() % 128, 128);
   if (leads_group()) store_commit();
-  sync_warp();
 }
 
 // The groups share one loop, and so one copy of the scores' code. The query group starts two chunks early.
 SENNIT_DEVICE void run_tokens(ForwardShared& shared, const ScanForwardParams& p, int token_warp) {
-  const bool keys = token_warp < 4;
+  const bool keys = token_warp < 4, outputs = !p.summarize;
   if (!keys) {
     for (int j = token_warp % 4 + 1; j < 4; ++j) store(shared.scores, token_warp % 4, j, {});
     if (leads_group()) {
@@ -124,32 +121,35 @@ SENNIT_DEVICE void run_tokens(ForwardShared& shared, const ScanForwardParams& p,
 #pragma unroll 1
   for (int chunk = keys ? 0 : -2; chunk < shared.walk.chunks(); ++chunk) {
     const int warp = afresh(token_warp) & 3;
-    RawFloat beta{};
     if (chunk >= 0) {
       Fragment own = {}, rows[8] = {};
-      const bool idle = !keys && p.summarize;
       mbarrier_wait(shared.prepared[chunk % 2], chunk / 2 % 2);
-      if (!idle) find_scores(own, rows, keys ? shared.inverse : shared.scores, shared, chunk % 2, keys, warp);
+      if (keys || outputs) find_scores(own, rows, keys ? shared.inverse : shared.scores, shared, chunk % 2, keys, warp);
       warp_arrive(shared.released[chunk % 2]);
       if (keys) {
         find_errors(shared, p, own, rows, chunk, warp);
         continue;
       }
-      beta = fetch_beta(p.inputs, shared.walk, chunk + 2, warp);
-      if (idle) {
-        refill_stage(shared, p, chunk);
-        warp_arrive(shared.errors_ready);
-      } else {
-        find_outputs(shared, p, own, rows, chunk, warp);
-      }
-    } else {
-      beta = fetch_beta(p.inputs, shared.walk, chunk + 2, warp);
+      if (leads_group()) store_wait<0>();  // the last chunk's E and o
+      sync_warp();
+      sync_named(kQueryBarrier, 128);
+      if (outputs) write_queries(shared, own, rows, warp);
+      sync_named(kQueryBarrier, 128);
+      issue_copies(shared, p, chunk, warp);
+      sync_warp();
     }
-    if (chunk + 2 < shared.walk.chunks()) measure(shared, p, chunk + 2, warp, beta);
-    if (leads_group()) store_wait<0>();  // E and o
+    if (chunk + 2 < shared.walk.chunks()) measure(shared, p, chunk + 2, warp);
     sync_warp();
-    sync_named(kQueryBarrier, 128);
+    if (chunk < 0) continue;
+    if (outputs) {
+      mbarrier_wait(shared.errors_ready, chunk % 2);
+      find_outputs(shared, p, chunk, warp);
+    } else {
+      warp_arrive(shared.state_read);
+    }
+    sync_warp();
   }
+  if (leads_group()) store_wait<0>();
 }
 
 }  // namespace sennit::delta_rule::hopper

@@ -33,8 +33,30 @@ SENNIT_DEVICE void invert_block(Fragment& T, const Fragment& N) {
   }
 }
 
+// Block row I of T, leftwards from its diagonal block: T_IJ = the sum over K > J of T_IK (N_KJ T_JJ). The brackets do
+// not wait for each other. They are found transposed, which is how multiply() takes them.
+template <int I>
+SENNIT_DEVICE void substitute(Fragment (&T)[4], const Panel& panel) {
+#pragma unroll
+  for (int j = I - 1; j >= 0; --j) {
+    Block row, sum;
+    Fragment diagonal, N, bracket;
+    load_transposed(diagonal, panel, j, j);
+    fill(row, 0.0f);
+#pragma unroll
+    for (int k = I; k > j; --k) {
+      load_right(N, panel, k, j);
+      fill(sum, 0.0f);
+      multiply(sum, diagonal, N);
+      pack(bracket, sum);
+      multiply(row, T[k], bracket);
+    }
+    pack(T[j], row);
+  }
+}
+
 // With N = -A, warp I has stored the blocks of row I left of the diagonal in `panel`, and brings the one on it. It
-// leaves row I of T there, which it finds leftwards: T_IJ = (the sum over K > J of T_IK N_KJ) T_JJ.
+// leaves row I of T there.
 SENNIT_DEVICE void invert(Panel& panel, Fragment& N, int warp, int barrier) {
   Fragment own, T[4];
 #pragma unroll
@@ -47,21 +69,10 @@ SENNIT_DEVICE void invert(Panel& panel, Fragment& N, int warp, int barrier) {
   for (int j = 3; j >= 0; --j) {
 #pragma unroll
     for (int p = 0; p < 4; ++p) T[j][p] = j == warp ? own[p] : 0;
-    if (j >= warp || j == 3) continue;
-    Block sum;
-    Fragment right, left;
-    fill(sum, 0.0f);
-#pragma unroll
-    for (int k = 3; k > j; --k) {
-      load_right_transposed(right, panel, k, j);
-      multiply(sum, T[k], right);
-    }
-    pack(left, sum);
-    load_right_transposed(right, panel, j, j);
-    fill(sum, 0.0f);
-    multiply(sum, left, right);
-    pack(T[j], sum);
   }
+  if (warp == 1) substitute<1>(T, panel);
+  if (warp == 2) substitute<2>(T, panel);
+  if (warp == 3) substitute<3>(T, panel);
   sync_named(barrier, 128);
 #pragma unroll
   for (int j = 0; j < 4; ++j) store(panel, warp, j, T[j]);

@@ -17,7 +17,7 @@ constexpr int kRecordBytes = 65 * 1024 + 768;  // of a ChunkRecord
 constexpr int kHelperThreads = 256;
 constexpr int kScheduleSharedBytes = 36 * 1024;
 constexpr int kChainColumns = 16;
-constexpr int kChainSharedBytes = 74 * 1024;
+constexpr int kChainSharedBytes = 16 * 1024;
 
 constexpr int kGateGiven = 0;
 constexpr int kGateUnbounded = 1;
