@@ -6,6 +6,7 @@ import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,8 +47,9 @@ class Implementation:
 
 
 def _fused(function: Callable[..., Any], case: Case, **options: object) -> Call:
-    # Spelled out, since merging dictionaries would show in the time of an eager decode step.
-    return lambda x: function(
+    # Spelled out, since `**` would show in the time of an eager decode step, even with no options.
+    call = partial(function, **options) if options else function
+    return lambda x: call(
         x["q"],
         x["k"],
         x["v"],
@@ -62,7 +64,6 @@ def _fused(function: Callable[..., Any], case: Case, **options: object) -> Call:
         use_beta_sigmoid_in_kernel=True,
         lower_bound=case.lower_bound,
         state_v_first=case.v_first,
-        **options,
     )
 
 
