@@ -68,6 +68,15 @@ def test_decode_is_accurate(case, route):
     assert (got["o"].dtype, got["final_state"].dtype) == (case.dtype, torch.float32)
 
 
+def test_new_results_are_dense_whatever_the_layout_of_the_inputs(route):
+    arguments, _, _ = STEP.make(route.device)
+    permuted = {name: arguments[name].mT.contiguous().mT for name in ("v", "initial_state")}
+    for given in (arguments, arguments | permuted):
+        got = decode(given)
+        assert all(x.is_contiguous() for x in got.values())
+        assert_close(got, expected(STEP, gradients=False))
+
+
 def test_float32_keeps_its_precision_on_the_cpu():
     case = Case(tokens=70, dtype=torch.float32)
     assert_close(decode(case.make()[0]), expected(case, gradients=False), CPU_FLOAT32_LIMITS)

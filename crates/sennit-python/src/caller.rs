@@ -139,6 +139,26 @@ impl<'py> Caller<'py> {
         Ok(Output { name, object, memory, given: false })
     }
 
+    /// Like [`Self::output`]. If torch has to allocate, it copies the layout of a `model` that has just the right one,
+    /// which is quicker than reading a shape and a dtype.
+    pub fn output_like(
+        &self,
+        name: &'static str,
+        request: &Bound<'py, PyAny>,
+        spec: TensorSpec,
+        model: Option<&Borrowed<'py>>,
+    ) -> Result<Output<'py>> {
+        if let (Library::Torch { torch, first }, Some(model)) = (&self.library, model)
+            && request.is(self.py.Ellipsis())
+            && model.owner().get_type_ptr() == first.get_type_ptr()
+            && model.is_dense(spec, self.stream.device())
+        {
+            let object = torch.empty_like(model.owner())?;
+            return Ok(Output { name, memory: torch.borrow(name, &object)?, object, given: false });
+        }
+        self.output(name, request, spec)
+    }
+
     /// The user's tensor, or a new one where Python passed `...`.
     pub fn output(&self, name: &'static str, request: &Bound<'py, PyAny>, spec: TensorSpec) -> Result<Output<'py>> {
         if request.is(self.py.Ellipsis()) { self.allocate(name, spec) } else { self.given(name, request) }

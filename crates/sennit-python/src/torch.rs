@@ -19,6 +19,7 @@ pub struct Torch {
     exchange: Option<&'static ffi::ExchangeApi>,
     /// In the order of [`DTYPES`].
     dtypes: Vec<Py<PyAny>>,
+    empty_like: Py<PyAny>,
     increment_version: Py<PyAny>,
     forward_ad: Py<PyModule>,
 }
@@ -54,6 +55,7 @@ impl Torch {
             exchange: exchange_table(&tensor_type),
             tensor_type: tensor_type.unbind(),
             dtypes: dtypes.collect::<PyResult<_>>()?,
+            empty_like: module.getattr("empty_like")?.unbind(),
             increment_version: py.import("torch.autograd.graph")?.getattr("increment_version")?.unbind(),
             forward_ad: py.import("torch.autograd.forward_ad")?.unbind(),
             module: module.into_any().unbind(),
@@ -112,6 +114,11 @@ impl Torch {
         keywords.set_item(intern!(py, "size"), PyTuple::new(py, spec.shape())?)?;
         keywords.set_item(intern!(py, "dtype"), &self.dtypes[dlpack::dtype_index(spec.dtype())])?;
         beside.call_method(intern!(py, "new_empty"), (), Some(&keywords))
+    }
+
+    /// A new tensor with the device, dtype, shape and strides of a dense one.
+    pub fn empty_like<'py>(&self, model: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        self.empty_like.bind(model.py()).call1((model,))
     }
 
     /// Tells autograd that a tensor was written in place.

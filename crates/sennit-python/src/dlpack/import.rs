@@ -4,7 +4,7 @@ use pyo3::exceptions::{PyBufferError, PyRuntimeError, PyTypeError, PyValueError}
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
-use sennit::{Device, DevicePtr, Stream, View, ViewMut};
+use sennit::{Device, DevicePtr, Stream, TensorSpec, View, ViewMut};
 
 use super::{decode_device, decode_dtype, ffi};
 use crate::error::{Error, Result};
@@ -16,11 +16,11 @@ const MAX_RANK: usize = 8;
 
 /// The elements of a Python tensor.
 pub struct Borrowed<'py> {
-    /// Valid for as long as `_owner` is held, so it is lent out only for the life of `self`.
+    /// Valid for as long as `owner` is held, so it is lent out only for the life of `self`.
     view: View<'static>,
     writable: bool,
     /// The tensor itself, or a capsule. We never mark a capsule as used, so dropping it runs the producer's deleter.
-    _owner: Bound<'py, PyAny>,
+    owner: Bound<'py, PyAny>,
 }
 
 impl<'py> Borrowed<'py> {
@@ -95,11 +95,22 @@ impl<'py> Borrowed<'py> {
         // uses of it.
         let view = unsafe { View::from_raw(device, ptr, dtype, &shape[..rank], numbers(tensor.strides)) };
         let view = view.map_err(|error| Error::value(format!("{name}: {error}")))?;
-        Ok(Self { view, writable, _owner: owner })
+        Ok(Self { view, writable, owner })
     }
 
     pub fn view(&self) -> View<'_> {
         self.view
+    }
+
+    pub fn owner(&self) -> &Bound<'py, PyAny> {
+        &self.owner
+    }
+
+    /// Whether it is a row-major tensor of `spec` on `device`, with no gaps.
+    pub fn is_dense(&self, spec: TensorSpec, device: Device) -> bool {
+        let mut dimensions = self.view.shape().iter().zip(self.view.strides()).rev();
+        let elements = dimensions.try_fold(1, |pitch, (&size, &stride)| (stride == pitch).then(|| pitch * size as i64));
+        (self.view.spec(), self.view.device()) == (spec, device) && elements.is_some_and(|count| count > 0)
     }
 
     pub fn optional_view(borrowed: &Option<Self>) -> Option<View<'_>> {
