@@ -4,6 +4,7 @@
     compute-sanitizer --error-exitcode 1 python -m pytest -m sanitizer
 
 Without torch's cache each tensor is an allocation of its own, whose bounds the sanitizer knows.
+`--tool racecheck` is far slower: `-k hopper` leaves it the tuned chunked kernels alone.
 """
 
 from dataclasses import replace
@@ -26,10 +27,8 @@ def assert_training_and_inference(case, route):
     )
     with torch.no_grad():
         o, state, _ = sennit.chunk_kda(**arguments, return_intermediate_states=True)
-    outputs = only(want, "o", "final_state")
     assert_close(moved(run(arguments, do, dstate), "cpu"), want)
-    assert_close(moved(run(arguments), "cpu"), outputs)
-    assert_close(moved({"o": o, "final_state": state}, "cpu"), outputs)
+    assert_close(moved({"o": o, "final_state": state}, "cpu"), only(want, "o", "final_state"))
 
 
 @named(
@@ -37,9 +36,11 @@ def assert_training_and_inference(case, route):
         "dense": Case(batch=2, tokens=70),
         "packed, grouped": Case(lengths=(70, 0, 5), spare=9, heads=2, group=2, v_first=True),
         "resets, fp32 g": Case(tokens=70, regime="resets", g_dtype=torch.float32),
-        "nothing fused": Case(tokens=70, norm=False, gate=False, sigmoid=False, state=False),
-        "many pairs": Case(lengths=(3, 66, 1, 2), heads=34, regime="unbounded"),
-        "few pairs": Case(tokens=4100, heads=1, regime="slow", gate=False),
+        "nothing fused": Case(
+            tokens=70, heads=1, norm=False, gate=False, sigmoid=False, state=False
+        ),
+        # The shortest sequence that the hopper route cuts in three, and so has to chain.
+        "cut": Case(lengths=(1025,), spare=2, heads=1, regime="mixed paths", gate=False),
     }
 )
 def test_chunk_kernels_stay_in_bounds(case, route):

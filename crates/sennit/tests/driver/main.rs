@@ -85,16 +85,25 @@ fn a_folder_of_fatbins_replaces_modules() {
 fn training_never_waits_for_the_gpu() {
     let train = || {
         let stream = borrowed_stream()?;
-        let x = Tensor::zeros(&stream, DType::BF16, &[1, 200, 2, 128])?;
-        let mut options = Options::fused(Some(-5.0));
-        options.route = Some(Route::Portable);
-        let inputs = Inputs::new(x.view(), x.view(), x.view(), x.view(), None);
-        let (_, context) = delta_rule::training_forward(&stream, &inputs, &options)?;
-        delta_rule::training_backward(&context, &OutputGradients::new(x.view(), None))?;
+        // Packed, grouped and long enough to be cut in three, which takes every kernel of the hopper route.
+        let rows = |heads| Tensor::zeros(&stream, DType::BF16, &[1, 1100, heads, 128]);
+        let (k, v) = (rows(1)?, rows(2)?);
+        let (a_log, offsets) = (Tensor::zeros(&stream, DType::F32, &[2])?, Tensor::zeros(&stream, DType::I32, &[3])?);
+        let mut inputs = Inputs::new(k.view(), k.view(), v.view(), v.view(), None);
+        (inputs.a_log, inputs.cu_seqlens) = (Some(a_log.view()), Some(offsets.view()));
+        for route in [Route::Portable, Route::Hopper] {
+            let mut options = Options::fused(Some(-5.0));
+            options.route = Some(route);
+            let (_, context) = delta_rule::training_forward(&stream, &inputs, &options)?;
+            delta_rule::training_backward(&context, &OutputGradients::new(v.view(), None))?;
+        }
         Ok(())
     };
     let Some(log) = with_fake(&[], train) else { return };
-    assert!(log.contains("launch on 7") && !log.contains("launch on 0") && !log.contains("synchronize"), "{log}");
+    for kernel in ["portable_gradients_128", "kda_hopper_chain", "kda_hopper_backward"] {
+        assert!(log.contains(&format!("launch on 7: {kernel}\n")), "{log}");
+    }
+    assert!(!log.contains("launch on 0") && !log.contains("synchronize"), "{log}");
 }
 
 #[test]
