@@ -14,7 +14,9 @@
 //!
 //! What a route must do:
 //! - Write every element of every output that it is given. Outputs, tape and workspace start as garbage.
-//! - Clamp offsets: offset i counts as the largest of offsets 0 to i, clamped to [0, T]. On the CPU they are valid.
+//! - Clamp offsets to [0, T]. On the CPU they are valid. In the chunked passes, offset i also counts as the largest of
+//!   offsets 0 to i. The token-by-token kernel reads only a sequence's own two, so where they decrease, sequences may
+//!   share rows, whose output is then unspecified.
 //! - Give zero outputs and gradients to rows before the first offset or past the last.
 
 use crate::tensor::RawView;
