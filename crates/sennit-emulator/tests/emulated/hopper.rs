@@ -33,6 +33,23 @@ fn ragged_batches_with_empty_sequences_and_spare_rows() {
 }
 
 #[test]
+fn offsets_count_as_their_clamped_running_maximum() {
+    let case = Case { batch: Batch::Packed(&[70, 0, 10, 0], 0), index_dtype: DType::I64, heads: 2, ..Case::default() };
+    case.check_with_offsets(Route::Hopper, &[-7, 70, 5, 1 << 40, 3], &[0, 70, 70, 80, 80]);
+    case.check_with_offsets(Route::Hopper, &[9, 4, 75, -1, 60], &[9, 9, 75, 75, 75]);
+}
+
+#[test]
+fn more_sequences_than_the_schedule_sorts() {
+    static LENGTHS: [usize; 1030] = {
+        let mut lengths = [0; 1030];
+        (lengths[1], lengths[517], lengths[1029]) = (3, 70, 20);
+        lengths
+    };
+    check(Case { batch: Batch::Packed(&LENGTHS, 2), initial_state: false, final_state: false, ..Case::default() });
+}
+
+#[test]
 fn grouped_heads() {
     check(Case { heads: 2, group: 3, ..Case::default() });
 }
