@@ -11,7 +11,7 @@ use crate::kernels::{
     DECODE_VK_256, DECODE_VK_BF16, DECODE_VK_FP32, DECODE_VK_ONE,
 };
 use crate::tensor::RawView;
-use crate::{DType, DeviceProperties, Result, Stream};
+use crate::{DType, Result, Stream};
 
 /// The most blocks in a grid's z, which counts sequences.
 const SEQUENCES_PER_LAUNCH: usize = 65_535;
@@ -81,12 +81,7 @@ fn states(view: &Option<RawView>) -> DecodeStates {
 
 /// # Safety
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
-pub(super) unsafe fn recurrent(
-    stream: &Stream,
-    _gpu: &DeviceProperties,
-    call: &Call,
-    out: &RecurrentCall,
-) -> Result<()> {
+pub(super) unsafe fn recurrent(stream: &Stream, call: &Call, out: &RecurrentCall) -> Result<()> {
     let shape = &call.shape;
     let (kernel, threads) = choose(call, out);
     let mut params = DecodeParams {

@@ -68,9 +68,9 @@ impl<'a> RecurrentPlan<'a> {
                 return copy(stream, Source::ZERO, outputs.o.raw);
             }
             let describe = |staging: &mut Staging<'_>| self.stage(staging, outputs);
-            Staging::run(stream, workspace, describe, |(call, out)| match stream.properties() {
-                Some(gpu) => decode::recurrent(stream, gpu, call, out),
-                None => cpu::recurrent(call, out),
+            Staging::run(stream, workspace, describe, |(call, out)| match stream.device() {
+                Device::Cuda(_) => decode::recurrent(stream, call, out),
+                Device::Cpu => cpu::recurrent(call, out),
             })
         }
     }
