@@ -18,6 +18,18 @@ def require_torch(inputs: Inputs) -> None:
             )
 
 
+def require_writable(**outputs: object) -> None:
+    """Autograd refuses a write to a leaf too, but only once it has happened."""
+    for name, x in outputs.items():
+        if isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled():
+            base = x if x._base is None else x._base
+            if base.is_leaf:
+                raise ValueError(
+                    f"{name} is written in place, but belongs to a leaf that requires a gradient: "
+                    "detach it, or call under torch.no_grad()"
+                )
+
+
 class ChunkKDA(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Result, Result]:

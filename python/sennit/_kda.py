@@ -168,6 +168,9 @@ def fused_recurrent_kda(
         state_v_first = _read_keywords("fused_recurrent_kda", kwargs, state_v_first)
         safe_gate = kwargs.get("safe_gate", False)
     if not use_gate_in_kernel:
+        # In chunk_kda's order of arguments this place is the scale's, which must not be dropped.
+        if isinstance(A_log, (int, float)):
+            raise TypeError(f"A_log is {A_log}: expected a tensor or None. Pass scale by keyword")
         A_log = dt_bias = None
 
     pool = None
@@ -195,16 +198,17 @@ def fused_recurrent_kda(
         state_v_first,
     )
     requests = (... if out is None else out, ... if output_final_state else None)
-    results = _native.recurrent(inputs, options, requests, pool, ssm_state_indices)
-
     sources = (q, k, v, g, beta, A_log, dt_bias, initial_state, pool, out)
-    if _native.wants_gradient(sources):
-        from . import _autograd
+    if not _native.wants_gradient(sources):
+        return _native.recurrent(inputs, options, requests, pool, ssm_state_indices)
 
-        message = "fused_recurrent_kda has no backward: train with chunk_kda"
-        o, final_state = _autograd.refuse_backward(message, results, sources)
-        return o, final_state
-    return results
+    from . import _autograd
+
+    _autograd.require_writable(initial_state=pool, out=out)
+    results = _native.recurrent(inputs, options, requests, pool, ssm_state_indices)
+    message = "fused_recurrent_kda has no backward: train with chunk_kda"
+    o, final_state = _autograd.refuse_backward(message, results, sources)
+    return o, final_state
 
 
 def _read_keywords(function: str, keywords: dict[str, Any], state_v_first: bool) -> bool:
