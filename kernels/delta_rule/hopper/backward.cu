@@ -19,7 +19,7 @@ struct Carried {
 template <bool Gradients>
 SENNIT_DEVICE void work_on_chunk(Carried& carried, BackwardShared& shared, const ScanBackwardParams& p,
                                  const ChannelGate& gate, int step, int warp) {
-  const ScanInputs& in = p.inputs;
+  const Recurrence& in = p.inputs;
   const int stage = step % 2, group = warp / 4, row_block = warp % 4;
 
   // Z, and Z E^T while the decay is found.
@@ -134,7 +134,7 @@ SENNIT_DEVICE void run_workers(BackwardShared& shared, const ScanBackwardParams&
   Carried carried = {};
   StateView<const float> from{};
   if (walk.last()) {
-    from = caller_state(p.d_final_state, walk.state(p.inputs), p.inputs);
+    from = caller_state(p.d_final_state, walk.state(p.inputs), p.values_first);
   } else if (Gradients) {
     from = own_state<const float>(p.boundaries, walk.boundary(p.inputs, 1));
   }
@@ -152,7 +152,7 @@ SENNIT_DEVICE void run_workers(BackwardShared& shared, const ScanBackwardParams&
 
   // A segment starts with no fraction, so dS is now the true gradient.
   if constexpr (Gradients) {
-    store_state(caller_state(walk.first() ? p.d_initial_state : nullptr, walk.state(p.inputs), p.inputs), warp,
+    store_state(caller_state(walk.first() ? p.d_initial_state : nullptr, walk.state(p.inputs), p.values_first), warp,
                 carried.dS);
     float* sums = p.gate_sums + int64_t(blockIdx.x) * 2 * kHeadSize + 16 * warp;
     for (int r = 0; r < 2; ++r) {
@@ -167,7 +167,7 @@ SENNIT_DEVICE void run_workers(BackwardShared& shared, const ScanBackwardParams&
 template <bool Gradients>
 SENNIT_DEVICE void run_block(const ScanBackwardParams& p) {
   BackwardShared& shared = fixed_shared_memory<BackwardShared>();
-  const Walk walk{p.segments[blockIdx.x / p.inputs.heads], int(blockIdx.x % p.inputs.heads)};
+  const Walk walk{p.segments[blockIdx.x / p.inputs.value_heads], int(blockIdx.x % p.inputs.value_heads)};
   if (walk.segment.pieces == 0 || (!Gradients && walk.first())) return;
   if (threadIdx.x == 0) {
     shared.walk = walk;

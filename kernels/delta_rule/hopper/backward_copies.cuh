@@ -20,7 +20,8 @@ struct Loads {
   SENNIT_DEVICE void inputs() const {
     const int stage = step % 2;
     Mbarrier& loaded = shared.inputs_loaded[stage];
-    load_inputs(shared.q[stage], shared.k[stage], shared.g[stage], p.inputs, place(), loaded, sizeof(ChunkScalars));
+    load_inputs(shared.q[stage], shared.k[stage], shared.g[stage], p.inputs, p.maps, place(), loaded,
+                sizeof(ChunkScalars));
     bulk_load(shared_address(&shared.scalars[stage]), &record().scalars, sizeof(ChunkScalars), loaded);
   }
 
@@ -55,10 +56,11 @@ SENNIT_DEVICE int beta_token(const Walk& walk, int chunk) {
   return token < walk.tokens_in(chunk) ? token : -1;
 }
 
-SENNIT_DEVICE float find_beta_slope(const ScanInputs& in, const Walk& walk, int chunk) {
+SENNIT_DEVICE float find_beta_slope(const Recurrence& in, const Walk& walk, int chunk) {
   const int token = beta_token(walk, chunk);
   if (token < 0) return 0.0f;
-  const float beta = load_float(in.beta.data, walk.offset(in.beta, chunk) + token * in.beta.strides[1], in.beta.dtype);
+  const float beta =
+      load_float(in.beta.data, walk.offset(in.beta, chunk) + token * in.beta.token_stride, in.beta.dtype);
   return activate_beta(beta, in.beta_ceiling).slope;
 }
 
@@ -69,7 +71,8 @@ SENNIT_DEVICE void write_beta_gradient(const BackwardShared& shared, const ScanB
   float sum = 0.0f;
 #pragma unroll
   for (int warp = 0; warp < 8; ++warp) sum += shared.parked[warp][token / 16][0].d_b[column_slot(token % 16)];
-  store_float(p.d_beta, shared.walk.row(p.inputs, chunk) + token * p.inputs.heads, p.d_beta_dtype, sum * slope);
+  store_float(p.d_beta.data, shared.walk.row(p.inputs, chunk) + token * p.inputs.value_heads, p.d_beta.dtype,
+              sum * slope);
 }
 
 // The L2 norm's backward takes out of d its part along x, and the result replaces x. A lane does half of a token: this
@@ -148,7 +151,7 @@ SENNIT_DEVICE void run_copies(BackwardShared& shared, const ScanBackwardParams& 
     sync_named(kCopiersBarrier, 128);
     store(p.dq, chunk, shared.q[stage]);
     store(p.dk, chunk, shared.k[stage]);
-    if (p.inputs.gate.dtype != kFloat32) store(p.dg, chunk, shared.g[stage]);
+    if (p.inputs.g.dtype != kFloat32) store(p.dg, chunk, shared.g[stage]);
     if (leads()) store_commit(), store_wait<0>();
     sync_warp();
     if (walk.tokens_in(chunk) < kChunk)

@@ -22,7 +22,7 @@ SENNIT_DEVICE void clear_last_chunk(BackwardShared& shared) {
 // The decay of a chunk, as the forward found it. `fraction` is that of the state that leaves the chunk on entry, and
 // that of the state that enters on return. Between the two, the recorded states differ by 2^shift.
 SENNIT_DEVICE bool find_decay(Decay& decay, int (&shift)[2], float (&fraction)[2], const BackwardShared& shared,
-                              const ScanInputs& in, const ChannelGate& gate, int step, int warp) {
+                              const Recurrence& in, const ChannelGate& gate, int step, int warp) {
   const Walk& walk = shared.walk;
   const int chunk = chunk_at(walk, step);
   load_gate(decay.log, shared.g[step % 2], in, walk, chunk, warp);
@@ -136,8 +136,8 @@ SENNIT_DEVICE void start_state_update(Block (&dS)[8], Fragment (&Q)[4], Fragment
 // Puts dg in place of a bf16 g, or straight into global memory for an fp32 one.
 SENNIT_DEVICE void write_gate_gradient(Tile& tile, const Block (&dg)[4], const ScanBackwardParams& p, const Walk& walk,
                                        int chunk, int warp) {
-  if (p.inputs.gate.dtype == kFloat32) {
-    const int pitch = p.inputs.heads * kHeadSize, left = walk.tokens_in(chunk) - column_of(0);
+  if (p.inputs.g.dtype == kFloat32) {
+    const int pitch = p.inputs.value_heads * kHeadSize, left = walk.tokens_in(chunk) - column_of(0);
     float* first = reinterpret_cast<float*>(p.dg.data) + walk.row(p.inputs, chunk) * kHeadSize;
     first += column_of(0) * pitch + 16 * warp + row_of(0);
     for_chunk([&](int i, int e) {

@@ -43,45 +43,46 @@ struct Walk {
   SENNIT_DEVICE Place place(int chunk) const { return {segment.batch, segment.begin + chunk * kChunk, head}; }
 
   // The chunk's first token in a dense [batch, tokens, heads] tensor, and in a strided one.
-  SENNIT_DEVICE int64_t row(const ScanInputs& in, int chunk) const {
-    return (int64_t(segment.batch) * in.tokens + place(chunk).token) * in.heads + head;
+  SENNIT_DEVICE int64_t row(const Recurrence& in, int chunk) const {
+    return (int64_t(segment.batch) * in.tokens + place(chunk).token) * in.value_heads + head;
   }
-  SENNIT_DEVICE int64_t offset(const TokenTensor& x, int chunk) const {
-    return segment.batch * x.strides[0] + place(chunk).token * x.strides[1] + head * x.strides[2];
+  SENNIT_DEVICE int64_t offset(const TokenRows& x, int chunk) const {
+    return segment.batch * x.batch_stride + place(chunk).token * x.token_stride + head * x.head_stride;
   }
 
   // Indices into [chunks, heads], [sequences, heads] and [cuts, heads].
-  SENNIT_DEVICE int64_t record(const ScanInputs& in, int chunk) const {
-    return int64_t(segment.first_chunk + chunk) * in.heads + head;
+  SENNIT_DEVICE int64_t record(const Recurrence& in, int chunk) const {
+    return int64_t(segment.first_chunk + chunk) * in.value_heads + head;
   }
-  SENNIT_DEVICE int64_t state(const ScanInputs& in) const { return int64_t(segment.sequence) * in.heads + head; }
-  SENNIT_DEVICE int64_t boundary(const ScanInputs& in, int step) const {
-    return int64_t(segment.cut + step) * in.heads + head;
+  SENNIT_DEVICE int64_t state(const Recurrence& in) const { return int64_t(segment.sequence) * in.value_heads + head; }
+  SENNIT_DEVICE int64_t boundary(const Recurrence& in, int step) const {
+    return int64_t(segment.cut + step) * in.value_heads + head;
   }
 };
 
 // Starts the copies of a chunk's q, k and g, and arrives on their barrier, which also waits for `more_bytes`.
 // An fp32 gate would not fit in shared memory, so it only goes as far as the L2 cache.
-SENNIT_DEVICE void load_inputs(Tile& q, Tile& k, Tile& g, const ScanInputs& in, Place at, Mbarrier& barrier,
-                               int more_bytes) {
-  const bool wide = in.gate.dtype == kFloat32;
+SENNIT_DEVICE void load_inputs(Tile& q, Tile& k, Tile& g, const Recurrence& in, const InputMaps& maps, Place at,
+                               Mbarrier& barrier, int more_bytes) {
+  const bool wide = in.g.dtype == kFloat32;
   mbarrier_arrive_expecting(barrier, (wide ? 2 : 3) * sizeof(Tile) + more_bytes);
   if (wide) {
-    prefetch_tile(in.g, at);
+    prefetch_tile(maps.g, at);
   } else {
-    load_tile(g, in.g, at, barrier);
+    load_tile(g, maps.g, at, barrier);
   }
   at.head /= in.group;
-  load_tile(k, in.k, at, barrier);
-  load_tile(q, in.q, at, barrier);
+  load_tile(k, maps.k, at, barrier);
+  load_tile(q, maps.q, at, barrier);
 }
 
 // Stores a chunk of an output. `threads` threads call it, and thread 0 must commit and wait as for any bulk store.
-SENNIT_DEVICE void store_chunk(const DenseRows& rows, const ScanInputs& in, const Walk& walk, int chunk,
+SENNIT_DEVICE void store_chunk(const DenseRows& rows, const Recurrence& in, const Walk& walk, int chunk,
                                const Tile& tile, int thread, int threads) {
   const int tokens = walk.tokens_in(chunk);
   if (tokens < kChunk) {
-    store_first_rows(rows.data + walk.row(in, chunk) * kHeadSize, in.heads * kHeadSize, tile, tokens, thread, threads);
+    store_first_rows(rows.data + walk.row(in, chunk) * kHeadSize, in.value_heads * kHeadSize, tile, tokens, thread,
+                     threads);
   } else if (thread == 0) {
     store_tile(rows.map, walk.place(chunk), tile);
   }

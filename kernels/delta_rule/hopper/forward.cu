@@ -10,7 +10,7 @@ namespace sennit::delta_rule::hopper {
 
 SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardParams) p) {
   ForwardShared& shared = fixed_shared_memory<ForwardShared>();
-  const Walk walk{p.segments[blockIdx.x / p.inputs.heads], int(blockIdx.x % p.inputs.heads)};
+  const Walk walk{p.segments[blockIdx.x / p.inputs.value_heads], int(blockIdx.x % p.inputs.value_heads)};
   const Job job = job_of(p);
   // Nothing follows the last piece, and the first one starts from the true state.
   if (walk.segment.pieces == 0 || (p.summarize && walk.last()) || (job == Job::kTransition && walk.first())) return;

@@ -137,7 +137,7 @@ SENNIT_DEVICE void load_leaving(Fragment (&Ws)[4], ForwardShared& shared, const 
 SENNIT_DEVICE void start_state(Block (&S)[8], const ScanForwardParams& p, const Walk& walk, Job job, int warp) {
   StateView<const float> from{};
   if (walk.first()) {
-    from = caller_state(p.initial_state, walk.state(p.inputs), p.inputs);
+    from = caller_state(p.initial_state, walk.state(p.inputs), p.values_first);
   } else if (job == Job::kOutputs) {
     from = own_state<const float>(p.boundaries, walk.boundary(p.inputs, -1));
   }
@@ -148,7 +148,8 @@ SENNIT_DEVICE void start_state(Block (&S)[8], const ScanForwardParams& p, const 
 }
 
 SENNIT_DEVICE StateView<float> end_state(const ScanForwardParams& p, const Walk& walk, Job job) {
-  if (job == Job::kOutputs) return caller_state(walk.last() ? p.final_state : nullptr, walk.state(p.inputs), p.inputs);
+  if (job == Job::kOutputs)
+    return caller_state(walk.last() ? p.final_state : nullptr, walk.state(p.inputs), p.values_first);
   return own_state(job == Job::kOffset ? p.boundaries : p.transitions, walk.boundary(p.inputs, 0));
 }
 
@@ -156,7 +157,7 @@ SENNIT_DEVICE void store_intermediate_state(const ForwardShared& shared, const S
                                             int warp, const Block (&S)[8]) {
   const Walk& walk = shared.walk;
   if (!p.intermediate_states || walk.segment.first_chunk + chunk >= p.intermediate_chunks) return;
-  const auto to = caller_state(p.intermediate_states, walk.record(p.inputs, chunk), p.inputs);
+  const auto to = caller_state(p.intermediate_states, walk.record(p.inputs, chunk), p.values_first);
   float fraction[2];
   read_fraction(fraction, shared, chunk, warp);
   const float unit[2] = {fast_exp2(fraction[0]), fast_exp2(fraction[1])};

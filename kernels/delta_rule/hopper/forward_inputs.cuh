@@ -16,7 +16,7 @@ SENNIT_DEVICE void load_values(ForwardShared& shared, const ScanForwardParams& p
 SENNIT_DEVICE void load_stage(ForwardShared& shared, const ScanForwardParams& p, int chunk) {
   if (chunk >= shared.walk.chunks()) return;
   const int stage = chunk % 2;
-  load_inputs(shared.q[stage], shared.k[stage], shared.g[stage], p.inputs, shared.walk.place(chunk),
+  load_inputs(shared.q[stage], shared.k[stage], shared.g[stage], p.inputs, p.maps, shared.walk.place(chunk),
               shared.inputs_loaded[stage], 0);
 }
 
@@ -24,10 +24,10 @@ SENNIT_DEVICE void load_stage(ForwardShared& shared, const ScanForwardParams& p,
 SENNIT_DEVICE void prefetch_stage(const ForwardShared& shared, const ScanForwardParams& p, int chunk) {
   if (chunk >= shared.walk.chunks()) return;
   Place at = shared.walk.place(chunk);
-  prefetch_tile(p.inputs.g, at);
+  prefetch_tile(p.maps.g, at);
   at.head /= p.inputs.group;
-  prefetch_tile(p.inputs.k, at);
-  prefetch_tile(p.inputs.q, at);
+  prefetch_tile(p.maps.k, at);
+  prefetch_tile(p.maps.q, at);
 }
 
 // The token whose scalars this lane writes. Half of the lanes are spare.
@@ -37,10 +37,10 @@ SENNIT_DEVICE int scalar_token(int warp) { return 16 * warp + row_of(lane_index(
 SENNIT_DEVICE void measure(ForwardShared& shared, const ScanForwardParams& p, int chunk, int warp) {
   const Walk& walk = shared.walk;
   const int stage = chunk % 2, tokens = walk.tokens_in(chunk), token = scalar_token(warp), slot = column_slot(token);
-  const TokenTensor& beta = p.inputs.beta;
+  const TokenRows& beta = p.inputs.beta;
   float b = 0.0f;
   if (token < tokens) {
-    b = load_float(beta.data, walk.offset(beta, chunk) + token * beta.strides[1], beta.dtype);
+    b = load_float(beta.data, walk.offset(beta, chunk) + token * beta.token_stride, beta.dtype);
     b = activate_beta(b, p.inputs.beta_ceiling).value;
   }
   TokenScalars& scalars = shared.scalars[stage];
@@ -65,7 +65,8 @@ SENNIT_DEVICE void measure(ForwardShared& shared, const ScanForwardParams& p, in
   if (writes) scalars.b[slot] = b;
   warp_arrive(shared.measured[stage]);
   if (writes && recorded) recorded->b[slot] = b;
-  if (writes && p.beta_active && token < tokens) p.beta_active[walk.row(p.inputs, chunk) + token * p.inputs.heads] = b;
+  if (writes && p.beta_active && token < tokens)
+    p.beta_active[walk.row(p.inputs, chunk) + token * p.inputs.value_heads] = b;
 }
 
 }  // namespace sennit::delta_rule::hopper

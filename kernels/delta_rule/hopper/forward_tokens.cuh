@@ -1,4 +1,4 @@
-// The forward's two token warpgroups, in which warp I owns tokens 16 I to 16 I + 15 of a chunk. The key group finds
+// The forward's two token warpgroups, in which a warp owns 16 tokens of a chunk. The key group finds
 // A, T and E. The query group finds P and o, and issues the copies.
 #pragma once
 
@@ -122,9 +122,12 @@ SENNIT_DEVICE void run_tokens(ForwardShared& shared, const ScanForwardParams& p,
   for (int chunk = keys ? 0 : -2; chunk < shared.walk.chunks(); ++chunk) {
     const int warp = afresh(token_warp) & 3;
     if (chunk >= 0) {
+      // Warps of the same number share a scheduler, so the groups take the rows in opposite orders.
+      const int row_block = keys ? warp : 3 - warp;
       Fragment own = {}, rows[8] = {};
       mbarrier_wait(shared.prepared[chunk % 2], chunk / 2 % 2);
-      if (keys || outputs) find_scores(own, rows, keys ? shared.inverse : shared.scores, shared, chunk % 2, keys, warp);
+      if (keys || outputs)
+        find_scores(own, rows, keys ? shared.inverse : shared.scores, shared, chunk % 2, keys, row_block);
       warp_arrive(shared.released[chunk % 2]);
       if (keys) {
         find_errors(shared, p, own, rows, chunk, warp);
@@ -133,7 +136,7 @@ SENNIT_DEVICE void run_tokens(ForwardShared& shared, const ScanForwardParams& p,
       if (leads_group()) store_wait<0>();  // the last chunk's E and o
       sync_warp();
       sync_named(kQueryBarrier, 128);
-      if (outputs) write_queries(shared, own, rows, warp);
+      if (outputs) write_queries(shared, own, rows, row_block);
       sync_named(kQueryBarrier, 128);
       issue_copies(shared, p, chunk, warp);
       sync_warp();

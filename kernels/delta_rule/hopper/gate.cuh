@@ -23,13 +23,13 @@ SENNIT_DEVICE void clear_tail(Block (&x)[4], int tokens) {
   for_chunk([&](int i, int e) { x[i][e] = token_offset(i, e) < left ? x[i][e] : 0.0f; });
 }
 
-SENNIT_DEVICE void load_gate(Block (&g)[4], const Tile& tile, const ScanInputs& in, const Walk& walk, int chunk,
+SENNIT_DEVICE void load_gate(Block (&g)[4], const Tile& tile, const Recurrence& in, const Walk& walk, int chunk,
                              int warp) {
-  if (in.gate.dtype == kFloat32) {
-    const float* first = static_cast<const float*>(in.gate.data) + walk.offset(in.gate, chunk) + 16 * warp + row_of(0);
+  if (in.g.dtype == kFloat32) {
+    const float* first = static_cast<const float*>(in.g.data) + walk.offset(in.g, chunk) + 16 * warp + row_of(0);
     const int last = walk.tokens_in(chunk) - 1, column = column_of(0);
     for_chunk([&](int i, int e) {
-      g[i][e] = first[min(column + token_offset(i, e), last) * in.gate.strides[1] + 8 * own_row(e)];
+      g[i][e] = first[min(column + token_offset(i, e), last) * in.g.token_stride + 8 * own_row(e)];
     });
     return;
   }
@@ -52,26 +52,26 @@ struct ChannelGate {
   float rate;
   float bias[2];
 
-  SENNIT_DEVICE ChannelGate(const ScanInputs& in, int head, int warp) {
-    rate = in.a_log ? fast_exp(load_float(in.a_log, head, in.a_log_dtype)) : 1.0f;
+  SENNIT_DEVICE ChannelGate(const Recurrence& in, int head, int warp) {
+    rate = in.a_log.data ? fast_exp(load_float(in.a_log.data, head, in.a_log.dtype)) : 1.0f;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int channel = head * kHeadSize + 16 * warp + row_of(2 * r);
-      bias[r] = in.dt_bias ? load_float(in.dt_bias, channel, in.dt_bias_dtype) : 0.0f;
+      bias[r] = in.dt_bias.data ? load_float(in.dt_bias.data, channel, in.dt_bias.dtype) : 0.0f;
     }
   }
 
   // A bound above the floor needs no test for it, which saves half of the instructions.
-  static SENNIT_DEVICE bool above_floor(const ScanInputs& in) {
-    return in.gate_kind == kGateBounded && in.lower_bound >= kLogDecayFloor;
+  static SENNIT_DEVICE bool above_floor(const Recurrence& in) {
+    return in.gate == kBoundedGate && in.lower_bound >= kLogDecayFloor;
   }
 
   // Calls use(block, element, gate) for each value of g.
   template <class Use>
-  SENNIT_DEVICE void for_gates(const Block (&g)[4], const ScanInputs& in, Use use) const {
-    if (in.gate_kind == kGateGiven) {
+  SENNIT_DEVICE void for_gates(const Block (&g)[4], const Recurrence& in, Use use) const {
+    if (in.gate == kGivenGate) {
       for_chunk([&](int i, int e) { use(i, e, plain_gate(g[i][e])); });
-    } else if (in.gate_kind == kGateUnbounded) {
+    } else if (in.gate == kUnboundedGate) {
       for_chunk([&](int i, int e) { use(i, e, unbounded_gate(g[i][e] + bias[own_row(e)], rate)); });
     } else {
       for_chunk([&](int i, int e) {
@@ -81,7 +81,7 @@ struct ChannelGate {
   }
 
   // Replaces g by the log decay, in bits.
-  SENNIT_DEVICE void activate(Block (&g)[4], const ScanInputs& in, int tokens) const {
+  SENNIT_DEVICE void activate(Block (&g)[4], const Recurrence& in, int tokens) const {
     if (above_floor(in)) {
       const float steepness = -rate * kLog2E, bound = in.lower_bound * kLog2E;
       const float shift[2] = {steepness * bias[0], steepness * bias[1]};
@@ -95,7 +95,7 @@ struct ChannelGate {
   }
 
   // Replaces the gradient of the log decay (in nats) by that of g. Past the sequence's end g must be finite.
-  SENNIT_DEVICE void differentiate(Block (&d)[4], const Block (&g)[4], const ScanInputs& in, int tokens,
+  SENNIT_DEVICE void differentiate(Block (&d)[4], const Block (&g)[4], const Recurrence& in, int tokens,
                                    GateSums& sums) const {
     clear_tail(d, tokens);
     if (above_floor(in)) {

@@ -1,7 +1,7 @@
 // What the host tells the tuned KDA kernels. docs/kernel-design.md explains how they fit together.
 #pragma once
 
-#include "primitives/base.cuh"
+#include "delta_rule/recurrence/params.cuh"
 
 namespace sennit::delta_rule::hopper {
 
@@ -18,10 +18,6 @@ constexpr int kHelperThreads = 256;
 constexpr int kScheduleSharedBytes = 36 * 1024;
 constexpr int kChainColumns = 16;
 constexpr int kChainSharedBytes = 16 * 1024;
-
-constexpr int kGateGiven = 0;
-constexpr int kGateUnbounded = 1;
-constexpr int kGateBounded = 2;
 
 // A run of whole chunks that one block walks for each head: a sequence, or one piece of a sequence that was cut.
 struct Segment {
@@ -47,36 +43,16 @@ struct DenseRows {
   uint16_t* data;
 };
 
-// Strides of batch, token and head, in elements.
-struct TokenTensor {
-  const void* data;
-  int64_t strides[3];
-  int dtype;
-};
-
-struct ScanInputs {
+struct InputMaps {
   TensorMap q;
   TensorMap k;
   TensorMap g;  // an fp32 gate is only prefetched through it
-  TokenTensor gate;
-  TokenTensor beta;
-  const void* a_log;
-  const void* dt_bias;
-  int a_log_dtype;
-  int dt_bias_dtype;
-  int gate_kind;
-  float lower_bound;
-  float beta_ceiling;
-  float scale;
-  int normalize;
-  int tokens;
-  int heads;         // value heads
-  int group;         // value heads to a key head
-  int values_first;  // whether the caller's states are [V, K]
 };
 
 struct ScanForwardParams {
-  ScanInputs inputs;
+  Recurrence inputs;
+  int values_first;  // whether the caller's states are [V, K]
+  InputMaps maps;
   TensorMap v;
   DenseRows o;
   const Segment* segments;
@@ -92,7 +68,9 @@ struct ScanForwardParams {
 };
 
 struct ScanBackwardParams {
-  ScanInputs inputs;
+  Recurrence inputs;
+  int values_first;  // whether the caller's states are [V, K]
+  InputMaps maps;
   TensorMap d_o;
   DenseRows dq;  // for each value head
   DenseRows dk;
@@ -104,13 +82,11 @@ struct ScanBackwardParams {
   float* d_initial_state;
   float* boundaries;  // [cuts, heads, K, V]: the gradient of the state that enters each piece
   float* gate_sums;   // [segments, heads, 2, K]: each segment's share of ddt_bias and of dA_log
-  void* d_beta;
-  int d_beta_dtype;
+  DenseArray d_beta;
 };
 
 struct ScheduleParams {
-  const void* offsets;  // null for a dense batch
-  int offset_dtype;
+  DenseArray offsets;  // null for a dense batch
   int sequences;
   int tokens;
   int piece_chunks;   // a sequence of more chunks is cut
@@ -147,10 +123,8 @@ struct GroupSumParams {
 struct GateSumParams {
   const Segment* segments;
   const float* gate_sums;
-  void* d_dt_bias;
-  void* d_a_log;
-  int d_dt_bias_dtype;
-  int d_a_log_dtype;
+  DenseArray d_dt_bias;
+  DenseArray d_a_log;
   int max_segments;
   int heads;
 };

@@ -24,18 +24,19 @@ static_assert(sizeof(ScheduleShared) <= kScheduleSharedBytes);
 template <class Visit>
 SENNIT_DEVICE Counts for_segments(const ScheduleParams& p, int first, int end, int begin, Counts counts, Visit visit) {
   for (int sequence = first; sequence < end; ++sequence) {
-    const int stop = p.offsets ? max(begin, load_offset(p.offsets, sequence + 1, p.offset_dtype, p.tokens)) : p.tokens;
+    const int stop =
+        p.offsets.data ? max(begin, load_offset(p.offsets.data, sequence + 1, p.offsets.dtype, p.tokens)) : p.tokens;
     const int chunks = (stop - begin + kChunk - 1) / kChunk;
     const int pieces = max((chunks + p.piece_chunks - 1) / p.piece_chunks, 1);
     const int each = chunks / pieces, longer = chunks % pieces;
     for (int piece = 0; piece < pieces; ++piece) {
       const int from = begin + (piece * each + min(piece, longer)) * kChunk, own = each + (piece < longer);
       const int length = min(own * kChunk, stop - from);
-      visit(Segment{sequence, p.offsets ? 0 : sequence, from, length, counts.chunks, piece, pieces, counts.cuts},
+      visit(Segment{sequence, p.offsets.data ? 0 : sequence, from, length, counts.chunks, piece, pieces, counts.cuts},
             counts.segments);
       counts = {counts.chunks + own, counts.segments + 1, counts.cuts + (pieces > 1)};
     }
-    if (p.offsets) begin = stop;
+    if (p.offsets.data) begin = stop;
   }
   return counts;
 }
@@ -48,11 +49,12 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParam
   const int busy = (p.sequences + run - 1) / run;
 
   int begin = 0;
-  if (p.offsets) {
+  if (p.offsets.data) {
     int largest = 0;
-    for (int i = first; i < end; ++i) largest = max(largest, load_offset(p.offsets, i + 1, p.offset_dtype, p.tokens));
+    for (int i = first; i < end; ++i)
+      largest = max(largest, load_offset(p.offsets.data, i + 1, p.offsets.dtype, p.tokens));
     shared.largest_offset[thread] = largest;
-    const int start = begin = load_offset(p.offsets, 0, p.offset_dtype, p.tokens);
+    const int start = begin = load_offset(p.offsets.data, 0, p.offsets.dtype, p.tokens);
     sync_block();
     for (int other = 0; other < min(thread, busy); ++other) begin = max(begin, shared.largest_offset[other]);
     if (thread == busy - 1) *p.coverage = {start, max(begin, largest)};

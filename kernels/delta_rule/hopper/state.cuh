@@ -35,8 +35,8 @@ struct StateView {
 };
 
 template <class T>
-SENNIT_DEVICE StateView<T> caller_state(T* states, int64_t index, const ScanInputs& in) {
-  return {states ? states + index * kStateSize : nullptr, in.values_first != 0};
+SENNIT_DEVICE StateView<T> caller_state(T* states, int64_t index, bool values_first) {
+  return {states ? states + index * kStateSize : nullptr, values_first};
 }
 
 template <class T>

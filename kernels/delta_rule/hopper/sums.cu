@@ -34,12 +34,13 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_sum_gates(SENNIT_PARAMS(GateSumParam
   for (int64_t i = 0; i < p.max_segments && p.segments[i].pieces > 0; ++i) {
     sum += p.gate_sums[(i * p.heads + head) * kHelperThreads + thread];
   }
-  if (p.d_dt_bias && thread < kHeadSize) store_float(p.d_dt_bias, head * kHeadSize + thread, p.d_dt_bias_dtype, sum);
+  if (p.d_dt_bias.data && thread < kHeadSize)
+    store_float(p.d_dt_bias.data, head * kHeadSize + thread, p.d_dt_bias.dtype, sum);
   for (int mask = 1; mask < 32; mask *= 2) sum += shuffle_xor(sum, mask);
   if (lane_index() == 0) warp_sums[thread / 32] = sum;
   sync_block();
-  if (p.d_a_log && thread == 0) {
-    store_float(p.d_a_log, head, p.d_a_log_dtype, warp_sums[4] + warp_sums[5] + warp_sums[6] + warp_sums[7]);
+  if (p.d_a_log.data && thread == 0) {
+    store_float(p.d_a_log.data, head, p.d_a_log.dtype, warp_sums[4] + warp_sums[5] + warp_sums[6] + warp_sums[7]);
   }
 }
 

@@ -1,4 +1,4 @@
-// The inputs of the token-by-token kernels, which serve every GPU: the portable route and decode.
+// A call's inputs and options, as the kernels of every route get them.
 #pragma once
 
 #include "tiles/params.cuh"

@@ -1,4 +1,4 @@
-//! Describes a call to the token-by-token GPU kernels, which [`super::portable`] and [`super::decode`] launch.
+//! Describes a call's inputs and options to the GPU kernels of every route.
 
 use super::call::{Beta, Call, Gate};
 use crate::kernels::delta_rule::recurrence::{

@@ -1,11 +1,12 @@
 //! Launches the kernels tuned for H100: one fused scan each way, with small kernels before and after it.
 
-mod describe;
+mod maps;
 mod plan;
 
-use self::describe::{dense_rows, panel_map, scan_inputs, tagged};
+use self::maps::{dense_rows, input_maps, panel_map};
 use self::plan::{BackwardScratch, Cutting, ForwardScratch, Tables, Tape};
 use super::call::{BackwardCall, Call, ForwardCall, Shape};
+use super::recurrence::{dense_array, recurrence};
 use crate::device::Launch;
 use crate::kernels::delta_rule::hopper::{
     BACKWARD_THREADS, CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, ClearParams, FORWARD_THREADS, GateSumParams,
@@ -38,6 +39,11 @@ pub(super) fn forward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties, tap
 
 pub(super) fn backward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {
     measure(shape, gpu, BackwardScratch::carve)
+}
+
+/// Whether a call's states, which all share one layout, are [V, K].
+fn values_first(states: [Option<RawView>; 3]) -> bool {
+    states.into_iter().flatten().any(|state| state.strides().last() != Some(&1))
 }
 
 /// The launches that both passes share.
@@ -104,10 +110,8 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         ForwardScratch::carve(&mut Arena::new(out.workspace), shape, &cutting, out.tape);
     let pass = Pass { stream, gpu, shape, cutting, tables: &tables };
 
-    let (offsets, offset_dtype) = tagged(&call.cu_seqlens);
     let schedule = ScheduleParams {
-        offsets,
-        offset_dtype,
+        offsets: dense_array(&call.cu_seqlens),
         sequences: shape.sequences as i32,
         tokens: shape.tokens as i32,
         piece_chunks: cutting.piece_chunks as i32,
@@ -118,7 +122,9 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         coverage: tables.coverage,
     };
     let summary = ScanForwardParams {
-        inputs: scan_inputs(stream, call, [out.final_state, out.intermediate_states])?,
+        inputs: recurrence(call),
+        values_first: values_first([call.initial_state, out.final_state, out.intermediate_states]).into(),
+        maps: input_maps(stream, call)?,
         v: panel_map(stream, &call.v)?,
         o: dense_rows(stream, shape, shape.dtype, out.o.ptr)?,
         segments: tables.cuts,
@@ -165,7 +171,9 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
     let sums = [out.dq.ptr, out.dk.ptr];
     let [dq, dk] = parts.unwrap_or(sums);
     let scan = ScanBackwardParams {
-        inputs: scan_inputs(stream, call, [out.d_final_state, out.d_initial_state])?,
+        inputs: recurrence(call),
+        values_first: values_first([call.initial_state, out.d_final_state, out.d_initial_state]).into(),
+        maps: input_maps(stream, call)?,
         d_o: panel_map(stream, &out.d_o)?,
         dq: dense_rows(stream, shape, shape.dtype, dq)?,
         dk: dense_rows(stream, shape, shape.dtype, dk)?,
@@ -177,17 +185,13 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         d_initial_state: RawView::ptr_or_null(&out.d_initial_state),
         boundaries,
         gate_sums,
-        d_beta: out.d_beta.ptr,
-        d_beta_dtype: out.d_beta.dtype().tag(),
+        d_beta: dense_array(&Some(out.d_beta)),
     };
-    let ((d_dt_bias, d_dt_bias_dtype), (d_a_log, d_a_log_dtype)) = (tagged(&out.d_dt_bias), tagged(&out.d_a_log));
     let gates = GateSumParams {
         segments: tables.segments,
         gate_sums,
-        d_dt_bias,
-        d_a_log,
-        d_dt_bias_dtype,
-        d_a_log_dtype,
+        d_dt_bias: dense_array(&out.d_dt_bias),
+        d_a_log: dense_array(&out.d_a_log),
         max_segments: cutting.max_segments as i32,
         heads: shape.value_heads as i32,
     };
