@@ -29,7 +29,6 @@ impl From<sennit::Error> for Error {
         let message = error.to_string();
         Self(match error {
             sennit::Error::Value(_) => PyValueError::new_err(message),
-            sennit::Error::Type(_) => PyTypeError::new_err(message),
             sennit::Error::NotImplemented(_) => PyNotImplementedError::new_err(message),
             sennit::Error::Memory(_) => PyMemoryError::new_err(message),
             _ => PyRuntimeError::new_err(message),

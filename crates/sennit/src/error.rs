@@ -7,9 +7,6 @@ pub enum Error {
     /// An argument has a bad shape, dtype, device or value.
     #[error("{0}")]
     Value(String),
-    /// An argument is the wrong kind of thing.
-    #[error("{0}")]
-    Type(String),
     /// The request makes sense, but sennit does not serve it.
     #[error("{0}")]
     NotImplemented(String),

@@ -102,8 +102,8 @@ pub(super) unsafe fn recurrent(stream: &Stream, call: &Call, out: &RecurrentCall
             block: [threads, 1, 1],
             shared_bytes: threads * DECODE_THREAD_BYTES as usize,
         };
-        // SAFETY: the caller's promises, and `choose` checked those of the kernel. It clamps offsets and skips slots
-        // outside the states.
+        // SAFETY: the caller's promises, and `choose` checked those of the kernel. It clamps each offset to the
+        // tokens, and skips slots outside the states.
         unsafe { stream.launch(kernel, launch, &params) }?;
     }
     Ok(())
