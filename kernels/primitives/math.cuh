@@ -12,7 +12,6 @@ namespace sennit {
     return y;                                       \
   }
 SENNIT_APPROXIMATE(fast_exp2, "ex2.approx.ftz.f32")
-SENNIT_APPROXIMATE(fast_log2, "lg2.approx.ftz.f32")
 SENNIT_APPROXIMATE(fast_reciprocal, "rcp.approx.ftz.f32")
 SENNIT_APPROXIMATE(fast_rsqrt, "rsqrt.approx.ftz.f32")
 #undef SENNIT_APPROXIMATE

@@ -36,21 +36,18 @@ SENNIT_DEVICE void grow_registers() {
 #define SENNIT_D8(i)                                                                                          \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
       "+f"(d[i + 7])
-#define SENNIT_D16 SENNIT_D8(0), SENNIT_D8(8)
-#define SENNIT_D24 SENNIT_D16, SENNIT_D8(16)
-#define SENNIT_D32 SENNIT_D24, SENNIT_D8(24)
+#define SENNIT_D32 SENNIT_D8(0), SENNIT_D8(8), SENNIT_D8(16), SENNIT_D8(24)
 #define SENNIT_D64 SENNIT_D32, SENNIT_D8(32), SENNIT_D8(40), SENNIT_D8(48), SENNIT_D8(56)
-#define SENNIT_R8 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define SENNIT_R16 SENNIT_R8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define SENNIT_R24 SENNIT_R16 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define SENNIT_R32 SENNIT_R24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define SENNIT_R32                                                       \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SENNIT_R64                                                                   \
   SENNIT_R32                                                                         \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
-// One width of the instruction; i0 to i6 are the numbers of the operands that follow the accumulators.
-#define SENNIT_WGMMA_SHARED(n, list, outputs, i0, i1, i2, i3, i4, i5, i6)                                  \
+// One width of the instruction; i0 and on are the numbers of the operands that follow the accumulators.
+#define SENNIT_WGMMA_SHARED(n, list, outputs, i0, i1, i2, i3, i4, i5)                                      \
   if constexpr (N == n)                                                                                    \
   asm volatile("{ .reg .pred add; setp.ne.u32 add, %" #i0 ", 0; wgmma.mma_async.sync.aligned.m64n" #n      \
                "k16.f32.bf16.bf16 {" list "}, %" #i1 ", %" #i2 ", add, 1, %" #i3 ", %" #i4 ", %" #i5 "; }" \
@@ -67,20 +64,14 @@ SENNIT_DEVICE void grow_registers() {
 // Sign is 1 or -1, and multiplies the product.
 template <int N, Major A, Major B, int Sign = 1>
 SENNIT_DEVICE void wgmma(float* d, uint64_t a, uint64_t b, bool add) {
-  static_assert(N == 16 || N == 32 || N == 48 || N == 64 || N == 128);
-  SENNIT_WGMMA_SHARED(16, SENNIT_R8, SENNIT_D8(0), 8, 9, 10, 11, 12, 13, 14);
-  SENNIT_WGMMA_SHARED(32, SENNIT_R16, SENNIT_D16, 16, 17, 18, 19, 20, 21, 22);
-  SENNIT_WGMMA_SHARED(48, SENNIT_R24, SENNIT_D24, 24, 25, 26, 27, 28, 29, 30);
-  SENNIT_WGMMA_SHARED(64, SENNIT_R32, SENNIT_D32, 32, 33, 34, 35, 36, 37, 38);
-  SENNIT_WGMMA_SHARED(128, SENNIT_R64, SENNIT_D64, 64, 65, 66, 67, 68, 69, 70);
+  static_assert(N == 64 || N == 128);
+  SENNIT_WGMMA_SHARED(64, SENNIT_R32, SENNIT_D32, 32, 33, 34, 35, 36, 37);
+  SENNIT_WGMMA_SHARED(128, SENNIT_R64, SENNIT_D64, 64, 65, 66, 67, 68, 69);
 }
 
 template <int N, Major B, int Sign = 1>
 SENNIT_DEVICE void wgmma(float* d, const uint32_t (&a)[4], uint64_t b, bool add) {
-  static_assert(N == 16 || N == 32 || N == 48 || N == 64 || N == 128);
-  SENNIT_WGMMA_REGISTERS(16, SENNIT_R8, SENNIT_D8(0), 8, 9, 10, 11, 12, 13, 14, 15);
-  SENNIT_WGMMA_REGISTERS(32, SENNIT_R16, SENNIT_D16, 16, 17, 18, 19, 20, 21, 22, 23);
-  SENNIT_WGMMA_REGISTERS(48, SENNIT_R24, SENNIT_D24, 24, 25, 26, 27, 28, 29, 30, 31);
+  static_assert(N == 64 || N == 128);
   SENNIT_WGMMA_REGISTERS(64, SENNIT_R32, SENNIT_D32, 32, 33, 34, 35, 36, 37, 38, 39);
   SENNIT_WGMMA_REGISTERS(128, SENNIT_R64, SENNIT_D64, 64, 65, 66, 67, 68, 69, 70, 71);
 }

@@ -8,17 +8,11 @@ SENNIT_KERNEL(1024, 1) probe_math(SENNIT_PARAMS(ProbeParams) p) {
   const uint32_t a = p.in[3 * threadIdx.x], b = p.in[3 * threadIdx.x + 1], c = p.in[3 * threadIdx.x + 2];
   const float x = bits_float(a);
   const uint32_t results[] = {
-      float_bits(fast_exp2(x)),
-      float_bits(fast_log2(x)),
-      float_bits(fast_reciprocal(x)),
-      float_bits(fast_rsqrt(x)),
-      permute_bytes(a, b, c),
-      pack_bf16(x, bits_float(b)),
-      fma_bf16(a, b, c),
-      multiply_bf16(a, b),
-      float_to_fp16(x),
-      float_bits(fp16_to_float(a)),
-      float_bits(low_bf16(a)),
+      float_bits(fast_exp2(x)),     float_bits(fast_reciprocal(x)),
+      float_bits(fast_rsqrt(x)),    permute_bytes(a, b, c),
+      pack_bf16(x, bits_float(b)),  fma_bf16(a, b, c),
+      multiply_bf16(a, b),          float_to_fp16(x),
+      float_bits(fp16_to_float(a)), float_bits(low_bf16(a)),
       float_bits(high_bf16(a)),
   };
   p.out[threadIdx.x] = results[p.args[0]];
@@ -36,12 +30,17 @@ SENNIT_KERNEL(64, 1) probe_shuffles(SENNIT_PARAMS(ProbeParams) p) {
   out[5] = wide >> 32;
 }
 
+// Writes through one view of shared memory and reads through the other, by the indices that the compiler cannot follow.
+SENNIT_KERNEL(64, 1) probe_places(SENNIT_PARAMS(ProbeParams) p) {
+  fixed_shared_memory<ProbeShared>().words[thread_index()] = p.in[threadIdx.x];
+  sync_block();
+  p.out[threadIdx.x] = shared_memory<ProbeShared>().words[afresh(63 - threadIdx.x)];
+}
+
 // Hands words from warp to warp: 0 to 1 at a named barrier, then 1 to 2 after warps 0 and 3 have exited.
 SENNIT_KERNEL(128, 1) probe_barriers(SENNIT_PARAMS(ProbeParams) p) {
   uint32_t* words = shared_memory<ProbeShared>().words;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const bool one = sync_named_any(1, 128, threadIdx.x == 77), none = sync_named_any(1, 128, false);
-  p.out[32 + threadIdx.x] = one + 2 * none;
   if (warp == 0) {
     words[lane] = p.in[lane];
     arrive_named(15, 64);
@@ -180,7 +179,7 @@ SENNIT_DEVICE void products(const ProbeParams& p, uint32_t shared) {
 }
 
 SENNIT_KERNEL(128, 1) probe_wgmma(SENNIT_PARAMS(ProbeParams) p) {
-  products<16, 32, 48, 64, 128>(p, shared_address(stage(p, 6144).words));
+  products<64, 128>(p, shared_address(stage(p, 6144).words));
 }
 
 // The first warpgroup gives its registers to the others. Each of those has two products in flight, of one step each,
@@ -191,16 +190,16 @@ SENNIT_KERNEL(384, 1) probe_warpgroups(SENNIT_PARAMS(ProbeParams) p) {
   if (group == 0) return shrink_registers<24>();
   grow_registers<240>();
   const uint32_t a = shared + 64 * (group - 1);
-  float first[8], second[8];
+  float first[32], second[32];
   wgmma_fence();
-  wgmma<16, kSumMajor, kSumMajor>(first, descriptor(a), descriptor(a + 8192), false);
+  wgmma<64, kSumMajor, kSumMajor>(first, descriptor(a), descriptor(a + 8192), false);
   wgmma_commit();
-  wgmma<16, kSumMajor, kSumMajor>(second, descriptor(a + 32), descriptor(a + 8192 + 32), false);
+  wgmma<64, kSumMajor, kSumMajor>(second, descriptor(a + 32), descriptor(a + 8192 + 32), false);
   wgmma_commit();
   wgmma_wait<1>();
   pin(first);
-  write_d(p.out + 2048 * (group - 1), first);
+  write_d(p.out + 8192 * (group - 1), first);
   wgmma_wait<0>();
   pin(second);
-  write_d(p.out + 2048 * (group - 1) + 1024, second);
+  write_d(p.out + 8192 * (group - 1) + 4096, second);
 }

@@ -9,22 +9,15 @@ namespace {
 struct Barrier {
   int arrived, threads;
   uint32_t warps, waiting_warps;
-  bool any, voting;
   Clock clock;
   Sleepers sleepers;
 };
 
-struct Barriers {
-  Barrier at[16];
-  bool verdict[kMaxWarps];  // of the last barrier that each warp waited at
-};
-thread_local Barriers barriers;
+thread_local Barrier barriers[16];
 
 void open(Barrier& barrier) {
   for (int w = 0; w < block->warp_count; ++w) {
-    if (!(barrier.waiting_warps >> w & 1)) continue;
-    acquire(w, barrier.clock);
-    barriers.verdict[w] = barrier.any;
+    if (barrier.waiting_warps >> w & 1) acquire(w, barrier.clock);
   }
   wake(barrier.sleepers);
   barrier = {};
@@ -32,7 +25,7 @@ void open(Barrier& barrier) {
 
 // Threads that have exited count as arrived.
 bool open_block_barrier() {
-  Barrier& barrier = barriers.at[0];
+  Barrier& barrier = barriers[0];
   if (barrier.arrived == 0 || barrier.arrived < block->live_threads) return false;
   for (int w = 0; w < block->warp_count; ++w) release(w, barrier.clock);
   barrier.waiting_warps = ~0u;
@@ -42,26 +35,23 @@ bool open_block_barrier() {
 
 struct Arrival {
   int id, threads;
-  bool vote;
 };
 
-bool arrive(const char* instruction, Arrival mine, bool wait, bool voting) {
-  const auto [id, threads, vote] = mine;
+void arrive(const char* instruction, Arrival mine, bool wait) {
+  const auto [id, threads] = mine;
   if (id < 1 || id > 15) fault("named barriers are 1 to 15, not %d", id);
   if (threads <= 0 || threads % 32 || threads > block->thread_count) fault("a barrier of %d threads", threads);
   warp_instruction(instruction, mine, [&](Arrival** lanes) {
-    Barrier& barrier = barriers.at[mine.id];
+    Barrier& barrier = barriers[mine.id];
     const uint32_t warp = 1u << self->warp;
     for (int l = 0; l < 32; ++l) {
       if (lanes[l]->id != mine.id || lanes[l]->threads != mine.threads) fault("lanes name different barriers");
-      barrier.any |= lanes[l]->vote;
     }
     if (barrier.arrived && barrier.threads != mine.threads) {
       fault("barrier %d is for %d threads here, but for %d in other warps", mine.id, mine.threads, barrier.threads);
     }
-    if (barrier.arrived && barrier.voting != voting) fault("only some warps vote at barrier %d", mine.id);
     if (barrier.warps & warp) fault("the warp arrives twice at barrier %d before it has opened", mine.id);
-    barrier.threads = mine.threads, barrier.voting = voting;
+    barrier.threads = mine.threads;
     barrier.arrived += 32;
     barrier.warps |= warp;
     if (wait) barrier.waiting_warps |= warp;
@@ -72,12 +62,13 @@ bool arrive(const char* instruction, Arrival mine, bool wait, bool voting) {
       return format("at barrier %d, which has %d of %d threads", mine.id, barrier.arrived, barrier.threads);
     });
   });
-  return barriers.verdict[self->warp];
 }
 
 }  // namespace
 
-void reset_barriers() { barriers = {}; }
+void reset_barriers() {
+  for (Barrier& barrier : barriers) barrier = {};
+}
 
 void thread_left_barriers() { open_block_barrier(); }
 
@@ -87,21 +78,16 @@ using namespace emulator;
 
 void sennit::sync_block() {
   ENTER();
-  ++barriers.at[0].arrived;
-  if (!open_block_barrier()) sleep(barriers.at[0].sleepers, [] { return "at sync_block"; });
+  ++barriers[0].arrived;
+  if (!open_block_barrier()) sleep(barriers[0].sleepers, [] { return "at sync_block"; });
 }
 
 void sennit::sync_named(int barrier, int threads) {
   ENTER();
-  arrive("sync_named", {barrier, threads, false}, true, false);
+  arrive("sync_named", {barrier, threads}, true);
 }
 
 void sennit::arrive_named(int barrier, int threads) {
   ENTER();
-  arrive("arrive_named", {barrier, threads, false}, false, false);
-}
-
-bool sennit::sync_named_any(int barrier, int threads, bool vote) {
-  ENTER();
-  return arrive("sync_named_any", {barrier, threads, vote}, true, true);
+  arrive("arrive_named", {barrier, threads}, false);
 }

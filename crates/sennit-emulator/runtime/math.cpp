@@ -27,7 +27,6 @@ uint32_t fused(double a, double b, double c) {
 }  // namespace
 
 float fast_exp2(float x) { return flushed(std::exp2(flushed(x))); }
-float fast_log2(float x) { return std::log2(flushed(x)); }
 float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
 float fast_rsqrt(float x) { return 1 / std::sqrt(flushed(x)); }
 

@@ -8,6 +8,5 @@ namespace sennit {
 void sync_block();
 void sync_named(int barrier, int threads);
 void arrive_named(int barrier, int threads);
-bool sync_named_any(int barrier, int threads, bool vote);
 
 }  // namespace sennit

@@ -6,7 +6,6 @@
 namespace sennit {
 
 float fast_exp2(float x);
-float fast_log2(float x);
 float fast_reciprocal(float x);
 float fast_rsqrt(float x);
 

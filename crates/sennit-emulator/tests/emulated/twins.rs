@@ -75,19 +75,18 @@ fn math() -> Vec<Probe> {
     };
     vec![
         special(0, &signed, f32::exp2),
-        special(1, &positive, f32::log2),
-        special(2, &signed, f32::recip),
-        special(3, &positive, |x| x.sqrt().recip()),
-        probe(4, &random.iter().map(|&[a, b, c]| [a, b, c & 0x7777]).collect::<Vec<_>>(), &permute),
-        probe(5, &to_round, &|[a, b, _]| to_bf16(float(a)) | to_bf16(float(b)) << 16),
-        probe(6, &pairs, &fma),
+        special(1, &signed, f32::recip),
+        special(2, &positive, |x| x.sqrt().recip()),
+        probe(3, &random.iter().map(|&[a, b, c]| [a, b, c & 0x7777]).collect::<Vec<_>>(), &permute),
+        probe(4, &to_round, &|[a, b, _]| to_bf16(float(a)) | to_bf16(float(b)) << 16),
+        probe(5, &pairs, &fma),
         // The product is a tie, which a tiny addend breaks either way.
-        probe(6, &[[0x3f88_3f88, 0x3f88_3f88, 0xa180_2180]], &|_| 0x3f90_3f91),
-        probe(7, &pairs, &|[a, b, _]| fma([a, b, 0])),
-        probe(8, &to_round, &|[a, ..]| to_fp16(float(a))),
-        probe(9, &random, &|[a, ..]| from_fp16(f16::from_bits(a as u16))),
-        probe(10, &random, &|[a, ..]| a << 16),
-        probe(11, &random, &|[a, ..]| a & 0xffff_0000),
+        probe(5, &[[0x3f88_3f88, 0x3f88_3f88, 0xa180_2180]], &|_| 0x3f90_3f91),
+        probe(6, &pairs, &|[a, b, _]| fma([a, b, 0])),
+        probe(7, &to_round, &|[a, ..]| to_fp16(float(a))),
+        probe(8, &random, &|[a, ..]| from_fp16(f16::from_bits(a as u16))),
+        probe(9, &random, &|[a, ..]| a << 16),
+        probe(10, &random, &|[a, ..]| a & 0xffff_0000),
     ]
 }
 
@@ -98,9 +97,10 @@ fn exchanges() -> Vec<Probe> {
         let up = |l: usize| l.checked_sub(3).unwrap_or(l);
         (0..32).flat_map(move |l| [x[x[l] as usize % 32], x[l ^ 5], x[up(l)], votes, x[l ^ 17], !x[l ^ 17]])
     });
-    let handed_on = (0..32).map(|l| x[31 - (l ^ 1)]).chain([1; 128]);
+    let handed_on = (0..32).map(|l| x[31 - (l ^ 1)]);
     vec![
         Probe::new("probe_shuffles", 64, &[], x.clone(), shuffled.collect()),
+        Probe::new("probe_places", 64, &[], x.clone(), x.iter().rev().copied().collect()),
         Probe::new("probe_barriers", 128, &[], x.clone(), handed_on.collect()),
     ]
 }
@@ -130,18 +130,17 @@ fn products() -> Vec<Probe> {
         let image = |x: &Matrix, outer| if outer { x.transposed().swizzled() } else { x.swizzled() };
         [image(&a, a_outer), image(&b, b_outer), a.row_major()].concat()
     };
-    // (N, the first of B's columns)
-    let widths = [(16, 0), (16, 16), (16, 32), (16, 48), (16, 80), (32, 0), (32, 16), (32, 32), (48, 0), (48, 16)];
     let mut probes = Vec::new();
-    for (width, first) in widths.into_iter().chain([(64, 0), (64, 64), (128, 0)]) {
+    // (N, the first of B's columns)
+    for (width, first) in [(64, 0), (64, 64), (128, 0)] {
         let want = sums([64, width, 64], |m, n, k| a.at(m, k) * b.at(first + n, k) * if k < 48 { 1.0 } else { -1.0 });
         for (a_form, b_outer) in (0..3).flat_map(|a_form| [(a_form, false), (a_form, true)]) {
-            let offset = if b_outer { first / 64 * 8192 + first % 64 * 2 } else { first * 128 };
+            let offset = if b_outer { first / 64 * 8192 } else { first * 128 };
             let args = [width as i32, a_form, b_outer.into(), offset as i32];
             probes.push(Probe::new("probe_wgmma", 128, &args, input(a_form == 1, b_outer), want.clone()));
         }
     }
-    let steps = (0..4).flat_map(|s| sums([64, 16, 16], |m, n, k| a.at(m, 16 * s + k) * b.at(n, 16 * s + k)));
+    let steps = (0..4).flat_map(|s| sums([64, 64, 16], |m, n, k| a.at(m, 16 * s + k) * b.at(n, 16 * s + k)));
     probes.push(Probe::new("probe_warpgroups", 384, &[], input(false, false), steps.collect()));
     probes
 }

@@ -4,8 +4,7 @@ use super::DevicePtr;
 
 /// Hands out consecutive, aligned pieces of a buffer.
 ///
-/// One function both sizes and carves a workspace: run it on [`Arena::measure`] and read [`Arena::used`], and later run
-/// it on the real buffer.
+/// One function both sizes and carves a workspace: give it to [`Arena::measure`], and later run it on the real buffer.
 #[derive(Debug)]
 pub(crate) struct Arena {
     base: DevicePtr,
@@ -20,9 +19,11 @@ impl Arena {
         Self { base, used: 0 }
     }
 
-    /// An arena that only counts. Its addresses must not be followed.
-    pub(crate) fn measure() -> Self {
-        Self::new(DevicePtr::NULL)
+    /// The bytes that `carve` takes. The addresses that it gets must not be followed.
+    pub(crate) fn measure<T>(carve: impl FnOnce(&mut Self) -> T) -> usize {
+        let mut arena = Self::new(DevicePtr::NULL);
+        carve(&mut arena);
+        arena.used
     }
 
     /// Room for `count` values of `T`.

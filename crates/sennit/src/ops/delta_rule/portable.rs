@@ -84,22 +84,16 @@ impl BackwardScratch {
     }
 }
 
-fn measure<T>(carve: fn(&mut Arena, &Shape) -> T, shape: &Shape) -> usize {
-    let mut arena = Arena::measure();
-    carve(&mut arena, shape);
-    arena.used()
-}
-
 pub(super) fn tape_bytes(shape: &Shape, _gpu: &DeviceProperties) -> usize {
-    measure(Tape::carve, shape)
+    Arena::measure(|arena| Tape::carve(arena, shape))
 }
 
 pub(super) fn forward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties, taped: bool) -> usize {
-    if taped { 0 } else { measure(carve_table, shape) }
+    if taped { 0 } else { Arena::measure(|arena| carve_table(arena, shape)) }
 }
 
 pub(super) fn backward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties) -> usize {
-    measure(BackwardScratch::carve, shape)
+    Arena::measure(|arena| BackwardScratch::carve(arena, shape))
 }
 
 /// A kernel's work: for each head, `states` states of `lines` lines of `length` numbers.

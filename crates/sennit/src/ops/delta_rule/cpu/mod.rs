@@ -33,9 +33,7 @@ pub(super) fn forward_workspace_bytes(_shape: &Shape, _taped: bool) -> usize {
 }
 
 pub(super) fn backward_workspace_bytes(shape: &Shape) -> usize {
-    let mut arena = Arena::measure();
-    Shares::carve(&mut arena, shape);
-    arena.used()
+    Arena::measure(|arena| Shares::carve(arena, shape))
 }
 
 /// # Safety

@@ -22,23 +22,17 @@ use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
 const _: () = assert!(crate::kernels::delta_rule::hopper::CHUNK as usize == super::call::CHUNK);
 
-fn measure<T>(shape: &Shape, gpu: &DeviceProperties, carve: impl FnOnce(&mut Arena, &Shape, &Cutting) -> T) -> usize {
-    let mut arena = Arena::measure();
-    carve(&mut arena, shape, &Cutting::choose(shape, gpu));
-    arena.used()
-}
-
 pub(super) fn tape_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {
-    measure(shape, gpu, Tape::carve)
+    Arena::measure(|arena| Tape::carve(arena, shape, &Cutting::choose(shape, gpu)))
 }
 
 pub(super) fn forward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties, taped: bool) -> usize {
     let tape = taped.then_some(DevicePtr::NULL);
-    measure(shape, gpu, |arena, shape, cutting| ForwardScratch::carve(arena, shape, cutting, tape))
+    Arena::measure(|arena| ForwardScratch::carve(arena, shape, &Cutting::choose(shape, gpu), tape))
 }
 
 pub(super) fn backward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {
-    measure(shape, gpu, BackwardScratch::carve)
+    Arena::measure(|arena| BackwardScratch::carve(arena, shape, &Cutting::choose(shape, gpu)))
 }
 
 /// Whether a call's states, which all share one layout, are [V, K].
