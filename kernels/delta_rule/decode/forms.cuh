@@ -50,20 +50,4 @@ struct Tuned {
   static SENNIT_DEVICE int size(int) { return kDecodeTunedSize; }
 };
 
-// An int32 or int64, fetched and converted in separate steps like an Element.
-struct Integer {
-  int32_t low = 0;
-  int32_t high = 0;
-
-  SENNIT_DEVICE void fetch(const DenseArray& array, uint32_t index) {
-    const uint32_t wide = array.dtype == kInt64;
-    low = static_cast<const int32_t*>(array.data)[index << wide];
-    high = static_cast<const int32_t*>(array.data)[(index << wide) + wide];
-  }
-  SENNIT_DEVICE int64_t value(const DenseArray& array) const {
-    if (array.dtype != kInt64) return low;
-    return static_cast<int64_t>(static_cast<uint64_t>(high) << 32 | static_cast<uint32_t>(low));
-  }
-};
-
 }  // namespace sennit::delta_rule::decode

@@ -9,21 +9,6 @@ constexpr int kGivenGate = 0;
 constexpr int kUnboundedGate = 1;
 constexpr int kBoundedGate = 2;
 
-// A tensor [B, T, heads, ...] that is dense in what follows the heads. Strides count elements.
-struct TokenRows {
-  const void* data;
-  int64_t batch_stride;
-  int64_t token_stride;
-  int64_t head_stride;
-  int32_t dtype;
-};
-
-// A dense array, or null.
-struct DenseArray {
-  void* data;
-  int32_t dtype;
-};
-
 struct Recurrence {
   TokenRows q;
   TokenRows k;

@@ -2,4 +2,5 @@
 
 mod check;
 pub mod delta_rule;
+mod params;
 mod stage;

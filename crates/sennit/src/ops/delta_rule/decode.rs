@@ -1,7 +1,7 @@
 //! Launches the token-by-token kernel, which serves every GPU.
 
 use super::call::{Call, RecurrentCall};
-use super::recurrence::{dense_array, recurrence};
+use super::recurrence::recurrence;
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::decode::{
     DECODE_THREAD_BYTES, DECODE_TUNED_SIZE, DECODE_VALUES, DecodeParams, DecodeStates,
@@ -10,6 +10,7 @@ use crate::kernels::{
     DECODE_KV_128, DECODE_KV_256, DECODE_KV_BF16, DECODE_KV_FP32, DECODE_KV_ONE, DECODE_STRIDED_256, DECODE_VK_128,
     DECODE_VK_256, DECODE_VK_BF16, DECODE_VK_FP32, DECODE_VK_ONE,
 };
+use crate::ops::params::dense_array;
 use crate::tensor::RawView;
 use crate::{DType, Result, Stream};
 

@@ -1,7 +1,7 @@
 //! Launches the kernels for any GPU: an fp32 scan each way, then the gradients of all chunks at once.
 
 use super::call::{BackwardCall, CHUNK, Call, ForwardCall, Shape};
-use super::recurrence::{dense_array, recurrence, token_rows};
+use super::recurrence::recurrence;
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::portable::{
     PORTABLE_CHUNK, PORTABLE_FINISH_THREADS, PORTABLE_GRADIENT_BYTES, PORTABLE_LINES, PORTABLE_SCAN_BYTES,
@@ -12,6 +12,7 @@ use crate::kernels::{
     PORTABLE_GRADIENTS_64, PORTABLE_GRADIENTS_128, PORTABLE_GRADIENTS_256, PORTABLE_REVERSE_64, PORTABLE_REVERSE_128,
     PORTABLE_REVERSE_256, PORTABLE_TABLE,
 };
+use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
 

@@ -1,25 +1,8 @@
 //! Describes a call's inputs and options to the GPU kernels of every route.
 
 use super::call::{Beta, Call, Gate};
-use crate::kernels::delta_rule::recurrence::{
-    BOUNDED_GATE, DenseArray, GIVEN_GATE, Recurrence, TokenRows, UNBOUNDED_GATE,
-};
-use crate::tensor::RawView;
-
-pub(super) fn token_rows(view: &RawView) -> TokenRows {
-    let strides = view.strides();
-    TokenRows {
-        data: view.ptr,
-        batch_stride: strides[0],
-        token_stride: strides[1],
-        head_stride: strides[2],
-        dtype: view.dtype().tag(),
-    }
-}
-
-pub(super) fn dense_array(view: &Option<RawView>) -> DenseArray {
-    view.map_or_else(DenseArray::default, |view| DenseArray { data: view.ptr, dtype: view.dtype().tag() })
-}
+use crate::kernels::delta_rule::recurrence::{BOUNDED_GATE, GIVEN_GATE, Recurrence, UNBOUNDED_GATE};
+use crate::ops::params::{dense_array, token_rows};
 
 pub(super) fn recurrence(call: &Call) -> Recurrence {
     let Call { shape, rule, .. } = call;

@@ -6,7 +6,7 @@ mod plan;
 use self::maps::{dense_rows, input_maps, panel_map};
 use self::plan::{BackwardScratch, Cutting, ForwardScratch, Tables, Tape};
 use super::call::{BackwardCall, Call, ForwardCall, Shape};
-use super::recurrence::{dense_array, recurrence};
+use super::recurrence::recurrence;
 use crate::device::Launch;
 use crate::kernels::delta_rule::hopper::{
     BACKWARD_THREADS, CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, ClearParams, FORWARD_THREADS, GateSumParams,
@@ -17,6 +17,7 @@ use crate::kernels::{
     KDA_HOPPER_BACKWARD, KDA_HOPPER_BACKWARD_SUMMARY, KDA_HOPPER_CHAIN, KDA_HOPPER_CLEAR, KDA_HOPPER_FORWARD,
     KDA_HOPPER_SCHEDULE, KDA_HOPPER_SUM_GATES, KDA_HOPPER_SUM_GROUPS,
 };
+use crate::ops::params::dense_array;
 use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
