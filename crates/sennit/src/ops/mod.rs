@@ -1,5 +1,6 @@
 //! The operations, one module for each family.
 
+pub mod attention;
 mod check;
 pub mod delta_rule;
 mod params;

@@ -1,0 +1,166 @@
+//! A checked call, as every route receives it.
+//!
+//! What a route may assume, because the checks refused or staging copied the rest:
+//! - No size in [`Shape`] is 0, with the one exception that [`Cache`] names. No output overlaps an input or another
+//!   output.
+//! - Tensors are shown with four dimensions. A packed call has a batch of 1.
+//! - *Rows* (q, k, v, and the backward's o and do) have stride 1 in the last dimension. Their address and their other
+//!   strides are positive multiples of 16 bytes, the strides below 2^40 bytes.
+//! - The forward's o, and dq, dk and dv, are dense and aligned to 16 bytes. lse is dense fp32 [B, H, Tq].
+//! - Offsets and indices are dense int32.
+//! - The workspace is aligned to 256 bytes.
+//!
+//! The CPU route gets tensors in the caller's strides, and offsets and indices that are valid.
+//!
+//! What a route must do:
+//! - Write every element of every output that it is given. Outputs and workspace start as garbage.
+//! - Give o = 0, lse = +inf and dq = 0 to a query that sees no key, and dk = dv = 0 to a key that no query sees.
+//! - Treat rows past the last offset in the same way, and let nothing that they hold reach another row, not even NaN.
+//! - Clamp offsets to [0, T], and take a sequence that ends before it starts as empty. If offsets do not start at 0 or
+//!   decrease, or a sequence is longer than `max_queries` or `max_keys`, the results are unspecified and may stay
+//!   unwritten. Even then nothing is accessed out of bounds, and every kernel ends.
+
+use crate::tensor::RawView;
+use crate::{DType, DevicePtr};
+
+/// Sizes and the dtype. With a device's properties they decide the route.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Shape {
+    /// B. It is 1 if `packed`.
+    pub batch: usize,
+    /// At most 2^24. It is B unless `packed`.
+    pub sequences: usize,
+    /// Tq, or all rows of q if `packed`. B * Tq is at most 2^30.
+    pub queries: usize,
+    /// Tk, or all rows of k if `packed`. B * Tk is at most 2^30.
+    ///
+    /// With a cache it is the slots that one sequence has room for, and only Tk itself is at most 2^30.
+    pub keys: usize,
+    /// The caller's bound on the queries of one sequence. It is at most `queries`, and equal unless `packed`.
+    pub max_queries: usize,
+    /// The same for keys.
+    pub max_keys: usize,
+    /// H, a multiple of Hk and at most 2^15.
+    pub heads: usize,
+    /// Hk.
+    pub key_heads: usize,
+    /// D, a multiple of 8 up to 256.
+    pub key_size: usize,
+    /// Dv, a multiple of 8 up to 256.
+    pub value_size: usize,
+    /// Whether offsets are given.
+    pub packed: bool,
+    /// Of q, k, v, o and their gradients: bf16, fp16 or fp32.
+    pub dtype: DType,
+}
+
+impl Shape {
+    /// Query heads to a key head.
+    pub fn group(&self) -> usize {
+        self.heads / self.key_heads
+    }
+}
+
+/// The arithmetic that the options chose.
+///
+/// In a sequence of Lq queries and Lk keys, query i stands at p = i + Lk - Lq and sees key j if
+/// p - left <= j <= p + right. A side that is `None` is unbounded, and one that can hide no key is always `None`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Rule {
+    /// s = scale q.k. It is finite. The hopper route only gets a positive one, and the others any.
+    pub scale: f32,
+    /// s becomes softcap tanh(s / softcap), before the mask. It is finite and positive.
+    pub softcap: Option<f32>,
+    /// Below `max_keys`.
+    pub left: Option<usize>,
+    /// Below `max_queries`. A causal mask is `Some(0)`.
+    pub right: Option<usize>,
+}
+
+/// What every pass reads.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Call {
+    pub shape: Shape,
+    pub rule: Rule,
+    /// Rows [B, Tq, H, D].
+    pub q: RawView,
+    /// Rows [B, Tk, Hk, D], or a cache as [`Cache`] describes it.
+    pub k: RawView,
+    /// Rows [B, Tk, Hk, Dv], or a cache.
+    pub v: RawView,
+    /// `sequences + 1` offsets, if `shape.packed`.
+    pub cu_seqlens_q: Option<RawView>,
+    /// Likewise.
+    pub cu_seqlens_k: Option<RawView>,
+}
+
+/// What a forward writes, with or without a cache.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct ForwardCall {
+    /// [B, Tq, H, Dv].
+    pub o: RawView,
+    /// The natural logarithm of the sum of exp(s).
+    pub lse: Option<RawView>,
+    /// As many bytes as the route asked for.
+    pub workspace: DevicePtr,
+}
+
+/// What the backward reads besides the forward's [`Call`], and what it writes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct BackwardCall {
+    /// Rows [B, Tq, H, Dv], from a forward on any route.
+    pub o: RawView,
+    /// From the same forward.
+    pub lse: RawView,
+    /// Rows [B, Tq, H, Dv].
+    pub d_o: RawView,
+    /// Whether the same call must give the same bits.
+    pub deterministic: bool,
+    pub dq: RawView,
+    pub dk: RawView,
+    pub dv: RawView,
+    /// `backward_workspace_bytes` bytes.
+    pub workspace: DevicePtr,
+}
+
+/// The slots of each sequence that are filled before the call.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Filled {
+    /// The same for all. With the new keys it is at most `shape.keys`.
+    Each(usize),
+    /// B counts.
+    Given(RawView),
+}
+
+/// What makes a [`Call`] one with a cache. Such a call is never packed.
+///
+/// `k` and `v` are then the caches, [entries, slots, Hk, D or Dv], where an entry is a sequence or a page, and there is
+/// at least one. They are never copied. Their last stride is 1, the others are anything, and elements are aligned.
+///
+/// Sequence b first stores its new keys and values from slot `filled[b]` on. Its keys are then the slots from
+/// `leftpad[b]` up to `filled[b] + Tnew`. No other slot may affect the result, whatever it holds. `shape.queries` may
+/// be 0 if there are new keys, and then storing them is all there is to do.
+///
+/// Indices that are invalid on a GPU:
+/// - `filled` is clamped to [0, `shape.keys`], and new keys past that end are neither stored nor seen.
+/// - `leftpad` is clamped to between 0 and the sequence's end.
+/// - A sequence whose entry in `entries` is outside the cache stores nothing and sees no key.
+/// - A page outside the cache is neither read nor written, and the output of a sequence that needs it is unspecified.
+///   Pages past a sequence's end may be any number, on the CPU too.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Cache {
+    /// Whether both caches are *rows*, as they nearly always are.
+    pub aligned: bool,
+    /// Rows [B, Tnew, Hk, D] and [B, Tnew, Hk, Dv]. Tnew is at least 1, and B * Tnew at most 2^30.
+    pub new: Option<(RawView, RawView)>,
+    pub filled: Filled,
+    /// B indices: the entry of each sequence. `None` means that sequence b has entry b, which exists.
+    pub entries: Option<RawView>,
+    /// B slots. `None` means 0.
+    pub leftpad: Option<RawView>,
+    /// [B, pages]: slot t of sequence b is slot t % P of entry `block_table[b, t / P]`, for a page size P =
+    /// `k.shape()[1]` of 1 or more. It never comes with `entries` or `leftpad`.
+    pub block_table: Option<RawView>,
+    /// Into how many parts the keys are split: `None` leaves it to the route, which may also take fewer than asked.
+    pub splits: Option<usize>,
+}

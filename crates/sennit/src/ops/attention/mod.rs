@@ -1,0 +1,7 @@
+//! Softmax attention.
+#![allow(dead_code)]
+
+mod cache;
+mod call;
+mod hopper;
+mod portable;
