@@ -14,6 +14,8 @@ namespace sennit {
 SENNIT_APPROXIMATE(fast_exp2, "ex2.approx.ftz.f32")
 SENNIT_APPROXIMATE(fast_reciprocal, "rcp.approx.ftz.f32")
 SENNIT_APPROXIMATE(fast_rsqrt, "rsqrt.approx.ftz.f32")
+SENNIT_APPROXIMATE(fast_log2, "lg2.approx.ftz.f32")
+SENNIT_APPROXIMATE(fast_tanh, "tanh.approx.f32")  // to 11 bits, where the others give 22
 #undef SENNIT_APPROXIMATE
 
 // Kernels may also call fmaf, fminf, fmaxf, fabsf, and min and max on integers.
@@ -50,5 +52,13 @@ SENNIT_DEVICE float fp16_to_float(uint16_t bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
   return x;
 }
+
+SENNIT_DEVICE uint32_t pack_fp16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+SENNIT_DEVICE float low_fp16(uint32_t pair) { return fp16_to_float(static_cast<uint16_t>(pair)); }
+SENNIT_DEVICE float high_fp16(uint32_t pair) { return fp16_to_float(static_cast<uint16_t>(pair >> 16)); }
 
 }  // namespace sennit

@@ -1,5 +1,6 @@
 // Small kernels that show what each primitive does, on a GPU and in the emulator alike.
 #include "probe.cuh"
+#include "warp_level.cuh"
 
 using namespace sennit;
 

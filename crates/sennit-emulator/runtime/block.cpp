@@ -100,6 +100,7 @@ void fiber_main() {
   self->exited = true;
   block->warps[self->warp].runnable &= ~(1u << self->lane);
   --block->live_threads;
+  thread_left_copies();
   thread_left_products();
   thread_left_stores();
   thread_left_barriers();
@@ -135,6 +136,7 @@ void run_block(const Launch& launch, const Kernel& kernel, int threads) {
   }
   memset(shared_bytes, kPoison, launch.shared_bytes);
   reset_races();
+  reset_copies();
   reset_barriers();
   reset_mbarriers();
   reset_stores();

@@ -104,11 +104,13 @@ void warp_instruction(const char* instruction, Operands& operands, Run run) {
 
 // Each unit keeps its own state for the running block.
 void reset_races();
+void reset_copies();
 void reset_barriers();
 void reset_mbarriers();
 void reset_stores();
 void reset_products();
 void thread_left_barriers();
+void thread_left_copies();
 void thread_left_products();
 void thread_left_stores();
 void finish_mbarriers();

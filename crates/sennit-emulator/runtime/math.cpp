@@ -29,6 +29,8 @@ uint32_t fused(double a, double b, double c) {
 float fast_exp2(float x) { return flushed(std::exp2(flushed(x))); }
 float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
 float fast_rsqrt(float x) { return 1 / std::sqrt(flushed(x)); }
+float fast_log2(float x) { return std::log2(flushed(x)); }
+float fast_tanh(float x) { return std::tanh(x); }
 
 uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
   const uint64_t bytes = uint64_t(b) << 32 | a;
@@ -54,9 +56,11 @@ uint16_t float_to_fp16(float x) {
 float fp16_to_float(uint16_t bits) {
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
   if (exponent == 31 && fraction) return bits_float(0x7fffffff);
-  const float size =
-      exponent == 31 ? INFINITY : std::ldexp(float(fraction + (exponent ? 1024 : 0)), max(exponent, 1) - 25);
+  const float unit = bits_float((max(exponent, 1) - 25 + 127) << 23);
+  const float size = exponent == 31 ? INFINITY : (fraction + (exponent ? 1024 : 0)) * unit;
   return bits >> 15 ? -size : size;
 }
+
+uint32_t pack_fp16(float low, float high) { return float_to_fp16(low) | uint32_t(float_to_fp16(high)) << 16; }
 
 }  // namespace sennit

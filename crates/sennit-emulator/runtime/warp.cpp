@@ -72,6 +72,32 @@ struct Mma {
   uint32_t b[2];
 };
 
+template <float Low(uint32_t), float High(uint32_t)>
+void multiply(const char* name, Mma mine) {
+  warp_instruction(name, mine, [](Mma** lanes) {
+    float a[16][16], b[16][8], d[16][8] = {};
+    for (int l = 0; l < 32; ++l) {
+      const int group = l / 4, pair = l % 4 * 2;
+      for (int i = 0; i < 4; ++i) {
+        float* to = &a[group + i % 2 * 8][pair + i / 2 * 8];
+        to[0] = Low(lanes[l]->a[i]), to[1] = High(lanes[l]->a[i]);
+      }
+      for (int i = 0; i < 2; ++i) {
+        b[pair + 8 * i][group] = Low(lanes[l]->b[i]);
+        b[pair + 8 * i + 1][group] = High(lanes[l]->b[i]);
+      }
+    }
+    for (int m = 0; m < 16; ++m) {
+      for (int k = 0; k < 16; ++k) {
+        for (int n = 0; n < 8; ++n) d[m][n] += a[m][k] * b[k][n];
+      }
+    }
+    for (int l = 0; l < 32; ++l) {
+      for (int i = 0; i < 4; ++i) lanes[l]->d[i] += d[l / 4 + i / 2 * 8][l % 4 * 2 + i % 2];
+    }
+  });
+}
+
 }  // namespace
 
 int emulator::lane() { return self->lane; }
@@ -134,27 +160,10 @@ uint32_t sennit::transpose_matrix(uint32_t m) {
 
 void sennit::mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   ENTER();
-  Mma mine{d, a, {b0, b1}};
-  warp_instruction("mma", mine, [](Mma** lanes) {
-    float a[16][16], b[16][8], d[16][8] = {};
-    for (int l = 0; l < 32; ++l) {
-      const int group = l / 4, pair = l % 4 * 2;
-      for (int i = 0; i < 4; ++i) {
-        float* to = &a[group + i % 2 * 8][pair + i / 2 * 8];
-        to[0] = low_bf16(lanes[l]->a[i]), to[1] = high_bf16(lanes[l]->a[i]);
-      }
-      for (int i = 0; i < 2; ++i) {
-        b[pair + 8 * i][group] = low_bf16(lanes[l]->b[i]);
-        b[pair + 8 * i + 1][group] = high_bf16(lanes[l]->b[i]);
-      }
-    }
-    for (int m = 0; m < 16; ++m) {
-      for (int k = 0; k < 16; ++k) {
-        for (int n = 0; n < 8; ++n) d[m][n] += a[m][k] * b[k][n];
-      }
-    }
-    for (int l = 0; l < 32; ++l) {
-      for (int i = 0; i < 4; ++i) lanes[l]->d[i] += d[l / 4 + i / 2 * 8][l % 4 * 2 + i % 2];
-    }
-  });
+  multiply<low_bf16, high_bf16>("mma", {d, a, {b0, b1}});
+}
+
+void sennit::mma_fp16(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  ENTER();
+  multiply<low_fp16, high_fp16>("mma_fp16", {d, a, {b0, b1}});
 }

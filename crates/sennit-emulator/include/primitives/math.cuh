@@ -8,6 +8,8 @@ namespace sennit {
 float fast_exp2(float x);
 float fast_reciprocal(float x);
 float fast_rsqrt(float x);
+float fast_log2(float x);
+float fast_tanh(float x);
 
 SENNIT_DEVICE uint32_t float_bits(float x) { return __builtin_bit_cast(uint32_t, x); }
 SENNIT_DEVICE float bits_float(uint32_t x) { return __builtin_bit_cast(float, x); }
@@ -23,5 +25,9 @@ SENNIT_DEVICE uint32_t multiply_bf16(uint32_t a, uint32_t b) { return fma_bf16(a
 
 uint16_t float_to_fp16(float x);
 float fp16_to_float(uint16_t bits);
+
+uint32_t pack_fp16(float low, float high);
+SENNIT_DEVICE float low_fp16(uint32_t pair) { return fp16_to_float(static_cast<uint16_t>(pair)); }
+SENNIT_DEVICE float high_fp16(uint32_t pair) { return fp16_to_float(static_cast<uint16_t>(pair >> 16)); }
 
 }  // namespace sennit

@@ -9,3 +9,4 @@ mod portable;
 mod probe;
 mod staging;
 mod twins;
+mod warp_level;

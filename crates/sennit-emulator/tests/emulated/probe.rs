@@ -31,14 +31,14 @@ pub struct Probe {
     pub input: Vec<u32>,
     /// The output, which starts as zeros.
     pub expected: Vec<u32>,
-    /// Whether words are floats that may differ by a few units in the last place.
-    pub approximate: bool,
+    /// If not zero, words are floats that may differ by this fraction.
+    pub tolerance: f32,
 }
 
 impl Probe {
     pub fn new(kernel: &'static str, threads: usize, args: &[i32], input: Vec<u32>, expected: Vec<u32>) -> Self {
         let (name, launch) = (format!("{kernel} {args:?}"), Launch::linear(1, threads, 4 * 6144 + 16));
-        Self { name, kernel, launch, args: args.to_vec(), map: None, input, expected, approximate: false }
+        Self { name, kernel, launch, args: args.to_vec(), map: None, input, expected, tolerance: 0.0 }
     }
 
     pub fn run(&self, stream: &Stream) -> Result<Vec<u32>> {
@@ -60,7 +60,7 @@ impl Probe {
 
     /// Says how two outputs differ, if they do.
     pub fn mismatch(&self, got: &[u32], want: &[u32]) -> Option<String> {
-        let close = |x: f32, y: f32| self.approximate && y.is_normal() && (x / y - 1.0).abs() < 2e-6;
+        let close = |x: f32, y: f32| y.is_normal() && (x / y - 1.0).abs() < self.tolerance;
         let differs = |&i: &usize| got[i] != want[i] && !close(f32::from_bits(got[i]), f32::from_bits(want[i]));
         let wrong: Vec<usize> = (0..want.len()).filter(differs).collect();
         let first: Vec<_> = wrong.iter().take(4).map(|&i| format!("[{i}] {:#x}, not {:#x}", got[i], want[i])).collect();

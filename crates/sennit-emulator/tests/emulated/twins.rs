@@ -23,7 +23,8 @@ fn probes_give_the_same_values_on_a_gpu() {
 }
 
 fn check_all(mismatch: impl Fn(&Probe) -> Result<Option<String>>) {
-    let probes: Vec<Probe> = [math(), exchanges(), matrices(), products(), copies()].into_iter().flatten().collect();
+    let mut probes: Vec<Probe> = [math(), exchanges(), matrices(), products(), copies()].into_iter().flatten().collect();
+    probes.extend(crate::warp_level::probes());
     let failure = |probe: &Probe| {
         let report = mismatch(probe).unwrap_or_else(|error| Some(error.to_string()))?;
         Some(format!("{}: {report}", probe.name))
@@ -37,7 +38,7 @@ fn math() -> Vec<Probe> {
     let probe = |function: i32, inputs: &[[u32; 3]], expected: &dyn Fn([u32; 3]) -> u32| {
         let expected = inputs.iter().copied().map(expected).collect();
         let probe = Probe::new("probe_math", inputs.len(), &[function], inputs.concat(), expected);
-        Probe { approximate: function < 4, ..probe }
+        Probe { tolerance: if function < 3 { 2e-6 } else { 0.0 }, ..probe }
     };
     let float = f32::from_bits;
     let random: Vec<[u32; 3]> = random_words(3 * 500).chunks(3).map(|w| [w[0], w[1], w[2]]).collect();
