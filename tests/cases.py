@@ -1,17 +1,15 @@
 """Seeded KDA inputs, a way to run them with gradients, and the documented accuracy limits."""
 
-import contextlib
 import functools
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
-import pytest
 import torch
 
 import sennit
+from checks import assert_within, moved, offsets, poisoned_allocations, with_gradients
 from reference import kda as reference
-from sennit._bench.reference import blocked_scan, relative_error
+from sennit._bench.reference import blocked_scan
 
 INPUTS = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state")
 PER_TOKEN = ("q", "k", "v", "g", "beta")
@@ -132,54 +130,13 @@ class Case:
         return moved(arguments, device), do.to(device), dstate.to(device)
 
 
-def offsets(lengths, dtype=torch.int32):
-    return torch.tensor([0, *accumulate(lengths)], dtype=dtype)
-
-
-def moved(arguments, device):
-    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in arguments.items()}
-
-
 def rows(arguments, start, end):
     """The same call on some of its tokens."""
     return arguments | {name: arguments[name][:, start:end] for name in PER_TOKEN}
 
 
-def named(cases):
-    """Parametrizes `case` over a dict of cases by name."""
-    return pytest.mark.parametrize("case", cases.values(), ids=cases.keys())
-
-
-@contextlib.contextmanager
-def poisoned_allocations():
-    """In deterministic mode torch fills new tensors with NaN, so memory left unwritten shows."""
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode("warn")
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(before)
-
-
 def differentiate(function, arguments, do=None, dstate=None, wrt=INPUTS):
-    """The outputs by name and, given a gradient of either, those of the inputs in `wrt`."""
-    used = {name: d for name, d in (("o", do), ("final_state", dstate)) if d is not None}
-    leaves = {
-        name: arguments[name].detach().requires_grad_()
-        for name in wrt
-        if used and arguments.get(name) is not None
-    }
-    outputs = dict(zip(("o", "final_state"), function(**arguments | leaves), strict=True))
-    results = {name: x.detach() for name, x in outputs.items() if x is not None}
-    if used:
-        gradients = torch.autograd.grad(
-            [outputs[name] for name in used],
-            list(leaves.values()),
-            [d.to(outputs[name].dtype) for name, d in used.items()],
-            materialize_grads=True,
-        )
-        results |= {f"d{name}": d for name, d in zip(leaves, gradients, strict=True)}
-    return results
+    return with_gradients(function, arguments, {"o": do, "final_state": dstate}, wrt)
 
 
 def run(arguments, do=None, dstate=None, *, function=None, wrt=INPUTS):
@@ -209,32 +166,9 @@ def expected(case, gradients=True):
     return exact(arguments, do, dstate) if gradients else exact(arguments)
 
 
-def only(results, *names):
-    return {name: results[name] for name in names}
-
-
 def assert_close(got, want, limits=LIMITS):
     __tracebackhide__ = True
-    shapes = [{name: tuple(x.shape) for name, x in results.items()} for results in (got, want)]
-    assert shapes[0] == shapes[1]
-    errors = {name: relative_error(got[name], want[name]) for name in want}
-    over = [name for name, error in errors.items() if not error <= limits[name]]
-    if over:
-        line = " ".join(f"{n}={e:.1e}{'!' * (n in over)}" for n, e in errors.items())
-        pytest.fail(f"over the limit (!): {line}", pytrace=False)
-
-
-def assert_same_bits(got, want):
-    """Also fails on NaN, which equals nothing."""
-    __tracebackhide__ = True
-    assert got.keys() == want.keys()
-    differing = [
-        f"{name}={relative_error(got[name], x):.1e}"
-        for name, x in want.items()
-        if got[name].dtype != x.dtype or not torch.equal(got[name], x)
-    ]
-    if differing:
-        pytest.fail(f"bits differ: {' '.join(differing)}", pytrace=False)
+    assert_within(got, want, limits)
 
 
 def assert_matches_recurrence(case, route, limits=LIMITS):

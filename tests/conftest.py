@@ -9,11 +9,12 @@ import torch
 
 import sennit
 
-pytest.register_assert_rewrite("cases")
+pytest.register_assert_rewrite("cases", "checks")
 
 MARKERS = {
     "gpu": "needs a GPU",
     "large": "needs a GPU and gigabytes of its memory; with alone=True, most of an 80 GB card",
+    "peers": "compares with another library's kernels, and is skipped without it or a GPU",
     "sanitizer": "tiny GPU cases that together reach every kernel, for compute-sanitizer",
     "untuned": "the hopper route has no kernel of its own for this",
 }
@@ -31,7 +32,7 @@ def pytest_configure(config):
 
 
 def needs_gpu(node):
-    return any(node.get_closest_marker(name) for name in ("gpu", "large", "sanitizer"))
+    return any(node.get_closest_marker(name) for name in ("gpu", "large", "peers", "sanitizer"))
 
 
 @functools.cache

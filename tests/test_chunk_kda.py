@@ -14,13 +14,11 @@ from cases import (
     Case,
     assert_close,
     assert_matches_recurrence,
-    assert_same_bits,
     exact,
     expected,
-    named,
-    only,
     run,
 )
+from checks import assert_same_bits, named, only
 
 SMALL = Case(tokens=70)
 

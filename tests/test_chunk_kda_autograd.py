@@ -4,46 +4,11 @@ import pytest
 import torch
 
 import sennit
-from cases import (
-    INPUTS,
-    PER_TOKEN,
-    Case,
-    assert_close,
-    assert_same_bits,
-    exact,
-    expected,
-    only,
-    rows,
-    run,
-)
+from cases import INPUTS, PER_TOKEN, Case, assert_close, exact, expected, rows, run
+from checks import LAYOUTS, assert_same_bits, only
 
 CASE = Case(batch=2, tokens=70, heads=2, group=2, regime="slow")
 LONGER = Case(tokens=200, regime="slow")
-
-
-def sliced(x, offset, spare):
-    """x as some columns of a wider projection, whose other columns hold NaN."""
-    flat = x.flatten(2) if x.dim() > 2 else x
-    width = flat.shape[-1]
-    wide = flat.new_full((*flat.shape[:-1], offset + width + spare), torch.nan)
-    return wide[..., offset : offset + width].copy_(flat).view(x.shape)
-
-
-def swapped(x, first, second):
-    if x.dim() < 3:
-        return x
-    return x.transpose(first, second).contiguous().transpose(first, second)
-
-
-LAYOUTS = {
-    "aligned slice": lambda x: sliced(x, 64, 128),
-    "odd offset and pitch": lambda x: sliced(x, 3, 2),
-    "heads before tokens": lambda x: swapped(x, 1, 2),
-    "tokens before batch": lambda x: swapped(x, 0, 1),
-    "channels not last": lambda x: swapped(x, -1, -2),
-    "every other element": lambda x: torch.stack([x, x * torch.nan], -1)[..., 0],
-    "lazily negated": lambda x: torch._neg_view(-x),
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)

@@ -12,15 +12,12 @@ from cases import (
     Case,
     assert_close,
     assert_matches_recurrence,
-    assert_same_bits,
     exact,
     expected,
-    named,
-    only,
-    poisoned_allocations,
     rows,
     run,
 )
+from checks import assert_same_bits, named, only, poisoned_allocations
 
 ROW_RESULTS = ("o", "dq", "dk", "dv", "dg", "dbeta")
 

@@ -12,16 +12,13 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import sennit
-from cases import INPUTS, Case, assert_same_bits, run
+from cases import INPUTS, Case, run
+from checks import assert_same_bits, converted
 
 CASE = Case(lengths=(5, 0, 9), heads=2, K=16, V=24, dtype=torch.float32)
 
 # Tiny heads keep these tests quick, and on a GPU they take the portable route.
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
-
-
-def converted(arguments, convert):
-    return {name: convert(x) if torch.is_tensor(x) else x for name, x in arguments.items()}
 
 
 def numpy_arguments():

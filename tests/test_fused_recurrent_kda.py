@@ -13,13 +13,12 @@ from cases import (
     REGIMES,
     Case,
     assert_close,
-    assert_same_bits,
     exact,
     expected,
-    named,
     rows,
     run,
 )
+from checks import assert_same_bits, named
 
 STEP = Case(batch=4, tokens=1, heads=2, group=2)
 

@@ -4,18 +4,8 @@ import pytest
 import torch
 
 import sennit
-from cases import (
-    PER_TOKEN,
-    REPEATED_KEY_LIMITS,
-    Case,
-    assert_close,
-    assert_same_bits,
-    exact,
-    named,
-    offsets,
-    only,
-    run,
-)
+from cases import PER_TOKEN, REPEATED_KEY_LIMITS, Case, assert_close, exact, run
+from checks import assert_same_bits, named, offsets, only, require_memory
 
 # Slow decay and small writes: the state carries over thousands of tokens, so over any cut.
 LASTING = {"regime": "slow", "beta_mean": -3.0}
@@ -137,11 +127,6 @@ def assert_last_rows_are_right(route, sequences, tokens, heads, packed, K=128, V
         check(run(arguments | packing, function=sennit.fused_recurrent_kda))
     torch.cuda.empty_cache()
     check(run(arguments | packing, do, wrt=PER_TOKEN))
-
-
-def require_memory(gigabytes):
-    if torch.cuda.get_device_properties(0).total_memory < gigabytes * 1e9:
-        pytest.skip(f"needs a GPU with {gigabytes} GB")
 
 
 @pytest.mark.large(alone=True)

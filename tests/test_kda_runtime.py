@@ -8,20 +8,8 @@ import pytest
 import torch
 
 import sennit
-from cases import (
-    INPUTS,
-    Case,
-    assert_close,
-    assert_same_bits,
-    differentiate,
-    exact,
-    expected,
-    moved,
-    named,
-    offsets,
-    rows,
-    run,
-)
+from cases import INPUTS, Case, assert_close, differentiate, exact, expected, rows, run
+from checks import assert_same_bits, captured, moved, named, offsets
 
 PACKED = Case(lengths=(70, 0, 130, 9), heads=2, group=2)
 
@@ -67,17 +55,6 @@ def test_1000_lengths_leave_no_memory_behind(route):
         total += train(rows(arguments, 0, length), do[:, :length], dstate)["dA_log"]
     assert torch.cuda.memory_allocated() <= before
     assert total.isfinite().all()
-
-
-def captured(function):
-    """A graph of `function` and its results. Capture fails on any host synchronisation."""
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        function()
-    with torch.cuda.graph(graph, stream=side):
-        results = function()
-    return graph, results
 
 
 @pytest.mark.gpu

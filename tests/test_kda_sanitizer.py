@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import sennit
-from cases import Case, assert_close, exact, moved, named, only, run
+from cases import Case, assert_close, exact, run
+from checks import moved, named, only
 
 pytestmark = pytest.mark.sanitizer
 

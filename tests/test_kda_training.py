@@ -9,17 +9,8 @@ import pytest
 import torch
 
 import sennit
-from cases import (
-    CPU_FLOAT32_LIMITS,
-    INPUTS,
-    Case,
-    assert_close,
-    assert_same_bits,
-    expected,
-    named,
-    only,
-    poisoned_allocations,
-)
+from cases import CPU_FLOAT32_LIMITS, INPUTS, Case, assert_close, expected
+from checks import assert_same_bits, named, only, poisoned_allocations
 from sennit.kda_training import RecurrentKDATrainingContext
 from sennit.kda_training import recurrent_kda_training_backward as backward
 from sennit.kda_training import recurrent_kda_training_forward as forward

@@ -1,16 +1,17 @@
-"""The operations as nodes of torch's autograd graph. Imported once a gradient is first wanted."""
+"""What every node of torch's autograd graph needs. Imported once a gradient is first wanted."""
 
-from typing import Any, NoReturn, cast
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, NoReturn
 
 import torch
 
-from . import _native
-from ._types import INPUT_NAMES, Inputs, Options, Result
+from ._types import Inputs, Result
 
 
-def require_torch(inputs: Inputs) -> None:
+def require_torch(names: Sequence[str], inputs: Inputs) -> None:
     """Autograd can save torch's tensors only, and sees only their changes."""
-    for name, x in zip(INPUT_NAMES, inputs, strict=True):
+    for name, x in zip(names, inputs, strict=True):
         if x is not None and not isinstance(x, torch.Tensor):
             raise TypeError(
                 f"{name} has type {type(x).__name__}: expected a torch tensor, "
@@ -30,38 +31,9 @@ def require_writable(**outputs: object) -> None:
                 )
 
 
-class ChunkKDA(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Result, Result]:
-        inputs, (options, output_final_state) = arguments[:9], arguments[9:]
-        requests = (..., ... if output_final_state else None, None, ...)
-        o, final_state, _, tape, _, ctx.route = _native.chunk_forward(
-            "chunk_kda", inputs, options, requests
-        )
-        ctx.options = options
-        ctx.save_for_backward(*inputs, tape)
-        ctx.set_materialize_grads(False)
-        return o, final_state
-
-    @staticmethod
-    def backward(ctx: Any, do: Any, dfinal_state: Any) -> tuple[Result, ...]:
-        saved = ctx.saved_tensors
-        inputs, recorded, incoming = saved[:9], (saved[9], ctx.route), (do, dfinal_state)
-        requests = [... if needed else None for needed in ctx.needs_input_grad[:8]]
-        gradients = _native.chunk_backward(
-            "chunk_kda_backward", inputs, ctx.options, recorded, incoming, requests, False
-        )
-        if torch.is_grad_enabled():
-            # With create_graph=True, a second derivative must fail and not count as zero.
-            message = "chunk_kda has no second derivative"
-            gradients = refuse_backward(message, gradients, (*inputs, *incoming))
-        return *gradients, None, None, None
-
-
-def chunk_kda(inputs: Inputs, options: Options, output_final_state: bool) -> tuple[Result, Result]:
-    require_torch(inputs)
-    results = ChunkKDA.apply(*inputs, options, output_final_state)  # type: ignore[no-untyped-call]
-    return cast("tuple[Result, Result]", results)
+def gradient_requests(ctx: Any, count: int) -> list[EllipsisType | None]:
+    """Asks the extension for the gradients that autograd needs, of the first `count` inputs."""
+    return [... if needed else None for needed in ctx.needs_input_grad[:count]]
 
 
 class RefuseBackward(torch.autograd.Function):
@@ -88,3 +60,12 @@ def refuse_backward(
         else result
         for result in results
     )
+
+
+def refuse_second_derivative(
+    op: str, gradients: tuple[Result, ...], sources: tuple[object, ...]
+) -> tuple[Result, ...]:
+    """With create_graph=True, a second derivative must fail and not count as zero."""
+    if not torch.is_grad_enabled():
+        return gradients
+    return refuse_backward(f"{op} has no second derivative", gradients, sources)

@@ -114,9 +114,9 @@ def chunk_kda(
             )
         count_chunks = functools.partial(_count_chunks, cu_seqlens, cu_seqlens_cpu, use_graph)
     elif _native.wants_gradient(inputs):
-        from . import _autograd
+        from . import _kda_autograd
 
-        return _autograd.chunk_kda(inputs, options, output_final_state)
+        return _kda_autograd.chunk_kda(inputs, options, output_final_state)
 
     requests = (..., ... if output_final_state else None, None, None)
     o, final_state, _, _, states, _ = _native.chunk_forward(

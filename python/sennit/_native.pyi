@@ -5,7 +5,7 @@ from typing import Any, TypeAlias, TypedDict, final, type_check_only
 import numpy.typing as npt
 from typing_extensions import CapsuleType, NotRequired
 
-from ._types import Array, Inputs, Options, Result
+from ._types import Array, Inputs, KdaOptions, Result
 
 VERSION: str
 
@@ -45,14 +45,14 @@ class Gpu(TypedDict):
 def chunk_forward(
     op: str,
     inputs: Inputs,
-    options: Options,
+    options: KdaOptions,
     requests: tuple[_Request, _Request, _Request, _Request],
     count_chunks: Callable[[], int | None] | None = None,
 ) -> tuple[Result, Result, Result, Result, Result, str]: ...
 def chunk_backward(
     op: str,
     inputs: Inputs,
-    options: Options,
+    options: KdaOptions,
     recorded: tuple[Array, str],
     incoming: tuple[Array | None, Array | None],
     requests: Sequence[_Request],
@@ -60,7 +60,7 @@ def chunk_backward(
 ) -> tuple[Result, ...]: ...
 def recurrent(
     inputs: Inputs,
-    options: Options,
+    options: KdaOptions,
     requests: tuple[_Request, _Request],
     pool: Array | None,
     indices: Array | None,

@@ -9,15 +9,15 @@ class Array(Protocol):
     def __dlpack__(self) -> Any: ...
 
 
-# A torch.Tensor if q is one, and otherwise a sennit.Tensor. A buffer that was passed in is
-# returned as it is.
+# A torch.Tensor if the call's first tensor is one, and otherwise a sennit.Tensor. A buffer that was
+# passed in is returned as it is.
 Result: TypeAlias = Any
 
-# q, k, v, g, beta, A_log, dt_bias, initial_state and cu_seqlens.
+# A call's tensors, in the order in which the extension reads them.
 Inputs: TypeAlias = tuple[Array | None, ...]
 
 # scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
 # safe_gate, lower_bound and state_v_first.
-Options: TypeAlias = tuple[float | None, bool, bool, bool, bool, bool, float | None, bool]
+KdaOptions: TypeAlias = tuple[float | None, bool, bool, bool, bool, bool, float | None, bool]
 
-INPUT_NAMES = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state", "cu_seqlens")
+KDA_INPUT_NAMES = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state", "cu_seqlens")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._types import INPUT_NAMES, Array, Inputs, Options, Result
+from ._types import KDA_INPUT_NAMES, Array, Inputs, KdaOptions, Result
 
 __all__ = [
     "RecurrentKDATrainingContext",
@@ -24,14 +24,14 @@ class _Forward:
     """What one forward read and left."""
 
     inputs: Inputs
-    options: Options
+    options: KdaOptions
     state_checkpoints: Result
     beta_active: Result
     route: str
     stream: int
 
     def tensors(self) -> Iterator[tuple[str, Array | None]]:
-        yield from zip(INPUT_NAMES, self.inputs, strict=True)
+        yield from zip(KDA_INPUT_NAMES, self.inputs, strict=True)
         yield "state_checkpoints", self.state_checkpoints
         yield "beta_active", self.beta_active
 
@@ -87,7 +87,7 @@ class RecurrentKDATrainingContext:
             )
 
     def _require_like(self, inputs: Inputs) -> None:
-        for name, *pair in zip(INPUT_NAMES, self._forward.inputs, inputs, strict=True):
+        for name, *pair in zip(KDA_INPUT_NAMES, self._forward.inputs, inputs, strict=True):
             old, new = ("None" if x is None else _native.describe(name, x) for x in pair)
             if old != new:
                 raise ValueError(f"{name} is {new}, but context_out was made for {old}")
@@ -208,9 +208,9 @@ def _version(x: Any) -> int | None:
     return x._version if hasattr(x, "is_inference") and not x.is_inference() else None
 
 
-def _require_fused(inputs: Inputs, options: Options) -> None:
+def _require_fused(inputs: Inputs, options: KdaOptions) -> None:
     """Refuses what `chunk_kda` would take, but this pair does not."""
-    for name, x in zip(INPUT_NAMES[:7], inputs, strict=False):
+    for name, x in zip(KDA_INPUT_NAMES[:7], inputs, strict=False):
         if x is None:
             raise TypeError(f"{name} is None: expected a tensor")
     if options[6] is None:

@@ -8,6 +8,8 @@ use crate::error::{Error, Result, guard};
 use crate::tensor::Tensor;
 use crate::torch::{self, Torch};
 
+pub type Object<'py> = Bound<'py, PyAny>;
+
 enum Library<'py> {
     /// Results come from torch's allocator, on the device of the first tensor.
     Torch { torch: &'static Torch, first: Bound<'py, PyAny> },

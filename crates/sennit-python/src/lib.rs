@@ -7,6 +7,7 @@ mod delta_rule;
 mod dlpack;
 mod error;
 mod info;
+mod options;
 mod tensor;
 mod torch;
 mod trace;

@@ -5,10 +5,30 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyList;
 use sennit::{Choice, Route};
 
+use crate::error::Result;
+
 const MODULE: &str = "sennit._trace";
 
+/// Runs a pass without the GIL, and reports its route.
+pub fn run(py: Python<'_>, op: &str, choice: Choice, pass: impl FnOnce() -> sennit::Result<()> + Send) -> Result<()> {
+    warn_of_fallback(py, op, choice)?;
+    py.detach(pass)?;
+    Ok(record(py, op, choice.route, choice.reason)?)
+}
+
+/// Like [`run`], for a pass that follows the route of its forward.
+pub fn run_backward(
+    py: Python<'_>,
+    op: &str,
+    route: Route,
+    pass: impl FnOnce() -> sennit::Result<()> + Send,
+) -> Result<()> {
+    py.detach(pass)?;
+    Ok(record(py, op, route, "the forward took this route")?)
+}
+
 /// Comes before the work, so that a warning that is set to raise leaves nothing written.
-pub fn warn_of_fallback(py: Python<'_>, op: &str, choice: Choice) -> PyResult<()> {
+fn warn_of_fallback(py: Python<'_>, op: &str, choice: Choice) -> PyResult<()> {
     static WARN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     if choice.fell_back {
         WARN.import(py, MODULE, "warn_of_fallback")?.call1((op, choice.route.name(), choice.reason))?;
@@ -16,7 +36,7 @@ pub fn warn_of_fallback(py: Python<'_>, op: &str, choice: Choice) -> PyResult<()
     Ok(())
 }
 
-pub fn record(py: Python<'_>, op: &str, route: Route, reason: &str) -> PyResult<()> {
+fn record(py: Python<'_>, op: &str, route: Route, reason: &str) -> PyResult<()> {
     static OPEN_TRACES: PyOnceLock<Py<PyList>> = PyOnceLock::new();
     if !OPEN_TRACES.import(py, MODULE, "open_traces")?.is_empty() {
         py.import(MODULE)?.call_method1("record", (op, route.name(), reason))?;

@@ -1,4 +1,4 @@
-//! The two tuples in which Python passes the delta rule's tensors and options. `_native.pyi` gives their order.
+//! The two tuples in which Python passes the delta rule's tensors and options. `_types.py` gives their order.
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -6,8 +6,8 @@ use sennit::ops::delta_rule::{Inputs, Options};
 
 use crate::caller::Caller;
 use crate::dlpack::Borrowed;
-use crate::error::{Error, Result};
-use crate::torch::Torch;
+use crate::error::Result;
+use crate::options;
 
 /// The borrowed inputs of a call.
 pub struct Tensors<'py> {
@@ -54,12 +54,7 @@ impl<'py> Tensors<'py> {
 
 pub fn options(tuple: &Bound<'_, PyTuple>) -> Result<Options> {
     let flag = |index| tuple.get_borrowed_item(index)?.is_truthy();
-    let number = |index, name| {
-        let object = tuple.get_borrowed_item(index)?;
-        // A torch tensor would convert, but would lose its gradient and might wait for the GPU.
-        let number = if Torch::of(&object)?.is_some() { None } else { object.extract::<Option<f32>>().ok() };
-        number.ok_or_else(|| Error::wrong_type(name, &object, "a number or None"))
-    };
+    let number = |index, name| options::read(name, &*tuple.get_borrowed_item(index)?, "a number or None");
     let mut options = Options::default();
     options.scale = number(0, "scale")?;
     options.use_qk_l2norm_in_kernel = flag(1)?;

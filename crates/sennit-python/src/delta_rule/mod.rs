@@ -12,12 +12,10 @@ use sennit::ops::delta_rule::{
 use sennit::{DType, TensorSpec};
 
 use self::arguments::Tensors;
-use crate::caller::Output;
+use crate::caller::{Object, Output};
 use crate::dlpack::Borrowed;
 use crate::error::{Result, guard};
 use crate::trace;
-
-type Object<'py> = Bound<'py, PyAny>;
 
 /// Returns o, the final state, beta after its activation, the tape, the intermediate states and the route.
 ///
@@ -53,13 +51,10 @@ pub fn chunk_forward<'py>(
         let mut workspace = caller.workspace(plan.forward_workspace_bytes(&outputs)?)?;
         let workspace = Output::optional_view_mut(&mut workspace)?;
 
-        let choice = plan.choice();
-        trace::warn_of_fallback(py, op, choice)?;
-        py.detach(|| plan.forward(&mut outputs, workspace))?;
-        trace::record(py, op, choice.route, choice.reason)?;
+        trace::run(py, op, plan.choice(), || plan.forward(&mut outputs, workspace))?;
 
         let finish = Output::optional_finish;
-        let (o, route) = (o.finish()?, choice.route.name());
+        let (o, route) = (o.finish()?, plan.choice().route.name());
         Ok((o, finish(final_state)?, finish(beta_active)?, finish(tape)?, finish(states)?, route).into_pyobject(py)?)
     })
 }
@@ -111,8 +106,7 @@ pub fn chunk_backward<'py>(
 
         // SAFETY: both callers, autograd and the training context, pass the tape, inputs, options and route of one
         // forward, and refuse any of those tensors that torch saw modified since.
-        py.detach(|| unsafe { plan.backward(tape, &incoming, &mut gradients, workspace) })?;
-        trace::record(py, op, route, "the forward took this route")?;
+        trace::run_backward(py, op, route, || unsafe { plan.backward(tape, &incoming, &mut gradients, workspace) })?;
 
         let results = results.into_iter().map(Output::optional_finish).collect::<PyResult<Vec<_>>>()?;
         Ok(PyTuple::new(py, results)?)
@@ -149,10 +143,7 @@ pub fn recurrent<'py>(
         let mut workspace = caller.workspace(plan.workspace_bytes(&outputs)?)?;
         let workspace = Output::optional_view_mut(&mut workspace)?;
 
-        let choice = plan.choice();
-        trace::warn_of_fallback(py, choice.op, choice)?;
-        py.detach(|| plan.run(&mut outputs, workspace))?;
-        trace::record(py, choice.op, choice.route, choice.reason)?;
+        trace::run(py, plan.choice().op, plan.choice(), || plan.run(&mut outputs, workspace))?;
 
         Ok((o.finish()?, Output::optional_finish(pool.or(final_state))?))
     })
