@@ -1,49 +1,10 @@
-//! Draws the inputs of a case, and moves arrays to and from a device.
-
-use std::f32::consts::TAU;
+//! Draws the inputs of a case.
 
 use fastrand::Rng;
-use sennit::{DType, Result, Stream, Tensor, bf16, f16};
+use sennit::DType;
 
 use super::{Batch, Case};
-
-/// A tensor on the host. Its values are rounded to `dtype` when it is uploaded.
-pub struct Array {
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    pub values: Vec<f32>,
-}
-
-impl Array {
-    fn new(dtype: DType, shape: &[usize], value: impl FnMut(usize) -> f32) -> Self {
-        Self { dtype, shape: shape.to_vec(), values: (0..shape.iter().product()).map(value).collect() }
-    }
-
-    pub fn upload(&self, stream: &Stream) -> Result<Tensor> {
-        fn converted<T>(values: &[f32], convert: fn(f32) -> T) -> Vec<T> {
-            values.iter().copied().map(convert).collect()
-        }
-        let (values, shape) = (&self.values, &self.shape);
-        match self.dtype {
-            DType::BF16 => Tensor::from_slice(stream, &converted(values, bf16::from_f32), shape),
-            DType::F16 => Tensor::from_slice(stream, &converted(values, f16::from_f32), shape),
-            DType::F64 => Tensor::from_slice(stream, &converted(values, f64::from), shape),
-            DType::I32 => Tensor::from_slice(stream, &converted(values, |x| x as i32), shape),
-            DType::I64 => Tensor::from_slice(stream, &converted(values, |x| x as i64), shape),
-            _ => Tensor::from_slice(stream, values, shape),
-        }
-    }
-
-    pub fn download(tensor: &Tensor) -> Result<Self> {
-        let values = match tensor.dtype() {
-            DType::BF16 => tensor.to_vec()?.into_iter().map(bf16::to_f32).collect(),
-            DType::F16 => tensor.to_vec()?.into_iter().map(f16::to_f32).collect(),
-            DType::F64 => tensor.to_vec()?.into_iter().map(|x: f64| x as f32).collect(),
-            _ => tensor.to_vec()?,
-        };
-        Ok(Self { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), values })
-    }
-}
+use crate::array::Array;
 
 pub struct Data {
     pub q: Array,
@@ -62,11 +23,7 @@ pub struct Data {
 impl Data {
     pub fn draw(case: &Case) -> Self {
         let mut rng = Rng::with_seed(case.seed);
-        let mut normal = |dtype, shape: &[usize], mean: f32, spread: f32| {
-            Array::new(dtype, shape, |_| {
-                mean + spread * (-2.0 * (1.0 - rng.f32()).ln()).sqrt() * (TAU * rng.f32()).cos()
-            })
-        };
+        let mut normal = |dtype, shape: &[usize], mean, spread| Array::normal(&mut rng, dtype, shape, mean, spread);
         let (batch, tokens, sequences, spare) = match case.batch {
             Batch::Dense(batch, tokens) => (batch, tokens, batch, 0),
             Batch::Packed(lengths, spare) => (1, lengths.iter().sum::<usize>() + spare, lengths.len(), spare),

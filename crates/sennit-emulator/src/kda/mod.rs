@@ -1,14 +1,15 @@
 //! Runs a seeded KDA case on an emulated route and on the CPU route, and compares every result.
 
-mod compare;
 mod data;
+mod limits;
 mod passes;
 
 use sennit::ops::delta_rule::Options;
 use sennit::{DType, DeviceProperties, Route, Stream};
 
-use crate::Emulator;
-pub use data::{Array, Data};
+pub use crate::array::Array;
+use crate::{Emulator, compare};
+pub use data::Data;
 
 /// How gates and keys are drawn.
 #[derive(Debug, Clone, Copy)]
@@ -146,7 +147,7 @@ impl Case {
         };
         let got = run(Emulator::stream(properties, self.seed), route, data);
         let want = run(Stream::cpu(), Route::Cpu, cpu_data);
-        let (table, passed) = compare::table(self, &got, &want);
+        let (table, passed) = compare::table(&got, &want, |name| limits::limit(self, name));
         println!("{table}");
         assert!(passed, "the {route} route differs from the CPU's\n{self:?}");
     }

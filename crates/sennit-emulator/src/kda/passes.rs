@@ -1,12 +1,10 @@
 //! Runs a case through the public API.
 
 use sennit::ops::delta_rule::{self, ChunkPlan, ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients};
-use sennit::{Result, Stream, Tensor, TensorSpec, View};
+use sennit::{Result, Stream, Tensor, TensorSpec};
 
-use super::data::{Array, Data};
-use super::{Batch, Case, Pass};
-
-pub type Results = Vec<(&'static str, Array)>;
+use super::{Batch, Case, Data, Pass};
+use crate::array::{Array, Results, download, view};
 
 pub fn run(case: &Case, data: &Data, stream: &Stream, options: &Options) -> Result<Results> {
     let upload = |array: &Array| array.upload(stream);
@@ -63,15 +61,4 @@ fn backward(plan: &ChunkPlan<'_>, x: &Inputs<'_>, tape: &Tensor, incoming: &Outp
     // SAFETY: this plan's forward wrote the tape, and neither it nor the inputs have changed since.
     unsafe { plan.backward(tape.view(), incoming, &mut d, None) }?;
     download(names.into_iter().zip(tensors))
-}
-
-fn view(tensor: &Option<Tensor>) -> Option<View<'_>> {
-    tensor.as_ref().map(Tensor::view)
-}
-
-fn download(tensors: impl IntoIterator<Item = (&'static str, Option<Tensor>)>) -> Result<Results> {
-    tensors
-        .into_iter()
-        .filter_map(|(name, tensor)| Some(Array::download(&tensor?).map(|array| (name, array))))
-        .collect()
 }
