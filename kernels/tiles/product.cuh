@@ -7,15 +7,16 @@
 
 namespace sennit {
 
-// A matrix in shared memory as an operand. A step covers 16 values of the summed index.
-template <Major Order>
+// A matrix in shared memory as an operand, in panels of `Rows` rows. A step covers 16 values of the summed index.
+template <Major Order, int Rows = 64, Format F = kBf16>
 struct Operand {
   uint32_t address;
 
   SENNIT_DEVICE uint64_t descriptor(int step) const {
-    constexpr uint32_t kSwizzle128 = 1u << 30, kEightRows = 1024 / 16, kNextPanel = sizeof(Panel) / 16;
+    constexpr uint32_t kSwizzle128 = 1u << 30, kEightRows = 1024 / 16, kPanel = Rows * 128, kNextPanel = kPanel / 16;
+    constexpr int kSteps = Rows / 16;
     const uint32_t offset =
-        Order == kSumMajor ? step / 4 * sizeof(Panel) + step % 4 * 32 : step / 4 * sizeof(Tile) + step % 4 * 2048;
+        Order == kSumMajor ? step / 4 * kPanel + step % 4 * 32 : step / kSteps * sizeof(Tile) + step % kSteps * 2048;
     const uint32_t low = (address & 0x3ffff) / 16 + (kNextPanel << 16) + offset / 16;
     return uint64_t(kSwizzle128 | kEightRows) << 32 | low;
   }
@@ -55,20 +56,21 @@ SENNIT_DEVICE void end_products(Sums&... sums) {
 
 enum Update { kAssign, kAdd, kSubtract };
 
-template <Update How, int Blocks, int Steps, Major B>
-SENNIT_DEVICE void product(Block (&sum)[Blocks], const Fragment (&a)[Steps], Operand<B> b) {
+template <Update How, int Blocks, int Steps, Major B, int Rows, Format F>
+SENNIT_DEVICE void product(Block (&sum)[Blocks], const Fragment (&a)[Steps], Operand<B, Rows, F> b) {
 #pragma unroll
   for (int step = 0; step < Steps; ++step) {
-    wgmma<16 * Blocks, B, How == kSubtract ? -1 : 1>(&sum[0][0], a[step], b.descriptor(step), How != kAssign || step);
+    wgmma<16 * Blocks, B, How == kSubtract ? -1 : 1, F>(&sum[0][0], a[step], b.descriptor(step),
+                                                        How != kAssign || step);
   }
 }
 
-template <Update How, int Steps, int Blocks, Major A, Major B>
-SENNIT_DEVICE void product(Block (&sum)[Blocks], Operand<A> a, Operand<B> b) {
+template <Update How, int Steps, int Blocks, Major A, Major B, int RowsA, int RowsB, Format F>
+SENNIT_DEVICE void product(Block (&sum)[Blocks], Operand<A, RowsA, F> a, Operand<B, RowsB, F> b) {
 #pragma unroll
   for (int step = 0; step < Steps; ++step) {
-    wgmma<16 * Blocks, A, B, How == kSubtract ? -1 : 1>(&sum[0][0], a.descriptor(step), b.descriptor(step),
-                                                        How != kAssign || step);
+    wgmma<16 * Blocks, A, B, How == kSubtract ? -1 : 1, F>(&sum[0][0], a.descriptor(step), b.descriptor(step),
+                                                           How != kAssign || step);
   }
 }
 

@@ -1,4 +1,5 @@
 // Small kernels that show what each primitive does, on a GPU and in the emulator alike.
+#include "group_level.cuh"
 #include "probe.cuh"
 #include "warp_level.cuh"
 

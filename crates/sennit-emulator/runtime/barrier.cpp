@@ -91,3 +91,9 @@ void sennit::arrive_named(int barrier, int threads) {
   ENTER();
   arrive("arrive_named", {barrier, threads}, false);
 }
+
+bool sennit::elect_lane() {
+  ENTER();
+  if (gather_warp("elect_lane", nullptr)) release_warp();
+  return self->lane == 0;
+}

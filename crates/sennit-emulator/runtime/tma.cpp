@@ -72,6 +72,7 @@ struct Store {
   int group;
   Stamp stamp;
   Site site;
+  bool adds;
 };
 
 struct Issuer {
@@ -84,20 +85,20 @@ struct Stores {
   std::vector<Issuer> threads;
   Stamp warps[kMaxWarps];
   std::vector<uint8_t> data;
-  Copy read;  // with `shared` as an offset into `data`
+  Copy read, added;  // with `shared` as an offset into `data`
 };
 thread_local Stores stores;
 
-void issue_store(Copy copy) {
+void issue_store(Copy copy, bool adds = false) {
   Stamp& stamp = stores.warps[self->warp];
   if (stamp.time++ == 0) stamp.agent = new_agent("an asynchronous store");
   copy.erase(std::remove_if(copy.begin(), copy.end(), [](const Run& run) { return !run.global; }), copy.end());
   for (const Run& run : copy) {
     record_read(run.shared, run.bytes, stamp);
-    memset(run.global, kPoison, run.bytes);
+    if (!adds) memset(run.global, kPoison, run.bytes);
   }
   Issuer& issuer = stores.threads[self->id];
-  issuer.stores.push_back({std::move(copy), issuer.groups, stamp, self->site});
+  issuer.stores.push_back({std::move(copy), issuer.groups, stamp, self->site, adds});
 }
 
 }  // namespace
@@ -108,7 +109,7 @@ void store_wait(int pending) {
   for (; store != issuer.stores.end() && store->group < issuer.groups - pending; ++store) {
     for (const Run& run : store->copy) {
       const uint8_t* from = shared_bytes + run.shared - kSharedBase;
-      stores.read.push_back({uint32_t(stores.data.size()), run.bytes, run.global});
+      (store->adds ? stores.added : stores.read).push_back({uint32_t(stores.data.size()), run.bytes, run.global});
       stores.data.insert(stores.data.end(), from, from + run.bytes);
     }
     acquire(self->warp, store->stamp);
@@ -128,6 +129,10 @@ void thread_left_stores() {
 
 void finish_stores() {
   for (const Run& run : stores.read) memcpy(run.global, &stores.data[run.shared], run.bytes);
+  for (const Run& run : stores.added) {
+    const float* terms = reinterpret_cast<const float*>(&stores.data[run.shared]);
+    for (uint32_t i = 0; i < run.bytes / 4; ++i) reinterpret_cast<float*>(run.global)[i] += terms[i];
+  }
 }
 
 }  // namespace emulator
@@ -158,6 +163,11 @@ void sennit::bulk_load(uint32_t shared, const void* global, int bytes, Mbarrier&
 void sennit::bulk_store(void* global, uint32_t shared, int bytes) {
   ENTER();
   issue_store(bulk_copy("bulk_store", shared, global, bytes));
+}
+
+void sennit::bulk_add(float* global, uint32_t shared, int bytes) {
+  ENTER();
+  issue_store(bulk_copy("bulk_add", shared, global, bytes), true);
 }
 
 void sennit::bulk_prefetch(const void* global, int bytes) {

@@ -16,7 +16,9 @@
 namespace emulator {
 namespace {
 
-using sennit::bits_float, sennit::float_bits, sennit::high_bf16, sennit::low_bf16;
+using sennit::bits_float, sennit::float_bits, sennit::fp16_to_float, sennit::low_bf16;
+
+constexpr int kWidest = 256;
 
 // An accumulator in flight holds this NaN plus its index in `Lane::results`.
 constexpr uint32_t kInFlight = 0x7fd50000;
@@ -66,13 +68,16 @@ thread_local Products state;
 
 bool same(const Product& x, const Product& y) {
   auto fields = [](const Product& p) {
-    return std::tie(p.n, p.sign, p.a_outer_major, p.b_outer_major, p.add, p.a, p.b);
+    return std::tie(p.n, p.sign, p.a_outer_major, p.b_outer_major, p.fp16, p.add, p.a, p.b);
   };
   return fields(x) == fields(y);
 }
 
+float widened(uint16_t bits, bool fp16) { return fp16 ? fp16_to_float(bits) : low_bf16(bits); }
+
 // Reads `count` rows of A or columns of B, from `first` on, into to[k][row or column].
-void read_operand(float (*to)[128], uint64_t descriptor, bool outer_major, int first, int count, Stamp stamp) {
+void read_operand(float (*to)[kWidest], uint64_t descriptor, bool outer_major, bool fp16, int first, int count,
+                  Stamp stamp) {
   constexpr uint64_t kField = 0x3fff;
   if ((descriptor & ~(kField | kField << 16 | kField << 32)) != 1ull << 62) {
     fault("descriptor %#lx: only the 128-byte swizzle with no base offset is emulated", descriptor);
@@ -90,14 +95,14 @@ void read_operand(float (*to)[128], uint64_t descriptor, bool outer_major, int f
     uint16_t values[8];
     memcpy(values, shared_pointer("a wgmma operand", swizzled(address), 16, 16), 16);
     record_read(swizzled(address), 16, stamp);
-    for (int i = 0; i < 8; ++i) to[i * step] = low_bf16(values[i]);
+    for (int i = 0; i < 8; ++i) to[i * step] = widened(values[i], fp16);
   };
   for (int o = first; o < first + count; o += outer_major ? 8 : 1) {
     for (int k = 0; k < 16; k += outer_major ? 1 : 8) {
       if (outer_major) {
         eight(start + o / 64 * leading + o % 64 * 2 + k / 8 * stride + k % 8 * 128, &to[k][o - first], 1);
       } else {
-        eight(start + o / 8 * stride + o % 8 * 128 + 2 * k, &to[k][o - first], 128);
+        eight(start + o / 8 * stride + o % 8 * 128 + 2 * k, &to[k][o - first], kWidest);
       }
     }
   }
@@ -136,19 +141,19 @@ void issue(Operands** lanes) {
   wake(group.sleepers);
 
   Lane* held = &state.lanes[32 * self->warp];
-  float a[16][128], b[16][128];
-  read_operand(b, product.b, product.b_outer_major, 0, product.n, stamp);
-  if (!lanes[0]->a) read_operand(a, product.a, product.a_outer_major, self->warp % 4 * 16, 16, stamp);
+  float a[16][kWidest], b[16][kWidest];
+  read_operand(b, product.b, product.b_outer_major, product.fp16, 0, product.n, stamp);
+  if (!lanes[0]->a) read_operand(a, product.a, product.a_outer_major, product.fp16, self->warp % 4 * 16, 16, stamp);
   for (int l = 0; l < 32 && lanes[l]->a; ++l) {
     const uint32_t* r = lanes[l]->a;
     held[l].operands.push_back({r, {r[0], r[1], r[2], r[3]}, stamp.time});
     for (int i = 0; i < 4; ++i) {
       const int row = l / 4 + i % 2 * 8, k = l % 4 * 2 + i / 2 * 8;
-      a[k][row] = low_bf16(r[i]), a[k + 1][row] = high_bf16(r[i]);
+      a[k][row] = widened(r[i], product.fp16), a[k + 1][row] = widened(r[i] >> 16, product.fp16);
     }
   }
   for (int row = 0; row < 16; ++row) {
-    float sums[128] = {};
+    float sums[kWidest] = {};
     for (int k = 0; k < 16; ++k) {
       for (int n = 0; n < product.n; ++n) sums[n] += a[k][row] * product.sign * b[k][n];
     }

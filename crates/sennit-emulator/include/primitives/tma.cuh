@@ -17,6 +17,7 @@ void tma_prefetch(const TensorMap& map, int x, int y, int z, int w);
 
 void bulk_load(uint32_t shared, const void* global, int bytes, Mbarrier& barrier);
 void bulk_store(void* global, uint32_t shared, int bytes);
+void bulk_add(float* global, uint32_t shared, int bytes);
 void bulk_prefetch(const void* global, int bytes);
 
 void store_commit();

@@ -8,7 +8,7 @@ namespace emulator {
 // What all threads of a warpgroup must agree on. `a` is 0 if A is in registers.
 struct Product {
   int n, sign;
-  bool a_outer_major, b_outer_major, add;
+  bool a_outer_major, b_outer_major, fp16, add;
   uint64_t a, b;
 };
 
@@ -21,6 +21,7 @@ void set_registers(int count, bool grow);
 namespace sennit {
 
 enum Major { kSumMajor = 0, kOuterMajor = 1 };
+enum Format { kBf16, kFp16 };
 
 void wgmma_fence();
 void wgmma_commit();
@@ -42,16 +43,16 @@ SENNIT_DEVICE void grow_registers() {
   emulator::set_registers(Count, true);
 }
 
-template <int N, Major A, Major B, int Sign = 1>
+template <int N, Major A, Major B, int Sign = 1, Format F = kBf16>
 SENNIT_DEVICE void wgmma(float* d, uint64_t a, uint64_t b, bool add) {
-  static_assert(N % 8 == 0 && N <= 128);
-  emulator::wgmma({N, Sign, A == kOuterMajor, B == kOuterMajor, add, a, b}, d, nullptr);
+  static_assert(N % 8 == 0 && N <= 256);
+  emulator::wgmma({N, Sign, A == kOuterMajor, B == kOuterMajor, F == kFp16, add, a, b}, d, nullptr);
 }
 
-template <int N, Major B, int Sign = 1>
+template <int N, Major B, int Sign = 1, Format F = kBf16>
 SENNIT_DEVICE void wgmma(float* d, const uint32_t (&a)[4], uint64_t b, bool add) {
-  static_assert(N % 8 == 0 && N <= 128);
-  emulator::wgmma({N, Sign, false, B == kOuterMajor, add, 0, b}, d, a);
+  static_assert(N % 8 == 0 && N <= 256);
+  emulator::wgmma({N, Sign, false, B == kOuterMajor, F == kFp16, add, 0, b}, d, a);
 }
 
 }  // namespace sennit

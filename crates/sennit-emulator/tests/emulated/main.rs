@@ -3,6 +3,7 @@
 mod coverage;
 mod decode;
 mod faults;
+mod group_level;
 mod harness;
 mod hopper;
 mod portable;

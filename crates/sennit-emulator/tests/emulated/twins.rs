@@ -25,6 +25,7 @@ fn probes_give_the_same_values_on_a_gpu() {
 fn check_all(mismatch: impl Fn(&Probe) -> Result<Option<String>>) {
     let mut probes: Vec<Probe> = [math(), exchanges(), matrices(), products(), copies()].into_iter().flatten().collect();
     probes.extend(crate::warp_level::probes());
+    probes.extend(crate::group_level::probes());
     let failure = |probe: &Probe| {
         let report = mismatch(probe).unwrap_or_else(|error| Some(error.to_string()))?;
         Some(format!("{}: {report}", probe.name))
@@ -162,6 +163,9 @@ fn copies() -> Vec<Probe> {
             }
         }
     }
+    // Two dimensions with one stride: the last names a sequence's first row, and the rows before it load as zeros.
+    let rows = map(DType::BF16, [64, 2, 30, 30], 128, [64, 1, 24, 1], Swizzle::Bytes128);
+    probes.extend(box_copies(TensorMapSpec { stride_bytes: [128, 256, 256], ..rows }, [0, 1, -5, 7], 0));
     probes
 }
 

@@ -1,0 +1,10 @@
+// Host twin of kernels/primitives/atomic.cuh. Threads take turns only where they wait, so a plain addition is atomic.
+#pragma once
+
+#include "primitives/base.cuh"
+
+namespace sennit {
+
+SENNIT_DEVICE int atomic_add(int* counter, int amount) { return (*counter += amount) - amount; }
+
+}  // namespace sennit

@@ -1,0 +1,11 @@
+// Atomic operations on global memory. They order no other access.
+#pragma once
+
+#include "primitives/base.cuh"
+
+namespace sennit {
+
+// Returns what the counter held before.
+SENNIT_DEVICE int atomic_add(int* counter, int amount) { return atomicAdd(counter, amount); }
+
+}  // namespace sennit
