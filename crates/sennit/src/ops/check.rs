@@ -1,12 +1,34 @@
 //! Checks that every family makes of its arguments.
 
-use std::fmt::Display;
+use std::{collections::HashSet, fmt::Display};
 
-use crate::tensor::RawView;
-use crate::{DType, Device, Result, TensorSpec, error::ensure};
+use crate::tensor::{Arena, RawView};
+use crate::{DType, Device, Error, Result, Route, TensorSpec, View, ViewMut, error::ensure};
 
 /// An argument's name, and the argument if it was given.
 pub(crate) type Named<'a> = (&'static str, Option<&'a RawView>);
+
+/// A [`View`] or a [`ViewMut`].
+pub(crate) trait Borrowed {
+    fn raw(&self) -> &RawView;
+}
+
+impl Borrowed for View<'_> {
+    fn raw(&self) -> &RawView {
+        &self.raw
+    }
+}
+
+impl Borrowed for ViewMut<'_> {
+    fn raw(&self) -> &RawView {
+        &self.raw
+    }
+}
+
+/// The elements of an optional argument.
+pub(crate) fn raw(view: &Option<impl Borrowed>) -> Option<&RawView> {
+    view.as_ref().map(Borrowed::raw)
+}
 
 fn given<'a>(views: &[Named<'a>]) -> impl Iterator<Item = (&'static str, &'a RawView)> {
     views.iter().filter_map(|&(name, view)| Some((name, view?)))
@@ -64,15 +86,65 @@ pub(crate) fn writable(outputs: &[Named<'_>], inputs: &[&[Named<'_>]], device: D
     Ok(())
 }
 
-/// The values of a tensor that passed [`indices`].
-///
-/// # Safety
-/// The tensor is alive on the host while the result is used.
-pub(crate) unsafe fn host_indices(view: &RawView) -> impl Iterator<Item = i64> {
-    let pitch = view.strides()[0] * view.dtype().size() as i64;
-    (0..view.shape()[0] as i64).map(move |i| {
-        let ptr = view.ptr.add_bytes((i * pitch) as usize);
-        // SAFETY: the caller's promise, and this is element `i` in its own type.
+/// A gradient, if it is wanted, has its input's spec. One that `may_widen` may also be fp32.
+pub(crate) fn gradient(gradient: Named<'_>, input: &str, of_input: Option<TensorSpec>, may_widen: bool) -> Result<()> {
+    let (name, Some(view)) = gradient else { return Ok(()) };
+    let expected = of_input.ok_or_else(|| Error::Value(format!("{name} is asked for, but {input} is not given")))?;
+    float(name, view)?;
+    spec(gradient, if may_widen && view.dtype() == DType::F32 { expected.with_dtype(DType::F32) } else { expected })
+}
+
+/// Passes a tape that was not given.
+pub(crate) fn tape(tape: Option<&RawView>, needed: TensorSpec, route: Route) -> Result<()> {
+    let Some(tape) = tape else { return Ok(()) };
+    let (given, needed) = (tape.spec().bytes(), needed.bytes());
+    let alignment = if route == Route::Cpu { 16 } else { Arena::ALIGNMENT };
+    ensure!(given >= needed, "the tape has {given} bytes, but this call needs {needed} on the {route} route");
+    ensure!(
+        tape.is_dense() && tape.ptr.is_aligned_to(alignment),
+        "the tape must have no gaps and start at a multiple of {alignment} bytes"
+    );
+    Ok(())
+}
+
+/// Offsets on the CPU never decrease, and lie among the `tokens` of `owner`. Those on a GPU are clamped by the kernels.
+pub(crate) fn offsets(name: &str, offsets: &View<'_>, owner: &str, tokens: usize) -> Result<()> {
+    let mut previous = 0;
+    for (i, offset) in host_indices(offsets).enumerate() {
+        ensure!(
+            (previous..=tokens as i64).contains(&offset),
+            "{name}[{i}] is {offset}: expected {previous} to {tokens}, as offsets never decrease and {owner} has {tokens} tokens"
+        );
+        previous = offset;
+    }
+    Ok(())
+}
+
+/// Indices on the CPU are negative or distinct slots of `owner`, because two threads must never get one slot.
+pub(crate) fn slots(name: &str, indices: &View<'_>, owner: &str, slots: usize) -> Result<()> {
+    if indices.device() != Device::Cpu {
+        return Ok(());
+    }
+    let mut taken = HashSet::new();
+    for (i, slot) in host_indices(indices).enumerate().filter(|&(_, slot)| slot >= 0) {
+        ensure!(slot < slots as i64, "{name}[{i}] is {slot}, but {owner} has {slots} slots");
+        ensure!(taken.insert(slot), "{name}[{i}] is {slot} again: each sequence needs a slot of its own");
+    }
+    Ok(())
+}
+
+/// The values of an int32 or int64 tensor in row-major order if it is on the CPU, and else none.
+pub(crate) fn host_indices<'a>(view: &'a View<'_>) -> impl Iterator<Item = i64> + 'a {
+    assert!(matches!(view.dtype(), DType::I32 | DType::I64));
+    let count = if view.device() == Device::Cpu { view.spec().elements() } else { 0 };
+    (0..count).map(move |mut rest| {
+        let mut offset = 0;
+        for (&size, &stride) in view.shape().iter().zip(view.strides()).rev() {
+            offset += (rest % size) as i64 * stride;
+            rest /= size;
+        }
+        let ptr = view.ptr().add_bytes((offset * view.dtype().size() as i64) as usize);
+        // SAFETY: the view is borrowed and on the host, and this is one of its elements in its own type.
         unsafe {
             match view.dtype() {
                 DType::I32 => ptr.as_ptr::<i32>().read_unaligned().into(),

@@ -2,6 +2,9 @@
 
 pub mod attention;
 mod check;
+mod choose;
+mod cpu;
 pub mod delta_rule;
 mod params;
+pub mod ssd;
 mod stage;

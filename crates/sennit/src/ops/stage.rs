@@ -17,7 +17,7 @@ pub(crate) enum Need {
 }
 
 impl Need {
-    fn is_met(self, view: &RawView) -> bool {
+    pub(crate) fn is_met(self, view: &RawView) -> bool {
         let is_pitch = |&stride: &i64| {
             let bytes = stride * view.dtype().size() as i64;
             bytes % 16 == 0 && (1..1 << 40).contains(&bytes)
@@ -144,6 +144,22 @@ impl<'a> Staging<'a> {
         self.after.push((Source::View(staged), view));
         staged
     }
+}
+
+/// All that happens without tokens: a state, or its gradient, goes from one end to the other, and the rest is zero.
+///
+/// # Safety
+/// The views are alive on the stream's device, and those that are written overlap nothing.
+pub(crate) unsafe fn pass_state(
+    stream: &Stream,
+    from: Option<RawView>,
+    to: Option<&RawView>,
+    zeros: &[Option<&RawView>],
+) -> Result<()> {
+    let zeros = zeros.iter().flatten().map(|&view| (Source::ZERO, view));
+    let mut copies = zeros.chain(to.map(|to| (Source::or_zero(from), to)));
+    // SAFETY: the caller's promise.
+    copies.try_for_each(|(source, target)| unsafe { copy(stream, source, *target) })
 }
 
 #[cfg(test)]

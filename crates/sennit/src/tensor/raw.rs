@@ -133,6 +133,16 @@ impl RawView {
         self
     }
 
+    /// The same elements with a dimension of size 1 before dimension `at`. The rank is below the limit.
+    pub(crate) fn with_unit_dimension(mut self, at: usize) -> Self {
+        let stride = self.spec.shape[at..].iter().map(|&size| size.max(1) as i64).product();
+        self.spec.shape.copy_within(at..MAX_RANK - 1, at + 1);
+        self.strides.copy_within(at..MAX_RANK - 1, at + 1);
+        (self.spec.shape[at], self.strides[at]) = (1, stride);
+        self.spec.rank += 1;
+        self
+    }
+
     /// Whether its address is a multiple of its element's size.
     pub(crate) fn is_aligned(&self) -> bool {
         self.ptr.is_aligned_to(self.dtype().size())

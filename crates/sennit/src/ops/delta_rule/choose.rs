@@ -1,29 +1,13 @@
 //! Picks the route: a pure function of shapes, dtypes and device properties.
 
 use super::call::Shape;
-use crate::{Choice, DType, DeviceProperties, Error, Result, Route, error::ensure};
+use crate::ops::choose::{self, Forced};
+use crate::{Choice, DType, DeviceProperties, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Pass {
     Chunk,
     Recurrent,
-}
-
-/// A route that the user asked for.
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Forced {
-    Options(Route),
-    Environment(Route),
-}
-
-impl Forced {
-    /// The options win over `SENNIT_ROUTE`.
-    pub(super) fn read(options: Option<Route>) -> Result<Option<Self>> {
-        match options {
-            Some(route) => Ok(Some(Self::Options(route))),
-            None => Ok(Route::from_environment()?.map(Self::Environment)),
-        }
-    }
 }
 
 /// `gpu` is `None` on the CPU.
@@ -34,38 +18,11 @@ pub(super) fn choose(
     forced: Option<Forced>,
 ) -> Result<Choice> {
     let op = if pass == Pass::Chunk { "chunk_kda" } else { "fused_recurrent_kda" };
-    let take = |route, reason| Ok(Choice { op, route, reason, fell_back: false });
-    let Some(gpu) = gpu else {
-        // SENNIT_ROUTE is for the whole process, which may well hold CPU tensors too.
-        if let Some(Forced::Options(route)) = forced {
-            ensure!(route == Route::Cpu, "the {route} route needs a GPU, but the tensors are on the CPU");
-        }
-        return take(Route::Cpu, "the tensors are on the CPU");
-    };
-    if let (major @ ..8, minor) = gpu.compute_capability {
-        let name = &gpu.name;
-        let message = format!("{name} has compute capability {major}.{minor}, but sennit needs 8.0 or later");
-        return Err(Error::NotImplemented(message));
-    }
-    let forced = forced.map(|forced| match forced {
-        Forced::Options(route) => (route, "the options ask for it"),
-        Forced::Environment(route) => (route, "SENNIT_ROUTE asks for it"),
-    });
-    match (forced, why_untuned(pass, shape, gpu)) {
-        (Some((Route::Cpu, why)), _) => Err(Error::Value(format!("the cpu route cannot read GPU tensors, but {why}"))),
-        (Some((Route::Hopper, why)), Some(obstacle)) => {
-            Err(Error::NotImplemented(format!("the hopper route cannot serve this call, though {why}: {obstacle}")))
-        }
-        (Some((route, why)), _) => take(route, why),
-        (None, Some(reason)) => Ok(Choice { op, route: Route::Portable, reason, fell_back: true }),
-        (None, None) => take(Route::Hopper, "it is tuned for this GPU, head size and dtype"),
-    }
+    choose::route(op, gpu, forced, why_untuned(pass, shape))
 }
 
-fn why_untuned(pass: Pass, shape: &Shape, gpu: &DeviceProperties) -> Option<&'static str> {
-    if gpu.compute_capability != (9, 0) {
-        Some("the tuned kernels need compute capability 9.0 (H100 or H200)")
-    } else if (shape.key_size, shape.value_size) != (128, 128) {
+fn why_untuned(pass: Pass, shape: &Shape) -> Option<&'static str> {
+    if (shape.key_size, shape.value_size) != (128, 128) {
         Some("the tuned kernels need head sizes K = V = 128")
     } else if pass == Pass::Recurrent {
         None
@@ -81,6 +38,7 @@ fn why_untuned(pass: Pass, shape: &Shape, gpu: &DeviceProperties) -> Option<&'st
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Route;
 
     const TUNED: Shape = Shape {
         batch: 1,

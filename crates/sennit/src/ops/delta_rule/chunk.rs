@@ -1,13 +1,14 @@
 //! The chunked forward and backward, into the caller's buffers.
 
 use super::call::{BackwardCall, CHUNK, Call, ForwardCall, Gate};
-use super::choose::{Forced, Pass, choose};
+use super::choose::{Pass, choose};
 use super::problem::Problem;
 use super::{ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients, cpu, hopper, portable};
-use crate::ops::check::{self, Named};
-use crate::ops::stage::{Need, Staging};
-use crate::tensor::{Arena, RawView, Source, copy};
-use crate::{Choice, DType, DeviceProperties, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::ops::check::{self, Named, raw};
+use crate::ops::choose::{Forced, Target};
+use crate::ops::stage::{Need, Staging, pass_state};
+use crate::tensor::RawView;
+use crate::{Choice, DType, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 const STATE: Need = Need::Dense(DType::F32);
 
@@ -20,13 +21,6 @@ pub struct ChunkPlan<'a> {
     stream: &'a Stream,
     pub(super) problem: Problem<'a>,
     choice: Choice,
-}
-
-/// The route, with what it needs to know of the device.
-enum Target<'a> {
-    Hopper(&'a DeviceProperties),
-    Portable(&'a DeviceProperties),
-    Cpu,
 }
 
 impl<'a> ChunkPlan<'a> {
@@ -104,7 +98,7 @@ impl<'a> ChunkPlan<'a> {
             if self.problem.is_empty() {
                 let initial_state = self.problem.inputs.initial_state.map(|state| state.raw);
                 let zeros = [Some(&outputs.o.raw), raw(&outputs.intermediate_states), raw(&outputs.beta_active)];
-                return self.pass_state(initial_state, raw(&outputs.final_state), &zeros);
+                return pass_state(stream, initial_state, raw(&outputs.final_state), &zeros);
             }
             let describe = |staging: &mut Staging<'_>| self.stage_forward(staging, outputs);
             Staging::run(stream, workspace, describe, |(call, out)| match self.target() {
@@ -148,7 +142,7 @@ impl<'a> ChunkPlan<'a> {
         unsafe {
             if self.problem.is_empty() {
                 let d_final_state = incoming.final_state.map(|state| state.raw);
-                return self.pass_state(d_final_state, d_state, &[dq, dk, dv, dg, d_beta, d_a_log, d_dt_bias]);
+                return pass_state(stream, d_final_state, d_state, &[dq, dk, dv, dg, d_beta, d_a_log, d_dt_bias]);
             }
             let describe = |staging: &mut Staging<'_>| self.stage_backward(staging, Some(tape), incoming, gradients);
             Staging::run(stream, workspace, describe, |(call, out)| match self.target() {
@@ -157,45 +151,14 @@ impl<'a> ChunkPlan<'a> {
                 Target::Cpu => cpu::backward(call, out),
             })?;
             if self.problem.rule.gate == Gate::Given {
-                self.pass_state(None, None, &[d_a_log, d_dt_bias])?;
+                pass_state(stream, None, None, &[d_a_log, d_dt_bias])?;
             }
         }
         Ok(())
     }
 
     fn target(&self) -> Target<'a> {
-        match self.stream.properties() {
-            Some(gpu) if self.choice.route == Route::Hopper => Target::Hopper(gpu),
-            Some(gpu) => Target::Portable(gpu),
-            None => Target::Cpu,
-        }
-    }
-
-    /// All that happens without tokens: a state, or its gradient, goes from one end to the other, and the rest is zero.
-    ///
-    /// # Safety
-    /// The views passed their checks.
-    unsafe fn pass_state(&self, from: Option<RawView>, to: Option<&RawView>, zeros: &[Option<&RawView>]) -> Result<()> {
-        let zeros = zeros.iter().flatten().map(|&view| (Source::ZERO, view));
-        let mut copies = zeros.chain(to.map(|to| (Source::or_zero(from), to)));
-        // SAFETY: the caller's promise.
-        copies.try_for_each(|(source, target)| unsafe { copy(self.stream, source, *target) })
-    }
-
-    fn check_tape(&self, tape: Option<&RawView>) -> Result<()> {
-        let Some(tape) = tape else { return Ok(()) };
-        let (given, needed) = (tape.spec().bytes(), self.tape_spec().bytes());
-        let alignment = if self.choice.route == Route::Cpu { 16 } else { Arena::ALIGNMENT };
-        ensure!(
-            given >= needed,
-            "the tape has {given} bytes, but this call needs {needed} on the {} route",
-            self.choice.route
-        );
-        ensure!(
-            tape.is_dense() && tape.ptr.is_aligned_to(alignment),
-            "the tape must have no gaps and start at a multiple of {alignment} bytes"
-        );
-        Ok(())
+        Target::new(self.stream, self.choice.route)
     }
 
     fn check_forward(&self, outputs: &ForwardOutputs<'_>, workspace: &Option<ViewMut<'_>>) -> Result<()> {
@@ -214,7 +177,7 @@ impl<'a> ChunkPlan<'a> {
             ensure!(tape.1.is_none(), "intermediate_states cannot be asked for together with a tape");
             check::spec(states, self.intermediate_states_spec(given.shape().get(1).copied())?)?;
         }
-        self.check_tape(tape.1)?;
+        check::tape(tape.1, self.tape_spec(), self.choice.route)?;
         check::writable(&named, &[&self.problem.named_inputs()], self.stream.device())
     }
 
@@ -233,18 +196,13 @@ impl<'a> ChunkPlan<'a> {
         check::devices(&read, self.stream.device())?;
         check::spec(d_o, self.o_spec())?;
         check::spec(d_final_state, self.final_state_spec())?;
-        self.check_tape(tape)?;
+        check::tape(tape, self.tape_spec(), self.choice.route)?;
 
         let (inputs, gradients) = (self.problem.named_inputs(), named_gradients(gradients));
-        for ((name, gradient), (input_name, input)) in gradients.into_iter().zip(inputs) {
-            let Some(gradient) = gradient else { continue };
+        for (gradient, (name, input)) in gradients.into_iter().zip(inputs) {
             // An initial state that was left out is zeros, which still have a gradient.
-            let spec = input.map(RawView::spec).or((input_name == "initial_state").then(|| self.final_state_spec()));
-            let spec =
-                spec.ok_or_else(|| crate::Error::Value(format!("{name} is asked for, but {input_name} is not given")))?;
-            let widened = matches!(input_name, "A_log" | "dt_bias" | "initial_state") && gradient.dtype() == DType::F32;
-            check::float(name, gradient)?;
-            check::spec((name, Some(gradient)), if widened { spec.with_dtype(DType::F32) } else { spec })?;
+            let spec = input.map(RawView::spec).or((name == "initial_state").then(|| self.final_state_spec()));
+            check::gradient(gradient, name, spec, matches!(name, "A_log" | "dt_bias" | "initial_state"))?;
         }
         check::writable(&gradients, &[&inputs, &read], self.stream.device())?;
         check::writable(&[("workspace", raw(workspace))], &[&inputs, &read, &gradients], self.stream.device())
@@ -309,10 +267,6 @@ impl<'a> ChunkPlan<'a> {
         };
         (call, out)
     }
-}
-
-fn raw<'a>(view: &'a Option<ViewMut<'_>>) -> Option<&'a RawView> {
-    view.as_ref().map(|view| &view.raw)
 }
 
 /// In the order of [`Problem::named_inputs`].

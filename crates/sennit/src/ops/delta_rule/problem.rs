@@ -2,7 +2,7 @@
 
 use super::call::{Beta, Call, Gate, Rule, Shape};
 use super::{Inputs, Options};
-use crate::ops::check::{self, Named};
+use crate::ops::check::{self, Named, raw};
 use crate::ops::stage::{Need, Staging};
 use crate::tensor::RawView;
 use crate::{DType, Device, Error, Result, TensorSpec, View, error::ensure};
@@ -33,8 +33,8 @@ impl<'a> Problem<'a> {
         if let Some(state) = &inputs.initial_state {
             problem.check_states("initial_state", &state.raw, shape.sequences)?;
         }
-        if let (Device::Cpu, Some(offsets)) = (device, &inputs.cu_seqlens) {
-            check_offsets(offsets, shape.tokens)?;
+        if let Some(offsets) = &inputs.cu_seqlens {
+            check::offsets("cu_seqlens", offsets, "q", shape.tokens)?;
         }
         Ok(problem)
     }
@@ -105,7 +105,6 @@ impl<'a> Problem<'a> {
 }
 
 fn named<'a>(inputs: &'a Inputs<'_>) -> [Named<'a>; 9] {
-    let raw = |view: &'a Option<View<'_>>| view.as_ref().map(|view| &view.raw);
     [
         ("q", Some(&inputs.q.raw)),
         ("k", Some(&inputs.k.raw)),
@@ -238,20 +237,6 @@ fn check_gate_parameters(inputs: &Inputs<'_>, shape: &Shape) -> Result<()> {
             "dt_bias has shape {given:?}, but v has {heads} heads and k a head size of {size}: \
              expected [{flat}] or [{heads}, {size}]"
         );
-    }
-    Ok(())
-}
-
-/// For offsets on the CPU. Those on a GPU are clamped by the kernels.
-fn check_offsets(offsets: &View<'_>, tokens: usize) -> Result<()> {
-    let mut previous = 0;
-    // SAFETY: the view is borrowed, and on the host.
-    for (i, offset) in unsafe { check::host_indices(&offsets.raw) }.enumerate() {
-        ensure!(
-            (previous..=tokens as i64).contains(&offset),
-            "cu_seqlens[{i}] is {offset}: expected {previous} to {tokens}, as offsets never decrease and q has {tokens} tokens"
-        );
-        previous = offset;
     }
     Ok(())
 }

@@ -1,15 +1,14 @@
 //! The token-by-token pass, into the caller's buffers.
 
-use std::collections::HashSet;
-
 use super::call::{Call, RecurrentCall};
-use super::choose::{Forced, Pass, choose};
+use super::choose::{Pass, choose};
 use super::problem::Problem;
 use super::{Inputs, Options, RecurrentOutputs, StatePool, cpu, decode};
 use crate::ops::check;
+use crate::ops::choose::Forced;
 use crate::ops::stage::{Need, Staging};
 use crate::tensor::{Source, copy};
-use crate::{Choice, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{Choice, Device, Error, Result, Stream, TensorSpec, ViewMut, error::ensure};
 
 /// Checked inputs and the route that will run them token by token: for decode. There is no backward.
 ///
@@ -112,10 +111,8 @@ impl<'a> RecurrentPlan<'a> {
         ];
         check::devices(&read, device)?;
         check::writable(&written, &[&self.problem.named_inputs(), &read], device)?;
-        match (device, pool, indices) {
-            (Device::Cpu, Some(pool), Some(indices)) => check_slots(indices, pool.states.shape()[0]),
-            _ => Ok(()),
-        }
+        let Some((pool, indices)) = pool.zip(indices) else { return Ok(()) };
+        check::slots("ssm_state_indices", indices, "initial_state", pool.states.shape()[0])
     }
 
     fn stage(&self, staging: &mut Staging<'_>, outputs: &RecurrentOutputs<'_>) -> (Call, RecurrentCall) {
@@ -136,15 +133,4 @@ impl<'a> RecurrentPlan<'a> {
         }
         (call, out)
     }
-}
-
-/// For indices on the CPU, where two threads must never get one slot.
-fn check_slots(indices: &View<'_>, slots: usize) -> Result<()> {
-    let mut taken = HashSet::new();
-    // SAFETY: the view is borrowed, and on the host.
-    for (i, slot) in unsafe { check::host_indices(&indices.raw) }.enumerate().filter(|&(_, slot)| slot >= 0) {
-        ensure!(slot < slots as i64, "ssm_state_indices[{i}] is {slot}, but initial_state has {slots} slots");
-        ensure!(taken.insert(slot), "ssm_state_indices[{i}] is {slot} again: each sequence needs a slot of its own");
-    }
-    Ok(())
 }

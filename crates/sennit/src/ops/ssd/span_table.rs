@@ -8,7 +8,13 @@ use crate::{Error, Result, Stream};
 ///
 /// # Safety
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
-pub(super) unsafe fn prepare(_stream: &Stream, _shape: &Shape, _request: &SpanRequest, _spans: &Spans, _out: &RawView) -> Result<()> {
+pub(super) unsafe fn prepare(
+    _stream: &Stream,
+    _shape: &Shape,
+    _request: &SpanRequest,
+    _spans: &Spans,
+    _out: &RawView,
+) -> Result<()> {
     Err(Error::NotImplemented("the span table is not built yet".into()))
 }
 

@@ -8,11 +8,13 @@ use super::super::call::{BackwardCall, CHUNK as SPAN, Call, Shape};
 use super::buffers::{self, Shares};
 use super::chunk::Chunk;
 use super::chunk_gradients::ChunkGradients;
-use super::matrix::{Matrix, scale};
-use super::problem::{GateParameters, Problem, Task, load_state, pieces, store_state};
+use super::problem::{GateParameters, Problem, Task};
 use super::token_gradients::TokenGradients;
 use super::tokens::CHUNK;
 use crate::device::pool;
+use crate::ops::cpu::matrix::{Matrix, scale};
+use crate::ops::cpu::pieces;
+use crate::ops::cpu::state::{load_state, store_state};
 use crate::tensor::{Arena, HostRow, HostView, RawView};
 use crate::{Device, Result};
 

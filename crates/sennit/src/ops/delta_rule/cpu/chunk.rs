@@ -15,9 +15,9 @@
 
 use pulp::Simd;
 
-use super::activation::exp;
-use super::matrix::{Matrix, dot, padded};
 use super::tokens::{CHUNK, Tokens};
+use crate::ops::cpu::math::exp;
+use crate::ops::cpu::matrix::{Matrix, dot, padded};
 
 pub(super) struct Chunk {
     pub tokens: Tokens,

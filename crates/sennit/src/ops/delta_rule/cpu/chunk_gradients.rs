@@ -13,9 +13,9 @@
 use pulp::Simd;
 
 use super::chunk::Chunk;
-use super::matrix::{Matrix, Strip, dot, padded};
 use super::token_gradients::TokenGradients;
 use super::tokens::CHUNK;
+use crate::ops::cpu::matrix::{Matrix, Strip, dot, padded};
 
 pub(super) struct ChunkGradients {
     pub tokens: TokenGradients,

@@ -5,9 +5,11 @@ use pulp::{Simd, WithSimd};
 use super::super::call::{Call, ForwardCall};
 use super::buffers;
 use super::chunk::Chunk;
-use super::matrix::Matrix;
-use super::problem::{Problem, Task, load_state, pieces, store_state};
+use super::problem::{Problem, Task};
 use super::tokens::CHUNK;
+use crate::ops::cpu::matrix::Matrix;
+use crate::ops::cpu::pieces;
+use crate::ops::cpu::state::{load_state, store_state};
 use crate::tensor::{HostView, RawView};
 use crate::{DType, Device, Result, TensorSpec};
 

@@ -9,7 +9,6 @@ mod buffers;
 mod chunk;
 mod chunk_gradients;
 mod forward;
-mod matrix;
 mod problem;
 mod recurrent;
 #[cfg(test)]

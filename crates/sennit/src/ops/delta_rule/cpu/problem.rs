@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::super::call::{CHUNK as SPAN, Call, Rule, Shape};
-use super::matrix::{Matrix, padded};
 use crate::Result;
 use crate::device::pool;
+use crate::ops::cpu::{matrix::padded, pieces};
 use crate::tensor::{HostRow, HostView};
 
 pub(super) struct Problem {
@@ -125,38 +125,4 @@ impl Task {
         let index = |i| [self.batch, self.first_span + i, self.head];
         pieces(self.tokens.clone(), SPAN).enumerate().map(move |(i, span)| (index(i), span))
     }
-}
-
-/// `range` in pieces of `size`, of which the last may be shorter.
-pub(super) fn pieces(
-    range: Range<usize>,
-    size: usize,
-) -> impl DoubleEndedIterator<Item = Range<usize>> + ExactSizeIterator {
-    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
-}
-
-/// Loads the matrix at `index` of `states`, or zeros without them. The padding is cleared, as NaN may have reached it.
-pub(super) fn load_state(states: Option<HostView>, index: &[usize], state: &mut Matrix) {
-    let mut loaded = 0;
-    for row in states.iter().flat_map(|states| state_rows(states, index)) {
-        row.read(state.row_mut(loaded));
-        loaded += 1;
-    }
-    (loaded..state.rows()).for_each(|row| state.row_mut(row).fill(0.0));
-}
-
-/// Stores `state` at `index` of `states`, if they are wanted.
-pub(super) fn store_state(states: Option<HostView>, index: &[usize], state: &Matrix) {
-    for (i, row) in states.iter().flat_map(|states| state_rows(states, index)).enumerate() {
-        row.write(state.row(i));
-    }
-}
-
-fn state_rows(states: &HostView, index: &[usize]) -> impl Iterator<Item = HostRow> {
-    let (mut at, rank) = ([0; 4], index.len());
-    at[..rank].copy_from_slice(index);
-    (0..states.shape()[rank]).map(move |row| {
-        at[rank] = row;
-        states.row(&at[..=rank])
-    })
 }

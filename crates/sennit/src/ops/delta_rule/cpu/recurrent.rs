@@ -3,10 +3,12 @@
 use pulp::{Simd, WithSimd};
 
 use super::super::call::{Call, RecurrentCall};
-use super::matrix::{Matrix, add_scaled, padded, scale};
-use super::problem::{Problem, Task, load_state, pieces, store_state};
+use super::problem::{Problem, Task};
 use super::tokens::{CHUNK, Tokens};
 use crate::Result;
+use crate::ops::cpu::matrix::{Matrix, add_scaled, padded, scale};
+use crate::ops::cpu::pieces;
+use crate::ops::cpu::state::{load_state, store_state};
 use crate::tensor::{HostRow, HostView};
 
 pub(super) struct Recurrent {

@@ -2,8 +2,8 @@
 
 use pulp::Simd;
 
-use super::matrix::{Matrix, add_scaled, dot, multiply, padded, scale};
 use super::tokens::{CHUNK, Tokens};
+use crate::ops::cpu::matrix::{Matrix, add_scaled, dot, multiply, padded, scale};
 
 pub(super) struct TokenGradients {
     /// dO in the first CHUNK rows, and dv in the rest.

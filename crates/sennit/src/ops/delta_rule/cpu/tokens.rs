@@ -5,9 +5,10 @@ use std::ops::Range;
 use pulp::Simd;
 
 use super::super::call::{Beta, Gate};
-use super::activation::{LogDecay, exp, sigmoid};
-use super::matrix::{Matrix, dot, padded, scale};
+use super::activation::LogDecay;
 use super::problem::{GateParameters, Problem, Task};
+use crate::ops::cpu::math::{exp, sigmoid};
+use crate::ops::cpu::matrix::{Matrix, dot, padded, scale};
 
 /// Tokens in a chunk. Work within a chunk grows with its length, and 16 already fills the widest vector.
 pub(super) const CHUNK: usize = 16;

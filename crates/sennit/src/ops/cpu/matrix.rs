@@ -1,4 +1,4 @@
-//! Scratch matrices whose rows are whole vectors, and the few products that the scan needs.
+//! Scratch matrices whose rows are whole vectors, and their products.
 
 use std::ops::{Deref, DerefMut, Range};
 
@@ -8,7 +8,7 @@ use pulp::Simd;
 const LINE: usize = 16;
 
 /// A row-major fp32 matrix. Both sizes are rounded up to whole lines, and the padding starts as zero.
-pub(super) struct Matrix {
+pub(crate) struct Matrix {
     data: Vec<f32>,
     start: usize,
     rows: usize,
@@ -24,6 +24,16 @@ impl Matrix {
         let data = vec![0.0; rows * pitch + LINE];
         let start = data.as_ptr().addr().wrapping_neg() / size_of::<f32>() % LINE;
         Self { data, start, rows, columns, pitch }
+    }
+
+    /// Changes the size, to at most the first one. No element moves, so the padding may hold anything.
+    pub fn resize(&mut self, rows: usize, columns: usize) {
+        (self.rows, self.columns) = (padded(rows), padded(columns));
+        assert!(self.columns <= self.pitch && self.start + self.rows * self.pitch <= self.data.len());
+    }
+
+    pub fn clear(&mut self) {
+        self.data[self.start..][..self.rows * self.pitch].fill(0.0);
     }
 
     pub fn rows(&self) -> usize {
@@ -63,14 +73,17 @@ impl Matrix {
         }
     }
 
+    /// Takes the size and values of a matrix that was made with as many columns.
     pub fn copy_from(&mut self, source: &Matrix) {
-        assert_eq!((self.rows, self.columns), (source.rows, source.columns));
+        assert_eq!(self.pitch, source.pitch);
+        self.resize(source.rows, source.columns);
         let len = self.rows * self.pitch;
         self.data[self.start..][..len].copy_from_slice(&source.data[source.start..][..len]);
     }
 
+    /// Takes the size and values of a matrix's transpose.
     pub fn transpose_from(&mut self, source: &Matrix) {
-        assert_eq!((self.rows, self.columns), (source.columns, source.rows));
+        self.resize(source.columns, source.rows);
         for first in (0..source.rows).step_by(4) {
             let rows: [_; 4] = std::array::from_fn(|i| source.row(first + i).as_chunks().0);
             let bands = self.data[self.start..].chunks_exact_mut(4 * self.pitch);
@@ -100,20 +113,44 @@ impl Matrix {
         Factor { data, rows: self.columns, columns: self.rows, pitch: self.pitch }
     }
 
-    /// `self = left right`
-    pub fn set_product<S: Simd>(&mut self, simd: S, left: Factor<'_, false>, right: &Matrix) {
-        self.product(simd, None, left, right);
+    /// `self = left right`, in the product's size.
+    pub fn set_product<S: Simd, const T: bool>(&mut self, simd: S, left: Factor<'_, T>, right: &Matrix) {
+        self.resize(left.rows, right.columns);
+        self.product(simd, Keep::Nothing, left, right);
+    }
+
+    /// `self = keep self + left right`
+    pub fn add_product<S: Simd, const T: bool>(&mut self, simd: S, keep: f32, left: Factor<'_, T>, right: &Matrix) {
+        self.product(simd, Keep::All(keep), left, right);
     }
 
     /// `self = diag(decay) self + left right`
-    pub fn decay_and_add<S: Simd>(&mut self, simd: S, decay: &[f32], left: Factor<'_, true>, right: &Matrix) {
-        self.product(simd, Some(decay), left, right);
+    pub fn decay_and_add<S: Simd, const T: bool>(
+        &mut self,
+        simd: S,
+        decay: &[f32],
+        left: Factor<'_, T>,
+        right: &Matrix,
+    ) {
+        self.product(simd, Keep::Rows(decay), left, right);
+    }
+
+    /// `self = diag(factors) self`
+    pub fn scale_rows<S: Simd>(&mut self, simd: S, factors: &[f32]) {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                for (row, &factor) in factors[..self.rows].iter().enumerate() {
+                    scale(simd, self.row_mut(row), factor);
+                }
+            },
+        );
     }
 
     fn product<S: Simd, const TRANSPOSED: bool>(
         &mut self,
         simd: S,
-        decay: Option<&[f32]>,
+        keep: Keep<'_>,
         left: Factor<'_, TRANSPOSED>,
         right: &Matrix,
     ) {
@@ -125,17 +162,17 @@ impl Matrix {
                 let width = self.width::<S>();
                 let wide = if S::REGISTER_COUNT >= 32 { width - width % 4 } else { 0 };
                 for column in (0..wide).step_by(4) {
-                    self.panel::<S, TRANSPOSED, 4, 4>(simd, decay, left, right, column);
+                    self.panel::<S, TRANSPOSED, 4, 4>(simd, keep, left, right, column);
                 }
                 for column in (wide..width - 1).step_by(2) {
                     if S::REGISTER_COUNT >= 32 {
-                        self.panel::<S, TRANSPOSED, 8, 2>(simd, decay, left, right, column);
+                        self.panel::<S, TRANSPOSED, 8, 2>(simd, keep, left, right, column);
                     } else {
-                        self.panel::<S, TRANSPOSED, 4, 2>(simd, decay, left, right, column);
+                        self.panel::<S, TRANSPOSED, 4, 2>(simd, keep, left, right, column);
                     }
                 }
                 if width % 2 == 1 {
-                    self.panel::<S, TRANSPOSED, 8, 1>(simd, decay, left, right, width - 1);
+                    self.panel::<S, TRANSPOSED, 8, 1>(simd, keep, left, right, width - 1);
                 }
             },
         );
@@ -146,7 +183,7 @@ impl Matrix {
     fn panel<S: Simd, const TRANSPOSED: bool, const HEIGHT: usize, const WIDTH: usize>(
         &mut self,
         simd: S,
-        decay: Option<&[f32]>,
+        keep: Keep<'_>,
         left: Factor<'_, TRANSPOSED>,
         right: &Matrix,
         column: usize,
@@ -171,9 +208,10 @@ impl Matrix {
             for (i, sums) in tile.into_iter().enumerate() {
                 let row = &mut S::as_mut_simd_f32s(self.row_mut(first + i)).0[column..][..WIDTH];
                 for (old, sum) in row.iter_mut().zip(sums) {
-                    *old = match decay {
-                        Some(decay) => simd.mul_add_e_f32s(simd.splat_f32s(decay[first + i]), *old, sum),
-                        None => sum,
+                    *old = match keep {
+                        Keep::Nothing => sum,
+                        Keep::All(factor) => simd.mul_add_e_f32s(simd.splat_f32s(factor), *old, sum),
+                        Keep::Rows(factors) => simd.mul_add_e_f32s(simd.splat_f32s(factors[first + i]), *old, sum),
                     };
                 }
             }
@@ -181,9 +219,17 @@ impl Matrix {
     }
 }
 
+/// By what a product multiplies the values that it is added to.
+#[derive(Clone, Copy)]
+enum Keep<'a> {
+    Nothing,
+    All(f32),
+    Rows(&'a [f32]),
+}
+
 /// A left factor is read one number at a time, so either layout serves.
 #[derive(Clone, Copy)]
-pub(super) struct Factor<'a, const TRANSPOSED: bool> {
+pub(crate) struct Factor<'a, const TRANSPOSED: bool> {
     data: &'a [f32],
     rows: usize,
     columns: usize,
@@ -193,7 +239,7 @@ pub(super) struct Factor<'a, const TRANSPOSED: bool> {
 /// One vector from each of `N` rows. Vector types are aligned only as floats are, so a plain array of them would
 /// straddle cache lines.
 #[repr(align(64))]
-pub(super) struct Strip<S: Simd, const N: usize>([S::f32s; N]);
+pub(crate) struct Strip<S: Simd, const N: usize>([S::f32s; N]);
 
 impl<S: Simd, const N: usize> Strip<S, N> {
     #[inline(always)]
@@ -219,13 +265,13 @@ impl<S: Simd, const N: usize> DerefMut for Strip<S, N> {
 }
 
 /// The length of a matrix row that holds `len` numbers.
-pub(super) fn padded(len: usize) -> usize {
+pub(crate) fn padded(len: usize) -> usize {
     len.next_multiple_of(LINE)
 }
 
 /// The inner product of two padded rows.
 #[inline(always)]
-pub(super) fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
+pub(crate) fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
     let mut sum = simd.splat_f32s(0.0);
     for (x, y) in S::as_simd_f32s(left).0.iter().zip(S::as_simd_f32s(right).0) {
         sum = simd.mul_add_e_f32s(*x, *y, sum);
@@ -235,7 +281,7 @@ pub(super) fn dot<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
 
 /// `row *= factor`, for a padded row.
 #[inline(always)]
-pub(super) fn scale<S: Simd>(simd: S, row: &mut [f32], factor: f32) {
+pub(crate) fn scale<S: Simd>(simd: S, row: &mut [f32], factor: f32) {
     for x in S::as_mut_simd_f32s(row).0 {
         *x = simd.mul_f32s(*x, simd.splat_f32s(factor));
     }
@@ -243,7 +289,7 @@ pub(super) fn scale<S: Simd>(simd: S, row: &mut [f32], factor: f32) {
 
 /// `row *= factors`, element by element, for padded rows.
 #[inline(always)]
-pub(super) fn multiply<S: Simd>(simd: S, row: &mut [f32], factors: &[f32]) {
+pub(crate) fn multiply<S: Simd>(simd: S, row: &mut [f32], factors: &[f32]) {
     for (x, y) in S::as_mut_simd_f32s(row).0.iter_mut().zip(S::as_simd_f32s(factors).0) {
         *x = simd.mul_f32s(*x, *y);
     }
@@ -251,9 +297,18 @@ pub(super) fn multiply<S: Simd>(simd: S, row: &mut [f32], factors: &[f32]) {
 
 /// `row += factor * other`, for padded rows.
 #[inline(always)]
-pub(super) fn add_scaled<S: Simd>(simd: S, row: &mut [f32], factor: f32, other: &[f32]) {
+pub(crate) fn add_scaled<S: Simd>(simd: S, row: &mut [f32], factor: f32, other: &[f32]) {
     for (x, y) in S::as_mut_simd_f32s(row).0.iter_mut().zip(S::as_simd_f32s(other).0) {
         *x = simd.mul_add_e_f32s(simd.splat_f32s(factor), *y, *x);
+    }
+}
+
+/// `row += left * right`, element by element, for padded rows.
+#[inline(always)]
+pub(crate) fn add_products<S: Simd>(simd: S, row: &mut [f32], left: &[f32], right: &[f32]) {
+    let factors = S::as_simd_f32s(left).0.iter().zip(S::as_simd_f32s(right).0);
+    for (sum, (x, y)) in S::as_mut_simd_f32s(row).0.iter_mut().zip(factors) {
+        *sum = simd.mul_add_e_f32s(*x, *y, *sum);
     }
 }
 

@@ -1,0 +1,60 @@
+//! Mamba-2's state space duality (SSD). With the state `S` as `[P, N]`, each token does
+//!
+//! ```text
+//! S <- exp(d A) S + d x B^T;    out = (S C + D x) silu(z)
+//! ```
+//!
+//! where the step `d` comes from `dt`, as [`Options`] says.
+//!
+//! | job | allocates its results | fills the caller's buffers |
+//! |---|---|---|
+//! | prefill | [`forward`] | [`ScanPlan::forward`] |
+//! | training | [`training_forward`], [`training_backward`] | [`ScanPlan::forward`], [`ScanPlan::backward`] |
+//! | prefill of packed chunks | [`varlen_forward`] | [`VarlenPlan::run`] |
+//! | decode | [`state_update`] | [`UpdatePlan::run`] |
+//! | the steps of each chunk | [`chunk_cumsum`] | [`CumsumPlan::run`] |
+//! | the state that each chunk adds | [`chunk_state()`] | [`ChunkStatePlan::run`] |
+//! | each sequence's state, from its last chunk | [`chunk_state_varlen`] | [`VarlenStatePlan::run`] |
+//!
+//! ```
+//! use sennit::ops::ssd::{self, Inputs, Options};
+//! use sennit::{Stream, View};
+//!
+//! // One head with a state of one number. With no decay and B = C = 1, the output is the running sum of x.
+//! let (x, ones, a) = ([1.0f32, 2.0, 3.0], [1.0f32; 3], [0.0f32]);
+//! let (x, b) = (View::from_slice(&x, &[1, 3, 1, 1])?, View::from_slice(&ones, &[1, 3, 1, 1])?);
+//! let inputs = Inputs::new(x, View::from_slice(&ones, &[1, 3, 1])?, View::from_slice(&a, &[1])?, b, b);
+//!
+//! let result = ssd::forward(&Stream::cpu(), &inputs, &Options::default())?;
+//! assert_eq!(result.out.to_vec::<f32>()?, [1.0, 3.0, 6.0]);
+//! # Ok::<(), sennit::Error>(())
+//! ```
+
+mod allocating;
+mod arguments;
+mod call;
+mod chunk_plans;
+mod chunk_state;
+mod cpu;
+mod cumsum;
+mod decode;
+mod hopper;
+mod portable;
+mod problem;
+mod scan;
+mod scanner;
+mod sizes;
+mod span_table;
+mod update;
+mod varlen;
+
+pub use allocating::{
+    Cumsum, Forward, Gradients, TrainingContext, VarlenForward, chunk_cumsum, chunk_state, chunk_state_varlen, forward,
+    state_update, training_backward, training_forward, varlen_forward,
+};
+pub use arguments::{Chunking, ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients, VarlenOutputs};
+pub use chunk_plans::{ChunkInputs, ChunkStatePlan, Sequences, VarlenStatePlan};
+pub use cumsum::{CumsumInputs, CumsumOutputs, CumsumPlan};
+pub use scan::ScanPlan;
+pub use update::{UpdateInputs, UpdateOutputs, UpdatePlan};
+pub use varlen::VarlenPlan;

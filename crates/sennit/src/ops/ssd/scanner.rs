@@ -1,0 +1,159 @@
+//! A checked scan with its route: stages the tensors of each pass, and hands them over.
+
+use super::call::{BackwardCall, Call, ForwardCall, SpanRequest, Spans};
+use super::problem::{Problem, STATES};
+use super::{GradientOutputs, Options, OutputGradients, cpu, hopper, portable, sizes, span_table};
+use crate::ops::check::raw;
+use crate::ops::choose::{self, Forced, Target};
+use crate::ops::stage::{Need, Staging};
+use crate::tensor::RawView;
+use crate::{Choice, DType, DevicePtr, Result, Stream, View, ViewMut};
+
+#[derive(Debug, Clone)]
+pub(super) struct Scanner<'a> {
+    pub stream: &'a Stream,
+    pub problem: Problem<'a>,
+    pub choice: Choice,
+}
+
+/// A forward whose tensors are all as its route needs them.
+pub(super) struct StagedForward {
+    call: Call,
+    out: ForwardCall,
+    request: Option<SpanRequest>,
+}
+
+impl<'a> Scanner<'a> {
+    pub(super) fn new(op: &'static str, stream: &'a Stream, problem: Problem<'a>, options: &Options) -> Result<Self> {
+        let forced = Forced::read(options.route)?;
+        let choice = choose::route(op, stream.properties(), forced, hopper::why_untuned(&problem.shape))?;
+        Ok(Self { stream, problem, choice })
+    }
+
+    fn target(&self) -> Target<'a> {
+        Target::new(self.stream, self.choice.route)
+    }
+
+    pub(super) fn tape_bytes(&self) -> usize {
+        let shape = &self.problem.shape;
+        match self.target() {
+            Target::Hopper(gpu) => hopper::tape_bytes(shape, gpu),
+            Target::Portable(gpu) => portable::tape_bytes(shape, gpu),
+            Target::Cpu => cpu::tape_bytes(shape),
+        }
+    }
+
+    /// `request` is staged already, and comes with the dtype in which its states were asked for.
+    pub(super) fn stage_forward(
+        &self,
+        staging: &mut Staging<'_>,
+        out: RawView,
+        final_states: Option<&RawView>,
+        tape: Option<DevicePtr>,
+        request: Option<(SpanRequest, DType)>,
+    ) -> StagedForward {
+        let call = self.problem.stage(staging);
+        let (shape, taped) = (&call.shape, tape.is_some());
+        let spans = shape.spans.zip(request).map(|(count, (request, dtype))| {
+            let ids = self.problem.inputs.seq_idx.filter(|_| !matches!(request, SpanRequest::Sequences { .. }));
+            Spans {
+                count,
+                offsets: staging.reserve((count + 1) * size_of::<i32>()),
+                ids: ids.map(|ids| staging.input(ids.raw, Need::Flat)),
+                destinations: staging.reserve(count * size_of::<DevicePtr>()),
+                state_dtype: sizes::stored(dtype),
+            }
+        });
+        let out = ForwardCall {
+            out: match self.problem.shape.tokens {
+                0 => staging.scratch(call.x.spec()),
+                _ => staging.output(out, Need::Dense(shape.dtype)),
+            },
+            final_states: final_states.map(|view| staging.output(*view, STATES)),
+            spans,
+            tape,
+            workspace: staging.reserve(match self.target() {
+                Target::Hopper(gpu) => hopper::forward_workspace_bytes(shape, gpu, taped),
+                Target::Portable(gpu) => portable::forward_workspace_bytes(shape, gpu, taped),
+                Target::Cpu => 0,
+            }),
+        };
+        StagedForward { call, out, request: request.map(|(request, _)| request) }
+    }
+
+    /// # Safety
+    /// The tensors passed their checks, and their staged copies are filled.
+    pub(super) unsafe fn forward(&self, StagedForward { call, out, request }: &StagedForward) -> Result<()> {
+        let (stream, table) = (self.stream, request.as_ref().zip(out.spans.as_ref()));
+        // SAFETY: staging kept the promises that routes rely on, and `prepare` keeps those of the spans.
+        unsafe {
+            let (route, gpu): (unsafe fn(_, _, _, _) -> _, _) = match self.target() {
+                Target::Hopper(gpu) => (hopper::forward, gpu),
+                Target::Portable(gpu) => (portable::forward, gpu),
+                Target::Cpu => return cpu::forward(call, out, request.as_ref()),
+            };
+            let Some((request, spans)) = table else { return route(stream, gpu, call, out) };
+            span_table::prepare(stream, &call.shape, request, spans, &out.out)?;
+            route(stream, gpu, call, out)?;
+            span_table::finish(stream, &call.shape, request, spans)
+        }
+    }
+
+    pub(super) fn stage_backward(
+        &self,
+        staging: &mut Staging<'_>,
+        tape: Option<View<'_>>,
+        incoming: &OutputGradients<'_>,
+        gradients: &GradientOutputs<'_>,
+    ) -> (Call, BackwardCall) {
+        let (call, shape) = (self.problem.stage(staging), &self.problem.shape);
+        let [da, dd, d_dt_bias] = [&gradients.a, &gradients.d, &gradients.dt_bias]
+            .map(|view| raw(view).map(|view| staging.output(*view, Need::Flat)));
+        // Routes always write these, so one that is not wanted goes to the workspace.
+        let mut required = |view: &Option<ViewMut<'_>>, input: RawView| match view {
+            Some(view) => staging.output(view.raw, Need::Dense(input.dtype())),
+            None => staging.scratch(input.spec()),
+        };
+        let out = BackwardCall {
+            dx: required(&gradients.x, call.x),
+            d_dt: required(&gradients.dt, call.dt),
+            db: required(&gradients.b, call.b),
+            dc: required(&gradients.c, call.c),
+            dz: call.z.map(|z| required(&gradients.z, z)),
+            da,
+            dd,
+            d_dt_bias,
+            d_initial_states: raw(&gradients.initial_states).map(|view| staging.output(*view, STATES)),
+            d_final_states: incoming.final_states.map(|view| staging.input(view.raw, STATES)),
+            d_out: match incoming.out {
+                Some(view) => staging.input(view.raw, Need::Rows(shape.dtype)),
+                None => staging.constant(call.x.spec(), 0.0),
+            },
+            tape: tape.map(|tape| tape.ptr()).unwrap_or_default(),
+            workspace: staging.reserve(match self.target() {
+                Target::Hopper(gpu) => hopper::backward_workspace_bytes(shape, gpu),
+                Target::Portable(gpu) => portable::backward_workspace_bytes(shape, gpu),
+                Target::Cpu => cpu::backward_workspace_bytes(shape),
+            }),
+        };
+        (call, out)
+    }
+
+    /// # Safety
+    /// As for [`Self::forward`], which wrote the tape for the same problem.
+    pub(super) unsafe fn backward(&self, (call, out): &(Call, BackwardCall)) -> Result<()> {
+        // SAFETY: staging kept the promises that routes rely on, and the caller vouches for the tape.
+        unsafe {
+            match self.target() {
+                Target::Hopper(gpu) => hopper::backward(self.stream, gpu, call, out),
+                Target::Portable(gpu) => portable::backward(self.stream, gpu, call, out),
+                Target::Cpu => cpu::backward(call, out),
+            }
+        }
+    }
+}
+
+/// States in which spans leave their results, as a [`SpanRequest`] holds them.
+pub(super) fn stage_states(staging: &mut Staging<'_>, states: &ViewMut<'_>) -> RawView {
+    staging.output(states.raw, Need::Dense(sizes::stored(states.dtype())))
+}
