@@ -61,3 +61,12 @@ pub fn download(tensors: impl IntoIterator<Item = (&'static str, Option<Tensor>)
         .filter_map(|(name, tensor)| Some(Array::download(&tensor?).map(|array| (name, array))))
         .collect()
 }
+
+/// A tensor to fill for each view that is given.
+pub fn empty_like<const N: usize>(stream: &Stream, views: [Option<View<'_>>; N]) -> Result<[Option<Tensor>; N]> {
+    let mut tensors = [const { None }; N];
+    for (tensor, view) in tensors.iter_mut().zip(views) {
+        *tensor = view.map(|view| Tensor::empty(stream, view.spec())).transpose()?;
+    }
+    Ok(tensors)
+}

@@ -6,6 +6,7 @@ mod device;
 pub mod kda;
 mod report;
 mod runtime;
+pub mod ssd;
 mod tensor_map;
 
 pub use device::{Emulator, kernels_never_run};

@@ -4,7 +4,7 @@ use sennit::ops::delta_rule::{self, ChunkPlan, ForwardOutputs, GradientOutputs, 
 use sennit::{Result, Stream, Tensor, TensorSpec};
 
 use super::{Batch, Case, Data, Pass};
-use crate::array::{Array, Results, download, view};
+use crate::array::{Array, Results, download, empty_like, view};
 
 pub fn run(case: &Case, data: &Data, stream: &Stream, options: &Options) -> Result<Results> {
     let upload = |array: &Array| array.upload(stream);
@@ -51,10 +51,7 @@ pub fn run(case: &Case, data: &Data, stream: &Stream, options: &Options) -> Resu
 fn backward(plan: &ChunkPlan<'_>, x: &Inputs<'_>, tape: &Tensor, incoming: &OutputGradients<'_>) -> Result<Results> {
     let names = ["dq", "dk", "dv", "dg", "dbeta", "dA_log", "ddt_bias", "dinitial_state"];
     let inputs = [Some(x.q), Some(x.k), Some(x.v), x.g, x.beta, x.a_log, x.dt_bias, x.initial_state];
-    let mut tensors = [const { None }; 8];
-    for (tensor, input) in tensors.iter_mut().zip(inputs) {
-        *tensor = input.map(|input| Tensor::empty(plan.stream(), input.spec())).transpose()?;
-    }
+    let mut tensors = empty_like(plan.stream(), inputs)?;
     let mut d = GradientOutputs::default();
     [d.q, d.k, d.v, d.g, d.beta, d.a_log, d.dt_bias, d.initial_state] =
         tensors.each_mut().map(|tensor| tensor.as_mut().map(Tensor::view_mut));

@@ -8,6 +8,7 @@ mod harness;
 mod hopper;
 mod portable;
 mod probe;
+mod ssd_cpu;
 mod staging;
 mod twins;
 mod warp_level;

@@ -23,7 +23,8 @@ fn probes_give_the_same_values_on_a_gpu() {
 }
 
 fn check_all(mismatch: impl Fn(&Probe) -> Result<Option<String>>) {
-    let mut probes: Vec<Probe> = [math(), exchanges(), matrices(), products(), copies()].into_iter().flatten().collect();
+    let mut probes: Vec<Probe> =
+        [math(), exchanges(), matrices(), products(), copies()].into_iter().flatten().collect();
     probes.extend(crate::warp_level::probes());
     probes.extend(crate::group_level::probes());
     let failure = |probe: &Probe| {
