@@ -5,7 +5,7 @@ from typing import Any, TypeAlias, TypedDict, final, type_check_only
 import numpy.typing as npt
 from typing_extensions import CapsuleType, NotRequired
 
-from ._types import Array, Inputs, KdaOptions, Result
+from ._types import Array, Inputs, KdaOptions, Result, SsdOptions
 
 VERSION: str
 
@@ -65,6 +65,42 @@ def recurrent(
     pool: Array | None,
     indices: Array | None,
 ) -> tuple[Result, Result]: ...
+def ssd_forward(
+    inputs: Inputs,
+    options: SsdOptions,
+    cu_seqlens: Array | None,
+    with_final_states: bool,
+    with_tape: bool,
+) -> tuple[Result, Result, Result, Result, str]: ...
+def ssd_backward(
+    inputs: Inputs,
+    options: SsdOptions,
+    recorded: tuple[Array, str],
+    incoming: tuple[Array | None, Array | None],
+    wanted: Sequence[bool],
+) -> tuple[Result, ...]: ...
+def ssd_varlen(
+    inputs: Inputs,
+    options: SsdOptions,
+    chunks: tuple[Array, Array, Array | None],
+    out: Array,
+    every_state: bool,
+    state_dtype: object,
+) -> tuple[Result, Result]: ...
+def ssd_update(state: Array, inputs: Inputs, dt_softplus: bool) -> Result: ...
+def ssd_cumsum(
+    dt: Array, a: Array, cu_chunk_seqlens: Array, dt_bias: Array | None, options: SsdOptions
+) -> tuple[Result, Result]: ...
+def ssd_chunk_state(
+    tokens: Sequence[Array], cu_chunk_seqlens: Array, states: _Request, in_fp32: bool
+) -> Result: ...
+def ssd_varlen_state(
+    tokens: Sequence[Array],
+    cu_seqlens: Array,
+    chunk_states: Array,
+    initial_states: Array | None,
+    indexed: tuple[Array, Array] | None,
+) -> Result: ...
 def current_stream(name: str, first: Array) -> int: ...
 def describe(name: str, tensor: Array) -> str: ...
 def records_gradients(tensor: Array) -> bool: ...

@@ -21,3 +21,8 @@ Inputs: TypeAlias = tuple[Array | None, ...]
 KdaOptions: TypeAlias = tuple[float | None, bool, bool, bool, bool, bool, float | None, bool]
 
 KDA_INPUT_NAMES = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state", "cu_seqlens")
+
+# chunk_size, dt_softplus and dt_limit.
+SsdOptions: TypeAlias = tuple[int, bool, tuple[float, float]]
+
+SSD_INPUT_NAMES = ("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_states", "seq_idx")

@@ -1,12 +1,13 @@
 //! The library that makes a call. It decides the stream, and who allocates the results.
 
 use pyo3::prelude::*;
-use sennit::{DType, Device, Stream, TensorSpec, ViewMut};
+use sennit::{Choice, DType, Device, Stream, TensorSpec, ViewMut};
 
 use crate::dlpack::{self, Borrowed};
 use crate::error::{Error, Result, guard};
 use crate::tensor::Tensor;
 use crate::torch::{self, Torch};
+use crate::trace;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
@@ -35,6 +36,10 @@ pub struct Output<'py> {
 impl<'py> Output<'py> {
     pub fn view_mut(&mut self) -> Result<ViewMut<'_>> {
         self.memory.view_mut(self.name)
+    }
+
+    pub fn memory(&self) -> &Borrowed<'py> {
+        &self.memory
     }
 
     pub fn optional_view_mut(output: &mut Option<Self>) -> Result<Option<ViewMut<'_>>> {
@@ -105,6 +110,21 @@ impl<'py> Caller<'py> {
         (!object.is_none()).then(|| self.input(name, object)).transpose()
     }
 
+    /// Like [`Self::input`]. For a call on a GPU, torch or CuPy first copies a tensor that is on the host.
+    pub fn uploaded_input(&self, name: &str, object: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
+        let borrowed = self.input(name, object)?;
+        if borrowed.view().device() != Device::Cpu || self.stream.device() == Device::Cpu {
+            return Ok(borrowed);
+        }
+        match &self.library {
+            Library::Torch { torch, first } => self.input(name, &torch.moved(object, first)?),
+            Library::Other { stream_owner: Some(_) } => {
+                self.input(name, &self.py.import("cupy")?.call_method1("asarray", (object,))?)
+            }
+            Library::Other { stream_owner: None } => Ok(borrowed),
+        }
+    }
+
     fn torch_tensor(&self, torch: &Torch, name: &str, tensor: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
         match self.library {
             Library::Torch { .. } => torch.borrow(name, tensor),
@@ -141,8 +161,20 @@ impl<'py> Caller<'py> {
         Ok(Output { name, object, memory, given: false })
     }
 
-    /// Like [`Self::output`]. If torch has to allocate, it copies the layout of a `model` that has just the right one,
-    /// which is quicker than reading a shape and a dtype.
+    /// Like [`Self::allocate`]. Torch copies the layout of a `model` that has just the right one, which is quicker than
+    /// reading a shape and a dtype.
+    pub fn allocate_like(&self, name: &'static str, spec: TensorSpec, model: &Borrowed<'py>) -> Result<Output<'py>> {
+        if let Library::Torch { torch, first } = &self.library
+            && model.owner().get_type_ptr() == first.get_type_ptr()
+            && model.is_dense(spec, self.stream.device())
+        {
+            let object = torch.empty_like(model.owner())?;
+            return Ok(Output { name, memory: torch.borrow(name, &object)?, object, given: false });
+        }
+        self.allocate(name, spec)
+    }
+
+    /// Like [`Self::output`], with a `model` for [`Self::allocate_like`].
     pub fn output_like(
         &self,
         name: &'static str,
@@ -150,15 +182,10 @@ impl<'py> Caller<'py> {
         spec: TensorSpec,
         model: Option<&Borrowed<'py>>,
     ) -> Result<Output<'py>> {
-        if let (Library::Torch { torch, first }, Some(model)) = (&self.library, model)
-            && request.is(self.py.Ellipsis())
-            && model.owner().get_type_ptr() == first.get_type_ptr()
-            && model.is_dense(spec, self.stream.device())
-        {
-            let object = torch.empty_like(model.owner())?;
-            return Ok(Output { name, memory: torch.borrow(name, &object)?, object, given: false });
+        match model {
+            Some(model) if request.is(self.py.Ellipsis()) => self.allocate_like(name, spec, model),
+            _ => self.output(name, request, spec),
         }
-        self.output(name, request, spec)
     }
 
     /// The user's tensor, or a new one where Python passed `...`.
@@ -179,6 +206,18 @@ impl<'py> Caller<'py> {
     /// Scratch memory. Both allocators free in stream order, so it may be dropped as soon as the work is queued.
     pub fn workspace(&self, bytes: usize) -> Result<Option<Output<'py>>> {
         (bytes > 0).then(|| self.allocate("workspace", TensorSpec::new(DType::U8, &[bytes])?)).transpose()
+    }
+
+    /// [`trace::run`] for a pass that takes a workspace of `bytes`.
+    pub fn run(
+        &self,
+        choice: Choice,
+        bytes: usize,
+        pass: impl FnOnce(Option<ViewMut<'_>>) -> sennit::Result<()> + Send,
+    ) -> Result<()> {
+        let mut workspace = self.workspace(bytes)?;
+        let workspace = Output::optional_view_mut(&mut workspace)?;
+        trace::run(self.py, choice.op, choice, || pass(workspace))
     }
 }
 

@@ -8,6 +8,7 @@ mod dlpack;
 mod error;
 mod info;
 mod options;
+mod ssd;
 mod tensor;
 mod torch;
 mod trace;
@@ -19,6 +20,9 @@ mod _native {
         caller::{current_stream, describe},
         delta_rule::{chunk_backward, chunk_forward, recurrent},
         info::{driver_version, gpus},
+        ssd::chunks::{ssd_chunk_state, ssd_cumsum, ssd_varlen_state},
+        ssd::scan::{ssd_backward, ssd_forward, ssd_varlen},
+        ssd::update::ssd_update,
         tensor::Tensor,
         torch::{records_gradients, wants_gradient},
     };

@@ -121,6 +121,12 @@ impl Torch {
         self.empty_like.bind(model.py()).call1((model,))
     }
 
+    /// A tensor or an array as a tensor on the device of `beside`.
+    pub fn moved<'py>(&self, array: &Bound<'py, PyAny>, beside: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let tensor = self.module.bind(array.py()).call_method1("as_tensor", (array,))?;
+        tensor.call_method1("to", (beside.getattr("device")?,))
+    }
+
     /// Tells autograd that a tensor was written in place.
     pub fn mark_written(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
         self.increment_version.bind(tensor.py()).call1((tensor,)).map(drop)

@@ -123,7 +123,6 @@ pub fn recurrent<'py>(
     indices: &Object<'py>,
 ) -> Result<(Object<'py>, Option<Object<'py>>)> {
     guard(|| {
-        let py = inputs.py();
         let (caller, tensors) = Tensors::borrow(inputs)?;
         let plan = RecurrentPlan::new(caller.stream(), &tensors.inputs(), &arguments::options(options)?)?;
 
@@ -140,10 +139,7 @@ pub fn recurrent<'py>(
         outputs.final_state = Output::optional_view_mut(&mut final_state)?;
         outputs.pool =
             Output::optional_view_mut(&mut pool)?.map(|pool| StatePool::new(pool, Borrowed::optional_view(&indices)));
-        let mut workspace = caller.workspace(plan.workspace_bytes(&outputs)?)?;
-        let workspace = Output::optional_view_mut(&mut workspace)?;
-
-        trace::run(py, plan.choice().op, plan.choice(), || plan.run(&mut outputs, workspace))?;
+        caller.run(plan.choice(), plan.workspace_bytes(&outputs)?, |workspace| plan.run(&mut outputs, workspace))?;
 
         Ok((o.finish()?, Output::optional_finish(pool.or(final_state))?))
     })

@@ -1,0 +1,159 @@
+"""Mamba-2 under the signatures of mamba_ssm and megatron-core."""
+
+from . import _native
+from ._types import Array, Result
+
+
+def mamba_chunk_scan_combined(
+    x: Array,
+    dt: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    chunk_size: int,
+    D: Array | None = None,
+    z: Array | None = None,
+    dt_bias: Array | None = None,
+    initial_states: Array | None = None,
+    seq_idx: Array | None = None,
+    cu_seqlens: Array | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, float("inf")),
+    return_final_states: bool = False,
+    return_varlen_states: bool = False,
+) -> Result:
+    """Mamba-2's scan over whole sequences, for training and prefill, with autograd.
+
+    With the state S as [P, N] and the step d = clamp(dt + dt_bias, *dt_limit), each token computes
+
+        S <- exp(d A) S + d x B^T;    out = (S C + D x) silu(z)
+
+    Args:
+        x, z: [b, T, H, P]. The head size P and the state size N are at most 256.
+        dt: [b, T, H].
+        A, dt_bias: [H].
+        B, C: [b, T, G, N], where G divides H.
+        chunk_size: A hint, which changes no result.
+        D: [H] or [H, P].
+        initial_states: [b, H, P, N], for the first sequence of each row. Zeros if None.
+        seq_idx: [b, T], never decreasing in a row. The state restarts from zero where it changes.
+        cu_seqlens: [S + 1]. It only says where `return_varlen_states` reads the states.
+        dt_softplus: Applies softplus before the clamp.
+        return_final_states: Adds the state after each row, fp32 [b, H, P, N].
+        return_varlen_states: Adds the state after each sequence, [S, H, P, N] in C's dtype. It
+            needs b = 1, and there is then no backward.
+
+    Returns:
+        out in x's shape and dtype: alone, or in a tuple with the states that were asked for. They
+        are torch tensors if x is one, and otherwise `sennit.Tensor`s.
+    """
+    inputs = (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx)
+    options = (chunk_size, dt_softplus, dt_limit)
+    with_final = bool(return_final_states)
+    if return_varlen_states:
+        if cu_seqlens is None:
+            raise ValueError(
+                "cu_seqlens is None: return_varlen_states needs the sequences' offsets"
+            )
+        results = _native.ssd_forward(inputs, options, cu_seqlens, with_final, False)[:3]
+        returned = tuple(result for result in results if result is not None)
+        if not _native.wants_gradient(inputs):
+            return returned
+
+        from . import _autograd
+
+        message = "mamba_chunk_scan_combined has no backward after return_varlen_states"
+        return _autograd.refuse_backward(message, returned, inputs)
+
+    if _native.wants_gradient(inputs):
+        from . import _ssd_autograd
+
+        out, final_states = _ssd_autograd.scan(inputs, options, with_final)
+    else:
+        out, final_states, _, _, _ = _native.ssd_forward(inputs, options, None, with_final, False)
+    return (out, final_states) if with_final else out
+
+
+def mamba_chunk_scan_combined_varlen(
+    x: Array,
+    dt: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    chunk_size: int,
+    cu_chunk_seqlens: Array,
+    last_chunk_indices: Array,
+    seq_idx: Array,
+    out: Array,
+    D: Array | None = None,
+    z: Array | None = None,
+    dt_bias: Array | None = None,
+    initial_states: Array | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, float("inf")),
+    return_intermediate_states: bool = False,
+    intermediate_chunk_indices: Array | None = None,
+    state_dtype: object = None,
+) -> Result:
+    """Mamba-2's scan over packed chunks, for an inference engine's prefill. It has no autograd.
+
+    The arguments are those of `mamba_chunk_scan_combined` without the batch dimension, and these.
+
+    Args:
+        chunk_size: A power of two, which changes no result.
+        cu_chunk_seqlens: The K + 1 offsets of chunks that each lie in one sequence.
+        last_chunk_indices: [S], the chunks whose leaving states are returned.
+        seq_idx: [K]. Where it changes, the state restarts from `initial_states[seq_idx[c]]`.
+        out: [T, H, P], which is filled.
+        initial_states: [S, H, P, N]. Zeros if None.
+        return_intermediate_states: Returns the state that leaves every chunk instead.
+        intermediate_chunk_indices: More chunks, whose leaving states are a second result.
+        state_dtype: A float dtype of torch or NumPy, or its name. C's if None.
+
+    Returns:
+        The states [S, H, P, N], or a pair with `intermediate_chunk_indices`.
+    """
+    states, intermediate_states = _native.ssd_varlen(
+        (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx),
+        (chunk_size, dt_softplus, dt_limit),
+        (cu_chunk_seqlens, last_chunk_indices, intermediate_chunk_indices),
+        out,
+        bool(return_intermediate_states),
+        state_dtype,
+    )
+    return states if intermediate_states is None else (states, intermediate_states)
+
+
+def selective_state_update(
+    state: Array,
+    x: Array,
+    dt: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    D: Array | None = None,
+    z: Array | None = None,
+    dt_bias: Array | None = None,
+    dt_softplus: bool = False,
+    state_batch_indices: Array | None = None,
+) -> Result:
+    """One token of Mamba-2 or Mamba-1, for decoding. It has no autograd, and no clamp of the step.
+
+    For Mamba-2, expand dt, A, D and dt_bias from one value for each head, without copying them.
+    With a state of three dimensions, every argument lacks its H or G dimension.
+
+    Args:
+        state: [slots, H, P, N], which is updated in place.
+        x, dt, z: [b, H, P].
+        A: [H, P, N].
+        B, C: [b, G, N], where G divides H.
+        D, dt_bias: [H, P].
+        dt_softplus: Applies softplus to dt + dt_bias.
+        state_batch_indices: [b], the distinct slots of the rows. A negative one is padding, whose
+            output is 0. Without it row i has slot i.
+
+    Returns:
+        The output, in x's shape and dtype.
+    """
+    inputs = (x, dt, A, B, C, D, z, dt_bias, state_batch_indices)
+    return _native.ssd_update(state, inputs, bool(dt_softplus))
