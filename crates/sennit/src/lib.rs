@@ -1,7 +1,7 @@
 //! Kernels for the sequence mixers of hybrid language models, on NVIDIA GPUs and CPUs.
 //!
 //! Work is queued on a [`Stream`]. Operations read borrowed [`View`]s, and either return owned [`Tensor`]s or fill
-//! [`ViewMut`]s of the caller's. Start at [`ops::delta_rule`].
+//! [`ViewMut`]s of the caller's. Each family of operations has its module in [`ops`].
 #![warn(missing_docs)]
 
 mod device;

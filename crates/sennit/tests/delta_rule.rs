@@ -1,16 +1,14 @@
 //! The delta rule's Rust interface, on the CPU. The example `kda_training` checks its numbers.
 
+mod common;
+
+use common::{assert_refused, values, waves};
 use sennit::ops::delta_rule::{
     self, ChunkPlan, ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients, StatePool,
 };
-use sennit::{DType, Device, DevicePtr, Error, Result, Stream, Tensor, View, ViewMut};
+use sennit::{DType, Device, DevicePtr, Result, Stream, Tensor, View, ViewMut};
 
 const ROWS: [usize; 4] = [1, 70, 2, 8];
-
-fn waves(shape: &[usize], phase: f32) -> Tensor {
-    let data: Vec<_> = (0..shape.iter().product()).map(|i: usize| (i as f32 * 1.7 + phase).sin()).collect();
-    Tensor::from_slice(&Stream::cpu(), &data, shape).unwrap()
-}
 
 /// q, k, v, g and beta.
 fn rows(shape: [usize; 4]) -> [Tensor; 5] {
@@ -21,21 +19,8 @@ fn inputs([q, k, v, g, beta]: &[Tensor; 5]) -> Inputs<'_> {
     Inputs::new(q.view(), k.view(), v.view(), g.view(), beta.view())
 }
 
-fn values(tensor: &Tensor) -> Vec<f32> {
-    tensor.to_vec().unwrap()
-}
-
 fn fused() -> Options {
     Options::fused(Some(-5.0))
-}
-
-#[track_caller]
-fn assert_refused<T>(result: Result<T>, words: &str) {
-    assert!(
-        matches!(result.as_ref().err(), Some(Error::Value(message)) if message.contains(words)),
-        "{:?}",
-        result.err()
-    );
 }
 
 #[test]
