@@ -1,7 +1,44 @@
-//! Softmax attention.
-#![allow(dead_code)]
+//! Softmax attention, in memory that is linear in the length. Each query's output is
+//!
+//! ```text
+//! o = sum_j softmax(s)_j v_j,    s_j = scale q.k_j
+//! ```
+//!
+//! over the keys that [`Options`] lets it see. Query head h reads key head `h / (H / Hk)`.
+//!
+//! | job | allocates its results | fills the caller's buffers |
+//! |---|---|---|
+//! | prefill | [`forward`], [`FlashAttention::forward`] | [`Plan::forward`] |
+//! | training | [`forward`], [`backward`], [`FlashAttention::backward`] | [`Plan::forward`], [`Plan::backward`] |
+//! | decode | [`decode`] | [`CachePlan::run`] |
+//!
+//! ```
+//! use sennit::ops::attention::{self, Inputs, Options};
+//! use sennit::{Stream, View};
+//!
+//! // Two tokens and one head of size 8. All scores are equal, so each token averages the values up to its own.
+//! let (zeros, values) = ([0.0f32; 16], [[2.0f32; 8], [4.0; 8]].concat());
+//! let (q, v) = (View::from_slice(&zeros, &[1, 2, 1, 8])?, View::from_slice(&values, &[1, 2, 1, 8])?);
+//!
+//! let result = attention::forward(&Stream::cpu(), &Inputs::new(q, q, v), &Options::causal())?;
+//! assert_eq!(result.o.to_vec::<f32>()?, [[2.0; 8], [3.0; 8]].concat());
+//! # Ok::<(), sennit::Error>(())
+//! ```
 
+mod allocating;
+mod arguments;
 mod cache;
+mod cache_plan;
 mod call;
+mod cpu;
 mod hopper;
+mod layer;
+mod plan;
 mod portable;
+mod problem;
+
+pub use allocating::{FlashAttentionGrads, Forward, backward, decode, forward};
+pub use arguments::{BackwardInputs, CacheSeqlens, ForwardOutputs, GradientOutputs, Inputs, KvCache, Options, Packing};
+pub use cache_plan::CachePlan;
+pub use layer::FlashAttention;
+pub use plan::Plan;

@@ -1,0 +1,285 @@
+//! The checks of q, k, v and the options, which every pass shares.
+
+use super::call::{Call, ForwardCall, Rule, Shape};
+use super::{ForwardOutputs, Inputs, Options, Packing};
+use crate::ops::check::{self, Named};
+use crate::ops::stage::{Need, Staging};
+use crate::tensor::{RawView, Source, copy};
+use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+
+const MAX_ROWS: usize = 1 << 30;
+const MAX_SEQUENCES: usize = 1 << 24;
+const MAX_HEADS: usize = 1 << 15;
+const MAX_HEAD_SIZE: usize = 256;
+
+/// How the caller lays out tokens and heads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Layout {
+    /// `[B, T, H, D]`.
+    Batched,
+    /// `[N, H, D]`.
+    Packed,
+    /// `[B, T, H * D]` or `[B, T, H, D]`, for this D.
+    Merged(usize),
+}
+
+impl Layout {
+    /// The same elements as `[B, T, H, D]`, for a tensor that is in this layout.
+    pub(super) fn show(self, view: RawView) -> RawView {
+        match (self, view.shape(), view.strides()) {
+            (Self::Packed, &[rows, heads, size], &[row, head, element]) => {
+                reshaped(view, &[1, rows, heads, size], &[0, row, head, element])
+            }
+            (Self::Merged(size), &[batch, tokens, width], &[sequence, row, element]) => {
+                reshaped(view, &[batch, tokens, width / size, size], &[sequence, row, element * size as i64, element])
+            }
+            _ => view,
+        }
+    }
+
+    /// Checks a tensor of queries, keys or values by itself, and returns its B, T, H and D.
+    pub(super) fn check(self, name: &str, view: &View<'_>) -> Result<[usize; 4]> {
+        let (shape, dtype) = (view.shape(), view.dtype());
+        let (rank_fits, expected) = match self {
+            Self::Packed => (shape.len() == 3, "three dimensions, [tokens, heads, head size]"),
+            _ => (self.show(view.raw).shape().len() == 4, "four dimensions, [batch, tokens, heads, head size]"),
+        };
+        ensure!(rank_fits, "{name} has shape {shape:?}: expected {expected}");
+        let shown = self.show(view.raw);
+        let sizes @ [_, _, heads, size] = std::array::from_fn(|axis| shown.shape()[axis]);
+        let is_served = matches!(dtype, DType::BF16 | DType::F16 | DType::F32);
+        ensure!(is_served, "{name} has dtype {dtype}: expected bfloat16, float16 or float32");
+        check_heads(name, heads, size)?;
+        Ok(sizes)
+    }
+}
+
+/// `shape` and `strides` name elements of `view`.
+pub(super) fn reshaped(view: RawView, shape: &[usize], strides: &[i64]) -> RawView {
+    let spec = TensorSpec::of(view.dtype(), shape);
+    RawView::strided(view.device, view.ptr, spec, strides).expect("a part of a view spans no more than the view")
+}
+
+pub(super) fn check_heads(name: &str, heads: usize, size: usize) -> Result<()> {
+    ensure!((1..=MAX_HEADS).contains(&heads), "{name} has {heads} heads: expected 1 to {MAX_HEADS}");
+    if size > 0 && size.is_multiple_of(8) && size <= MAX_HEAD_SIZE {
+        return Ok(());
+    }
+    let message = format!("{name} has a head size of {size}: expected a multiple of 8 from 8 to {MAX_HEAD_SIZE}");
+    Err(if size == 0 { Error::Value(message) } else { Error::NotImplemented(message) })
+}
+
+pub(super) fn check_rows(name: &str, batch: usize, tokens: usize) -> Result<()> {
+    ensure!(batch * tokens <= MAX_ROWS, "{name} has {batch} x {tokens} tokens: the limit is 2^30 in all");
+    Ok(())
+}
+
+pub(super) fn check_int32(name: &str, view: &View<'_>) -> Result<()> {
+    ensure!(view.dtype() == DType::I32, "{name} has dtype {}: expected int32", view.dtype());
+    Ok(())
+}
+
+/// Checks that q, and keys and values of these names, fit together. The batch of the keys is left to the caller, and is
+/// returned beside a shape that takes them as whole sequences.
+pub(super) fn check_shape(layout: Layout, q: &View<'_>, kv: [(&str, &View<'_>); 2]) -> Result<(Shape, usize)> {
+    let [(k_name, k), (v_name, v)] = kv;
+    let [batch, queries, heads, key_size] = layout.check("q", q)?;
+    let [key_batch, keys, key_heads, size] = layout.check(k_name, k)?;
+    let [value_rows @ .., value_size] = layout.check(v_name, v)?;
+    let dtype = q.dtype();
+    for (name, view) in kv {
+        ensure!(view.dtype() == dtype, "{name} has dtype {}, but q has {dtype}: expected the same", view.dtype());
+    }
+    ensure!(size == key_size, "{k_name} has a head size of {size}, but q has {key_size}: expected the same");
+    ensure!(
+        heads.is_multiple_of(key_heads),
+        "{k_name} has {key_heads} heads, but q has {heads}: expected a divisor of {heads}"
+    );
+    ensure!(
+        value_rows == [key_batch, keys, key_heads],
+        "{v_name} has shape {:?}, but {k_name} has {:?}: expected only the head size to differ",
+        v.shape(),
+        k.shape()
+    );
+    check_rows("q", batch, queries)?;
+    ensure!(batch <= MAX_SEQUENCES, "q has {batch} sequences: the limit is 2^24");
+    // The output may be far larger than any input.
+    TensorSpec::new(DType::F32, &[batch, queries, heads, value_size])?;
+    let (sequences, max_queries, max_keys, packed) = (batch, queries, keys, layout == Layout::Packed);
+    let shape = Shape {
+        batch,
+        sequences,
+        queries,
+        keys,
+        max_queries,
+        max_keys,
+        heads,
+        key_heads,
+        key_size,
+        value_size,
+        packed,
+        dtype,
+    };
+    Ok((shape, key_batch))
+}
+
+/// Sizes and options that passed their checks, and the results that follow from them.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Problem {
+    pub layout: Layout,
+    pub shape: Shape,
+    pub rule: Rule,
+    pub o_spec: TensorSpec,
+}
+
+impl Problem {
+    /// For a call without a cache.
+    pub(super) fn check(device: Device, layout: Layout, inputs: &Inputs<'_>, options: &Options) -> Result<Self> {
+        check::devices(&named(inputs), device)?;
+        let (mut shape, key_batch) = check_shape(layout, &inputs.q, [("k", &inputs.k), ("v", &inputs.v)])?;
+        ensure!(key_batch == shape.batch, "k has a batch of {key_batch}, but q has {}: expected the same", shape.batch);
+        check_rows("k", key_batch, shape.keys)?;
+        if let Some(packing) = &inputs.packing {
+            let Packing { cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k } = packing;
+            shape.sequences = check_offsets("q", cu_seqlens_q, shape.queries, *max_seqlen_q)?;
+            check::shape("cu_seqlens_k", &cu_seqlens_k.raw, cu_seqlens_q.shape(), "it must match cu_seqlens_q")?;
+            check_offsets("k", cu_seqlens_k, shape.keys, *max_seqlen_k)?;
+            shape.max_queries = shape.queries.min(*max_seqlen_q);
+            shape.max_keys = shape.keys.min(*max_seqlen_k);
+        }
+        Self::new(layout, shape, &inputs.q, options)
+    }
+
+    pub(super) fn new(layout: Layout, shape: Shape, q: &View<'_>, options: &Options) -> Result<Self> {
+        let scale = options.softmax_scale.unwrap_or((shape.key_size as f64).sqrt().recip() as f32);
+        ensure!(scale.is_finite(), "softmax_scale is {scale}: expected a finite number");
+        if let Some(softcap) = options.softcap {
+            ensure!(softcap > 0.0 && softcap.is_normal(), "softcap is {softcap:?}: expected a finite, positive number");
+        }
+        let hiding = |side: Option<usize>, length: usize| side.filter(|&side| side < length.saturating_sub(1));
+        let rule = Rule {
+            scale,
+            softcap: options.softcap,
+            left: hiding(options.window_left, shape.max_keys),
+            right: hiding(if options.causal { Some(0) } else { options.window_right }, shape.max_queries),
+        };
+        let o_spec = match layout {
+            Layout::Batched => TensorSpec::of(shape.dtype, &[shape.batch, shape.queries, shape.heads, shape.value_size]),
+            Layout::Packed => TensorSpec::of(shape.dtype, &[shape.queries, shape.heads, shape.value_size]),
+            Layout::Merged(_) => q.spec(),
+        };
+        Ok(Self { layout, shape, rule, o_spec })
+    }
+
+    /// Whether no query can see a key.
+    pub(super) fn is_empty(&self) -> bool {
+        [self.shape.sequences, self.shape.max_queries, self.shape.max_keys].contains(&0)
+    }
+
+    pub(super) fn lse_spec(&self) -> TensorSpec {
+        let Shape { batch, heads, queries, packed, .. } = self.shape;
+        TensorSpec::of(DType::F32, &[batch, heads, queries][usize::from(packed)..])
+    }
+
+    /// A dense log-sum-exp as `[B, H, Tq]`.
+    pub(super) fn show_lse(&self, lse: RawView) -> RawView {
+        let Shape { batch, heads, queries, .. } = self.shape;
+        RawView::dense(lse.device, lse.ptr, TensorSpec::of(DType::F32, &[batch, heads, queries]))
+    }
+
+    /// Returns all that a forward writes, for the check of overlaps.
+    pub(super) fn check_outputs<'a>(
+        &self,
+        outputs: &'a ForwardOutputs<'_>,
+        workspace: &'a Option<ViewMut<'_>>,
+    ) -> Result<[Named<'a>; 3]> {
+        let named @ [o, lse, _] =
+            [("out", Some(&outputs.o.raw)), ("softmax_lse", raw(&outputs.lse)), ("workspace", raw(workspace))];
+        check::spec(o, self.o_spec)?;
+        check::spec(lse, self.lse_spec())?;
+        Ok(named)
+    }
+
+    /// Gives every query the results of one that sees no key.
+    ///
+    /// # Safety
+    /// The outputs passed their checks for this stream.
+    pub(super) unsafe fn clear(stream: &Stream, outputs: &ForwardOutputs<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            copy(stream, Source::ZERO, outputs.o.raw)?;
+            raw(&outputs.lse).map_or(Ok(()), |lse| copy(stream, Source::Constant(f32::INFINITY), *lse))
+        }
+    }
+
+    /// A tensor like q, k, v or o, as a route reads it.
+    pub(super) fn stage_rows(&self, staging: &mut Staging<'_>, view: &View<'_>) -> RawView {
+        staging.input(self.layout.show(view.raw), Need::Rows(self.shape.dtype))
+    }
+
+    /// The same, as a route writes it.
+    pub(super) fn stage_result(&self, staging: &mut Staging<'_>, view: &ViewMut<'_>) -> RawView {
+        staging.output(self.layout.show(view.raw), Need::Dense(self.shape.dtype))
+    }
+
+    pub(super) fn stage_inputs(&self, staging: &mut Staging<'_>, inputs: &Inputs<'_>) -> Call {
+        let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|view| self.stage_rows(staging, view));
+        let packing = inputs.packing.as_ref();
+        let cu_seqlens_q = packing.map(|packing| staging.input(packing.cu_seqlens_q.raw, Need::Flat));
+        let cu_seqlens_k = packing.map(|packing| staging.input(packing.cu_seqlens_k.raw, Need::Flat));
+        Call { shape: self.shape, rule: self.rule, q, k, v, cu_seqlens_q, cu_seqlens_k }
+    }
+
+    /// `bytes` is the route's own workspace.
+    pub(super) fn stage_outputs(
+        &self,
+        staging: &mut Staging<'_>,
+        outputs: &ForwardOutputs<'_>,
+        bytes: usize,
+    ) -> ForwardCall {
+        ForwardCall {
+            o: self.stage_result(staging, &outputs.o),
+            lse: raw(&outputs.lse).map(|lse| self.show_lse(staging.output(*lse, Need::Flat))),
+            workspace: staging.reserve(bytes),
+        }
+    }
+}
+
+pub(super) fn raw<'a>(view: &'a Option<ViewMut<'_>>) -> Option<&'a RawView> {
+    view.as_ref().map(|view| &view.raw)
+}
+
+pub(super) fn named<'a>(inputs: &'a Inputs<'_>) -> [Named<'a>; 5] {
+    let packing = inputs.packing.as_ref();
+    [
+        ("q", Some(&inputs.q.raw)),
+        ("k", Some(&inputs.k.raw)),
+        ("v", Some(&inputs.v.raw)),
+        ("cu_seqlens_q", packing.map(|packing| &packing.cu_seqlens_q.raw)),
+        ("cu_seqlens_k", packing.map(|packing| &packing.cu_seqlens_k.raw)),
+    ]
+}
+
+/// Returns the number of sequences. The values of offsets on a GPU are left to the kernels.
+fn check_offsets(side: &str, offsets: &View<'_>, rows: usize, longest: usize) -> Result<usize> {
+    let name = if side == "q" { "cu_seqlens_q" } else { "cu_seqlens_k" };
+    check_int32(name, offsets)?;
+    let count = check::indices(name, &offsets.raw)?;
+    ensure!(count > 0, "{name} is empty: expected S + 1 offsets for S sequences");
+    ensure!(count - 1 <= MAX_SEQUENCES, "{name} has {} sequences: the limit is 2^24", count - 1);
+    if offsets.device() == Device::Cpu {
+        let mut previous = 0;
+        // SAFETY: the view is borrowed, and on the host.
+        for (i, offset) in unsafe { check::host_indices(&offsets.raw) }.enumerate() {
+            ensure!(i > 0 || offset == 0, "{name}[0] is {offset}: expected 0");
+            ensure!(
+                (previous..=rows as i64).contains(&offset),
+                "{name}[{i}] is {offset}: expected {previous} to {rows}, as offsets never decrease and {side} has {rows} rows"
+            );
+            let length = (offset - previous) as usize;
+            ensure!(length <= longest, "max_seqlen_{side} is {longest}, but {name} has a sequence of {length}");
+            previous = offset;
+        }
+    }
+    Ok(count - 1)
+}
