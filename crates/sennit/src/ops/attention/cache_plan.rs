@@ -1,12 +1,11 @@
 //! The forward over a cache, into the caller's buffers.
 
 use super::call::{Cache, Call, Filled, ForwardCall, Shape};
-use super::problem::{Layout, Problem, check_int32, check_rows, check_shape, reshaped};
+use super::problem::{Layout, Problem, check_int32, check_rows, check_shape};
 use super::{CacheSeqlens, ForwardOutputs, KvCache, Options, cache, cpu};
 use crate::ops::check::{self, Named};
-use crate::ops::choose::{Forced, choose};
+use crate::ops::choose::{self, Forced};
 use crate::ops::stage::{Need, Staging};
-use crate::tensor::RawView;
 use crate::{Choice, Device, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 const CACHES: [&str; 2] = ["k_cache", "v_cache"];
@@ -36,7 +35,7 @@ impl<'a> CachePlan<'a> {
         let problem = Problem::new(Layout::Batched, shape, &q, options)?;
         let aligned = cache.caches.iter().all(|view| Need::Rows(shape.dtype).is_met(&view.raw));
         let untuned = problem.why_untuned().or_else(|| cache::why_untuned(&shape, aligned));
-        let choice = choose("flash_attn_with_kvcache", stream.properties(), Forced::read(options.route)?, untuned)?;
+        let choice = choose::route("flash_attn_with_kvcache", stream.properties(), Forced::read(options.route)?, untuned)?;
         Ok(Self { stream, q, cache, problem, aligned, choice })
     }
 
@@ -206,29 +205,26 @@ fn check_room(name: std::fmt::Arguments<'_>, filled: i128, new: usize, room: usi
 
 /// For indices on the CPU. Those on a GPU are left to the kernels.
 fn check_index_values(cache: &KvCache<'_>, shape: &Shape) -> Result<()> {
-    // SAFETY: every view is borrowed, and on the host.
-    let values = |view: RawView| unsafe { check::host_indices(&view) }.collect::<Vec<_>>();
-    let optional = |view: &Option<View<'_>>| view.map(|view| values(view.raw)).unwrap_or_default();
+    let values = |view: Option<&View<'_>>| view.into_iter().flat_map(check::host_indices).collect::<Vec<_>>();
     let (entries, slots) = (cache.caches[0].shape()[0] as i64, cache.caches[0].shape()[1]);
-    for (b, entry) in optional(&cache.batch_idx).into_iter().enumerate() {
+    for (b, entry) in values(cache.batch_idx.as_ref()).into_iter().enumerate() {
         ensure!((0..entries).contains(&entry), "cache_batch_idx[{b}] is {entry}, but k_cache has a batch of {entries}");
     }
-    for (b, pad) in optional(&cache.leftpad).into_iter().enumerate() {
+    for (b, pad) in values(cache.leftpad.as_ref()).into_iter().enumerate() {
         ensure!(pad >= 0, "cache_leftpad[{b}] is {pad}: expected 0 or more");
     }
-    let filled = match cache.seqlens {
-        Some(CacheSeqlens::Given(counts)) => values(counts.raw),
-        Some(CacheSeqlens::Each(count)) => vec![count as i64; shape.batch],
+    let filled = match &cache.seqlens {
+        Some(CacheSeqlens::Given(counts)) => values(Some(counts)),
+        Some(CacheSeqlens::Each(count)) => vec![*count as i64; shape.batch],
         None => vec![shape.keys as i64; shape.batch],
     };
+    let (table, new) = (values(cache.block_table.as_ref()), new_tokens(cache));
+    let pages = table.len() / shape.batch.max(1);
     for (b, filled) in filled.into_iter().enumerate() {
-        check_room(format_args!("cache_seqlens[{b}]"), filled.into(), new_tokens(cache), shape.keys)?;
-        let Some(table) = &cache.block_table else { continue };
-        let used = (filled as usize + new_tokens(cache)).div_ceil(slots.max(1));
-        let mut row = reshaped(table.raw, &[used], &table.strides()[1..]);
-        row.ptr = row.ptr.add_bytes((b as i64 * table.strides()[0] * size_of::<i32>() as i64) as usize);
-        for (i, page) in values(row).into_iter().enumerate() {
-            ensure!((0..entries).contains(&page), "block_table[{b}, {i}] is {page}, but k_cache has {entries} pages");
+        check_room(format_args!("cache_seqlens[{b}]"), filled.into(), new, shape.keys)?;
+        let used = (filled as usize + new).div_ceil(slots.max(1));
+        for (i, page) in table[b * pages..][..pages].iter().take(used).enumerate() {
+            ensure!((0..entries).contains(page), "block_table[{b}, {i}] is {page}, but k_cache has {entries} pages");
         }
     }
     Ok(())

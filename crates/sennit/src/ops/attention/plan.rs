@@ -1,10 +1,10 @@
 //! The forward and backward over whole sequences, into the caller's buffers.
 
 use super::call::{BackwardCall, Call, ForwardCall};
-use super::problem::{Layout, Problem, named, raw};
+use super::problem::{Layout, Problem, named};
 use super::{BackwardInputs, ForwardOutputs, GradientOutputs, Inputs, Options, cpu, hopper, portable};
-use crate::ops::check::{self, Named};
-use crate::ops::choose::{Forced, Target, choose};
+use crate::ops::check::{self, Named, raw};
+use crate::ops::choose::{self, Forced, Target};
 use crate::ops::stage::{Need, Staging};
 use crate::tensor::{Source, copy};
 use crate::{Choice, Result, Stream, TensorSpec, View, ViewMut};
@@ -47,7 +47,7 @@ impl<'a> Plan<'a> {
     ) -> Result<Self> {
         let problem = Problem::check(stream.device(), layout, inputs, options)?;
         let untuned = problem.why_untuned().or_else(|| hopper::why_untuned(&problem.shape));
-        let choice = choose(op, stream.properties(), Forced::read(options.route)?, untuned)?;
+        let choice = choose::route(op, stream.properties(), Forced::read(options.route)?, untuned)?;
         Ok(Self { stream, inputs: *inputs, problem, deterministic: options.deterministic, choice })
     }
 
@@ -137,7 +137,7 @@ impl<'a> Plan<'a> {
     }
 
     fn target(&self) -> Target<'a> {
-        Target::of(self.stream, self.choice.route)
+        Target::new(self.stream, self.choice.route)
     }
 
     /// # Safety

@@ -2,7 +2,7 @@
 
 use super::call::{Call, ForwardCall, Rule, Shape};
 use super::{ForwardOutputs, Inputs, Options, Packing};
-use crate::ops::check::{self, Named};
+use crate::ops::check::{self, Named, raw};
 use crate::ops::stage::{Need, Staging};
 use crate::tensor::{RawView, Source, copy};
 use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
@@ -27,11 +27,11 @@ impl Layout {
     /// The same elements as `[B, T, H, D]`, for a tensor that is in this layout.
     pub(super) fn show(self, view: RawView) -> RawView {
         match (self, view.shape(), view.strides()) {
-            (Self::Packed, &[rows, heads, size], &[row, head, element]) => {
-                reshaped(view, &[1, rows, heads, size], &[0, row, head, element])
-            }
+            (Self::Packed, [_, _, _], _) => view.with_unit_dimension(0),
             (Self::Merged(size), &[batch, tokens, width], &[sequence, row, element]) => {
-                reshaped(view, &[batch, tokens, width / size, size], &[sequence, row, element * size as i64, element])
+                let spec = TensorSpec::of(view.dtype(), &[batch, tokens, width / size, size]);
+                RawView::strided(view.device, view.ptr, spec, &[sequence, row, element * size as i64, element])
+                    .expect("the same elements span the same bytes")
             }
             _ => view,
         }
@@ -52,12 +52,6 @@ impl Layout {
         check_heads(name, heads, size)?;
         Ok(sizes)
     }
-}
-
-/// `shape` and `strides` name elements of `view`.
-pub(super) fn reshaped(view: RawView, shape: &[usize], strides: &[i64]) -> RawView {
-    let spec = TensorSpec::of(view.dtype(), shape);
-    RawView::strided(view.device, view.ptr, spec, strides).expect("a part of a view spans no more than the view")
 }
 
 pub(super) fn check_heads(name: &str, heads: usize, size: usize) -> Result<()> {
@@ -171,6 +165,11 @@ impl Problem {
         Ok(Self { layout, shape, rule, o_spec })
     }
 
+    /// What keeps any pass from the tuned kernels, which take each row's maximum before they scale it.
+    pub(super) fn why_untuned(&self) -> Option<&'static str> {
+        (self.rule.scale < f32::MIN_POSITIVE).then_some("the tuned kernels need a positive softmax_scale")
+    }
+
     /// Whether no query can see a key.
     pub(super) fn is_empty(&self) -> bool {
         [self.shape.sequences, self.shape.max_queries, self.shape.max_keys].contains(&0)
@@ -245,10 +244,6 @@ impl Problem {
     }
 }
 
-pub(super) fn raw<'a>(view: &'a Option<ViewMut<'_>>) -> Option<&'a RawView> {
-    view.as_ref().map(|view| &view.raw)
-}
-
 pub(super) fn named<'a>(inputs: &'a Inputs<'_>) -> [Named<'a>; 5] {
     let packing = inputs.packing.as_ref();
     [
@@ -267,19 +262,13 @@ fn check_offsets(side: &str, offsets: &View<'_>, rows: usize, longest: usize) ->
     let count = check::indices(name, &offsets.raw)?;
     ensure!(count > 0, "{name} is empty: expected S + 1 offsets for S sequences");
     ensure!(count - 1 <= MAX_SEQUENCES, "{name} has {} sequences: the limit is 2^24", count - 1);
-    if offsets.device() == Device::Cpu {
-        let mut previous = 0;
-        // SAFETY: the view is borrowed, and on the host.
-        for (i, offset) in unsafe { check::host_indices(&offsets.raw) }.enumerate() {
-            ensure!(i > 0 || offset == 0, "{name}[0] is {offset}: expected 0");
-            ensure!(
-                (previous..=rows as i64).contains(&offset),
-                "{name}[{i}] is {offset}: expected {previous} to {rows}, as offsets never decrease and {side} has {rows} rows"
-            );
-            let length = (offset - previous) as usize;
-            ensure!(length <= longest, "max_seqlen_{side} is {longest}, but {name} has a sequence of {length}");
-            previous = offset;
-        }
+    check::offsets(name, offsets, side, rows)?;
+    let mut previous = 0;
+    for (i, offset) in check::host_indices(offsets).enumerate() {
+        ensure!(i > 0 || offset == 0, "{name}[0] is {offset}: expected 0");
+        let length = (offset - previous) as usize;
+        ensure!(length <= longest, "max_seqlen_{side} is {longest}, but {name} has a sequence of {length}");
+        previous = offset;
     }
     Ok(count - 1)
 }

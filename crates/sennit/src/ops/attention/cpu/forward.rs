@@ -1,0 +1,174 @@
+//! The forward pass. A task owns a tile of rows and walks the keys that they see.
+//!
+//! Scores are held with a row for each key, so that the softmax runs down columns and needs no sums across a vector.
+
+use std::ops::Range;
+
+use pulp::{Simd, WithSimd};
+
+use super::super::call::{Cache, Call, ForwardCall, Shape};
+use super::TILE;
+use super::problem::{Group, Problem, load, part_in, store};
+use crate::Result;
+use crate::device::pool;
+use crate::ops::cpu::math::exp;
+use crate::ops::cpu::matrix::{Matrix, scale};
+use crate::ops::cpu::pieces;
+use crate::tensor::HostView;
+
+pub(super) struct Forward {
+    problem: Problem,
+    o: HostView,
+    lse: Option<HostView>,
+}
+
+struct Scratch {
+    q: Matrix,
+    q_transposed: Matrix,
+    k: Matrix,
+    v: Matrix,
+    scores: Matrix,
+    o: Matrix,
+    key_indices: Vec<[usize; 3]>,
+}
+
+/// For each row, the largest score so far and the sum of `exp(score - peak)`.
+struct Softmax {
+    peaks: [f32; TILE],
+    sums: [f32; TILE],
+}
+
+impl WithSimd for Forward {
+    type Output = Result<()>;
+
+    fn with_simd<S: Simd>(self, simd: S) -> Result<()> {
+        let problem = &self.problem;
+        let shape @ Shape { key_size, value_size, .. } = problem.shape;
+        let (most_rows, most_keys) = (TILE.min(shape.max_queries * shape.group()), TILE.min(shape.max_keys));
+        let scratch = || Scratch {
+            q: Matrix::zeros(most_rows, key_size),
+            q_transposed: Matrix::zeros(key_size, most_rows),
+            k: Matrix::zeros(most_keys, key_size),
+            v: Matrix::zeros(most_keys, value_size),
+            scores: Matrix::zeros(most_keys, most_rows),
+            o: Matrix::zeros(most_rows, value_size),
+            key_indices: Vec::new(),
+        };
+        problem.append();
+        // Under a causal mask the last rows have the most work, so they go first.
+        let tasks = problem
+            .groups()
+            .flat_map(|group| pieces(0..problem.rows(&group), TILE).rev().map(move |rows| (group.clone(), rows)));
+        let count = shape.sequences * shape.key_heads * (shape.max_queries * shape.group()).div_ceil(TILE).min(TILE);
+        pool::for_each(tasks, count, scratch, |scratch, (group, rows)| self.attend(simd, scratch, &group, rows))?;
+
+        let zeros = vec![0.0; value_size];
+        for token in problem.spare_queries() {
+            for head in 0..shape.heads {
+                self.o.row(&[0, token, head]).write(&zeros);
+                self.store_lse([0, token, head], f32::INFINITY);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Forward {
+    /// # Safety
+    /// The terms of [`super::forward`] hold while the result lives.
+    pub unsafe fn new(call: &Call, cache: Option<&Cache>, out: &ForwardCall) -> Self {
+        // SAFETY: the caller keeps the memory alive, no output overlaps anything, and tasks write disjoint elements.
+        let (problem, host) = unsafe { (Problem::new(call, cache), |view| HostView::new(view)) };
+        Self { problem, o: host(out.o), lse: out.lse.map(host) }
+    }
+
+    fn store_lse(&self, [batch, token, head]: [usize; 3], value: f32) {
+        if let Some(lse) = self.lse {
+            lse.row(&[batch, head]).set(token, value);
+        }
+    }
+
+    fn attend<S: Simd>(&self, simd: S, scratch: &mut Scratch, group: &Group, rows: Range<usize>) {
+        let (problem, Scratch { q, q_transposed, k, v, scores, o, key_indices }) = (&self.problem, scratch);
+        let indices: Vec<_> = rows.clone().map(|row| problem.query_index(group, row)).collect();
+        load(q, problem.q, &indices);
+        q_transposed.resize(problem.shape.key_size, rows.len());
+        q_transposed.transpose_from(q);
+        o.resize(rows.len(), problem.shape.value_size);
+        (0..o.rows()).for_each(|i| o.row_mut(i).fill(0.0));
+        let mut softmax = Softmax { peaks: [f32::NEG_INFINITY; TILE], sums: [0.0; TILE] };
+
+        for keys in pieces(problem.seen_by(group, rows.clone()), TILE) {
+            key_indices.clear();
+            key_indices.extend(keys.clone().map(|key| problem.key_index(group, key)));
+            load(k, problem.k, key_indices);
+            load(v, problem.v, key_indices);
+            scores.resize(keys.len(), rows.len());
+            scores.set_product(simd, k.plain(), q_transposed);
+            let decays = simd.vectorize(
+                #[inline(always)]
+                || {
+                    self.scale_and_mask(scores, group, &rows, &keys);
+                    softmax.absorb(scores)
+                },
+            );
+            o.decay_and_add(simd, &decays, scores.transposed(), v);
+        }
+
+        for (i, &index) in indices.iter().enumerate() {
+            let (peak, sum) = (softmax.peaks[i], softmax.sums[i]);
+            if sum == 0.0 {
+                o.row_mut(i).fill(0.0);
+                self.store_lse(index, f32::INFINITY);
+            } else {
+                scale(simd, o.row_mut(i), sum.recip());
+                self.store_lse(index, peak + sum.ln());
+            }
+        }
+        store(o, self.o, &indices);
+    }
+
+    /// Turns products into scores, which are -inf where the row does not see the key.
+    #[inline(always)]
+    fn scale_and_mask(&self, scores: &mut Matrix, group: &Group, rows: &Range<usize>, keys: &Range<usize>) {
+        let problem = &self.problem;
+        for j in 0..scores.rows() {
+            let key = keys.start + j;
+            let seeing = if key < keys.end { part_in(problem.seeing(group, key..key + 1), rows) } else { 0..0 };
+            let row = scores.row_mut(j);
+            match problem.rule.softcap {
+                Some(softcap) => row.iter_mut().for_each(|s| *s = problem.capped(*s, softcap).0),
+                None => row.iter_mut().for_each(|s| *s *= problem.rule.scale),
+            }
+            row[..seeing.start].fill(f32::NEG_INFINITY);
+            row[seeing.end..].fill(f32::NEG_INFINITY);
+        }
+    }
+}
+
+impl Softmax {
+    /// Turns scores into weights under the new peaks, and returns the factors by which earlier weights shrink.
+    #[inline(always)]
+    fn absorb(&mut self, scores: &mut Matrix) -> [f32; TILE] {
+        let mut decays = self.peaks;
+        for j in 0..scores.rows() {
+            for (peak, &score) in self.peaks.iter_mut().zip(scores.row(j)) {
+                *peak = if score > *peak { score } else { *peak };
+            }
+        }
+        // A row that has seen nothing yet must not compute -inf - -inf.
+        let levels = self.peaks.map(|peak| if peak == f32::NEG_INFINITY { 0.0 } else { peak });
+        let mut added = [0.0; TILE];
+        for j in 0..scores.rows() {
+            for ((score, level), sum) in scores.row_mut(j).iter_mut().zip(&levels).zip(&mut added) {
+                *score = exp(*score - level);
+                *sum += *score;
+            }
+        }
+        for i in 0..TILE {
+            decays[i] = exp(decays[i] - levels[i]);
+            self.sums[i] = self.sums[i] * decays[i] + added[i];
+        }
+        decays
+    }
+}

@@ -1,0 +1,196 @@
+//! Where each sequence's queries and keys lie, which of them meet, and what their scores are.
+
+use std::ops::Range;
+
+use super::super::call::{Cache, Call, Filled, Rule, Shape};
+use crate::ops::cpu::math::tanh;
+use crate::ops::cpu::matrix::Matrix;
+use crate::tensor::{HostRow, HostView, RawView};
+
+pub(super) struct Problem {
+    pub shape: Shape,
+    pub rule: Rule,
+    pub q: HostView,
+    pub k: HostView,
+    pub v: HostView,
+    offsets: Option<(HostRow, HostRow)>,
+    cache: Option<HostCache>,
+}
+
+struct HostCache {
+    new: Option<[HostView; 2]>,
+    /// Applies where there are no `counts`.
+    filled: usize,
+    counts: Option<HostRow>,
+    entries: Option<HostRow>,
+    leftpad: Option<HostRow>,
+    block_table: Option<HostView>,
+}
+
+/// One key head of one sequence, with its group of query heads. Row `r` is query `r / group` of head `r % group`.
+#[derive(Clone)]
+pub(super) struct Group {
+    batch: usize,
+    key_head: usize,
+    /// Tokens of q.
+    queries: Range<usize>,
+    /// The first index into k and v, unless they are paged.
+    entry: usize,
+    /// Tokens of k, or slots of a cache.
+    keys: Range<usize>,
+}
+
+impl Group {
+    pub fn keys(&self) -> usize {
+        self.keys.len()
+    }
+
+    /// How far query i stands from key i.
+    fn shift(&self) -> i64 {
+        self.keys.len() as i64 - self.queries.len() as i64
+    }
+}
+
+impl Problem {
+    /// # Safety
+    /// The terms of [`super::forward`] hold while the result lives.
+    pub unsafe fn new(call: &Call, cache: Option<&Cache>) -> Self {
+        // SAFETY: the caller keeps the memory alive. Only caches are written, by one thread and before any reads them.
+        let host = |view: RawView| unsafe { HostView::new(view) };
+        let flat = |view: Option<RawView>| view.map(|view| host(view).flat());
+        let cache = cache.map(|cache| {
+            let (filled, counts) = match cache.filled {
+                Filled::Each(count) => (count, None),
+                Filled::Given(counts) => (0, flat(Some(counts))),
+            };
+            HostCache {
+                new: cache.new.map(|(k, v)| [host(k), host(v)]),
+                filled,
+                counts,
+                entries: flat(cache.entries),
+                leftpad: flat(cache.leftpad),
+                block_table: cache.block_table.map(host),
+            }
+        });
+        let offsets = flat(call.cu_seqlens_q).zip(flat(call.cu_seqlens_k));
+        Self { shape: call.shape, rule: call.rule, q: host(call.q), k: host(call.k), v: host(call.v), offsets, cache }
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = Group> + Send {
+        (0..self.shape.sequences).flat_map(move |sequence| {
+            let first = self.first_group(sequence);
+            (0..self.shape.key_heads).map(move |key_head| Group { key_head, ..first.clone() })
+        })
+    }
+
+    fn first_group(&self, sequence: usize) -> Group {
+        let at = |indices: HostRow| indices.index(sequence) as usize;
+        let Shape { queries, keys, .. } = self.shape;
+        let dense = Group { batch: sequence, key_head: 0, queries: 0..queries, entry: sequence, keys: 0..keys };
+        if let Some((of_q, of_k)) = self.offsets {
+            let span = |offsets: HostRow| at(offsets)..offsets.index(sequence + 1) as usize;
+            Group { batch: 0, queries: span(of_q), entry: 0, keys: span(of_k), ..dense }
+        } else if let Some(cache) = &self.cache {
+            let end = cache.counts.map_or(cache.filled, at) + cache.new.map_or(0, |[k, _]| k.shape()[1]);
+            let start = cache.leftpad.map_or(0, at).min(end);
+            Group { entry: cache.entries.map_or(sequence, at), keys: start..end, ..dense }
+        } else {
+            dense
+        }
+    }
+
+    /// The tokens of q that lie past the last offset.
+    pub fn spare_queries(&self) -> Range<usize> {
+        let end = self.shape.queries;
+        self.offsets.map_or(end, |(of_q, _)| of_q.index(self.shape.sequences) as usize)..end
+    }
+
+    /// Stores the new keys and values in the caches.
+    pub fn append(&self) {
+        let Some(new) = self.cache.as_ref().and_then(|cache| cache.new) else { return };
+        let mut row = vec![0.0; self.shape.key_size.max(self.shape.value_size)];
+        let tokens = new[0].shape()[1];
+        for group in self.groups() {
+            for token in 0..tokens {
+                let index = self.slot_index(&group, group.keys.end - tokens + token);
+                for (from, to) in new.into_iter().zip([self.k, self.v]) {
+                    from.row(&[group.batch, token, group.key_head]).read(&mut row);
+                    to.row(&index).write(&row);
+                }
+            }
+        }
+    }
+
+    pub fn rows(&self, group: &Group) -> usize {
+        group.queries.len() * self.shape.group()
+    }
+
+    /// The batch, token and head of a row.
+    pub fn query_index(&self, group: &Group, row: usize) -> [usize; 3] {
+        let heads = self.shape.group();
+        [group.batch, group.queries.start + row / heads, group.key_head * heads + row % heads]
+    }
+
+    pub fn key_index(&self, group: &Group, key: usize) -> [usize; 3] {
+        self.slot_index(group, group.keys.start + key)
+    }
+
+    fn slot_index(&self, group: &Group, slot: usize) -> [usize; 3] {
+        match self.cache.as_ref().and_then(|cache| cache.block_table) {
+            Some(table) => {
+                let page_size = self.k.shape()[1];
+                [table.row(&[group.batch]).index(slot / page_size) as usize, slot % page_size, group.key_head]
+            }
+            None => [group.entry, slot, group.key_head],
+        }
+    }
+
+    /// The keys that any of these rows sees.
+    pub fn seen_by(&self, group: &Group, rows: Range<usize>) -> Range<usize> {
+        let heads = self.shape.group();
+        let queries = rows.start / heads..rows.end.div_ceil(heads);
+        widened(queries, group.shift(), self.rule.left, self.rule.right, group.keys.len())
+    }
+
+    /// The rows that see any of these keys.
+    pub fn seeing(&self, group: &Group, keys: Range<usize>) -> Range<usize> {
+        let queries = widened(keys, -group.shift(), self.rule.right, self.rule.left, group.queries.len());
+        queries.start * self.shape.group()..queries.end * self.shape.group()
+    }
+
+    /// The score of a product q.k and its derivative, for a `softcap` that is the rule's.
+    #[inline(always)]
+    pub fn capped(&self, product: f32, softcap: f32) -> (f32, f32) {
+        let level = tanh(product * self.rule.scale / softcap);
+        (softcap * level, self.rule.scale * (1.0 - level * level))
+    }
+}
+
+/// `range` moved by `shift` and extended on both sides, within `0..length`.
+fn widened(range: Range<usize>, shift: i64, before: Option<usize>, after: Option<usize>, length: usize) -> Range<usize> {
+    let within = |place: usize, by: i64| (place as i64 + shift + by).clamp(0, length as i64) as usize;
+    before.map_or(0, |by| within(range.start, -(by as i64)))..after.map_or(length, |by| within(range.end, by as i64))
+}
+
+/// The part of `range` that lies in `tile`, counted from the tile's start.
+pub(super) fn part_in(range: Range<usize>, tile: &Range<usize>) -> Range<usize> {
+    let place = |at: usize| at.clamp(tile.start, tile.end) - tile.start;
+    place(range.start)..place(range.end)
+}
+
+/// Makes `matrix` these rows of `view`, and zeros below them.
+pub(super) fn load(matrix: &mut Matrix, view: HostView, indices: &[[usize; 3]]) {
+    matrix.resize(indices.len(), view.shape()[3]);
+    for (i, index) in indices.iter().enumerate() {
+        view.row(index).read(matrix.row_mut(i));
+    }
+    for i in indices.len()..matrix.rows() {
+        matrix.row_mut(i).fill(0.0);
+    }
+}
+
+pub(super) fn store(matrix: &Matrix, view: HostView, indices: &[[usize; 3]]) {
+    for (i, index) in indices.iter().enumerate() {
+        view.row(index).write(matrix.row(i));
+    }
+}
