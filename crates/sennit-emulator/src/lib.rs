@@ -1,6 +1,7 @@
 //! Runs sennit's kernel sources on the host, in the driver's place. `docs/emulator.md` is the guide.
 
 pub mod array;
+pub mod attention;
 pub mod compare;
 mod device;
 pub mod kda;

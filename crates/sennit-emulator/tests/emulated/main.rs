@@ -1,5 +1,6 @@
 //! Every test that runs kernels in the emulator. They share one program, so that it can tell which kernels never ran.
 
+mod attention_cpu;
 mod coverage;
 mod decode;
 mod faults;
