@@ -5,7 +5,7 @@ from typing import Any, TypeAlias, TypedDict, final, type_check_only
 import numpy.typing as npt
 from typing_extensions import CapsuleType, NotRequired
 
-from ._types import Array, Inputs, KdaOptions, Result, SsdOptions
+from ._types import Array, AttentionOptions, Inputs, KdaOptions, Result, SsdOptions
 
 VERSION: str
 
@@ -42,6 +42,26 @@ class Gpu(TypedDict):
     multiprocessors: NotRequired[int]
     total_memory: NotRequired[int]
 
+def attention_forward(
+    op: str, inputs: Inputs, options: AttentionOptions, wants_lse: bool
+) -> tuple[Result, Result, str]: ...
+def attention_backward(
+    op: str,
+    inputs: Inputs,
+    options: AttentionOptions,
+    given: Sequence[Array | None],
+    requests: Sequence[_Request],
+    route: str | None,
+) -> tuple[Result, Result, Result]: ...
+def attention_with_cache(
+    inputs: Inputs,
+    places: tuple[Array | int | None, Array | None, Array | None, Array | None],
+    options: AttentionOptions,
+    num_splits: int,
+    wants_lse: bool,
+) -> tuple[Result, Result]: ...
+def attention_check_layer(fields: AttentionOptions) -> None: ...
+def attention_empty_mask(q: Array) -> Result: ...
 def chunk_forward(
     op: str,
     inputs: Inputs,

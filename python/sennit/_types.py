@@ -16,6 +16,10 @@ Result: TypeAlias = Any
 # A call's tensors, in the order in which the extension reads them.
 Inputs: TypeAlias = tuple[Array | None, ...]
 
+# softmax_scale, causal, window_size and softcap. Without a cache deterministic follows, and for a
+# packed batch max_seqlen_q and max_seqlen_k. For FlashAttention they are its three fields instead.
+AttentionOptions: TypeAlias = tuple[object, ...]
+
 # scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
 # safe_gate, lower_bound and state_v_first.
 KdaOptions: TypeAlias = tuple[float | None, bool, bool, bool, bool, bool, float | None, bool]

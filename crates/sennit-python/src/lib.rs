@@ -2,6 +2,7 @@
 //!
 //! It does no arithmetic, and checks only what that crate cannot see. The public signatures are in `python/sennit`.
 
+mod attention;
 mod caller;
 mod delta_rule;
 mod dlpack;
@@ -17,6 +18,9 @@ mod trace;
 mod _native {
     #[pymodule_export]
     use crate::{
+        attention::{
+            attention_backward, attention_check_layer, attention_empty_mask, attention_forward, attention_with_cache,
+        },
         caller::{current_stream, describe},
         delta_rule::{chunk_backward, chunk_forward, recurrent},
         info::{driver_version, gpus},

@@ -14,6 +14,7 @@ mod tensor;
 pub use device::{Device, DeviceProperties, Stream};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use ops::attention::{FlashAttention, FlashAttentionGrads};
 pub use route::{Choice, Route};
 pub use tensor::{DType, DevicePtr, Element, Tensor, TensorSpec, View, ViewMut};
 

@@ -20,6 +20,14 @@ pub(crate) fn sigmoid(x: f32) -> (f32, f32) {
     (if x < 0.0 { low } else { high }, low * high)
 }
 
+/// Near 0 it is a Taylor series, because the quotient would cancel.
+#[inline(always)]
+pub(crate) fn tanh(x: f32) -> f32 {
+    const SERIES: [f32; 5] = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
+    let tail = exp(-2.0 * x.abs());
+    if x.abs() < 0.25 { x * polynomial(SERIES, x * x) } else { ((1.0 - tail) / (1.0 + tail)).copysign(x) }
+}
+
 /// `e^x` for `x` up to 88, as `2^n e^r` with a Taylor series for the small remainder `r`.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {

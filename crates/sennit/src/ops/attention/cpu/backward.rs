@@ -24,7 +24,6 @@ use crate::{DType, Device, Result, TensorSpec};
 
 /// The tasks that a round should have. It is not the number of threads, on which no result may depend.
 const TASKS: usize = 64;
-const ONES: [f32; TILE] = [1.0; TILE];
 
 pub(super) struct Backward {
     problem: Problem,
@@ -141,9 +140,7 @@ impl Backward {
         for (matrix, view) in [(&mut *k, problem.k), (&mut *v, problem.v), (&mut *dk, dk_sum), (&mut *dv, dv_sum)] {
             load(matrix, view, &key_indices);
         }
-        k_transposed.resize(problem.shape.key_size, keys.len());
         k_transposed.transpose_from(k);
-        v_transposed.resize(problem.shape.value_size, keys.len());
         v_transposed.transpose_from(v);
 
         for rows in tiles {
@@ -151,9 +148,7 @@ impl Backward {
             for (matrix, view) in [(&mut *q, problem.q), (&mut *d_o, self.d_o), (&mut *dq, dq_sum)] {
                 load(matrix, view, &indices);
             }
-            weights.resize(rows.len(), keys.len());
             weights.set_product(simd, q.plain(), k_transposed);
-            d_scores.resize(rows.len(), keys.len());
             d_scores.set_product(simd, d_o.plain(), v_transposed);
             simd.vectorize(
                 #[inline(always)]
@@ -172,9 +167,9 @@ impl Backward {
                     }
                 },
             );
-            dv.product(simd, Some(&ONES), weights.transposed(), d_o);
-            dk.product(simd, Some(&ONES), d_scores.transposed(), q);
-            dq.product(simd, Some(&ONES), d_scores.plain(), k);
+            dv.add_product(simd, 1.0, weights.transposed(), d_o);
+            dk.add_product(simd, 1.0, d_scores.transposed(), q);
+            dq.add_product(simd, 1.0, d_scores.plain(), k);
             store(dq, dq_sum, &indices);
         }
         store(dk, dk_sum, &key_indices);

@@ -92,10 +92,9 @@ impl Forward {
         let (problem, Scratch { q, q_transposed, k, v, scores, o, key_indices }) = (&self.problem, scratch);
         let indices: Vec<_> = rows.clone().map(|row| problem.query_index(group, row)).collect();
         load(q, problem.q, &indices);
-        q_transposed.resize(problem.shape.key_size, rows.len());
         q_transposed.transpose_from(q);
         o.resize(rows.len(), problem.shape.value_size);
-        (0..o.rows()).for_each(|i| o.row_mut(i).fill(0.0));
+        o.clear();
         let mut softmax = Softmax { peaks: [f32::NEG_INFINITY; TILE], sums: [0.0; TILE] };
 
         for keys in pieces(problem.seen_by(group, rows.clone()), TILE) {
@@ -103,7 +102,6 @@ impl Forward {
             key_indices.extend(keys.clone().map(|key| problem.key_index(group, key)));
             load(k, problem.k, key_indices);
             load(v, problem.v, key_indices);
-            scores.resize(keys.len(), rows.len());
             scores.set_product(simd, k.plain(), q_transposed);
             let decays = simd.vectorize(
                 #[inline(always)]
