@@ -159,7 +159,9 @@ def exact(arguments, do=None):
         given |= {name: given[name].clone() for name in CACHES}
         return collect(reference.cached, given, None, "")
     given |= {name: given[name].double() for name in "qkv"}
-    return collect(reference.packed if "cu_seqlens_q" in given else reference.dense, given, do, "qkv")
+    return collect(
+        reference.packed if "cu_seqlens_q" in given else reference.dense, given, do, "qkv"
+    )
 
 
 def assert_close(got, want, dtype=None):

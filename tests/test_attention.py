@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sennit
 from attention_cases import HALVES, TUNED_SIZES, Case, assert_close, check, exact, run
-from checks import LAYOUTS, assert_same_bits, converted, named, only
+from checks import LAYOUTS, assert_same_bits, assert_within, converted, named, only
 from reference import attention as reference
 
 REPEATABLE = Case(batch=2, queries=70, causal=True, deterministic=True)
@@ -155,9 +155,12 @@ def test_scores_that_are_all_very_negative_still_sum_to_one(route):
 
 
 def test_nearly_repeated_keys_are_accurate(route):
+    """What the keys share cancels in dq, but its rounding does not: dq has a limit of its own."""
     arguments, do = Case(queries=40, keys=1000, causal=True).make(route.device)
     arguments["k"] = arguments["k"][:, :1] + 0.1 * arguments["k"]
-    assert_close(run(arguments, do), exact(arguments, do))
+    got, want = run(arguments, do), exact(arguments, do)
+    assert_within({"dq": got.pop("dq")}, {"dq": want.pop("dq")}, {"dq": 5e-2})
+    assert_close(got, want)
 
 
 def test_a_group_is_summed_before_it_is_rounded(route):

@@ -140,7 +140,9 @@ def test_prefill_then_decode_equals_one_pass(route):
     for step in [slice(0, 80), *(slice(t, t + 1) for t in range(80, 120))]:
         new = (k[:, step], v[:, step])
         outputs.append(
-            sennit.flash_attn_with_kvcache(q[:, step], *caches, *new, cache_seqlens=filled, causal=True)
+            sennit.flash_attn_with_kvcache(
+                q[:, step], *caches, *new, cache_seqlens=filled, causal=True
+            )
         )
         filled += step.stop - step.start
     assert filled.tolist() == [120, 120]

@@ -55,7 +55,9 @@ def test_max_seqlen_is_only_a_bound(bound, route):
 
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 def test_nan_in_one_sequence_changes_no_bit_of_its_neighbours(causal, route):
-    arguments, do = Case(lengths=(70, 30, 135), causal=causal, deterministic=True).make(route.device)
+    arguments, do = Case(lengths=(70, 30, 135), causal=causal, deterministic=True).make(
+        route.device
+    )
     want = run(arguments, do)
     for x in (arguments["q"], arguments["k"], arguments["v"], do):
         x[70:100] = torch.nan

@@ -82,7 +82,15 @@ def flash_attn_varlen_func(
     if dropout_p != 0 or alibi_slopes is not None or block_table is not None:
         _refuse(dropout_p, alibi_slopes=alibi_slopes, block_table=block_table)
     inputs = (q, k, v, cu_seqlens_q, cu_seqlens_k)
-    options = (softmax_scale, causal, window_size, softcap, deterministic, max_seqlen_q, max_seqlen_k)
+    options = (
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        deterministic,
+        max_seqlen_q,
+        max_seqlen_k,
+    )
     return _attend("flash_attn_varlen_func", inputs, options, bool(return_attn_probs))
 
 

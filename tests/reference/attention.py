@@ -56,7 +56,9 @@ def cached(
         filled = filled if isinstance(filled, int) else int(filled[b])
         slots = torch.arange(filled + new, device=q.device)
         if block_table is None:
-            entries = torch.full_like(slots, b if cache_batch_idx is None else int(cache_batch_idx[b]))
+            entries = torch.full_like(
+                slots, b if cache_batch_idx is None else int(cache_batch_idx[b])
+            )
         else:
             entries, slots = block_table[b].long()[slots // page], slots % page
         if new:

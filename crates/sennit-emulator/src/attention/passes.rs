@@ -72,7 +72,8 @@ fn fill(
     forward: impl FnOnce(&mut ForwardOutputs<'_>) -> Result<()>,
 ) -> Result<(Tensor, Option<Tensor>)> {
     let mut o = Tensor::empty(stream, o)?;
-    let mut lse = matches!(case.pass, Pass::Training | Pass::Forward).then(|| Tensor::empty(stream, lse)).transpose()?;
+    let mut lse =
+        matches!(case.pass, Pass::Training | Pass::Forward).then(|| Tensor::empty(stream, lse)).transpose()?;
     forward(&mut ForwardOutputs::new(o.view_mut(), lse.as_mut().map(Tensor::view_mut)))?;
     Ok((o, lse))
 }

@@ -16,7 +16,10 @@ pub fn results(case: &Case, data: &Data, names: impl Iterator<Item = &'static st
     let (mut k, mut v) = (data.k.clone(), data.v.clone());
     let sequences = match case.batch {
         Batch::Dense(batch, queries, keys) => (0..batch)
-            .map(|b| Sequence { queries: (b * queries..).take(queries).collect(), keys: (b * keys..).take(keys).collect() })
+            .map(|b| Sequence {
+                queries: (b * queries..).take(queries).collect(),
+                keys: (b * keys..).take(keys).collect(),
+            })
             .collect(),
         Batch::Packed(..) => {
             let tokens = |offsets: &Option<Array>| -> Vec<Vec<usize>> {

@@ -57,7 +57,9 @@ pub fn attention_backward<'py>(
         let given = BackwardInputs::new(o.view(), Borrowed::optional_view(&lse), d_o.view());
 
         let like = |name, request: &Object<'py>, input: &Borrowed<'py>| {
-            (!request.is_none()).then(|| caller.output_like(name, request, input.view().spec(), Some(input))).transpose()
+            (!request.is_none())
+                .then(|| caller.output_like(name, request, input.view().spec(), Some(input)))
+                .transpose()
         };
         let [of_q, of_k, of_v] = &requests;
         let mut results = [like("dq", of_q, &tensors.q)?, like("dk", of_k, &tensors.k)?, like("dv", of_v, &tensors.v)?];

@@ -35,7 +35,8 @@ impl<'a> CachePlan<'a> {
         let problem = Problem::new(Layout::Batched, shape, &q, options)?;
         let aligned = cache.caches.iter().all(|view| Need::Rows(shape.dtype).is_met(&view.raw));
         let untuned = problem.why_untuned().or_else(|| cache::why_untuned(&shape, aligned));
-        let choice = choose::route("flash_attn_with_kvcache", stream.properties(), Forced::read(options.route)?, untuned)?;
+        let choice =
+            choose::route("flash_attn_with_kvcache", stream.properties(), Forced::read(options.route)?, untuned)?;
         Ok(Self { stream, q, cache, problem, aligned, choice })
     }
 
@@ -150,9 +151,13 @@ fn check_cache(q: &View<'_>, cache: &KvCache<'_>) -> Result<Shape> {
     for (name, view) in caches {
         let strides = view.strides();
         ensure!(strides[3] == 1, "{name} has strides {strides:?}, but is never copied: expected a last stride of 1");
-        ensure!(view.raw.is_aligned(), "{name} is never copied: expected an address that is a multiple of its elements' size");
+        ensure!(
+            view.raw.is_aligned(),
+            "{name} is never copied: expected an address that is a multiple of its elements' size"
+        );
     }
-    let (batch_idx, leftpad) = (("cache_batch_idx", cache.batch_idx.as_ref()), ("cache_leftpad", cache.leftpad.as_ref()));
+    let (batch_idx, leftpad) =
+        (("cache_batch_idx", cache.batch_idx.as_ref()), ("cache_leftpad", cache.leftpad.as_ref()));
     for (name, view) in [("cache_seqlens", given_seqlens(cache)), batch_idx, leftpad] {
         let Some(view) = view else { continue };
         check_int32(name, view)?;

@@ -158,7 +158,9 @@ impl Problem {
             right: hiding(if options.causal { Some(0) } else { options.window_right }, shape.max_queries),
         };
         let o_spec = match layout {
-            Layout::Batched => TensorSpec::of(shape.dtype, &[shape.batch, shape.queries, shape.heads, shape.value_size]),
+            Layout::Batched => {
+                TensorSpec::of(shape.dtype, &[shape.batch, shape.queries, shape.heads, shape.value_size])
+            }
             Layout::Packed => TensorSpec::of(shape.dtype, &[shape.queries, shape.heads, shape.value_size]),
             Layout::Merged(_) => q.spec(),
         };

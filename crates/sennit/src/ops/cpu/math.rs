@@ -77,6 +77,7 @@ mod tests {
         for x in (-8000..8000).map(|i| i as f32 / 100.0) {
             let e = f64::from(x).exp();
             assert_close("exp", x, exp(x), e);
+            assert_close("tanh", x, tanh(x + 0.005), f64::from(x + 0.005).tanh());
             assert_close("sigmoid", x, sigmoid(x).0, e / (1.0 + e));
             assert_close("slope", x, sigmoid(x).1, e / (1.0 + e).powi(2));
             assert_close("softplus", x, softplus(x), e.ln_1p());

@@ -196,7 +196,9 @@ impl Backward {
 /// The parts of `range` that lie in one lane's tiles.
 fn tiles_of_lane(range: Range<usize>, lane: usize, lanes: usize) -> impl Iterator<Item = Range<usize>> {
     let tiles = (range.start / TILE..range.end.div_ceil(TILE)).filter(move |tile| tile % lanes == lane);
-    tiles.map(move |tile| range.start.max(tile * TILE)..range.end.min((tile + 1) * TILE)).filter(|part| !part.is_empty())
+    tiles
+        .map(move |tile| range.start.max(tile * TILE)..range.end.min((tile + 1) * TILE))
+        .filter(|part| !part.is_empty())
 }
 
 /// Shares out the rows of a tensor. Each thread has two spare rows, which start as zeros.

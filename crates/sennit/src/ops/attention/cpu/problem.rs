@@ -167,7 +167,13 @@ impl Problem {
 }
 
 /// `range` moved by `shift` and extended on both sides, within `0..length`.
-fn widened(range: Range<usize>, shift: i64, before: Option<usize>, after: Option<usize>, length: usize) -> Range<usize> {
+fn widened(
+    range: Range<usize>,
+    shift: i64,
+    before: Option<usize>,
+    after: Option<usize>,
+    length: usize,
+) -> Range<usize> {
     let within = |place: usize, by: i64| (place as i64 + shift + by).clamp(0, length as i64) as usize;
     before.map_or(0, |by| within(range.start, -(by as i64)))..after.map_or(length, |by| within(range.end, by as i64))
 }
