@@ -1,6 +1,13 @@
 """Fast kernels for the sequence mixers of hybrid language models."""
 
 from . import kda_training, ssd_chunk_state
+from ._attention import (
+    FlashAttention,
+    FlashAttentionGrads,
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+)
 from ._kda import chunk_kda, fused_recurrent_kda
 from ._native import VERSION as __version__
 from ._native import Tensor
@@ -12,9 +19,14 @@ from ._ssd import (
 from ._trace import trace
 
 __all__ = [
+    "FlashAttention",
+    "FlashAttentionGrads",
     "Tensor",
     "__version__",
     "chunk_kda",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
     "fused_recurrent_kda",
     "kda_training",
     "mamba_chunk_scan_combined",

@@ -1,4 +1,4 @@
-"""Softmax attention in float64, with the whole matrix of scores. Each function returns (out, lse)."""
+"""Softmax attention in float64, with the whole matrix of scores. All return (out, lse)."""
 
 from itertools import pairwise
 

@@ -23,15 +23,13 @@ pub fn attention_forward<'py>(
     wants_lse: bool,
 ) -> Result<(Object<'py>, Option<Object<'py>>, &'static str)> {
     guard(|| {
-        let py = inputs.py();
         let (caller, tensors) = Tensors::borrow(inputs)?;
         let plan = tensors.plan(op, caller.stream(), options, None)?;
         let (mut o, mut lse) = allocate(&caller, &tensors.q, plan.o_spec(), wants_lse.then(|| plan.lse_spec()))?;
 
         let mut outputs = ForwardOutputs::new(o.view_mut()?, Output::optional_view_mut(&mut lse)?);
-        let mut workspace = caller.workspace(plan.forward_workspace_bytes(&outputs)?)?;
-        let workspace = Output::optional_view_mut(&mut workspace)?;
-        trace::run(py, op, plan.choice(), || plan.forward(&mut outputs, workspace))?;
+        let bytes = plan.forward_workspace_bytes(&outputs)?;
+        caller.run(plan.choice(), bytes, |workspace| plan.forward(&mut outputs, workspace))?;
         Ok((o.finish()?, Output::optional_finish(lse)?, plan.choice().route.name()))
     })
 }
@@ -57,9 +55,7 @@ pub fn attention_backward<'py>(
         let given = BackwardInputs::new(o.view(), Borrowed::optional_view(&lse), d_o.view());
 
         let like = |name, request: &Object<'py>, input: &Borrowed<'py>| {
-            (!request.is_none())
-                .then(|| caller.output_like(name, request, input.view().spec(), Some(input)))
-                .transpose()
+            (!request.is_none()).then(|| caller.allocate_like(name, input.view().spec(), input)).transpose()
         };
         let [of_q, of_k, of_v] = &requests;
         let mut results = [like("dq", of_q, &tensors.q)?, like("dk", of_k, &tensors.k)?, like("dv", of_v, &tensors.v)?];
@@ -128,10 +124,8 @@ pub fn attention_with_cache<'py>(
         let mut plan = CachePlan::new(caller.stream(), q.view(), cache, &arguments::options(options)?)?;
         let (mut o, mut lse) = allocate(&caller, &q, plan.o_spec(), wants_lse.then(|| plan.lse_spec()))?;
         let mut outputs = ForwardOutputs::new(o.view_mut()?, Output::optional_view_mut(&mut lse)?);
-        let mut workspace = caller.workspace(plan.workspace_bytes(&outputs)?)?;
-        let workspace = Output::optional_view_mut(&mut workspace)?;
-        let choice = plan.choice();
-        trace::run(py, choice.op, choice, || plan.run(&mut outputs, workspace))?;
+        let bytes = plan.workspace_bytes(&outputs)?;
+        caller.run(plan.choice(), bytes, |workspace| plan.run(&mut outputs, workspace))?;
 
         for cache in written.into_iter().flatten() {
             cache.finish()?;
@@ -162,7 +156,5 @@ fn allocate<'py>(
     o: TensorSpec,
     lse: Option<TensorSpec>,
 ) -> Result<(Output<'py>, Option<Output<'py>>)> {
-    let py = q.owner().py();
-    let o = caller.output_like("out", py.Ellipsis().bind(py), o, Some(q))?;
-    Ok((o, lse.map(|spec| caller.allocate("softmax_lse", spec)).transpose()?))
+    Ok((caller.allocate_like("out", o, q)?, lse.map(|spec| caller.allocate("softmax_lse", spec)).transpose()?))
 }
