@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from checks import offsets
+from checks import named, offsets
 from ssd_cases import (
     CHUNK_STATE,
     CUMSUM,
@@ -22,6 +22,7 @@ from ssd_cases import (
     assert_close,
     differentiate,
     run,
+    widened,
 )
 
 pytestmark = pytest.mark.peers
@@ -34,28 +35,25 @@ MAMBA_SCAN = "mamba_ssm.ops.triton.ssd_combined"
 MEGATRON_CHUNKS = "megatron.core.ssm.ops.ssd_chunk_state"
 
 
-def assert_agrees(operation, module, make):
+def assert_same_results(got, want):
+    __tracebackhide__ = True
+    assert_close(got, widened(want), BETWEEN)
+    assert [x.dtype for x in got.values()] == [x.dtype for x in want.values()]
+
+
+def assert_agrees(operation, module, make, route):
     __tracebackhide__ = True
     theirs, name = pytest.importorskip(module), operation.function.__name__
     function = getattr(theirs, name, None) or getattr(theirs, f"_{name}")
-    want = operation._replace(function=function).call(make("cuda"))
-    got = operation.run(make("cuda"))
-    assert_close(got, {name: x.double() for name, x in want.items()}, BETWEEN)
-    assert [x.dtype for x in got.values()] == [x.dtype for x in want.values()]
+    want = operation._replace(function=function).call(make(route.device))
+    assert_same_results(operation.run(make(route.device)), want)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [replace(MODEL, tokens=1024, state=False), replace(PACKED, z=True)],
-    ids=["plain", "all"],
-)
+@named({"plain": replace(MODEL, tokens=1024, state=False), "all": replace(PACKED, z=True)})
 def test_training_agrees_with_mamba_ssm(case, route):
     theirs = pytest.importorskip(MAMBA_SCAN).mamba_chunk_scan_combined
     call = case.training(route.device)
-    want = differentiate(theirs, *call)
-    got = run(*call)
-    assert_close(got, {name: x.double() for name, x in want.items()}, BETWEEN)
-    assert [x.dtype for x in got.values()] == [x.dtype for x in want.values()]
+    assert_same_results(run(*call), differentiate(theirs, *call))
 
 
 def test_varlen_states_agree_with_mamba_ssm(route):
@@ -63,7 +61,9 @@ def test_varlen_states_agree_with_mamba_ssm(route):
         read = {"cu_seqlens": offsets(PACKED.lengths).to(device), "return_varlen_states": True}
         return replace(PACKED, z=True).scan(device) | read
 
-    assert_agrees(SCAN._replace(returned=(*SCAN.returned, "varlen_states")), MAMBA_SCAN, make)
+    assert_agrees(
+        SCAN._replace(returned=(*SCAN.returned, "varlen_states")), MAMBA_SCAN, make, route
+    )
 
 
 def test_the_state_update_agrees_with_mamba_ssm(route):
@@ -72,7 +72,7 @@ def test_the_state_update_agrees_with_mamba_ssm(route):
         case = replace(MODEL, batch=4, tokens=1, z=True)
         return case.update(device) | {"state_batch_indices": slots}
 
-    assert_agrees(UPDATE, "mamba_ssm.ops.triton.selective_state_update", make)
+    assert_agrees(UPDATE, "mamba_ssm.ops.triton.selective_state_update", make, route)
 
 
 def test_the_packed_scan_agrees_with_megatron(route):
@@ -82,17 +82,19 @@ def test_the_packed_scan_agrees_with_megatron(route):
         return PACKED.varlen(device) | picks | {"state_dtype": torch.float32}
 
     operation = VARLEN._replace(returned=("final_states", "states"))
-    assert_agrees(operation, "megatron.core.ssm.ops.ssd_combined", make)
+    assert_agrees(operation, "megatron.core.ssm.ops.ssd_combined", make, route)
 
 
 def test_the_cumsum_agrees_with_megatron(route):
-    assert_agrees(CUMSUM, MEGATRON_CHUNKS, PACKED.cumsum)
+    assert_agrees(CUMSUM, MEGATRON_CHUNKS, PACKED.cumsum, route)
 
 
 def test_chunk_states_agree_with_megatron(route):
-    assert_agrees(CHUNK_STATE, MEGATRON_CHUNKS, PACKED.chunk_state)
+    assert_agrees(CHUNK_STATE, MEGATRON_CHUNKS, PACKED.chunk_state, route)
 
 
 @pytest.mark.parametrize("mode", ["fixed", "indexed"])
 def test_final_states_agree_with_megatron(mode, route):
-    assert_agrees(VARLEN_STATE, MEGATRON_CHUNKS, lambda device: PACKED.varlen_state(device, mode))
+    assert_agrees(
+        VARLEN_STATE, MEGATRON_CHUNKS, lambda device: PACKED.varlen_state(device, mode), route
+    )
