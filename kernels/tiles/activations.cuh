@@ -23,6 +23,12 @@ SENNIT_DEVICE Activation sigmoid(float x) {
   return {x >= 0.0f ? large : small, small * large};
 }
 
+// x sigmoid(x). Unlike the others, it gives NaN for infinite inputs, as the formula does.
+SENNIT_DEVICE Activation silu(float x) {
+  const Activation unit = sigmoid(x);
+  return {x * unit.value, fmaf(x, unit.slope, unit.value)};
+}
+
 // log(1 + x) for x in [0, 1], to a relative error of 3e-7. The hardware's logarithm has only absolute accuracy near 1.
 SENNIT_DEVICE float log_one_plus(float x) {
   float ratio = -0.00854356401f;

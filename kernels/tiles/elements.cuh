@@ -28,10 +28,13 @@ SENNIT_DEVICE int64_t load_index(const void* base, int64_t index, int dtype) {
   return dtype == kInt32 ? static_cast<const int32_t*>(base)[index] : static_cast<const int64_t*>(base)[index];
 }
 
+SENNIT_DEVICE int clamp_offset(int64_t offset, int tokens) {
+  return offset < 0 ? 0 : offset > tokens ? tokens : static_cast<int>(offset);
+}
+
 // An entry of cu_seqlens, clamped to [0, tokens]. The offset that counts is the running maximum of these.
 SENNIT_DEVICE int load_offset(const void* offsets, int64_t index, int dtype, int tokens) {
-  const int64_t offset = load_index(offsets, index, dtype);
-  return offset < 0 ? 0 : offset > tokens ? tokens : static_cast<int>(offset);
+  return clamp_offset(load_index(offsets, index, dtype), tokens);
 }
 
 }  // namespace sennit

@@ -1,5 +1,6 @@
-//! Describes tensors to GPU kernels.
+//! Describes tensors and batches to GPU kernels.
 
+use crate::Result;
 use crate::kernels::tiles::{DenseArray, TokenRows};
 use crate::tensor::RawView;
 
@@ -16,4 +17,10 @@ pub(super) fn token_rows(view: &RawView) -> TokenRows {
 
 pub(super) fn dense_array(view: &Option<RawView>) -> DenseArray {
     view.map_or_else(DenseArray::default, |view| DenseArray { data: view.ptr, dtype: view.dtype().tag() })
+}
+
+/// Calls `launch(first, count)` for runs of `total` items, each of which fits a grid's z.
+pub(super) fn in_grid_layers(total: usize, mut launch: impl FnMut(i32, usize) -> Result<()>) -> Result<()> {
+    let most = usize::from(u16::MAX);
+    (0..total).step_by(most).try_for_each(|first| launch(first as i32, most.min(total - first)))
 }

@@ -10,12 +10,9 @@ use crate::kernels::{
     DECODE_KV_128, DECODE_KV_256, DECODE_KV_BF16, DECODE_KV_FP32, DECODE_KV_ONE, DECODE_STRIDED_256, DECODE_VK_128,
     DECODE_VK_256, DECODE_VK_BF16, DECODE_VK_FP32, DECODE_VK_ONE,
 };
-use crate::ops::params::dense_array;
+use crate::ops::params::{dense_array, in_grid_layers};
 use crate::tensor::RawView;
 use crate::{DType, Result, Stream};
-
-/// The most blocks in a grid's z, which counts sequences.
-const SEQUENCES_PER_LAUNCH: usize = 65_535;
 
 /// The dimensions of a state, as it is shown.
 const HEADS: usize = 1;
@@ -95,9 +92,8 @@ pub(super) unsafe fn recurrent(stream: &Stream, call: &Call, out: &RecurrentCall
         slot_count: call.initial_state.map_or(shape.sequences, |states| states.shape()[0]) as u64,
         first_sequence: 0,
     };
-    for first in (0..shape.sequences).step_by(SEQUENCES_PER_LAUNCH) {
-        params.first_sequence = first as i32;
-        let sequences = SEQUENCES_PER_LAUNCH.min(shape.sequences - first);
+    in_grid_layers(shape.sequences, |first, sequences| {
+        params.first_sequence = first;
         let launch = Launch {
             grid: [shape.value_size.div_ceil(DECODE_VALUES as usize), shape.value_heads, sequences],
             block: [threads, 1, 1],
@@ -105,7 +101,6 @@ pub(super) unsafe fn recurrent(stream: &Stream, call: &Call, out: &RecurrentCall
         };
         // SAFETY: the caller's promises, and `choose` checked those of the kernel. It clamps each offset to the
         // tokens, and skips slots outside the states.
-        unsafe { stream.launch(kernel, launch, &params) }?;
-    }
-    Ok(())
+        unsafe { stream.launch(kernel, launch, &params) }
+    })
 }

@@ -15,6 +15,7 @@
 //! A route writes every element of every output that it is given, but see [`Spans`]. Outputs, tape and workspace start
 //! as garbage.
 
+use crate::kernels::ssd::StepRule;
 use crate::tensor::RawView;
 use crate::{DType, DevicePtr};
 
@@ -64,6 +65,12 @@ pub(crate) struct Rule {
     /// At most `high`. Either may be infinite, and neither is NaN.
     pub low: f32,
     pub high: f32,
+}
+
+impl From<Rule> for StepRule {
+    fn from(Rule { softplus, low, high }: Rule) -> Self {
+        Self { softplus: softplus.into(), low, high }
+    }
 }
 
 /// What both passes of a scan read.
