@@ -1,4 +1,4 @@
-"""`python -m sennit bench`: checks and times KDA beside every peer that is installed."""
+"""`python -m sennit bench`: checks and times each operation beside every peer that is installed."""
 
 import argparse
 import importlib.util
@@ -8,35 +8,52 @@ from pathlib import Path
 import torch
 
 from . import report, runner
-from .implementations import IMPLEMENTATIONS, PEERS
 from .recorded import with_recorded
 from .results import Results
-from .sections import ROWS, SECTIONS
+from .sections import FAMILIES, PEERS, ROWS, SECTIONS
+
+_LONGEST_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    parts = parser.add_mutually_exclusive_group()
+    parts.add_argument(
+        "--families",
+        nargs="+",
+        choices=list(FAMILIES),
+        default=list(FAMILIES),
+        metavar="NAME",
+        help="measure all that this machine can run of %(choices)s (default: all three)",
+    )
+    parts.add_argument(
         "--sections",
         nargs="+",
         choices=list(SECTIONS),
         metavar="NAME",
-        help="what to measure, of %(choices)s (default: all that this machine can run)",
+        help="measure only these, of %(choices)s",
     )
     parser.add_argument(
         "--rows",
         nargs="+",
         choices=list(ROWS),
-        default=list(ROWS),
+        default=[],
         metavar="ROW",
-        help="rows of the kda section, of %(choices)s (default: all)",
+        help="narrow the kda, ssd or attention section to some of its rows: %(choices)s",
     )
     parser.add_argument(
         "--peers",
         nargs="*",
-        choices=PEERS,
-        default=None,
+        choices=list(PEERS),
+        default=list(PEERS),
         metavar="PEER",
         help="peers to time, of %(choices)s; the bare flag means none (default: all installed)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=1800.0,
+        metavar="SECONDS",
+        help="give up a GPU case after this long, compilation included (default: %(default)g)",
     )
     files = parser.add_mutually_exclusive_group()
     files.add_argument(
@@ -50,7 +67,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--from-json", type=Path, metavar="FILE", help="report an earlier run, and measure nothing"
     )
     parser.add_argument(
-        "--chart", type=Path, metavar="FILE", help="draw the kda section, as .svg or .png"
+        "--chart",
+        type=Path,
+        metavar="FILE",
+        help="draw the kda, ssd and attention sections, as .svg or .png",
     )
 
 
@@ -68,8 +88,9 @@ def main(args: argparse.Namespace) -> int:
     except (OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    ours = {name for name, implementation in IMPLEMENTATIONS.items() if implementation.ours}
-    return int(any(each.problem and each.implementation in ours for each in results.measurements))
+    return int(
+        any(each.problem and each.implementation not in PEERS for each in results.measurements)
+    )
 
 
 def _check_chart(path: Path) -> None:
@@ -80,11 +101,16 @@ def _check_chart(path: Path) -> None:
 
 
 def _run(args: argparse.Namespace) -> Results:
+    if not 0 < args.timeout <= _LONGEST_TIMEOUT_SECONDS:
+        limits = f"above 0 and at most {_LONGEST_TIMEOUT_SECONDS}"
+        raise ValueError(f"--timeout must be {limits} seconds, got {args.timeout:g}")
     gpu = torch.cuda.is_available()
-    possible = [name for name, section in SECTIONS.items() if gpu or not section.needs_gpu]
-    sections = args.sections or possible
+    possible = [name for name, section in SECTIONS.items() if gpu or section.device == "cpu"]
+    sections = args.sections or [
+        name for family in args.families for name in FAMILIES[family] if name in possible
+    ]
     if impossible := [name for name in sections if name not in possible]:
         raise ValueError(f"torch sees no GPU, which these sections need: {', '.join(impossible)}")
-    if args.chart is not None and "kda" not in sections:
-        raise ValueError("--chart needs the kda section, which runs on a GPU")
-    return runner.run(sections, args.rows, PEERS if args.peers is None else args.peers, args.json)
+    if args.chart is not None and FAMILIES.keys().isdisjoint(sections):
+        raise ValueError("--chart needs the kda, ssd or attention section, which run on a GPU")
+    return runner.run(sections, args.rows, args.peers, args.json, args.timeout)

@@ -1,4 +1,4 @@
-"""The KDA section's times as a bar chart."""
+"""The times of each family's main section as a bar chart."""
 
 from pathlib import Path
 
@@ -8,26 +8,38 @@ from matplotlib.figure import Figure
 from .implementations import OURS
 from .report import QUANTITIES, figure
 from .results import FLOOR, Results
+from .sections import FAMILIES, SECTIONS
 
-_COLOURS = {OURS: "#0b6e99", "fla": "#9aa5ad", "flashkda": "#e0a458"}
+_COLOURS = {OURS: "#0b6e99", "flashkda": "#e0a458", "torch-flash": "#e0a458"}
+_PEER_COLOUR = "#9aa5ad"
+_AXES = {
+    "kda": "batch x tokens x heads",
+    "ssd": "batch x tokens x heads/groups",
+    "attention": "batch x tokens x heads/key heads x size",
+}
 
 
 def draw(results: Results, path: Path) -> None:
-    tables = {name: results.table("kda", name) for name in ("train_ms", "forward_ms")}
-    cases = list(tables["forward_ms"].get(OURS, ()))
-    if not cases:
-        raise ValueError("the chart needs results of the kda section, which runs on a GPU")
-    chart = Figure(figsize=(10, 1.5 + 0.62 * len(cases)), layout="constrained")
-    panels = chart.subplots(1, 2, sharey=True)
-    for axes, (quantity, columns) in zip(panels, tables.items(), strict=True):
-        _panel(axes, cases, columns)
-        axes.set_xlabel(f"{QUANTITIES[quantity]} (shorter is better)")
-    panels[0].set_yticks(range(len(cases)), cases, parse_math=False)
-    panels[0].set_ylabel("batch x tokens x heads")
-    panels[0].invert_yaxis()
-    handles, labels = panels[1].get_legend_handles_labels()
-    chart.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
-    chart.suptitle(f"KDA in bf16 on {results.environment.get('GPU')}", parse_math=False)
+    rows = {name: list(results.table(name, "forward_ms").get(OURS, ())) for name in FAMILIES}
+    rows = {name: cases for name, cases in rows.items() if cases}
+    if not rows:
+        raise ValueError("the chart needs results of the kda, ssd or attention section")
+    heights = [1.3 + 0.5 * len(cases) for cases in rows.values()]
+    chart = Figure(figsize=(10, 0.4 + sum(heights)), layout="constrained")
+    grid = chart.subplots(len(rows), 2, sharey="row", squeeze=False, height_ratios=heights)
+    for panels, (name, cases) in zip(grid, rows.items(), strict=True):
+        for axes, quantity in zip(panels, ("train_ms", "forward_ms"), strict=True):
+            _panel(axes, cases, results.table(name, quantity))
+            axes.set_xlabel(QUANTITIES[quantity])
+        panels[0].set_title(SECTIONS[name].title, loc="left", fontweight="bold")
+        panels[0].set_yticks(range(len(cases)), cases, parse_math=False)
+        panels[0].set_ylabel(_AXES[name], fontsize=8)
+        panels[0].invert_yaxis()
+        panels[1].legend(
+            loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False, fontsize=8
+        ).set_in_layout(False)
+    card = results.environment.get("GPU")
+    chart.suptitle(f"Time in bf16 on {card} (shorter is better)", parse_math=False)
     chart.savefig(path, dpi=160)
 
 
@@ -46,13 +58,13 @@ def _panel(axes: Axes, cases: list[str], columns: dict[str, dict[str, float]]) -
             [column[case] for case in shown],
             height,
             label=label,
-            color=_COLOURS.get(name),
+            color=_COLOURS.get(name, _PEER_COLOUR),
             edgecolor="white",
             hatch=None if label == name else "///",
         )
         texts = [
             figure(column[case])
-            + (f" ({column[case] / ours[case]:.1f}x)" if name != OURS and case in ours else "")
+            + (f" ({column[case] / ours[case]:.2f}x)" if name != OURS and case in ours else "")
             for case in shown
         ]
         axes.bar_label(drawn, texts, padding=3, fontsize=8)
@@ -63,7 +75,7 @@ def _panel(axes: Axes, cases: list[str], columns: dict[str, dict[str, float]]) -
         [row + 0.44 for row in floors],
         color="black",
         linewidth=1,
-        label="memory floor",
+        label="memory floor" if floors else None,
     )
-    axes.margins(x=0.2)
+    axes.margins(x=0.25)
     axes.spines[["top", "right"]].set_visible(False)

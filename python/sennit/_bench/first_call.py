@@ -1,4 +1,4 @@
-"""Times the first training call of this process. Arguments: an implementation and a case."""
+"""Times the first training call of this process. Arguments: an implementation and a device."""
 
 import json
 import sys
@@ -6,23 +6,24 @@ import time
 
 import torch
 
-from .implementations import IMPLEMENTATIONS
-from .sections import ROWS
+from .sections import SECTIONS
 from .workloads import Workload
 
 
-def main(implementation: str, row: str) -> None:
-    case, build = ROWS[row], IMPLEMENTATIONS[implementation].chunk
-    assert build is not None
-    workload, call = Workload.make(case, "cuda"), build(case, "cuda")
+def main(implementation: str, device: str) -> None:
+    section = SECTIONS["startup"]
+    (case,) = section.cases
+    (who,) = (each for each in section.implementations if each.name == implementation)
+    workload, call = Workload.make(case, device), who.build(case, device)
+    synchronize = torch.get_device_module(device).synchronize
     # The first backward of any kind imports modules and starts threads, whoever's kernel it runs.
-    x = torch.ones(1, device="cuda", requires_grad=True)
+    x = torch.ones(1, device=device, requires_grad=True)
     torch.autograd.grad(x + x, x, x)
-    torch.cuda.synchronize()
+    synchronize()
 
     start = time.perf_counter()
     results = workload.train(call)
-    torch.cuda.synchronize()
+    synchronize()
     seconds = time.perf_counter() - start
 
     errors = workload.errors(results, workload.exact(gradients=True))

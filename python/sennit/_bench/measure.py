@@ -13,7 +13,9 @@ import sennit
 from . import timing
 from .implementations import Implementation
 from .results import Measurement
-from .workloads import Case, Tensors, Workload, excess
+from .workloads import Case, Tensors, Workload
+
+Floor = dict[str, float]
 
 _FIRST_CALL_TIMEOUT_SECONDS = 900
 
@@ -22,9 +24,9 @@ class WrongResultError(Exception):
     """Ours is never timed on a wrong result. A peer is, with its errors shown."""
 
 
-def _judge(errors: dict[str, float], who: Implementation, into: Measurement) -> None:
+def _judge(errors: dict[str, float], case: Case, who: Implementation, into: Measurement) -> None:
     into.errors |= {name: f"{error:.1e}" for name, error in errors.items()}
-    into.problem = excess(errors) or into.problem
+    into.problem = case.excess(errors) or into.problem
     if into.problem and who.ours:
         raise WrongResultError(into.problem)
 
@@ -35,57 +37,63 @@ def _check(
     exact: Tensors,
     who: Implementation,
     into: Measurement,
-) -> None:
+) -> int:
+    """Returns the bytes of the inputs and results."""
     with sennit.trace() as calls:
         results = work()
     into.routes = sorted({*into.routes, *(call.route for call in calls)})
-    _judge(workload.errors(results, exact), who, into)
+    _judge(workload.errors(results, exact), workload.case, who, into)
+    return workload.input_bytes() + sum(x.nbytes for x in results.values())
 
 
-def chunk_on_gpu(case: Case, who: Implementation, into: Measurement) -> dict[str, float]:
-    """Forward time, training time and training memory. Returns the floor."""
-    assert who.chunk is not None
-    workload, call = Workload.make(case, "cuda"), who.chunk(case, "cuda")
-    exact = workload.exact(gradients=who.trains)
-    forward, train = partial(workload.forward, call), partial(workload.train, call)
-    _check(forward, workload, exact, who, into)
-    into.values["forward_ms"] = 1e3 * timing.on_gpu(forward)
-    if who.trains:
-        _check(train, workload, exact, who, into)
-        into.values["train_ms"] = 1e3 * timing.on_gpu(train)
-        into.values["memory_mib"] = timing.peak_bytes(train) / 2**20
-    return {
-        "forward_ms": 1e3 * workload.forward_bytes() / timing.copy_rate(),
-        "train_ms": 1e3 * workload.train_bytes() / timing.copy_rate(),
-    }
+def on_gpu(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
+    """Forward time, and where there is a backward, training time and memory."""
+    workload, call = Workload.make(case, device), who.build(case, device)
+    trains = who.trains and bool(workload.output_gradients)
+    exact = workload.exact(gradients=trains)
+    passes = {"forward": partial(workload.forward, call), "train": partial(workload.train, call)}
+    # The backward moves what the forward does again, and the gradients of the inputs.
+    floor, moved = {}, 0
+    for index, (name, work) in enumerate(list(passes.items())[: 1 + trains]):
+        moved += _check(work, workload, exact, who, into)
+        seconds = timing.on_gpu(work)
+        into.values[f"{name}_ms"] = 1e3 * seconds
+        if case.flops:
+            into.values[f"{name}_tflops"] = case.flops[index] / seconds / 1e12
+        if case.has_floor:
+            floor[f"{name}_ms"] = 1e3 * moved / timing.copy_rate()
+    if trains:
+        into.values["memory_mib"] = timing.peak_bytes(passes["train"]) / 2**20
+    return floor
 
 
-def chunk_on_cpu(case: Case, who: Implementation, into: Measurement) -> dict[str, float]:
-    assert who.chunk is not None
-    workload = Workload.make(case, "cpu")
-    train = partial(workload.train, who.chunk(case, "cpu"))
+def on_cpu(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
+    workload = Workload.make(case, device)
+    train = partial(workload.train, who.build(case, device))
     _check(train, workload, workload.exact(gradients=True), who, into)
     into.values["train_ms"] = 1e3 * timing.on_host(train)
     return {}
 
 
-def decode(case: Case, who: Implementation, into: Measurement) -> dict[str, float]:
-    assert who.decode is not None
-    workload, call = Workload.make(case, "cuda"), who.decode(case, "cuda")
-    _check(partial(workload.forward, call), workload, workload.exact(gradients=False), who, into)
+def decode(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
+    workload, call = Workload.make(case, device), who.build(case, device)
+    exact = workload.exact(gradients=False)  # first, since a step may change its inputs
+    moved = _check(partial(workload.forward, call), workload, exact, who, into)
     clock = timing.in_graph if case.graph else timing.eager
     with torch.no_grad():
         into.values["step_us"] = 1e6 * clock(partial(call, workload.inputs))
-    # One sequence's state stays in the L2 cache, where the copy rate is no floor.
-    floor = 1e6 * workload.forward_bytes() / timing.copy_rate()
-    return {"step_us": floor} if case.batch > 1 else {}
+    if case.batch == 1:
+        return {}  # one sequence's state stays in the L2 cache, where the copy rate is no floor
+    floor = 1e6 * moved / timing.copy_rate()
+    into.values["copy_rate_percent"] = 100 * floor / into.values["step_us"]
+    return {"step_us": floor}
 
 
-def first_call(case: Case, who: Implementation, into: Measurement) -> dict[str, float]:
+def first_call(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
     """Runs `first_call.py` in a fresh process, which can only check its result afterwards."""
     torch.cuda.empty_cache()
     child = subprocess.run(
-        [sys.executable, "-m", f"{__package__}.first_call", who.name, case.name],
+        [sys.executable, "-m", f"{__package__}.first_call", who.name, device],
         capture_output=True,
         text=True,
         timeout=_FIRST_CALL_TIMEOUT_SECONDS,
@@ -95,6 +103,6 @@ def first_call(case: Case, who: Implementation, into: Measurement) -> dict[str, 
         last_line = child.stderr.strip().rpartition("\n")[2]
         raise RuntimeError(f"the process ended with status {child.returncode}: {last_line}")
     report = json.loads(child.stdout.splitlines()[-1])
-    _judge(report["errors"], who, into)
+    _judge(report["errors"], case, who, into)
     into.values["first_call_s"] = report["seconds"]
     return {}

@@ -1,42 +1,85 @@
 """Peers' figures from an earlier run, shown as recorded where a peer has none in this one.
 
-They come from an H100 80GB with torch 2.11, Triton 3.6 and fla-core 0.6.2, by the same method.
+They come from an H100 80GB with torch 2.11, Triton 3.6, cuDNN 9.19, fla-core 0.6.2,
+mamba-ssm 2.3.2 and megatron-core 0.17, by the same method.
 """
+
+from collections.abc import Iterator
 
 from .results import Measurement, Results
 
 _CARD = "H100 80GB"
-_FLA = {
-    "1x8192x96": (2.65, 11.07, 4824.0),
-    "packed-6x96": (2.65, 11.23, 4904.0),
-    "packed-8x1024x96": (2.64, 10.95, 4908.0),
-    "1x8192x32": (0.963, 4.07, 1608.0),
+_TRAINING = "forward_ms", "train_ms", "memory_mib"
+_QUANTITIES = {"decode": ("step_us",), "ssd-decode": ("step_us",), "startup": ("first_call_s",)}
+
+# By section and peer, then by case. A row may stop short of the section's quantities.
+_FIGURES: dict[tuple[str, str], dict[str, tuple[float, ...]]] = {
+    ("kda", "fla"): {
+        "1x8192x96": (2.65, 11.07, 4824),
+        "packed-6x96": (2.65, 11.23, 4904),
+        "packed-8x1024x96": (2.64, 10.95, 4908),
+        "1x8192x32": (0.963, 4.07, 1608),
+    },
+    ("kda", "flashkda"): {
+        "1x8192x96": (1.483,),
+        "packed-6x96": (1.553,),
+        "packed-8x1024x96": (1.374,),
+        "1x8192x32": (1.005,),
+        "4x4096x32": (0.893,),
+        "1x32768x16": (3.392,),
+    },
+    ("decode", "fla"): {
+        "batch 1, eager, K first": (49,),
+        "batch 1, graph, K first": (3.3,),
+        "batch 128, graph, K first": (181,),
+    },
+    ("startup", "fla"): {"1x8192x96": (27,)},
+    ("ssd", "mamba_ssm"): {
+        "1x8192x128/8": (0.629, 2.913, 704),
+        "4x4096x128/8": (1.249, 5.739, 1416),
+        "4x4096x80/1": (0.742, 3.302, 698),
+        "1x32768x32/1": (0.683, 2.998, 579),
+    },
+    ("ssd-chunks", "megatron"): {
+        "cumsum": (0.0102,),
+        "chunk state": (0.195,),
+        "varlen state": (0.0301,),
+        "varlen scan": (0.680,),
+    },
+    ("ssd-decode", "mamba_ssm"): {
+        "batch 1, eager": (51,),
+        "batch 1, graph": (3.8,),
+        "batch 128, graph": (380,),
+    },
+    ("attention", "torch-cudnn"): {
+        "2x8192x32/8x128": (1.894, 7.360),
+        "2x8192x16/16x128-full": (1.798, 7.028),
+        "16x1024x32/8x128": (0.306, 1.532),
+        "2x8192x16/4x256": (1.789, 8.879),
+        "2x8192x32/8x64": (1.244, 4.664),
+    },
+    ("attention", "torch-flash"): {
+        "2x8192x32/8x128": (3.24, 12.41),
+        "2x8192x16/16x128-full": (3.11, 11.89),
+        "16x1024x32/8x128": (0.526, 2.352),
+        "2x8192x16/4x256": (3.52, 14.40),
+        "2x8192x32/8x64": (1.856, 7.110),
+    },
 }
-_FLASH_KDA = {
-    "1x8192x96": 1.483,
-    "packed-6x96": 1.553,
-    "packed-8x1024x96": 1.374,
-    "1x8192x32": 1.005,
-    "4x4096x32": 0.893,
-    "1x32768x16": 3.392,
-}
-_FLA_DECODE = {
-    "batch 1, eager, K first": 49.0,
-    "batch 1, graph, K first": 3.3,
-    "batch 128, graph, K first": 181.0,
+# In these sections a peer makes the same call as in the family's main one.
+_FIGURES |= {
+    ("portable", "fla"): _FIGURES["kda", "fla"],
+    ("ssd-portable", "mamba_ssm"): _FIGURES["ssd", "mamba_ssm"],
+    ("attention-portable", "torch-flash"): _FIGURES["attention", "torch-flash"],
+    ("attention-deterministic", "torch-cudnn"): _FIGURES["attention", "torch-cudnn"],
 }
 
 
-def _figures() -> list[tuple[str, str, str, dict[str, float]]]:
-    quantities = "forward_ms", "train_ms", "memory_mib"
-    fla = {case: dict(zip(quantities, row, strict=True)) for case, row in _FLA.items()}
-    return [
-        *(("kda", case, "fla", values) for case, values in fla.items()),
-        *(("kda", case, "flashkda", {"forward_ms": ms}) for case, ms in _FLASH_KDA.items()),
-        *(("decode", case, "fla", {"step_us": us}) for case, us in _FLA_DECODE.items()),
-        ("portable", "1x8192x96", "fla", fla["1x8192x96"]),
-        ("startup", "1x8192x96", "fla", {"first_call_s": 27.0}),
-    ]
+def _figures() -> Iterator[tuple[str, str, str, dict[str, float]]]:
+    for (section, peer), rows in _FIGURES.items():
+        quantities = _QUANTITIES.get(section, _TRAINING)
+        for case, row in rows.items():
+            yield section, case, peer, dict(zip(quantities, row, strict=False))
 
 
 def with_recorded(results: Results) -> Results:

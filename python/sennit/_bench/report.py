@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 from .implementations import OURS
 from .results import FLOOR, Results
-from .sections import DENSE, LONG, PACKED, SECTIONS, SHORT
+from .sections import FAMILIES, SECTIONS
 
 QUANTITIES = {
     "forward_ms": "forward, ms",
@@ -15,10 +15,13 @@ QUANTITIES = {
     "step_us": "one token, µs",
     "first_call_s": "first training call, s",
 }
-_GROWTH = (
-    *(("kda", case.name, DENSE.name) for case in PACKED),
-    ("scaling", LONG.name, SHORT.name),
-)
+# These restate a time, so they get no ratios of their own.
+_RATES = {
+    "forward_tflops": "forward, TFLOP/s",
+    "train_tflops": "train, TFLOP/s",
+    "copy_rate_percent": "% of the copy rate",
+}
+_GROWING = "forward_ms", "train_ms", "memory_mib"
 
 
 def markdown(results: Results) -> str:
@@ -27,9 +30,6 @@ def markdown(results: Results) -> str:
     for name, section in SECTIONS.items():
         if any(each.section == name for each in results.measurements):
             blocks += [f"### {section.title}", *_section(results, name)]
-    if growth := list(_growth(results)):
-        headings = ["sennit", *list(QUANTITIES.values())[:3]]
-        blocks += ["### Growth", _table([text.partition(",")[0] for text in headings], growth)]
     return "\n\n".join(blocks)
 
 
@@ -44,7 +44,12 @@ def _section(results: Results, name: str) -> Iterator[str]:
         yield f"Route: {', '.join(routes)}."
     for quantity, heading in QUANTITIES.items():
         if columns := results.table(name, quantity):
-            yield _table([heading, *columns], _rows(columns, mean=name == "kda"))
+            yield _table([heading, *columns], _rows(columns, mean=name in FAMILIES))
+    for quantity, heading in _RATES.items():
+        if columns := results.table(name, quantity):
+            yield _table([heading, *columns], _rows(columns, compare=False))
+    if growth := list(_growth(results, name)):
+        yield _table([OURS, *(QUANTITIES[each].partition(",")[0] for each in _GROWING)], growth)
     if problems := [each for each in measurements if each.problem]:
         yield "\n".join(
             f"- {each.implementation}, {each.case}: {_plain(each.problem or '')}"
@@ -52,8 +57,10 @@ def _section(results: Results, name: str) -> Iterator[str]:
         )
 
 
-def _rows(columns: dict[str, dict[str, float]], *, mean: bool) -> list[list[str]]:
-    ours = columns.get(OURS, {})
+def _rows(
+    columns: dict[str, dict[str, float]], *, compare: bool = True, mean: bool = False
+) -> list[list[str]]:
+    ours = columns.get(OURS, {}) if compare else {}
     ratios = {
         label: {case: value / ours[case] for case, value in column.items() if ours.get(case)}
         for label, column in columns.items()
@@ -77,10 +84,10 @@ def _rows(columns: dict[str, dict[str, float]], *, mean: bool) -> list[list[str]
     return rows
 
 
-def _growth(results: Results) -> Iterator[list[str]]:
+def _growth(results: Results, section: str) -> Iterator[list[str]]:
     """Packed against dense, and ten times the tokens."""
-    for section, case, base in _GROWTH:
-        columns = [results.table(section, name).get(OURS, {}) for name in list(QUANTITIES)[:3]]
+    columns = [results.table(section, name).get(OURS, {}) for name in _GROWING]
+    for case, base in SECTIONS[section].growth:
         if all(case in column and base in column for column in columns):
             yield [f"{case} over {base}", *(f"{each[case] / each[base]:.2f}x" for each in columns)]
 

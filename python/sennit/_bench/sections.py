@@ -5,66 +5,178 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from . import measure
-from .implementations import OURS, Implementation
+from . import attention, kda, measure, ssd, ssd_chunks
+from .implementations import Implementation
+from .measure import Floor
 from .results import Measurement
 from .workloads import Case
-
-DENSE = Case("1x8192x96", 1, 8192, 96)
-PACKED = (
-    replace(DENSE, name="packed-6x96", lengths=(1300, 547, 2048, 963, 271, 3063)),
-    replace(DENSE, name="packed-8x1024x96", lengths=(1024,) * 8),
-)
-SHORT, LONG = Case("1x8192x32", 1, 8192, 32), Case("1x81920x32", 1, 81920, 32)
-ROWS = {
-    case.name: case
-    for case in (
-        DENSE,
-        *PACKED,
-        SHORT,
-        Case("4x4096x32", 4, 4096, 32),
-        Case("1x32768x16", 1, 32768, 16),
-    )
-}
-_DECODE_STEPS = [
-    Case(
-        f"batch {batch}, {mode}, {first} first",
-        batch,
-        1,
-        32,
-        v_first=first == "V",
-        graph=mode == "graph",
-    )
-    for batch, mode in ((1, "eager"), (1, "graph"), (128, "graph"))
-    for first in "KV"
-]
 
 
 @dataclass(frozen=True)
 class Section:
+    """`growth` pairs the names of a case and of the one that its figures are divided by."""
+
     title: str
     cases: Sequence[Case]
-    implementations: Sequence[str]
-    measure: Callable[[Case, Implementation, Measurement], dict[str, float]] = measure.chunk_on_gpu
-    needs_gpu: bool = True
+    implementations: Sequence[Implementation]
+    measure: Callable[[Case, Implementation, str, Measurement], Floor] = measure.on_gpu
+    device: str = "cuda"
     forced_route: str | None = None
+    growth: Sequence[tuple[str, str]] = ()
 
 
-SECTIONS = {
-    "kda": Section("KDA", list(ROWS.values()), (OURS, "fla", "flashkda")),
-    "unbounded": Section("KDA, unbounded gate", [replace(DENSE, lower_bound=None)], (OURS, "fla")),
-    "recompute": Section(
-        "KDA, against FLA with its tapes kept", [DENSE], (OURS, "fla-no-recompute")
-    ),
-    "scaling": Section("Ten times the tokens", [SHORT, LONG], (OURS, "fla")),
-    "decode": Section("Decode", _DECODE_STEPS, (OURS, "sennit-paged", "fla"), measure.decode),
-    "portable": Section("The portable route", [DENSE], (OURS, "fla"), forced_route="portable"),
-    "startup": Section("Start-up", [DENSE], (OURS, "fla"), measure.first_call),
-    "cpu": Section(
-        "CPU",
-        [Case("1x2048x4", 1, 2048, 4, dtype=torch.float32)],
-        (OURS, "transformers"),
-        measure.chunk_on_cpu,
-        needs_gpu=False,
-    ),
+_MIXED = 1300, 547, 2048, 963, 271, 3063
+_EVEN = (1024,) * 8
+_DECODE_MODES = (1, "eager"), (1, "graph"), (128, "graph")
+
+
+def _against_first(cases: Sequence[Case]) -> list[tuple[str, str]]:
+    return [(case.name, cases[0].name) for case in cases[1:]]
+
+
+def _compared(title: str, cases: Sequence[Case], *implementations: Implementation) -> Section:
+    return Section(title, cases, implementations, growth=_against_first(cases))
+
+
+def _portable(title: str, case: Case, *implementations: Implementation) -> Section:
+    return Section(f"{title}, portable route", [case], implementations, forced_route="portable")
+
+
+def _cpu(title: str, case: Case, *implementations: Implementation) -> Section:
+    cases = [replace(case, dtype=torch.float32)]
+    return Section(f"{title}, CPU", cases, implementations, measure.on_cpu, device="cpu")
+
+
+def _kda_sections() -> dict[str, Section]:
+    def scan(batch: int, tokens: int, heads: int) -> kda.Scan:
+        return kda.Scan(f"{batch}x{tokens}x{heads}", batch, tokens, heads)
+
+    dense, short = scan(1, 8192, 96), scan(1, 8192, 32)
+    packed = [
+        replace(dense, name="packed-6x96", lengths=_MIXED),
+        replace(dense, name="packed-8x1024x96", lengths=_EVEN),
+    ]
+    steps = [
+        replace(
+            scan(batch, 1, 32),
+            name=f"batch {batch}, {mode}, {first} first",
+            v_first=first == "V",
+            graph=mode == "graph",
+        )
+        for batch, mode in _DECODE_MODES
+        for first in "KV"
+    ]
+    both = kda.SENNIT, kda.FLA
+    return {
+        "kda": Section(
+            "KDA",
+            [dense, *packed, short, scan(4, 4096, 32), scan(1, 32768, 16)],
+            (*both, kda.FLASH_KDA),
+            growth=_against_first([dense, *packed]),
+        ),
+        "unbounded": Section("KDA, unbounded gate", [replace(dense, lower_bound=None)], both),
+        "recompute": Section(
+            "KDA, against FLA with its tapes kept", [dense], (kda.SENNIT, kda.FLA_NO_RECOMPUTE)
+        ),
+        "scaling": _compared("KDA, ten times the tokens", [short, scan(1, 81920, 32)], *both),
+        "decode": Section("KDA, decode", steps, kda.DECODERS, measure.decode),
+        "portable": _portable("KDA", dense, *both),
+        "startup": Section("KDA, start-up", [dense], both, measure.first_call),
+        "cpu": _cpu("KDA", scan(1, 2048, 4), kda.SENNIT, kda.TRANSFORMERS),
+    }
+
+
+def _ssd_sections() -> dict[str, Section]:
+    def scan(batch: int, tokens: int, heads: int, groups: int) -> ssd.Scan:
+        return ssd.Scan(f"{batch}x{tokens}x{heads}/{groups}", batch, tokens, heads, groups=groups)
+
+    dense = scan(1, 8192, 128, 8)
+    rows = [dense, scan(4, 4096, 128, 8), scan(4, 4096, 80, 1), scan(1, 32768, 32, 1)]
+    packed = [
+        replace(dense, name="packed-6x128/8", lengths=_MIXED),
+        replace(dense, name="packed-8x1024x128/8", lengths=_EVEN),
+    ]
+    sizes = [
+        replace(dense, name=f"P {p}, N {n}", head_size=p, state_size=n)
+        for p, n in ((80, 128), (128, 128), (64, 64), (64, 256), (128, 256))
+    ]
+    functions = [
+        function(name, 1, 8192, 128, _MIXED)
+        for name, function in (
+            ("cumsum", ssd_chunks.Cumsum),
+            ("chunk state", ssd_chunks.ChunkState),
+            ("varlen state", ssd_chunks.VarlenState),
+            ("varlen scan", ssd_chunks.VarlenScan),
+        )
+    ]
+    steps = [
+        ssd.Step(f"batch {batch}, {mode}", batch, 1, 128, graph=mode == "graph")
+        for batch, mode in _DECODE_MODES
+    ]
+    both = ssd.SENNIT, ssd.MAMBA_SSM
+    return {
+        "ssd": Section("Mamba-2", rows, both),
+        "ssd-chunks": Section(
+            "Mamba-2, Megatron's functions", functions, ssd_chunks.IMPLEMENTATIONS
+        ),
+        "ssd-sizes": Section("Mamba-2, other sizes", sizes, [ssd.SENNIT]),
+        "ssd-packed": _compared("Mamba-2, packed", [dense, *packed], *both),
+        "ssd-scaling": _compared(
+            "Mamba-2, ten times the tokens", [dense, scan(1, 81920, 128, 8)], *both
+        ),
+        "ssd-decode": Section("Mamba-2, decode", steps, ssd.DECODERS, measure.decode),
+        "ssd-portable": _portable("Mamba-2", dense, *both),
+        "ssd-cpu": _cpu("Mamba-2", scan(1, 2048, 4, 1), ssd.SENNIT, kda.TRANSFORMERS),
+    }
+
+
+def _attention_sections() -> dict[str, Section]:
+    def row(batch: int, tokens: int, heads: int, key_heads: int, size: int) -> attention.Attention:
+        name = f"{batch}x{tokens}x{heads}/{key_heads}x{size}"
+        return attention.Attention(name, batch, tokens, heads, key_heads=key_heads, size=size)
+
+    first, short = row(2, 8192, 32, 8, 128), row(16, 1024, 32, 8, 128)
+    full = replace(row(2, 8192, 16, 16, 128), name="2x8192x16/16x128-full", causal=False)
+    rows = [first, full, short, row(2, 8192, 16, 4, 256), row(2, 8192, 32, 8, 64)]
+    sizes = [
+        replace(row(2, 8192, 16, 16, 192), name="2x8192x16/16x192/128", value_size=128),
+        replace(first, name=f"{first.name}-fp16", dtype=torch.float16),
+    ]
+    packed = [
+        replace(row(1, 16384, 32, 8, 128), name=f"packed-{name}x32/8x128", lengths=2 * lengths)
+        for name, lengths in (("16x1024", _EVEN), ("12", _MIXED))
+    ]
+    steps = [
+        attention.Step(f"16x8192x{h}/{hk}x{size}", 16, 1, h, graph=True, key_heads=hk, size=size)
+        for h, hk, size in ((32, 8, 128), (16, 2, 256), (32, 8, 64))
+    ]
+    ours, cudnn, flash = attention.SENNIT, attention.CUDNN, attention.FLASH
+    lengths = [row(1, 4096, 16, 4, 128), row(1, 40960, 16, 4, 128)]
+    return {
+        "attention": Section("Attention", rows, (ours, cudnn, flash)),
+        "attention-sizes": Section("Attention, 192/128 and fp16", sizes, (ours, cudnn, flash)),
+        "attention-deterministic": Section(
+            "Attention, deterministic, against cuDNN's usual mode",
+            rows,
+            (attention.SENNIT_DETERMINISTIC, cudnn),
+        ),
+        "attention-packed": Section(
+            "Attention, packed", [short, *packed], [ours], growth=[(packed[0].name, short.name)]
+        ),
+        "attention-scaling": _compared("Attention, ten times the tokens", lengths, ours),
+        "attention-decode": Section("Attention, decode", steps, attention.DECODERS, measure.decode),
+        "attention-portable": _portable("Attention", first, ours, flash),
+        "attention-cpu": _cpu("Attention", row(1, 2048, 4, 4, 128), ours, flash),
+    }
+
+
+# A family's main section has the family's name.
+FAMILIES = {"kda": _kda_sections(), "ssd": _ssd_sections(), "attention": _attention_sections()}
+SECTIONS = {name: section for family in FAMILIES.values() for name, section in family.items()}
+ROWS = {case.name: case for name in FAMILIES for case in SECTIONS[name].cases}
+PEERS = {
+    who.name: who
+    for section in SECTIONS.values()
+    for who in section.implementations
+    if not who.ours
 }

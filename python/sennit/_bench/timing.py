@@ -11,7 +11,7 @@ import torch
 Work = Callable[[], object]
 
 _FLUSH_BYTES = 256 * 2**20  # several times any GPU's L2 cache
-_BUDGET_SECONDS = 0.15
+_BUDGET_SECONDS = 0.05
 
 
 def _on_events(work: Work, repeats: int, before: Work) -> float:
@@ -29,7 +29,7 @@ def _on_events(work: Work, repeats: int, before: Work) -> float:
 def on_gpu(work: Work) -> float:
     """Between CUDA events, with the L2 cache flushed before each call."""
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda").zero_
-    estimate = _on_events(work, 3, flush)
+    estimate = _on_events(work, 2, flush)
     return _on_events(work, min(max(int(_BUDGET_SECONDS / estimate), 5), 50), flush)
 
 
