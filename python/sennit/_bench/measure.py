@@ -1,6 +1,7 @@
 """The ways to measure a case. Each checks the result first, then fills in a `Measurement`."""
 
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -100,8 +101,9 @@ def first_call(case: Case, who: Implementation, device: str, into: Measurement) 
         check=False,
     )
     if child.returncode:
-        last_line = child.stderr.strip().rpartition("\n")[2]
-        raise RuntimeError(f"the process ended with status {child.returncode}: {last_line}")
+        # A traceback's message follows its last indented line.
+        message = re.split(r"(?m)^ .*\n", child.stderr)[-1].strip()
+        raise RuntimeError(f"the process ended with status {child.returncode}: {message}")
     report = json.loads(child.stdout.splitlines()[-1])
     _judge(report["errors"], case, who, into)
     into.values["first_call_s"] = report["seconds"]

@@ -77,7 +77,7 @@ def measure_case(name: str, case: Case, implementation: str) -> tuple[Measuremen
 
 def _show_progress(found: Measurement, seconds: float) -> None:
     words = [f"{quantity} {value:.4g}" for quantity, value in found.values.items()]
-    words += [found.problem] if found.problem else []
+    words += (found.problem or "").splitlines()[:1]
     subject = f"{found.section}, {found.case}, {found.implementation}"
     print(f"{subject} ({seconds:.1f} s): {', '.join(words)}", file=sys.stderr, flush=True)
 
