@@ -141,7 +141,7 @@ def test_no_grad_wastes_no_tape(route):
         assert held() <= 0
 
 
-@pytest.mark.parametrize("cut", [1, 64, 77, 199])
+@pytest.mark.parametrize("cut", [0, 1, 64, 77, 199])
 def test_cut_and_continue_equals_one_pass(cut, route):
     def in_two_calls(**arguments):
         head, states = scan(**rows(arguments, 0, cut))

@@ -62,7 +62,7 @@ def test_an_infinite_decay_keeps_only_the_present_token(route):
     assert_close(run(arguments), exact(arguments, scan=reference.recurrence))
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 63, 64, 65, 127, 128, 129, 257])
+@pytest.mark.parametrize("tokens", [0, 1, 2, 63, 64, 65, 127, 128, 129, 257])
 def test_awkward_lengths_are_accurate(tokens, route):
     assert_trains_and_infers(Case(batch=2, tokens=tokens), route)
 
