@@ -8,9 +8,11 @@ namespace sennit {
 
 // Copies 16 aligned bytes past the L1 cache. If not `present`, it writes zeros and does not read `global`.
 SENNIT_DEVICE void copy_async(uint32_t shared, const void* global, bool present = true) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
-               "r"(present ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.b32 absent, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }"
+      :
+      : "r"(shared), "l"(global), "r"(int{present})
+      : "memory");
 }
 
 // Closes a group of this thread's copies, which may be empty.

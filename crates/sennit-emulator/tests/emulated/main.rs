@@ -1,6 +1,8 @@
 //! Every test that runs kernels in the emulator. They share one program, so that it can tell which kernels never ran.
 
+mod attention_cache;
 mod attention_cpu;
+mod attention_portable;
 mod coverage;
 mod decode;
 mod faults;

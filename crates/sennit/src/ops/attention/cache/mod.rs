@@ -1,27 +1,97 @@
-//! Attention over a cache, on a GPU.
+//! Attention over a cache, on a GPU. Both routes store the new keys and then run the portable forward: a decode step
+//! waits for memory, whichever instructions multiply.
 
-use super::call::{Cache, Call, ForwardCall, Shape};
-use crate::{DeviceProperties, Error, Result, Route, Stream};
+use super::call::{Cache, Call, Filled, ForwardCall, Shape};
+use super::portable::{Forward, check_limits};
+use crate::device::Launch;
+use crate::kernels::CACHE_APPEND;
+use crate::kernels::attention::cache::{APPEND_THREADS, CacheAppendParams, CacheSlots};
+use crate::ops::params::token_rows;
+use crate::tensor::RawView;
+use crate::{DType, DeviceProperties, DevicePtr, Result, Route, Stream};
 
 /// Why a call on a GPU of compute capability 9.0 does not count as tuned. `aligned` is [`Cache::aligned`].
-pub(super) fn why_untuned(_shape: &Shape, _aligned: bool) -> Option<&'static str> {
-    Some("there are no tuned kernels yet")
+pub(super) fn why_untuned(shape: &Shape, aligned: bool) -> Option<&'static str> {
+    if shape.dtype == DType::F32 {
+        Some("the tensor cores need bf16 or fp16 inputs")
+    } else {
+        (!aligned).then_some("the caches' addresses and strides are not positive multiples of 16 bytes")
+    }
+}
+
+fn added(cache: &Cache) -> usize {
+    cache.new.map_or(0, |(keys, _)| keys.shape()[1])
+}
+
+/// `None` if there are no queries.
+fn plan(gpu: &DeviceProperties, call: &Call, cache: &Cache) -> Option<Forward> {
+    let shape = &call.shape;
+    let longest = match cache.filled {
+        Filled::Each(filled) => filled + added(cache),
+        Filled::Given(_) => shape.keys,
+    };
+    let reach = call.rule.left.map_or(longest, |left| longest.min(left + shape.queries));
+    (shape.queries > 0).then(|| Forward::new(shape, gpu, reach, cache.splits))
+}
+
+fn slots(call: &Call, cache: &Cache) -> CacheSlots {
+    let (filled, all_filled) = match cache.filled {
+        Filled::Each(filled) => (DevicePtr::NULL, filled as i32),
+        Filled::Given(filled) => (filled.ptr, 0),
+    };
+    CacheSlots {
+        filled,
+        entries: RawView::ptr_or_null(&cache.entries),
+        leftpad: RawView::ptr_or_null(&cache.leftpad),
+        block_table: RawView::ptr_or_null(&cache.block_table),
+        pages: cache.block_table.map_or(0, |table| table.shape()[1] as i64),
+        all_filled,
+        added: added(cache) as i32,
+        capacity: call.shape.keys as i32,
+        // No index reaches further.
+        entry_count: i32::try_from(call.k.shape()[0]).unwrap_or(i32::MAX),
+        page_size: call.k.shape()[1] as i32,
+        aligned: cache.aligned,
+    }
 }
 
 /// The addresses in `call` and `cache` must not be followed.
-pub(super) fn workspace_bytes(_: &DeviceProperties, _: Route, _call: &Call, _cache: &Cache) -> usize {
-    0
+pub(super) fn workspace_bytes(gpu: &DeviceProperties, _: Route, call: &Call, cache: &Cache) -> usize {
+    plan(gpu, call, cache).map_or(0, |plan| plan.workspace_bytes())
 }
 
 /// # Safety
 /// The call keeps the promises of [`super::call`].
 pub(super) unsafe fn forward(
-    _: &Stream,
-    _: &DeviceProperties,
+    stream: &Stream,
+    gpu: &DeviceProperties,
     _: Route,
-    _: &Call,
-    _: &Cache,
-    _: &ForwardCall,
+    call: &Call,
+    cache: &Cache,
+    out: &ForwardCall,
 ) -> Result<()> {
-    Err(Error::NotImplemented("attention over a cache has no GPU kernel yet".into()))
+    let shape = &call.shape;
+    check_limits(shape)?;
+    let slots = slots(call, cache);
+    if let Some((new_keys, new_values)) = &cache.new {
+        let rows = shape.batch * added(cache) * shape.key_heads;
+        let [key_pieces, value_pieces] = [shape.key_size, shape.value_size].map(|size| size * shape.dtype.size() / 16);
+        let params = CacheAppendParams {
+            new_keys: token_rows(new_keys),
+            new_values: token_rows(new_values),
+            keys: token_rows(&call.k),
+            values: token_rows(&call.v),
+            slots,
+            rows: rows as i64,
+            key_heads: shape.key_heads as i32,
+            key_pieces: key_pieces as i32,
+            value_pieces: value_pieces as i32,
+        };
+        let threads = APPEND_THREADS as usize;
+        let launch = Launch::linear((rows * (key_pieces + value_pieces)).div_ceil(threads), threads, 0);
+        // SAFETY: the caller's promises. The kernel skips slots past the capacity and entries outside the cache.
+        unsafe { stream.launch(&CACHE_APPEND, launch, &params) }?;
+    }
+    // SAFETY: the caller's promises, and the limits were checked.
+    plan(gpu, call, cache).map_or(Ok(()), |plan| unsafe { plan.run(stream, call, slots, out) })
 }

@@ -1,24 +1,147 @@
-//! The portable route.
+//! The portable route: kernels for every GPU from sm_80 on, which repeat their results bit for bit.
 
-use super::call::{BackwardCall, Call, ForwardCall, Shape};
-use crate::{DeviceProperties, Error, Result, Stream};
+mod forward;
+mod tiling;
 
-pub(super) fn forward_workspace_bytes(_shape: &Shape, _gpu: &DeviceProperties) -> usize {
-    0
+pub(super) use forward::Forward;
+
+use super::call::{BackwardCall, Call, ForwardCall, Rule, Shape};
+use crate::device::Launch;
+use crate::error::ensure;
+use crate::kernels::ATTEND_STATISTICS;
+use crate::kernels::attention::cache::CacheSlots;
+use crate::kernels::attention::portable::{
+    AttendBackwardParams, AttendStatisticsParams, PortableAttention, RowStatistics, SHAPE_CAPPED, SHAPE_PLAIN,
+    SHAPE_SCALED, STATISTICS_LANES, STATISTICS_THREADS, UNBOUNDED,
+};
+use crate::ops::params::token_rows;
+use crate::tensor::RawView;
+use crate::{DType, DeviceProperties, Result, Stream};
+
+/// The kernels count a group's query rows, and their own blocks, in 32 bits.
+pub(super) fn check_limits(shape: &Shape) -> Result<()> {
+    let Shape { batch, queries, heads, key_heads, sequences, .. } = *shape;
+    ensure!(
+        batch * queries * heads <= 1 << 30,
+        "q has {} tokens of {heads} heads: the limit on a GPU is 2^30 rows in all",
+        batch * queries
+    );
+    ensure!(
+        sequences * key_heads <= 1 << 30,
+        "there are {sequences} sequences of {key_heads} key heads: the limit on a GPU is 2^30 in all"
+    );
+    Ok(())
 }
 
-pub(super) fn backward_workspace_bytes(_shape: &Shape, _gpu: &DeviceProperties, _deterministic: bool) -> usize {
-    0
+/// How q.k becomes a score in units of log 2, as `params.cuh` describes it: (shaping, inner, outer).
+fn shaping(rule: &Rule, dtype: DType) -> (i32, f32, f32) {
+    let scale = rule.scale * std::f32::consts::LOG2_E;
+    match rule.softcap {
+        // Beyond these bounds a cap acts no differently, and the factors would overflow.
+        Some(cap) => {
+            let cap = cap.clamp(1e-20, 1e20);
+            (SHAPE_CAPPED, rule.scale / cap, cap * std::f32::consts::LOG2_E)
+        }
+        None if dtype != DType::F32 && scale > 1e-20 => (SHAPE_PLAIN, 1.0, scale),
+        None => (SHAPE_SCALED, scale, 1.0),
+    }
+}
+
+fn problem(call: &Call) -> PortableAttention {
+    let shape = &call.shape;
+    let (shaping, inner, outer) = shaping(&call.rule, shape.dtype);
+    let side = |side: Option<usize>| side.map_or(UNBOUNDED, |side| side as i32);
+    PortableAttention {
+        q: token_rows(&call.q),
+        k: token_rows(&call.k),
+        v: token_rows(&call.v),
+        query_offsets: RawView::ptr_or_null(&call.cu_seqlens_q),
+        key_offsets: RawView::ptr_or_null(&call.cu_seqlens_k),
+        sequences: shape.sequences as i32,
+        queries: shape.queries as i32,
+        keys: shape.keys as i32,
+        key_heads: shape.key_heads as i32,
+        group: shape.group() as i32,
+        key_size: shape.key_size as i32,
+        value_size: shape.value_size as i32,
+        left: side(call.rule.left),
+        right: side(call.rule.right),
+        shaping,
+        inner,
+        outer,
+    }
+}
+
+/// Only a decode step splits its keys, so that in training a row's bits do not depend on the size of the batch.
+fn plan_forward(shape: &Shape, gpu: &DeviceProperties) -> Forward {
+    Forward::new(shape, gpu, shape.keys, (!forward::is_decode(shape)).then_some(1))
+}
+
+pub(super) fn forward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {
+    plan_forward(shape, gpu).workspace_bytes()
+}
+
+pub(super) fn backward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties, _deterministic: bool) -> usize {
+    shape.batch * shape.heads * shape.queries * size_of::<RowStatistics>()
 }
 
 /// # Safety
 /// The call keeps the promises of [`super::call`].
-pub(super) unsafe fn forward(_: &Stream, _: &DeviceProperties, _: &Call, _: &ForwardCall) -> Result<()> {
-    Err(Error::NotImplemented("attention has no portable forward yet".into()))
+pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
+    let shape = &call.shape;
+    check_limits(shape)?;
+    let keys = shape.keys as i32;
+    let full = CacheSlots {
+        all_filled: keys,
+        capacity: keys,
+        page_size: keys,
+        entry_count: shape.batch as i32,
+        aligned: true,
+        ..CacheSlots::default()
+    };
+    // SAFETY: the caller's promises, by which k and v are a full cache with an entry for each of the batch.
+    unsafe { plan_forward(shape, gpu).run(stream, call, full, out) }
 }
 
 /// # Safety
 /// The call keeps the promises of [`super::call`].
-pub(super) unsafe fn backward(_: &Stream, _: &DeviceProperties, _: &Call, _: &BackwardCall) -> Result<()> {
-    Err(Error::NotImplemented("attention has no portable backward yet".into()))
+pub(super) unsafe fn backward(stream: &Stream, _: &DeviceProperties, call: &Call, back: &BackwardCall) -> Result<()> {
+    let shape = &call.shape;
+    check_limits(shape)?;
+    let rows = shape.batch * shape.queries * shape.heads;
+    let params = AttendStatisticsParams {
+        o: token_rows(&back.o),
+        d_o: token_rows(&back.d_o),
+        lse: back.lse.ptr,
+        statistics: back.workspace,
+        rows: rows as i64,
+        queries: shape.queries as i32,
+        heads: shape.heads as i32,
+        value_size: shape.value_size as i32,
+    };
+    let threads = STATISTICS_THREADS as usize;
+    let launch = Launch::linear((rows * STATISTICS_LANES as usize).div_ceil(threads), threads, 0);
+    // SAFETY: the caller's promises. The workspace has room for the statistics of every row.
+    unsafe { stream.launch(&ATTEND_STATISTICS, launch, &params) }?;
+
+    let mut params = AttendBackwardParams {
+        problem: problem(call),
+        d_o: token_rows(&back.d_o),
+        statistics: back.workspace,
+        dq: back.dq.ptr,
+        dk: back.dk.ptr,
+        dv: back.dv.ptr,
+        scale: call.rule.scale,
+        tiles: 0,
+    };
+    let (queries, keys) = (tiling::QUERIES.tiling(shape), tiling::KEYS.tiling(shape));
+    let passes = [(queries.kernel, &queries, shape.queries * shape.group()), (keys.kernel, &keys, shape.keys)];
+    let values = tiling::values_kernel(shape).map(|kernel| (kernel, &keys, shape.keys));
+    for (kernel, tiling, rows) in passes.into_iter().chain(values) {
+        let tiles = tiling.tiles(shape, rows);
+        params.tiles = tiles as i32;
+        // SAFETY: the caller's promises. The kernels clamp every offset to its tensor.
+        unsafe { stream.launch(kernel, tiling.launch(shape, tiles, 1), &params) }?;
+    }
+    Ok(())
 }

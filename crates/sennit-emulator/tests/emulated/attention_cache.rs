@@ -1,0 +1,98 @@
+//! Attention over a cache against float64. Unused slots hold NaN, and the caches are compared too.
+
+use sennit::DType::{BF16, F16, F32};
+use sennit::Route::{Hopper, Portable};
+use sennit_emulator::attention::{Batch, Cache, Case, Data, Pass, Placement};
+
+fn over(cache: Cache) -> Case {
+    Case { pass: Pass::Forward, batch: Batch::Cached(cache), group: 2, key_size: 16, value_size: 24, ..Case::default() }
+}
+
+fn step() -> Cache {
+    Cache { new: 1, filled: &[300, 0, 63, 64], ..Cache::default() }
+}
+
+#[test]
+fn every_dtype_and_size_decodes() {
+    for (dtype, route) in [(BF16, Hopper), (F16, Hopper), (F32, Portable)] {
+        for (key_size, value_size) in [(64, 64), (128, 72), (136, 256)] {
+            let case = over(Cache { filled: &[130], splits: 2, ..step() });
+            Case { dtype, key_size, value_size, ..case }.check(route);
+        }
+    }
+}
+
+#[test]
+fn any_number_of_splits_gives_the_same_result() {
+    for splits in [0, 1, 3, 1000] {
+        Case { key_heads: 2, ..over(Cache { splits, ..step() }) }.check(Portable);
+    }
+    Case { pass: Pass::Output, spread: 30.0, ..over(Cache { filled: &[1500], splits: 24, ..step() }) }.check(Hopper);
+}
+
+#[test]
+fn sequences_are_found_by_index_and_by_page() {
+    for placement in
+        [Placement::Indexed, Placement::Paged(256), Placement::Paged(16), Placement::Paged(7), Placement::Paged(1)]
+    {
+        Case { key_heads: 2, causal: true, ..over(Cache { placement, queries: 3, new: 3, ..step() }) }.check(Hopper);
+    }
+}
+
+#[test]
+fn pads_and_windows_hide_keys() {
+    let padded = Cache { leftpad: &[77, 0, 63, 1], placement: Placement::Indexed, ..step() };
+    over(padded).check(Hopper);
+    over(Cache { new: 0, ..padded }).check(Hopper);
+    let paged = Cache { queries: 5, new: 2, placement: Placement::Paged(128), ..step() };
+    Case { window: (Some(200), Some(1)), softcap: Some(2.0), ..over(paged) }.check(Hopper);
+}
+
+#[test]
+fn many_queries_prefill_through_the_cache() {
+    let prefill = Cache { queries: 70, new: 70, filled: &[200, 0], ..Cache::default() };
+    Case { causal: true, ..over(prefill) }.check(Hopper);
+    Case { causal: true, ..over(Cache { placement: Placement::Paged(96), splits: 1, ..prefill }) }.check(Hopper);
+    Case { group: 9, causal: true, ..over(Cache { queries: 3, filled: &[90; 2], uniform: true, ..step() }) }
+        .check(Hopper);
+}
+
+#[test]
+fn caches_may_be_unaligned() {
+    for (dtype, placement, queries) in [(BF16, Placement::InOrder, 1), (F32, Placement::Paged(32), 20)] {
+        Case { dtype, ..over(Cache { aligned: false, placement, queries, filled: &[70, 3], ..step() }) }
+            .check(Portable);
+    }
+}
+
+#[test]
+fn invalid_indices_are_clamped_or_skipped() {
+    let case =
+        over(Cache { new: 3, filled: &[40; 4], spare: 0, leftpad: &[0; 4], placement: Placement::Indexed, ..step() });
+    case.check_with(Portable, |data| {
+        for array in [&mut data.k, &mut data.v] {
+            array.values.iter_mut().filter(|x| x.is_nan()).for_each(|x| *x = 0.5);
+        }
+        data.cache_seqlens.as_mut().unwrap().values = vec![42.0, -5.0, 2e9, 40.0];
+        data.cache_leftpad.as_mut().unwrap().values = vec![-3.0, 2e9, 2.0, 0.0];
+        data.cache_batch_idx.as_mut().unwrap().values[3] = 5.0;
+    });
+}
+
+#[test]
+fn pages_outside_the_cache_are_left_alone() {
+    for size in [16, 128] {
+        let case = over(Cache { filled: &[130, 20], placement: Placement::Paged(size), ..step() });
+        let mut data = Data::draw(&case);
+        let table = data.block_table.as_mut().unwrap();
+        table.values.iter_mut().enumerate().for_each(|(i, page)| *page = [-1.0, data.k.shape[0] as f32, 2e9][i % 3]);
+        let results = case.run(Portable, &data);
+        let (_, keys) = results.iter().find(|(name, _)| *name == "k_cache").unwrap();
+        assert!(
+            keys.values
+                .iter()
+                .zip(&data.k.values)
+                .all(|(after, before)| after == before || before.is_nan() && *after == 1000.0)
+        );
+    }
+}

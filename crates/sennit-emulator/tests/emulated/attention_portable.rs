@@ -1,0 +1,93 @@
+//! Attention's portable route against float64.
+
+use sennit::DType::{BF16, F16, F32};
+use sennit::Route::Portable;
+use sennit_emulator::attention::{Batch, Case, Data, Pass};
+
+fn small() -> Case {
+    Case { key_size: 16, value_size: 24, ..Case::default() }
+}
+
+#[test]
+fn every_dtype_and_size_trains() {
+    for dtype in [BF16, F16, F32] {
+        for (key_size, value_size) in [(64, 40), (72, 128), (256, 136)] {
+            let case = Case { dtype, key_size, value_size, causal: true, ..Case::default() };
+            Case { batch: Batch::Dense(1, 37, 70), ..case }.check(Portable);
+        }
+    }
+}
+
+#[test]
+fn every_tiling_crosses_its_tiles() {
+    for (dtype, key_size, value_size, tokens) in
+        [(BF16, 64, 64, 200), (BF16, 128, 128, 140), (BF16, 192, 128, 70), (F16, 8, 256, 70), (F32, 40, 8, 131)]
+    {
+        Case { dtype, key_size, value_size, batch: Batch::Dense(1, tokens, tokens), ..small() }.check(Portable);
+    }
+}
+
+#[test]
+fn grouped_heads_train_in_a_batch() {
+    Case { batch: Batch::Dense(2, 50, 45), key_heads: 2, group: 3, causal: true, ..small() }.check(Portable);
+    Case { batch: Batch::Dense(1, 2, 9), group: 130, key_size: 8, value_size: 8, ..small() }.check(Portable);
+}
+
+#[test]
+fn masks_align_at_the_bottom_right() {
+    for (queries, keys, window) in [
+        (200, 60, (None, Some(0))),
+        (40, 230, (Some(70), Some(0))),
+        (140, 170, (Some(17), Some(90))),
+        (170, 140, (Some(5), None)),
+    ] {
+        Case { batch: Batch::Dense(1, queries, keys), window, ..small() }.check(Portable);
+    }
+    // With one key to a row dq and dk are 0, and have no relative error.
+    Case { pass: Pass::Forward, batch: Batch::Dense(1, 150, 150), window: (Some(0), Some(0)), ..small() }
+        .check(Portable);
+}
+
+#[test]
+fn packed_sequences_keep_to_themselves() {
+    const LENGTHS: &[(usize, usize)] = &[(0, 0), (65, 63), (0, 5), (7, 0), (1, 1), (3, 129), (64, 64), (0, 0)];
+    let case = Case { batch: Batch::Packed(LENGTHS, 5), group: 2, ..small() };
+    case.check(Portable);
+    Case { causal: true, key_heads: 2, group: 1, ..case }.check(Portable);
+    Case { batch: Batch::Packed(&[(33, 17), (5, 20)], 70), key_size: 136, ..case }.check(Portable);
+}
+
+#[test]
+fn scores_are_capped_and_scaled() {
+    for dtype in [BF16, F32] {
+        let case = Case { dtype, batch: Batch::Dense(1, 40, 70), causal: true, ..small() };
+        Case { softcap: Some(1.5), ..case }.check(Portable);
+        Case { softcap: Some(3e38), scale: Some(-0.2), ..case }.check(Portable);
+        Case { scale: Some(-0.2), ..case }.check(Portable);
+        Case { scale: Some(0.0), ..case }.check(Portable);
+    }
+}
+
+#[test]
+fn sharp_rows_rescale_their_sums() {
+    Case { dtype: F32, batch: Batch::Dense(1, 33, 200), spread: 8.0, ..small() }.check(Portable);
+    Case { pass: Pass::Forward, batch: Batch::Dense(1, 33, 300), spread: 100.0, ..small() }.check(Portable);
+}
+
+#[test]
+fn a_few_queries_split_their_keys() {
+    Case { pass: Pass::Recompute, batch: Batch::Dense(2, 2, 400), group: 2, causal: true, ..small() }.check(Portable);
+}
+
+#[test]
+fn invalid_offsets_stay_in_bounds() {
+    let case = Case { batch: Batch::Packed(&[(40, 40), (90, 50), (20, 60)], 0), group: 2, causal: true, ..small() };
+    for (queries, keys) in
+        [([0.0, 140.0, 10.0, 150.0], [-7.0, 2e9, 30.0, -2e9]), ([149.0, 2e9, -1.0, 3.0], [0.0, 0.0, 150.0, 150.0])]
+    {
+        let mut data = Data::draw(&case);
+        data.cu_seqlens_q.as_mut().unwrap().values = queries.to_vec();
+        data.cu_seqlens_k.as_mut().unwrap().values = keys.to_vec();
+        assert_eq!(case.run(Portable, &data).len(), 5);
+    }
+}

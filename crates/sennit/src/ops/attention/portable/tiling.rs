@@ -1,0 +1,118 @@
+//! The kernel and the tile sizes of each pass.
+
+use super::super::call::Shape;
+use crate::DType;
+use crate::device::{Kernel, Launch};
+use crate::kernels::attention::portable::*;
+use crate::kernels::*;
+
+/// For bf16, fp16 and fp32, and in each for head sizes up to 64, 128 and 256.
+type Kernels<P> = [[&'static Kernel<P>; 3]; 3];
+
+/// One walk of `kernels/attention/portable`.
+pub(super) struct Pass<P: 'static> {
+    kernels: Kernels<P>,
+    own: i32,
+    step: i32,
+    backward: bool,
+}
+
+pub(super) static FORWARD: Pass<AttendParams> = Pass {
+    kernels: [
+        [&ATTEND_BF16_64, &ATTEND_BF16_128, &ATTEND_BF16_256],
+        [&ATTEND_FP16_64, &ATTEND_FP16_128, &ATTEND_FP16_256],
+        [&ATTEND_FP32_64, &ATTEND_FP32_128, &ATTEND_FP32_256],
+    ],
+    own: FORWARD_OWN,
+    step: FORWARD_STEP,
+    backward: false,
+};
+
+pub(super) static DECODE: Pass<AttendParams> = Pass {
+    kernels: [
+        [&ATTEND_DECODE_BF16_64, &ATTEND_DECODE_BF16_128, &ATTEND_DECODE_BF16_256],
+        [&ATTEND_DECODE_FP16_64, &ATTEND_DECODE_FP16_128, &ATTEND_DECODE_FP16_256],
+        [&ATTEND_DECODE_FP32_64, &ATTEND_DECODE_FP32_128, &ATTEND_DECODE_FP32_256],
+    ],
+    own: DECODE_OWN,
+    step: DECODE_STEP,
+    backward: false,
+};
+
+pub(super) static QUERIES: Pass<AttendBackwardParams> = Pass {
+    kernels: [
+        [&ATTEND_DQ_BF16_64, &ATTEND_DQ_BF16_128, &ATTEND_DQ_BF16_256],
+        [&ATTEND_DQ_FP16_64, &ATTEND_DQ_FP16_128, &ATTEND_DQ_FP16_256],
+        [&ATTEND_DQ_FP32_64, &ATTEND_DQ_FP32_128, &ATTEND_DQ_FP32_256],
+    ],
+    own: QUERIES_OWN,
+    step: QUERIES_STEP,
+    backward: true,
+};
+
+/// Above head size 128 it leaves dv to [`values_kernel`], which has the same tiles.
+pub(super) static KEYS: Pass<AttendBackwardParams> = Pass {
+    kernels: [
+        [&ATTEND_DKV_BF16_64, &ATTEND_DKV_BF16_128, &ATTEND_DK_BF16_256],
+        [&ATTEND_DKV_FP16_64, &ATTEND_DKV_FP16_128, &ATTEND_DK_FP16_256],
+        [&ATTEND_DKV_FP32_64, &ATTEND_DKV_FP32_128, &ATTEND_DK_FP32_256],
+    ],
+    own: KEYS_OWN,
+    step: KEYS_STEP,
+    backward: true,
+};
+
+pub(super) fn values_kernel(shape: &Shape) -> Option<&'static Kernel<AttendBackwardParams>> {
+    let kernels = [&ATTEND_DV_BF16_256, &ATTEND_DV_FP16_256, &ATTEND_DV_FP32_256];
+    (size_class(shape) == 2).then_some(kernels[dtype_class(shape)])
+}
+
+fn dtype_class(shape: &Shape) -> usize {
+    match shape.dtype {
+        DType::BF16 => 0,
+        DType::F16 => 1,
+        _ => 2,
+    }
+}
+
+fn size_class(shape: &Shape) -> usize {
+    (shape.key_size.max(shape.value_size).div_ceil(64).next_power_of_two()).ilog2() as usize
+}
+
+/// A pass, as it runs for one shape. It mirrors `Tiling` in `matrix.cuh`.
+pub(super) struct Tiling<P: 'static> {
+    pub kernel: &'static Kernel<P>,
+    /// The rows that a block owns.
+    pub own: usize,
+    /// The rows that it visits in one step.
+    pub step: usize,
+    pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+impl<P> Pass<P> {
+    pub fn tiling(&self, shape: &Shape) -> Tiling<P> {
+        let row_bytes = (64 << size_class(shape)) * shape.dtype.size();
+        let rows = |table: i32| table as usize / 10usize.pow((1024 / row_bytes).ilog2()) % 10 * 16;
+        let (own, step) = (rows(self.own), rows(self.step));
+        let for_backward = if self.backward { own * row_bytes + step * size_of::<RowStatistics>() } else { 0 };
+        Tiling {
+            kernel: self.kernels[dtype_class(shape)][size_class(shape)],
+            own,
+            step,
+            threads: 32 * (own / 16).min(MOST_WARPS as usize),
+            shared_bytes: (own + 2 * step) * row_bytes + for_backward + SPARE_BYTES as usize,
+        }
+    }
+}
+
+impl<P> Tiling<P> {
+    /// The tiles of one key head in one batch entry of `rows` rows, as `find_work` in `work.cuh` numbers them.
+    pub fn tiles(&self, shape: &Shape, rows: usize) -> usize {
+        if shape.packed { rows / self.own + shape.sequences + 1 } else { rows.div_ceil(self.own) }
+    }
+
+    pub fn launch(&self, shape: &Shape, tiles: usize, splits: usize) -> Launch {
+        Launch::linear(tiles * shape.key_heads * splits * shape.batch, self.threads, self.shared_bytes)
+    }
+}

@@ -1,0 +1,59 @@
+// Joins the results of a forward whose keys were split: o is the mean of the parts, weighted by exp(lse).
+//
+// A warp owns 32 columns of one row, and each quarter of it takes every fourth part. The weights are rescaled as they
+// come, so no load waits for another: after a short decode this kernel's time is all latency.
+#include "attention/cache/params.cuh"
+#include "attention/portable/scores.cuh"
+#include "tiles/runs.cuh"
+
+namespace sennit::attention::cache {
+
+using namespace portable;
+
+SENNIT_KERNEL(kMergeThreads, 1) cache_merge(SENNIT_PARAMS(CacheMergeParams) p) {
+  constexpr int kBatch = 4;
+  const uint32_t warp = blockIdx.x * (kMergeThreads / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
+  const uint32_t slabs = (p.value_size + kMergeColumns - 1) / kMergeColumns, row = warp / slabs;
+  if (row >= p.rows) return;
+  const int column = warp % slabs * kMergeColumns + lane % 8 * 4;
+  const uint32_t token = row / p.heads,
+                 lse_index = (token / p.queries * p.heads + row % p.heads) * p.queries + token % p.queries;
+
+  float top = kLowest, total = 0.0f, sum[4] = {};
+  auto raise = [&](float higher) {
+    const float factor = fast_exp(top - higher);
+    top = higher;
+    total *= factor;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum[i] *= factor;
+  };
+  for (int first = lane / 8; first < p.splits; first += 4 * kBatch) {
+    float lse[kBatch], part[kBatch][4];
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      const int64_t start = min(first + 4 * b, p.splits - 1) * p.rows;
+      lse[b] = p.parts_lse[start + lse_index];
+      read_floats(part[b], p.parts + (start + row) * p.value_size + min(column, p.value_size - 4));
+    }
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      if (first + 4 * b >= p.splits || lse[b] == kInfinity) continue;
+      raise(fmaxf(top, lse[b]));
+      const float weight = fast_exp(lse[b] - top);
+      total += weight;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sum[i] = fmaf(weight, part[b][i], sum[i]);
+    }
+  }
+  const float of_half = fmaxf(top, shuffle_xor(top, 8));
+  raise(fmaxf(of_half, shuffle_xor(of_half, 16)));
+  total = sum_lanes<8, 32>(total);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum[i] = sum_lanes<8, 32>(sum[i]) * inverse_or_zero(total);
+
+  if (lane >= 8 || column >= p.value_size) return;
+  store_run(p.o.data, int64_t{row} * p.value_size + column, p.o.dtype, sum);
+  if (p.lse && column == 0) p.lse[lse_index] = total == 0.0f ? kInfinity : fmaf(fast_log2(total), kLn2, top);
+}
+
+}  // namespace sennit::attention::cache

@@ -1,0 +1,166 @@
+// Attention's backward, as two passes of the same walk. In one a block owns query rows and visits keys. In the other it
+// owns keys and visits the queries of every head of the group, and all the matrices below are transposed.
+//   P = exp(Q K^T - lse)      dS = P (dO V^T - delta)      dQ += dS K      dK += dS^T Q      dV += P^T dO
+// That takes seven products where five would do. In return every gradient is summed in one thread's registers in a
+// fixed order and rounded once: there are no atomics and no fp32 copy of dQ, and P and dS never leave the registers.
+//
+// Above head size 128, dK and dV do not fit a thread together, and each has a pass of its own.
+#pragma once
+
+#include "attention/portable/products.cuh"
+#include "attention/portable/work.cuh"
+
+namespace sennit::attention::portable {
+
+enum Gradients { kDq, kDk, kDv, kDkAndDv };
+
+// The visited rows have one buffer for each of their two tensors, and one is filled while the other is used. `early`
+// enters a step's first product, and `late` its last. They are V and K for dQ, dO and Q for dK, and Q and dO for dV
+// alone.
+template <class T>
+struct BackwardShared {
+  Matrix<T, T::kOwn> own_early;
+  Matrix<T, T::kOwn> own_late;
+  Matrix<T, T::kStep> early;
+  Matrix<T, T::kStep> late;
+  Vector<RowStatistics, 2> statistics[T::kStep / 2];  // of the visited queries
+  Work work;
+};
+
+// Steps go from the last tokens to the first, so that blocks which start together read the same rows together.
+struct Step {
+  int first;
+  int member;  // of the group, when queries are visited
+};
+
+// Turns scores into P, and dO V^T into dS without the scale. statistics(r, block, e) belong to an element's query.
+template <class T, Gradients Wanted, class Statistics, class Mask>
+SENNIT_DEVICE void find_weights(typename T::Scores& scores, typename T::Scores& slopes, const PortableAttention& in,
+                                Statistics statistics, Mask mask) {
+  auto score = [&](int r, int block, int e) -> float& { return scores[r / 2][block][e]; };
+  shape_scores<T>(scores, in);
+  if constexpr (Wanted != kDv) {
+    for_elements(slopes, [&](float& x, int r, int block, int e) { x -= statistics(r, block, e).delta; });
+    if (in.shaping == kShapeCapped) {
+      for_elements(
+          slopes, [&](float& x, int r, int block, int e) { x *= fmaf(-score(r, block, e), score(r, block, e), 1.0f); });
+    }
+  }
+  mask();
+  for_elements(scores, [&](float& x, int r, int block, int e) {
+    x = fast_exp2(fmaf(x, in.outer, -statistics(r, block, e).lse));
+    if constexpr (Wanted != kDv) slopes[r / 2][block][e] *= x;
+  });
+}
+
+template <class T, Gradients Wanted>
+SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
+  constexpr bool kOwnsKeys = Wanted != kDq;
+  constexpr RowStatistics kAbsent = {kInfinity, 0.0f};
+  const PortableAttention& in = p.problem;
+  auto& shared = shared_memory<BackwardShared<T>>();
+  const Work found = find_work<T::kOwn, kOwnsKeys>(in, p.tiles, 1);
+  if (found.rows.count == 0) return;
+  const Work& work = set_aside(shared.work, found);
+  const Sight sight = sight_of<kOwnsKeys>(in, work);
+  const int begin = sight.any.begin, end = sight.any.end;
+
+  const TokenRows& early = Wanted == kDq ? in.v : Wanted == kDv ? in.q : p.d_o;
+  const TokenRows& late = Wanted == kDq ? in.k : Wanted == kDv ? p.d_o : in.q;
+  const int early_size = Wanted == kDv ? in.key_size : in.value_size;
+  const int late_size = Wanted == kDv ? in.value_size : in.key_size;
+  const int first_head = kOwnsKeys ? work.head * in.group : work.head;
+  auto start_of = [&](const TokenRows& rows) {
+    return thread_start<T>(cache::row_address(rows, T::kElementBytes, {work.batch, work.visited.first}, first_head),
+                           rows.token_stride);
+  };
+  const uint8_t *early_start = start_of(early), *late_start = start_of(late);
+  auto copy = [&](Matrix<T, T::kStep>& to, const TokenRows& rows, const uint8_t* start, int width, Step step) {
+    const int64_t offset = uint32_t(step.first) * rows.token_stride + uint32_t(step.member) * rows.head_stride;
+    copy_rows(to, start + offset * T::kElementBytes, rows.token_stride, end - step.first, width);
+    copy_commit();
+  };
+  auto copy_early = [&](Step step) {
+    if (step.first >= begin) copy(shared.early, early, early_start, early_size, step);
+  };
+  auto copy_own = [&](Matrix<T, T::kOwn>& to, const TokenRows& from, int width) {
+    if constexpr (!kOwnsKeys) return copy_query_rows(to, from, width, in, work);
+    gather_rows(to, work.rows.count, width, true, [&](int row) {
+      return cache::row_address(from, T::kElementBytes, {work.batch, work.own.first + work.rows.first + row},
+                                work.head);
+    });
+  };
+
+  Step step = {begin < end ? begin + (end - begin - 1) / T::kStep * T::kStep : -1, 0};
+  if (begin < end) {
+    copy_own(shared.own_early, Wanted == kDq ? p.d_o : Wanted == kDv ? in.k : in.v, early_size);
+    if constexpr (Wanted != kDv) copy_own(shared.own_late, kOwnsKeys ? in.k : in.q, late_size);
+    copy_early(step);
+  }
+  RowStatistics of_rows[T::kLaneRows];
+#pragma unroll
+  for (int r = 0; r < T::kLaneRows; ++r) {
+    of_rows[r] = kAbsent;
+    if (kOwnsKeys || T::lane_row(r) >= work.rows.count) continue;
+    of_rows[r] = p.statistics[head_major(in, work.batch, query_row(in, work, T::lane_row(r)))];
+  }
+
+  const int first_statistic = head_major(in, work.batch, {work.visited.first, first_head});
+
+  typename T::Sums sums = {}, dv_sums = {};
+#pragma unroll 1
+  while (step.first >= begin) {
+    const Step next =
+        kOwnsKeys && step.member + 1 < in.group ? Step{step.first, step.member + 1} : Step{step.first - T::kStep, 0};
+    copy_wait<0>();
+    sync_block();
+    copy(shared.late, late, late_start, late_size, step);
+    const int thread = thread_index();
+    RowStatistics fetched = kAbsent;
+    if (kOwnsKeys && thread < min(end - step.first, T::kStep)) {
+      fetched = p.statistics[first_statistic + step.member * in.queries + step.first + thread];
+    }
+    typename T::Scores scores, slopes;
+    find_scores(Wanted == kDv ? scores : slopes, shared.own_early, shared.early, early_size);
+    if (kOwnsKeys && thread < T::kStep) shared.statistics[thread / 2].at[thread % 2] = fetched;
+
+    copy_wait<0>();
+    sync_block();
+    if constexpr (Wanted != kDkAndDv) copy_early(next);
+    if constexpr (Wanted != kDv) find_scores(scores, shared.own_late, shared.late, late_size);
+    auto statistics = [&](int r, int block, int e) {
+      if constexpr (!kOwnsKeys) return of_rows[r];
+      const Vector<RowStatistics, 2> pair = shared.statistics[8 * block + e / 4 * 4 + threadIdx.x % 4];
+      return pair.at[e % 2];
+    };
+    find_weights<T, Wanted>(scores, slopes, in, statistics,
+                            [&] { mask_scores<T, kOwnsKeys>(scores, in, work, sight, step.first); });
+    if constexpr (Wanted == kDkAndDv) {
+      add_weighted(dv_sums, scores, shared.early, early_size);
+      sync_block();
+      copy_early(next);
+    }
+    add_weighted(sums, Wanted == kDv ? scores : slopes, shared.late, late_size);
+    step = next;
+  }
+
+#pragma unroll
+  for (int r = 0; r < T::kLaneRows; ++r) {
+    const int row = T::lane_row(r);
+    if (row >= work.rows.count) continue;
+    const int64_t key = int64_t{work.batch} * in.keys + work.own.first + work.rows.first + row;
+    const int64_t index =
+        kOwnsKeys ? key * in.key_heads + work.head : token_major(in, work.batch, query_row(in, work, row));
+    void* gradient = Wanted == kDq ? p.dq : Wanted == kDv ? p.dv : p.dk;
+    store_row<T::kDtype>(gradient, index, late_size, sums, r, Wanted == kDv ? 1.0f : p.scale);
+    if constexpr (Wanted == kDkAndDv) store_row<T::kDtype>(p.dv, index, early_size, dv_sums, r, 1.0f);
+  }
+}
+
+template <int Dtype, int Size, Gradients Wanted>
+SENNIT_DEVICE void backward(const AttendBackwardParams& p) {
+  constexpr int kOwn = Wanted == kDq ? kQueriesOwn : kKeysOwn, kStep = Wanted == kDq ? kQueriesStep : kKeysStep;
+  differentiate<Tiling<Dtype, Size, kOwn, kStep>, Wanted>(p);
+}
+
+}  // namespace sennit::attention::portable

@@ -1,0 +1,171 @@
+// Attention's forward, with or without a cache. A block owns a tile of query rows and walks the keys that they see.
+//   S = Q K^T      P = exp(S - top)      O += P V      o = O / sum(P)
+// P stays in registers as the left operand of the second product. Shared memory's bandwidth bounds mma.sync, so a warp
+// owns 32 rows where its registers allow: each fragment of K and V then serves four instructions. K and V have one
+// buffer each, and one is filled while the other is used.
+//
+// Decode is the same walk by blocks of one warp and 16 rows, each with its own part of the keys. Several such blocks
+// share a multiprocessor, and each always has a tile in flight, which keeps the memory busy without a deeper pipeline.
+#pragma once
+
+#include "attention/portable/products.cuh"
+#include "attention/portable/work.cuh"
+
+namespace sennit::attention::portable {
+
+template <class T>
+struct ForwardShared {
+  Matrix<T, T::kOwn> q;
+  Matrix<T, T::kStep> k;
+  Matrix<T, T::kStep> v;
+  Work work;
+};
+
+// The slots of a cache that hold a sequence's keys, the new ones included.
+SENNIT_DEVICE Range cached_keys(const cache::CacheSlots& c, int sequence, int home) {
+  const int filled = cache::filled_slots(c, sequence), end = filled + min(c.added, c.capacity - filled);
+  const int first = c.leftpad ? min(max(c.leftpad[sequence], 0), end) : 0;
+  return {first, c.block_table || cache::is_valid(c, home) ? end - first : 0};
+}
+
+// Copies one step's keys or values after another. Those that lie in one page are a plain run of rows.
+template <class T>
+struct Reader {
+  const TokenRows& rows;
+  int width;
+  const uint8_t* next;
+
+  SENNIT_DEVICE void seek(cache::Place place, int head) {
+    next = thread_start<T>(cache::row_address(rows, T::kElementBytes, place, head), rows.token_stride);
+  }
+
+  // Starts to copy up to `count` rows, from the sequence's key `first` on.
+  SENNIT_DEVICE void copy(Matrix<T, T::kStep>& to, const cache::CacheSlots& c, const Work& work, int first, int count) {
+    if (c.block_table || !c.aligned) {
+      const int slot = work.visited.first + first;
+      const cache::Place start = cache::place_of(c, work.home, slot);
+      if (!c.aligned || !cache::is_valid(c, start.entry) || start.slot + min(count, T::kStep) > c.page_size) {
+        gather_rows(to, count, width, c.aligned, [&, home = work.home, head = work.head](int row) {
+          const cache::Place place = cache::place_of(c, home, slot + row);
+          return cache::is_valid(c, place.entry) ? cache::row_address(rows, T::kElementBytes, place, head) : nullptr;
+        });
+        return copy_commit();
+      }
+      seek(start, work.head);
+    }
+    copy_rows(to, next, rows.token_stride, count, width);
+    copy_commit();
+    next += rows.token_stride * (T::kStep * T::kElementBytes);
+  }
+};
+
+// The running softmax of a lane's rows. `top` follows a row's largest score only when that has grown by more than
+// kSlack, so most steps need neither an exchange between lanes nor a rescaling. Each row decides for itself.
+template <class T>
+struct Softmax {
+  static constexpr float kSlack = 2.0f;
+  float top[T::kLaneRows];
+  float total[T::kLaneRows];  // of this lane's columns
+
+  SENNIT_DEVICE Softmax() {
+#pragma unroll
+    for (int r = 0; r < T::kLaneRows; ++r) top[r] = kLowest, total[r] = 0.0f;
+  }
+
+  // Turns scores into weights.
+  SENNIT_DEVICE void step(typename T::Scores& scores, typename T::Sums& sums, float outer) {
+    float largest[T::kLaneRows] = {};
+    for_elements(scores, [&](float x, int r, int block, int e) {
+      largest[r] = block == 0 && own_column(e) == 0 ? x : fmaxf(largest[r], x);
+    });
+    bool grown = false;
+#pragma unroll
+    for (int r = 0; r < T::kLaneRows; ++r) largest[r] *= outer, grown |= largest[r] > top[r] + kSlack;
+    if (ballot(grown)) {
+      float factor[T::kLaneRows];
+#pragma unroll
+      for (int r = 0; r < T::kLaneRows; ++r) {
+        const float of_pair = fmaxf(largest[r], shuffle_xor(largest[r], 1));
+        const float of_row = fmaxf(of_pair, shuffle_xor(of_pair, 2));
+        const bool follows = of_row > top[r] + kSlack;
+        factor[r] = follows ? fast_exp2(top[r] - of_row) : 1.0f;
+        top[r] = follows ? of_row : top[r];
+        total[r] *= factor[r];
+      }
+      for_elements(sums, [&](float& x, int r, int, int) { x *= factor[r]; });
+    }
+    for_elements(scores, [&](float& x, int r, int, int) { total[r] += x = fast_exp2(fmaf(x, outer, -top[r])); });
+  }
+};
+
+template <class T>
+SENNIT_DEVICE void attend(const AttendParams& p) {
+  const PortableAttention& in = p.problem;
+  auto& shared = shared_memory<ForwardShared<T>>();
+  Work found = find_work<T::kOwn, false>(in, p.tiles, p.splits);
+  if (found.rows.count == 0) return;
+  found.home = cache::home_of(p.slots, found.batch);
+  if (!in.key_offsets) found.visited = cached_keys(p.slots, found.batch, found.home);
+
+  const Sight sight = sight_of<false>(in, found);
+  const uint32_t steps = (max(sight.any.end - sight.any.begin, 0) + T::kStep - 1) / T::kStep;
+  const int share = (steps + p.splits - 1) / p.splits * T::kStep;
+  const int begin = sight.any.begin + found.split * share, end = min(begin + share, sight.any.end);
+  Reader<T> keys = {in.k, in.key_size}, values = {in.v, in.value_size};
+  keys.seek({found.home, found.visited.first + begin}, found.head);
+  values.seek({found.home, found.visited.first + begin}, found.head);
+  if (begin < end) {
+    keys.copy(shared.k, p.slots, found, begin, end - begin);
+    copy_query_rows(shared.q, in.q, in.key_size, in, found);
+    copy_commit();
+  }
+  const Work& work = set_aside(shared.work, found);
+
+  typename T::Sums sums = {};
+  Softmax<T> softmax;
+#pragma unroll 1
+  for (int first = begin; first < end; first += T::kStep) {
+    copy_wait<0>();
+    sync_block();
+    values.copy(shared.v, p.slots, work, first, end - first);
+    typename T::Scores scores;
+    find_scores(scores, shared.q, shared.k, in.key_size);
+
+    copy_wait<0>();
+    sync_block();
+    const int next = first + T::kStep;
+    if (next < end) keys.copy(shared.k, p.slots, work, next, end - next);
+    shape_scores<T>(scores, in);
+    mask_scores<T, false>(scores, in, work, sight, first);
+    softmax.step(scores, sums, in.outer);
+    add_weighted(sums, scores, shared.v, in.value_size);
+  }
+
+  const int64_t batch = int64_t{work.split} * in.sequences + work.batch;
+#pragma unroll
+  for (int r = 0; r < T::kLaneRows; ++r) {
+    const float total = row_sum(softmax.total[r]), factor = inverse_or_zero(total);
+    if (T::lane_row(r) >= work.rows.count) continue;
+    const QueryRow row = query_row(in, work, T::lane_row(r));
+    if (p.o.dtype == T::kDtype) {
+      store_row<T::kDtype>(p.o.data, token_major(in, batch, row), in.value_size, sums, r, factor);
+    } else if constexpr (T::kDtype != kFloat32) {
+      store_row<kFloat32>(p.o.data, token_major(in, batch, row), in.value_size, sums, r, factor);
+    }
+    if (p.lse && lane_index() % 4 == 0) {
+      p.lse[head_major(in, batch, row)] = total == 0.0f ? kInfinity : (softmax.top[r] + fast_log2(total)) * kLn2;
+    }
+  }
+}
+
+template <int Dtype, int Size>
+SENNIT_DEVICE void forward(const AttendParams& p) {
+  attend<Tiling<Dtype, Size, kForwardOwn, kForwardStep>>(p);
+}
+
+template <int Dtype, int Size>
+SENNIT_DEVICE void decode(const AttendParams& p) {
+  attend<Tiling<Dtype, Size, kDecodeOwn, kDecodeStep>>(p);
+}
+
+}  // namespace sennit::attention::portable

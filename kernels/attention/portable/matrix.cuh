@@ -1,0 +1,134 @@
+// A kernel's tile sizes, its matrices in shared memory, and how rows get into them.
+#pragma once
+
+#include "attention/portable/params.cuh"
+#include "primitives/async_copy.cuh"
+#include "tiles/fragment.cuh"
+
+namespace sennit::attention::portable {
+
+// For heads of up to `Size` numbers. The tables are those of params.cuh.
+template <int Dtype, int Size, int OwnTable, int StepTable>
+struct Tiling {
+  static constexpr int kDtype = Dtype;
+  static constexpr int kElementBytes = Dtype == kFloat32 ? 4 : 2;
+  static constexpr int kPanels = Size * kElementBytes / 128;
+  static constexpr int kDigit = kPanels == 1 ? 1000 : kPanels == 2 ? 100 : kPanels == 4 ? 10 : 1;
+  static constexpr int kOwn = OwnTable / kDigit % 10 * 16;
+  static constexpr int kStep = StepTable / kDigit % 10 * 16;
+  static constexpr int kWarps = kOwn / 16 < kMostWarps ? kOwn / 16 : kMostWarps;
+
+  // What one warp holds, in blocks of 16 x 16.
+  static constexpr int kRowBlocks = kOwn / 16 / kWarps;
+  static constexpr int kStepBlocks = kStep / 16;
+  static constexpr int kColumnBlocks = Size / 16;
+  using Scores = Block[kRowBlocks][kStepBlocks];
+  using Sums = Block[kRowBlocks][kColumnBlocks];
+
+  // A lane has two rows in each block. This is where the r-th of them lies among the rows that the block owns.
+  static constexpr int kLaneRows = 2 * kRowBlocks;
+  static SENNIT_DEVICE int warp_row() { return kWarps == 1 ? 0 : thread_index() / 32 * 16 * kRowBlocks; }
+  static SENNIT_DEVICE int lane_row(int r) { return warp_row() + 8 * r + lane_index() / 4; }
+};
+
+// Calls visit(element, r, block, e) for each element of a lane, which is in its r-th row.
+template <int Rows, int Columns, class Visit>
+SENNIT_DEVICE void for_elements(Block (&x)[Rows][Columns], Visit visit) {
+#pragma unroll
+  for (int block = 0; block < Columns; ++block) {
+#pragma unroll
+    for (int i = 0; i < 8 * Rows; ++i) visit(x[i / 8][block][i % 8], i / 8 * 2 + own_row(i % 8), block, i % 8);
+  }
+}
+
+using Piece = Vector<uint32_t, 4>;
+
+// Rows are cut into panels of 128 bytes. Piece c of row r is at place c ^ (r % 8), so that neither eight pieces of a
+// row nor eight of a column share a bank.
+template <class T, int Rows>
+struct alignas(128) Matrix {
+  Piece pieces[T::kPanels][Rows][8];
+
+  SENNIT_DEVICE const Piece& at(int row, int piece) const { return pieces[piece >> 3][row][(piece ^ row) & 7]; }
+
+  // For a `row` and a `piece` below 8 that depend on the lane, and steps to add to them that do not. All but one
+  // exclusive or is then the same for every access, or a constant. The two pieces have no bit in common.
+  SENNIT_DEVICE uint32_t address(int row, int piece, int more_rows, int more_pieces) const {
+    const uint32_t of_lane = row * 128 + ((piece ^ row) & 7) * 16;
+    return shared_address(this) + (of_lane ^ ((more_pieces ^ more_rows) & 7) * 16) +
+           (more_pieces / 8 * Rows + more_rows) * 128;
+  }
+};
+
+// Where this thread's share of a copy starts, for rows that are `stride` numbers apart.
+template <class T>
+SENNIT_DEVICE const uint8_t* thread_start(const uint8_t* first_row, int64_t stride) {
+  const uint32_t thread = thread_index();
+  return first_row + thread / 8 * stride * T::kElementBytes + thread % 8 * 16;
+}
+
+// Starts to copy `count` rows of `width` numbers from a thread_start(). The rest of the matrix becomes zeros, so that
+// nothing of a neighbour, which may be NaN, enters a product.
+template <class T, int Rows>
+SENNIT_DEVICE void copy_rows(Matrix<T, Rows>& to, const uint8_t* from, int64_t stride, int count, int width) {
+  constexpr int kPass = 4 * T::kWarps;
+  const int thread = thread_index(), row = thread / 8, piece = thread % 8;
+  const int rows_left = count - row, bytes_left = width * T::kElementBytes - 16 * piece;
+#pragma unroll
+  for (int more = 0; more < Rows; more += kPass, from += stride * (kPass * T::kElementBytes)) {
+#pragma unroll
+    for (int panel = 0; panel < T::kPanels; ++panel) {
+      copy_async(to.address(row, piece, more, 8 * panel), from + 128 * panel,
+                 more < rows_left && 128 * panel < bytes_left);
+    }
+  }
+}
+
+// The same for rows that lie anywhere: find(row) is an address, or null for zeros. Rows that are not `aligned` to 16
+// bytes go through registers.
+template <class T, int Rows, class Find>
+SENNIT_DEVICE void gather_rows(Matrix<T, Rows>& to, int count, int width, bool aligned, Find find) {
+  const int thread = thread_index();
+#pragma unroll 1
+  for (int row = thread / 8; row < Rows; row += 4 * T::kWarps) {
+    const uint8_t* from = row < count ? find(row) : nullptr;
+    const int bytes = from ? width * T::kElementBytes : 0;
+    if (aligned) {
+#pragma unroll
+      for (int panel = 0; panel < T::kPanels; ++panel) {
+        const int offset = 128 * panel + thread % 8 * 16;
+        copy_async(to.address(row, thread % 8, 0, 8 * panel), from + offset, offset < bytes);
+      }
+      continue;
+    }
+#pragma unroll 1
+    for (int i = thread % 8; i < 64 * T::kPanels; i += 8) {
+      uint16_t* halves = reinterpret_cast<uint16_t*>(const_cast<Piece*>(&to.at(row, i / 8)));
+      halves[i % 8] = 2 * i < bytes ? reinterpret_cast<const uint16_t*>(from)[i] : 0;
+    }
+  }
+}
+
+template <int Dtype>
+SENNIT_DEVICE uint32_t pack_pair(float low, float high) {
+  return Dtype == kBFloat16 ? pack_bf16(low, high) : pack_fp16(low, high);
+}
+
+// Writes the lane's r-th row, times `factor`, as row `index` of a dense tensor of `Dtype` with `width` columns.
+template <int Dtype, int Rows, int Columns>
+SENNIT_DEVICE void store_row(void* base, int64_t index, int width, const Block (&x)[Rows][Columns], int r,
+                             float factor) {
+  const int64_t start = index * width / 2 + lane_index() % 4;
+#pragma unroll
+  for (int i = 0; i < 2 * Columns; ++i) {
+    const float* pair = &x[r / 2][i / 2][i % 2 * 4 + r % 2 * 2];
+    if (8 * i >= width) continue;
+    if constexpr (Dtype == kFloat32) {
+      (static_cast<Vector<float, 2>*>(base) + start)[4 * i] = {pair[0] * factor, pair[1] * factor};
+    } else {
+      (static_cast<uint32_t*>(base) + start)[4 * i] = pack_pair<Dtype>(pair[0] * factor, pair[1] * factor);
+    }
+  }
+}
+
+}  // namespace sennit::attention::portable

@@ -1,0 +1,86 @@
+// The parameters and tile sizes of the attention kernels that run on every GPU.
+#pragma once
+
+#include "attention/cache/params.cuh"
+
+namespace sennit::attention::portable {
+
+// The rows that a block owns, and those that it visits in one step, in sixteens. The four digits are for rows of 128,
+// 256, 512 and 1024 bytes. Every block fits 99 KB of shared memory, and every thread 255 registers.
+constexpr int kForwardOwn = 8842;
+constexpr int kForwardStep = 4442;
+constexpr int kDecodeOwn = 1111;
+constexpr int kDecodeStep = 4421;
+constexpr int kQueriesOwn = 8842;
+constexpr int kQueriesStep = 4221;
+constexpr int kKeysOwn = 8442;
+constexpr int kKeysStep = 2421;
+
+constexpr int kSpareBytes = 128;  // of shared memory, for what a block sets aside
+constexpr int kMostWarps = 4;
+constexpr int kStatisticsThreads = 256;
+constexpr int kStatisticsLanes = 8;  // to a row
+constexpr int kUnbounded = 1 << 30;  // as a side of the window
+
+// A score in units of log 2 is `outer`, which is positive, times one of these.
+constexpr int kShapePlain = 0;   // q.k
+constexpr int kShapeScaled = 1;  // inner q.k
+constexpr int kShapeCapped = 2;  // tanh(inner q.k)
+
+struct PortableAttention {
+  TokenRows q;
+  TokenRows k;
+  TokenRows v;
+  const int32_t* query_offsets;  // null unless packed
+  const int32_t* key_offsets;
+  int32_t sequences;
+  int32_t queries;
+  int32_t keys;
+  int32_t key_heads;
+  int32_t group;
+  int32_t key_size;
+  int32_t value_size;
+  int32_t left;
+  int32_t right;
+  int32_t shaping;
+  float inner;
+  float outer;
+};
+
+struct AttendParams {
+  PortableAttention problem;
+  cache::CacheSlots slots;  // without a cache, one that is full
+  DenseArray o;             // [splits, B, Tq, H, Dv], in q's dtype or in fp32
+  float* lse;               // [splits, B, H, Tq], or null
+  int32_t tiles;            // of one key head in one batch entry
+  int32_t splits;
+};
+
+struct RowStatistics {
+  float lse;    // in units of log 2
+  float delta;  // the sum of o * do
+};
+
+struct AttendStatisticsParams {
+  TokenRows o;
+  TokenRows d_o;
+  const float* lse;
+  RowStatistics* statistics;  // [B, H, Tq]
+  int64_t rows;
+  int32_t queries;
+  int32_t heads;
+  int32_t value_size;
+};
+
+struct AttendBackwardParams {
+  PortableAttention problem;
+  TokenRows d_o;
+  const RowStatistics* statistics;
+  void* dq;
+  void* dk;
+  void* dv;
+  float scale;
+  int32_t tiles;
+};
+
+}  // namespace sennit::attention::portable
