@@ -75,7 +75,7 @@ def _panel(axes: Axes, cases: list[str], columns: dict[str, dict[str, float]]) -
         [row + 0.44 for row in floors],
         color="black",
         linewidth=1,
-        label="memory floor" if floors else None,
+        label="memory floor" if floors else "",
     )
     axes.margins(x=0.25)
     axes.spines[["top", "right"]].set_visible(False)

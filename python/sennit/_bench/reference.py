@@ -52,7 +52,9 @@ def blocked_scan(
 def blocked_ssd(x: Tensor, d: Tensor, A: Tensor, B: Tensor, C: Tensor) -> tuple[Tensor, Tensor]:
     """Mamba-2, one group. Take x [B,T,H,P], d [B,T,H], A [H] and B, C [B,T,N]; return y, state."""
     heads = max(_PIECE_ELEMENTS // x[:, :, 0].numel(), 1)
-    pieces = zip(x.split(heads, 2), d.split(heads, 2), A.split(heads), strict=True)
+    pieces = zip(
+        torch.split(x, heads, 2), torch.split(d, heads, 2), torch.split(A, heads), strict=True
+    )
     parts = [_recomputed(_ssd, *piece, B, C) for piece in pieces]
     return torch.cat([y for y, _ in parts], 2), torch.cat([state for _, state in parts], 1)
 

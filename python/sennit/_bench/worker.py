@@ -68,7 +68,7 @@ def _serve(connection: Connection) -> None:
 def _gpu_is_usable() -> bool:
     """After a fault in a kernel, every call in its process fails."""
     try:
-        if torch.cuda.is_initialized():
+        if torch.cuda.is_available():
             torch.randn(1, device="cuda").item()  # a failed graph capture breaks the generator
     except RuntimeError:
         return False
