@@ -3,6 +3,7 @@
 mod attention_cache;
 mod attention_cpu;
 mod attention_portable;
+mod attention_hopper;
 mod coverage;
 mod decode;
 mod faults;

@@ -1,0 +1,70 @@
+// The arithmetic that the backward's passes share. With c the softcap's slope, 1 - tanh^2, or else 1:
+//   P = 2^(S scale - shift)      dS = P c (dP - delta)
+#pragma once
+
+#include "attention/hopper/feed.cuh"
+#include "attention/hopper/mask.cuh"
+
+namespace sennit::attention::hopper {
+
+// A value for each query, where queries are the rows of the scores, and where they are the columns.
+struct RowValues {
+  float values[2];
+
+  SENNIT_DEVICE RowValues(const float* padded, int first_row) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) values[r] = padded[first_row + column_slot(row_of(2 * r))];
+  }
+  template <int End, int First = 0, class Visit>
+  SENNIT_DEVICE void for_each(Visit visit) const {
+    for_elements<End, First>([&](int b, int e) { visit(b, e, values[own_row(e)]); });
+  }
+};
+
+struct ColumnValues {
+  const float* slots;
+
+  template <int End, int First = 0, class Visit>
+  SENNIT_DEVICE void for_each(Visit visit) const {
+    const auto* own = reinterpret_cast<const Vector<float, 4>*>(slots) + threadIdx.x % 4;
+    Vector<float, 4> values;
+    for_elements<End, First>([&](int b, int e) {
+      if (e == 0) values = own[4 * b];
+      visit(b, e, values.at[own_column(e)]);
+    });
+  }
+};
+
+template <int End, int First = 0, int Blocks, class Values>
+SENNIT_DEVICE void weigh(Block (&scores)[Blocks], float scale, const Values& shifts) {
+  shifts.template for_each<End, First>(
+      [&](int b, int e, float shift) { scores[b][e] = fast_exp2(fmaf(scores[b][e], scale, -shift)); });
+}
+
+// Takes S and dP of step n as two products in flight, and leaves P and dS in their place. Calls `done` when both have
+// ended. As many weights are found before that as take the time of dP, and the rest among the arithmetic of dS.
+template <class T, class Values, class Done>
+SENNIT_DEVICE void differentiate(Block (&scores)[T::kBlocks], Block (&slopes)[T::kBlocks], const PassParams& p,
+                                 Control<T>& control, uint32_t n, const Mask<T::kStep>& mask, const Work& work,
+                                 int row_block, const Values& shifts, const Values& deltas, Done done) {
+  constexpr int kBlocks = T::kBlocks, kEarly = T::kValueSize == 64 ? kBlocks / 2 : kBlocks;
+  end_products<1>(scores);
+  if (__builtin_expect(p.cap_scale != 0.0f, 0)) {
+    end_products(slopes);
+    deltas.template for_each<kBlocks>([&](int b, int e, float delta) {
+      const float capped = scores[b][e] = fast_tanh(scores[b][e] * p.cap_scale);
+      slopes[b][e] = fmaf(slopes[b][e] - delta, fmaf(-capped, capped, 1.0f), delta);
+    });
+  }
+  mask.apply(scores, work, row_block);
+  weigh<kEarly>(scores, p.exp_scale, shifts);
+  pin(scores);
+  control.first.hold_order(n);
+  end_products(slopes);
+  done();
+  weigh<kBlocks, kEarly>(scores, p.exp_scale, shifts);
+  deltas.template for_each<kBlocks>(
+      [&](int b, int e, float delta) { slopes[b][e] = scores[b][e] * (slopes[b][e] - delta); });
+}
+
+}  // namespace sennit::attention::hopper

@@ -1,0 +1,110 @@
+// What the host passes to the attention kernels for H100.
+#pragma once
+
+#include "tiles/params.cuh"
+
+namespace sennit::attention::hopper {
+
+constexpr int kSharedBytes = 227 * 1024;
+constexpr int kHelperThreads = 256;
+
+// The threads of a block: one warpgroup that loads, and its workers.
+constexpr int kTwoWorkers = 3 * 128;
+constexpr int kThreeWorkers = 4 * 128;
+
+// A warpgroup's rows, and the columns of one copy.
+constexpr int kPartRows = 64;
+constexpr int kPanelColumns = 64;
+
+// The backward pads the front of each sequence's queries to whole slots.
+constexpr int kSlotRows = 128;
+
+// No length reaches this, so it is a side of a window that hides nothing.
+constexpr int kUnbounded = 1 << 29;
+
+// For each pass and head size: the rows that a block keeps, and the rows of the other side that it takes in one step.
+constexpr int kForwardRows64 = 192;
+constexpr int kForwardRows = 128;
+constexpr int kForwardStep = 128;
+constexpr int kForwardStep256 = 80;
+constexpr int kQueryRows = kSlotRows;
+constexpr int kQueryStep = 128;
+constexpr int kQueryStep192 = 80;
+constexpr int kQueryStep256 = 64;
+constexpr int kKeyRows = 128;
+constexpr int kKeyRowsWide = 64;
+constexpr int kKeyStep64 = 128;
+constexpr int kKeyStep = 64;
+
+// `query_at` and `key_at` are the last coordinate in the maps: its index in a dense batch, its offset in a packed one.
+struct Sequence {
+  int query_at;
+  int queries;
+  int key_at;
+  int keys;
+  int slot;        // its first
+  int first_tile;  // in the table
+};
+
+// The sequence of each tile of a packed batch. Both pointers are null in a dense one.
+struct TileTable {
+  Sequence* entries;
+  int* count;
+  int capacity;
+  int rows;  // of a tile
+};
+
+struct Batch {
+  TileTable table;
+  int sequences;
+  int queries;  // of a dense sequence, or of all packed ones
+  int keys;
+  int heads;
+  int key_heads;
+  int group;
+  int padded_queries;  // in all slots of one head
+};
+
+// The block keeps rows of `kept`, and walks along `walked`. Either is q and dO, or k and v. The forward has no dO.
+struct PassParams {
+  TensorMap kept[2];
+  TensorMap walked[2];
+  Batch batch;
+  int* tickets;  // starts at 0; null if there is a block for each item
+  int left;
+  int right;
+  float cap_scale;  // from q.k to the argument of tanh, or 0 without a softcap
+  float exp_scale;  // from q.k, or from its tanh, to bits
+  float scale;
+  uint16_t* results[2];  // o, dq, or dk and dv
+  float* lse;            // the forward's, or null
+  const float* shifts;   // lse in bits, for each head and padded query, placed by column_slot()
+  const float* deltas;   // the sums of o * dO, likewise
+  float* dq_sums;        // what the fused pass adds to, for each head and padded query
+};
+
+// Block 0 fills the table of query tiles, and block 1 that of key tiles.
+struct TileTableParams {
+  TileTable tables[2];
+  const int* offsets[2];
+  int* tickets;  // is set to 0
+  int tokens[2];
+  int sequences;
+};
+
+// Of the kernels before and after the backward's passes.
+struct SlotParams {
+  Batch batch;
+  TokenRows o;
+  TokenRows d_o;
+  const float* lse;
+  float* shifts;
+  float* deltas;
+  float* dq_sums;  // null unless the pass is fused
+  uint16_t* dq;
+  int* tickets;  // one counter for each of two passes
+  int value_size;
+  float scale;
+};
+
+}  // namespace sennit::attention::hopper

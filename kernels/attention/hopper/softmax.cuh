@@ -1,0 +1,84 @@
+// The running softmax of a lane's two rows.
+//
+// Weights are 2^(score * scale - shift), and any shift near the row's maximum will do. So only an item's first tile
+// looks for the maximum. Later tiles try the old shift, and start again from their scores if their weights come out too
+// large. What one row does changes no bit of another.
+#pragma once
+
+#include "attention/hopper/mask.cuh"
+
+namespace sennit::attention::hopper {
+
+template <Format F, int Blocks>
+struct Softmax {
+  static constexpr float kLargestSum = 4096.0f;  // of a lane's weights in one tile; it leaves room in fp16
+  static constexpr float kNoShift = -3e38f;      // any visible score overflows it
+  using Scores = Block[Blocks];
+  using Weights = Fragment[Blocks];
+
+  float shifts[2];
+  float sums[2];  // of this lane's columns
+
+  static SENNIT_DEVICE float row_max(float x) {
+    x = fmaxf(x, shuffle_xor(x, 1));
+    return fmaxf(x, shuffle_xor(x, 2));
+  }
+
+  static SENNIT_DEVICE float top_score(const Scores& scores, int r) {
+    float tops[2] = {scores[0][2 * r], scores[0][2 * r + 1]};
+    for_elements<Blocks>([&](int b, int e) {
+      if (own_row(e) == r && (b > 0 || e >= 4)) tops[e % 2] = fmaxf(tops[e % 2], scores[b][e]);
+    });
+    return row_max(fmaxf(tops[0], tops[1]));
+  }
+
+  SENNIT_DEVICE void weigh(Weights& weights, float (&tile_sums)[2], const Scores& scores, float scale) const {
+#pragma unroll
+    for (int i = 0; i < 4 * Blocks; ++i) {
+      const float* pair = &scores[i / 4][i % 4 * 2];
+      const int r = i % 2;
+      const float low = fast_exp2(fmaf(pair[0], scale, -shifts[r])), high = fast_exp2(fmaf(pair[1], scale, -shifts[r]));
+      tile_sums[r] = i < 2 ? low + high : tile_sums[r] + (low + high);
+      weights[i / 4][i % 4] = pack_pair<F>(low, high);
+    }
+  }
+
+  SENNIT_DEVICE void choose_shifts(const Scores& scores, float scale) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) shifts[r] = fmaxf(top_score(scores, r) * scale, kNoShift);
+  }
+
+  // The first tile, after choose_shifts().
+  SENNIT_DEVICE void start(Weights& weights, const Scores& scores, float scale) { weigh(weights, sums, scores, scale); }
+
+  // A later tile. `output` holds the sums of all earlier ones.
+  template <int OutputBlocks>
+  SENNIT_DEVICE void add(Weights& weights, Block (&output)[OutputBlocks], const Scores& scores, float scale) {
+    float tile_sums[2] = {};
+    weigh(weights, tile_sums, scores, scale);
+    if (ballot(fmaxf(tile_sums[0], tile_sums[1]) > kLargestSum)) {
+      float factors[2];
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const float top = top_score(scores, r) * scale;
+        const float shift = row_max(tile_sums[r]) > kLargestSum ? top : shifts[r];
+        factors[r] = fast_exp2(shifts[r] - shift);
+        shifts[r] = shift;
+        sums[r] *= factors[r];
+      }
+      for_elements<OutputBlocks>([&](int b, int e) { output[b][e] *= factors[own_row(e)]; });
+      weigh(weights, tile_sums, scores, scale);
+    }
+    sums[0] += tile_sums[0];
+    sums[1] += tile_sums[1];
+  }
+
+  // Gives what the output must be multiplied by, and returns lse.
+  SENNIT_DEVICE float finish(int r, float& factor) const {
+    const float sum = row_sum(sums[r]);
+    factor = sum == 0.0f ? 0.0f : fast_reciprocal(sum);
+    return sum == 0.0f ? kInfinity : (shifts[r] + fast_log2(sum)) * 0.693147181f;
+  }
+};
+
+}  // namespace sennit::attention::hopper
