@@ -67,7 +67,8 @@ impl Recurrence<'_> {
         let (free, slope) =
             if case.softplus && biased <= 20.0 { (biased.exp().ln_1p(), sigmoid(biased)) } else { (biased, 1.0) };
         let step = free.clamp(case.dt_limit.0.into(), case.dt_limit.1.into());
-        let restarts = !self.seq_idx.is_empty() && t % self.tokens > 0 && self.seq_idx[t] != self.seq_idx[t - 1];
+        let restarts =
+            !self.seq_idx.is_empty() && !t.is_multiple_of(self.tokens) && self.seq_idx[t] != self.seq_idx[t - 1];
         let first = at / case.group * case.state_size;
         let decay = if restarts { 0.0 } else { (step * inputs.a[h]).exp() };
         Token { at, group: first..first + case.state_size, step, slope: if step == free { slope } else { 0.0 }, decay }

@@ -143,6 +143,7 @@ pub(crate) struct Spans {
 /// The caller's offsets are clamped to [0, T], and each then counts as the largest up to it. The rows of `out` outside
 /// all spans are zeroed. All states here are flat in [`Spans::state_dtype`], and start at a multiple of 16 bytes.
 #[derive(Debug, Clone, Copy)]
+#[expect(clippy::large_enum_variant, reason = "a call has one, on the stack")]
 pub(crate) enum SpanRequest {
     /// Indices [S + 1] and states [S, H, P, N], where S may be 0. There are K = S + 2 spans: the tokens before the first
     /// offset, the S sequences, and the tokens after the last offset. An empty sequence other than the first gets zeros.
