@@ -129,7 +129,7 @@ pub(crate) struct Spans {
     pub offsets: DevicePtr,
     /// Indices [K], never given with [`Call::seq_idx`]. At span 0, and where the id differs from the one before, the
     /// state restarts from `initial_states[id]`, or from zero if there is no such state. Without `ids` the state runs
-    /// on as if there were no spans.
+    /// on as if there were no spans. Whether an id restarts after only empty spans of other ids is unspecified.
     pub ids: Option<RawView>,
     /// K 64-bit addresses. The state that leaves span k goes to address k as a flat [H, P, N], unless that is null.
     /// Each is a multiple of 16 bytes if N is a multiple of 8.
