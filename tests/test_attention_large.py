@@ -20,6 +20,8 @@ from attention_cases import (
 )
 from checks import assert_same_bits, named, only, require_memory
 
+pytestmark = pytest.mark.large
+
 RESULTS = ("out", "dq", "dk", "dv")
 RAGGED = (900, 0, (547, 700), 129, (300, 40), (0, 200), 1, 1025)
 
@@ -45,7 +47,6 @@ CACHE_ARRANGEMENTS = {
 }
 
 
-@pytest.mark.gpu
 @named(ARRANGEMENTS | CACHE_ARRANGEMENTS)
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("sizes", TUNED_SIZES, ids=str)
@@ -53,7 +54,6 @@ def test_every_tuned_kernel_is_accurate_on_many_tiles(sizes, dtype, case, route)
     check(replace(case, sizes=sizes, dtype=dtype), route)
 
 
-@pytest.mark.gpu
 @pytest.mark.untuned
 @named({name: ARRANGEMENTS[name] for name in ("causal", "packed")} | {"split": DECODE})
 @pytest.mark.parametrize(("size", "dtype"), [(96, torch.bfloat16), (128, torch.float32)], ids=str)
@@ -61,7 +61,6 @@ def test_untuned_kernels_are_accurate_on_many_tiles(size, dtype, case, route):
     check(replace(case, sizes=(size, size), dtype=dtype), route)
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("size", [128, 256])
 def test_16k_tokens_are_accurate_in_linear_memory(size, deterministic, route):
@@ -78,7 +77,6 @@ def test_16k_tokens_are_accurate_in_linear_memory(size, deterministic, route):
     assert_close(*({name: r[name][:, -300:] for name in RESULTS} for r in (got, want)))
 
 
-@pytest.mark.gpu
 @named(
     {
         "16k queries": Case(queries=16384, keys=200, heads=8, key_heads=1),
@@ -90,7 +88,6 @@ def test_sums_over_one_long_side_are_accurate(case, route):
     check(case, route)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("sizes", TUNED_SIZES, ids=str)
 def test_later_tokens_change_no_bit_of_earlier_outputs(sizes, route):
     arguments, _ = replace(MANY, sizes=sizes, causal=True).make(route.device)
@@ -100,7 +97,6 @@ def test_later_tokens_change_no_bit_of_earlier_outputs(sizes, route):
     assert_same_bits({"out": run(arguments)["out"][:, :709]}, {"out": before[:, :709]})
 
 
-@pytest.mark.gpu
 @named(
     {
         "128": replace(ARRANGEMENTS["deterministic"], sizes=(128, 128)),
@@ -122,7 +118,6 @@ def test_100_calls_under_load_give_the_same_bits(case, route):
     assert [name for name, flag in differing.items() if flag] == []
 
 
-@pytest.mark.gpu
 def test_1000_lengths_leave_no_memory_behind(route):
     arguments, do = Case(queries=1000, heads=1, key_heads=1, causal=True).make(route.device)
     total = differentiate(arguments, do)["dq"].sum(dtype=torch.float32)
@@ -156,7 +151,6 @@ def assert_last_sequences_are_accurate(arguments, do, count):
     assert_close({"out": out[-count:]}, {"out": want["out"][:, -1:]})
 
 
-@pytest.mark.large
 def test_more_than_65535_sequences_are_accurate(route):
     arguments, do = Case(batch=66_000, queries=5, heads=1, key_heads=1).make(route.device)
     assert_last_sequences_are_accurate(arguments, do, 1000)
