@@ -27,7 +27,14 @@ RAGGED = (900, 0, (547, 700), 129, (300, 40), (0, 200), 1, 1025)
 
 # Each has more than 132 tiles of 192 queries, and more than 132 tiles of 128 keys.
 MANY = Case(batch=2, queries=1100, heads=16, key_heads=8)
+# From 2048 keys on, the hopper route has another backward.
+LONG = Case(queries=2100, heads=8, key_heads=8)
 ARRANGEMENTS = {
+    "long, causal": replace(LONG, causal=True),
+    "long, grouped": replace(LONG, batch=2, queries=500, keys=2300, heads=12, key_heads=4),
+    "long, packed": replace(
+        LONG, lengths=(70, (900, 2100), (0, 9), (300, 40)), spare=9, window=(1500, 7), softcap=9.0
+    ),
     "full": replace(MANY, queries=1000, keys=1150),
     "causal": replace(MANY, causal=True, heads=24),
     "window": replace(MANY, window=(300, 70), key_heads=16),

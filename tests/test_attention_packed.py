@@ -1,7 +1,5 @@
 """`flash_attn_varlen_func`: every sequence is as if it ran alone."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -91,11 +89,11 @@ def test_a_backward_refuses_offsets_that_changed_since_the_forward():
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_invalid_offsets_on_a_gpu_do_no_harm(deterministic, route):
+@pytest.mark.parametrize("keys", [140, 2048])
+def test_invalid_offsets_on_a_gpu_do_no_harm(keys, route):
     """The results are unspecified. The calls must end, and leave the inputs and the GPU sound."""
-    case = Case(lengths=(150, 0, 140), heads=2, key_heads=1, causal=True)
-    arguments, do = replace(case, deterministic=deterministic).make(route.device)
+    case = Case(lengths=(150, 0, (140, keys)), heads=2, key_heads=1, causal=True)
+    arguments, do = case.make(route.device)
     want = exact(*case.make())
     for values in ([-5, 400, 2**31 - 1, 7], [290, 0, 290, 0], [0, -(2**31), 100, 291]):
         invalid = torch.tensor(values, dtype=torch.int32, device=route.device)

@@ -17,6 +17,8 @@ SMALL = {"heads": 2, "key_heads": 1, "causal": True}
 CASES = [
     Case(queries=70, keys=135, **SMALL),
     Case(lengths=(135, 0, (5, 9)), spare=3, deterministic=True, softcap=9.0, **SMALL),
+    # The fewest keys for which the hopper route fuses its backward.
+    Case(queries=40, keys=2048, **SMALL),
     CacheCase(filled=(135, 0), spare=0, page=8, splits=2, **SMALL),
     CacheCase(filled=(9, 0), queries=70, new=70, spare=0, leftpad=(3, 0), splits=1, **SMALL),
 ]
