@@ -1,6 +1,7 @@
 """What the tests of every family share: running a call with gradients, and comparing results."""
 
 import contextlib
+import multiprocessing
 from itertools import accumulate
 
 import pytest
@@ -86,6 +87,33 @@ def assert_same_bits(got, want):
     ]
     if differing:
         pytest.fail(f"bits differ: {' '.join(differing)}", pytrace=False)
+
+
+def assert_repeats_under_load(function):
+    """100 calls give the same bits, while another stream takes a varying share of the GPU."""
+    first = function()
+    differing = {name: torch.zeros((), dtype=torch.bool, device="cuda") for name in first}
+    load, side = torch.zeros(2**24, device="cuda"), torch.cuda.Stream()
+    for repeat in range(100):
+        with torch.cuda.stream(side):
+            for _ in range(repeat % 4):
+                load.sin_()
+        for name, x in function().items():
+            differing[name] |= (x != first[name]).any()
+    side.synchronize()
+    assert [name for name, flag in differing.items() if flag] == []
+
+
+def assert_a_fork_gets_the_same_bits(function):
+    want = function()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: assert_same_bits(function(), want)
+    )
+    child.start()
+    child.join(60)
+    exit_code = child.exitcode
+    child.kill()
+    assert exit_code == 0
 
 
 def captured(function):

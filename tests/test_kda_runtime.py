@@ -1,6 +1,5 @@
 """Repeatability, CUDA graphs, streams, threads and forked workers."""
 
-import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -9,7 +8,15 @@ import torch
 
 import sennit
 from cases import INPUTS, Case, assert_close, differentiate, exact, expected, rows, run
-from checks import assert_same_bits, captured, moved, named, offsets
+from checks import (
+    assert_a_fork_gets_the_same_bits,
+    assert_repeats_under_load,
+    assert_same_bits,
+    captured,
+    moved,
+    named,
+    offsets,
+)
 
 PACKED = Case(lengths=(70, 0, 130, 9), heads=2, group=2)
 
@@ -33,17 +40,7 @@ def test_the_same_call_gives_the_same_bits(route):
 )
 def test_100_calls_under_load_give_the_same_bits(case, route):
     call = case.make(route.device)
-    first = train(*call)
-    differing = {name: torch.zeros((), dtype=torch.bool, device=route.device) for name in first}
-    load, side = torch.zeros(2**24, device=route.device), torch.cuda.Stream()
-    for repeat in range(100):
-        with torch.cuda.stream(side):
-            for _ in range(repeat % 4):
-                load.sin_()
-        for name, x in train(*call).items():
-            differing[name] |= (x != first[name]).any()
-    side.synchronize()
-    assert [name for name, flag in differing.items() if flag] == []
+    assert_repeats_under_load(lambda: train(*call))
 
 
 @pytest.mark.large
@@ -109,15 +106,7 @@ def test_two_threads_do_not_disturb_each_other(route):
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_forked_worker_runs_after_its_parent_did():
     arguments, _, _ = PACKED.make()
-    want = run(arguments)
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: assert_same_bits(run(arguments), want)
-    )
-    child.start()
-    child.join(60)
-    exit_code = child.exitcode
-    child.kill()
-    assert exit_code == 0
+    assert_a_fork_gets_the_same_bits(lambda: run(arguments))
 
 
 @pytest.mark.gpu

@@ -70,6 +70,11 @@ def test_packed_chunks_stay_in_bounds(every, route):
     assert_matches(VARLEN, PACKED.varlen, route, return_intermediate_states=every)
 
 
+@pytest.mark.untuned
+def test_packed_chunks_of_untuned_sizes_stay_in_bounds(route):
+    assert_matches(VARLEN, Case(lengths=(70, 0, 5), P=5, N=7, dtype=torch.float32).varlen, route)
+
+
 def test_varlen_states_stay_in_bounds(route):
     cu_seqlens = offsets(PACKED.lengths).to(route.device)
     out, final_states, states = SCAN.function(
@@ -91,6 +96,7 @@ def test_varlen_states_stay_in_bounds(route):
         "bf16": PACKED,
         "80 x 256, bf16 states": Case(lengths=(70, 5), P=80, N=256, state_dtype=torch.bfloat16),
         "fp16, 5 x 7": Case(lengths=(70, 5), P=5, N=7, dtype=torch.float16, chunk_size=50),
+        "fp16": Case(lengths=(70, 5), dtype=torch.float16, state_dtype=torch.float16),
         "fp32": Case(lengths=(70, 5), dtype=torch.float32, z=True),
     }
 )
