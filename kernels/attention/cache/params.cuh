@@ -24,16 +24,20 @@ struct CacheSlots {
   bool aligned;  // whether every row starts on a multiple of 16 bytes
 };
 
-struct CacheAppendParams {
+struct CacheAppend {
   TokenRows new_keys;
   TokenRows new_values;
   TokenRows keys;
   TokenRows values;
+  int32_t key_pieces;  // of 16 bytes, in a key
+  int32_t pieces;      // in a key and a value
+};
+
+struct CacheAppendParams {
+  CacheAppend append;
   CacheSlots slots;
   int64_t rows;  // B * Tnew * Hk
   int32_t key_heads;
-  int32_t key_pieces;  // of 16 bytes, in a row
-  int32_t value_pieces;
 };
 
 struct CacheMergeParams {

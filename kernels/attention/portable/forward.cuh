@@ -5,9 +5,11 @@
 // buffer each, and one is filled while the other is used.
 //
 // Decode is the same walk by blocks of one warp and 16 rows, each with its own part of the keys. Several such blocks
-// share a multiprocessor, and each always has a tile in flight, which keeps the memory busy without a deeper pipeline.
+// share a multiprocessor. One warp's barriers cost nothing, so it refills each buffer as soon as it has used it, and
+// nearly all of shared memory is in flight. It also stores the new keys, which saves a launch.
 #pragma once
 
+#include "attention/cache/append.cuh"
 #include "attention/portable/products.cuh"
 #include "attention/portable/work.cuh"
 
@@ -59,6 +61,18 @@ struct Reader {
   }
 };
 
+// Every block that reads a new key first stores them all, so none waits for another. The last part always does, as a
+// window may hide some from every query.
+SENNIT_DEVICE void store_new_keys(const AttendParams& p, const Work& work, int end) {
+  if (end <= work.visited.count - p.slots.added && work.split != p.splits - 1) return;
+  const uint32_t pieces = p.append.pieces;
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < p.slots.added * pieces; i += 32) {
+    cache::append_piece(p.append, p.slots, work.batch, work.head, i / pieces, i % pieces);
+  }
+  sync_block();
+}
+
 // The running softmax of a lane's rows. `top` follows a row's largest score only when that has grown by more than
 // kSlack, so most steps need neither an exchange between lanes nor a rescaling. Each row decides for itself.
 template <class T>
@@ -100,6 +114,7 @@ struct Softmax {
 
 template <class T>
 SENNIT_DEVICE void attend(const AttendParams& p) {
+  constexpr bool kDecodes = T::kWarps == 1;
   const PortableAttention& in = p.problem;
   auto& shared = shared_memory<ForwardShared<T>>();
   Work found = find_work<T::kOwn, false>(in, p.tiles, p.splits);
@@ -111,6 +126,7 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
   const uint32_t steps = (max(sight.any.end - sight.any.begin, 0) + T::kStep - 1) / T::kStep;
   const int share = (steps + p.splits - 1) / p.splits * T::kStep;
   const int begin = sight.any.begin + found.split * share, end = min(begin + share, sight.any.end);
+  if constexpr (kDecodes) store_new_keys(p, found, end);
   Reader<T> keys = {in.k, in.key_size}, values = {in.v, in.value_size};
   keys.seek({found.home, found.visited.first + begin}, found.head);
   values.seek({found.home, found.visited.first + begin}, found.head);
@@ -118,6 +134,7 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
     keys.copy(shared.k, p.slots, found, begin, end - begin);
     copy_query_rows(shared.q, in.q, in.key_size, in, found);
     copy_commit();
+    if constexpr (kDecodes) values.copy(shared.v, p.slots, found, begin, end - begin);
   }
   const Work& work = set_aside(shared.work, found);
 
@@ -125,20 +142,23 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
   Softmax<T> softmax;
 #pragma unroll 1
   for (int first = begin; first < end; first += T::kStep) {
-    copy_wait<0>();
+    const int next = first + T::kStep;
+    copy_wait<kDecodes ? 1 : 0>();
     sync_block();
-    values.copy(shared.v, p.slots, work, first, end - first);
+    if constexpr (!kDecodes) values.copy(shared.v, p.slots, work, first, end - first);
     typename T::Scores scores;
     find_scores(scores, shared.q, shared.k, in.key_size);
 
-    copy_wait<0>();
+    if constexpr (!kDecodes) copy_wait<0>();
     sync_block();
-    const int next = first + T::kStep;
-    if (next < end) keys.copy(shared.k, p.slots, work, next, end - next);
+    next < end ? keys.copy(shared.k, p.slots, work, next, end - next) : copy_commit();
     shape_scores<T>(scores, in);
     mask_scores<T, false>(scores, in, work, sight, first);
     softmax.step(scores, sums, in.outer);
+
+    if constexpr (kDecodes) copy_wait<1>(), sync_block();
     add_weighted(sums, scores, shared.v, in.value_size);
+    if (kDecodes && next < end) sync_block(), values.copy(shared.v, p.slots, work, next, end - next);
   }
 
   const int64_t batch = int64_t{work.split} * in.sequences + work.batch;

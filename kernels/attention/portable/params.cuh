@@ -49,10 +49,11 @@ struct PortableAttention {
 
 struct AttendParams {
   PortableAttention problem;
-  cache::CacheSlots slots;  // without a cache, one that is full
-  DenseArray o;             // [splits, B, Tq, H, Dv], in q's dtype or in fp32
-  float* lse;               // [splits, B, H, Tq], or null
-  int32_t tiles;            // of one key head in one batch entry
+  cache::CacheSlots slots;    // without a cache, one that is full
+  cache::CacheAppend append;  // for a decode kernel, or one of no pieces
+  DenseArray o;               // [splits, B, Tq, H, Dv], in q's dtype or in fp32
+  float* lse;                 // [splits, B, H, Tq], or null
+  int32_t tiles;              // of one key head in one batch entry
   int32_t splits;
 };
 

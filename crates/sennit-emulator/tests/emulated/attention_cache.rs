@@ -58,6 +58,16 @@ fn many_queries_prefill_through_the_cache() {
 }
 
 #[test]
+fn new_keys_are_stored_whoever_reads_them() {
+    // Across two parts and two tiles of queries; hidden by the window; too many for the decode kernel; with no queries.
+    let across = Cache { queries: 4, new: 4, filled: &[62, 126], splits: 3, ..step() };
+    Case { group: 5, causal: true, ..over(across) }.check(Hopper);
+    Case { window: (Some(1), None), ..over(Cache { queries: 1, ..across }) }.check(Hopper);
+    over(Cache { new: 9, ..across }).check(Hopper);
+    Case { pass: Pass::Output, ..over(Cache { queries: 0, ..across }) }.check(Hopper);
+}
+
+#[test]
 fn caches_may_be_unaligned() {
     for (dtype, placement, queries) in [(BF16, Placement::InOrder, 1), (F32, Placement::Paged(32), 20)] {
         Case { dtype, ..over(Cache { aligned: false, placement, queries, filled: &[70, 3], ..step() }) }

@@ -2,13 +2,16 @@
 //! waits for memory, whichever instructions multiply.
 
 use super::call::{Cache, Call, Filled, ForwardCall, Shape};
-use super::portable::{Forward, check_limits};
+use super::portable::{Forward, check_limits, is_decode};
 use crate::device::Launch;
 use crate::kernels::CACHE_APPEND;
-use crate::kernels::attention::cache::{APPEND_THREADS, CacheAppendParams, CacheSlots};
+use crate::kernels::attention::cache::{APPEND_THREADS, CacheAppend, CacheAppendParams, CacheSlots};
 use crate::ops::params::token_rows;
 use crate::tensor::RawView;
 use crate::{DType, DeviceProperties, DevicePtr, Result, Route, Stream};
+
+/// The most new tokens that a decode kernel stores itself. Each costs it a wait for memory, where a launch costs a few.
+const FEW_TOKENS: usize = 4;
 
 /// Why a call on a GPU of compute capability 9.0 does not count as tuned. `aligned` is [`Cache::aligned`].
 pub(super) fn why_untuned(shape: &Shape, aligned: bool) -> Option<&'static str> {
@@ -73,25 +76,23 @@ pub(super) unsafe fn forward(
     let shape = &call.shape;
     check_limits(shape)?;
     let slots = slots(call, cache);
-    if let Some((new_keys, new_values)) = &cache.new {
-        let rows = shape.batch * added(cache) * shape.key_heads;
-        let [key_pieces, value_pieces] = [shape.key_size, shape.value_size].map(|size| size * shape.dtype.size() / 16);
-        let params = CacheAppendParams {
-            new_keys: token_rows(new_keys),
-            new_values: token_rows(new_values),
-            keys: token_rows(&call.k),
-            values: token_rows(&call.v),
-            slots,
-            rows: rows as i64,
-            key_heads: shape.key_heads as i32,
-            key_pieces: key_pieces as i32,
-            value_pieces: value_pieces as i32,
-        };
-        let threads = APPEND_THREADS as usize;
-        let launch = Launch::linear((rows * (key_pieces + value_pieces)).div_ceil(threads), threads, 0);
+    let pieces = |size: usize| (size * shape.dtype.size() / 16) as i32;
+    let mut append = cache.new.map(|(new_keys, new_values)| CacheAppend {
+        new_keys: token_rows(&new_keys),
+        new_values: token_rows(&new_values),
+        keys: token_rows(&call.k),
+        values: token_rows(&call.v),
+        key_pieces: pieces(shape.key_size),
+        pieces: pieces(shape.key_size + shape.value_size),
+    });
+    let plan = plan(gpu, call, cache);
+    if let Some(append) = append.take_if(|_| plan.is_none() || !is_decode(shape) || added(cache) > FEW_TOKENS) {
+        let (rows, threads) = (shape.batch * added(cache) * shape.key_heads, APPEND_THREADS as usize);
+        let params = CacheAppendParams { append, slots, rows: rows as i64, key_heads: shape.key_heads as i32 };
+        let launch = Launch::linear((rows * append.pieces as usize).div_ceil(threads), threads, 0);
         // SAFETY: the caller's promises. The kernel skips slots past the capacity and entries outside the cache.
         unsafe { stream.launch(&CACHE_APPEND, launch, &params) }?;
     }
-    // SAFETY: the caller's promises, and the limits were checked.
-    plan(gpu, call, cache).map_or(Ok(()), |plan| unsafe { plan.run(stream, call, slots, out) })
+    // SAFETY: the caller's promises. The limits were checked, and only a decode has its append left.
+    plan.map_or(Ok(()), |plan| unsafe { plan.run(stream, call, slots, append, out) })
 }

@@ -5,7 +5,7 @@ use super::problem;
 use super::tiling::{DECODE, FORWARD, Tiling};
 use crate::device::Launch;
 use crate::kernels::CACHE_MERGE;
-use crate::kernels::attention::cache::{CacheMergeParams, CacheSlots, MERGE_COLUMNS, MERGE_THREADS};
+use crate::kernels::attention::cache::{CacheAppend, CacheMergeParams, CacheSlots, MERGE_COLUMNS, MERGE_THREADS};
 use crate::kernels::attention::portable::AttendParams;
 use crate::kernels::tiles::DenseArray;
 use crate::ops::params::dense_array;
@@ -62,14 +62,22 @@ impl Forward {
 
     /// # Safety
     /// The call keeps the promises of [`super::super::call`], passed [`super::check_limits`], and has this plan's
-    /// shape. `slots` describes its keys and values.
-    pub unsafe fn run(&self, stream: &Stream, call: &Call, slots: CacheSlots, out: &ForwardCall) -> Result<()> {
+    /// shape. `slots` describes its keys and values. Only a shape that [`is_decode`] may come with an `append`.
+    pub unsafe fn run(
+        &self,
+        stream: &Stream,
+        call: &Call,
+        slots: CacheSlots,
+        append: Option<CacheAppend>,
+        out: &ForwardCall,
+    ) -> Result<()> {
         let shape = &self.shape;
         let (o, lse) = (dense_array(&Some(out.o)), RawView::ptr_or_null(&out.lse));
         let parts = self.carve(&mut Arena::new(out.workspace));
         let params = AttendParams {
             problem: problem(call),
             slots,
+            append: append.unwrap_or_default(),
             o: parts.map_or(o, |(data, _)| DenseArray { data, dtype: DType::F32.tag() }),
             lse: parts.map_or(lse, |(_, lse)| lse),
             tiles: self.tiles as i32,

@@ -3,7 +3,7 @@
 mod forward;
 mod tiling;
 
-pub(super) use forward::Forward;
+pub(super) use forward::{Forward, is_decode};
 
 use super::call::{BackwardCall, Call, ForwardCall, Rule, Shape};
 use crate::device::Launch;
@@ -74,7 +74,7 @@ fn problem(call: &Call) -> PortableAttention {
 
 /// Only a decode step splits its keys, so that in training a row's bits do not depend on the size of the batch.
 fn plan_forward(shape: &Shape, gpu: &DeviceProperties) -> Forward {
-    Forward::new(shape, gpu, shape.keys, (!forward::is_decode(shape)).then_some(1))
+    Forward::new(shape, gpu, shape.keys, (!is_decode(shape)).then_some(1))
 }
 
 pub(super) fn forward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {
@@ -100,7 +100,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         ..CacheSlots::default()
     };
     // SAFETY: the caller's promises, by which k and v are a full cache with an entry for each of the batch.
-    unsafe { plan_forward(shape, gpu).run(stream, call, full, out) }
+    unsafe { plan_forward(shape, gpu).run(stream, call, full, None, out) }
 }
 
 /// # Safety
