@@ -10,6 +10,9 @@ struct alignas(1024) Panel {
   Vector<uint32_t, 4> pieces[64][8];
 };
 
+// A panel's bytes in global memory, where they need no such alignment.
+using PanelImage = uint8_t[sizeof(Panel)];
+
 // 64 x 128.
 struct Tile {
   Panel panels[2];
@@ -84,6 +87,12 @@ SENNIT_DEVICE void store_rows(Matrix& matrix, int row_block, const Block (&x)[4 
 SENNIT_DEVICE void clear_rows(Tile& tile, int first, int end, int thread, int threads) {
 #pragma unroll 1
   for (int i = 16 * first + thread; i < 16 * end; i += threads) tile.panels[i / 8 % 2].pieces[i / 16][i % 8] = {};
+}
+
+// The same for a panel's rows from `first` on.
+SENNIT_DEVICE void clear_last_rows(Panel& panel, int first, int thread, int threads) {
+#pragma unroll 1
+  for (int i = 8 * first + thread; i < 8 * 64; i += threads) panel.pieces[i / 8][i % 8] = {};
 }
 
 }  // namespace sennit

@@ -39,6 +39,15 @@ SENNIT_DEVICE void store_first_rows(uint16_t* first, int pitch, const Tile& tile
   }
 }
 
+// The same for a panel, by one warp, and only for the first `columns` columns: a multiple of 8.
+SENNIT_DEVICE void store_corner(uint16_t* first, int pitch, const Panel& panel, int rows, int columns) {
+  const int piece = lane_index() % 8;
+#pragma unroll 1
+  for (int row = lane_index() / 8; row < rows && 8 * piece < columns; row += 4) {
+    reinterpret_cast<Vector<uint32_t, 4>*>(first + int64_t(row) * pitch)[piece] = panel.pieces[row][(piece ^ row) & 7];
+  }
+}
+
 // One arrival for the whole warp.
 SENNIT_DEVICE void warp_arrive(Mbarrier& barrier) {
   sync_warp();

@@ -14,6 +14,7 @@ mod portable;
 mod probe;
 mod ssd_chunks;
 mod ssd_cpu;
+mod ssd_hopper;
 mod ssd_portable;
 mod ssd_update;
 mod staging;

@@ -1,8 +1,9 @@
 //! Describes tensors and batches to GPU kernels.
 
-use crate::Result;
+use crate::device::{Swizzle, TensorMap, TensorMapSpec};
 use crate::kernels::tiles::{DenseArray, TokenRows};
 use crate::tensor::RawView;
+use crate::{DType, Result, Stream};
 
 pub(super) fn token_rows(view: &RawView) -> TokenRows {
     let strides = view.strides();
@@ -23,4 +24,19 @@ pub(super) fn dense_array(view: &Option<RawView>) -> DenseArray {
 pub(super) fn in_grid_layers(total: usize, mut launch: impl FnMut(i32, usize) -> Result<()>) -> Result<()> {
     let most = usize::from(u16::MAX);
     (0..total).step_by(most).try_for_each(|first| launch(first as i32, most.min(total - first)))
+}
+
+/// The copy engine's map of rows [B, T, heads, size], whose box is a panel: 64 tokens by 64 channels of one head.
+pub(super) fn panel_map(stream: &Stream, rows: &RawView) -> Result<TensorMap> {
+    let (shape, dtype) = (rows.shape(), rows.dtype());
+    // The stride of a dimension of size 1 is arbitrary, but the driver checks it.
+    let stride = |axis: usize| if shape[axis] > 1 { rows.strides()[axis] as usize * dtype.size() } else { 16 };
+    stream.tensor_map(&TensorMapSpec {
+        dtype,
+        base: rows.ptr,
+        sizes: [shape[3], shape[2], shape[1], shape[0]],
+        stride_bytes: [stride(2), stride(1), stride(0)],
+        box_sizes: [64, 1, 64, 1],
+        swizzle: if dtype == DType::BF16 { Swizzle::Bytes128 } else { Swizzle::None },
+    })
 }

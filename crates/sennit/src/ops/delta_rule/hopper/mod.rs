@@ -3,7 +3,7 @@
 mod maps;
 mod plan;
 
-use self::maps::{dense_rows, input_maps, panel_map};
+use self::maps::{dense_rows, input_maps};
 use self::plan::{BackwardScratch, Cutting, ForwardScratch, Tables, Tape};
 use super::call::{BackwardCall, Call, ForwardCall, Shape};
 use super::recurrence::recurrence;
@@ -18,6 +18,7 @@ use crate::kernels::{
     KDA_HOPPER_SCHEDULE, KDA_HOPPER_SUM_GATES, KDA_HOPPER_SUM_GROUPS,
 };
 use crate::ops::params::dense_array;
+use crate::ops::params::panel_map;
 use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
