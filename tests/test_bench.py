@@ -7,6 +7,7 @@ import os
 import time
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -148,7 +149,7 @@ def shrunk(case):
 def on_the_cpu(monkeypatch):
     """Makes the GPU's sections tiny, and runs them on the CPU with clocks that read 1 ms."""
     for clock in ("on_gpu", "in_graph", "eager"):
-        monkeypatch.setattr(timing, clock, lambda work: 1e-3)
+        monkeypatch.setattr(timing, clock, lambda work, **options: 1e-3)
     monkeypatch.setattr(timing, "peak_bytes", lambda work: 2**20)
     monkeypatch.setattr(timing, "copy_rate", lambda: 1e9)
     for name, section in SECTIONS.items():
@@ -190,6 +191,45 @@ def test_rows_narrow_only_their_own_section(path):
     results = Results.load(path)
     assert list(results.table("ssd", "train_ms")["sennit"]) == ["1x8192x128/8"]
     assert len(results.table("ssd-packed", "train_ms")["sennit"]) == 3
+
+
+class ModelGpu:
+    """A host and a stream with clocks of their own, in seconds."""
+
+    host = stream = 0.0
+
+    def launch(self, seconds):
+        self.host += 1e-5
+        self.stream = max(self.stream, self.host) + seconds
+
+    def synchronize(self):
+        self.host = max(self.stream, self.host)
+
+    def event(self, enable_timing):
+        def record():
+            self.launch(0)
+            event.at = self.stream
+
+        event = SimpleNamespace(record=record, elapsed_time=lambda end: 1e3 * (end.at - event.at))
+        return event
+
+
+@pytest.mark.parametrize("sustained", [False, True])
+@pytest.mark.parametrize(("host", "kernel"), [(2e-4, 5e-6), (2e-3, 1.5e-3), (1e-4, 2e-2)])
+def test_a_slow_host_does_not_show_in_gpu_time(host, kernel, sustained, monkeypatch):
+    gpu = ModelGpu()
+    buffer = SimpleNamespace(zero_=partial(gpu.launch, 9e-5))
+    cuda = SimpleNamespace(Event=gpu.event, synchronize=gpu.synchronize)
+    model = SimpleNamespace(cuda=cuda, uint8=None, empty=lambda *args, **options: buffer)
+    monkeypatch.setattr(timing, "torch", model)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: gpu.host))
+
+    def two_kernels():
+        for _ in range(2):
+            gpu.host += host
+            gpu.launch(kernel)
+
+    assert timing.on_gpu(two_kernels, sustained=sustained) == pytest.approx(2 * kernel)
 
 
 def test_the_worker_goes_on_after_a_crash_and_a_hang():

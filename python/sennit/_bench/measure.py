@@ -57,7 +57,7 @@ def on_gpu(case: Case, who: Implementation, device: str, into: Measurement) -> F
     floor, moved = {}, 0
     for index, (name, work) in enumerate(list(passes.items())[: 1 + trains]):
         moved += _check(work, workload, exact, who, into)
-        seconds = timing.on_gpu(work)
+        seconds = timing.on_gpu(work, sustained=case.flops is not None)
         into.values[f"{name}_ms"] = 1e3 * seconds
         if case.flops:
             into.values[f"{name}_tflops"] = case.flops[index] / seconds / 1e12

@@ -1,5 +1,6 @@
 """The clocks. Each returns a median, in seconds."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -11,26 +12,44 @@ import torch
 Work = Callable[[], object]
 
 _FLUSH_BYTES = 256 * 2**20  # several times any GPU's L2 cache
-_BUDGET_SECONDS = 0.05
+_BRIEF_SECONDS = 0.05
+_SUSTAINED_SECONDS = 0.1
 
 
-def _on_events(work: Work, repeats: int, before: Work) -> float:
+def _on_events(work: Work, repeats: int, before: Work) -> tuple[list[float], float]:
+    """The GPU's time for each call, and the host's median time to queue one with its `before`."""
     event: Callable[[], Any] = partial(torch.cuda.Event, enable_timing=True)
-    events = [(event(), event()) for _ in range(repeats)]
+    events, queueing = [(event(), event()) for _ in range(repeats)], []
     for start, end in events:
+        began = time.perf_counter()
         before()
         start.record()
         work()
         end.record()
+        queueing.append(time.perf_counter() - began)
     torch.cuda.synchronize()
-    return float(statistics.median(start.elapsed_time(end) for start, end in events)) / 1e3
+    return [start.elapsed_time(end) / 1e3 for start, end in events], statistics.median(queueing)
 
 
-def on_gpu(work: Work) -> float:
-    """Between CUDA events, with the L2 cache flushed before each call."""
-    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda").zero_
-    estimate = _on_events(work, 2, flush)
-    return _on_events(work, min(max(int(_BUDGET_SECONDS / estimate), 5), 50), flush)
+def on_gpu(work: Work, *, sustained: bool = False) -> float:
+    """Between CUDA events, with the L2 cache flushed before each call.
+
+    The flush is repeated until the host stays ahead, or the GPU's waits for launches would count.
+    Heavy arithmetic lowers the GPU's clock after a moment, and `sustained` lets that pass.
+    """
+    buffer = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    one_flush = min(_on_events(buffer.zero_, 3, buffer.zero_)[0])
+
+    def flush(seconds: float) -> None:
+        for _ in range(max(math.ceil(seconds / one_flush), 1)):
+            buffer.zero_()
+
+    period = 2 * _on_events(work, 3, buffer.zero_)[1]
+    estimate = min(_on_events(work, 2, partial(flush, period))[0])
+    budget = _SUSTAINED_SECONDS if sustained else _BRIEF_SECONDS
+    repeats = max(int(budget / max(period, estimate + one_flush)), 5)
+    times, _ = _on_events(work, repeats * (1 + sustained), partial(flush, period - estimate))
+    return statistics.median(times[-repeats:])
 
 
 def in_graph(work: Work, calls: int = 20) -> float:
@@ -39,7 +58,8 @@ def in_graph(work: Work, calls: int = 20) -> float:
     with torch.cuda.graph(graph):
         for _ in range(calls):
             work()
-    return _on_events(graph.replay, 20, before=graph.replay) / calls
+    times, _ = _on_events(graph.replay, 20, before=graph.replay)
+    return statistics.median(times) / calls
 
 
 def on_host(work: Work, repeats: int = 7) -> float:
