@@ -96,6 +96,7 @@ INCONSISTENT = [
     (PAGED, {"cache_batch_idx": ints(0, 1)}, "cache_batch_idx cannot .* block_table"),
     (PAGED, {"cache_leftpad": ints(0, 1)}, "cache_leftpad cannot .* block_table"),
     (PAGED, {"block_table": ints(0, 1)}, "block_table has shape"),
+    (PAGED, changed("block_table", lambda x: x[:, :1].expand(-1, 2**30)), r"2\^30 entries"),
 ]  # fmt: skip
 
 # Indices on a GPU are not read by the host.

@@ -175,6 +175,7 @@ fn check_cache(q: &View<'_>, cache: &KvCache<'_>) -> Result<Shape> {
             given.len() == 2 && given[0] == batch,
             "block_table has shape {given:?}, but q has a batch of {batch}: expected [{batch}, pages]"
         );
+        ensure!(table.spec().elements() <= 1 << 30, "block_table has shape {given:?}: the limit is 2^30 entries");
         room = room.saturating_mul(given[1]);
     } else if cache.batch_idx.is_none() {
         ensure!(entries >= batch, "k_cache has a batch of {entries}, but q has {batch}: expected at least as many");
@@ -223,14 +224,17 @@ fn check_index_values(cache: &KvCache<'_>, shape: &Shape) -> Result<()> {
         Some(CacheSeqlens::Each(count)) => vec![*count as i64; shape.batch],
         None => vec![shape.keys as i64; shape.batch],
     };
-    let (table, new) = (values(cache.block_table.as_ref()), new_tokens(cache));
-    let pages = table.len() / shape.batch.max(1);
-    for (b, filled) in filled.into_iter().enumerate() {
+    let new = new_tokens(cache);
+    for (b, &filled) in filled.iter().enumerate() {
         check_room(format_args!("cache_seqlens[{b}]"), filled.into(), new, shape.keys)?;
-        let used = (filled as usize + new).div_ceil(slots.max(1));
-        for (i, page) in table[b * pages..][..pages].iter().take(used).enumerate() {
-            ensure!((0..entries).contains(page), "block_table[{b}, {i}] is {page}, but k_cache has {entries} pages");
-        }
+    }
+    let Some(table) = &cache.block_table else { return Ok(()) };
+    for (at, page) in check::host_indices(table).enumerate() {
+        let (b, i) = (at / table.shape()[1], at % table.shape()[1]);
+        ensure!(
+            (0..entries).contains(&page) || i * slots >= filled[b] as usize + new,
+            "block_table[{b}, {i}] is {page}, but k_cache has {entries} pages"
+        );
     }
     Ok(())
 }
