@@ -18,7 +18,7 @@ from attention_cases import (
     exact,
     run,
 )
-from checks import assert_same_bits, named, only, require_memory
+from checks import assert_repeats_under_load, assert_same_bits, named, only, require_memory
 
 pytestmark = pytest.mark.large
 
@@ -112,17 +112,7 @@ def test_later_tokens_change_no_bit_of_earlier_outputs(sizes, route):
 )
 def test_100_calls_under_load_give_the_same_bits(case, route):
     call = case.make(route.device)
-    first = differentiate(*call)
-    differing = {name: torch.zeros((), dtype=torch.bool, device=route.device) for name in first}
-    load, side = torch.zeros(2**24, device=route.device), torch.cuda.Stream()
-    for repeat in range(100):
-        with torch.cuda.stream(side):
-            for _ in range(repeat % 4):
-                load.sin_()
-        for name, x in differentiate(*call).items():
-            differing[name] |= (x != first[name]).any()
-    side.synchronize()
-    assert [name for name, flag in differing.items() if flag] == []
+    assert_repeats_under_load(lambda: differentiate(*call))
 
 
 def test_1000_lengths_leave_no_memory_behind(route):

@@ -1,6 +1,5 @@
 """Repeatability, traces, other libraries, CUDA graphs, streams, threads and forked workers."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -22,7 +21,15 @@ from attention_cases import (
     function_for,
     run,
 )
-from checks import assert_same_bits, captured, converted, named, offsets, only
+from checks import (
+    assert_a_fork_gets_the_same_bits,
+    assert_same_bits,
+    captured,
+    converted,
+    named,
+    offsets,
+    only,
+)
 
 PACKED = Case(lengths=(70, 0, 300, 9), causal=True, deterministic=True)
 
@@ -169,15 +176,7 @@ def test_two_threads_do_not_disturb_each_other(route):
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_forked_worker_runs_after_its_parent_did():
     arguments, _ = PACKED.make()
-    want = run(arguments)
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: assert_same_bits(run(arguments), want)
-    )
-    child.start()
-    child.join(60)
-    exit_code = child.exitcode
-    child.kill()
-    assert exit_code == 0
+    assert_a_fork_gets_the_same_bits(lambda: run(arguments))
 
 
 @pytest.mark.gpu
