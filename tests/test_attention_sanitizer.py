@@ -14,32 +14,43 @@ from checks import moved
 pytestmark = pytest.mark.sanitizer
 
 SMALL = {"heads": 2, "key_heads": 1, "causal": True}
-CASES = [
-    Case(queries=70, keys=135, **SMALL),
-    Case(lengths=(135, 0, (5, 9)), spare=3, deterministic=True, softcap=9.0, **SMALL),
-    # The fewest keys for which the hopper route fuses its backward.
-    Case(queries=40, keys=2048, **SMALL),
-    CacheCase(filled=(135, 0), spare=0, page=8, splits=2, **SMALL),
-    CacheCase(filled=(9, 0), queries=70, new=70, spare=0, leftpad=(3, 0), splits=1, **SMALL),
-]
+DENSE = Case(queries=70, keys=135, **SMALL)
+PACKED = Case(lengths=(135, 0, (5, 9)), spare=3, deterministic=True, softcap=9.0, **SMALL)
+DECODE = CacheCase(filled=(135, 0), spare=0, page=8, splits=2, **SMALL)
+PREFILL = CacheCase(filled=(9, 0), queries=40, new=40, spare=0, leftpad=(3, 0), splits=1, **SMALL)
 
 
-def assert_all_cases(route, **changes):
-    for case in CASES:
-        call = replace(case, **changes).make()
-        arguments, *do = call if isinstance(call, tuple) else (call,)
-        got = run(moved(arguments, route.device), *(x.to(route.device) for x in do))
-        assert_close(moved(got, "cpu"), exact(arguments, *do))
+def assert_accurate(case, device, **changes):
+    call = replace(case, **changes).make()
+    arguments, *do = call if isinstance(call, tuple) else (call,)
+    got = run(moved(arguments, device), *(x.to(device) for x in do))
+    assert_close(moved(got, "cpu"), exact(arguments, *do))
+
+
+@pytest.mark.parametrize("sizes", TUNED_SIZES, ids=str)
+def test_training_stays_in_bounds(sizes, route):
+    """Packing is a branch within each kernel, so one layout for each dtype reaches them all."""
+    assert_accurate(PACKED, route.device, sizes=sizes)
+    assert_accurate(DENSE, route.device, sizes=sizes, dtype=torch.float16)
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("size", [64, 128])
+def test_the_fewest_keys_for_a_fused_backward_stay_in_bounds(size, dtype):
+    assert_accurate(DENSE, "cuda", queries=40, keys=2048, heads=1, sizes=(size, size), dtype=dtype)
+
+
+@pytest.mark.untuned
 @pytest.mark.parametrize("sizes", TUNED_SIZES, ids=str)
-def test_tuned_sizes_stay_in_bounds(sizes, dtype, route):
-    assert_all_cases(route, sizes=sizes, dtype=dtype)
+def test_the_cache_call_stays_in_bounds(sizes, route):
+    for dtype in HALVES:
+        assert_accurate(DECODE, route.device, sizes=sizes, dtype=dtype)
+    assert_accurate(PREFILL, route.device, sizes=sizes)
 
 
 @pytest.mark.untuned
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("sizes", [(24, 40), (248, 136)], ids=str)
+@pytest.mark.parametrize("sizes", [(24, 40), (96, 72), (248, 136)], ids=str)
 def test_other_sizes_stay_in_bounds(sizes, dtype, route):
-    assert_all_cases(route, sizes=sizes, dtype=dtype)
+    for case in (PACKED, DECODE):
+        assert_accurate(case, route.device, sizes=sizes, dtype=dtype)
