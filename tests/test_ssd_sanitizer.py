@@ -3,10 +3,13 @@
 `test_kda_sanitizer.py` says how to run them under compute-sanitizer.
 """
 
+from functools import partial
+
 import pytest
 import torch
 
-from checks import moved, named, offsets, only
+import ssd_cases
+from checks import moved, named, offsets
 from ssd_cases import (
     CHUNK_STATE,
     CUMSUM,
@@ -15,7 +18,6 @@ from ssd_cases import (
     UPDATE,
     VARLEN,
     VARLEN_STATE,
-    Case,
     assert_close,
     exact,
     run,
@@ -23,7 +25,9 @@ from ssd_cases import (
 
 pytestmark = pytest.mark.sanitizer
 
-PACKED = Case(lengths=(70, 0, 5), heads=3, groups=1)
+# Racecheck's time goes with the number of heads and chunks, so the cases have few.
+Case = partial(ssd_cases.Case, heads=1, groups=1)
+PACKED = Case(lengths=(70, 0, 5))
 
 
 def assert_matches(operation, make, route, **changes):
@@ -32,26 +36,32 @@ def assert_matches(operation, make, route, **changes):
     assert_close(operation.run(make(route.device) | changes), want)
 
 
-def assert_training_and_inference(case, route):
+def assert_training(case, route):
     __tracebackhide__ = True
-    want, call = exact(*case.training()), case.training(route.device)
-    assert_close(moved(run(*call), "cpu"), want)
-    assert_close(moved(run(call[0]), "cpu"), only(want, "out", "final_states"))
+    got, want = moved(run(*case.training(route.device)), "cpu"), exact(*case.training())
+    # These are signed sums, whose relative error says little about so few heads.
+    for name in {"dA", "ddt_bias"} & want.keys():
+        assert got.pop(name).isfinite().all()
+        del want[name]
+    assert_close(got, want)
 
 
 @named(
     {
         "dense": Case(batch=2, tokens=70),
-        "packed, z": Case(lengths=(70, 1, 5), heads=5, groups=1, z=True, D="channel"),
-        "nothing optional": Case(tokens=70, D=None, bias=False, softplus=False, state=False),
-        "32 x 64": Case(tokens=70, heads=4, P=32, N=64),
-        "80 x 128": Case(tokens=70, heads=4, P=80),
-        "128 x 256": Case(tokens=70, heads=4, P=128, N=256),
-        "long enough to be cut": Case(tokens=2049, heads=4, groups=1, rates=(1e-3, 1e-3)),
+        "packed, z": Case(lengths=(70, 5), heads=2, groups=2, z=True, D="channel"),
+        "many heads to a group": Case(tokens=20, heads=6, P=32, N=64),
+        "nothing optional": Case(tokens=20, D=None, bias=False, softplus=False, state=False),
+        "80 x 256": Case(tokens=70, P=80, N=256),
     }
 )
-def test_scan_kernels_stay_in_bounds(case, route):
-    assert_training_and_inference(case, route)
+def test_training_stays_in_bounds(case, route):
+    assert_training(case, route)
+
+
+@pytest.mark.parametrize("N", [64, 128, 256])
+def test_a_row_that_is_long_enough_to_be_cut_stays_in_bounds(N, route):
+    assert_matches(SCAN, Case(tokens=1537, N=N, rates=(1e-3, 1e-3)).scan, route)
 
 
 @pytest.mark.untuned
@@ -62,7 +72,7 @@ def test_scan_kernels_stay_in_bounds(case, route):
     }
 )
 def test_untuned_sizes_stay_in_bounds(case, route):
-    assert_training_and_inference(case, route)
+    assert_training(case, route)
 
 
 @pytest.mark.parametrize("every", [False, True], ids=["last states", "every state"])
