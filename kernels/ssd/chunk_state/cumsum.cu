@@ -1,8 +1,8 @@
 // The steps d of one chunk (x) and 16 heads (y), and the running sums of d A.
 //
 // dt has its heads side by side and the results their tokens, so the block turns 128 tokens at a time in shared memory,
-// and both sides move whole sectors. A warp then sums two heads. It sums in fp64, so that padding repeats the last
-// token's value whatever the order of the additions.
+// and both sides move whole sectors. A warp then sums two heads. The data is small, so the time is that of two loads in
+// a row and of the instructions, which are themselves fetched from memory: the code is kept short and straight.
 #include "primitives/barrier.cuh"
 #include "ssd/chunk_state/params.cuh"
 #include "ssd/running_sums.cuh"
@@ -15,79 +15,92 @@ constexpr int kWarpHeads = kCumsumHeads / (kCumsumThreads / 32);
 using Turned = float[kCumsumHeads][kCumsumTokens + 4];
 static_assert(sizeof(Turned) == kCumsumSharedBytes);
 
-// Reads `count` tokens from `first` on. The rest are left as they were.
+constexpr int kTokenStep = kCumsumThreads / kCumsumHeads, kLoads = kCumsumTokens / kTokenStep;
+
 template <int Dtype>
-SENNIT_DEVICE void turn(Turned& turned, const CumsumParams& p, int first, int count) {
-  constexpr int kStep = kCumsumThreads / kCumsumHeads, kLoads = kCumsumTokens / kStep;
-  const int own = threadIdx.x % kCumsumHeads, head = min(int(blockIdx.y) * kCumsumHeads + own, p.heads - 1);
-  float values[kLoads];
+SENNIT_DEVICE void load_tokens(float (&values)[kLoads], const CumsumParams& p, int64_t index, int count) {
 #pragma unroll
-  for (int i = 0; i < kLoads; ++i) {
-    const int token = first + min(int(threadIdx.x) / kCumsumHeads + i * kStep, count - 1);
-    values[i] = load_float(p.dt, token * p.token_stride + head * p.head_stride, Dtype);
+  for (int i = 0; i < kLoads; ++i, index += kTokenStep * p.token_stride) {
+    values[i] = i * kTokenStep < count ? load_float(p.dt, index, Dtype) : 0.0f;
   }
-#pragma unroll
-  for (int i = 0; i < kLoads; ++i) turned[own][threadIdx.x / kCumsumHeads + i * kStep] = values[i];
 }
 
-SENNIT_DEVICE void write_run(float* row, int position, int chunk_size, const float (&run)[4]) {
-  if (position >= chunk_size) return;
-  if (chunk_size % 4 == 0) return write_floats(row + position, run);
+// The steps of `count` tokens from `first` on, and then zeros. A thread takes every 16th token of one head.
+SENNIT_DEVICE void turn_steps(Turned& turned, const CumsumParams& p, int head, float bias, int first, int count) {
+  const int own = threadIdx.x / kCumsumHeads;
+  const int64_t index = (first + own) * p.token_stride + head * p.head_stride;
+  float values[kLoads];
+  if (p.dtype == kBFloat16) {
+    load_tokens<kBFloat16>(values, p, index, count - own);
+  } else if (p.dtype == kFloat32) {
+    load_tokens<kFloat32>(values, p, index, count - own);
+  } else if (p.dtype == kFloat16) {
+    load_tokens<kFloat16>(values, p, index, count - own);
+  } else {
+    load_tokens<kFloat64>(values, p, index, count - own);
+  }
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    const float step = activate_step(values[i] + bias, p.rule).value;
+    turned[threadIdx.x % kCumsumHeads][own + i * kTokenStep] = i * kTokenStep < count - own ? step : 0.0f;
+  }
+}
+
+// Writes a lane's four positions, of which `room` lie in the chunk.
+SENNIT_DEVICE void write_runs(const CumsumParams& p, int64_t index, int room, const float (&steps)[4],
+                              const float (&sums)[4]) {
+  if (room <= 0) return;
+  if (p.chunk_size % 4 == 0) {
+    write_floats(p.dt_out + index, steps);
+    write_floats(p.da_cumsum + index, sums);
+    return;
+  }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (position + i < chunk_size) row[position + i] = run[i];
+    if (i < room) p.dt_out[index + i] = steps[i], p.da_cumsum[index + i] = sums[i];
   }
 }
 
 SENNIT_KERNEL(kCumsumThreads, 4) ssd_chunk_cumsum(SENNIT_PARAMS(CumsumParams) p) {
   Turned& turned = shared_memory<Turned>();
-  const int first_own = threadIdx.x / 32 * kWarpHeads, first_head = blockIdx.y * kCumsumHeads + first_own;
+  const int lane = threadIdx.x % 32, first_head = blockIdx.y * kCumsumHeads;
+  const int loaded_head = min(first_head + lane % kCumsumHeads, p.heads - 1);
   Integer offsets[2];
-  Element a[kWarpHeads], bias[kWarpHeads];
 #pragma unroll
   for (int i = 0; i < 2; ++i) offsets[i].fetch(p.offsets, blockIdx.x + i);
-#pragma unroll
-  for (int h = 0; h < kWarpHeads; ++h) {
-    const int head = min(first_head + h, p.heads - 1);
-    a[h].fetch(p.a.data, head, p.a.dtype);
-    if (p.dt_bias.data) bias[h].fetch(p.dt_bias.data, head, p.dt_bias.dtype);
-  }
+  const float loaded_a = load_or_zero(p.a, loaded_head), bias = load_or_zero(p.dt_bias, loaded_head);
   const int begin = clamp_offset(offsets[0].value(p.offsets), p.tokens);
   const int length = min(clamp_offset(offsets[1].value(p.offsets), p.tokens) - begin, p.chunk_size);
 
-  double carried[kWarpHeads] = {};
+  float carried[kWarpHeads] = {};
 #pragma unroll 1
   for (int done = 0; done < p.chunk_size; done += kCumsumTokens) {
+    const int count = min(length - done, kCumsumTokens);
     if (done > 0) sync_block();
-    if (done < length) {
-      if (p.dtype == kBFloat16) turn<kBFloat16>(turned, p, begin + done, length - done);
-      if (p.dtype == kFloat32) turn<kFloat32>(turned, p, begin + done, length - done);
-      if (p.dtype == kFloat16) turn<kFloat16>(turned, p, begin + done, length - done);
-      if (p.dtype == kFloat64) turn<kFloat64>(turned, p, begin + done, length - done);
-    }
+    turn_steps(turned, p, loaded_head, bias, begin + done, count);
     sync_block();
 
-    const int position = done + threadIdx.x % 32 * 4;
+    float steps[kWarpHeads][4], sums[kWarpHeads][4];
+    const int own = threadIdx.x / 32 * kWarpHeads;
 #pragma unroll
     for (int h = 0; h < kWarpHeads; ++h) {
-      const float rate = a[h].value(p.a.dtype), shift = bias[h].value(p.dt_bias.dtype);
-      float steps[4], rounded[4];
-      double sums[4];
-      read_floats(steps, &turned[first_own + h][position - done]);
+      const float a = shuffle(loaded_a, own + h);
+      read_floats(steps[h], &turned[own + h][4 * lane]);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float step = activate_step(steps[i] + shift, p.rule).value;
-        steps[i] = position + i < length ? step : 0.0f;
-        sums[i] = position + i < length ? step * rate : 0.0f;
-      }
-      const double total = running_sums(sums);
+      for (int i = 0; i < 4; ++i) sums[h][i] = 4 * lane + i < count ? steps[h][i] * a : 0.0f;
+      running_sums(sums[h]);
+      // Lanes add in different orders, so padding takes the last token's sum instead of its own.
+      const float last = carried[h] + shuffle(sums[h][3], max(count - 1, 0) / 4);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) rounded[i] = static_cast<float>(carried[h] + sums[i]);
-      carried[h] += total;
-      if (first_head + h >= p.heads) continue;
-      const int64_t row = (int64_t{first_head + h} * gridDim.x + blockIdx.x) * p.chunk_size;
-      write_run(p.dt_out + row, position, p.chunk_size, steps);
-      write_run(p.da_cumsum + row, position, p.chunk_size, rounded);
+      for (int i = 0; i < 4; ++i) sums[h][i] = 4 * lane < count ? carried[h] + sums[h][i] : last;
+      carried[h] = last;
+    }
+    const int position = done + 4 * lane;
+#pragma unroll
+    for (int h = 0; h < kWarpHeads; ++h) {
+      const int head = first_head + own + h;
+      const int64_t index = (int64_t{head} * gridDim.x + blockIdx.x) * p.chunk_size + position;
+      write_runs(p, index, head < p.heads ? p.chunk_size - position : 0, steps[h], sums[h]);
     }
   }
 }

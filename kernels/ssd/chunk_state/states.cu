@@ -48,32 +48,34 @@ struct Part {
   // Where the head's values for a chunk start in dt and dA_cumsum.
   SENNIT_DEVICE int64_t of_chunk(int chunk) const { return (int64_t{head} * in.chunks + chunk) * in.chunk_size; }
 
-  // Adds the tokens from `begin` to before `end` of a chunk whose first token is `first`, as seen from position `last`.
-  // There is at least one. start() runs while the first of them load.
-  template <class Start>
-  SENNIT_DEVICE void add_tokens(int chunk, int first, int begin, int end, int last, Start start) {
+  // Adds the tokens from `begin` to before `end`, if any, of a chunk whose first token is `first`, as seen from
+  // position `last`. start() runs while the first of them load, and arrived() before they are added.
+  template <class Start, class Arrived>
+  SENNIT_DEVICE void add_tokens(int chunk, int first, int begin, int end, int last, Start start, Arrived arrived) {
     const float *dt = in.dt + of_chunk(chunk), *a = in.da_cumsum + of_chunk(chunk);
     const int group = head / static_cast<uint32_t>(in.group);
+    int position = begin;
 #pragma unroll 1
-    for (int position = begin; position < end; position += kSide) {
-      const int token = first + position, count = end - position;
+    do {
+      const int token = first + position, count = end - position, own = threadIdx.x % kSide;
       if (position > begin) sync_block();
-      const int own = min(position + int(threadIdx.x) % kSide, end - 1);
-      const float own_dt = dt[own], own_a = a[own], last_a = a[last];
+      float own_dt = 0.0f, own_a = 0.0f, last_a = 0.0f;
+      if (own < count) own_dt = dt[position + own], own_a = a[position + own], last_a = a[last];
       load(shared.x, token_matrix(in.x, 0, token, head, row, count, in.head_size, kDtypeOf<T>));
 #pragma unroll
       for (int i = 0; i < Squares; ++i) {
         load(shared.b[i], token_matrix(in.b, 0, token, group, column + i * kSide, count, in.state_size, kDtypeOf<T>));
       }
       if (position == begin) start();
-      const float weight = capped_exp(last_a - own_a) * own_dt;
-      if (threadIdx.x < kSide) shared.weights[threadIdx.x] = int(threadIdx.x) < count ? weight : 0.0f;
+      if (threadIdx.x < kSide) shared.weights[own] = capped_exp(last_a - own_a) * own_dt;
       finish_loads();
+      if (position == begin) arrived();
 #pragma unroll
       for (int i = 0; i < Squares; ++i) {
         multiply<kDown, kDown, true>(sums[i], shared.x.own_columns(), shared.b[i], 0, count, shared.weights);
       }
-    }
+      position += kSide;
+    } while (position < end);
   }
 };
 
@@ -86,7 +88,7 @@ SENNIT_DEVICE void own_state(const ChunkStateParams& p) {
   for (int i = 0; i < 2; ++i) offsets[i].fetch(p.offsets, part.state + i);
   const int first = clamp_offset(offsets[0].value(p.offsets), in.tokens);
   const int length = min(clamp_offset(offsets[1].value(p.offsets), in.tokens) - first, in.chunk_size);
-  part.add_tokens(part.state, first, 0, length, in.chunk_size - 1, [] {});
+  part.add_tokens(part.state, first, 0, length, in.chunk_size - 1, [] {}, [] {});
 #pragma unroll
   for (int i = 0; i < kChunkStateSquares; ++i) {
     part.staging().store(part.of_state(p.states.data, p.states.dtype, part.state, i), part.sums[i]);
@@ -116,17 +118,18 @@ SENNIT_DEVICE void final_state(const VarlenStateParams& p) {
   const DenseArray& source = continues ? p.chunk_states : p.initial_states;
   const Matrix entering = part.of_state(source.data, source.dtype, continues ? chunk : part.state);
   Sums& sums = part.sums[0];
-  if (empty) {
-    part.staging().load(sums, entering);
-  } else {
-    const float* a = in.da_cumsum + part.of_chunk(chunk);
-    const float last_a = a[high], earlier_a = a[max(low - 1, 0)];
-    part.add_tokens(chunk, first, low, high + 1, high, [&] {
-      part.staging().load(sums, entering);
-      const float decay = source.data ? capped_exp(low > 0 ? last_a - earlier_a : last_a) : 0.0f;
-      sums.scale_rows(decay, decay);
-    });
-  }
+  const float* a = in.da_cumsum + part.of_chunk(empty ? 0 : chunk);
+  float last_a = 0.0f, earlier_a = 0.0f;
+  if (!empty && source.data) last_a = a[high];
+  if (!empty && source.data && low > 0) earlier_a = a[low - 1];
+  const auto arrived = [&] {
+    const float decay = capped_exp(last_a - earlier_a);
+    part.staging().read(sums);
+    sums.scale_rows(decay, decay);
+  };
+  part.add_tokens(
+      empty ? 0 : chunk, first, low, empty ? low : high + 1, high, [&] { part.staging().start_load(entering); },
+      arrived);
   part.staging().store(part.of_state(p.states, p.chunk_states.dtype, part.state), sums);
 }
 

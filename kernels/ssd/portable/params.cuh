@@ -12,6 +12,10 @@
 namespace sennit::ssd {
 
 constexpr int kCutThreads = 128;
+constexpr int kWalkThreads = 2 * kSquareThreads + 64;
+// The windows whose squares the walk holds, in bf16 and in fp32.
+constexpr int kNarrowWalkStages = 3;
+constexpr int kWideWalkStages = 2;
 constexpr int kFinishThreads = 512;
 // The room that a kernel has for its vectors, besides its squares and its staging.
 constexpr int kScanVectorBytes = 16 * kSide * 4;

@@ -162,11 +162,21 @@ struct alignas(16) Staging {
     });
   }
 
-  SENNIT_DEVICE void load(Sums& sums, const Matrix& matrix) {
-    sums = {};
-    if (matrix.rows <= 0) return;
+  // The warp's rows of a matrix become its sums: after start_load(), a wait for the copies, and read().
+  SENNIT_DEVICE void start_load(const Matrix& matrix) {
     sync_warp();
-    read_runs(matrix, [&](int row, const float (&run)[4]) { write_floats(&at[row % 16][run_column()], run); });
+    if (matrix.dtype != kFloat32 || !matrix.is_aligned()) {
+      return read_runs(matrix, [&](int row, const float (&run)[4]) { write_floats(&at[row % 16][run_column()], run); });
+    }
+    const float* source = reinterpret_cast<const float*>(matrix.data) + run_row(0) * matrix.pitch + run_column();
+    const uint32_t target = shared_address(&at[run_row(0) % 16][run_column()]);
+#pragma unroll
+    for (int run = 0; run < kLaneRuns; ++run, source += 2 * matrix.pitch) {
+      copy_async(target + 2 * run * sizeof(at[0]), source, matrix.has(run_row(run), run_column()));
+    }
+  }
+
+  SENNIT_DEVICE void read(Sums& sums) {
     sync_warp();
     sums.for_pairs([&](float (&pair)[2], int group, int half) { read_floats(pair, own(group, half)); });
   }

@@ -6,8 +6,8 @@ use self::plan::{BackwardScratch, HeadSets, Tape, has_narrow_operands, squares, 
 use super::call::{BackwardCall, Call, ForwardCall, Shape};
 use crate::device::{Kernel, Launch};
 use crate::kernels::ssd::portable::{
-    CUT_THREADS, FINISH_THREADS, Retreat, SCAN_VECTOR_BYTES, ScanGradientParams, ScanInputs, ScanOutputParams,
-    SpanStateParams, WalkParams,
+    CUT_THREADS, FINISH_THREADS, NARROW_WALK_STAGES, Retreat, SCAN_VECTOR_BYTES, ScanGradientParams, ScanInputs,
+    ScanOutputParams, SpanStateParams, WALK_THREADS, WIDE_WALK_STAGES, WalkParams,
 };
 use crate::kernels::ssd::squares::{NARROW_SQUARE_BYTES, SQUARE_THREADS, STAGING_BYTES, WIDE_SQUARE_BYTES};
 use crate::kernels::tiles::TokenRows;
@@ -24,11 +24,16 @@ use crate::{DeviceProperties, DevicePtr, Result, Stream};
 struct Pass<P: 'static> {
     kernels: [&'static Kernel<P>; 2],
     threads: i32,
-    squares: i32,
+    squares: [i32; 2],
     staging_bytes: i32,
 }
 
-static WALK: Pass<WalkParams> = Pass::new([&SSD_PORTABLE_WALK_BF16, &SSD_PORTABLE_WALK_FP32], 4);
+static WALK: Pass<WalkParams> = Pass {
+    kernels: [&SSD_PORTABLE_WALK_BF16, &SSD_PORTABLE_WALK_FP32],
+    threads: WALK_THREADS,
+    squares: [2 * NARROW_WALK_STAGES, 2 * WIDE_WALK_STAGES],
+    staging_bytes: STAGING_BYTES,
+};
 static SPANS: Pass<SpanStateParams> = Pass::new([&SSD_PORTABLE_SPANS_BF16, &SSD_PORTABLE_SPANS_FP32], 2);
 static OUTPUTS: Pass<ScanOutputParams> = Pass::new([&SSD_PORTABLE_OUTPUTS_BF16, &SSD_PORTABLE_OUTPUTS_FP32], 3);
 static HEADS: Pass<ScanGradientParams> = Pass::new([&SSD_PORTABLE_HEADS_BF16, &SSD_PORTABLE_HEADS_FP32], 4);
@@ -41,16 +46,15 @@ static GROUPS: Pass<ScanGradientParams> = Pass {
 
 impl<P> Pass<P> {
     const fn new(kernels: [&'static Kernel<P>; 2], squares: i32) -> Self {
-        Self { kernels, threads: SQUARE_THREADS, squares, staging_bytes: STAGING_BYTES }
+        Self { kernels, threads: SQUARE_THREADS, squares: [squares; 2], staging_bytes: STAGING_BYTES }
     }
 
     /// # Safety
     /// As for [`Stream::launch`].
     unsafe fn launch(&self, stream: &Stream, shape: &Shape, grid: [usize; 3], params: &P) -> Result<()> {
-        let [narrow, wide] = self.kernels;
-        let (kernel, square_bytes) =
-            if has_narrow_operands(shape) { (narrow, NARROW_SQUARE_BYTES) } else { (wide, WIDE_SQUARE_BYTES) };
-        let shared_bytes = (self.squares * square_bytes + self.staging_bytes + SCAN_VECTOR_BYTES) as usize;
+        let width = usize::from(!has_narrow_operands(shape));
+        let (kernel, square_bytes) = (self.kernels[width], [NARROW_SQUARE_BYTES, WIDE_SQUARE_BYTES][width]);
+        let shared_bytes = (self.squares[width] * square_bytes + self.staging_bytes + SCAN_VECTOR_BYTES) as usize;
         // SAFETY: the caller's promise, and the block is the one that this kernel was built for.
         unsafe { stream.launch(kernel, Launch { grid, block: [self.threads as usize, 1, 1], shared_bytes }, params) }
     }
