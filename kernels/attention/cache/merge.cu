@@ -1,7 +1,7 @@
 // Joins the results of a forward whose keys were split: o is the mean of the parts, weighted by exp(lse).
 //
-// A warp owns 32 columns of one row, and each quarter of it takes every fourth part. The weights are rescaled as they
-// come, so no load waits for another: after a short decode this kernel's time is all latency.
+// A warp owns 32 columns of one row, and each quarter of it takes every fourth part. It loads 32 parts at once, since
+// after a decode this kernel's time is all latency. A part that saw no key has lse = +inf, and its o is not read.
 #include "attention/cache/params.cuh"
 #include "attention/portable/scores.cuh"
 #include "tiles/runs.cuh"
@@ -11,7 +11,7 @@ namespace sennit::attention::cache {
 using namespace portable;
 
 SENNIT_KERNEL(kMergeThreads, 1) cache_merge(SENNIT_PARAMS(CacheMergeParams) p) {
-  constexpr int kBatch = 4;
+  constexpr int kBatch = 8;
   const uint32_t warp = blockIdx.x * (kMergeThreads / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
   const uint32_t slabs = (p.value_size + kMergeColumns - 1) / kMergeColumns, row = warp / slabs;
   if (row >= p.rows) return;
@@ -28,16 +28,19 @@ SENNIT_KERNEL(kMergeThreads, 1) cache_merge(SENNIT_PARAMS(CacheMergeParams) p) {
     for (int i = 0; i < 4; ++i) sum[i] *= factor;
   };
   for (int first = lane / 8; first < p.splits; first += 4 * kBatch) {
-    float lse[kBatch], part[kBatch][4];
+    float lse[kBatch], part[kBatch][4] = {};
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
-      const int64_t start = min(first + 4 * b, p.splits - 1) * p.rows;
-      lse[b] = p.parts_lse[start + lse_index];
-      read_floats(part[b], p.parts + (start + row) * p.value_size + min(column, p.value_size - 4));
+      lse[b] = first + 4 * b < p.splits ? p.parts_lse[(first + 4 * b) * p.rows + lse_index] : kInfinity;
     }
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
-      if (first + 4 * b >= p.splits || lse[b] == kInfinity) continue;
+      const float* from = p.parts + ((first + 4 * b) * p.rows + row) * p.value_size + column;
+      if (lse[b] != kInfinity && column < p.value_size) read_floats(part[b], from);
+    }
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      if (lse[b] == kInfinity) continue;
       raise(fmaxf(top, lse[b]));
       const float weight = fast_exp(lse[b] - top);
       total += weight;

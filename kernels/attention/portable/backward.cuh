@@ -59,7 +59,7 @@ SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
   constexpr RowStatistics kAbsent = {kInfinity, 0.0f};
   const PortableAttention& in = p.problem;
   auto& shared = shared_memory<BackwardShared<T>>();
-  const Work found = find_work<T::kOwn, kOwnsKeys>(in, p.tiles, 1);
+  const Work found = find_work<T::kOwn, kOwnsKeys>(in, p.tiles);
   if (found.rows.count == 0) return;
   const Work& work = set_aside(shared.work, found);
   const Sight sight = sight_of<kOwnsKeys>(in, work);

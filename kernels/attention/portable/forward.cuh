@@ -30,6 +30,18 @@ SENNIT_DEVICE Range cached_keys(const cache::CacheSlots& c, int sequence, int ho
   return {first, c.block_table || cache::is_valid(c, home) ? end - first : 0};
 }
 
+// Into how many parts a sequence's keys are split. Lengths that only the device knows may differ a lot, so a decode
+// gives each sequence its share of the parts that fill the GPU. The blocks that it does not need end at once.
+SENNIT_DEVICE int count_parts(const AttendParams& p, int keys) {
+  if (p.shared_parts == 0.0f) return p.splits;
+  float all_keys = 0.0f;
+  for (int sequence = lane_index(); sequence < p.problem.sequences; sequence += 32) {
+    all_keys += min(cached_keys(p.slots, sequence, 0).count, p.problem.left + p.problem.queries);
+  }
+  const float parts = p.shared_parts * keys * inverse_or_zero(sum_lanes<1, 32>(all_keys));
+  return min(max(static_cast<int>(parts + 0.5f), 1), p.splits);
+}
+
 // Copies one step's keys or values after another. Those that lie in one page are a plain run of rows.
 template <class T>
 struct Reader {
@@ -63,8 +75,9 @@ struct Reader {
 
 // Every block that reads a new key first stores them all, so none waits for another. The last part always does, as a
 // window may hide some from every query.
-SENNIT_DEVICE void store_new_keys(const AttendParams& p, const Work& work, int end) {
-  if (end <= work.visited.count - p.slots.added && work.split != p.splits - 1) return;
+SENNIT_DEVICE void store_new_keys(const AttendParams& p, const Work& work, int begin, int end) {
+  const bool reads_new = begin < end && end > work.visited.count - p.slots.added;
+  if (!reads_new && work.split != p.splits - 1) return;
   const uint32_t pieces = p.append.pieces;
 #pragma unroll 1
   for (uint32_t i = threadIdx.x; i < p.slots.added * pieces; i += 32) {
@@ -117,16 +130,16 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
   constexpr bool kDecodes = T::kWarps == 1;
   const PortableAttention& in = p.problem;
   auto& shared = shared_memory<ForwardShared<T>>();
-  Work found = find_work<T::kOwn, false>(in, p.tiles, p.splits);
+  Work found = find_work<T::kOwn, false>(in, p.tiles);
   if (found.rows.count == 0) return;
   found.home = cache::home_of(p.slots, found.batch);
   if (!in.key_offsets) found.visited = cached_keys(p.slots, found.batch, found.home);
 
   const Sight sight = sight_of<false>(in, found);
-  const uint32_t steps = (max(sight.any.end - sight.any.begin, 0) + T::kStep - 1) / T::kStep;
-  const int share = (steps + p.splits - 1) / p.splits * T::kStep;
-  const int begin = sight.any.begin + found.split * share, end = min(begin + share, sight.any.end);
-  if constexpr (kDecodes) store_new_keys(p, found, end);
+  const int seen = max(sight.any.end - sight.any.begin, 0), parts = kDecodes ? count_parts(p, seen) : p.splits;
+  const int share = (static_cast<uint32_t>(seen + T::kStep - 1) / T::kStep + parts - 1) / parts * T::kStep;
+  const int begin = sight.any.begin + min(found.split, parts) * share, end = min(begin + share, sight.any.end);
+  if constexpr (kDecodes) store_new_keys(p, found, begin, end);
   Reader<T> keys = {in.k, in.key_size}, values = {in.v, in.value_size};
   keys.seek({found.home, found.visited.first + begin}, found.head);
   values.seek({found.home, found.visited.first + begin}, found.head);
@@ -167,13 +180,13 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
     const float total = row_sum(softmax.total[r]), factor = inverse_or_zero(total);
     if (T::lane_row(r) >= work.rows.count) continue;
     const QueryRow row = query_row(in, work, T::lane_row(r));
-    if (p.o.dtype == T::kDtype) {
-      store_row<T::kDtype>(p.o.data, token_major(in, batch, row), in.value_size, sums, r, factor);
-    } else if constexpr (T::kDtype != kFloat32) {
-      store_row<kFloat32>(p.o.data, token_major(in, batch, row), in.value_size, sums, r, factor);
-    }
     if (p.lse && lane_index() % 4 == 0) {
       p.lse[head_major(in, batch, row)] = total == 0.0f ? kInfinity : (softmax.top[r] + fast_log2(total)) * kLn2;
+    }
+    if (p.splits == 1) {
+      store_row<T::kDtype>(p.o, token_major(in, batch, row), in.value_size, sums, r, factor);
+    } else if (total != 0.0f) {  // the merge does not read a part that saw no key
+      store_row<kFloat32>(p.o, token_major(in, batch, row), in.value_size, sums, r, factor);
     }
   }
 }

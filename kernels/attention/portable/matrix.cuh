@@ -84,27 +84,38 @@ SENNIT_DEVICE void copy_rows(Matrix<T, Rows>& to, const uint8_t* from, int64_t s
   }
 }
 
-// The same for rows that lie anywhere: find(row) is an address, or null for zeros. Rows that are not `aligned` to 16
-// bytes go through registers.
+// The same for rows that lie anywhere: find(row) is an address, or null for zeros. Each lane finds one row for its
+// warp, so that look-ups do not wait for each other. Rows that are not `aligned` to 16 bytes go through registers.
 template <class T, int Rows, class Find>
 SENNIT_DEVICE void gather_rows(Matrix<T, Rows>& to, int count, int width, bool aligned, Find find) {
-  const int thread = thread_index();
+  constexpr int kPass = 4 * T::kWarps, kPasses = Rows / kPass < 8 ? Rows / kPass : 8;
+  const int thread = thread_index(), lane = thread % 32, piece = thread % 8;
 #pragma unroll 1
-  for (int row = thread / 8; row < Rows; row += 4 * T::kWarps) {
-    const uint8_t* from = row < count ? find(row) : nullptr;
-    const int bytes = from ? width * T::kElementBytes : 0;
+  for (int first = 0; first < Rows; first += kPasses * kPass) {
+    const int own = first + lane / 4 * kPass + thread / 32 * 4 + lane % 4, row = first + thread / 8;
+    const uint64_t found = own < min(count, Rows) ? reinterpret_cast<uint64_t>(find(own)) : 0;
+    auto source = [&](int pass) { return reinterpret_cast<const uint8_t*>(shuffle(found, 4 * pass + lane / 8)); };
     if (aligned) {
 #pragma unroll
-      for (int panel = 0; panel < T::kPanels; ++panel) {
-        const int offset = 128 * panel + thread % 8 * 16;
-        copy_async(to.address(row, thread % 8, 0, 8 * panel), from + offset, offset < bytes);
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const uint8_t* from = source(pass);
+#pragma unroll
+        for (int panel = 0; panel < T::kPanels; ++panel) {
+          const int offset = 128 * panel + 16 * piece;
+          copy_async(to.address(row, piece, pass * kPass, 8 * panel), from + offset,
+                     from && offset < width * T::kElementBytes);
+        }
       }
       continue;
     }
 #pragma unroll 1
-    for (int i = thread % 8; i < 64 * T::kPanels; i += 8) {
-      uint16_t* halves = reinterpret_cast<uint16_t*>(const_cast<Piece*>(&to.at(row, i / 8)));
-      halves[i % 8] = 2 * i < bytes ? reinterpret_cast<const uint16_t*>(from)[i] : 0;
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint16_t* from = reinterpret_cast<const uint16_t*>(source(pass));
+#pragma unroll 1
+      for (int i = piece; i < 64 * T::kPanels; i += 8) {
+        uint16_t* halves = reinterpret_cast<uint16_t*>(const_cast<Piece*>(&to.at(row + pass * kPass, i / 8)));
+        halves[piece] = from && 2 * i < width * T::kElementBytes ? from[i] : 0;
+      }
     }
   }
 }

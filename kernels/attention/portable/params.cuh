@@ -51,10 +51,11 @@ struct AttendParams {
   PortableAttention problem;
   cache::CacheSlots slots;    // without a cache, one that is full
   cache::CacheAppend append;  // for a decode kernel, or one of no pieces
-  DenseArray o;               // [splits, B, Tq, H, Dv], in q's dtype or in fp32
+  void* o;                    // [splits, B, Tq, H, Dv], in fp32 if there are several
   float* lse;                 // [splits, B, H, Tq], or null
   int32_t tiles;              // of one key head in one batch entry
   int32_t splits;
+  float shared_parts;  // what a decode divides among the sequences by their lengths, or 0 to give each `splits`
 };
 
 struct RowStatistics {

@@ -41,15 +41,15 @@ SENNIT_DEVICE int offset_at(const int32_t* offsets, int n, int sequences, int to
 // In a packed batch, sequence n has the tiles from (its first row / Own + n) on. That leaves each sequence enough, with
 // at most one to spare, and needs no table. The rows past the last offset are one more sequence, which sees nothing.
 template <int Own, bool OwnsKeys>
-SENNIT_DEVICE Work find_work(const PortableAttention& in, uint32_t tiles, uint32_t splits) {
-  const uint32_t of_head = blockIdx.x / tiles, of_split = of_head / in.key_heads;
+SENNIT_DEVICE Work find_work(const PortableAttention& in, uint32_t tiles) {
+  const uint32_t of_head = blockIdx.x / tiles, of_batch = of_head / in.key_heads;
   const int own_tokens = OwnsKeys ? in.keys : in.queries, visited_tokens = OwnsKeys ? in.queries : in.keys;
   const int group = OwnsKeys ? 1 : in.group;
   // Under a causal mask the first keys and the last queries have the most to do, so they start first.
   int tile = OwnsKeys ? blockIdx.x % tiles : tiles - 1 - blockIdx.x % tiles;
-  Work work = {int(of_split / splits),
+  Work work = {int(of_batch % in.sequences),
                int(of_head % in.key_heads),
-               int(of_split % splits),
+               int(of_batch / in.sequences),
                {0, own_tokens},
                {0, visited_tokens}};
   if (in.query_offsets) {

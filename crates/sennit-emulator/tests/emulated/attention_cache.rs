@@ -31,6 +31,17 @@ fn any_number_of_splits_gives_the_same_result() {
 }
 
 #[test]
+fn long_sequences_get_more_parts() {
+    let mut case = over(Cache { filled: &[20, 900, 0, 200], ..step() });
+    for multiprocessors in [1, 3] {
+        case.multiprocessors = multiprocessors;
+        case.check(Hopper);
+    }
+    Case { window: (Some(130), None), ..case }.check(Hopper);
+    over(Cache { new: 0, filled: &[0, 0], spare: 200, ..step() }).check(Hopper);
+}
+
+#[test]
 fn sequences_are_found_by_index_and_by_page() {
     for placement in
         [Placement::Indexed, Placement::Paged(256), Placement::Paged(16), Placement::Paged(7), Placement::Paged(1)]

@@ -2,7 +2,7 @@
 //! waits for memory, whichever instructions multiply.
 
 use super::call::{Cache, Call, Filled, ForwardCall, Shape};
-use super::portable::{Forward, check_limits, is_decode};
+use super::portable::{Forward, Splits, check_limits, is_decode};
 use crate::device::Launch;
 use crate::kernels::CACHE_APPEND;
 use crate::kernels::attention::cache::{APPEND_THREADS, CacheAppend, CacheAppendParams, CacheSlots};
@@ -29,12 +29,12 @@ fn added(cache: &Cache) -> usize {
 /// `None` if there are no queries.
 fn plan(gpu: &DeviceProperties, call: &Call, cache: &Cache) -> Option<Forward> {
     let shape = &call.shape;
-    let longest = match cache.filled {
-        Filled::Each(filled) => filled + added(cache),
-        Filled::Given(_) => shape.keys,
+    let (longest, chosen) = match cache.filled {
+        Filled::Each(filled) => (filled + added(cache), Splits::Even),
+        Filled::Given(_) => (shape.keys, Splits::ByLength),
     };
     let reach = call.rule.left.map_or(longest, |left| longest.min(left + shape.queries));
-    (shape.queries > 0).then(|| Forward::new(shape, gpu, reach, cache.splits))
+    (shape.queries > 0).then(|| Forward::new(shape, gpu, reach, cache.splits.map_or(chosen, Splits::AtMost)))
 }
 
 fn slots(call: &Call, cache: &Cache) -> CacheSlots {

@@ -7,17 +7,30 @@ use crate::device::Launch;
 use crate::kernels::CACHE_MERGE;
 use crate::kernels::attention::cache::{CacheAppend, CacheMergeParams, CacheSlots, MERGE_COLUMNS, MERGE_THREADS};
 use crate::kernels::attention::portable::AttendParams;
-use crate::kernels::tiles::DenseArray;
 use crate::ops::params::dense_array;
 use crate::tensor::{Arena, RawView};
-use crate::{DType, DeviceProperties, DevicePtr, Result, Stream};
+use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
 /// Up to this many query rows for each key head, blocks of one warp do less idle work than they read twice.
 const DECODE_ROWS: usize = 32;
 const MOST_SPLITS: usize = 128;
 const MOST_WORKSPACE_BYTES: usize = 256 << 20;
-/// A part that we choose has at least this many steps, or its block would mostly start and finish.
-const FEWEST_STEPS: usize = 2;
+/// A decode reads fastest with about this much in flight for each multiprocessor. More blocks only lengthen the merge.
+const BYTES_IN_FLIGHT: usize = 64 << 10;
+/// How many blocks for each multiprocessor a decode may launch in case that some sequences are much the longest.
+const SPARE_BLOCKS: usize = 16;
+/// With the training tiles a part has at least this many steps, or its block would mostly start and finish.
+const FEWEST_STEPS: usize = 4;
+
+/// Into how many parts the keys are split.
+#[derive(Clone, Copy)]
+pub(in super::super) enum Splits {
+    AtMost(usize),
+    /// As many as fill the GPU.
+    Even,
+    /// The same, for sequences whose lengths only the device knows.
+    ByLength,
+}
 
 pub(in super::super) fn is_decode(shape: &Shape) -> bool {
     !shape.packed && shape.queries * shape.group() <= DECODE_ROWS
@@ -28,26 +41,28 @@ pub(in super::super) struct Forward {
     tiling: Tiling<AttendParams>,
     tiles: usize,
     splits: usize,
+    shared_parts: f32,
 }
 
 impl Forward {
-    /// For queries that see at most `reach` keys between them. Unless `splits` are asked for, the keys are split until
-    /// the blocks fill the GPU once. A packed call must ask for 1.
-    pub fn new(shape: &Shape, gpu: &DeviceProperties, reach: usize, splits: Option<usize>) -> Self {
+    /// For queries that see at most `reach` keys between them. A packed call must not be split.
+    pub fn new(shape: &Shape, gpu: &DeviceProperties, reach: usize, splits: Splits) -> Self {
         let tiling = if is_decode(shape) { &DECODE } else { &FORWARD }.tiling(shape);
         let tiles = tiling.tiles(shape, shape.queries * shape.group());
         let steps = reach.div_ceil(tiling.step);
-        let wanted = splits.unwrap_or_else(|| {
-            // The system keeps 1 KB of shared memory for each block, and 256 threads can have all the registers.
-            let by_memory = (gpu.shared_memory_per_block + 1024) / (tiling.shared_bytes + 1024);
-            let resident = gpu.multiprocessors * by_memory.min(256 / tiling.threads);
-            (resident / (tiles * shape.key_heads * shape.batch)).min(steps / FEWEST_STEPS)
-        });
+        // The parts of all sequences together that put so many blocks on each multiprocessor.
+        let parts = |blocks: usize| (blocks * gpu.multiprocessors) as f32 / (tiles * shape.key_heads) as f32;
+        let each = |parts: f32| parts / shape.batch as f32;
+        let filling = parts(BYTES_IN_FLIGHT / (2 * tiling.step * tiling.row_bytes));
+        let (wanted, shared_parts) = match splits {
+            Splits::AtMost(splits) => (splits, 0.0),
+            _ if !is_decode(shape) => ((each(parts(2)) as usize).min(steps / FEWEST_STEPS), 0.0),
+            Splits::ByLength if shape.batch > 1 => (filling.min(each(parts(SPARE_BLOCKS))) as usize, filling),
+            _ => (each(filling).round() as usize, 0.0),
+        };
         let affordable = MOST_WORKSPACE_BYTES / (rows(shape) * shape.value_size * size_of::<f32>());
-        let most = wanted.min(steps).min(affordable).clamp(1, MOST_SPLITS);
-        // Parts are whole steps, so fewer of them may be no longer.
-        let splits = steps.div_ceil(steps.div_ceil(most).max(1)).max(1);
-        Self { shape: *shape, tiling, tiles, splits }
+        let splits = wanted.min(steps).min(affordable).clamp(1, MOST_SPLITS);
+        Self { shape: *shape, tiling, tiles, splits, shared_parts: if splits > 1 { shared_parts } else { 0.0 } }
     }
 
     /// The parts' outputs and their lse.
@@ -78,10 +93,11 @@ impl Forward {
             problem: problem(call),
             slots,
             append: append.unwrap_or_default(),
-            o: parts.map_or(o, |(data, _)| DenseArray { data, dtype: DType::F32.tag() }),
+            o: parts.map_or(o.data, |(o, _)| o),
             lse: parts.map_or(lse, |(_, lse)| lse),
             tiles: self.tiles as i32,
             splits: self.splits as i32,
+            shared_parts: self.shared_parts,
         };
         // SAFETY: the caller's promises. The kernel clamps offsets and lengths, and skips entries outside the cache.
         unsafe { stream.launch(self.tiling.kernel, self.tiling.launch(shape, self.tiles, self.splits), &params) }?;

@@ -3,7 +3,7 @@
 mod forward;
 mod tiling;
 
-pub(super) use forward::{Forward, is_decode};
+pub(super) use forward::{Forward, Splits, is_decode};
 
 use super::call::{BackwardCall, Call, ForwardCall, Rule, Shape};
 use crate::device::Launch;
@@ -74,7 +74,7 @@ fn problem(call: &Call) -> PortableAttention {
 
 /// Only a decode step splits its keys, so that in training a row's bits do not depend on the size of the batch.
 fn plan_forward(shape: &Shape, gpu: &DeviceProperties) -> Forward {
-    Forward::new(shape, gpu, shape.keys, (!is_decode(shape)).then_some(1))
+    Forward::new(shape, gpu, shape.keys, if is_decode(shape) { Splits::Even } else { Splits::AtMost(1) })
 }
 
 pub(super) fn forward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {

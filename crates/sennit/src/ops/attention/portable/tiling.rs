@@ -86,6 +86,7 @@ pub(super) struct Tiling<P: 'static> {
     pub own: usize,
     /// The rows that it visits in one step.
     pub step: usize,
+    pub row_bytes: usize,
     pub threads: usize,
     pub shared_bytes: usize,
 }
@@ -100,6 +101,7 @@ impl<P> Pass<P> {
             kernel: self.kernels[dtype_class(shape)][size_class(shape)],
             own,
             step,
+            row_bytes,
             threads: 32 * (own / 16).min(MOST_WARPS as usize),
             shared_bytes: (own + 2 * step) * row_bytes + for_backward + SPARE_BYTES as usize,
         }
