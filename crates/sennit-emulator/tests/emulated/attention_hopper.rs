@@ -55,10 +55,15 @@ fn queries_that_see_no_key_get_zeros() {
 #[test]
 fn every_item_is_taken_once_in_bundles_and_in_the_tail() {
     for multiprocessors in [1, 3, 132] {
-        let batch = Batch::Dense(2, 5, 9);
+        let batch = Batch::Dense(2, 11, 9);
         check(Case { batch, key_heads: 2, group: 3, multiprocessors, seed: multiprocessors as u64, ..base() });
     }
     check(Case { batch: Batch::Dense(2, 193, 129), key_heads: 2, ..base() });
+}
+
+#[test]
+fn a_decode_step_trains() {
+    check(Case { batch: Batch::Dense(1, 2, 300), group: 2, causal: true, multiprocessors: 132, ..base() });
 }
 
 #[test]

@@ -8,6 +8,7 @@ use std::f32::consts::LOG2_E;
 use self::passes::{HEAD_SIZES, Pass, Side, most_tiles};
 use self::scratch::{BackwardScratch, FUSED_KEYS, ForwardScratch, padded_queries};
 use super::call::{BackwardCall, Call, ForwardCall, Shape};
+use super::portable;
 use crate::device::{Launch, Swizzle, TensorMap, TensorMapSpec};
 use crate::kernels::attention::hopper::{
     Batch, FORWARD_ROWS64, HELPER_THREADS, PANEL_COLUMNS, PART_ROWS, PassParams, SHARED_BYTES, SLOT_ROWS, SlotParams,
@@ -34,7 +35,15 @@ pub(super) fn why_untuned(shape: &Shape) -> Option<&'static str> {
     }
 }
 
-pub(super) fn forward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties) -> usize {
+/// A decode step is bound by memory. It runs on the cache call's kernels, which split the keys over the SMs.
+fn is_decode(shape: &Shape) -> bool {
+    !shape.packed && portable::is_decode(shape)
+}
+
+pub(super) fn forward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {
+    if is_decode(shape) {
+        return portable::forward_workspace_bytes(shape, gpu);
+    }
     Arena::measure(|arena| ForwardScratch::carve(arena, shape))
 }
 
@@ -88,14 +97,16 @@ impl Launcher<'_> {
         let walked = if pass.kept == Side::Queries { Side::Keys } else { Side::Queries };
         // A factor of 0 would turn a hidden score, which is -inf, into NaN.
         let normal = |factor: f32| factor.clamp(f32::MIN_POSITIVE, f32::MAX);
+        // Beyond these bounds a cap acts no differently, and the factors would overflow.
+        let softcap = rule.softcap.map(|cap| cap.clamp(1e-20, 1e20));
         Ok(PassParams {
             kept: maps(pass.kept, PART_ROWS as usize)?,
             walked: maps(walked, pass.step)?,
             batch: self.batch(table),
             left: rule.left.map_or(UNBOUNDED, |left| left as i32),
             right: rule.right.map_or(UNBOUNDED, |right| right as i32),
-            cap_scale: rule.softcap.map_or(0.0, |cap| normal(rule.scale / cap)),
-            exp_scale: normal(rule.softcap.unwrap_or(rule.scale) * LOG2_E),
+            cap_scale: softcap.map_or(0.0, |cap| normal(rule.scale / cap)),
+            exp_scale: normal(softcap.unwrap_or(rule.scale) * LOG2_E),
             scale: rule.scale,
             ..Default::default()
         })
@@ -135,6 +146,10 @@ impl Launcher<'_> {
 /// # Safety
 /// The call keeps the promises of [`super::call`].
 pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
+    if is_decode(&call.shape) {
+        // SAFETY: the caller's promises, and the workspace has the size that those kernels ask for.
+        return unsafe { portable::forward(stream, gpu, call, out) };
+    }
     let (launcher, shape) = (Launcher { stream, gpu, call }, &call.shape);
     let ForwardScratch { tickets, table } = ForwardScratch::carve(&mut Arena::new(out.workspace), shape);
     let pass = Pass::forward(shape);
