@@ -31,6 +31,8 @@ MANY = Case(batch=2, queries=1100, heads=16, key_heads=8)
 LONG = Case(queries=2100, heads=8, key_heads=8)
 ARRANGEMENTS = {
     "long, causal": replace(LONG, causal=True),
+    # Its 126 pairs of key tiles nearly fill an H100, which a causal backward needs to be fused.
+    "long, causal, paired": replace(LONG, causal=True, heads=14, key_heads=14),
     "long, grouped": replace(LONG, batch=2, queries=500, keys=2300, heads=12, key_heads=4),
     "long, packed": replace(
         LONG, lengths=(70, (900, 2100), (0, 9), (300, 40)), spare=9, window=(1500, 7), softcap=9.0

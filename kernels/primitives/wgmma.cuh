@@ -12,6 +12,10 @@ enum Major { kSumMajor = 0, kOuterMajor = 1 };
 // The type of both operands.
 enum Format { kBf16, kFp16 };
 
+// Whether a left operand may stay in registers from one round of a loop to the next. ptxas has been seen to reuse such
+// registers inside the loop, so this is true only for the version whose machine code was checked.
+constexpr bool kOperandsMayStay = __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0 && __CUDACC_VER_BUILD__ == 88;
+
 // Call before the first product, and after writing registers that a product will read.
 SENNIT_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 SENNIT_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -51,18 +55,18 @@ SENNIT_DEVICE void grow_registers() {
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SENNIT_LIST80 SENNIT_LIST64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define SENNIT_LIST128                                                                   \
-  SENNIT_LIST80                                                                          \
-      ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55" \
-      ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define SENNIT_LIST192                                                                   \
-  SENNIT_LIST128                                                                         \
-      ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-      ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define SENNIT_LIST256                                                                               \
-  SENNIT_LIST192                                                                                     \
-      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-      ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SENNIT_LIST128                                                               \
+  SENNIT_LIST80                                                                      \
+  ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55" \
+  ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define SENNIT_LIST192                                                               \
+  SENNIT_LIST128                                                                     \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SENNIT_LIST256                                                                           \
+  SENNIT_LIST192                                                                                 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 // The instruction's two forms. i0 and on are the numbers of the operands that follow the accumulators.
 #define SENNIT_WGMMA(n, type, i0)                                                                                 \

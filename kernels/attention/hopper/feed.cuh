@@ -102,7 +102,7 @@ SENNIT_DEVICE void load_walked(Shared& shared, Tiles& tiles, Ring<Stages>& ring,
   const int heads = T::kKept == kKeys ? p.batch.group : 1;
 #pragma unroll 1
   for (int tile = 1; tile <= work.tiles; ++tile) {
-    const int row = work.end - tile * T::kStep;
+    const int row = work.end - (T::kKept == kKeys && work.rising ? work.tiles + 1 - tile : tile) * T::kStep;
 #pragma unroll 1
     for (int head = 0; head < heads; ++head, ++n) {
       Mbarrier& full = ring.wait_empty(n);
@@ -163,12 +163,13 @@ template <class T, class Shared>
 SENNIT_DEVICE void lead(Shared& shared, const PassParams& p) {
   Control<T>& control = shared.control;
   uint32_t ticket = blockIdx.x, n = 0;
+  bool second = false;
   for (uint32_t item = 0;; ++item) {
     Mbarrier& full = control.items.wait_empty(item);
     if (elect_lane()) {
-      if (item > 0) ticket = p.tickets ? gridDim.x + atomic_add(p.tickets, 1) : ~0u;
+      if (item > 0 && !second) ticket = p.tickets ? gridDim.x + atomic_add(p.tickets, 1) : ~0u;
       Work& work = control.work[item];
-      describe<T::kKept, T::kRows, T::kStep>(work, p, ticket);
+      second = describe<T::kKept, T::kRows, T::kStep>(work, p, ticket, second);
       // The forward's pipeline runs on from item to item, so rows that see no key take one masked tile.
       if (!T::kBackward && work.tiles == 0) work.tiles = 1, work.end = 0;
       mbarrier_arrive(full);

@@ -7,10 +7,9 @@
 
 namespace sennit::attention::hopper {
 
-template <Format F, int KeySize, int ValueSize, int Rows, int Step, int Stages, int Held>
+template <Format F, int KeySize, int ValueSize, int Rows, int Step, int Stages>
 struct Forward : Tiling<F, kQueries, KeySize, ValueSize, Rows, Step, Stages, Stages> {
   static constexpr bool kBackward = false;
-  static constexpr int kHeld = Held;
 };
 
 template <class T>
@@ -33,8 +32,7 @@ struct ForwardWorker {
   const Turns<T::kWorkers> turns;
   uint32_t item = 0, n = 0;
   int tiles;  // left in the item
-  KeptRows<T::kHeld> queries;
-  Mask<T::kStep> mask;
+  Mask<T::kStep, T::kKept> mask;
   Softmax<T::kFormat, T::kBlocks> softmax;
   Fragment weights[T::kBlocks];
   Block output[T::kValueSize / 16];
@@ -68,7 +66,6 @@ struct ForwardWorker {
     if (Now != kInner) {
       mask.start(control.work[item], warp);
       control.kept[turns.worker].wait_full(item);
-      queries.load(shared.kept_first, warp);
     }
     control.first.wait_full(n);
     if (Now != kOpening) control.second.wait_full(n - 1);
@@ -76,7 +73,7 @@ struct ForwardWorker {
     Block scores[T::kBlocks];
     turns.take();
     Now == kOpening ? begin_products() : begin_products(output, weights);
-    queries.multiply(scores, shared.kept_first, turns.worker, shared.first[n]);
+    multiply_rows(scores, shared.kept_first, turns.worker, shared.first[n]);
     if (Now != kOpening) add_values();
     turns.pass();
 
@@ -135,13 +132,13 @@ SENNIT_DEVICE void forward(const PassParams& p) {
 }
 
 template <Format F>
-using Forward64 = Forward<F, 64, 64, kForwardRows64, kForwardStep, 4, 0>;
+using Forward64 = Forward<F, 64, 64, kForwardRows64, kForwardStep, 4>;
 template <Format F>
-using Forward128 = Forward<F, 128, 128, kForwardRows, kForwardStep, 2, 8>;
+using Forward128 = Forward<F, 128, 128, kForwardRows, kForwardStep, 2>;
 template <Format F>
-using Forward192 = Forward<F, 192, 128, kForwardRows, kForwardStep, 2, 0>;
+using Forward192 = Forward<F, 192, 128, kForwardRows, kForwardStep, 2>;
 template <Format F>
-using Forward256 = Forward<F, 256, 256, kForwardRows, kForwardStep256, 2, 0>;
+using Forward256 = Forward<F, 256, 256, kForwardRows, kForwardStep256, 2>;
 
 SENNIT_KERNEL(kThreeWorkers, 1) attention_forward_64_bf16(SENNIT_PARAMS(PassParams) p) { forward<Forward64<kBf16>>(p); }
 SENNIT_KERNEL(kThreeWorkers, 1) attention_forward_64_fp16(SENNIT_PARAMS(PassParams) p) { forward<Forward64<kFp16>>(p); }

@@ -6,7 +6,7 @@ namespace sennit::attention::hopper {
 template <Format F>
 using Fused64 = Keys<F, 64, kKeyStep64, 3, 2, true, 0>;
 template <Format F>
-using Fused128 = Keys<F, 128, kKeyStep, 3, 3, true, 0>;
+using Fused128 = Keys<F, 128, kKeyStep, 3, 3, true, 2>;
 
 SENNIT_KERNEL(kTwoWorkers, 1) attention_fused_64_bf16(SENNIT_PARAMS(PassParams) p) { keys<Fused64<kBf16>>(p); }
 SENNIT_KERNEL(kTwoWorkers, 1) attention_fused_64_fp16(SENNIT_PARAMS(PassParams) p) { keys<Fused64<kFp16>>(p); }

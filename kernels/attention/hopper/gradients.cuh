@@ -35,6 +35,22 @@ struct ColumnValues {
   }
 };
 
+// The same, fetched ahead. A load from shared memory takes hundreds of cycles while products run.
+template <int Blocks>
+struct FetchedValues {
+  Block values[Blocks / 2];
+
+  SENNIT_DEVICE explicit FetchedValues(const float* slots) {
+    ColumnValues{slots}.for_each<Blocks>(
+        [&](int b, int e, float value) { values[b / 2][b % 2 * 4 + own_column(e)] = value; });
+    pin(values);
+  }
+  template <int End, int First = 0, class Visit>
+  SENNIT_DEVICE void for_each(Visit visit) const {
+    for_elements<End, First>([&](int b, int e) { visit(b, e, values[b / 2][b % 2 * 4 + own_column(e)]); });
+  }
+};
+
 template <int End, int First = 0, int Blocks, class Values>
 SENNIT_DEVICE void weigh(Block (&scores)[Blocks], float scale, const Values& shifts) {
   shifts.template for_each<End, First>(
@@ -45,8 +61,9 @@ SENNIT_DEVICE void weigh(Block (&scores)[Blocks], float scale, const Values& shi
 // ended. As many weights are found before that as take the time of dP, and the rest among the arithmetic of dS.
 template <class T, class Values, class Done>
 SENNIT_DEVICE void differentiate(Block (&scores)[T::kBlocks], Block (&slopes)[T::kBlocks], const PassParams& p,
-                                 Control<T>& control, uint32_t n, const Mask<T::kStep>& mask, const Work& work,
-                                 int row_block, const Values& shifts, const Values& deltas, Done done) {
+                                 Control<T>& control, uint32_t n, const Mask<T::kStep, T::kKept>& mask,
+                                 const Work& work, int row_block, const Values& shifts, const Values& deltas,
+                                 Done done) {
   constexpr int kBlocks = T::kBlocks, kEarly = T::kValueSize == 64 ? kBlocks / 2 : kBlocks;
   end_products<1>(scores);
   if (__builtin_expect(p.cap_scale != 0.0f, 0)) {

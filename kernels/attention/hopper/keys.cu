@@ -7,7 +7,7 @@ namespace sennit::attention::hopper {
 template <Format F>
 using Keys64 = Keys<F, 64, kKeyStep64, 4, 4, false, 0>;
 template <Format F>
-using Keys128 = Keys<F, 128, kKeyStep, 4, 4, false, 0>;
+using Keys128 = Keys<F, 128, kKeyStep, 4, 4, false, 2>;
 template <Format F>
 using Keys192 = WideKeys<F, 192, 128, 4, 8>;
 template <Format F>

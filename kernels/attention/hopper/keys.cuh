@@ -74,7 +74,7 @@ struct KeyWorker {
     Control<T>& control = shared.control;
     const Turns<2> turns{warp / 4};
     const int padded = shuffle(work.padded, 0);
-    Mask<T::kStep> mask;
+    Mask<T::kStep, T::kKept> mask;
     mask.start(work, warp);
     KeptRows<T::kHeld> keys, values;
     control.kept[turns.worker].wait_full(loads);

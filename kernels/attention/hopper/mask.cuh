@@ -9,19 +9,22 @@ namespace sennit::attention::hopper {
 constexpr float kInfinity = __builtin_huge_valf();
 
 // Follows one warp's 16 rows through an item's tiles. Most tiles cost it two comparisons.
-template <int Step>
+template <int Step, Side Kept>
 struct Mask {
   int column;           // the tile's first
+  int stride;           // to the next tile
   int lowest, highest;  // first columns of tiles that are wholly visible
 
   SENNIT_DEVICE void start(const Work& work, int row_block) {
     const int row = work.first_row + 16 * row_block;
-    column = shuffle(work.end - Step, 0);
+    const bool rising = Kept == kKeys && shuffle(work.rising, 0);
+    column = shuffle(work.end - (rising ? work.tiles : 1) * Step, 0);
+    stride = rising ? Step : -Step;
     lowest = shuffle(max(row + 15 + work.low, 0), 0);
     highest = shuffle(row < 0 ? -kUnbounded : row + work.high + 1 - Step, 0);
   }
 
-  SENNIT_DEVICE void advance() { column -= Step; }
+  SENNIT_DEVICE void advance() { column += stride; }
 
   SENNIT_DEVICE void apply(Block (&scores)[Step / 16], const Work& work, int row_block) const {
     if (__builtin_expect(column >= lowest && column <= highest, 1)) return;

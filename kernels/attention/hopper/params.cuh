@@ -71,6 +71,7 @@ struct PassParams {
   TensorMap walked[2];
   Batch batch;
   int* tickets;  // starts at 0; null if there is a block for each item
+  int paired;    // whether a ticket is for two tiles of keys
   int left;
   int right;
   float cap_scale;  // from q.k to the argument of tanh, or 0 without a softcap

@@ -5,11 +5,8 @@
 
 namespace sennit::attention::hopper {
 
-template <Format F, int KeySize, int ValueSize, int Step, int KeyStages, int ValueStages, int HeldQueries,
-          int HeldSlopes>
-struct Queries : Tiling<F, kQueries, KeySize, ValueSize, kQueryRows, Step, KeyStages, ValueStages> {
-  static constexpr int kHeldFirst = HeldQueries, kHeldSecond = HeldSlopes;
-};
+template <Format F, int KeySize, int ValueSize, int Step, int KeyStages, int ValueStages>
+using Queries = Tiling<F, kQueries, KeySize, ValueSize, kQueryRows, Step, KeyStages, ValueStages>;
 
 template <class T>
 struct QueryShared {
@@ -32,13 +29,9 @@ struct QueryWorker {
     const Turns<2> turns{warp / 4};
     const RowValues shifts(p.shifts, work.padded + work.first_row + 16 * warp);
     const RowValues deltas(p.deltas, work.padded + work.first_row + 16 * warp);
-    Mask<T::kStep> mask;
+    Mask<T::kStep, T::kKept> mask;
     mask.start(work, warp);
-    KeptRows<T::kHeldFirst> queries;
-    KeptRows<T::kHeldSecond> d_outputs;
     control.kept[turns.worker].wait_full(loads);
-    queries.load(shared.kept_first, warp);
-    d_outputs.load(shared.kept_second, warp);
 #pragma unroll 1
     for (; tiles > 0; --tiles, ++n, mask.advance()) {
       Block scores[T::kBlocks], slopes[T::kBlocks];
@@ -46,9 +39,9 @@ struct QueryWorker {
       if (T::kSecondStages > 1) control.second.wait_full(n);
       turns.take();
       begin_products();
-      queries.multiply(scores, shared.kept_first, turns.worker, shared.first[n]);
+      multiply_rows(scores, shared.kept_first, turns.worker, shared.first[n]);
       if (T::kSecondStages == 1) control.second.wait_full(n), wgmma_fence();
-      d_outputs.multiply(slopes, shared.kept_second, turns.worker, shared.second[n]);
+      multiply_rows(slopes, shared.kept_second, turns.worker, shared.second[n]);
       turns.pass();
 
       Fragment d_scores[T::kBlocks];
@@ -88,13 +81,13 @@ SENNIT_DEVICE void queries(const PassParams& p) {
 }
 
 template <Format F>
-using Queries64 = Queries<F, 64, 64, kQueryStep, 4, 4, 4, 4>;
+using Queries64 = Queries<F, 64, 64, kQueryStep, 4, 4>;
 template <Format F>
-using Queries128 = Queries<F, 128, 128, kQueryStep, 2, 2, 0, 0>;
+using Queries128 = Queries<F, 128, 128, kQueryStep, 2, 2>;
 template <Format F>
-using Queries192 = Queries<F, 192, 128, kQueryStep192, 2, 2, 6, 0>;
+using Queries192 = Queries<F, 192, 128, kQueryStep192, 2, 2>;
 template <Format F>
-using Queries256 = Queries<F, 256, 256, kQueryStep256, 2, 1, 4, 0>;
+using Queries256 = Queries<F, 256, 256, kQueryStep256, 2, 1>;
 
 SENNIT_KERNEL(kTwoWorkers, 1) attention_queries_64_bf16(SENNIT_PARAMS(PassParams) p) { queries<Queries64<kBf16>>(p); }
 SENNIT_KERNEL(kTwoWorkers, 1) attention_queries_64_fp16(SENNIT_PARAMS(PassParams) p) { queries<Queries64<kFp16>>(p); }

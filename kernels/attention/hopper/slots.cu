@@ -75,12 +75,12 @@ SENNIT_KERNEL(kHelperThreads, 4) attention_hopper_prepare(SENNIT_PARAMS(SlotPara
   for (int i = threadIdx.x; i < kSlotRows * p.value_size / 4; i += kHelperThreads) quads[i] = {};
 }
 
-// Rounds the fused pass's sums to dq. Each warp reads what the same warp of a worker added.
+// Rounds the fused pass's sums to dq, in a dense batch. Each warp reads what the same warp of a worker added.
 SENNIT_KERNEL(kHelperThreads, 4) attention_hopper_round_sums(SENNIT_PARAMS(SlotParams) p) {
   Slot slot;
   if (!slot.find(p.batch)) return;
   const int warp = threadIdx.x / 32, size = p.value_size, heads = p.batch.heads;
-  const int token = slot.sequence.query_at * (p.batch.table.entries ? 1 : p.batch.queries);
+  const int token = slot.sequence.query_at * p.batch.queries;
   const Quad* quads = reinterpret_cast<const Quad*>(p.dq_sums + int64_t(slot.padded) * size);
   for (int step = 0; step < size / 64; ++step) {
     Block sums[4];

@@ -54,18 +54,19 @@ SENNIT_DEVICE void round_to(Fragment (&packed)[Blocks], const Block (&x)[Blocks]
     packed[i / 4][i % 4] = pack_pair<F>(x[i / 4][i % 4 * 2], x[i / 4][i % 4 * 2 + 1]);
 }
 
-// A warpgroup's 64 rows of a strip as the left operand of many products. Its first `Held` blocks of columns stay in
+// A warpgroup's 64 rows of a strip as the left operand of many products. Its first `Wanted` blocks of columns stay in
 // registers, which spares shared memory's bandwidth.
-template <int Held>
+template <int Wanted>
 struct KeptRows {
-  Fragment held[Held ? Held : 1];
+  static constexpr int kHeld = kOperandsMayStay ? Wanted : 0;
+  Fragment held[kHeld ? kHeld : 1];
 
   template <class Left>
   SENNIT_DEVICE void load(const Left& left, int row_block) {
     const int lane = lane_index();
 #pragma unroll
-    for (int step = 0; step < Held; ++step) load_matrices(held[step], left.block(lane, row_block, step));
-    if constexpr (Held > 0) pin(held);
+    for (int step = 0; step < kHeld; ++step) load_matrices(held[step], left.block(lane, row_block, step));
+    if constexpr (kHeld > 0) pin(held);
   }
 
   // sum = left right^T
@@ -76,7 +77,7 @@ struct KeptRows {
     const auto b = right.over_columns();
 #pragma unroll
     for (int step = 0; step < Columns / 16; ++step) {
-      if (step < Held) {
+      if (step < kHeld) {
         wgmma<16 * Blocks, kSumMajor, 1, F>(&sum[0][0], held[step], b.descriptor(step), step);
       } else {
         wgmma<16 * Blocks, kSumMajor, kSumMajor, 1, F>(&sum[0][0], a.descriptor(step), b.descriptor(step), step);
@@ -85,5 +86,11 @@ struct KeptRows {
     wgmma_commit();
   }
 };
+
+// The same with nothing in registers.
+template <int Blocks, class Left, class Right>
+SENNIT_DEVICE void multiply_rows(Block (&sum)[Blocks], const Left& left, int part, const Right& right) {
+  KeptRows<0>{}.multiply(sum, left, part, right);
+}
 
 }  // namespace sennit::attention::hopper

@@ -43,9 +43,9 @@ struct WideKeyWorker {
   }
 
   // The first worker's arithmetic, from S to P.
-  SENNIT_DEVICE void find_weights(Fragment (&weights)[kBlocks], Block (&scores)[kBlocks], const Mask<T::kStep>& mask,
-                                  const Work& work) {
-    const ColumnValues shifts{shared.shifts[n]};
+  SENNIT_DEVICE void find_weights(Fragment (&weights)[kBlocks], Block (&scores)[kBlocks],
+                                  const Mask<T::kStep, T::kKept>& mask, const Work& work,
+                                  const FetchedValues<kBlocks>& shifts) {
     if (__builtin_expect(p.cap_scale == 0.0f, 1)) {
       mask.apply(scores, work, warp);
       weigh<kBlocks>(scores, p.exp_scale, shifts);
@@ -55,7 +55,7 @@ struct WideKeyWorker {
       Block slopes[kBlocks];
       for_elements<kBlocks>([&](int b, int e) { scores[b][e] = fast_tanh(scores[b][e] * p.cap_scale); });
       mask.apply(scores, work, warp);
-      shifts.for_each<kBlocks>([&](int b, int e, float shift) {
+      shifts.template for_each<kBlocks>([&](int b, int e, float shift) {
         const float capped = fmaxf(scores[b][e], -1.0f);
         scores[b][e] = fast_exp2(fmaf(scores[b][e], p.exp_scale, -shift));
         slopes[b][e] = scores[b][e] * fmaf(-capped, capped, 1.0f);
@@ -68,10 +68,11 @@ struct WideKeyWorker {
   }
 
   // The second's, from dP to dS.
-  SENNIT_DEVICE void find_slopes(Fragment (&d_scores)[kBlocks], Block (&slopes)[kBlocks]) {
+  SENNIT_DEVICE void find_slopes(Fragment (&d_scores)[kBlocks], Block (&slopes)[kBlocks],
+                                 const FetchedValues<kBlocks>& deltas) {
     sync_named(kWeightsReady, 256);
     Vector<uint32_t, 4> weights;
-    ColumnValues{shared.deltas[n]}.for_each<kBlocks>([&](int b, int e, float delta) {
+    deltas.template for_each<kBlocks>([&](int b, int e, float delta) {
       if (e == 0) weights = shared.weights[b][threadIdx.x % 128];
       slopes[b][e] = unpack_half<T::kFormat>(weights.at[e / 2], e % 2) * (slopes[b][e] - delta);
     });
@@ -83,7 +84,7 @@ struct WideKeyWorker {
   SENNIT_DEVICE void walk(Block (&sums)[Blocks], const Work& work, int tiles, const Kept& kept, Own& own,
                           Ring<Stages>& own_ring, Other& other, Ring<Stages>& other_ring) {
     const Turns<2> turns{Worker};
-    Mask<T::kStep> mask;
+    Mask<T::kStep, T::kKept> mask;
     mask.start(work, warp);
     KeptRows<T::kHeld> rows;
     shared.control.kept[0].wait_full(loads);
@@ -96,11 +97,12 @@ struct WideKeyWorker {
       begin_products();
       rows.multiply(scores, kept, 0, own[n]);
       turns.pass();
+      const FetchedValues<kBlocks> values(Worker == 0 ? shared.shifts[n] : shared.deltas[n]);
       other_ring.wait_full(n);
       end_products(scores);
 
       Fragment rounded[kBlocks];
-      Worker == 0 ? find_weights(rounded, scores, mask, work) : find_slopes(rounded, scores);
+      Worker == 0 ? find_weights(rounded, scores, mask, work, values) : find_slopes(rounded, scores, values);
       turns.take();
       begin_products(sums, rounded);
       product<kAdd>(sums, rounded, other[n].over_rows());

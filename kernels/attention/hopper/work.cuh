@@ -12,8 +12,9 @@ enum Side { kQueries, kKeys };
 
 // Kept rows are the rows of the scores, and walked rows are their columns. Row r sees columns r + low to r + high.
 struct Work {
-  int tiles;  // of columns, from `end` downwards; -1 if no work is left
+  int tiles;  // of columns, which lie below `end`; -1 if no work is left
   int end;
+  int rising;  // whether they are walked towards `end`, and not away from it
   int first_row;
   int low, high;
   int kept_at, kept_head;
@@ -51,20 +52,32 @@ SENNIT_DEVICE Order order_of(uint32_t item, uint32_t tiles, uint32_t heads, uint
   return {rest / width, first + rest % width};
 }
 
+// A group's queries are too many for the L2 cache, so blocks that keep keys share them only by walking in step. Under
+// a causal mask a block takes a long tile and walks down to the diagonal, and then a short one and walks up from it.
+// All pairs take equally long, and at any time the blocks of a head are in one of two places.
+SENNIT_DEVICE Order paired_order_of(uint32_t item, uint32_t tiles, bool second) {
+  const uint32_t pairs = tiles_of(tiles, 2), tile = item % pairs;
+  return {second ? tiles - 1 - tile : tile, item / pairs};
+}
+
+// Returns whether the ticket has a second tile, which is still to come.
 template <Side Kept, int Rows, int Step>
-SENNIT_DEVICE void describe(Work& work, const PassParams& p, uint32_t item) {
+SENNIT_DEVICE bool describe(Work& work, const PassParams& p, uint32_t item, bool second) {
   const Batch& batch = p.batch;
-  const bool packed = batch.table.entries;
+  const bool packed = batch.table.entries, paired = Kept == kKeys && p.paired;
   const uint32_t group = batch.group, heads = Kept == kQueries ? batch.heads : batch.key_heads;
   const int tokens = Kept == kQueries ? batch.queries : batch.keys;
   work.tiles = -1;
-  if (item >= heads * (packed ? *batch.table.count : batch.sequences * tiles_of(tokens, Rows))) return;
+  if (item >= heads * (packed ? *batch.table.count : batch.sequences * tiles_of(tokens, paired ? 2 * Rows : Rows))) {
+    return false;
+  }
 
   // The sequences of a dense batch are alike, so they count as more heads.
   Sequence sequence = packed ? batch.table.entries[item / heads] : dense_sequence(batch, 0);
   const int length = Kept == kQueries ? sequence.queries : sequence.keys, tiles = tiles_of(length, Rows);
-  const Order order = order_of(item - sequence.first_tile * heads, tiles, packed ? heads : heads * batch.sequences,
-                               Kept == kQueries ? group : 1);
+  const Order order = paired ? paired_order_of(item, tiles, second)
+                             : order_of(item - sequence.first_tile * heads, tiles,
+                                        packed ? heads : heads * batch.sequences, Kept == kQueries ? group : 1);
   if (!packed) sequence = dense_sequence(batch, order.head / heads);
 
   const int shift = sequence.keys - sequence.queries, head = order.head % heads;
@@ -86,6 +99,9 @@ SENNIT_DEVICE void describe(Work& work, const PassParams& p, uint32_t item) {
   // Tiles of queries keep to the grid of the slots.
   work.end = Kept == kQueries ? end : end + uint32_t(columns - end) % Step;
   work.tiles = end > begin ? tiles_of(work.end - begin, Step) : 0;
+  // This holds without pairs too, so that the order of a sum does not depend on the size of the batch.
+  work.rising = Kept == kKeys && p.right != kUnbounded && 2 * order.tile >= tiles;
+  return paired && 2 * order.tile + 1 < tiles;
 }
 
 }  // namespace sennit::attention::hopper

@@ -23,6 +23,8 @@ namespace sennit {
 enum Major { kSumMajor = 0, kOuterMajor = 1 };
 enum Format { kBf16, kFp16 };
 
+constexpr bool kOperandsMayStay = true;
+
 void wgmma_fence();
 void wgmma_commit();
 

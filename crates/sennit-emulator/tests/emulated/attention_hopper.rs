@@ -74,12 +74,18 @@ fn the_output_follows_maxima_that_jump() {
 
 #[test]
 fn the_fused_backward_adds_up_dq() {
-    let packed = Batch::Packed(&[(3, 40), (130, MANY), (20, 0)], 2);
-    check(Case { batch: packed, causal: true, dtype: DType::F16, softcap: Some(3.0), ..base() });
+    check(Case { batch: Batch::Dense(1, 130, MANY), dtype: DType::F16, softcap: Some(3.0), ..base() });
     check(Case { batch: Batch::Dense(1, 40, MANY), group: 2, multiprocessors: 3, ..base() });
     let wide = Case { key_size: 128, value_size: 128, ..base() };
-    check(Case { batch: Batch::Dense(1, 70, MANY), causal: true, ..wide });
-    check(Case { batch: Batch::Dense(1, 33, MANY), dtype: DType::F16, window: (Some(200), None), ..wide });
+    check(Case { batch: Batch::Dense(1, 70, MANY), ..wide });
+    check(Case { batch: Batch::Dense(1, 33, MANY), dtype: DType::F16, ..wide });
+}
+
+#[test]
+fn causal_tiles_of_keys_go_in_pairs() {
+    let case = Case { causal: true, multiprocessors: 2, ..base() };
+    check(Case { batch: Batch::Dense(2, 270, 270), key_heads: 2, ..case });
+    check(Case { batch: Batch::Dense(1, 200, 200), key_size: 192, value_size: 128, group: 2, ..case });
 }
 
 #[test]

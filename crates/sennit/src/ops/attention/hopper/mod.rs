@@ -6,7 +6,7 @@ mod scratch;
 use std::f32::consts::LOG2_E;
 
 use self::passes::{HEAD_SIZES, Pass, Side, most_tiles};
-use self::scratch::{BackwardScratch, FUSED_KEYS, ForwardScratch, padded_queries};
+use self::scratch::{BackwardScratch, ForwardScratch, padded_queries};
 use super::call::{BackwardCall, Call, ForwardCall, Shape};
 use super::portable;
 use crate::device::{Launch, Swizzle, TensorMap, TensorMapSpec};
@@ -103,6 +103,7 @@ impl Launcher<'_> {
             kept: maps(pass.kept, PART_ROWS as usize)?,
             walked: maps(walked, pass.step)?,
             batch: self.batch(table),
+            paired: pass.is_paired(self.call, self.gpu).into(),
             left: rule.left.map_or(UNBOUNDED, |left| left as i32),
             right: rule.right.map_or(UNBOUNDED, |right| right as i32),
             cap_scale: softcap.map_or(0.0, |cap| normal(rule.scale / cap)),
@@ -177,8 +178,9 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
     let (launcher, shape) = (Launcher { stream, gpu, call }, &call.shape);
     let BackwardScratch { tickets, tables, shifts, deltas, dq_sums } =
         BackwardScratch::carve(&mut Arena::new(out.workspace), shape, out.deterministic);
-    let narrow = call.rule.left.zip(call.rule.right).is_some_and(|(left, right)| left + right < FUSED_KEYS / 2);
-    let fused = dq_sums.filter(|_| !narrow);
+    // Unless blocks walk in step, dq's sums leave the L2 cache between additions, and two passes are faster.
+    let unmasked = (call.rule.left, call.rule.right) == (None, None);
+    let fused = dq_sums.filter(|_| unmasked || Pass::keys(shape, true).is_paired(call, gpu));
     let dq_sums = fused.unwrap_or(DevicePtr::NULL);
 
     let slots = SlotParams {

@@ -1,13 +1,13 @@
 //! The kernel and the tiles of each pass.
 
-use super::super::call::Shape;
-use crate::DType;
+use super::super::call::{Call, Shape};
 use crate::device::Kernel;
 use crate::kernels::attention::hopper::{
     FORWARD_ROWS, FORWARD_ROWS64, FORWARD_STEP, FORWARD_STEP256, KEY_ROWS, KEY_ROWS_WIDE, KEY_STEP, KEY_STEP64,
     PassParams, QUERY_ROWS, QUERY_STEP, QUERY_STEP192, QUERY_STEP256,
 };
 use crate::kernels::*;
+use crate::{DType, DeviceProperties};
 
 /// The pairs (D, Dv) that have kernels.
 pub(super) const HEAD_SIZES: [(usize, usize); 4] = [(64, 64), (128, 128), (192, 128), (256, 256)];
@@ -76,6 +76,15 @@ impl Pass {
     /// The most items that the blocks share.
     pub fn items(&self, shape: &Shape) -> usize {
         self.tiles(shape) * if self.kept == Side::Queries { shape.heads } else { shape.key_heads }
+    }
+
+    /// Whether blocks should take a long and a short tile of keys together, which makes them walk in step. They do in a
+    /// dense, causal batch, if the last wave of pairs leaves the SMs idle for at most an eighth of the time.
+    pub fn is_paired(&self, call: &Call, gpu: &DeviceProperties) -> bool {
+        let Call { shape, rule, .. } = call;
+        let triangle = !shape.packed && shape.queries == shape.keys && (rule.left, rule.right) == (None, Some(0));
+        let pairs = most_tiles(shape, shape.keys, 2 * self.rows) * shape.key_heads;
+        self.kept == Side::Keys && triangle && 8 * pairs >= 7 * pairs.next_multiple_of(gpu.multiprocessors)
     }
 }
 

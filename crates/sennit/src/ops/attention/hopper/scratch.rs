@@ -6,8 +6,8 @@ use crate::DevicePtr;
 use crate::kernels::attention::hopper::{SLOT_ROWS, Sequence, TileTable};
 use crate::tensor::Arena;
 
-/// With fewer keys in sight, zeroing and rounding dq's sums takes longer than the two products that fusing saves.
-pub(super) const FUSED_KEYS: usize = 2048;
+/// With fewer keys, zeroing and rounding dq's sums takes longer than the two products that fusing saves.
+const FUSED_KEYS: usize = 2048;
 
 pub(super) fn padded_queries(shape: &Shape) -> usize {
     most_tiles(shape, shape.queries, SLOT_ROWS as usize) * SLOT_ROWS as usize
@@ -47,8 +47,8 @@ pub(super) struct BackwardScratch {
 impl BackwardScratch {
     pub fn carve(arena: &mut Arena, shape: &Shape, deterministic: bool) -> Self {
         let rows = padded_queries(shape) * shape.heads;
-        let mostly_padding = padded_queries(shape) > 4 * shape.batch * shape.queries;
-        let fused = !deterministic && shape.key_size <= 128 && shape.max_keys >= FUSED_KEYS && !mostly_padding;
+        let long = shape.keys >= FUSED_KEYS && shape.queries >= SLOT_ROWS as usize / 4;
+        let fused = !deterministic && !shape.packed && shape.key_size <= 128 && long;
         Self {
             tickets: arena.take::<i32>(2),
             tables: [Pass::queries(shape), Pass::keys(shape, fused)].map(|pass| table(arena, shape, &pass)),
