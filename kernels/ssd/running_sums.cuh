@@ -1,7 +1,7 @@
 // Running sums along a warp.
 #pragma once
 
-#include "primitives/warp.cuh"
+#include "tiles/lanes.cuh"
 
 namespace sennit::ssd {
 
@@ -9,19 +9,12 @@ namespace sennit::ssd {
 // sum takes a bit from a later element.
 template <class T, int N>
 SENNIT_DEVICE T running_sums(T (&x)[N]) {
-  const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 1; i < N; ++i) x[i] += x[i - 1];
-  T through = x[N - 1];
+  const T before = sum_before_lane(x[N - 1]);
 #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const T earlier = shuffle_up(through, distance);
-    if (lane >= distance) through += earlier;
-  }
-  const T before = shuffle_up(through, 1);
-#pragma unroll
-  for (int i = 0; i < N; ++i) x[i] += lane == 0 ? T{} : before;
-  return shuffle(through, 31);
+  for (int i = 0; i < N; ++i) x[i] += before;
+  return shuffle(x[N - 1], 31);
 }
 
 }  // namespace sennit::ssd

@@ -51,7 +51,7 @@ SENNIT_DEVICE void store_corner(uint16_t* first, int pitch, const Panel& panel, 
 // One arrival for the whole warp.
 SENNIT_DEVICE void warp_arrive(Mbarrier& barrier) {
   sync_warp();
-  if (lane_index() == 0) mbarrier_arrive(barrier);
+  mbarrier_arrive_for_warp(barrier, lane_index() == 0);
 }
 
 // The same, after what its lanes wrote has become visible to the copy engine and to wgmma.

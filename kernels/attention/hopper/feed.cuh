@@ -31,9 +31,7 @@ struct Ring {
   // ptxas moves a wait for products ahead of the arithmetic that was to hide it, but not across a loop. This is a
   // loop that ends at once, while use n is not yet released.
   SENNIT_DEVICE void hold_order(uint32_t n) { wait_full(n); }
-  SENNIT_DEVICE void release(uint32_t n) {
-    if (elect_lane()) mbarrier_arrive(empty[n % Stages]);
-  }
+  SENNIT_DEVICE void release(uint32_t n) { mbarrier_arrive_for_warp(empty[n % Stages], elect_lane()); }
 };
 
 template <class Stage, int Stages>

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "ssd/hopper/params.cuh"
+#include "ssd/running_sums.cuh"
 #include "ssd/step.cuh"
-#include "tiles/lanes.cuh"
 #include "tiles/runs.cuh"
 
 namespace sennit::ssd::hopper {
@@ -28,17 +28,14 @@ struct Decay {
         raw[i].fetch(from.dt.data, row_index(from.dt, row, begin + first + i, head), from.dt.dtype);
     }
     const float rate = load_or_zero(from.a, head) * kLog2E, bias = load_or_zero(from.dt_bias, head);
-    float own = 0.0f;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const float step = activate_step(raw[i].value(from.dt.dtype) + bias, from.rule).value, fall = step * rate;
       const bool inside = first + i < length;
       steps[i] = inside ? step : 0.0f;
-      levels[i] = own += !inside ? 0.0f : fall < kSteepestFall ? kSteepestFall : fall;
+      levels[i] = !inside ? 0.0f : fall < kSteepestFall ? kSteepestFall : fall;
     }
-    const float before = sum_before_lane(own);
-#pragma unroll
-    for (int i = 0; i < Count; ++i) levels[i] += before;
+    running_sums(levels);
   }
 };
 

@@ -11,6 +11,9 @@ struct alignas(8) Mbarrier {
 
 void mbarrier_init(Mbarrier& barrier, int arrivals);
 void mbarrier_arrive(Mbarrier& barrier);
+inline void mbarrier_arrive_for_warp(Mbarrier& barrier, bool leader) {
+  if (leader) mbarrier_arrive(barrier);
+}
 void mbarrier_arrive_expecting(Mbarrier& barrier, int bytes);
 void mbarrier_wait(Mbarrier& barrier, int parity);
 
