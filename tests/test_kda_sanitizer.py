@@ -1,10 +1,6 @@
 """Small cases that together launch every KDA kernel. Their reference stays on the CPU.
 
-    export PYTORCH_NO_CUDA_MEMORY_CACHING=1
-    compute-sanitizer --error-exitcode 1 python -m pytest -m sanitizer
-
-Without torch's cache each tensor is an allocation of its own, whose bounds the sanitizer knows.
-`--tool racecheck` is far slower: `-k hopper` leaves it the tuned chunked kernels alone.
+docs/adding-a-kernel.md says how to run them under compute-sanitizer.
 """
 
 from dataclasses import replace

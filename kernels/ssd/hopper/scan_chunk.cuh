@@ -118,7 +118,6 @@ SENNIT_DEVICE void scan_chunk(State<Slices>& state, ScanShared<Slices>& shared, 
 
   if (kOverlapped) inputs.load(stage.x, shared.factors[index], warp), read.load(shared.factors[index].read);
   start_reading(recalled, rounded, state, stage.reader, checkpoint, shared.checkpoint, warp);
-  // Waiting here also keeps ptxas from putting what follows between those products, which would hold them up.
   mbarrier_wait(shared.scored[index], turn / shared.kStages % 2);
   if (!kOverlapped) inputs.load(stage.x, shared.factors[index], warp), read.load(shared.factors[index].read);
   inputs.weigh();
