@@ -2,12 +2,15 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::{env, fs, process::Command};
+use std::process::{self, Command};
+use std::sync::Mutex;
+use std::{env, fs, thread};
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 const KERNELS: &str = "../../kernels";
-const COMMON_FLAGS: &str = "-std=c++17 -fPIE -g1 -fno-strict-aliasing -ffp-contract=off -Iinclude";
+const COMMON_FLAGS: &str =
+    "-std=c++17 -fPIE -g1 -fno-strict-aliasing -ffp-contract=off -fno-working-directory -Iinclude";
 /// Fortified `longjmp` and shadow stacks both refuse to switch stacks.
 const RUNTIME_FLAGS: &str = "-O3 -Wall -U_FORTIFY_SOURCE -fcf-protection=none";
 /// Every load and store calls a hook in `runtime/memory.cpp`. Registers keep their own place on the stack, as a wgmma
@@ -24,17 +27,20 @@ fn main() -> Result<()> {
     println!("cargo::rerun-if-env-changed=NVCC");
     let out = PathBuf::from(env::var("OUT_DIR")?);
 
-    let mut objects = Vec::new();
-    for source in files("runtime".as_ref(), "cpp")? {
-        objects.push(compile(&source, RUNTIME_FLAGS, &out)?);
+    println!("cargo::rerun-if-env-changed=SENNIT_BUILD_CACHE");
+    let cache = env::var_os("SENNIT_BUILD_CACHE").filter(|path| !path.is_empty()).map_or(out.clone(), PathBuf::from);
+    fs::create_dir_all(&cache)?;
+
+    let mut jobs = Vec::from_iter(files("runtime".as_ref(), "cpp")?.into_iter().map(|source| (source, RUNTIME_FLAGS)));
+    for folder in [KERNELS, "probes"] {
+        jobs.extend(files(folder.as_ref(), "cu")?.into_iter().map(|source| (source, KERNEL_FLAGS)));
     }
-    for source in [files(KERNELS.as_ref(), "cu")?, files("probes".as_ref(), "cu")?].concat() {
-        objects.push(compile(&source, KERNEL_FLAGS, &out)?);
+    let objects = compile_all(&jobs, &cache)?;
+    let library = out.join("libemulated.a");
+    if library.exists() {
+        fs::remove_file(&library)?;
     }
-    for stale in [files(&out, "o")?, files(&out, "a")?].concat().iter().filter(|file| !objects.contains(file)) {
-        fs::remove_file(stale)?;
-    }
-    run(Command::new("ar").arg("crs").arg(out.join("libemulated.a")).args(&objects))?;
+    run(Command::new("ar").arg("crs").arg(library).args(&objects))?;
     println!("cargo::rustc-link-search=native={}", out.display());
     println!("cargo::rustc-link-lib=static:+whole-archive=emulated");
     println!("cargo::rustc-link-lib=stdc++");
@@ -80,8 +86,26 @@ fn files(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
+/// Compiles each source with its flags, on as many threads as cargo allows.
+fn compile_all(jobs: &[(PathBuf, &str)], cache: &Path) -> Result<Vec<PathBuf>> {
+    let pending = Mutex::new(jobs.iter());
+    let next = || pending.lock().ok()?.next();
+    let work = || std::iter::from_fn(next).map(|(source, flags)| compile(source, flags, cache)).collect();
+    let threads = env::var("NUM_JOBS")?.parse()?;
+    let mut objects = Vec::new();
+    thread::scope(|scope| -> Result<()> {
+        for worker in Vec::from_iter((0..threads).map(|_| scope.spawn(work))) {
+            let compiled: Result<Vec<_>> = worker.join().map_err(|_| "a compiling thread panicked")?;
+            objects.extend(compiled?);
+        }
+        Ok(())
+    })?;
+    objects.sort();
+    Ok(objects)
+}
+
 /// Returns the object file, which is named for the preprocessed source, so that only what changed is compiled.
-fn compile(source: &Path, flags: &str, out: &Path) -> Result<PathBuf> {
+fn compile(source: &Path, flags: &str, cache: &Path) -> Result<PathBuf> {
     let compiler = || {
         let mut command = Command::new(env::var_os("CXX").unwrap_or("g++".into()));
         command.args(COMMON_FLAGS.split_whitespace()).args(flags.split_whitespace()).args(["-I", KERNELS]);
@@ -89,12 +113,14 @@ fn compile(source: &Path, flags: &str, out: &Path) -> Result<PathBuf> {
     };
     let text = register_kernels(&run(compiler().args(["-E", "-x", "c++"]).arg(source))?)
         .ok_or_else(|| format!("{}: cannot read the declaration after SENNIT_KERNEL", source.display()))?;
-    let object = out.join(format!("{}.o", digest((&text, format!("{:?}", compiler())))));
+    let object = cache.join(format!("{}.o", digest((&text, format!("{:?}", compiler())))));
     if !object.exists() {
-        let (unit, partial) = (out.join("unit.ii"), out.join("partial.o"));
+        // Other builds may share the cache.
+        let [unit, partial] = ["ii", "partial"].map(|kind| object.with_extension(format!("{}.{kind}", process::id())));
         fs::write(&unit, text)?;
-        run(compiler().arg("-c").arg(unit).arg("-o").arg(&partial))?;
+        run(compiler().arg("-c").arg(&unit).arg("-o").arg(&partial))?;
         fs::rename(partial, &object)?;
+        fs::remove_file(unit)?;
     }
     Ok(object)
 }
