@@ -15,13 +15,13 @@ pub struct Inputs<'a> {
     pub k: View<'a>,
     /// Values `[B, T, HV, V]`, in bf16, fp16 or fp32.
     pub v: View<'a>,
-    /// The log decay or the gate's input, `[B, T, HV, K]`. `None` means 0.
+    /// The log decay or the gate's input, `[B, T, HV, K]`, or `[B, T, HV]` with [`Options::scalar_gate`]. `None` means 0.
     pub g: Option<View<'a>>,
     /// The step size or its logit, `[B, T, HV]`. `None` means 1.
     pub beta: Option<View<'a>>,
     /// HV elements, for the fused gate. `None` means 0.
     pub a_log: Option<View<'a>>,
-    /// `[HV, K]` or `[HV * K]`, for the fused gate. `None` means 0.
+    /// `[HV, K]` or `[HV * K]`, or `[HV]` with [`Options::scalar_gate`], for the fused gate. `None` means 0.
     pub dt_bias: Option<View<'a>>,
     /// `[N, HV, K, V]`, or `[N, HV, V, K]` with [`Options::state_v_first`]. `None` means 0.
     pub initial_state: Option<View<'a>>,
@@ -47,6 +47,9 @@ impl<'a> Inputs<'a> {
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Options {
+    /// A head has one decay for each token, and not K: the gated delta rule (GDN) in place of KDA. Its fused gate needs
+    /// g and `a_log`, and has no `lower_bound`.
+    pub scalar_gate: bool,
     /// Multiplies the output. `None` means `K^-0.5`.
     pub scale: Option<f32>,
     /// q and k each become `x / sqrt(sum(x^2) + 1e-6)`.

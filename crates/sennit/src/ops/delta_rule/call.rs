@@ -4,6 +4,7 @@
 //! - There is at least one token and one sequence. No output overlaps an input or another output.
 //! - *Rows* (q, k, v, g, do) have stride 1 in the last dimension. Their address and their other strides are positive
 //!   multiples of 16 bytes, the strides below 2^40 bytes.
+//! - A *scalar gate* (GDN) is not a row: g is [B, T, HV], of any float dtype and strides, as beta is.
 //! - o, dq, dk, dv, dg and dbeta are dense and aligned to 16 bytes.
 //! - A *state* is always shown as [N, HV, K, V]. Either V or K has stride 1, as the caller's layout has it. For the
 //!   chunked passes it is fp32, aligned to 16 bytes and dense in that layout, and all states of a call share a layout.
@@ -46,8 +47,10 @@ pub(crate) struct Shape {
     pub packed: bool,
     /// Of q, k, v, o, their gradients and the intermediate states: bf16, fp16 or fp32.
     pub dtype: DType,
-    /// Of g and dg: bf16, fp16 or fp32.
+    /// Of g and dg: bf16, fp16 or fp32. A scalar gate may also be fp64.
     pub gate_dtype: DType,
+    /// Whether a head has one decay for each token (GDN), and not one for each of its K channels (KDA).
+    pub scalar_gate: bool,
 }
 
 impl Shape {
@@ -59,6 +62,11 @@ impl Shape {
     /// Value heads to a key head.
     pub fn group(&self) -> usize {
         self.value_heads / self.key_heads
+    }
+
+    /// Decays that a head has for each token.
+    pub fn gate_size(&self) -> usize {
+        if self.scalar_gate { 1 } else { self.key_size }
     }
 
     /// The most chunks of `size` tokens that all sequences have together, whatever the offsets.
@@ -75,7 +83,7 @@ pub(crate) enum Gate {
     Given,
     /// a = -exp(A_log) softplus(g + dt_bias).
     Unbounded,
-    /// a = bound sigmoid(exp(A_log) (g + dt_bias)), for a finite, negative bound.
+    /// a = bound sigmoid(exp(A_log) (g + dt_bias)), for a finite, negative bound. Never with a scalar gate.
     Bounded(f32),
 }
 
@@ -111,13 +119,13 @@ pub(crate) struct Call {
     pub k: RawView,
     /// Rows [B, T, HV, V].
     pub v: RawView,
-    /// Rows [B, T, HV, K].
+    /// Rows [B, T, HV, K], or a scalar gate [B, T, HV].
     pub g: RawView,
     /// [B, T, HV], of any float dtype and strides.
     pub beta: RawView,
     /// HV dense elements of any float dtype. `None` means 0, and it is `None` for [`Gate::Given`].
     pub a_log: Option<RawView>,
-    /// HV * K dense elements, otherwise like `a_log`.
+    /// HV * K dense elements, or HV with a scalar gate, and otherwise like `a_log`.
     pub dt_bias: Option<RawView>,
     /// A state. `None` means 0.
     pub initial_state: Option<RawView>,
@@ -154,12 +162,13 @@ pub(crate) struct BackwardCall {
     pub dq: RawView,
     pub dk: RawView,
     pub dv: RawView,
+    /// In g's shape and dtype.
     pub dg: RawView,
     /// Of any float dtype.
     pub d_beta: RawView,
     /// HV dense elements of any float dtype. Only ever given with `a_log`.
     pub d_a_log: Option<RawView>,
-    /// HV * K dense elements of any float dtype. Only ever given with `dt_bias`.
+    /// As many dense elements as `dt_bias` has, of any float dtype. Only ever given with `dt_bias`.
     pub d_dt_bias: Option<RawView>,
     /// A state. It may be asked for without an initial state.
     pub d_initial_state: Option<RawView>,

@@ -17,7 +17,12 @@ pub(super) fn choose(
     gpu: Option<&DeviceProperties>,
     forced: Option<Forced>,
 ) -> Result<Choice> {
-    let op = if pass == Pass::Chunk { "chunk_kda" } else { "fused_recurrent_kda" };
+    let op = match (pass, shape.scalar_gate) {
+        (Pass::Chunk, false) => "chunk_kda",
+        (Pass::Chunk, true) => "chunk_gated_delta_rule",
+        (Pass::Recurrent, false) => "fused_recurrent_kda",
+        (Pass::Recurrent, true) => "fused_recurrent_gated_delta_rule",
+    };
     choose::route(op, gpu, forced, why_untuned(pass, shape))
 }
 
@@ -28,7 +33,7 @@ fn why_untuned(pass: Pass, shape: &Shape) -> Option<&'static str> {
         None
     } else if shape.dtype != DType::BF16 {
         Some("the tuned kernels need q, k and v in bfloat16")
-    } else if shape.gate_dtype == DType::F16 {
+    } else if shape.gate_dtype == DType::F16 && !shape.scalar_gate {
         Some("the tuned kernels need g in bfloat16 or float32")
     } else {
         None
@@ -51,6 +56,7 @@ mod tests {
         packed: true,
         dtype: DType::BF16,
         gate_dtype: DType::F32,
+        scalar_gate: false,
     };
 
     fn on(compute_capability: (u32, u32), pass: Pass, shape: Shape, forced: Option<Forced>) -> Result<Choice> {

@@ -35,6 +35,7 @@ mod choose;
 mod chunk;
 mod cpu;
 mod decode;
+mod gdn_hopper;
 mod hopper;
 mod portable;
 mod problem;

@@ -24,7 +24,7 @@ pub(super) struct Problem<'a> {
 impl<'a> Problem<'a> {
     pub(super) fn check(device: Device, inputs: &Inputs<'a>, options: &Options) -> Result<Self> {
         check::devices(&named(inputs), device)?;
-        let shape = check_shape(inputs)?;
+        let shape = check_shape(inputs, options.scalar_gate)?;
         let problem =
             Self { inputs: *inputs, shape, rule: check_rule(options, &shape)?, v_first: options.state_v_first };
         if problem.rule.gate != Gate::Given {
@@ -78,7 +78,8 @@ impl<'a> Problem<'a> {
     /// Of g, as routes take it.
     pub(super) fn gate_spec(&self) -> TensorSpec {
         let Shape { batch, tokens, value_heads, key_size, gate_dtype, .. } = self.shape;
-        TensorSpec::of(gate_dtype, &[batch, tokens, value_heads, key_size])
+        let rank = if self.shape.scalar_gate { 3 } else { 4 };
+        TensorSpec::of(gate_dtype, &[batch, tokens, value_heads, key_size][..rank])
     }
 
     /// Of beta in fp32.
@@ -97,7 +98,8 @@ impl<'a> Problem<'a> {
         };
         let initial_state = optional(&inputs.initial_state, state).map(|state| self.keys_first(state));
         let cu_seqlens = optional(&inputs.cu_seqlens, Need::Flat);
-        let (g, beta) = (optional(&inputs.g, Need::Rows(shape.gate_dtype)), optional(&inputs.beta, Need::Any));
+        let gate = if shape.scalar_gate { Need::Any } else { Need::Rows(shape.gate_dtype) };
+        let (g, beta) = (optional(&inputs.g, gate), optional(&inputs.beta, Need::Any));
         let g = g.unwrap_or_else(|| staging.constant(self.gate_spec(), 0.0));
         let beta = beta.unwrap_or_else(|| staging.constant(self.beta_spec(), 1.0));
         Call { shape: *shape, rule: *rule, q, k, v, g, beta, a_log, dt_bias, initial_state, cu_seqlens }
@@ -133,7 +135,7 @@ fn check_rows(name: &str, view: &View<'_>, layout: &str) -> Result<[usize; 4]> {
     Ok([batch, tokens, heads, size])
 }
 
-fn check_shape(inputs: &Inputs<'_>) -> Result<Shape> {
+fn check_shape(inputs: &Inputs<'_>, scalar_gate: bool) -> Result<Shape> {
     let Inputs { q, k, v, g, beta, cu_seqlens, .. } = inputs;
     let [batch, tokens, key_heads, key_size] = check_rows("q", q, "[B, T, H, K]")?;
     check::shape("k", &k.raw, q.shape(), "it must match q")?;
@@ -150,12 +152,13 @@ fn check_shape(inputs: &Inputs<'_>) -> Result<Shape> {
     if let Some(g) = g {
         let expected = [batch, tokens, value_heads, key_size];
         check::float("g", &g.raw)?;
-        check::shape(
-            "g",
-            &g.raw,
-            &expected,
-            format_args!("v has {value_heads} heads and k a head size of {key_size}"),
-        )?;
+        if scalar_gate {
+            let because = format_args!("v has {value_heads} heads, each with one decay for a token");
+            check::shape("g", &g.raw, &expected[..3], because)?;
+        } else {
+            let because = format_args!("v has {value_heads} heads and k a head size of {key_size}");
+            check::shape("g", &g.raw, &expected, because)?;
+        }
     }
     if let Some(beta) = beta {
         if beta.shape() == v.shape() {
@@ -182,11 +185,23 @@ fn check_shape(inputs: &Inputs<'_>) -> Result<Shape> {
 
     let dtype = if q.dtype() == k.dtype() && q.dtype() == v.dtype() { q.dtype() } else { DType::F32 };
     let gate_dtype = match g.as_ref().map_or(dtype, View::dtype) {
-        DType::F64 => DType::F32,
-        narrower => narrower,
+        DType::F64 if !scalar_gate => DType::F32,
+        given => given,
     };
     let packed = cu_seqlens.is_some();
-    Ok(Shape { batch, tokens, sequences, key_heads, value_heads, key_size, value_size, packed, dtype, gate_dtype })
+    Ok(Shape {
+        batch,
+        tokens,
+        sequences,
+        key_heads,
+        value_heads,
+        key_size,
+        value_size,
+        packed,
+        dtype,
+        gate_dtype,
+        scalar_gate,
+    })
 }
 
 fn check_rule(options: &Options, shape: &Shape) -> Result<Rule> {
@@ -203,6 +218,7 @@ fn check_rule(options: &Options, shape: &Shape) -> Result<Rule> {
     };
     let gate = match (options.use_gate_in_kernel, options.lower_bound) {
         (false, _) => Gate::Given,
+        (true, None) if shape.scalar_gate => Gate::Unbounded,
         (true, None) => {
             ensure!(
                 !options.safe_gate,
@@ -211,6 +227,7 @@ fn check_rule(options: &Options, shape: &Shape) -> Result<Rule> {
             Gate::Unbounded
         }
         (true, Some(bound)) => {
+            ensure!(!shape.scalar_gate, "lower_bound is {bound}, but a scalar gate has no bounded form");
             ensure!(bound < 0.0 && bound.is_finite(), "lower_bound is {bound}: expected a finite, negative number");
             ensure!(!options.safe_gate || bound >= -5.0, "safe_gate needs a lower_bound in [-5, 0), but it is {bound}");
             Gate::Bounded(bound)
@@ -221,6 +238,10 @@ fn check_rule(options: &Options, shape: &Shape) -> Result<Rule> {
 
 fn check_gate_parameters(inputs: &Inputs<'_>, shape: &Shape) -> Result<()> {
     let (heads, size) = (shape.value_heads, shape.key_size);
+    if shape.scalar_gate {
+        ensure!(inputs.g.is_some(), "use_gate_in_kernel needs g, but none is given");
+        ensure!(inputs.a_log.is_some(), "use_gate_in_kernel needs A_log, but none is given");
+    }
     if let Some(a_log) = &inputs.a_log {
         check::float("A_log", &a_log.raw)?;
         ensure!(
@@ -232,6 +253,9 @@ fn check_gate_parameters(inputs: &Inputs<'_>, shape: &Shape) -> Result<()> {
     if let Some(dt_bias) = &inputs.dt_bias {
         let (given, flat) = (dt_bias.shape(), heads * size);
         check::float("dt_bias", &dt_bias.raw)?;
+        if shape.scalar_gate {
+            return check::shape("dt_bias", &dt_bias.raw, &[heads], format_args!("v has {heads} heads"));
+        }
         ensure!(
             given == [flat] || given == [heads, size],
             "dt_bias has shape {given:?}, but v has {heads} heads and k a head size of {size}: \

@@ -128,6 +128,7 @@ mod tests {
             packed: packed.is_some(),
             dtype: DType::BF16,
             gate_dtype: DType::BF16,
+            scalar_gate: false,
         };
         Cutting::choose(&shape, &DeviceProperties::h100())
     }
