@@ -31,6 +31,8 @@ impl Data {
         let (heads, keys, values, regime) = (case.heads * case.group, case.key_size, case.value_size, case.regime);
         let state =
             if case.state_v_first { [sequences, heads, values, keys] } else { [sequences, heads, keys, values] };
+        let (gate_shape, gate_size) =
+            if case.scalar_gate { (vec![batch, tokens, heads], 1) } else { (vec![batch, tokens, heads, keys], keys) };
         let alike = 1.0 - regime.keys_differ;
 
         let mut q = normal(case.dtype, &[batch, tokens, case.heads, keys], 0.0, 1.0);
@@ -38,10 +40,10 @@ impl Data {
         let common = normal(case.dtype, &[case.heads, keys], 0.0, alike);
         k.values.iter_mut().zip(common.values.iter().cycle()).for_each(|(x, common)| *x += common);
         let mut v = normal(case.dtype, &[batch, tokens, heads, values], 0.0, 1.0);
-        let mut g = normal(case.gate_dtype, &[batch, tokens, heads, keys], 0.0, regime.spread);
+        let mut g = normal(case.gate_dtype, &gate_shape, 0.0, regime.spread);
         let mut beta = normal(case.beta_dtype, &[batch, tokens, heads], 6.0 * alike, 1.0);
         let a_log = normal(DType::F32, &[heads], 0.0, 0.1);
-        let dt_bias = normal(DType::F32, &[heads, keys], regime.mean, 0.5);
+        let dt_bias = normal(DType::F32, &gate_shape[2..], regime.mean, 0.5);
         let mut d_o = normal(case.dtype, &v.shape, 0.0, 1.0);
 
         if !case.fused_norm {
@@ -52,9 +54,10 @@ impl Data {
         }
         if !case.fused_gate {
             for (i, g) in g.values.iter_mut().enumerate() {
-                let (x, rate) = (*g + dt_bias.values[i % (heads * keys)], a_log.values[i / keys % heads].exp());
+                let (x, rate) =
+                    (*g + dt_bias.values[i % (heads * gate_size)], a_log.values[i / gate_size % heads].exp());
                 let softplus = x.max(0.0) + (-x.abs()).exp().ln_1p();
-                *g = regime.lower_bound.map_or(-rate * softplus, |bound| bound * sigmoid(rate * x));
+                *g = case.lower_bound().map_or(-rate * softplus, |bound| bound * sigmoid(rate * x));
             }
         }
         if !case.fused_sigmoid {

@@ -1,4 +1,4 @@
-//! Runs a seeded KDA case on an emulated route and on the CPU route, and compares every result.
+//! Runs a seeded delta-rule case on an emulated route and on the CPU route, and compares every result.
 
 mod data;
 mod limits;
@@ -73,6 +73,8 @@ pub struct Case {
     pub gate_dtype: DType,
     pub beta_dtype: DType,
     pub index_dtype: DType,
+    /// GDN in place of KDA. Its gate is unbounded in every regime.
+    pub scalar_gate: bool,
     pub regime: Regime,
     /// What is not fused is applied to the inputs beforehand.
     pub fused_norm: bool,
@@ -101,6 +103,7 @@ impl Default for Case {
             gate_dtype: DType::BF16,
             beta_dtype: DType::BF16,
             index_dtype: DType::I32,
+            scalar_gate: false,
             regime: Regime::USUAL,
             fused_norm: true,
             fused_gate: true,
@@ -152,12 +155,17 @@ impl Case {
         assert!(passed, "the {route} route differs from the CPU's\n{self:?}");
     }
 
+    fn lower_bound(&self) -> Option<f32> {
+        self.regime.lower_bound.filter(|_| !self.scalar_gate)
+    }
+
     /// The options that the case runs with.
     pub fn options(&self, route: Route) -> Options {
         let mut options = Options::default();
         options.use_qk_l2norm_in_kernel = self.fused_norm;
         options.use_gate_in_kernel = self.fused_gate;
-        options.lower_bound = self.regime.lower_bound.filter(|_| self.fused_gate);
+        options.scalar_gate = self.scalar_gate;
+        options.lower_bound = self.lower_bound().filter(|_| self.fused_gate);
         options.use_beta_sigmoid_in_kernel = self.fused_sigmoid;
         options.allow_neg_eigval = self.allow_neg_eigval && self.fused_sigmoid;
         options.state_v_first = self.state_v_first;

@@ -2,8 +2,8 @@
 
 mod attention_cache;
 mod attention_cpu;
-mod attention_portable;
 mod attention_hopper;
+mod attention_portable;
 mod coverage;
 mod decode;
 mod faults;

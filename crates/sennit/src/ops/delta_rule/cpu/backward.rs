@@ -8,7 +8,7 @@ use super::super::call::{BackwardCall, CHUNK as SPAN, Call, Shape};
 use super::buffers::{self, Shares};
 use super::chunk::Chunk;
 use super::chunk_gradients::ChunkGradients;
-use super::problem::{GateParameters, Problem, Task};
+use super::problem::{GateParameters, Problem, Task, gate_rows};
 use super::token_gradients::TokenGradients;
 use super::tokens::CHUNK;
 use crate::device::pool;
@@ -83,7 +83,7 @@ impl Backward {
             dq: host(out.dq),
             dk: host(out.dk),
             dv: host(out.dv),
-            dg: host(out.dg),
+            dg: host(gate_rows(out.dg)),
             d_beta: host(out.d_beta),
             d_a_log: out.d_a_log.map(|view| host(view).flat()),
             d_dt_bias: out.d_dt_bias.map(|view| host(view).flat()),
@@ -147,7 +147,7 @@ impl Backward {
             dq.row(&at).write(found.probes.row(i));
             dk.row(&at).write(found.probes.row(CHUNK + i));
             self.dv.row(&at).write(found.seeds.row(CHUNK + i));
-            self.dg.row(&at).write(found.log_decays.row(i));
+            self.problem.write_gate_gradient(self.dg.row(&at), found.log_decays.row(i));
             self.d_beta.row(&at[..2]).set(task.head, found.betas[i]);
         }
     }
@@ -181,7 +181,8 @@ impl Backward {
                 add(&mut sum, &share);
             }
             if let Some(d_dt_bias) = self.d_dt_bias {
-                d_dt_bias.part(head * key_size..(head + 1) * key_size).write(&sum);
+                let size = self.problem.shape.gate_size();
+                self.problem.write_gate_gradient(d_dt_bias.part(head * size..(head + 1) * size), &sum);
             }
             if let Some(d_a_log) = self.d_a_log {
                 d_a_log.set(head, sum[key_size]);

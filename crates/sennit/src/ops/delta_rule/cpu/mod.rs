@@ -1,6 +1,7 @@
 //! The delta rule on the host: a scan over chunks of 16 tokens in fp32, with one task for each head of each sequence.
 //!
 //! [`chunk`] and [`chunk_gradients`] hold the mathematics. The tape is the state that enters each span of 64 tokens.
+//! A scalar gate is copied to every channel as it is loaded, and its gradients are summed as they are stored.
 //! Each pass is generic over the vector instructions, and is run with the best that the processor has.
 
 mod activation;

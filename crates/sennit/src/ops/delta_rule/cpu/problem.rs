@@ -6,7 +6,7 @@ use super::super::call::{CHUNK as SPAN, Call, Rule, Shape};
 use crate::Result;
 use crate::device::pool;
 use crate::ops::cpu::{matrix::padded, pieces};
-use crate::tensor::{HostRow, HostView};
+use crate::tensor::{HostRow, HostView, RawView};
 
 pub(super) struct Problem {
     pub shape: Shape,
@@ -14,7 +14,7 @@ pub(super) struct Problem {
     pub q: HostView,
     pub k: HostView,
     pub v: HostView,
-    pub g: HostView,
+    g: HostView,
     pub beta: HostView,
     pub initial_state: Option<HostView>,
     a_log: Option<HostRow>,
@@ -52,7 +52,7 @@ impl Problem {
             q: host(call.q),
             k: host(call.k),
             v: host(call.v),
-            g: host(call.g),
+            g: host(gate_rows(call.g)),
             beta: host(call.beta),
             initial_state: call.initial_state.map(host),
             a_log: call.a_log.map(flat),
@@ -103,12 +103,27 @@ impl Problem {
     }
 
     pub fn gate_parameters(&self, head: usize) -> GateParameters {
-        let size = self.shape.key_size;
-        let mut bias = vec![0.0; padded(size)];
+        let size = self.shape.gate_size();
+        let mut bias = vec![0.0; padded(self.shape.key_size)];
         if let Some(dt_bias) = self.dt_bias {
-            dt_bias.part(head * size..(head + 1) * size).read(&mut bias);
+            self.read_channels(dt_bias.part(head * size..(head + 1) * size), &mut bias);
         }
         GateParameters { rate: self.a_log.map_or(1.0, |a_log| a_log.get(head).exp()), bias }
+    }
+
+    /// Reads g at [batch, token, head], for every key channel.
+    pub fn read_gate(&self, index: &[usize; 3], channels: &mut [f32]) {
+        self.read_channels(self.g.row(index), channels);
+    }
+
+    fn read_channels(&self, row: HostRow, channels: &mut [f32]) {
+        if self.shape.scalar_gate { channels.fill(row.get(0)) } else { row.read(channels) }
+    }
+
+    /// Writes a head's row of dg or `ddt_bias`, given the gradient of every key channel.
+    pub fn write_gate_gradient(&self, row: HostRow, channels: &[f32]) {
+        let channels = &channels[..self.shape.key_size];
+        if self.shape.scalar_gate { row.set(0, channels.iter().sum()) } else { row.write(channels) }
     }
 
     fn tokens_of(&self, sequences: Range<usize>) -> Range<usize> {
@@ -117,6 +132,11 @@ impl Problem {
             None => 0..self.shape.tokens,
         }
     }
+}
+
+/// g or dg, with a scalar gate shown as rows of one number.
+pub(super) fn gate_rows(gate: RawView) -> RawView {
+    if gate.shape().len() == 3 { gate.with_unit_dimension(3) } else { gate }
 }
 
 impl Task {

@@ -68,7 +68,7 @@ impl Tokens {
             problem.q.row(&by_key).read(self.probes.row_mut(i));
             problem.k.row(&by_key).read(self.probes.row_mut(CHUNK + i));
             problem.v.row(&by_value).read(self.values.row_mut(i));
-            problem.g.row(&by_value).read(self.decays.row_mut(i));
+            problem.read_gate(&by_value, self.decays.row_mut(i));
             self.steps[i] = step_size(problem.rule.beta, problem.beta.row(&by_value[..2]).get(task.head));
         }
         self.range = range;

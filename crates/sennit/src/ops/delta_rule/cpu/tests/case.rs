@@ -57,6 +57,13 @@ impl Case {
         Self { shape, rule, offsets: offsets.to_vec(), inputs, seeds }
     }
 
+    /// The same case with one decay for each head.
+    pub fn with_scalar_gate(mut self) -> Self {
+        self.shape.scalar_gate = true;
+        self.inputs.iter_mut().zip(specs(&self.shape)).for_each(|(input, spec)| input.truncate(spec.elements()));
+        self
+    }
+
     /// The output and the final state, then the gradients of the inputs.
     pub fn train(&self, arch: Arch) -> ([Vec<f32>; 2], [Vec<f32>; 8]) {
         let specs = specs(&self.shape);
@@ -132,8 +139,9 @@ impl Case {
 
 fn specs(shape: &Shape) -> [TensorSpec; 8] {
     let Shape { tokens: t, sequences: n, key_heads: h, value_heads: hv, key_size: k, value_size: v, .. } = *shape;
+    let g = &[1, t, hv, k][..if shape.scalar_gate { 3 } else { 4 }];
     let shapes: [&[usize]; 8] =
-        [&[1, t, h, k], &[1, t, h, k], &[1, t, hv, v], &[1, t, hv, k], &[1, t, hv], &[hv], &[hv, k], &[n, hv, k, v]];
+        [&[1, t, h, k], &[1, t, h, k], &[1, t, hv, v], g, &[1, t, hv], &[hv], &g[2..], &[n, hv, k, v]];
     shapes.map(|shape| TensorSpec::of(DType::F32, shape))
 }
 

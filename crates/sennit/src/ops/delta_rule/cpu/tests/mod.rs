@@ -61,6 +61,15 @@ fn unfused_inputs_match_the_recurrence() {
 }
 
 #[test]
+fn scalar_gates_match_the_recurrence() {
+    assert_trains(&Case::new(&RAGGED, 2, [24, 8], Gate::Unbounded).with_scalar_gate());
+    let mut case = Case::new(&[0, 100], 1, [16, 16], Gate::Given).with_scalar_gate();
+    case.inputs[G][75] = f32::NEG_INFINITY;
+    assert_trains(&case);
+    assert_results(&case.decode(Arch::new(), false), &reference::results(&case));
+}
+
+#[test]
 fn gate_gradients_survive_strong_decay() {
     let mut case = Case::new(&[0, 100], 1, [16, 16], Gate::Given);
     case.inputs[G].iter_mut().step_by(37).for_each(|g| *g = f32::NEG_INFINITY);

@@ -45,7 +45,8 @@ fn recurrence(case: &Case, [q, k, v, g, beta, a_log, dt_bias, initial]: &[Vec<Nu
                 Beta::DoubledSigmoid => 2.0 * sigmoid(beta[row]),
             };
             for (d, channel) in state.chunks_mut(value_size).enumerate() {
-                let (g, bias, rate) = (g[row * key_size + d], dt_bias[head * key_size + d], a_log[head].exp());
+                let at = |row| if case.shape.scalar_gate { row } else { row * key_size + d };
+                let (g, bias, rate) = (g[at(row)], dt_bias[at(head)], a_log[head].exp());
                 let decay = Number::exp(match case.rule.gate {
                     Gate::Given => g,
                     Gate::Unbounded => -rate * (1.0 + (g + bias).exp()).ln(),
