@@ -7,6 +7,7 @@ mod attention_portable;
 mod coverage;
 mod decode;
 mod faults;
+mod gdn_hopper;
 mod group_level;
 mod harness;
 mod hopper;

@@ -6,9 +6,15 @@ use crate::ops::params::panel_map;
 use crate::tensor::RawView;
 use crate::{DType, DevicePtr, Result, Stream, TensorSpec};
 
-/// Dense [B, T, HV, 128] at `data`.
-pub(super) fn dense_rows(stream: &Stream, shape: &Shape, dtype: DType, data: DevicePtr) -> Result<DenseRows> {
-    let spec = TensorSpec::of(dtype, &[shape.batch, shape.tokens, shape.value_heads, HEAD_SIZE as usize]);
+/// Dense [B, T, heads, 128] at `data`.
+pub(crate) fn dense_rows(
+    stream: &Stream,
+    shape: &Shape,
+    heads: usize,
+    dtype: DType,
+    data: DevicePtr,
+) -> Result<DenseRows> {
+    let spec = TensorSpec::of(dtype, &[shape.batch, shape.tokens, heads, HEAD_SIZE as usize]);
     Ok(DenseRows { map: panel_map(stream, &RawView::dense(stream.device(), data, spec))?, data })
 }
 

@@ -1,21 +1,20 @@
 //! Launches the kernels tuned for H100: one fused scan each way, with small kernels before and after it.
 
-mod maps;
-mod plan;
+pub(super) mod maps;
+pub(super) mod pass;
+pub(super) mod plan;
 
 use self::maps::{dense_rows, input_maps};
-use self::plan::{BackwardScratch, Cutting, ForwardScratch, Tables, Tape};
+use self::pass::{Pass, helper_grid, values_first};
+use self::plan::{BackwardScratch, Cutting, ForwardScratch, Tape};
 use super::call::{BackwardCall, Call, ForwardCall, Shape};
 use super::recurrence::recurrence;
-use crate::device::Launch;
 use crate::kernels::delta_rule::hopper::{
-    BACKWARD_THREADS, CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, ClearParams, FORWARD_THREADS, GateSumParams,
-    GroupSumParams, HEAD_SIZE, HELPER_THREADS, SCAN_SHARED_BYTES, SCHEDULE_SHARED_BYTES, ScanBackwardParams,
-    ScanForwardParams, ScheduleParams,
+    BACKWARD_THREADS, FORWARD_THREADS, GateSumParams, GroupSumParams, HELPER_THREADS, ScanBackwardParams,
+    ScanForwardParams,
 };
 use crate::kernels::{
-    KDA_HOPPER_BACKWARD, KDA_HOPPER_BACKWARD_SUMMARY, KDA_HOPPER_CHAIN, KDA_HOPPER_CLEAR, KDA_HOPPER_FORWARD,
-    KDA_HOPPER_SCHEDULE, KDA_HOPPER_SUM_GATES, KDA_HOPPER_SUM_GROUPS,
+    KDA_HOPPER_BACKWARD, KDA_HOPPER_BACKWARD_SUMMARY, KDA_HOPPER_FORWARD, KDA_HOPPER_SUM_GATES, KDA_HOPPER_SUM_GROUPS,
 };
 use crate::ops::params::dense_array;
 use crate::ops::params::panel_map;
@@ -37,66 +36,6 @@ pub(super) fn backward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) ->
     Arena::measure(|arena| BackwardScratch::carve(arena, shape, &Cutting::choose(shape, gpu)))
 }
 
-/// Whether a call's states, which all share one layout, are [V, K].
-fn values_first(states: [Option<RawView>; 3]) -> bool {
-    states.into_iter().flatten().any(|state| state.strides().last() != Some(&1))
-}
-
-/// The launches that both passes share.
-struct Pass<'a> {
-    stream: &'a Stream,
-    gpu: &'a DeviceProperties,
-    shape: &'a Shape,
-    cutting: Cutting,
-    tables: &'a Tables,
-}
-
-fn helper_grid(blocks: [usize; 2], shared_bytes: i32) -> Launch {
-    Launch { grid: [blocks[0], blocks[1], 1], ..Launch::linear(1, HELPER_THREADS as usize, shared_bytes as usize) }
-}
-
-impl Pass<'_> {
-    fn scan_grid(&self, segments: usize, jobs: usize, threads: i32) -> Launch {
-        let launch = Launch::linear(1, threads as usize, SCAN_SHARED_BYTES as usize);
-        Launch { grid: [segments * self.shape.value_heads, jobs, 1], ..launch }
-    }
-
-    /// Joins the summaries in `boundaries`.
-    ///
-    /// # Safety
-    /// The tables are filled, and `boundaries` was carved for this cutting.
-    unsafe fn chain(&self, boundaries: DevicePtr, backward: bool) -> Result<()> {
-        if self.cutting.max_cuts < 3 {
-            return Ok(());
-        }
-        let heads = self.shape.value_heads;
-        let Tables { cuts, transitions, .. } = *self.tables;
-        let params = ChainParams { cuts, transitions, boundaries, heads: heads as i32, backward: backward.into() };
-        let blocks = [self.cutting.max_cuts * heads, (HEAD_SIZE / CHAIN_COLUMNS) as usize];
-        // SAFETY: the caller vouches for the buffers, and the grid stays inside them.
-        unsafe { self.stream.launch(&KDA_HOPPER_CHAIN, helper_grid(blocks, CHAIN_SHARED_BYTES), &params) }
-    }
-
-    /// Zeroes the rows of a packed batch that lie outside every sequence.
-    ///
-    /// # Safety
-    /// The tables are filled, and each of at most five tensors is dense with one row for each token.
-    unsafe fn clear_outside(&self, tensors: impl IntoIterator<Item = RawView>) -> Result<()> {
-        if !self.shape.packed {
-            return Ok(());
-        }
-        let tokens = self.shape.tokens;
-        let mut params = ClearParams { coverage: self.tables.coverage, tokens: tokens as i32, ..Default::default() };
-        for (i, tensor) in tensors.into_iter().enumerate() {
-            params.tensors[i] = tensor.ptr;
-            params.row_bytes[i] = (tensor.spec().bytes() / tokens) as i32;
-        }
-        let blocks = tokens.min(4 * self.gpu.multiprocessors);
-        // SAFETY: the caller vouches for the tensors, and the coverage lies inside their tokens.
-        unsafe { self.stream.launch(&KDA_HOPPER_CLEAR, helper_grid([blocks, 1], 0), &params) }
-    }
-}
-
 /// # Safety
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
 pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
@@ -106,23 +45,12 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         ForwardScratch::carve(&mut Arena::new(out.workspace), shape, &cutting, out.tape);
     let pass = Pass { stream, gpu, shape, cutting, tables: &tables };
 
-    let schedule = ScheduleParams {
-        offsets: dense_array(&call.cu_seqlens),
-        sequences: shape.sequences as i32,
-        tokens: shape.tokens as i32,
-        piece_chunks: cutting.piece_chunks as i32,
-        segments: tables.segments,
-        max_segments: cutting.max_segments as i32,
-        cuts: tables.cuts,
-        max_cuts: cutting.max_cuts as i32,
-        coverage: tables.coverage,
-    };
     let summary = ScanForwardParams {
         inputs: recurrence(call),
         values_first: values_first([call.initial_state, out.final_state, out.intermediate_states]).into(),
         maps: input_maps(stream, call)?,
         v: panel_map(stream, &call.v)?,
-        o: dense_rows(stream, shape, shape.dtype, out.o.ptr)?,
+        o: dense_rows(stream, shape, shape.value_heads, shape.dtype, out.o.ptr)?,
         segments: tables.cuts,
         initial_state: RawView::ptr_or_null(&call.initial_state),
         boundaries,
@@ -144,7 +72,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
     // SAFETY: the caller vouches for the call's tensors, and the rest was carved for this shape. The schedule comes
     // first, and keeps every segment inside the tokens and the bounds of the cutting.
     unsafe {
-        stream.launch(&KDA_HOPPER_SCHEDULE, helper_grid([1, 1], SCHEDULE_SHARED_BYTES), &schedule)?;
+        pass.schedule(call)?;
         if cutting.max_cuts > 0 {
             stream.launch(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_cuts, 2, FORWARD_THREADS), &summary)?;
             pass.chain(boundaries, false)?;
@@ -171,10 +99,10 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         values_first: values_first([call.initial_state, out.d_final_state, out.d_initial_state]).into(),
         maps: input_maps(stream, call)?,
         d_o: panel_map(stream, &out.d_o)?,
-        dq: dense_rows(stream, shape, shape.dtype, dq)?,
-        dk: dense_rows(stream, shape, shape.dtype, dk)?,
-        dv: dense_rows(stream, shape, shape.dtype, out.dv.ptr)?,
-        dg: dense_rows(stream, shape, shape.gate_dtype, out.dg.ptr)?,
+        dq: dense_rows(stream, shape, shape.value_heads, shape.dtype, dq)?,
+        dk: dense_rows(stream, shape, shape.value_heads, shape.dtype, dk)?,
+        dv: dense_rows(stream, shape, shape.value_heads, shape.dtype, out.dv.ptr)?,
+        dg: dense_rows(stream, shape, shape.value_heads, shape.gate_dtype, out.dg.ptr)?,
         segments: tables.segments,
         records,
         d_final_state: RawView::ptr_or_null(&out.d_final_state),

@@ -10,7 +10,7 @@ const SHORTEST_PIECE: usize = 8;
 
 /// Bounds that hold whatever the offsets are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Cutting {
+pub(crate) struct Cutting {
     /// A sequence of more chunks is cut into pieces of at most this many.
     pub piece_chunks: usize,
     pub max_segments: usize,
@@ -20,12 +20,13 @@ pub(super) struct Cutting {
 
 impl Cutting {
     /// A block walks one head of one segment, so sequences are cut when their heads would leave half of the GPU idle.
+    /// A scalar gate's scan is so much faster beside its summaries that it takes three quarters.
     pub fn choose(shape: &Shape, gpu: &DeviceProperties) -> Self {
         let chunks = shape.tokens.div_ceil(CHUNK);
         let rooms = (gpu.multiprocessors / (shape.batch * shape.value_heads)).max(1);
         // Pieces are joined one after another, so more of them than the square root gain nothing.
         let piece_chunks = chunks.div_ceil(rooms).max(chunks.isqrt()).max(SHORTEST_PIECE);
-        if rooms == 1 || chunks < 2 * SHORTEST_PIECE {
+        if rooms < (if shape.scalar_gate { 4 } else { 2 }) || chunks < 2 * SHORTEST_PIECE {
             return Self { piece_chunks: chunks, max_segments: shape.sequences, max_cuts: 0 };
         }
         let pieces = chunks.div_ceil(piece_chunks);
@@ -38,13 +39,13 @@ impl Cutting {
         }
     }
 
-    fn take_states(&self, arena: &mut Arena, shape: &Shape) -> DevicePtr {
+    pub fn take_states(&self, arena: &mut Arena, shape: &Shape) -> DevicePtr {
         arena.take::<f32>(self.max_cuts * shape.value_heads * STATE_SIZE as usize)
     }
 }
 
 /// What the forward works out about its segments, and the backward uses again.
-pub(super) struct Tables {
+pub(crate) struct Tables {
     pub segments: DevicePtr,
     pub cuts: DevicePtr,
     pub coverage: DevicePtr,
@@ -52,7 +53,7 @@ pub(super) struct Tables {
 }
 
 impl Tables {
-    fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting) -> Self {
+    pub fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting) -> Self {
         Self {
             segments: arena.take::<Segment>(cutting.max_segments),
             cuts: arena.take::<Segment>(cutting.max_cuts),

@@ -1,0 +1,73 @@
+//! The gated delta rule's hopper route against the CPU route.
+
+use sennit::{DType, Route};
+use sennit_emulator::kda::{Batch, Case, Pass, Regime};
+
+const RAGGED: Batch = Batch::Packed(&[0, 65, 1, 0, 0, 63, 64, 130, 0], 70);
+
+/// The decay is slow, so that a chunk's state still counts in the next ones.
+fn slow() -> Case {
+    Case { scalar_gate: true, gate_dtype: DType::F32, regime: Regime { mean: -4.5, ..Regime::SLOW }, ..Case::default() }
+}
+
+#[track_caller]
+fn check(case: Case) {
+    case.check(Route::Hopper);
+}
+
+#[test]
+fn dense_batches() {
+    check(Case { batch: Batch::Dense(2, 150), heads: 2, ..slow() });
+}
+
+#[test]
+fn ragged_batches_with_empty_sequences_and_spare_rows() {
+    check(Case { batch: RAGGED, group: 2, multiprocessors: 2, ..slow() });
+    check(Case { batch: RAGGED, index_dtype: DType::I64, state_v_first: true, seed: 1, ..slow() });
+    check(Case { batch: Batch::Packed(&[0, 0], 9), ..slow() });
+}
+
+#[test]
+fn offsets_count_as_their_clamped_running_maximum() {
+    let case = Case { batch: Batch::Packed(&[70, 0, 10, 0], 0), index_dtype: DType::I64, heads: 2, ..slow() };
+    case.check_with_offsets(Route::Hopper, &[-7, 70, 5, 1 << 40, 3], &[0, 70, 70, 80, 80]);
+    case.check_with_offsets(Route::Hopper, &[9, 4, 75, -1, 60], &[9, 9, 75, 75, 75]);
+}
+
+#[test]
+fn more_heads_in_a_group_than_one_block_prepares() {
+    check(Case { heads: 2, group: 5, multiprocessors: 1, ..slow() });
+}
+
+#[test]
+fn weak_and_strong_decay_and_repeated_keys() {
+    for regime in [Regime::UNBOUNDED, Regime::RESETS, Regime::STEADY_STRONG, Regime::MIXED, Regime::REPEATED_KEYS] {
+        check(Case { regime, batch: Batch::Dense(1, 140), group: 4, ..slow() });
+    }
+}
+
+#[test]
+fn nothing_fused_and_no_states() {
+    let plain = Case { fused_norm: false, fused_gate: false, fused_sigmoid: false, ..slow() };
+    check(Case { initial_state: false, final_state: false, ..plain });
+}
+
+#[test]
+fn negative_eigenvalues_and_a_narrow_gate() {
+    check(Case { allow_neg_eigval: true, gate_dtype: DType::F16, beta_dtype: DType::F32, heads: 2, ..slow() });
+}
+
+#[test]
+fn both_state_layouts_without_a_tape() {
+    check(Case { pass: Pass::Forward, batch: RAGGED, ..slow() });
+    for (batch, state_v_first) in [(RAGGED, false), (Batch::Dense(2, 130), true)] {
+        check(Case { pass: Pass::IntermediateStates, batch, state_v_first, ..slow() });
+    }
+}
+
+#[test]
+fn long_sequences_are_cut_and_joined() {
+    let long = Case { regime: Regime::SLOW, ..slow() };
+    check(Case { batch: Batch::Dense(1, 1600), ..long });
+    check(Case { batch: Batch::Packed(&[530, 0, 1100], 3), state_v_first: true, multiprocessors: 5, ..long });
+}

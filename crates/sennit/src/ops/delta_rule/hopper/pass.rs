@@ -1,0 +1,93 @@
+//! What the tuned passes of KDA and of the gated delta rule launch alike.
+
+use super::super::call::{Call, Shape};
+use super::plan::{Cutting, Tables};
+use crate::device::Launch;
+use crate::kernels::delta_rule::hopper::{
+    CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, ClearParams, HEAD_SIZE, HELPER_THREADS, SCAN_SHARED_BYTES,
+    SCHEDULE_SHARED_BYTES, ScheduleParams,
+};
+use crate::kernels::{KDA_HOPPER_CHAIN, KDA_HOPPER_CLEAR, KDA_HOPPER_SCHEDULE};
+use crate::ops::params::dense_array;
+use crate::tensor::RawView;
+use crate::{DeviceProperties, DevicePtr, Result, Stream};
+
+/// Whether a call's states, which all share one layout, are [V, K].
+pub(crate) fn values_first(states: [Option<RawView>; 3]) -> bool {
+    states.into_iter().flatten().any(|state| state.strides().last() != Some(&1))
+}
+
+/// The launches around a scan.
+pub(crate) struct Pass<'a> {
+    pub stream: &'a Stream,
+    pub gpu: &'a DeviceProperties,
+    pub shape: &'a Shape,
+    pub cutting: Cutting,
+    pub tables: &'a Tables,
+}
+
+pub(crate) fn helper_grid(blocks: [usize; 2], shared_bytes: i32) -> Launch {
+    Launch { grid: [blocks[0], blocks[1], 1], ..Launch::linear(1, HELPER_THREADS as usize, shared_bytes as usize) }
+}
+
+impl Pass<'_> {
+    pub fn scan_grid(&self, segments: usize, jobs: usize, threads: i32) -> Launch {
+        let launch = Launch::linear(1, threads as usize, SCAN_SHARED_BYTES as usize);
+        Launch { grid: [segments * self.shape.value_heads, jobs, 1], ..launch }
+    }
+
+    /// Fills the tables.
+    ///
+    /// # Safety
+    /// The tables were carved for this cutting, and the call's offsets are alive.
+    pub unsafe fn schedule(&self, call: &Call) -> Result<()> {
+        let params = ScheduleParams {
+            offsets: dense_array(&call.cu_seqlens),
+            sequences: self.shape.sequences as i32,
+            tokens: self.shape.tokens as i32,
+            piece_chunks: self.cutting.piece_chunks as i32,
+            segments: self.tables.segments,
+            max_segments: self.cutting.max_segments as i32,
+            cuts: self.tables.cuts,
+            max_cuts: self.cutting.max_cuts as i32,
+            coverage: self.tables.coverage,
+        };
+        // SAFETY: the caller vouches for the buffers, and the cutting's bounds hold whatever the offsets are.
+        unsafe { self.stream.launch(&KDA_HOPPER_SCHEDULE, helper_grid([1, 1], SCHEDULE_SHARED_BYTES), &params) }
+    }
+
+    /// Joins the summaries in `boundaries`.
+    ///
+    /// # Safety
+    /// The tables are filled, and `boundaries` was carved for this cutting.
+    pub unsafe fn chain(&self, boundaries: DevicePtr, backward: bool) -> Result<()> {
+        if self.cutting.max_cuts < 3 {
+            return Ok(());
+        }
+        let heads = self.shape.value_heads;
+        let Tables { cuts, transitions, .. } = *self.tables;
+        let params = ChainParams { cuts, transitions, boundaries, heads: heads as i32, backward: backward.into() };
+        let blocks = [self.cutting.max_cuts * heads, (HEAD_SIZE / CHAIN_COLUMNS) as usize];
+        // SAFETY: the caller vouches for the buffers, and the grid stays inside them.
+        unsafe { self.stream.launch(&KDA_HOPPER_CHAIN, helper_grid(blocks, CHAIN_SHARED_BYTES), &params) }
+    }
+
+    /// Zeroes the rows of a packed batch that lie outside every sequence.
+    ///
+    /// # Safety
+    /// The tables are filled, and each of at most five tensors is dense with one row for each token.
+    pub unsafe fn clear_outside(&self, tensors: impl IntoIterator<Item = RawView>) -> Result<()> {
+        if !self.shape.packed {
+            return Ok(());
+        }
+        let tokens = self.shape.tokens;
+        let mut params = ClearParams { coverage: self.tables.coverage, tokens: tokens as i32, ..Default::default() };
+        for (i, tensor) in tensors.into_iter().enumerate() {
+            params.tensors[i] = tensor.ptr;
+            params.row_bytes[i] = (tensor.spec().bytes() / tokens) as i32;
+        }
+        let blocks = tokens.min(4 * self.gpu.multiprocessors);
+        // SAFETY: the caller vouches for the tensors, and the coverage lies inside their tokens.
+        unsafe { self.stream.launch(&KDA_HOPPER_CLEAR, helper_grid([blocks, 1], 0), &params) }
+    }
+}
