@@ -8,6 +8,7 @@ from ._attention import (
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
+from ._gdn import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from ._kda import chunk_kda, fused_recurrent_kda
 from ._native import VERSION as __version__
 from ._native import Tensor
@@ -23,10 +24,12 @@ __all__ = [
     "FlashAttentionGrads",
     "Tensor",
     "__version__",
+    "chunk_gated_delta_rule",
     "chunk_kda",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "kda_training",
     "mamba_chunk_scan_combined",

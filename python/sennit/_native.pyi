@@ -5,7 +5,7 @@ from typing import Any, TypeAlias, TypedDict, final, type_check_only
 import numpy.typing as npt
 from typing_extensions import CapsuleType, NotRequired
 
-from ._types import Array, AttentionOptions, Inputs, KdaOptions, Result, SsdOptions
+from ._types import Array, AttentionOptions, DeltaRuleOptions, Inputs, Result, SsdOptions
 
 VERSION: str
 
@@ -65,14 +65,14 @@ def attention_empty_mask(q: Array) -> Result: ...
 def chunk_forward(
     op: str,
     inputs: Inputs,
-    options: KdaOptions,
+    options: DeltaRuleOptions,
     requests: tuple[_Request, _Request, _Request, _Request],
     count_chunks: Callable[[], int | None] | None = None,
 ) -> tuple[Result, Result, Result, Result, Result, str]: ...
 def chunk_backward(
     op: str,
     inputs: Inputs,
-    options: KdaOptions,
+    options: DeltaRuleOptions,
     recorded: tuple[Array, str],
     incoming: tuple[Array | None, Array | None],
     requests: Sequence[_Request],
@@ -80,7 +80,7 @@ def chunk_backward(
 ) -> tuple[Result, ...]: ...
 def recurrent(
     inputs: Inputs,
-    options: KdaOptions,
+    options: DeltaRuleOptions,
     requests: tuple[_Request, _Request],
     pool: Array | None,
     indices: Array | None,

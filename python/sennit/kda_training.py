@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._types import KDA_INPUT_NAMES, Array, Inputs, KdaOptions, Result
+from ._types import DELTA_RULE_INPUT_NAMES, Array, DeltaRuleOptions, Inputs, Result
 
 __all__ = [
     "RecurrentKDATrainingContext",
@@ -24,14 +24,14 @@ class _Forward:
     """What one forward read and left."""
 
     inputs: Inputs
-    options: KdaOptions
+    options: DeltaRuleOptions
     state_checkpoints: Result
     beta_active: Result
     route: str
     stream: int
 
     def tensors(self) -> Iterator[tuple[str, Array | None]]:
-        yield from zip(KDA_INPUT_NAMES, self.inputs, strict=True)
+        yield from zip(DELTA_RULE_INPUT_NAMES, self.inputs, strict=True)
         yield "state_checkpoints", self.state_checkpoints
         yield "beta_active", self.beta_active
 
@@ -87,7 +87,7 @@ class RecurrentKDATrainingContext:
             )
 
     def _require_like(self, inputs: Inputs) -> None:
-        for name, *pair in zip(KDA_INPUT_NAMES, self._forward.inputs, inputs, strict=True):
+        for name, *pair in zip(DELTA_RULE_INPUT_NAMES, self._forward.inputs, inputs, strict=True):
             old, new = ("None" if x is None else _native.describe(name, x) for x in pair)
             if old != new:
                 raise ValueError(f"{name} is {new}, but context_out was made for {old}")
@@ -133,7 +133,7 @@ def recurrent_kda_training_forward(
         o, the final state and the context.
     """
     inputs = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
-    options = (scale, True, True, True, False, False, lower_bound, True)
+    options = (scale, True, True, True, False, False, lower_bound, True, False)
     _require_fused(inputs, options)
 
     def run(beta_active: Any, tape: Any) -> tuple[Result, Result, _Forward]:
@@ -208,9 +208,9 @@ def _version(x: Any) -> int | None:
     return x._version if hasattr(x, "is_inference") and not x.is_inference() else None
 
 
-def _require_fused(inputs: Inputs, options: KdaOptions) -> None:
+def _require_fused(inputs: Inputs, options: DeltaRuleOptions) -> None:
     """Refuses what `chunk_kda` would take, but this pair does not."""
-    for name, x in zip(KDA_INPUT_NAMES[:7], inputs, strict=False):
+    for name, x in zip(DELTA_RULE_INPUT_NAMES[:7], inputs, strict=False):
         if x is None:
             raise TypeError(f"{name} is None: expected a tensor")
     if options[6] is None:

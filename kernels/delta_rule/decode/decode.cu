@@ -125,7 +125,7 @@ struct Decode {
     Fetched raw;
     const int key = threadIdx.x, value = threadIdx.x % kDecodeValues;
     if (has_key(key)) {
-      raw.g.fetch(in.g.data, row_index<Index>(in.g, batch, token, head) + key, in.g.dtype);
+      raw.g.fetch(in.g.data, row_index<Index>(in.g, batch, token, head) + (p.scalar_gate ? 0 : key), in.g.dtype);
       raw.q.fetch(in.q.data, row_index<Index>(in.q, batch, token, key_head) + key, Form::dtype(in));
       raw.k.fetch(in.k.data, row_index<Index>(in.k, batch, token, key_head) + key, Form::dtype(in));
     }
@@ -192,7 +192,7 @@ struct Decode {
     Fetched raw = fetch(start);
     const int key = has_key(threadIdx.x) ? threadIdx.x : 0;
     const Scalar a_log = fetch_optional(in.a_log, head);
-    const Scalar dt_bias = fetch_optional(in.dt_bias, head * Form::size(in.key_size) + key);
+    const Scalar dt_bias = fetch_optional(in.dt_bias, p.scalar_gate ? head : head * Form::size(in.key_size) + key);
     Runs state = {};
     if (Form::kTuned || p.initial_state.data) load(state);
     const float bias = in.dt_bias.data ? dt_bias.value(in.dt_bias.dtype) : 0.0f;

@@ -32,6 +32,7 @@ struct DecodeParams {
   void* o;
   uint64_t slot_count;
   int32_t first_sequence;  // that of the blocks with z = 0
+  int32_t scalar_gate;     // whether all key channels read the same g and dt_bias
 };
 
 }  // namespace sennit::delta_rule

@@ -43,6 +43,20 @@ SENNIT_DEVICE void finish_row(const Recurrence& in, int row, int key_head, const
   }
 }
 
+// Adds the shares of a scalar gate's dg, for each value head of a (row, key head).
+SENNIT_DEVICE void finish_scalar_gate(const PortableGradientParams& p, int64_t pair) {
+  const Recurrence& in = p.inputs;
+  const int slabs = count_key_slabs(in);
+#pragma unroll 1
+  for (int member = threadIdx.x % 32; member < in.group; member += 32) {
+    const int64_t value_pair = pair * in.group + member;
+    float sum = 0.0f;
+#pragma unroll 1
+    for (int slab = 0; slab < slabs; ++slab) sum += p.gate_shares[value_pair * slabs + slab];
+    store_float(p.dg, value_pair, in.g.dtype, sum);
+  }
+}
+
 // For a row that belongs to no sequence. The reverse scan has cleared its dv.
 SENNIT_DEVICE void clear_row(const PortableGradientParams& p, int64_t pair) {
   const Recurrence& in = p.inputs;
@@ -52,8 +66,10 @@ SENNIT_DEVICE void clear_row(const PortableGradientParams& p, int64_t pair) {
     store_run(p.dk, pair * in.key_size + run_start(run), in.q.dtype, zeros);
 #pragma unroll 1
     for (int64_t value_pair = pair * in.group; value_pair < (pair + 1) * in.group; ++value_pair) {
-      store_run(p.dg, value_pair * in.key_size + run_start(run), in.g.dtype, zeros);
-      if (run_start(run) == 0) store_float(p.d_beta.data, value_pair, p.d_beta.dtype, 0.0f);
+      if (!p.gate_shares) store_run(p.dg, value_pair * in.key_size + run_start(run), in.g.dtype, zeros);
+      if (run_start(run) != 0) continue;
+      if (p.gate_shares) store_float(p.dg, value_pair, in.g.dtype, 0.0f);
+      store_float(p.d_beta.data, value_pair, p.d_beta.dtype, 0.0f);
     }
   }
 }
@@ -64,7 +80,7 @@ using namespace sennit;
 using namespace sennit::delta_rule;
 using namespace sennit::delta_rule::portable;
 
-// dq and dk. A warp takes one (row, key head).
+// dq, dk and a scalar gate's dg. A warp takes one (row, key head).
 SENNIT_KERNEL(kPortableFinishThreads, 6) portable_finish_keys(SENNIT_PARAMS(PortableGradientParams) p) {
   const Recurrence& in = p.inputs;
   const int64_t pair = static_cast<int64_t>(blockIdx.x) * kFinishWarps + threadIdx.x / 32;
@@ -74,6 +90,7 @@ SENNIT_KERNEL(kPortableFinishThreads, 6) portable_finish_keys(SENNIT_PARAMS(Port
   if (p.table && (row < p.table[0].token || row >= p.table[in.sequences].token)) return clear_row(p, pair);
   finish_row(in, row, key_head, in.q, p.norms[2 * pair], in.scale, p.head_dq, p.dq);
   finish_row(in, row, key_head, in.k, p.norms[2 * pair + 1], 1.0f, p.head_dk, p.dk);
+  if (p.gate_shares) finish_scalar_gate(p, pair);
 }
 
 // ddt_bias and dA_log. A block takes one head, and a thread one channel.
@@ -90,14 +107,21 @@ SENNIT_KERNEL(kPortableFinishThreads, 1) portable_finish_gate(SENNIT_PARAMS(Port
       d_bias += partials[key];
       d_a_log += partials[in.key_size + key];
     }
-    if (p.d_dt_bias.data) store_float(p.d_dt_bias.data, head * in.key_size + key, p.d_dt_bias.dtype, d_bias);
+    if (p.d_dt_bias.data && !p.gate_shares) {
+      store_float(p.d_dt_bias.data, head * in.key_size + key, p.d_dt_bias.dtype, d_bias);
+    }
   }
 
-  float (&warp_sums)[kFinishWarps] = shared_memory<float[kFinishWarps]>();
+  float (&warp_sums)[kFinishWarps][2] = shared_memory<float[kFinishWarps][2]>();
   d_a_log = sum_lanes<1, 32>(d_a_log);
-  if (key % 32 == 0) warp_sums[key / 32] = d_a_log;
+  d_bias = sum_lanes<1, 32>(d_bias);
+  if (key % 32 == 0) write_floats<2>(warp_sums[key / 32], {d_a_log, d_bias});
   sync_block();
-  if (key != 0 || !p.d_a_log.data) return;
-  for (int warp = 1; warp < kFinishWarps; ++warp) d_a_log += warp_sums[warp];
-  store_float(p.d_a_log.data, head, p.d_a_log.dtype, d_a_log);
+  if (key != 0) return;
+  for (int warp = 1; warp < kFinishWarps; ++warp) {
+    d_a_log += warp_sums[warp][0];
+    d_bias += warp_sums[warp][1];
+  }
+  if (p.d_a_log.data) store_float(p.d_a_log.data, head, p.d_a_log.dtype, d_a_log);
+  if (p.d_dt_bias.data && p.gate_shares) store_float(p.d_dt_bias.data, head, p.d_dt_bias.dtype, d_bias);
 }

@@ -8,7 +8,7 @@
 //   da = sum_v (S * Z) as both enter the chunk, for its first token; then da <- da + k (later + erased) - q read
 // Every term of da carries a decay, so it stays accurate when all of them are tiny. The token's own <e, do> q k, which
 // carries none, would enter twice and cancel: it is left out. Starting afresh in each chunk keeps rounding from
-// drifting.
+// drifting. A scalar gate's dg is the sum over the channels, which finish.cu completes.
 #include "delta_rule/portable/sequences.cuh"
 #include "delta_rule/portable/slab.cuh"
 #include "primitives/barrier.cuh"
@@ -29,12 +29,13 @@ struct GradientShared {
   float later[kPortableChunk][kPortableLines];
 };
 
-template <int Width>
+template <int Width, bool ScalarGate>
 struct Gradients {
   using State = Slab<Width>;
   using Stage = Staging<Width>;
   static_assert(sizeof(GradientShared<Width>) == Width * kPortableThreadBytes + kPortableGradientBytes);
   static constexpr int kRun = Stage::kAcross;
+  using RawGate = GateRun<kRun, ScalarGate>;
 
   // What a thread keeps of the token that it staged, to finish that token's gradients.
   struct Kept {
@@ -58,8 +59,7 @@ struct Gradients {
     span = chunk_span(in, p.table, chunk);
     rate = fast_exp(load_or_zero(in.a_log, head));
 #pragma unroll
-    for (int i = 0; i < kRun; ++i)
-      bias[i] = has_keys() ? load_or_zero(in.dt_bias, head * in.key_size + key() + i) : 0.0f;
+    for (int i = 0; i < kRun; ++i) bias[i] = has_keys() ? RawGate::bias(in, head, key() + i) : 0.0f;
   }
 
   SENNIT_DEVICE int key() const { return first_key + Stage::across(); }
@@ -79,7 +79,8 @@ struct Gradients {
     const int t = Stage::token();
     const int token = min(first_token + t, span.end - 1);
     Run<8> raw_d_o;
-    Run<kRun> raw_q, raw_k, raw_g;
+    Run<kRun> raw_q, raw_k;
+    RawGate raw_g;
     Element raw_beta;
     float u[8] = {}, de[8] = {}, norms[2];
     if (Stage::along() < in.value_size) {
@@ -90,7 +91,7 @@ struct Gradients {
     if (has_keys()) {
       raw_q.fetch(in.q.data, row_index(in.q, span.batch, token, key_head) + key(), in.q.dtype);
       raw_k.fetch(in.k.data, row_index(in.k, span.batch, token, key_head) + key(), in.q.dtype);
-      raw_g.fetch(in.g.data, row_index(in.g, span.batch, token, head) + key(), in.g.dtype);
+      raw_g.fetch(in.g, span.batch, token, head, key());
     }
     read_floats(norms, p.norms + 2 * dense_index(in, span.batch, token, in.key_heads, key_head));
     raw_beta.fetch(in.beta.data, row_index(in.beta, span.batch, token, head), in.beta.dtype);
@@ -151,10 +152,11 @@ struct Gradients {
   }
 
   // Writes the staged token's gradients, and adds its shares to the thread's sums for dt_bias and A_log.
-  SENNIT_DEVICE void finish(const Kept& kept, int first, float (&d_bias)[kRun], float (&d_a_log)[kRun]) const {
+  // Returns its share of a scalar gate's dg.
+  SENNIT_DEVICE float finish(const Kept& kept, int first, float (&d_bias)[kRun], float (&d_a_log)[kRun]) const {
     const int t = Stage::token();
     const int token = span.start + first + t;
-    if (token >= span.end || !has_keys()) return;
+    if (token >= span.end || !has_keys()) return 0.0f;
     float q[kRun], k[kRun], dq[kRun], dk[kRun], dg[kRun], erased[kRun];
     read_floats(q, &shared.q[t][Stage::across()]);
     read_floats(k, &shared.k[t][Stage::across()]);
@@ -162,6 +164,7 @@ struct Gradients {
     read_floats(dk, &shared.later[first + t][Stage::across()]);
     read_floats(dg, &shared.da[t][Stage::across()]);
     read_floats(erased, &shared.erased[t][Stage::across()]);
+    float share = 0.0f;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       dq[i] = fmaf(kept.own, k[i], dq[i]);
@@ -169,11 +172,20 @@ struct Gradients {
       d_a_log[i] = fmaf(dg[i], kept.gates[i].a_log_slope, d_a_log[i]);
       dg[i] *= kept.gates[i].slope;
       d_bias[i] += dg[i];
+      share += dg[i];
     }
     const int64_t index = pair(token) * in.key_size + key();
     write_floats(p.head_dq + index, dq);
     write_floats(p.head_dk + index, dk);
-    store_run(p.dg, index, in.g.dtype, dg);
+    if constexpr (!ScalarGate) store_run(p.dg, index, in.g.dtype, dg);
+    return share;
+  }
+
+  SENNIT_DEVICE void write_gate_share(int first, float thread_share) const {
+    const float share = Stage::sum(thread_share);
+    const int token = span.start + first + Stage::token();
+    if (token >= span.end || !Stage::leads()) return;
+    p.gate_shares[pair(token) * count_key_slabs(in) + first_key / kPortableLines] = share;
   }
 
   // Adds the sums of the 8 threads that staged each channel.
@@ -224,7 +236,8 @@ struct Gradients {
         da += change;
       }
       sync_block();
-      finish(kept, first, d_bias, d_a_log);
+      const float share = finish(kept, first, d_bias, d_a_log);
+      if constexpr (ScalarGate) write_gate_share(first, share);
     }
     write_partials(d_bias, d_a_log);
   }
@@ -241,11 +254,11 @@ struct Gradients {
   }
 };
 
-template <int Width>
+template <int Width, bool ScalarGate = false>
 SENNIT_DEVICE void gradients(const PortableGradientParams& p) {
-  const unsigned slabs = (p.inputs.key_size + kPortableLines - 1) / kPortableLines;
+  const unsigned slabs = count_key_slabs(p.inputs);
   const int chunk = blockIdx.x / slabs;
-  if (chunk < total_chunks(p.inputs, p.table)) Gradients<Width>(p, chunk, blockIdx.x % slabs).run();
+  if (chunk < total_chunks(p.inputs, p.table)) Gradients<Width, ScalarGate>(p, chunk, blockIdx.x % slabs).run();
 }
 
 }  // namespace sennit::delta_rule::portable
@@ -257,3 +270,9 @@ using sennit::delta_rule::portable::gradients;
 SENNIT_KERNEL(64, 4) portable_gradients_64(SENNIT_PARAMS(PortableGradientParams) p) { gradients<64>(p); }
 SENNIT_KERNEL(128, 3) portable_gradients_128(SENNIT_PARAMS(PortableGradientParams) p) { gradients<128>(p); }
 SENNIT_KERNEL(256, 1) portable_gradients_256(SENNIT_PARAMS(PortableGradientParams) p) { gradients<256>(p); }
+SENNIT_KERNEL(128, 3) portable_scalar_gradients_128(SENNIT_PARAMS(PortableGradientParams) p) {
+  gradients<128, true>(p);
+}
+SENNIT_KERNEL(256, 1) portable_scalar_gradients_256(SENNIT_PARAMS(PortableGradientParams) p) {
+  gradients<256, true>(p);
+}

@@ -11,6 +11,8 @@ constexpr int kPortableChunk = 64;
 constexpr int kPortableStep = 8;
 // A block holds this many lines of a state, each as long as the block has threads.
 constexpr int kPortableLines = 64;
+// In the scans for a scalar gate it holds one line for so many threads.
+constexpr int kPortableScalarThreadsToLine = 4;
 // Threads in a block of the kernels that finish the gradients.
 constexpr int kPortableFinishThreads = 256;
 
@@ -62,6 +64,7 @@ struct PortableGradientParams {
   float* head_dq;        // of the scaled, normalised q, as [rows, HV, K]
   float* head_dk;        // of the normalised k, likewise
   float* gate_partials;  // each chunk's share of ddt_bias and of dA_log, as [chunks, HV, 2, K]
+  float* gate_shares;    // each block's share of a scalar gate's dg, as [rows, HV, ceil(K / 64)]; else null
   void* dq;
   void* dk;
   void* dg;

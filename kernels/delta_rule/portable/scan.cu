@@ -1,50 +1,44 @@
-// Walks one (sequence, head) token by token in fp32. A block holds 64 rows of the state [V, K], which need no others.
+// Walks one (sequence, head) in fp32, 8 tokens at a time. A block holds some rows of the state [V, K], which need no
+// others.
 //   forward    S <- S * decay      u = v - S k     S <- S + b u k^T            o = S q
 //   reverse    Z <- Z + do q^T     de = Z k        Z <- (Z - dv k^T) * decay   dv = b de
 // Z is the gradient of S, and q includes the scale. Each scan leaves its error (u or de) and a checkpoint for every
 // chunk, from which gradients.cu finds the rest. The inputs of the next 8 tokens are in flight while these are scanned.
+#include "delta_rule/portable/channel_step.cuh"
+#include "delta_rule/portable/scalar_step.cuh"
 #include "delta_rule/portable/sequences.cuh"
-#include "delta_rule/portable/slab.cuh"
 #include "primitives/barrier.cuh"
 
 namespace sennit::delta_rule::portable {
 
-template <int Width>
-struct ScanShared {
-  float q[kPortableStep][Width];
-  float k[kPortableStep][Width];
-  float decay[kPortableStep][Width];
-  float source[kPortableStep][kPortableLines];
-  float result[kPortableStep][kPortableLines];
-  float error[kPortableStep][kPortableLines];
-  float b[kPortableStep];
-};
-
-template <int Width, bool Reverse>
+// `Step` holds the staged tokens in shared memory, and does their arithmetic.
+template <class Step, bool Reverse>
 struct Scan {
-  using State = Slab<Width>;
-  using Stage = Staging<Width>;
-  static_assert(sizeof(ScanShared<Width>) == Width * kPortableThreadBytes + kPortableScanBytes);
+  using State = typename Step::State;
+  using Stage = Staging<Step::kWidth, Step::kHeight>;
+  using RawGate = GateRun<8, Step::kScalarGate>;
+  static_assert(sizeof(Step) <= Step::kWidth * kPortableThreadBytes + kPortableScanBytes);
 
   // What one thread reads of one token.
   struct Fetched {
-    Run<8> q, k, g;
+    Run<8> q, k;
+    RawGate g;
     Run<Stage::kAcross> source;
     Element beta;
   };
 
   const PortableScanParams& p;
   const Recurrence& in;
-  ScanShared<Width>& shared;
+  Step& shared;
   int sequence, head, key_head, first_value;
   Span span;
   float bias[8];
   float rate;
 
   SENNIT_DEVICE explicit Scan(const PortableScanParams& params)
-      : p(params), in(params.inputs), shared(shared_memory<ScanShared<Width>>()) {
-    const unsigned slabs = (in.value_size + kPortableLines - 1) / kPortableLines;
-    first_value = blockIdx.x % slabs * kPortableLines;
+      : p(params), in(params.inputs), shared(shared_memory<Step>()) {
+    const unsigned slabs = (in.value_size + Step::kHeight - 1) / Step::kHeight;
+    first_value = blockIdx.x % slabs * Step::kHeight;
     sequence = blockIdx.x / slabs;
     head = blockIdx.y;
     key_head = head / in.group;
@@ -52,7 +46,7 @@ struct Scan {
     rate = fast_exp(load_or_zero(in.a_log, head));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      bias[i] = has_keys() ? load_or_zero(in.dt_bias, head * in.key_size + Stage::along() + i) : 0.0f;
+      bias[i] = has_keys() ? RawGate::bias(in, head, Stage::along() + i) : 0.0f;
     }
   }
 
@@ -77,7 +71,7 @@ struct Scan {
     if (has_keys()) {
       raw.q.fetch(in.q.data, row_index(in.q, span.batch, token, key_head) + Stage::along(), in.q.dtype);
       raw.k.fetch(in.k.data, row_index(in.k, span.batch, token, key_head) + Stage::along(), in.q.dtype);
-      raw.g.fetch(in.g.data, row_index(in.g, span.batch, token, head) + Stage::along(), in.g.dtype);
+      raw.g.fetch(in.g, span.batch, token, head, Stage::along());
     }
     if (has_values()) {
       raw.source.fetch(p.source.data, row_index(p.source, span.batch, token, head) + value(), in.q.dtype);
@@ -105,12 +99,13 @@ struct Scan {
 
     write_scaled(&shared.q[t][Stage::along()], q, q_norm * in.scale);
     write_scaled(&shared.k[t][Stage::along()], k, k_norm);
-    write_floats(&shared.decay[t][Stage::along()], decay);
+    if constexpr (!Step::kScalarGate) write_floats(&shared.decay[t][Stage::along()], decay);
     write_floats(&shared.source[t][Stage::across()], source);
     if (!Stage::leads()) return;
     shared.b[t] = b;
 
     const int token = first_token + t;
+    if constexpr (Step::kScalarGate) shared.decay[t] = token < span.end ? decay[0] : 1.0f;
     if (first_value != 0 || token >= span.end) return;
     if constexpr (Reverse) {
       if (head != key_head * in.group) return;
@@ -120,32 +115,14 @@ struct Scan {
     }
   }
 
-  SENNIT_DEVICE void advance(State& state, int t) const {
-    typename State::Along q, k, decay;
-    typename State::Across written;
-    State::read_along(q, shared.q[t]);
-    State::read_along(k, shared.k[t]);
-    State::read_along(decay, shared.decay[t]);
-    float error, result;
-    if constexpr (Reverse) {
-      typename State::Across d_o;
-      State::read_across(d_o, shared.source[t]);
-      state.add_outer(d_o, q);
-      error = state.project(k);
-      result = shared.b[t] * error;
-      State::spread(written, result);
-      state.subtract_outer(written, k);
-      state.scale(decay);
+  SENNIT_DEVICE void advance(State& state, int count) const {
+    if constexpr (!Step::kScalarGate) {
+#pragma unroll 2
+      for (int i = 0; i < count; ++i) shared.template advance<Reverse>(state, Reverse ? count - 1 - i : i);
+    } else if constexpr (Reverse) {
+      shared.reverse(state);
     } else {
-      state.scale(decay);
-      error = shared.source[t][State::line(0)] - state.project(k);
-      State::spread(written, shared.b[t] * error);
-      state.add_outer(written, k);
-      result = state.project(q);
-    }
-    if (State::leads()) {
-      shared.error[t][State::line(0)] = error;
-      shared.result[t][State::line(0)] = result;
+      shared.forward(state);
     }
   }
 
@@ -199,8 +176,7 @@ struct Scan {
           Reverse ? step == steps - 1 || (step + 1) % kStepsInChunk == 0 : step % kStepsInChunk == 0;
       if (enters_chunk) write_checkpoint(state, span.first_chunk + step / kStepsInChunk);
       sync_block();
-#pragma unroll 2
-      for (int i = 0; i < count; ++i) advance(state, Reverse ? count - 1 - i : i);
+      advance(state, count);
       sync_block();
       write_results(first_token);
     }
@@ -214,12 +190,32 @@ struct Scan {
 }  // namespace sennit::delta_rule::portable
 
 using sennit::delta_rule::PortableScanParams;
-using sennit::delta_rule::portable::Scan;
+using namespace sennit::delta_rule::portable;
 
 // The number in a name is the most keys that the kernel takes, and its threads.
-SENNIT_KERNEL(64, 4) portable_forward_64(SENNIT_PARAMS(PortableScanParams) p) { Scan<64, false>(p).run(); }
-SENNIT_KERNEL(128, 2) portable_forward_128(SENNIT_PARAMS(PortableScanParams) p) { Scan<128, false>(p).run(); }
-SENNIT_KERNEL(256, 1) portable_forward_256(SENNIT_PARAMS(PortableScanParams) p) { Scan<256, false>(p).run(); }
-SENNIT_KERNEL(64, 4) portable_reverse_64(SENNIT_PARAMS(PortableScanParams) p) { Scan<64, true>(p).run(); }
-SENNIT_KERNEL(128, 2) portable_reverse_128(SENNIT_PARAMS(PortableScanParams) p) { Scan<128, true>(p).run(); }
-SENNIT_KERNEL(256, 1) portable_reverse_256(SENNIT_PARAMS(PortableScanParams) p) { Scan<256, true>(p).run(); }
+SENNIT_KERNEL(64, 4) portable_forward_64(SENNIT_PARAMS(PortableScanParams) p) { Scan<ChannelStep<64>, false>(p).run(); }
+SENNIT_KERNEL(128, 2) portable_forward_128(SENNIT_PARAMS(PortableScanParams) p) {
+  Scan<ChannelStep<128>, false>(p).run();
+}
+SENNIT_KERNEL(256, 1) portable_forward_256(SENNIT_PARAMS(PortableScanParams) p) {
+  Scan<ChannelStep<256>, false>(p).run();
+}
+SENNIT_KERNEL(64, 4) portable_reverse_64(SENNIT_PARAMS(PortableScanParams) p) { Scan<ChannelStep<64>, true>(p).run(); }
+SENNIT_KERNEL(128, 2) portable_reverse_128(SENNIT_PARAMS(PortableScanParams) p) {
+  Scan<ChannelStep<128>, true>(p).run();
+}
+SENNIT_KERNEL(256, 1) portable_reverse_256(SENNIT_PARAMS(PortableScanParams) p) {
+  Scan<ChannelStep<256>, true>(p).run();
+}
+SENNIT_KERNEL(128, 3) portable_scalar_forward_128(SENNIT_PARAMS(PortableScanParams) p) {
+  Scan<ScalarStep<128>, false>(p).run();
+}
+SENNIT_KERNEL(256, 1) portable_scalar_forward_256(SENNIT_PARAMS(PortableScanParams) p) {
+  Scan<ScalarStep<256>, false>(p).run();
+}
+SENNIT_KERNEL(128, 3) portable_scalar_reverse_128(SENNIT_PARAMS(PortableScanParams) p) {
+  Scan<ScalarStep<128>, true>(p).run();
+}
+SENNIT_KERNEL(256, 1) portable_scalar_reverse_256(SENNIT_PARAMS(PortableScanParams) p) {
+  Scan<ScalarStep<256>, true>(p).run();
+}

@@ -7,6 +7,9 @@ namespace sennit::delta_rule::portable {
 
 SENNIT_DEVICE int count_chunks(int tokens) { return (tokens + kPortableChunk - 1) / kPortableChunk; }
 
+// The blocks of gradients.cu that share a chunk and a head.
+SENNIT_DEVICE int count_key_slabs(const Recurrence& in) { return (in.key_size + kPortableLines - 1) / kPortableLines; }
+
 // Tokens `start` to `end` of one batch entry, whose chunks are numbered from `first_chunk`.
 struct Span {
   int batch;

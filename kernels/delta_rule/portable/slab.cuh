@@ -1,9 +1,9 @@
-// A block's share of a state: 64 lines of Width fp32 numbers, in the registers of Width threads.
+// A block's share of a state: Height lines of Width fp32 numbers, in the registers of Width threads.
 //
 // The scans take rows of S [V, K] as lines and the gradients take columns, so every sum runs along a line and stays
-// inside a warp. A thread holds 16 numbers of each of 4 lines, which uses each operand from shared memory 4 times.
-// Neighbouring lanes hold the same numbers of different lines, so they read the same operands. The four quarters of a
-// warp keep their 4 lines in different orders, which lets them trade partial sums without selecting registers.
+// inside a warp. A thread holds Height / 4 numbers of each of 4 lines, which uses each operand from shared memory 4
+// times. Neighbouring lanes hold the same numbers of different lines, so they read the same operands. The four quarters
+// of a warp keep their 4 lines in different orders, which lets them trade partial sums without selecting registers.
 #pragma once
 
 #include "delta_rule/portable/params.cuh"
@@ -19,15 +19,16 @@ struct Lines {
   int step_stride;
 };
 
-template <int Width>
+template <int Width, int Height = kPortableLines>
 struct Slab {
-  static constexpr int kSlices = Width / 16;    // lanes that share a line
-  static constexpr int kGroups = 32 / kSlices;  // groups of 4 lines in a warp
+  static constexpr int kAlong = Height / 4;
+  static constexpr int kSlices = Width / kAlong;  // lanes that share a line
+  static constexpr int kGroups = 32 / kSlices;    // groups of 4 lines in a warp
 
-  using Along = float[16];  // this thread's part of a vector that runs along the lines
-  using Across = float[4];  // and of one with a number for each line
+  using Along = float[kAlong];  // this thread's part of a vector that runs along the lines
+  using Across = float[4];      // and of one with a number for each line
 
-  float at[4][16];
+  float at[4][kAlong];
 
   // Line 0 is the thread's own: it receives that line's sums.
   static SENNIT_DEVICE int line(int r) {
@@ -41,7 +42,7 @@ struct Slab {
 
   static SENNIT_DEVICE void read_along(Along& x, const float* vector) {
 #pragma unroll
-    for (int c = 0; c < 16; c += 4) {
+    for (int c = 0; c < kAlong; c += 4) {
       const Quad quad = *reinterpret_cast<const Quad*>(vector + position(c));
 #pragma unroll
       for (int i = 0; i < 4; ++i) x[c + i] = quad.at[i];
@@ -69,7 +70,7 @@ struct Slab {
   template <class Function>
   static SENNIT_DEVICE void for_each(Function function) {
 #pragma unroll
-    for (int c = 0; c < 16; ++c) {
+    for (int c = 0; c < kAlong; ++c) {
 #pragma unroll
       for (int r = 0; r < 4; ++r) function(r, c);
     }
@@ -100,7 +101,7 @@ struct Slab {
   static SENNIT_DEVICE void for_each_quad(const Lines& lines, Function function) {
     if (line(0) >= lines.count) return;
 #pragma unroll
-    for (int c = 0; c < 16; c += 4) {
+    for (int c = 0; c < kAlong; c += 4) {
       if (position(c) >= lines.length) break;
 #pragma unroll
       for (int r = 0; r < 4; ++r) function(r, c, line(r) * lines.line_stride + position(c) * lines.step_stride);
@@ -134,10 +135,10 @@ struct Slab {
 };
 
 // How the same threads stage 8 tokens: each takes one token's run of 8 numbers along the lines, and a run across them.
-template <int Width>
+template <int Width, int Height = kPortableLines>
 struct Staging {
   static constexpr int kLanes = Width / 8;  // threads to a token
-  static constexpr int kAcross = kPortableLines / kLanes;
+  static constexpr int kAcross = Height / kLanes;
   static_assert(kLanes * kPortableStep == Width);
 
   static SENNIT_DEVICE int token() { return threadIdx.x / kLanes; }
@@ -145,6 +146,34 @@ struct Staging {
   static SENNIT_DEVICE int across() { return threadIdx.x % kLanes * kAcross; }
   static SENNIT_DEVICE bool leads() { return threadIdx.x % kLanes == 0; }
   static SENNIT_DEVICE float sum(float x) { return sum_lanes<1, kLanes>(x); }
+};
+
+// The g of N neighbouring channels of one token and head, which a scalar gate gives to them all. It is 0 until fetched.
+template <int N, bool Scalar>
+struct GateRun {
+  Run<N> run;
+  Element element;
+
+  static SENNIT_DEVICE float bias(const Recurrence& in, int head, int key) {
+    return load_or_zero(in.dt_bias, Scalar ? head : head * in.key_size + key);
+  }
+
+  SENNIT_DEVICE void fetch(const TokenRows& g, int batch, int token, int head, int key) {
+    if constexpr (Scalar) {
+      element.fetch(g.data, row_index(g, batch, token, head), g.dtype);
+    } else {
+      run.fetch(g.data, row_index(g, batch, token, head) + key, g.dtype);
+    }
+  }
+
+  SENNIT_DEVICE void unpack(float (&x)[N], int dtype) const {
+    if constexpr (Scalar) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) x[i] = element.value(dtype);
+    } else {
+      run.unpack(x, dtype);
+    }
+  }
 };
 
 template <int N>

@@ -37,6 +37,13 @@ fn the_general_kernels_take_every_size_and_dtype() {
 }
 
 #[test]
+fn all_channels_share_a_scalar_gate() {
+    check(Case { scalar_gate: true, ..tuned() });
+    check(Case { scalar_gate: true, gate_dtype: F32, fused_gate: false, batch: Batch::Packed(&[2, 1], 1), ..tuned() });
+    check(Case { scalar_gate: true, gate_dtype: F64, batch: Batch::Dense(2, 3), ..small() });
+}
+
+#[test]
 fn packed_sequences_are_independent_and_spare_rows_get_zeros() {
     let batch = Batch::Packed(&[0, 1, 4, 0], 7);
     check(Case { batch, ..tuned() });

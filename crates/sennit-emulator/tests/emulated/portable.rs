@@ -82,3 +82,36 @@ fn offsets_count_as_their_clamped_running_maximum() {
     case.check_with_offsets(Route::Portable, &[-7, 12, 5, 1 << 40, 3], &[0, 12, 12, 20, 20]);
     case.check_with_offsets(Route::Portable, &[9, 4, 15, 15, 20], &[9, 9, 15, 15, 20]);
 }
+
+fn scalar() -> Case {
+    Case { scalar_gate: true, heads: 2, group: 2, ..small() }
+}
+
+#[test]
+fn a_scalar_gate_trains_at_every_width_and_dtype() {
+    Case { key_size: 128, value_size: 40, group: 1, batch: Batch::Dense(1, 67), ..scalar() }.check(Route::Portable);
+    let short = Case { batch: Batch::Dense(2, 9), group: 1, ..scalar() };
+    for case in [
+        Case { key_size: 200, value_size: 72, state_v_first: true, allow_neg_eigval: true, ..short },
+        Case { value_size: 136, dtype: BF16, gate_dtype: F64, initial_state: false, ..short },
+        Case { dtype: F16, gate_dtype: BF16, fused_norm: false, fused_gate: false, fused_sigmoid: false, ..short },
+        Case { pass: Pass::IntermediateStates, batch: Batch::Dense(1, 66), ..short },
+    ] {
+        case.check(Route::Portable);
+    }
+}
+
+#[test]
+fn a_scalar_gate_has_accurate_gradients_at_every_decay() {
+    let base = Case { batch: Batch::Dense(1, 30), ..scalar() };
+    for regime in [Regime::SLOW, Regime::REPEATED_KEYS, Regime::RESETS, Regime::STEADY_STRONG] {
+        Case { regime, ..base }.check(Route::Portable);
+    }
+    Case { regime: Regime { spread: f32::MAX, ..Regime::UNBOUNDED }, fused_gate: false, ..base }.check(Route::Portable);
+}
+
+#[test]
+fn a_scalar_gate_keeps_packed_sequences_apart() {
+    Case { batch: Batch::Packed(&[0, 1, 65, 0, 7], 10), ..scalar() }.check(Route::Portable);
+    Case { batch: Batch::Packed(&[2], 1), heads: 1, group: 33, ..scalar() }.check(Route::Portable);
+}

@@ -64,5 +64,6 @@ pub fn options(tuple: &Bound<'_, PyTuple>) -> Result<Options> {
     options.safe_gate = flag(5)?;
     options.lower_bound = number(6, "lower_bound")?;
     options.state_v_first = flag(7)?;
+    options.scalar_gate = flag(8)?;
     Ok(options)
 }

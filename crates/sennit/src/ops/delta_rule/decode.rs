@@ -91,6 +91,7 @@ pub(super) unsafe fn recurrent(stream: &Stream, call: &Call, out: &RecurrentCall
         o: out.o.ptr,
         slot_count: call.initial_state.map_or(shape.sequences, |states| states.shape()[0]) as u64,
         first_sequence: 0,
+        scalar_gate: shape.scalar_gate.into(),
     };
     in_grid_layers(shape.sequences, |first, sequences| {
         params.first_sequence = first;

@@ -1,10 +1,11 @@
-//! Kimi Delta Attention (KDA). With the state `S` as `[V, K]`, each token does
+//! Kimi Delta Attention (KDA) and the gated delta rule (GDN). With the state `S` as `[V, K]`, each token does
 //!
 //! ```text
 //! S <- S diag(exp(a));    S <- S + b (v - S k) k^T;    o = scale S q
 //! ```
 //!
-//! where the log decay `a` comes from `g` and the step size `b` from `beta`, as [`Options`] says.
+//! where the log decay `a` comes from `g` and the step size `b` from `beta`, as [`Options`] says. In KDA `a` has a
+//! number for each of the K channels. In GDN, which [`Options::scalar_gate`] picks, it is one number.
 //!
 //! | job | allocates its results | fills the caller's buffers |
 //! |---|---|---|

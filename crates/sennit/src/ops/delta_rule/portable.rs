@@ -4,13 +4,15 @@ use super::call::{BackwardCall, CHUNK, Call, ForwardCall, Shape};
 use super::recurrence::recurrence;
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::portable::{
-    PORTABLE_CHUNK, PORTABLE_FINISH_THREADS, PORTABLE_GRADIENT_BYTES, PORTABLE_LINES, PORTABLE_SCAN_BYTES,
-    PORTABLE_THREAD_BYTES, PortableGradientParams, PortableScanParams, PortableStart, PortableTableParams,
+    PORTABLE_CHUNK, PORTABLE_FINISH_THREADS, PORTABLE_GRADIENT_BYTES, PORTABLE_LINES, PORTABLE_SCALAR_THREADS_TO_LINE,
+    PORTABLE_SCAN_BYTES, PORTABLE_THREAD_BYTES, PortableGradientParams, PortableScanParams, PortableStart,
+    PortableTableParams,
 };
 use crate::kernels::{
     PORTABLE_FINISH_GATE, PORTABLE_FINISH_KEYS, PORTABLE_FORWARD_64, PORTABLE_FORWARD_128, PORTABLE_FORWARD_256,
     PORTABLE_GRADIENTS_64, PORTABLE_GRADIENTS_128, PORTABLE_GRADIENTS_256, PORTABLE_REVERSE_64, PORTABLE_REVERSE_128,
-    PORTABLE_REVERSE_256, PORTABLE_TABLE,
+    PORTABLE_REVERSE_256, PORTABLE_SCALAR_FORWARD_128, PORTABLE_SCALAR_FORWARD_256, PORTABLE_SCALAR_GRADIENTS_128,
+    PORTABLE_SCALAR_GRADIENTS_256, PORTABLE_SCALAR_REVERSE_128, PORTABLE_SCALAR_REVERSE_256, PORTABLE_TABLE,
 };
 use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::{Arena, RawView};
@@ -18,13 +20,24 @@ use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
 const _: () = assert!(PORTABLE_CHUNK as usize == CHUNK, "intermediate states are stored with the checkpoints");
 
-/// One kernel for lines of up to 64, 128 and 256 numbers.
-type Widths<P> = [&'static Kernel<P>; 3];
+/// One kernel for lines of up to 64, 128 and 256 numbers, and for a scalar gate one for up to 128 and 256.
+struct Widths<P: 'static> {
+    channels: [&'static Kernel<P>; 3],
+    scalar: [&'static Kernel<P>; 2],
+}
 
-static FORWARD: Widths<PortableScanParams> = [&PORTABLE_FORWARD_64, &PORTABLE_FORWARD_128, &PORTABLE_FORWARD_256];
-static REVERSE: Widths<PortableScanParams> = [&PORTABLE_REVERSE_64, &PORTABLE_REVERSE_128, &PORTABLE_REVERSE_256];
-static GRADIENTS: Widths<PortableGradientParams> =
-    [&PORTABLE_GRADIENTS_64, &PORTABLE_GRADIENTS_128, &PORTABLE_GRADIENTS_256];
+static FORWARD: Widths<PortableScanParams> = Widths {
+    channels: [&PORTABLE_FORWARD_64, &PORTABLE_FORWARD_128, &PORTABLE_FORWARD_256],
+    scalar: [&PORTABLE_SCALAR_FORWARD_128, &PORTABLE_SCALAR_FORWARD_256],
+};
+static REVERSE: Widths<PortableScanParams> = Widths {
+    channels: [&PORTABLE_REVERSE_64, &PORTABLE_REVERSE_128, &PORTABLE_REVERSE_256],
+    scalar: [&PORTABLE_SCALAR_REVERSE_128, &PORTABLE_SCALAR_REVERSE_256],
+};
+static GRADIENTS: Widths<PortableGradientParams> = Widths {
+    channels: [&PORTABLE_GRADIENTS_64, &PORTABLE_GRADIENTS_128, &PORTABLE_GRADIENTS_256],
+    scalar: [&PORTABLE_SCALAR_GRADIENTS_128, &PORTABLE_SCALAR_GRADIENTS_256],
+};
 
 /// No chunk is empty, so there are no more of them than rows.
 fn chunk_capacity(shape: &Shape) -> usize {
@@ -70,17 +83,20 @@ struct BackwardScratch {
     head_dq: DevicePtr,
     head_dk: DevicePtr,
     gate_partials: DevicePtr,
+    gate_shares: DevicePtr,
 }
 
 impl BackwardScratch {
     fn carve(arena: &mut Arena, shape: &Shape) -> Self {
         let keys = shape.value_heads * shape.key_size;
+        let shares = shape.rows() * shape.value_heads * Slabs::of_gradients(shape).per_state;
         Self {
             trail: Trail::carve(arena, shape),
             norms: arena.take::<f32>(shape.rows() * shape.key_heads * 2),
             head_dq: arena.take::<f32>(shape.rows() * keys),
             head_dk: arena.take::<f32>(shape.rows() * keys),
             gate_partials: arena.take::<f32>(chunk_capacity(shape) * keys * 2),
+            gate_shares: if shape.scalar_gate { arena.take::<f32>(shares) } else { DevicePtr::NULL },
         }
     }
 }
@@ -97,47 +113,62 @@ pub(super) fn backward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties) -
     Arena::measure(|arena| BackwardScratch::carve(arena, shape))
 }
 
-/// A kernel's work: for each head, `states` states of `lines` lines of `length` numbers.
+/// A kernel's work: for each head, `states` states of `per_state` slabs each.
 struct Slabs {
+    scalar_gate: bool,
     heads: usize,
     states: usize,
-    lines: usize,
-    length: usize,
+    per_state: usize,
+    threads: usize,
     fixed_shared_bytes: i32,
 }
 
 impl Slabs {
     fn of_scan(shape: &Shape) -> Self {
+        let threads = Self::threads(shape, shape.key_size);
+        let lines = if shape.scalar_gate {
+            threads / PORTABLE_SCALAR_THREADS_TO_LINE as usize
+        } else {
+            PORTABLE_LINES as usize
+        };
         Self {
+            scalar_gate: shape.scalar_gate,
             heads: shape.value_heads,
             states: shape.sequences,
-            lines: shape.value_size,
-            length: shape.key_size,
+            per_state: shape.value_size.div_ceil(lines),
+            threads,
             fixed_shared_bytes: PORTABLE_SCAN_BYTES,
         }
     }
 
     fn of_gradients(shape: &Shape) -> Self {
         Self {
+            scalar_gate: shape.scalar_gate,
             heads: shape.value_heads,
             states: chunk_capacity(shape),
-            lines: shape.key_size,
-            length: shape.value_size,
+            per_state: shape.key_size.div_ceil(PORTABLE_LINES as usize),
+            threads: Self::threads(shape, shape.value_size),
             fixed_shared_bytes: PORTABLE_GRADIENT_BYTES,
         }
+    }
+
+    /// Of the narrowest kernel that takes lines of `length` numbers.
+    fn threads(shape: &Shape, length: usize) -> usize {
+        length.next_power_of_two().max(if shape.scalar_gate { 128 } else { 64 })
     }
 
     /// # Safety
     /// As for [`Stream::launch`].
     unsafe fn launch<P>(&self, stream: &Stream, kernels: &Widths<P>, params: &P) -> Result<()> {
-        let threads = self.length.next_power_of_two().max(64);
+        let threads = self.threads;
+        let kernel = if self.scalar_gate { kernels.scalar[threads / 256] } else { kernels.channels[threads / 128] };
         let launch = Launch {
-            grid: [self.states * self.lines.div_ceil(PORTABLE_LINES as usize), self.heads, 1],
+            grid: [self.states * self.per_state, self.heads, 1],
             block: [threads, 1, 1],
             shared_bytes: threads * PORTABLE_THREAD_BYTES as usize + self.fixed_shared_bytes as usize,
         };
         // SAFETY: the caller's promise, and the geometry is the one that this kernel was built for.
-        unsafe { stream.launch(kernels[(threads / 64).ilog2() as usize], launch, params) }
+        unsafe { stream.launch(kernel, launch, params) }
     }
 }
 
@@ -225,6 +256,7 @@ pub(super) unsafe fn backward(stream: &Stream, _gpu: &DeviceProperties, call: &C
         head_dq: scratch.head_dq,
         head_dk: scratch.head_dk,
         gate_partials: scratch.gate_partials,
+        gate_shares: scratch.gate_shares,
         dq: out.dq.ptr,
         dk: out.dk.ptr,
         dg: out.dg.ptr,
@@ -237,7 +269,7 @@ pub(super) unsafe fn backward(stream: &Stream, _gpu: &DeviceProperties, call: &C
     let threads = PORTABLE_FINISH_THREADS as usize;
     let warps = threads / 32;
     let keys = Launch::linear((shape.rows() * shape.key_heads).div_ceil(warps), threads, 0);
-    let gate = Launch::linear(shape.value_heads, threads, warps * size_of::<f32>());
+    let gate = Launch::linear(shape.value_heads, threads, warps * size_of::<[f32; 2]>());
     // SAFETY: the caller's promises. Each kernel reads only what the forward or an earlier one of these wrote.
     unsafe {
         Slabs::of_scan(shape).launch(stream, &REVERSE, &scan)?;
