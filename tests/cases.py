@@ -1,13 +1,13 @@
-"""Seeded KDA inputs, a way to run them with gradients, and the documented accuracy limits."""
+"""Seeded KDA and GDN inputs, a way to run them with gradients, and the documented limits."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 import sennit
-from checks import assert_within, moved, offsets, poisoned_allocations, with_gradients
+from checks import assert_within, moved, named, offsets, only, poisoned_allocations, with_gradients
 from reference import kda as reference
 from sennit._bench.reference import blocked_scan
 
@@ -60,6 +60,7 @@ class Case:
     group: int = 1  # value heads to a key head
     K: int = 128
     V: int = 128
+    scalar_gate: bool = False  # GDN, whose gate is unbounded in every regime
     regime: str = "usual"
     repeated_keys: bool = False
     beta_mean: float = 0.0  # before the sigmoid
@@ -90,16 +91,19 @@ class Case:
         N = B if self.lengths is None else len(self.lengths)
         state_shape = (N, HV, V, K) if self.v_first else (N, HV, K, V)
         bound, mean, spread = REGIMES[self.regime]
+        bound, channels = (None, 1) if self.scalar_gate else (bound, K)
 
         q, k, v = normal(B, T, H, K), normal(B, T, H, K), normal(B, T, HV, V)
-        g, beta = spread * normal(B, T, HV, K), self.beta_mean + normal(B, T, HV)
-        A_log, dt_bias = 0.1 * normal(HV), mean + 0.5 * normal(HV, K)
+        g, beta = spread * normal(B, T, HV, channels), self.beta_mean + normal(B, T, HV)
+        A_log, dt_bias = 0.1 * normal(HV), mean + 0.5 * normal(HV, channels)
         if self.repeated_keys:
             k = normal(H, K) + 0.1 * k
         if not self.norm:
             q, k = reference.unit(q), reference.unit(k)
         if not self.gate:
             g = reference.log_decay(g, A_log, dt_bias, bound)
+        if self.scalar_gate:
+            g, dt_bias = g[..., 0], dt_bias[..., 0]
         if not self.sigmoid:
             beta = beta.sigmoid() * (2 if self.neg_eigval else 1)
 
@@ -120,6 +124,7 @@ class Case:
         if self.gate:
             arguments["A_log"] = A_log.to(self.parameter_dtype)
             arguments["dt_bias"] = dt_bias.to(self.parameter_dtype)
+        if self.gate and not self.scalar_gate:
             arguments["lower_bound"] = bound
         if self.state:
             arguments["initial_state"] = (0.25 * normal(*state_shape)).to(self.state_dtype)
@@ -128,6 +133,31 @@ class Case:
         # Sized so that neither gradient drowns an error in what the other contributes.
         do, dstate = normal(B, T, HV, V).to(self.dtype), 0.1 * normal(*state_shape)
         return moved(arguments, device), do.to(device), dstate.to(device)
+
+
+def gdn(**changes):
+    """A case of the gated delta rule. Its dA_log and ddt_bias are one sum for each head, which may
+    happen to cancel, so their relative error means little with fewer than four heads."""
+    return Case(**{"scalar_gate": True, "heads": 2, "group": 2} | changes)
+
+
+def both_rules(case):
+    """Parametrizes `case` over a KDA case and the same for GDN, with at least four heads."""
+    heads = max(case.heads, -(-4 // case.group))
+    return named({"KDA": case, "GDN": replace(case, scalar_gate=True, heads=heads)})
+
+
+def chunked(**arguments):
+    """The chunked function that takes a gate of this shape."""
+    scalar = arguments["g"] is not None and arguments["g"].dim() == 3
+    return (sennit.chunk_gated_delta_rule if scalar else sennit.chunk_kda)(**arguments)
+
+
+def recurrent(**arguments):
+    """The same for the token-by-token functions."""
+    if arguments["g"].dim() == 3:
+        return sennit.fused_recurrent_gated_delta_rule(**arguments)
+    return sennit.fused_recurrent_kda(**arguments)
 
 
 def rows(arguments, start, end):
@@ -139,10 +169,9 @@ def differentiate(function, arguments, do=None, dstate=None, wrt=INPUTS):
     return with_gradients(function, arguments, {"o": do, "final_state": dstate}, wrt)
 
 
-def run(arguments, do=None, dstate=None, *, function=None, wrt=INPUTS):
-    """Our results, from `sennit.chunk_kda` unless another function is given."""
+def run(arguments, do=None, dstate=None, *, function=chunked, wrt=INPUTS):
     with poisoned_allocations():
-        return differentiate(function or sennit.chunk_kda, arguments, do, dstate, wrt)
+        return differentiate(function, arguments, do, dstate, wrt)
 
 
 def exact(arguments, do=None, dstate=None, *, blocked=False):
@@ -172,7 +201,7 @@ def assert_close(got, want, limits=LIMITS):
 
 
 def assert_matches_recurrence(case, route, limits=LIMITS):
-    """Every output and gradient of `chunk_kda`: its value, shape and dtype."""
+    """Every output and gradient of the chunked function: its value, shape and dtype."""
     __tracebackhide__ = True
     arguments, do, dstate = case.make(route.device)
     got = run(arguments, do, dstate)
@@ -180,3 +209,17 @@ def assert_matches_recurrence(case, route, limits=LIMITS):
     dtypes = {f"d{name}": arguments[name].dtype for name in INPUTS if name in arguments}
     dtypes |= {"o": case.dtype, "final_state": torch.float32}
     assert {name: x.dtype for name, x in got.items()} == dtypes
+
+
+def assert_training_and_inference(case, route):
+    """Both passes, with a reference that stays on the CPU and so out of a sanitizer's way."""
+    arguments, do, dstate = case.make()
+    want = exact(arguments, do, dstate, blocked=True)
+    arguments, do, dstate = (
+        moved(arguments, route.device),
+        *(x.to(route.device) for x in (do, dstate)),
+    )
+    with torch.no_grad():
+        o, state, _ = chunked(**arguments, return_intermediate_states=True)
+    assert_close(moved(run(arguments, do, dstate), "cpu"), want)
+    assert_close(moved({"o": o, "final_state": state}, "cpu"), only(want, "o", "final_state"))

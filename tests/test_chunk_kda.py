@@ -14,6 +14,7 @@ from cases import (
     Case,
     assert_close,
     assert_matches_recurrence,
+    both_rules,
     exact,
     expected,
     run,
@@ -133,8 +134,9 @@ def test_awkward_lengths_are_accurate(tokens, route):
     assert_matches_recurrence(Case(tokens=tokens, regime="slow"), route)
 
 
-def test_no_tokens_pass_the_state_and_its_gradient(route):
-    arguments, do, dstate = Case(batch=2, tokens=0).make(route.device)
+@both_rules(Case(batch=2, tokens=0))
+def test_no_tokens_pass_the_state_and_its_gradient(case, route):
+    arguments, do, dstate = case.make(route.device)
     got = run(arguments, do, dstate)
     assert got["o"].shape == do.shape
     assert torch.equal(got["final_state"], arguments["initial_state"])
@@ -143,8 +145,9 @@ def test_no_tokens_pass_the_state_and_its_gradient(route):
     assert not got["ddt_bias"].any()
 
 
-def test_zero_queries_and_keys_survive_the_norm(route):
-    arguments, do, dstate = SMALL.make(route.device)
+@both_rules(SMALL)
+def test_zero_queries_and_keys_survive_the_norm(case, route):
+    arguments, do, dstate = case.make(route.device)
     arguments["q"][:, 5] = 0
     arguments["k"][:, 60:66] = 0
     assert_close(run(arguments, do, dstate), exact(arguments, do, dstate))
@@ -191,8 +194,9 @@ def test_gate_parameters_are_unused_without_the_fused_gate(route):
     assert_same_bits(run(arguments | unused), run(arguments))
 
 
-def test_hints_change_no_result(route):
-    arguments, do, dstate = Case(lengths=(70, 30)).make(route.device)
+@both_rules(Case(lengths=(70, 30)))
+def test_hints_change_no_result(case, route):
+    arguments, do, dstate = case.make(route.device)
     hints = {
         "safe_gate": True,
         "disable_recompute": True,
@@ -214,8 +218,9 @@ def test_positional_arguments_and_defaults_follow_fla(route):
     assert sennit.chunk_kda(*tensors)[1] is None
 
 
-def test_the_old_name_of_state_v_first_warns_and_works(route):
-    arguments, _, _ = Case(tokens=70, v_first=True).make(route.device)
+@both_rules(Case(tokens=70, v_first=True))
+def test_the_old_name_of_state_v_first_warns_and_works(case, route):
+    arguments, _, _ = case.make(route.device)
     with pytest.warns(DeprecationWarning, match="state_v_first"):
         got = run(arguments | {"state_v_first": False, "transpose_state_layout": True})
     assert_same_bits(got, run(arguments))

@@ -1,6 +1,7 @@
 """Packed rows: each sequence behaves as if it ran alone. Also the states between chunks."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -12,14 +13,18 @@ from cases import (
     Case,
     assert_close,
     assert_matches_recurrence,
+    both_rules,
+    chunked,
     exact,
     expected,
+    gdn,
     rows,
     run,
 )
 from checks import assert_same_bits, named, only, poisoned_allocations
 
 ROW_RESULTS = ("o", "dq", "dk", "dv", "dg", "dbeta")
+GATES = {"usual": Case(heads=2), "unbounded": Case(heads=2, regime="unbounded"), "GDN": gdn()}
 
 
 @named(
@@ -34,6 +39,9 @@ ROW_RESULTS = ("o", "dq", "dk", "dv", "dg", "dbeta")
         "resets": Case(lengths=(70, 3, 130), regime="resets"),
         "nothing fused": Case(lengths=(70, 90), norm=False, gate=False, sigmoid=False),
         "spare rows": Case(lengths=(70, 20), spare=140),
+        "GDN, around a chunk": gdn(lengths=(1, 63, 0, 0, 64, 65), spare=70, regime="slow"),
+        "GDN, many in a chunk": gdn(lengths=(1, 2, 3, 5, 8, 13) * 2, index_dtype=torch.int64),
+        "GDN, resets": gdn(lengths=(70, 3, 66), regime="resets", v_first=True, state=False),
     }
 )
 def test_packed_sequences_are_accurate(case, route):
@@ -41,17 +49,18 @@ def test_packed_sequences_are_accurate(case, route):
 
 
 @pytest.mark.parametrize("lengths", [(0, 0, 70, 0, 5, 0), (0, 0)], ids=["some", "all"])
-def test_empty_sequences_pass_their_state(lengths, route):
-    arguments, do, dstate = Case(lengths=lengths, spare=3).make(route.device)
+@both_rules(Case(spare=3))
+def test_empty_sequences_pass_their_state(case, lengths, route):
+    arguments, do, dstate = replace(case, lengths=lengths).make(route.device)
     got = run(arguments, do, dstate)
     empty = [i for i, length in enumerate(lengths) if length == 0]
     assert torch.equal(got["final_state"][empty], arguments["initial_state"][empty])
     assert torch.equal(got["dinitial_state"][empty], dstate[empty])
 
 
-@pytest.mark.parametrize("regime", ["usual", "unbounded"])
-def test_rows_past_the_last_offset_are_zero_and_never_read(regime, route):
-    case = Case(lengths=(70, 20), spare=140, heads=2, group=2, regime=regime)
+@named(GATES)
+def test_rows_past_the_last_offset_are_zero_and_never_read(case, route):
+    case = replace(case, lengths=(70, 20), spare=140, group=2)
     arguments, do, dstate = case.make(route.device)
     clean = run(arguments, do, dstate)
     for x in (do, *only(arguments, *PER_TOKEN).values()):
@@ -61,11 +70,11 @@ def test_rows_past_the_last_offset_are_zero_and_never_read(regime, route):
     assert [name for name in ROW_RESULTS if got[name][:, 90:].any()] == []
 
 
-@pytest.mark.parametrize("regime", ["usual", "unbounded"])
+@named(GATES)
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
-def test_nan_in_one_sequence_reaches_no_other(packed, regime, route):
+def test_nan_in_one_sequence_reaches_no_other(packed, case, route):
     shape = {"lengths": (70, 70, 70)} if packed else {"batch": 3, "tokens": 70}
-    arguments, do, dstate = Case(**shape, heads=2, regime=regime).make(route.device)
+    arguments, do, dstate = replace(case, **shape).make(route.device)
 
     def by_sequence(x):
         return x.view(3, 70, *x.shape[2:])
@@ -131,7 +140,7 @@ def entering_states(arguments):
 def assert_intermediate_states(case, route, chunks, **options):
     arguments, _, _ = case.make(route.device)
     with torch.no_grad(), poisoned_allocations():
-        o, final, states = sennit.chunk_kda(**arguments, return_intermediate_states=True, **options)
+        o, final, states = chunked(**arguments, return_intermediate_states=True, **options)
     want = entering_states(arguments)
     assert (states.shape[1], states.dtype) == (chunks, case.dtype)
     assert_close({"o": o, "final_state": final}, expected(case, gradients=False))
@@ -139,9 +148,9 @@ def assert_intermediate_states(case, route, chunks, **options):
 
 
 @pytest.mark.parametrize("v_first", [False, True], ids=["K first", "V first"])
-def test_intermediate_states_enter_each_chunk(v_first, route):
-    case = Case(batch=2, tokens=130, heads=1, group=2, regime="slow", v_first=v_first)
-    assert_intermediate_states(case, route, 3)
+@both_rules(Case(batch=2, tokens=130, heads=1, group=2, regime="slow"))
+def test_intermediate_states_enter_each_chunk(case, v_first, route):
+    assert_intermediate_states(replace(case, v_first=v_first), route, 3)
 
 
 @pytest.mark.parametrize(
@@ -153,8 +162,8 @@ def test_intermediate_states_enter_each_chunk(v_first, route):
     ],
     ids=["synchronised", "host offsets", "for a graph"],
 )
-def test_intermediate_states_restart_with_each_sequence(options, chunks, route):
-    case = Case(lengths=(70, 0, 64, 65), heads=2, regime="slow")
+@both_rules(Case(lengths=(70, 0, 64, 65), heads=2, regime="slow"))
+def test_intermediate_states_restart_with_each_sequence(case, options, chunks, route):
     assert_intermediate_states(case, route, chunks, **options)
 
 

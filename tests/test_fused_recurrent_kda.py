@@ -1,4 +1,4 @@
-"""`fused_recurrent_kda`: decoding from a given state, or from slots of a pool."""
+"""The token-by-token delta rules: decoding from a given state, or from slots of a pool."""
 
 import math
 from dataclasses import replace
@@ -13,8 +13,11 @@ from cases import (
     REGIMES,
     Case,
     assert_close,
+    both_rules,
     exact,
     expected,
+    gdn,
+    recurrent,
     rows,
     run,
 )
@@ -24,7 +27,7 @@ STEP = Case(batch=4, tokens=1, heads=2, group=2)
 
 
 def decode(arguments):
-    return run(arguments, function=sennit.fused_recurrent_kda)
+    return run(arguments, function=recurrent)
 
 
 def pooled(arguments, indices, slots=6, dtype=torch.int32):
@@ -60,6 +63,14 @@ def pooled(arguments, indices, slots=6, dtype=torch.int32):
         "136 x 40, V first": replace(STEP, tokens=3, K=136, V=40, v_first=True),
         "256 x 256": replace(STEP, tokens=3, K=256, V=256),
         "256 x 256, V first": replace(STEP, tokens=3, K=256, V=256, v_first=True),
+        "GDN, one token": gdn(batch=4, tokens=1),
+        "GDN, V first, given": gdn(
+            batch=2, tokens=1, v_first=True, gate=False, sigmoid=False, g_dtype=torch.float32
+        ),
+        "GDN, resets": gdn(tokens=20, regime="resets"),
+        "GDN, packed": gdn(lengths=(1, 0, 9), spare=4, state=False),
+        "GDN, 96 x 192": gdn(tokens=3, K=96, V=192, neg_eigval=True, dtype=torch.float16),
+        "GDN, 256 x 8": gdn(tokens=3, K=256, V=8, g_dtype=torch.float64),
     }
 )
 def test_decode_is_accurate(case, route):
@@ -82,8 +93,8 @@ def test_float32_keeps_its_precision_on_the_cpu():
     assert_close(decode(case.make()[0]), expected(case, gradients=False), CPU_FLOAT32_LIMITS)
 
 
-def test_prefill_then_decode_equals_one_pass(route):
-    case = Case(batch=2, tokens=120, heads=2, regime="slow", beta_mean=3.0)
+@both_rules(Case(batch=2, tokens=120, heads=2, regime="slow", beta_mean=3.0))
+def test_prefill_then_decode_equals_one_pass(case, route):
     arguments, _, _ = case.make(route.device)
     steps = [run(rows(arguments, 0, 80))]
     for t in range(80, 120):
@@ -117,8 +128,9 @@ def test_positional_arguments_defaults_and_hints_follow_fla(route):
 
 
 @pytest.mark.untuned
-def test_total_decay_forgets_the_state(route):
-    arguments, _, _ = replace(STEP, gate=False).make(route.device)
+@both_rules(STEP)
+def test_total_decay_forgets_the_state(case, route):
+    arguments, _, _ = replace(case, gate=False).make(route.device)
     arguments["g"].fill_(-math.inf)
     assert_close(decode(arguments), exact(arguments | {"initial_state": None}))
 
@@ -139,11 +151,14 @@ def test_nan_in_a_neighbour_or_past_the_last_offset_spreads_nowhere(route):
 
 
 @pytest.mark.untuned
-def test_backward_is_not_implemented(route):
-    arguments, do, _ = STEP.make(route.device)
+@both_rules(STEP)
+def test_backward_is_not_implemented(case, route):
+    arguments, do, _ = case.make(route.device)
     arguments["q"].requires_grad_()
-    o, _ = sennit.fused_recurrent_kda(**arguments)
-    with pytest.raises(NotImplementedError, match="chunk_kda"):
+    o, _ = recurrent(**arguments)
+    with pytest.raises(
+        NotImplementedError, match="chunk_gated_delta_rule" if case.scalar_gate else "chunk_kda"
+    ):
         o.backward(do)
 
 
@@ -156,12 +171,14 @@ def test_backward_is_not_implemented(route):
         "fp16 pool, V first": replace(STEP, state_dtype=torch.float16, v_first=True),
         "packed, int64": Case(lengths=(3, 1, 0, 5), index_dtype=torch.int64),
         "24 x 40": replace(STEP, tokens=2, K=24, V=40),
+        "GDN, K first": gdn(batch=4, tokens=1),
+        "GDN, bf16 pool": gdn(lengths=(3, 1, 0, 5), state_dtype=torch.bfloat16, v_first=True),
     }
 )
 def test_paged_decode_updates_its_slots_and_no_others(case, route):
     indices = [4, 0, 5, 2]
     arguments = pooled(case.make(route.device)[0], indices, dtype=case.index_dtype)
-    o, pool = sennit.fused_recurrent_kda(**arguments)
+    o, pool = recurrent(**arguments)
     assert pool is arguments["initial_state"]
     assert_close({"o": o, "final_state": pool[indices]}, expected(case, gradients=False))
     assert pool[[1, 3]].isnan().all()
@@ -220,21 +237,23 @@ def test_an_index_past_the_pool_is_refused_on_the_cpu_before_any_write():
 
 
 @pytest.mark.untuned
-def test_in_place_without_indices_gives_each_sequence_its_own_slot(route):
-    arguments, _, _ = STEP.make(route.device)
-    o, state = sennit.fused_recurrent_kda(**arguments, inplace_final_state=True)
+@both_rules(STEP)
+def test_in_place_without_indices_gives_each_sequence_its_own_slot(case, route):
+    arguments, _, _ = case.make(route.device)
+    o, state = recurrent(**arguments, inplace_final_state=True)
     assert state is arguments["initial_state"]
-    assert_close({"o": o, "final_state": state}, expected(STEP, gradients=False))
+    assert_close({"o": o, "final_state": state}, expected(case, gradients=False))
 
 
 @pytest.mark.untuned
 @pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
-def test_a_given_output_is_filled_and_returned(step, route):
-    arguments, do, _ = STEP.make(route.device)
+@both_rules(STEP)
+def test_a_given_output_is_filled_and_returned(case, step, route):
+    arguments, do, _ = case.make(route.device)
     out = do.new_full((*do.shape[:-1], step * 128), math.nan)[..., ::step]
-    o, state = sennit.fused_recurrent_kda(**arguments, out=out)
+    o, state = recurrent(**arguments, out=out)
     assert o is out
-    assert_close({"o": out, "final_state": state}, expected(STEP, gradients=False))
+    assert_close({"o": out, "final_state": state}, expected(case, gradients=False))
 
 
 @pytest.mark.parametrize("name", ["initial_state", "out"])

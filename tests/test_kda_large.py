@@ -1,14 +1,27 @@
 """Sizes at which the GPU routes change their arrangement, or 16 and 32 bits run out."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import sennit
-from cases import PER_TOKEN, REPEATED_KEY_LIMITS, Case, assert_close, exact, run
+from cases import (
+    PER_TOKEN,
+    REPEATED_KEY_LIMITS,
+    Case,
+    assert_close,
+    both_rules,
+    exact,
+    gdn,
+    recurrent,
+    run,
+)
 from checks import assert_same_bits, named, offsets, only, require_memory
 
 # Slow decay and small writes: the state carries over thousands of tokens, so over any cut.
 LASTING = {"regime": "slow", "beta_mean": -3.0}
+NO_TOKENS = Case(tokens=0, state=False)
 RAGGED = (1300, 547, 2048, 963, 271, 3063)
 
 
@@ -36,6 +49,19 @@ RAGGED = (1300, 547, 2048, 963, 271, 3063)
         "160 pairs, nothing fused": Case(
             batch=5, tokens=200, heads=32, norm=False, gate=False, sigmoid=False, state=False
         ),
+        "GDN, Qwen3.5 16/16": gdn(tokens=4096, heads=16, group=1, **LASTING),
+        "GDN, Qwen3.5 16/32": gdn(
+            tokens=2100, heads=16, gate=False, sigmoid=False, g_dtype=torch.float32, state=False
+        ),
+        "GDN, Qwen3.5 16/48": gdn(
+            batch=3, tokens=330, heads=16, group=3, regime="slow", v_first=True
+        ),
+        "GDN, Qwen3.5 16/64": gdn(lengths=(130, 55, 0, 757, 27, 320), spare=70, heads=16, group=4),
+        "GDN, 4 x 16k, ragged": gdn(tokens=16001, v_first=True, **LASTING),
+        "GDN, batch": gdn(batch=2, tokens=4100, group=3, **LASTING),
+        "GDN, resets": gdn(tokens=4096, regime="resets"),
+        "GDN, packed": gdn(lengths=RAGGED, **LASTING),
+        "GDN, packed, one long": gdn(lengths=(5, 0, 12001, 70), spare=300, **LASTING),
     }
 )
 def test_every_arrangement_is_accurate(case, route):
@@ -46,8 +72,9 @@ def test_every_arrangement_is_accurate(case, route):
 
 
 @pytest.mark.large
-def test_nearly_repeated_keys_stay_accurate_on_a_long_sequence(route):
-    call = Case(tokens=4096, regime="slow", repeated_keys=True, beta_mean=5.4).make(route.device)
+@both_rules(Case(tokens=4096, regime="slow", repeated_keys=True, beta_mean=5.4))
+def test_nearly_repeated_keys_stay_accurate_on_a_long_sequence(case, route):
+    call = case.make(route.device)
     assert_close(run(*call), exact(*call, blocked=True), REPEATED_KEY_LIMITS)
 
 
@@ -56,6 +83,8 @@ def test_nearly_repeated_keys_stay_accurate_on_a_long_sequence(route):
     {
         "few pairs": Case(tokens=8192, heads=2, **LASTING),
         "many pairs": Case(tokens=300, heads=140),
+        "GDN, few pairs": gdn(tokens=8192, heads=1, **LASTING),
+        "GDN, many pairs": gdn(tokens=300, heads=70),
     }
 )
 def test_later_tokens_change_no_bit_of_earlier_outputs(case, route):
@@ -72,6 +101,8 @@ def test_later_tokens_change_no_bit_of_earlier_outputs(case, route):
     {
         "few pairs": Case(lengths=(4100, 70, 4030), spare=90, heads=2, **LASTING),
         "many pairs": Case(lengths=(130, 70, 100), spare=90, heads=48),
+        "GDN, few pairs": gdn(lengths=(4100, 70, 4030), spare=90, heads=1, **LASTING),
+        "GDN, many pairs": gdn(lengths=(130, 70, 100), spare=90, heads=24),
     }
 )
 def test_nan_stays_in_its_sequence(case, route):
@@ -90,7 +121,7 @@ def test_nan_stays_in_its_sequence(case, route):
     assert_same_bits(others(), clean)
 
 
-def assert_last_rows_are_right(route, sequences, tokens, heads, packed, K=128, V=128):
+def assert_last_rows_are_right(case, route, sequences, tokens, heads, packed, K=128, V=128):
     """Trains on too much to check whole: all must be written, and the last rows accurate.
 
     At the usual decay nothing outlasts 256 tokens, so a window of 512 determines its second half.
@@ -103,8 +134,9 @@ def assert_last_rows_are_right(route, sequences, tokens, heads, packed, K=128, V
     noise.normal_(generator=generator)
     # Shifted views of one buffer save gigabytes.
     q, k, v, g, do = (noise[i : i + sequences * tokens].unflatten(0, shape) for i in range(5))
-    q, k, v, g, do = q[..., :K], k[..., :K], v[..., :V], g[..., :K], do[..., :V]
-    arguments, _, _ = Case(tokens=0, heads=heads, K=K, V=V, state=False).make(route.device)
+    q, k, v, do = q[..., :K], k[..., :K], v[..., :V], do[..., :V]
+    g = g[..., 0] if case.scalar_gate else g[..., :K]
+    arguments, _, _ = replace(case, heads=heads, K=K, V=V).make(route.device)
     arguments |= {"q": q, "k": k, "v": v, "g": g, "beta": v[..., 0].contiguous()}
     arguments["output_final_state"] = False
     packing = {"cu_seqlens": offsets([tokens] * sequences).to(route.device)} if packed else {}
@@ -124,7 +156,7 @@ def assert_last_rows_are_right(route, sequences, tokens, heads, packed, K=128, V
 
     check(run(arguments | packing))
     if tokens < 4096:
-        check(run(arguments | packing, function=sennit.fused_recurrent_kda))
+        check(run(arguments | packing, function=recurrent))
     torch.cuda.empty_cache()
     check(run(arguments | packing, do, wrt=PER_TOKEN))
 
@@ -135,25 +167,29 @@ def assert_last_rows_are_right(route, sequences, tokens, heads, packed, K=128, V
     [(66_000, 3, 1, False), (66_000, 3, 1, True), (1030, 4096, 1, True), (2100, 3, 32, False)],
     ids=["batch", "packed sequences", "chunks", "batch-heads"],
 )
-def test_counts_past_65535_are_right(sequences, tokens, heads, packed, route):
+@both_rules(NO_TOKENS)
+def test_counts_past_65535_are_right(case, sequences, tokens, heads, packed, route):
     require_memory(40)
-    assert_last_rows_are_right(route, sequences, tokens, heads, packed)
+    assert_last_rows_are_right(case, route, sequences, tokens, heads, packed)
 
 
 @pytest.mark.large(alone=True)
-def test_tensors_past_2_to_the_31_elements_are_right(route):
+@both_rules(NO_TOKENS)
+def test_tensors_past_2_to_the_31_elements_are_right(case, route):
     require_memory(80)
     # The portable route's fp32 tapes fit the card only if keys and values are large in turn.
     for K, V in [(128, 128)] if route.name == "hopper" else [(128, 16), (16, 128)]:
-        assert_last_rows_are_right(route, 513, tokens=1024, heads=32, packed=True, K=K, V=V)
+        assert_last_rows_are_right(case, route, 513, tokens=1024, heads=32, packed=True, K=K, V=V)
 
 
 @pytest.mark.large
-def test_strides_past_2_to_the_31_elements_are_right(route):
-    arguments, do, dstate = Case(batch=2, tokens=70).make(route.device)
+@both_rules(Case(batch=2, tokens=70))
+def test_strides_past_2_to_the_31_elements_are_right(case, route):
+    arguments, do, dstate = case.make(route.device)
     storage = do.new_empty(2, 2**31 + 128)
     slots = storage[:, : 5 * do[0].numel()].view(2, 5, *do.shape[1:]).unbind(1)
-    far = {name: slot.copy_(arguments[name]) for name, slot in zip("qkvg", slots[1:], strict=True)}
+    places = (*slots[1:4], slots[4][..., 0] if case.scalar_gate else slots[4])
+    far = {name: slot.copy_(arguments[name]) for name, slot in zip("qkvg", places, strict=True)}
     assert_same_bits(run(arguments | far, slots[0].copy_(do), dstate), run(arguments, do, dstate))
 
 

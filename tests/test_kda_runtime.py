@@ -6,8 +6,20 @@ from dataclasses import replace
 import pytest
 import torch
 
-import sennit
-from cases import INPUTS, Case, assert_close, differentiate, exact, expected, rows, run
+from cases import (
+    INPUTS,
+    Case,
+    assert_close,
+    both_rules,
+    chunked,
+    differentiate,
+    exact,
+    expected,
+    gdn,
+    recurrent,
+    rows,
+    run,
+)
 from checks import (
     assert_a_fork_gets_the_same_bits,
     assert_repeats_under_load,
@@ -23,11 +35,12 @@ PACKED = Case(lengths=(70, 0, 130, 9), heads=2, group=2)
 
 def train(arguments, do, dstate):
     """Unlike `run`, this touches no global setting, so threads may call it together."""
-    return differentiate(sennit.chunk_kda, arguments, do, dstate)
+    return differentiate(chunked, arguments, do, dstate)
 
 
-def test_the_same_call_gives_the_same_bits(route):
-    call = PACKED.make(route.device)
+@both_rules(PACKED)
+def test_the_same_call_gives_the_same_bits(case, route):
+    call = case.make(route.device)
     assert_same_bits(run(*call), run(*call))
 
 
@@ -36,6 +49,8 @@ def test_the_same_call_gives_the_same_bits(route):
     {
         "many pairs": Case(lengths=(200, 0, 65, 130, 31), heads=16, group=2, regime="mixed paths"),
         "few pairs": Case(tokens=2048, heads=2, regime="slow"),
+        "GDN, many pairs": gdn(lengths=(200, 0, 65, 130, 31), heads=16),
+        "GDN, few pairs": gdn(tokens=2048, heads=1, regime="slow"),
     }
 )
 def test_100_calls_under_load_give_the_same_bits(case, route):
@@ -44,8 +59,9 @@ def test_100_calls_under_load_give_the_same_bits(case, route):
 
 
 @pytest.mark.large
-def test_1000_lengths_leave_no_memory_behind(route):
-    arguments, do, dstate = Case(tokens=1000, heads=1).make(route.device)
+@both_rules(Case(tokens=1000, heads=1))
+def test_1000_lengths_leave_no_memory_behind(case, route):
+    arguments, do, dstate = case.make(route.device)
     total = train(arguments, do, dstate)["dA_log"].clone()
     before = torch.cuda.memory_allocated()
     for length in range(1, 1001):
@@ -55,8 +71,9 @@ def test_1000_lengths_leave_no_memory_behind(route):
 
 
 @pytest.mark.gpu
-def test_a_training_graph_follows_offsets_changed_in_place(route):
-    arguments, do, dstate = PACKED.make(route.device)
+@both_rules(PACKED)
+def test_a_training_graph_follows_offsets_changed_in_place(case, route):
+    arguments, do, dstate = case.make(route.device)
     graph, got = captured(lambda: train(arguments, do, dstate))
     for lengths in [(1, 65, 65, 65), (0, 0, 100, 0)]:
         arguments["cu_seqlens"].copy_(offsets(lengths))
@@ -65,12 +82,13 @@ def test_a_training_graph_follows_offsets_changed_in_place(route):
 
 
 @pytest.mark.gpu
-def test_a_decode_graph_follows_slots_changed_in_place(route):
-    arguments, _, _ = Case(batch=3, tokens=1).make(route.device)
+@both_rules(Case(batch=3, tokens=1))
+def test_a_decode_graph_follows_slots_changed_in_place(case, route):
+    arguments, _, _ = case.make(route.device)
     states = arguments["initial_state"]
     pool, indices = torch.cat([states, states]), torch.arange(3, device=route.device)
     paged = arguments | {"initial_state": pool, "ssm_state_indices": indices}
-    graph, (o, _) = captured(lambda: sennit.fused_recurrent_kda(**paged))
+    graph, (o, _) = captured(lambda: recurrent(**paged))
     indices.copy_(torch.tensor([5, 0, 3]))
     want = exact(arguments | {"initial_state": pool[indices]})
     graph.replay()
@@ -78,25 +96,26 @@ def test_a_decode_graph_follows_slots_changed_in_place(route):
 
 
 @pytest.mark.gpu
-def test_work_goes_on_the_current_stream(route):
+@both_rules(PACKED)
+def test_work_goes_on_the_current_stream(case, route):
     """The inputs arrive late on a side stream, so a kernel on any other stream would read NaN."""
-    arguments, do, dstate = PACKED.make(route.device)
-    decode = sennit.fused_recurrent_kda
-    want = train(arguments, do, dstate), differentiate(decode, arguments)
+    arguments, do, dstate = case.make(route.device)
+    want = train(arguments, do, dstate), differentiate(recurrent, arguments)
     late = {name: torch.full_like(arguments[name], torch.nan) for name in INPUTS}
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(50_000_000)
         for name, x in late.items():
             x.copy_(arguments[name])
-        got = train(arguments | late, do, dstate), differentiate(decode, arguments | late)
+        got = train(arguments | late, do, dstate), differentiate(recurrent, arguments | late)
     torch.cuda.synchronize()
     assert_same_bits(got[0], want[0])
     assert_same_bits(got[1], want[1])
 
 
-def test_two_threads_do_not_disturb_each_other(route):
-    calls = [replace(PACKED, seed=seed).make(route.device) for seed in range(2)] * 3
+@both_rules(PACKED)
+def test_two_threads_do_not_disturb_each_other(case, route):
+    calls = [replace(case, seed=seed).make(route.device) for seed in range(2)] * 3
     with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(lambda call: train(*call), calls))
     for got, call in zip(together, calls, strict=True):

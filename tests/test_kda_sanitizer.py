@@ -13,23 +13,10 @@ import pytest
 import torch
 
 import sennit
-from cases import Case, assert_close, exact, run
-from checks import moved, named, only
+from cases import Case, assert_close, assert_training_and_inference, exact, run
+from checks import named
 
 pytestmark = pytest.mark.sanitizer
-
-
-def assert_training_and_inference(case, route):
-    arguments, do, dstate = case.make()
-    want = exact(arguments, do, dstate, blocked=True)
-    arguments, do, dstate = (
-        moved(arguments, route.device),
-        *(x.to(route.device) for x in (do, dstate)),
-    )
-    with torch.no_grad():
-        o, state, _ = sennit.chunk_kda(**arguments, return_intermediate_states=True)
-    assert_close(moved(run(arguments, do, dstate), "cpu"), want)
-    assert_close(moved({"o": o, "final_state": state}, "cpu"), only(want, "o", "final_state"))
 
 
 @named(

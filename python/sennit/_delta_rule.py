@@ -32,7 +32,7 @@ def run_chunks(
     output_final_state: bool,
     counting: tuple[int, Array | None, bool] | None,
 ) -> tuple[Result, ...]:
-    """`counting` asks for the intermediate states. It is chunk_size, cu_seqlens_cpu and use_graph."""
+    """`counting` asks for intermediate states. It is chunk_size, cu_seqlens_cpu and use_graph."""
     count_chunks = None
     if counting:
         chunk_size, cu_seqlens_cpu, use_graph = counting

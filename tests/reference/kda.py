@@ -1,4 +1,4 @@
-"""KDA in float64, one token at a time. Autograd gives the gradients."""
+"""KDA and the gated delta rule in float64, one token at a time. Autograd gives the gradients."""
 
 from itertools import pairwise
 
@@ -49,8 +49,9 @@ def kda(
     cu_seqlens=None,
     scan=recurrence,
 ):
-    """What `sennit.chunk_kda` computes, for float64 arguments."""
-    batch, tokens, heads, K = g.shape
+    """What `sennit.chunk_kda` computes for float64 arguments, or GDN if g has no channels."""
+    (batch, tokens, heads, _), K = v.shape, k.shape[-1]
+    g = g if g.dim() == 4 else g[..., None]
     if use_qk_l2norm_in_kernel:
         q, k = unit(q), unit(k)
     q, k = (x.repeat_interleave(heads // x.shape[2], 2) for x in (q, k))

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(FAMILIES),
         default=list(FAMILIES),
         metavar="NAME",
-        help="measure all that this machine can run of %(choices)s (default: all three)",
+        help="measure all that this machine can run of %(choices)s (default: all)",
     )
     parts.add_argument(
         "--sections",
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(ROWS),
         default=[],
         metavar="ROW",
-        help="narrow the kda, ssd or attention section to some of its rows: %(choices)s",
+        help="narrow the kda, gdn, ssd or attention section to some of its rows: %(choices)s",
     )
     parser.add_argument(
         "--peers",
@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--chart",
         type=Path,
         metavar="FILE",
-        help="draw the kda, ssd and attention sections, as .svg or .png",
+        help="draw the kda, gdn, ssd and attention sections, as .svg or .png",
     )
 
 
@@ -112,5 +112,5 @@ def _run(args: argparse.Namespace) -> Results:
     if impossible := [name for name in sections if name not in possible]:
         raise ValueError(f"torch sees no GPU, which these sections need: {', '.join(impossible)}")
     if args.chart is not None and FAMILIES.keys().isdisjoint(sections):
-        raise ValueError("--chart needs the kda, ssd or attention section, which run on a GPU")
+        raise ValueError("--chart needs the kda, gdn, ssd or attention section, on a GPU")
     return runner.run(sections, args.rows, args.peers, args.json, args.timeout)

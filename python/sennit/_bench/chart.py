@@ -10,10 +10,11 @@ from .report import QUANTITIES, figure
 from .results import FLOOR, Results
 from .sections import FAMILIES, SECTIONS
 
-_COLOURS = {OURS: "#0b6e99", "flashkda": "#e0a458", "torch-flash": "#e0a458"}
+_COLOURS = {OURS: "#0b6e99"} | dict.fromkeys(("flashkda", "flashqla", "torch-flash"), "#e0a458")
 _PEER_COLOUR = "#9aa5ad"
 _AXES = {
     "kda": "batch x tokens x heads",
+    "gdn": "batch x tokens x key heads/heads",
     "ssd": "batch x tokens x heads/groups",
     "attention": "batch x tokens x heads/key heads x size",
 }
@@ -23,7 +24,7 @@ def draw(results: Results, path: Path) -> None:
     rows = {name: list(results.table(name, "forward_ms").get(OURS, ())) for name in FAMILIES}
     rows = {name: cases for name, cases in rows.items() if cases}
     if not rows:
-        raise ValueError("the chart needs results of the kda, ssd or attention section")
+        raise ValueError("the chart needs results of the kda, gdn, ssd or attention section")
     heights = [1.3 + 0.5 * len(cases) for cases in rows.values()]
     chart = Figure(figsize=(10, 0.4 + sum(heights)), layout="constrained")
     grid = chart.subplots(len(rows), 2, sharey="row", squeeze=False, height_ratios=heights)

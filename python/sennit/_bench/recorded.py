@@ -1,7 +1,7 @@
 """Peers' figures from an earlier run, shown as recorded where a peer has none in this one.
 
 They come from an H100 80GB with torch 2.11, Triton 3.6, cuDNN 9.19, fla-core 0.6.2,
-mamba-ssm 2.3.2 and megatron-core 0.17, by the same method.
+flash-qla 0.1.3, mamba-ssm 2.3.2 and megatron-core 0.17, by the same method.
 """
 
 from collections.abc import Iterator
@@ -34,6 +34,18 @@ _FIGURES: dict[tuple[str, str], dict[str, tuple[float, ...]]] = {
         "batch 128, graph, K first": (181,),
     },
     ("startup", "fla"): {"1x8192x96": (27,)},
+    ("gdn", "flashqla"): {
+        "1x8192x16/32": (0.352, 1.536, 535),
+        "4x4096x16/32": (0.426, 1.847, 1031),
+        "packed-6x16/64": (0.498, 2.093, 956),
+        "1x32768x16/16": (0.591, 2.288, 1367),
+    },
+    ("gdn", "fla"): {
+        "1x8192x16/32": (0.553, 2.013, 899),
+        "4x4096x16/32": (1.068, 3.898, 1799),
+        "packed-6x16/64": (0.981, 3.540, 1714),
+        "1x32768x16/16": (1.369, 4.803, 1865),
+    },
     ("ssd", "mamba_ssm"): {
         "1x8192x128/8": (0.629, 2.913, 704),
         "4x4096x128/8": (1.249, 5.739, 1416),
@@ -69,6 +81,7 @@ _FIGURES: dict[tuple[str, str], dict[str, tuple[float, ...]]] = {
 # In these sections a peer makes the same call as in the family's main one.
 _FIGURES |= {
     ("portable", "fla"): _FIGURES["kda", "fla"],
+    ("gdn-portable", "fla"): _FIGURES["gdn", "fla"],
     ("ssd-portable", "mamba_ssm"): _FIGURES["ssd", "mamba_ssm"],
     ("attention-portable", "torch-flash"): _FIGURES["attention", "torch-flash"],
     ("attention-deterministic", "torch-cudnn"): _FIGURES["attention", "torch-cudnn"],

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from . import attention, kda, measure, ssd, ssd_chunks
+from . import attention, gdn, kda, measure, ssd, ssd_chunks
 from .implementations import Implementation
 from .measure import Floor
 from .results import Measurement
@@ -83,6 +83,28 @@ def _kda_sections() -> dict[str, Section]:
         "portable": _portable("KDA", dense, *both),
         "startup": Section("KDA, start-up", [dense], both, measure.first_call),
         "cpu": _cpu("KDA", scan(1, 2048, 4), kda.SENNIT, kda.TRANSFORMERS),
+    }
+
+
+def _gdn_sections() -> dict[str, Section]:
+    def scan(batch: int, tokens: int, keys: int, heads: int) -> gdn.Scan:
+        return gdn.Scan(f"{batch}x{tokens}x{keys}/{heads}", batch, tokens, heads, key_heads=keys)
+
+    title, dense = "Gated delta rule", scan(1, 8192, 16, 32)
+    packed = replace(scan(1, 8192, 16, 64), name="packed-6x16/64", lengths=_MIXED)
+    rows = [dense, scan(4, 4096, 16, 32), packed, scan(1, 32768, 16, 16)]
+    steps = [
+        gdn.Step(f"batch {batch}, {mode}", batch, 1, 32, graph=mode == "graph")
+        for batch, mode in _DECODE_MODES
+    ]
+    return {
+        "gdn": Section(title, rows, [gdn.SENNIT]),
+        "gdn-scaling": _compared(
+            f"{title}, ten times the tokens", [dense, scan(1, 81920, 16, 32)], gdn.SENNIT
+        ),
+        "gdn-decode": Section(f"{title}, decode", steps, gdn.DECODERS, measure.decode),
+        "gdn-portable": _portable(title, dense, gdn.SENNIT),
+        "gdn-cpu": _cpu(title, scan(1, 2048, 4, 4), gdn.SENNIT, kda.TRANSFORMERS),
     }
 
 
@@ -171,7 +193,12 @@ def _attention_sections() -> dict[str, Section]:
 
 
 # A family's main section has the family's name.
-FAMILIES = {"kda": _kda_sections(), "ssd": _ssd_sections(), "attention": _attention_sections()}
+FAMILIES = {
+    "kda": _kda_sections(),
+    "gdn": _gdn_sections(),
+    "ssd": _ssd_sections(),
+    "attention": _attention_sections(),
+}
 SECTIONS = {name: section for family in FAMILIES.values() for name, section in family.items()}
 ROWS = {case.name: case for name in FAMILIES for case in SECTIONS[name].cases}
 PEERS = {

@@ -1,0 +1,40 @@
+"""Small cases that launch every kernel of the gated delta rule. See test_kda_sanitizer.py."""
+
+import pytest
+import torch
+
+from cases import assert_close, assert_training_and_inference, exact, gdn, recurrent, run
+from checks import moved, named
+
+pytestmark = pytest.mark.sanitizer
+
+
+@named(
+    {
+        "dense": gdn(tokens=66, heads=1, group=1, gate=False, state=False),
+        "packed, grouped": gdn(lengths=(9, 0, 5), spare=3, v_first=True),
+    }
+)
+def test_chunk_kernels_stay_in_bounds(case, route):
+    assert_training_and_inference(case, route)
+
+
+@pytest.mark.untuned
+def test_the_widest_kernels_stay_in_bounds(route):
+    case = gdn(tokens=9, heads=1, group=1, K=136, V=136, gate=False, dtype=torch.float32)
+    assert_training_and_inference(case, route)
+
+
+def test_invalid_offsets_are_clamped(route):
+    case = gdn(lengths=(4, 6), heads=1, group=1, gate=False)
+    arguments, do, dstate = case.make(route.device)
+    for offsets in ([-(2**31), 2**31 - 1, 5], [0, 4, 2**40]):
+        got = run(arguments | {"cu_seqlens": torch.tensor(offsets, device="cuda")}, do, dstate)
+    assert_close(moved(got, "cpu"), exact(arguments, do, dstate))
+
+
+@pytest.mark.untuned
+@named({"tuned": gdn(tokens=1, heads=1), "24 x 40": gdn(tokens=2, heads=1, K=24, V=40)})
+def test_decode_stays_in_bounds(case, route):
+    arguments, _, _ = case.make(route.device)
+    assert_close(run(arguments, function=recurrent), exact(arguments))
