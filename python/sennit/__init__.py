@@ -10,6 +10,7 @@ from ._attention import (
 )
 from ._gdn import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from ._kda import chunk_kda, fused_recurrent_kda
+from ._layer import causal_conv1d_fn, causal_conv1d_update, rmsnorm_fn
 from ._native import VERSION as __version__
 from ._native import Tensor
 from ._ssd import (
@@ -24,6 +25,8 @@ __all__ = [
     "FlashAttentionGrads",
     "Tensor",
     "__version__",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
     "chunk_gated_delta_rule",
     "chunk_kda",
     "flash_attn_func",
@@ -34,6 +37,7 @@ __all__ = [
     "kda_training",
     "mamba_chunk_scan_combined",
     "mamba_chunk_scan_combined_varlen",
+    "rmsnorm_fn",
     "selective_state_update",
     "ssd_chunk_state",
     "trace",

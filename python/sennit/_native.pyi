@@ -5,7 +5,15 @@ from typing import Any, TypeAlias, TypedDict, final, type_check_only
 import numpy.typing as npt
 from typing_extensions import CapsuleType, NotRequired
 
-from ._types import Array, AttentionOptions, DeltaRuleOptions, Inputs, Result, SsdOptions
+from ._types import (
+    Array,
+    AttentionOptions,
+    DeltaRuleOptions,
+    Inputs,
+    NormOptions,
+    Result,
+    SsdOptions,
+)
 
 VERSION: str
 
@@ -121,6 +129,21 @@ def ssd_varlen_state(
     initial_states: Array | None,
     indexed: tuple[Array, Array] | None,
 ) -> Result: ...
+def conv_forward(
+    inputs: Inputs, silu: bool, final_states: _Request
+) -> tuple[Result, Result, str]: ...
+def conv_backward(
+    inputs: Inputs,
+    silu: bool,
+    route: str,
+    incoming: tuple[Array, Array | None],
+    wanted: Sequence[bool],
+) -> tuple[Result, ...]: ...
+def conv_update(conv_state: Array, inputs: Inputs, silu: bool) -> Result: ...
+def norm_forward(inputs: Inputs, options: NormOptions) -> tuple[Result, str]: ...
+def norm_backward(
+    inputs: Inputs, options: NormOptions, route: str, d_out: Array, wanted: Sequence[bool]
+) -> tuple[Result, ...]: ...
 def current_stream(name: str, first: Array) -> int: ...
 def describe(name: str, tensor: Array) -> str: ...
 def records_gradients(tensor: Array) -> bool: ...

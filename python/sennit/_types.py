@@ -38,6 +38,9 @@ DELTA_RULE_INPUT_NAMES = (
     "cu_seqlens",
 )
 
+# eps, group_size and norm_before_gate.
+NormOptions: TypeAlias = tuple[float, int | None, bool]
+
 # chunk_size, dt_softplus and dt_limit.
 SsdOptions: TypeAlias = tuple[int, bool, tuple[float, float]]
 

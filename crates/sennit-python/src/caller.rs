@@ -174,6 +174,17 @@ impl<'py> Caller<'py> {
         self.allocate(name, spec)
     }
 
+    /// A new tensor with the spec of `model`. Torch also gives it that tensor's order of axes in memory.
+    pub fn allocate_in_order_of(&self, name: &'static str, model: &Borrowed<'py>) -> Result<Output<'py>> {
+        match &self.library {
+            Library::Torch { torch, .. } if torch.owns(model.owner()) => {
+                let object = torch.empty_like(model.owner())?;
+                Ok(Output { name, memory: torch.borrow(name, &object)?, object, given: false })
+            }
+            _ => self.allocate(name, model.view().spec()),
+        }
+    }
+
     /// Like [`Self::output`], with a `model` for [`Self::allocate_like`].
     pub fn output_like(
         &self,

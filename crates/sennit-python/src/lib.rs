@@ -8,6 +8,7 @@ mod delta_rule;
 mod dlpack;
 mod error;
 mod info;
+mod layer;
 mod options;
 mod ssd;
 mod tensor;
@@ -24,6 +25,8 @@ mod _native {
         caller::{current_stream, describe},
         delta_rule::{chunk_backward, chunk_forward, recurrent},
         info::{driver_version, gpus},
+        layer::conv::{conv_backward, conv_forward, conv_update},
+        layer::norm::{norm_backward, norm_forward},
         ssd::chunks::{ssd_chunk_state, ssd_cumsum, ssd_varlen_state},
         ssd::scan::{ssd_backward, ssd_forward, ssd_varlen},
         ssd::update::ssd_update,

@@ -67,7 +67,7 @@ impl Torch {
         Ok(Self::get(object.py())?.filter(|torch| torch.owns(object)))
     }
 
-    fn owns(&self, object: &Bound<'_, PyAny>) -> bool {
+    pub fn owns(&self, object: &Bound<'_, PyAny>) -> bool {
         // SAFETY: both are live types. Unlike `isinstance`, this does not believe a `__class__` that lies.
         unsafe { pyo3::ffi::PyType_IsSubtype(object.get_type_ptr(), self.tensor_type.as_ptr().cast()) != 0 }
     }
@@ -116,7 +116,7 @@ impl Torch {
         beside.call_method(intern!(py, "new_empty"), (), Some(&keywords))
     }
 
-    /// A new tensor with the device, dtype, shape and strides of a dense one.
+    /// A new dense tensor with the device, dtype, shape and order of axes of another.
     pub fn empty_like<'py>(&self, model: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         self.empty_like.bind(model.py()).call1((model,))
     }

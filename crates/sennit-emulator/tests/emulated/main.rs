@@ -11,6 +11,7 @@ mod gdn_hopper;
 mod group_level;
 mod harness;
 mod hopper;
+mod layer;
 mod portable;
 mod probe;
 mod ssd_chunks;

@@ -5,6 +5,7 @@ mod check;
 mod choose;
 mod cpu;
 pub mod delta_rule;
+pub mod layer;
 mod params;
 pub mod ssd;
 mod stage;

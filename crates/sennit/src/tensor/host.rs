@@ -158,6 +158,6 @@ impl HostRow {
 
 /// Compiles `work` for each instruction set, and runs the best that this processor has.
 #[inline(always)]
-fn vectorized(work: impl FnOnce()) {
+pub(crate) fn vectorized(work: impl FnOnce()) {
     pulp::Arch::new().dispatch(work);
 }

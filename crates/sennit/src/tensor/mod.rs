@@ -13,7 +13,7 @@ mod view;
 pub(crate) use arena::Arena;
 pub(crate) use copy::{Source, copy};
 pub use dtype::{DType, Element};
-pub(crate) use host::{HostRow, HostView};
+pub(crate) use host::{HostRow, HostView, vectorized};
 pub use owned::Tensor;
 pub use pointer::DevicePtr;
 pub use raw::TensorSpec;

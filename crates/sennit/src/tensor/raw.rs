@@ -143,6 +143,14 @@ impl RawView {
         self
     }
 
+    /// The elements whose index along `axis` is in `range`, which lies within that dimension.
+    pub(crate) fn narrowed(mut self, axis: usize, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.shape()[axis]);
+        self.ptr = self.ptr.add_bytes((range.start as i64 * self.strides[axis] * self.dtype().size() as i64) as usize);
+        self.spec.shape[axis] = range.len();
+        self
+    }
+
     /// Whether its address is a multiple of its element's size.
     pub(crate) fn is_aligned(&self) -> bool {
         self.ptr.is_aligned_to(self.dtype().size())

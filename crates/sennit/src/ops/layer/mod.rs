@@ -1,0 +1,41 @@
+//! The small operations around a mixer: the causal convolution before it, and the gated norm after it.
+//!
+//! | job | fills the caller's buffers |
+//! |---|---|
+//! | convolution, for prefill and training | [`ConvPlan::forward`], [`ConvPlan::backward`] |
+//! | convolution, for decode | [`ConvUpdatePlan::run`] |
+//! | gated RMS norm | [`NormPlan::forward`], [`NormPlan::backward`] |
+//!
+//! A `workspace` is any dense tensor with the bytes that the plan asks for. Without one, a call allocates what it needs.
+//!
+//! ```
+//! use sennit::ops::layer::{ConvInputs, ConvOptions, ConvOutputs, ConvPlan};
+//! use sennit::{Stream, View, ViewMut};
+//!
+//! // One channel, whose filter takes the difference of neighbours.
+//! let (x, weight, mut out) = ([1.0f32, 4.0, 9.0], [-1.0f32, 1.0], [0.0f32; 3]);
+//! let inputs = ConvInputs::new(View::from_slice(&x, &[1, 1, 3])?, View::from_slice(&weight, &[1, 2])?);
+//!
+//! let stream = Stream::cpu();
+//! let plan = ConvPlan::new(&stream, &inputs, &ConvOptions::default())?;
+//! plan.forward(&mut ConvOutputs::new(ViewMut::from_slice(&mut out, &[1, 1, 3])?), None)?;
+//! assert_eq!(out, [1.0, 3.0, 5.0]);
+//! # Ok::<(), sennit::Error>(())
+//! ```
+
+mod arguments;
+mod call;
+mod checks;
+mod conv;
+mod conv_update;
+mod cpu;
+mod gpu;
+mod norm;
+
+pub use arguments::{
+    ConvGradients, ConvInputs, ConvOptions, ConvOutputGradients, ConvOutputs, ConvUpdateInputs, ConvUpdateOutputs,
+    NormGradients, NormInputs, NormOptions,
+};
+pub use conv::ConvPlan;
+pub use conv_update::ConvUpdatePlan;
+pub use norm::NormPlan;

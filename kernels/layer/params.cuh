@@ -1,0 +1,107 @@
+// Parameters of the kernels around a mixer: the causal convolution and the gated norm.
+#pragma once
+
+#include "tiles/params.cuh"
+
+namespace sennit::layer {
+
+constexpr int kPieceChannels = 8;  // in 16 bytes of bf16 or fp16
+
+constexpr int kTaps = 4;
+constexpr int kConvThreads = 128;
+constexpr int kConvForwardBlocks = 4;  // that share a multiprocessor
+constexpr int kConvBackwardBlocks = 2;
+constexpr int kConvSingleBlocks = 8;
+constexpr int kConvTileTokens = 512;  // at most
+constexpr int kConvDepth = 8;         // tokens in a thread's ring
+constexpr int kConvMaskBytes = kConvTileTokens + 16;
+constexpr int kConvWeightBytes = (kTaps + 1) * kConvThreads * 4;  // for each channel of a thread
+constexpr int kConvRingBytes = kConvDepth * kConvThreads * 16;    // for each tensor
+
+constexpr int kNormThreads = 512;  // at most
+constexpr int kNormPieces = 2;     // of a thread
+constexpr int kNormSumBytes = 2 * (kNormThreads / 32) * 8;
+constexpr int kNormRingSlots = 6;  // three rows of x and z, or two of x, z and dout
+constexpr int kNormRingBytes = kNormRingSlots * kNormPieces * kNormThreads * 16;
+
+constexpr int kTotalLanes = 8;
+constexpr int kTotalParts = 256;  // that one block adds up
+
+// A tensor [batch, rows, channels], or null. Strides count elements.
+struct ChannelRows {
+  void* data;
+  int64_t batch_stride;
+  int64_t row_stride;
+  int64_t channel_stride;
+  int32_t dtype;
+};
+
+struct ConvFilter {
+  ChannelRows weight;  // a row for each tap, oldest first
+  ChannelRows bias;
+  int32_t channels;
+  int32_t width;
+  int32_t silu;
+};
+
+struct ConvParams {
+  ConvFilter filter;
+  ChannelRows x;
+  ChannelRows initial_states;
+  DenseArray seq_idx;
+  int64_t tiles;  // of all rows of the batch
+  int32_t row_tiles;
+  int32_t tile_tokens;  // at least kTaps - 1
+  int32_t tokens;
+  ChannelRows out;  // The backward reads its gradient here.
+  ChannelRows d_final_states;
+  ChannelRows dx;
+  ChannelRows d_initial_states;
+  float* parts[kTaps + 1];  // [the grid's y, channels] or null: for the taps from the newest back, then the bias
+};
+
+struct ConvUpdateParams {
+  ConvFilter filter;
+  ChannelRows x;
+  ChannelRows state;
+  ChannelRows out;
+  DenseArray cache_seqlens;
+  DenseArray slots;
+  uint64_t slot_count;
+  int32_t first_row;  // of the batch, for the blocks with z = 0
+  int32_t tokens;
+  int32_t length;  // of a state
+};
+
+struct NormParams {
+  ChannelRows x;
+  ChannelRows z;
+  ChannelRows weight;
+  ChannelRows bias;
+  ChannelRows out;  // The backward reads its gradient here.
+  ChannelRows dx;
+  ChannelRows dz;
+  float* parts[2];  // [walkers, channels] or null: for the weight and the bias
+  int64_t rows;
+  int32_t walkers;  // teams for each group
+  int32_t groups;
+  int32_t group_size;
+  int32_t team;  // threads: a power of two, or a multiple of 32
+  int32_t gate_first;
+  float eps;
+};
+
+struct TotalPlane {
+  const float* parts;  // [count, channels]
+  void* total;         // [the grid's y, channels]
+  int64_t stride;
+  int32_t dtype;
+};
+
+struct TotalParams {
+  TotalPlane planes[kTaps + 1];
+  int32_t count;
+  int32_t channels;
+};
+
+}  // namespace sennit::layer
