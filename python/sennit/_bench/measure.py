@@ -68,6 +68,14 @@ def on_gpu(case: Case, who: Implementation, device: str, into: Measurement) -> F
     return floor
 
 
+def streaming(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
+    """`on_gpu`, and how near each pass comes to the copy rate."""
+    floor = on_gpu(case, who, device, into)
+    for name in "forward", "train":
+        into.values[f"{name}_percent"] = 100 * floor[f"{name}_ms"] / into.values[f"{name}_ms"]
+    return floor
+
+
 def on_cpu(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
     workload = Workload.make(case, device)
     train = partial(workload.train, who.build(case, device))

@@ -19,6 +19,8 @@ QUANTITIES = {
 _RATES = {
     "forward_tflops": "forward, TFLOP/s",
     "train_tflops": "train, TFLOP/s",
+    "forward_percent": "forward, % of the copy rate",
+    "train_percent": "train, % of the copy rate",
     "copy_rate_percent": "% of the copy rate",
 }
 _GROWING = "forward_ms", "train_ms", "memory_mib"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from . import attention, gdn, kda, measure, ssd, ssd_chunks
+from . import attention, gdn, kda, layer, measure, ssd, ssd_chunks
 from .implementations import Implementation
 from .measure import Floor
 from .results import Measurement
@@ -192,15 +192,37 @@ def _attention_sections() -> dict[str, Section]:
     }
 
 
-# A family's main section has the family's name.
+def _layer_sections() -> dict[str, Section]:
+    def conv(channels: int) -> layer.Conv:
+        return layer.Conv(f"4x4096x{channels}", 4, 4096, channels // 128)
+
+    def norm(groups: int, size: int) -> layer.Norm:
+        return layer.Norm(f"4x4096x{groups}x{size}", 4, 4096, groups, group_size=size, sliced=True)
+
+    convs = [
+        conv(8192),
+        replace(conv(8192), name="packed-6x8192", batch=1, tokens=8192, lengths=_MIXED),
+        replace(conv(10240), sliced=True),
+        replace(conv(5376), sliced=True),
+    ]
+    heads = replace(norm(32, 128), before_gate=True, sliced=False)
+    norms = [heads, norm(8, 1024), norm(1, 5120), norm(1, 8192)]
+    return {
+        "layer-conv": Section("Causal convolution", convs, [layer.SENNIT], measure.streaming),
+        "layer-norm": Section("Gated RMS norm", norms, [layer.SENNIT], measure.streaming),
+    }
+
+
+# A mixer's main section has its family's name.
 FAMILIES = {
     "kda": _kda_sections(),
     "gdn": _gdn_sections(),
     "ssd": _ssd_sections(),
     "attention": _attention_sections(),
+    "layer": _layer_sections(),
 }
 SECTIONS = {name: section for family in FAMILIES.values() for name, section in family.items()}
-ROWS = {case.name: case for name in FAMILIES for case in SECTIONS[name].cases}
+ROWS = {case.name: case for name in FAMILIES if name in SECTIONS for case in SECTIONS[name].cases}
 PEERS = {
     who.name: who
     for section in SECTIONS.values()

@@ -120,8 +120,8 @@ class Workload:
         return results | {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
 
     def input_bytes(self) -> int:
-        """An expanded input counts as what it was expanded from."""
-        return sum(x.untyped_storage().nbytes() for x in self.inputs.values())
+        """An expanded input counts as what it was expanded from, and a slice as itself."""
+        return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in self.inputs.values())
 
     def exact(self, *, gradients: bool) -> Tensors:
         """The float64 results of the checked heads, over every sequence and token."""
