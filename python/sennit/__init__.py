@@ -8,7 +8,9 @@ from ._attention import (
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
+from ._gdn import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from ._kda import chunk_kda, fused_recurrent_kda
+from ._layer import causal_conv1d_fn, causal_conv1d_update, rmsnorm_fn
 from ._native import VERSION as __version__
 from ._native import Tensor
 from ._ssd import (
@@ -23,14 +25,19 @@ __all__ = [
     "FlashAttentionGrads",
     "Tensor",
     "__version__",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
     "chunk_kda",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "kda_training",
     "mamba_chunk_scan_combined",
     "mamba_chunk_scan_combined_varlen",
+    "rmsnorm_fn",
     "selective_state_update",
     "ssd_chunk_state",
     "trace",

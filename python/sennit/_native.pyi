@@ -5,7 +5,15 @@ from typing import Any, TypeAlias, TypedDict, final, type_check_only
 import numpy.typing as npt
 from typing_extensions import CapsuleType, NotRequired
 
-from ._types import Array, AttentionOptions, Inputs, KdaOptions, Result, SsdOptions
+from ._types import (
+    Array,
+    AttentionOptions,
+    DeltaRuleOptions,
+    Inputs,
+    NormOptions,
+    Result,
+    SsdOptions,
+)
 
 VERSION: str
 
@@ -65,14 +73,14 @@ def attention_empty_mask(q: Array) -> Result: ...
 def chunk_forward(
     op: str,
     inputs: Inputs,
-    options: KdaOptions,
+    options: DeltaRuleOptions,
     requests: tuple[_Request, _Request, _Request, _Request],
     count_chunks: Callable[[], int | None] | None = None,
 ) -> tuple[Result, Result, Result, Result, Result, str]: ...
 def chunk_backward(
     op: str,
     inputs: Inputs,
-    options: KdaOptions,
+    options: DeltaRuleOptions,
     recorded: tuple[Array, str],
     incoming: tuple[Array | None, Array | None],
     requests: Sequence[_Request],
@@ -80,7 +88,7 @@ def chunk_backward(
 ) -> tuple[Result, ...]: ...
 def recurrent(
     inputs: Inputs,
-    options: KdaOptions,
+    options: DeltaRuleOptions,
     requests: tuple[_Request, _Request],
     pool: Array | None,
     indices: Array | None,
@@ -121,6 +129,21 @@ def ssd_varlen_state(
     initial_states: Array | None,
     indexed: tuple[Array, Array] | None,
 ) -> Result: ...
+def conv_forward(
+    inputs: Inputs, silu: bool, final_states: _Request
+) -> tuple[Result, Result, str]: ...
+def conv_backward(
+    inputs: Inputs,
+    silu: bool,
+    route: str,
+    incoming: tuple[Array, Array | None],
+    wanted: Sequence[bool],
+) -> tuple[Result, ...]: ...
+def conv_update(conv_state: Array, inputs: Inputs, silu: bool) -> Result: ...
+def norm_forward(inputs: Inputs, options: NormOptions) -> tuple[Result, str]: ...
+def norm_backward(
+    inputs: Inputs, options: NormOptions, route: str, d_out: Array, wanted: Sequence[bool]
+) -> tuple[Result, ...]: ...
 def current_stream(name: str, first: Array) -> int: ...
 def describe(name: str, tensor: Array) -> str: ...
 def records_gradients(tensor: Array) -> bool: ...

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from . import attention, kda, measure, ssd, ssd_chunks
+from . import attention, gdn, kda, layer, measure, ssd, ssd_chunks
 from .implementations import Implementation
 from .measure import Floor
 from .results import Measurement
@@ -83,6 +83,28 @@ def _kda_sections() -> dict[str, Section]:
         "portable": _portable("KDA", dense, *both),
         "startup": Section("KDA, start-up", [dense], both, measure.first_call),
         "cpu": _cpu("KDA", scan(1, 2048, 4), kda.SENNIT, kda.TRANSFORMERS),
+    }
+
+
+def _gdn_sections() -> dict[str, Section]:
+    def scan(batch: int, tokens: int, keys: int, heads: int) -> gdn.Scan:
+        return gdn.Scan(f"{batch}x{tokens}x{keys}/{heads}", batch, tokens, heads, key_heads=keys)
+
+    title, dense = "Gated delta rule", scan(1, 8192, 16, 32)
+    packed = replace(scan(1, 8192, 16, 64), name="packed-6x16/64", lengths=_MIXED)
+    rows = [dense, scan(4, 4096, 16, 32), packed, scan(1, 32768, 16, 16)]
+    steps = [
+        gdn.Step(f"batch {batch}, {mode}", batch, 1, 32, graph=mode == "graph")
+        for batch, mode in _DECODE_MODES
+    ]
+    return {
+        "gdn": Section(title, rows, [gdn.SENNIT]),
+        "gdn-scaling": _compared(
+            f"{title}, ten times the tokens", [dense, scan(1, 81920, 16, 32)], gdn.SENNIT
+        ),
+        "gdn-decode": Section(f"{title}, decode", steps, gdn.DECODERS, measure.decode),
+        "gdn-portable": _portable(title, dense, gdn.SENNIT),
+        "gdn-cpu": _cpu(title, scan(1, 2048, 4, 4), gdn.SENNIT, kda.TRANSFORMERS),
     }
 
 
@@ -170,10 +192,37 @@ def _attention_sections() -> dict[str, Section]:
     }
 
 
-# A family's main section has the family's name.
-FAMILIES = {"kda": _kda_sections(), "ssd": _ssd_sections(), "attention": _attention_sections()}
+def _layer_sections() -> dict[str, Section]:
+    def conv(channels: int) -> layer.Conv:
+        return layer.Conv(f"4x4096x{channels}", 4, 4096, channels // 128)
+
+    def norm(groups: int, size: int) -> layer.Norm:
+        return layer.Norm(f"4x4096x{groups}x{size}", 4, 4096, groups, group_size=size, sliced=True)
+
+    convs = [
+        conv(8192),
+        replace(conv(8192), name="packed-6x8192", batch=1, tokens=8192, lengths=_MIXED),
+        replace(conv(10240), sliced=True),
+        replace(conv(5376), sliced=True),
+    ]
+    heads = replace(norm(32, 128), before_gate=True, sliced=False)
+    norms = [heads, norm(8, 1024), norm(1, 5120), norm(1, 8192)]
+    return {
+        "layer-conv": Section("Causal convolution", convs, [layer.SENNIT], measure.streaming),
+        "layer-norm": Section("Gated RMS norm", norms, [layer.SENNIT], measure.streaming),
+    }
+
+
+# A mixer's main section has its family's name.
+FAMILIES = {
+    "kda": _kda_sections(),
+    "gdn": _gdn_sections(),
+    "ssd": _ssd_sections(),
+    "attention": _attention_sections(),
+    "layer": _layer_sections(),
+}
 SECTIONS = {name: section for family in FAMILIES.values() for name, section in family.items()}
-ROWS = {case.name: case for name in FAMILIES for case in SECTIONS[name].cases}
+ROWS = {case.name: case for name in FAMILIES if name in SECTIONS for case in SECTIONS[name].cases}
 PEERS = {
     who.name: who
     for section in SECTIONS.values()

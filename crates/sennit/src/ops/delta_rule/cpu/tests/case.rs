@@ -48,12 +48,20 @@ impl Case {
             packed: true,
             dtype: DType::F32,
             gate_dtype: DType::F32,
+            scalar_gate: false,
         };
         let mut inputs = [0, 1, 2, 3, 4, 5, 6, 7].map(|i| random(i as u64, specs(&shape)[i].elements()));
         inputs[G].iter_mut().for_each(|g| *g = if gate == Gate::Given { -0.2 * g.abs() } else { 3.0 * *g - 3.0 });
         let seeds = [random(8, inputs[2].len()), random(9, inputs[7].len())];
         let rule = Rule { scale: 0.3, normalize: true, gate, beta: Beta::Sigmoid };
         Self { shape, rule, offsets: offsets.to_vec(), inputs, seeds }
+    }
+
+    /// The same case with one decay for each head.
+    pub fn with_scalar_gate(mut self) -> Self {
+        self.shape.scalar_gate = true;
+        self.inputs.iter_mut().zip(specs(&self.shape)).for_each(|(input, spec)| input.truncate(spec.elements()));
+        self
     }
 
     /// The output and the final state, then the gradients of the inputs.
@@ -131,8 +139,9 @@ impl Case {
 
 fn specs(shape: &Shape) -> [TensorSpec; 8] {
     let Shape { tokens: t, sequences: n, key_heads: h, value_heads: hv, key_size: k, value_size: v, .. } = *shape;
+    let g = &[1, t, hv, k][..if shape.scalar_gate { 3 } else { 4 }];
     let shapes: [&[usize]; 8] =
-        [&[1, t, h, k], &[1, t, h, k], &[1, t, hv, v], &[1, t, hv, k], &[1, t, hv], &[hv], &[hv, k], &[n, hv, k, v]];
+        [&[1, t, h, k], &[1, t, h, k], &[1, t, hv, v], g, &[1, t, hv], &[hv], &g[2..], &[n, hv, k, v]];
     shapes.map(|shape| TensorSpec::of(DType::F32, shape))
 }
 
