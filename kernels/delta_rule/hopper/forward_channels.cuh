@@ -160,6 +160,7 @@ SENNIT_DEVICE void store_intermediate_state(const ForwardShared& shared, const S
   const auto to = caller_state(p.intermediate_states, walk.record(p.inputs, chunk), p.values_first);
   float fraction[2];
   read_fraction(fraction, shared, chunk, warp);
+  sync_warp();  // before another lane writes the fraction that is two chunks on
   const float unit[2] = {fast_exp2(fraction[0]), fast_exp2(fraction[1])};
   to.for_pairs(warp, [&](uint16_t& first, uint16_t& second, int i, int pair) {
     const uint32_t both = pack_bf16(S[i][2 * pair] * unit[pair % 2], S[i][2 * pair + 1] * unit[pair % 2]);

@@ -11,7 +11,7 @@ namespace sennit::ssd::hopper {
 
 constexpr int kGradientStages = 3;
 constexpr int kWorkers = 384;
-constexpr int kWorkerBarrier = 1, kRunBarrier = 2;
+constexpr int kWorkerBarrier = 1;
 
 // A block's share of the work, and the run that it has reached.
 struct Job {
@@ -66,9 +66,9 @@ SENNIT_DEVICE void for_runs(GradientShared& shared, const SsdGradientParams& p, 
   for (int run = 0;; ++run) {
     work(run, run * shuffle(shared.job.slabs, 0));
     if (shuffle(int(shared.job.leaves), 0)) return;
-    sync_named(kRunBarrier, kGradientThreads);
+    sync_block();
     if (thread_index() == 0) enter_run(shared.job, p, shared.job.begin + shared.job.length);
-    sync_named(kRunBarrier, kGradientThreads);
+    sync_block();
   }
 }
 

@@ -168,16 +168,12 @@ SENNIT_DEVICE void store_gradient(const DenseArray& to, const Block (&x)[4], con
     const int token = worker.token(half, row);
     if (token >= job.length) continue;
     const int64_t index = job.part * p.rows + int64_t(job.row) * sizes.tokens + job.begin + token;
-    const int64_t first =
-        ((index * (sizes.heads / sizes.group) + job.group) * sizes.slices + job.slice) * kWidth + column_of(0);
-    const auto store_all = [&](int dtype) {
+    const int64_t first = ((index * (sizes.heads / sizes.group) + job.group) * sizes.slices + job.slice) * kWidth;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float* pair = x[i / 2] + 4 * (i % 2) + 2 * row;
-        store_run(to.data, first + 8 * i, dtype, {pair[0], pair[1]});
-      }
-    };
-    to.dtype == kFloat32 ? store_all(kFloat32) : store_all(kBFloat16);
+    for (int i = 0; i < 8; ++i) {
+      const float* pair = x[i / 2] + 4 * (i % 2) + 2 * row;
+      store_run(to.data, first + column_of(0) + 8 * i, to.dtype == kFloat32 ? kFloat32 : kBFloat16, {pair[0], pair[1]});
+    }
   }
 }
 
