@@ -23,9 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="what to learn (default: Python's own library)")
     add("--device", choices=list(RECIPES), help="default: cuda if torch sees a GPU")
-    add(
-        "--steps", type=_whole(1, 10**9), metavar="N", help="default: 600, or fewer on a short text"
-    )
+    steps = "default: 600 on a GPU and 350 on the CPU, or fewer on a short text"
+    add("--steps", type=_whole(1, 10**9), metavar="N", help=steps)
     add("--seed", type=_whole(0, 2**63 - 1), default=0, metavar="N", help="default: 0")
     add("--prompt", metavar="TEXT", help="how the sample starts")
     add("--sample-bytes", type=_whole(0, 10**6), default=400, metavar="N", help="default: 400")

@@ -45,7 +45,7 @@ class Recipe:
 
 
 RECIPES = {
-    "cpu": Recipe(2, 2, 64, batch=8, length=128, steps=600, learning_rate=6e-3),
+    "cpu": Recipe(2, 2, 64, batch=8, length=128, steps=350, learning_rate=6e-3),
     "cuda": Recipe(4, 4, 128, batch=32, length=512, steps=600, learning_rate=2e-3),
 }
 
