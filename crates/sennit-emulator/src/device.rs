@@ -49,6 +49,13 @@ impl Emulator {
         Self::stream(DeviceProperties::h100(), seed)
     }
 
+    /// The same with this many multiprocessors, by which the plans divide their work.
+    pub fn h100_with(multiprocessors: usize, seed: u64) -> Stream {
+        let mut properties = DeviceProperties::h100();
+        properties.multiprocessors = multiprocessors;
+        Self::stream(properties, seed)
+    }
+
     fn checked(&self, what: &str, at: DevicePtr, bytes: usize) -> Result<*mut u8> {
         let address = at.address() as usize;
         match lock(&self.allocations).range(..=address).next_back() {

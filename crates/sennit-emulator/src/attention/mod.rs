@@ -5,7 +5,7 @@ mod passes;
 mod reference;
 
 use sennit::ops::attention::Options;
-use sennit::{DType, DeviceProperties, Route, Stream};
+use sennit::{DType, Route, Stream};
 
 use crate::array::Results;
 use crate::{Emulator, compare};
@@ -158,9 +158,8 @@ impl Case {
     /// On a fault.
     #[track_caller]
     pub fn run(&self, route: Route, data: &Data) -> Results {
-        let mut properties = DeviceProperties::h100();
-        properties.multiprocessors = self.multiprocessors;
-        let stream = if route == Route::Cpu { Stream::cpu() } else { Emulator::stream(properties, self.seed) };
+        let stream =
+            if route == Route::Cpu { Stream::cpu() } else { Emulator::h100_with(self.multiprocessors, self.seed) };
         match passes::run(self, data, &stream, &self.options(route)) {
             Ok(results) => results,
             Err(error) => panic!("the {route} route failed: {error}\n{self:?}"),

@@ -5,7 +5,7 @@ mod limits;
 mod passes;
 
 use sennit::ops::delta_rule::Options;
-use sennit::{DType, DeviceProperties, Route, Stream};
+use sennit::{DType, Route, Stream};
 
 pub use crate::array::Array;
 use crate::{Emulator, compare};
@@ -142,13 +142,11 @@ impl Case {
 
     #[track_caller]
     fn compare(&self, route: Route, data: &Data, cpu_data: &Data) {
-        let mut properties = DeviceProperties::h100();
-        properties.multiprocessors = self.multiprocessors;
         let run = |stream: Stream, route, data| match passes::run(self, data, &stream, &self.options(route)) {
             Ok(results) => results,
             Err(error) => panic!("the {route} route failed: {error}\n{self:?}"),
         };
-        let got = run(Emulator::stream(properties, self.seed), route, data);
+        let got = run(Emulator::h100_with(self.multiprocessors, self.seed), route, data);
         let want = run(Stream::cpu(), Route::Cpu, cpu_data);
         let (table, passed) = compare::table(&got, &want, |name| limits::limit(self, name));
         println!("{table}");

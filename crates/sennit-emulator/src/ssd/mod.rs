@@ -5,7 +5,7 @@ mod passes;
 mod reference;
 
 use sennit::ops::ssd::Options;
-use sennit::{DType, DeviceProperties, Route, Stream};
+use sennit::{DType, Route, Stream};
 
 use crate::array::Results;
 use crate::{Emulator, compare};
@@ -155,9 +155,8 @@ impl Case {
     /// The route's results, for tests that compare two runs.
     #[track_caller]
     pub fn run(&self, route: Route, data: &Data) -> Results {
-        let mut properties = DeviceProperties::h100();
-        properties.multiprocessors = self.multiprocessors;
-        let stream = if route == Route::Cpu { Stream::cpu() } else { Emulator::stream(properties, self.seed) };
+        let stream =
+            if route == Route::Cpu { Stream::cpu() } else { Emulator::h100_with(self.multiprocessors, self.seed) };
         let mut options = Options::default();
         (options.dt_softplus, options.dt_limit, options.route) = (self.softplus, self.dt_limit, Some(route));
         match passes::run(self, data, &stream, &options) {

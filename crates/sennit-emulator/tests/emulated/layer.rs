@@ -6,16 +6,14 @@ use sennit::ops::layer::{
     ConvGradients, ConvInputs, ConvOptions, ConvOutputGradients, ConvOutputs, ConvPlan, ConvUpdateInputs,
     ConvUpdateOutputs, ConvUpdatePlan, NormGradients, NormInputs, NormOptions, NormPlan,
 };
-use sennit::{DeviceProperties, Result, Stream, Tensor, TensorSpec, ViewMut};
+use sennit::{Result, Stream, Tensor, TensorSpec, ViewMut};
 use sennit_emulator::array::{Array, Results, download, empty_like, view};
 use sennit_emulator::{Emulator, compare};
 
 /// A small GPU, so that each block walks several tiles or rows.
 #[track_caller]
 fn check(multiprocessors: usize, run: impl Fn(&Stream) -> Result<Results>) {
-    let mut device = DeviceProperties::h100();
-    device.multiprocessors = multiprocessors;
-    let (got, want) = (run(&Emulator::stream(device, 0)).unwrap(), run(&Stream::cpu()).unwrap());
+    let (got, want) = (run(&Emulator::h100_with(multiprocessors, 0)).unwrap(), run(&Stream::cpu()).unwrap());
     // Both round nearly the same fp32 values, so only a few 16-bit results differ, and in their last bit.
     let is_short = |name: &str| want.iter().any(|(own, array)| *own == name && array.dtype.size() == 2);
     let (table, passed) = compare::table(&got, &want, |name| if is_short(name) { 1e-3 } else { 3e-6 });
