@@ -30,7 +30,7 @@ def test_signatures_are_those_of_flash_attn():
     options = "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0"
     rest = f"{options}, alibi_slopes=None, deterministic=False, return_attn_probs=False"
     for function, want in {
-        sennit.flash_attn_func: f"q, k, v, {rest}",
+        sennit.flash_attn_func: f"q, k, v, {rest}, cp_context=None",
         sennit.flash_attn_varlen_func: "q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, "
         f"max_seqlen_k, {rest}, block_table=None",
         sennit.flash_attn_with_kvcache: "q, k_cache, v_cache, k=None, v=None, rotary_cos=None, "

@@ -173,7 +173,7 @@ def test_later_tokens_change_no_bit_of_earlier_outputs(case, route):
 SIGNATURES = {
     sennit.mamba_chunk_scan_combined: "x, dt, A, B, C, chunk_size, D=None, z=None, dt_bias=None, "
     "initial_states=None, seq_idx=None, cu_seqlens=None, dt_softplus=False, dt_limit=(0.0, inf), "
-    "return_final_states=False, return_varlen_states=False",
+    "return_final_states=False, return_varlen_states=False, cp_context=None",
     sennit.mamba_chunk_scan_combined_varlen: "x, dt, A, B, C, chunk_size, cu_chunk_seqlens, "
     "last_chunk_indices, seq_idx, out, D=None, z=None, dt_bias=None, initial_states=None, "
     "dt_softplus=False, dt_limit=(0.0, inf), return_intermediate_states=False, "

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from . import _native
+from ._across_ranks import across_ranks
 from ._types import Array, AttentionOptions, Inputs, Result
 
 
@@ -18,6 +19,8 @@ def flash_attn_func(
     alibi_slopes: Array | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    cp_context: object = None,
 ) -> Result:
     """softmax(softmax_scale q k^T) v over whole sequences, with autograd.
 
@@ -37,11 +40,14 @@ def flash_attn_func(
         return_attn_probs: Returns (out, lse, S_dmask): the log-sum-exp as fp32 [B, H, Tq], which
             has no gradient, and an empty tensor.
         dropout_p, alibi_slopes: Not supported, and refused unless left as they are.
+        cp_context: A `sennit.distributed.Context`, if the tokens are one rank's shard.
 
     Returns:
         out, [B, Tq, H, Dv] in q's dtype. It is a torch tensor if q is one, and otherwise a
         `sennit.Tensor`.
     """
+    if cp_context is not None:
+        return across_ranks(flash_attn_func, locals())
     if dropout_p != 0 or alibi_slopes is not None:
         _refuse(dropout_p, alibi_slopes=alibi_slopes)
     options = (softmax_scale, causal, window_size, softcap, deterministic)

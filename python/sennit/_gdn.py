@@ -1,7 +1,8 @@
 """The gated delta rule under the signatures of flash-linear-attention."""
 
-from typing import Any
+from typing import Any, cast
 
+from ._across_ranks import across_ranks
 from ._delta_rule import read_keywords, run_chunks, run_tokens
 from ._types import Array, Result
 
@@ -48,9 +49,10 @@ def chunk_gated_delta_rule(
         A_log: [HV].
         dt_bias: [HV].
     """
+    if cp_context is not None:
+        return cast("tuple[Result, ...]", across_ranks(chunk_gated_delta_rule, locals()))
     op = "chunk_gated_delta_rule"
-    if kwargs or cp_context is not None:
-        kwargs["cp_context"] = cp_context
+    if kwargs:
         state_v_first = read_keywords(op, kwargs, state_v_first)
     if not use_gate_in_kernel:
         A_log = dt_bias = None

@@ -1,7 +1,8 @@
 """Kimi Delta Attention under the signatures of flash-linear-attention."""
 
-from typing import Any
+from typing import Any, cast
 
+from ._across_ranks import across_ranks
 from ._delta_rule import read_keywords, run_chunks, run_tokens
 from ._types import Array, Result
 
@@ -56,6 +57,7 @@ def chunk_kda(
         return_intermediate_states: Adds a third result, the state entering each chunk of 64 tokens.
             Gradients must be disabled.
         cu_seqlens: The N + 1 offsets of sequences that are packed into B = 1. Without it N = B.
+        cp_context: A `sennit.distributed.Context`, if the tokens are one rank's shard.
         A_log: [HV].
         dt_bias: [HV, K] or [HV * K].
 
@@ -65,8 +67,9 @@ def chunk_kda(
         o in v's shape and q's dtype, and the final state or None. They are torch tensors if q is
         one, and otherwise `sennit.Tensor`s.
     """
-    if kwargs or cp_context is not None:
-        kwargs["cp_context"] = cp_context
+    if cp_context is not None:
+        return cast("tuple[Result, ...]", across_ranks(chunk_kda, locals()))
+    if kwargs:
         state_v_first = read_keywords("chunk_kda", kwargs, state_v_first)
     if not use_gate_in_kernel:
         A_log = dt_bias = None

@@ -1,6 +1,7 @@
 """The convolution and the norm of a layer, under the signatures of causal-conv1d and mamba_ssm."""
 
 from . import _native
+from ._across_ranks import across_ranks
 from ._types import Array, Result
 
 
@@ -19,6 +20,8 @@ def causal_conv1d_fn(
     return_final_states: bool = False,
     final_states_out: Array | None = None,
     activation: str | None = None,
+    *,
+    cp_context: object = None,
 ) -> Result:
     """A short causal convolution of each channel, for training and prefill, with autograd.
 
@@ -34,10 +37,13 @@ def causal_conv1d_fn(
         return_final_states: Adds the last W - 1 inputs, in the same form.
         final_states_out: Where those are written, instead of a new tensor.
         activation: None, or "silu", which is also called "swish".
+        cp_context: A `sennit.distributed.Context`, if the tokens are one rank's shard.
 
     Returns:
         out in x's shape and dtype: alone, or in a tuple with the final states.
     """
+    if cp_context is not None:
+        return across_ranks(causal_conv1d_fn, locals())
     inputs, silu = (x, weight, bias, initial_states, seq_idx), _is_silu(activation)
     wanted = ... if final_states_out is None else final_states_out
     request = wanted if return_final_states else None

@@ -1,6 +1,7 @@
 """Mamba-2 under the signatures of mamba_ssm and megatron-core."""
 
 from . import _native
+from ._across_ranks import across_ranks
 from ._types import Array, Result
 
 
@@ -21,6 +22,8 @@ def mamba_chunk_scan_combined(
     dt_limit: tuple[float, float] = (0.0, float("inf")),
     return_final_states: bool = False,
     return_varlen_states: bool = False,
+    *,
+    cp_context: object = None,
 ) -> Result:
     """Mamba-2's scan over whole sequences, for training and prefill, with autograd.
 
@@ -42,11 +45,14 @@ def mamba_chunk_scan_combined(
         return_final_states: Adds the state after each row, fp32 [b, H, P, N].
         return_varlen_states: Adds the state after each sequence, [S, H, P, N] in C's dtype. It
             needs b = 1, and there is then no backward.
+        cp_context: A `sennit.distributed.Context`, if the tokens are one rank's shard.
 
     Returns:
         out in x's shape and dtype: alone, or in a tuple with the states that were asked for. They
         are torch tensors if x is one, and otherwise `sennit.Tensor`s.
     """
+    if cp_context is not None:
+        return across_ranks(mamba_chunk_scan_combined, locals())
     inputs = (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx)
     options = (chunk_size, dt_softplus, dt_limit)
     with_final = bool(return_final_states)

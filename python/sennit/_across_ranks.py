@@ -1,0 +1,11 @@
+"""The way from an operation to `sennit.distributed`, which is imported only once it is needed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ._types import Result
+
+
+def across_ranks(function: Callable[..., Result], arguments: dict[str, Any]) -> Result:
+    """Runs `function` on a shard. `arguments` are all of the call's, `cp_context` among them."""
+    raise NotImplementedError(f"{function.__name__} does not support cp_context: expected None")
