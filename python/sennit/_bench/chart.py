@@ -11,6 +11,7 @@ from .results import FLOOR, Results
 from .sections import FAMILIES, SECTIONS
 
 _COLOURS = {OURS: "#0b6e99"} | dict.fromkeys(("flashkda", "flashqla", "torch-flash"), "#e0a458")
+_COLOURS["cudnn-frontend"] = "#7fae6b"
 _PEER_COLOUR = "#9aa5ad"
 _AXES = {
     "kda": "batch x tokens x heads",
@@ -25,7 +26,7 @@ def draw(results: Results, path: Path) -> None:
     rows = {name: cases for name, cases in rows.items() if cases}
     if not rows:
         raise ValueError("the chart needs results of the kda, gdn, ssd or attention section")
-    heights = [1.3 + 0.5 * len(cases) for cases in rows.values()]
+    heights = [1.3 + 0.6 * len(cases) for cases in rows.values()]
     chart = Figure(figsize=(10, 0.4 + sum(heights)), layout="constrained")
     grid = chart.subplots(len(rows), 2, sharey="row", squeeze=False, height_ratios=heights)
     for panels, (name, cases) in zip(grid, rows.items(), strict=True):

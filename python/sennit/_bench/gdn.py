@@ -1,17 +1,18 @@
-"""The gated delta rule: its inputs, and how sennit is called."""
+"""The gated delta rule: its inputs, and how sennit and each peer are called."""
 
-from collections.abc import Mapping
+import importlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 import sennit
 
-from . import kda
-from .implementations import ours
+from . import cudnn_frontend, kda
+from .implementations import Implementation, import_fla, ours
 from .kda import HEAD_SIZE
 from .reference import blocked_scan
 from .workloads import Call, Case, Random, Tensors
@@ -78,9 +79,9 @@ def _exact(x: Tensors, span: slice, states: Tensor) -> tuple[Tensor, Tensor]:
     return blocked_scan(q * HEAD_SIZE**-0.5, k, v, a[..., None], b[..., None], states)
 
 
-def _chunked(case: Scan, device: str) -> Call:
+def _chunked(function: Callable[..., Any], case: Scan, device: str) -> Call:
     offsets = None if case.offsets is None else torch.tensor(case.offsets, device=device)
-    return lambda x: sennit.chunk_gated_delta_rule(
+    return lambda x: function(
         x["q"], x["k"], x["v"], x["g"], x["beta"], use_qk_l2norm_in_kernel=True, cu_seqlens=offsets
     )[:1]
 
@@ -100,5 +101,16 @@ def _step(case: Step, device: str, *, paged: bool) -> Call:
     )
 
 
-SENNIT = ours(_chunked)
+def _fla(case: Scan, device: str) -> Call:
+    return _chunked(import_fla("gated_delta_rule").chunk_gated_delta_rule, case, device)
+
+
+def _flash_qla(case: Scan, device: str) -> Call:
+    return _chunked(importlib.import_module("flash_qla").chunk_gated_delta_rule, case, device)
+
+
+SENNIT = ours(partial(_chunked, sennit.chunk_gated_delta_rule))
+FLA = Implementation("fla", "fla", "fla-core", _fla)
+FLASH_QLA = Implementation("flashqla", "flash_qla", "flash-qla", _flash_qla)
+CUDNN = cudnn_frontend.peer(cudnn_frontend.gated_delta_rule)
 DECODERS = ours(partial(_step, paged=False)), ours(partial(_step, paged=True), "sennit-paged")

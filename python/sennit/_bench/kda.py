@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +12,8 @@ from torch import Tensor
 
 import sennit
 
-from .implementations import Implementation, ours
+from . import cudnn_frontend
+from .implementations import Implementation, import_fla, ours
 from .reference import blocked_scan
 from .workloads import Call, Case, Random, Tensors
 
@@ -27,6 +27,7 @@ class Scan(Case):
 
     lower_bound: float | None = -5.0
     v_first: bool = False
+    mean_bias: float = -3.0
     gate_channels: int = HEAD_SIZE
 
     head_axes: ClassVar[Mapping[str, int]] = {
@@ -52,12 +53,12 @@ class Scan(Case):
         return min(CHECKED_HEADS, self.heads), self.heads
 
     def inputs(self, random: Random) -> Tensors:
-        rows = self.batch, self.tokens, self.heads
+        rows, gates = (self.batch, self.tokens, self.heads), self.heads * self.gate_channels
         return {name: random.normal(*rows, HEAD_SIZE) for name in "qkv"} | {
             "g": random.normal(*rows, self.gate_channels),
             "beta": random.normal(*rows),
             "A_log": random.uniform(self.heads),
-            "dt_bias": random.normal(self.heads * self.gate_channels, dtype=torch.float32) - 3,
+            "dt_bias": random.normal(gates, dtype=torch.float32) + self.mean_bias,
             "initial_state": self._states(random),
         }
 
@@ -121,9 +122,7 @@ def _sennit_paged(case: Scan, device: str) -> Call:
 
 
 def _fla() -> Any:
-    # FLA hands some calls to other libraries when they are installed. Time its own kernels.
-    os.environ.update(FLA_FLASH_QLA="0", FLA_FLASH_KDA="0")
-    return importlib.import_module("fla.ops.kda")
+    return import_fla("kda")
 
 
 def _flash_kda(case: Scan, device: str) -> Call:
@@ -188,6 +187,7 @@ FLASH_KDA = Implementation(
     trains=False,
     adapt=lambda case: replace(case, v_first=True),
 )
+CUDNN = cudnn_frontend.peer(cudnn_frontend.kda, adapt=lambda case: replace(case, v_first=True))
 TRANSFORMERS = Implementation(
     "transformers", "transformers", "transformers", _transformers, adapt=_gated_delta_rule
 )

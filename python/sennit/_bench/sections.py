@@ -66,13 +66,19 @@ def _kda_sections() -> dict[str, Section]:
         for batch, mode in _DECODE_MODES
         for first in "KV"
     ]
+    rows = [dense, *packed, short, scan(4, 4096, 32), scan(1, 32768, 16)]
     both = kda.SENNIT, kda.FLA
     return {
         "kda": Section(
             "KDA",
-            [dense, *packed, short, scan(4, 4096, 32), scan(1, 32768, 16)],
-            (*both, kda.FLASH_KDA),
+            rows,
+            (*both, kda.CUDNN, kda.FLASH_KDA),
             growth=_against_first([dense, *packed]),
+        ),
+        "slow-decay": Section(
+            "KDA, slow decay",
+            [replace(row, mean_bias=-9.0) for row in rows],
+            (kda.SENNIT, kda.CUDNN),
         ),
         "unbounded": Section("KDA, unbounded gate", [replace(dense, lower_bound=None)], both),
         "recompute": Section(
@@ -98,12 +104,12 @@ def _gdn_sections() -> dict[str, Section]:
         for batch, mode in _DECODE_MODES
     ]
     return {
-        "gdn": Section(title, rows, [gdn.SENNIT]),
+        "gdn": Section(title, rows, (gdn.SENNIT, gdn.FLASH_QLA, gdn.FLA, gdn.CUDNN)),
         "gdn-scaling": _compared(
             f"{title}, ten times the tokens", [dense, scan(1, 81920, 16, 32)], gdn.SENNIT
         ),
         "gdn-decode": Section(f"{title}, decode", steps, gdn.DECODERS, measure.decode),
-        "gdn-portable": _portable(title, dense, gdn.SENNIT),
+        "gdn-portable": _portable(title, dense, gdn.SENNIT, gdn.FLA),
         "gdn-cpu": _cpu(title, scan(1, 2048, 4, 4), gdn.SENNIT, kda.TRANSFORMERS),
     }
 
