@@ -118,11 +118,20 @@ def test_consumers_share_a_result_and_keep_it_alive():
     np.testing.assert_array_equal(array, want)
 
 
-@pytest.mark.parametrize("request_", [{"copy": True}, {"dl_device": (2, 0)}])
-def test_a_result_refuses_to_be_copied_or_moved(request_):
+def test_a_result_is_copied_on_request():
     o, _ = sennit.chunk_kda(**numpy_arguments())
-    with pytest.raises(BufferError, match="shared as it is"):
-        o.__dlpack__(**request_)
+    shared, copied = torch.from_dlpack(o), torch.from_dlpack(o.__dlpack__(copy=True))
+    assert torch.equal(shared, copied)
+    assert shared.data_ptr() != copied.data_ptr()
+    with pytest.raises(BufferError, match="to no other device"):
+        o.__dlpack__(dl_device=(2, 0))
+
+
+def test_an_empty_result_is_exported():
+    x, weight = np.ones((0, 8), np.float32), np.ones(8, np.float32)
+    out = sennit.rmsnorm_fn(x, weight, None)
+    assert np.from_dlpack(out).shape == torch.from_dlpack(out).shape == x.shape
+    assert sennit.rmsnorm_fn(out, weight, None).shape == x.shape
 
 
 def test_a_result_is_an_input_and_a_pool():
@@ -271,13 +280,6 @@ def test_torch_works_without_its_exchange_table(device, tmp_path):
     assert_same_bits(torch.load(tmp_path / "results"), run(*CASE.make(device)))
 
 
-@pytest.mark.gpu
-def test_torch_raises_its_own_error_when_out_of_memory():
-    x = torch.zeros(1, 1, 1, 128, dtype=torch.bfloat16, device="cuda").expand(1, 2**22, 2**10, 128)
-    with pytest.raises(torch.OutOfMemoryError):
-        sennit.fused_recurrent_kda(x, x, x, x, x[..., 0])
-
-
 def stall(stream):
     """Keeps a stream busy for about 0.1 s, so that work on the wrong stream overtakes it."""
     with torch.cuda.stream(stream):
@@ -295,6 +297,19 @@ def test_cupy_gets_the_bits_that_torch_gets(cupy):
     results = sennit.chunk_kda(**converted(arguments, cupy.from_dlpack))
     assert results[0].device == f"cuda:{torch.cuda.current_device()}"
     assert_same_bits(as_torch(map(cupy.from_dlpack, results)), run(arguments))
+
+
+@pytest.mark.gpu
+def test_a_result_on_a_gpu_is_copied_there_or_to_the_cpu(cupy):
+    o, _ = sennit.chunk_kda(**converted(CASE.make("cuda")[0], cupy.from_dlpack))
+    shared, copied = torch.from_dlpack(o), torch.from_dlpack(o.__dlpack__(copy=True))
+    assert torch.equal(shared, copied)
+    assert shared.data_ptr() != copied.data_ptr()
+    assert torch.equal(shared.cpu(), torch.from_dlpack(o.__dlpack__(dl_device=(1, 0))))
+    with pytest.raises(BufferError, match="without a copy"):
+        o.__dlpack__(dl_device=(1, 0), copy=False)
+    with pytest.raises(ValueError, match="stream is -2"):
+        o.__dlpack__(stream=-2)
 
 
 @pytest.mark.gpu

@@ -8,13 +8,13 @@ use pyo3::types::{PyCapsule, PyDict, PyTuple};
 use sennit::{Device, Stream};
 
 use crate::dlpack::{self, ffi};
-use crate::error::{Result, guard};
+use crate::error::{Error, Result, guard};
 
 /// Memory that a [`Tensor`] and its exports share.
 pub struct Storage {
     pub tensor: sennit::Tensor,
     /// The Python object that owns the tensor's stream. It is dropped second, since the tensor is freed on that stream.
-    _stream_owner: Option<Py<PyAny>>,
+    stream_owner: Option<Py<PyAny>>,
 }
 
 /// A dense tensor that sennit allocated. Pass it back to sennit, or share its memory with `numpy.from_dlpack`,
@@ -24,7 +24,7 @@ pub struct Tensor(Arc<Storage>);
 
 impl Tensor {
     pub fn new(tensor: sennit::Tensor, stream_owner: Option<Py<PyAny>>) -> Self {
-        Self(Arc::new(Storage { tensor, _stream_owner: stream_owner }))
+        Self(Arc::new(Storage { tensor, stream_owner }))
     }
 
     /// Makes the stream that a consumer named wait for the work that fills this tensor.
@@ -33,12 +33,29 @@ impl Tensor {
         let handle = match consumer {
             _ if tensor.device() == Device::Cpu => return Ok(()),
             Some(ffi::NO_STREAM) => return Ok(()),
+            Some(handle @ ..0) => return Err(Error::value(format!("stream is {handle}: expected -1 or a stream"))),
             Some(handle) if handle as usize != ffi::LEGACY_STREAM => handle as usize,
             _ => 0,
         };
         // SAFETY: DLPack has the consumer name a live stream of this device, and we use it only within its call.
         let consumer = unsafe { Stream::from_raw(tensor.device(), std::ptr::with_exposed_provenance_mut(handle)) }?;
         Ok(consumer.wait_for(tensor.stream())?)
+    }
+
+    /// The copy that a consumer asks for, or that the device which it names needs.
+    fn copy_for(&self, py: Python<'_>, device: Option<(i32, i32)>, copy: Option<bool>) -> Result<Option<Self>> {
+        let Storage { tensor, stream_owner } = &*self.0;
+        let refuse =
+            |cause| Err(PyBufferError::new_err(format!("a sennit.Tensor on {} {cause}", self.device())).into());
+        match (device.filter(|&device| device != self.__dlpack_device__()), copy) {
+            (None, Some(true)) => {
+                Ok(Some(Self::new(tensor.try_clone()?, stream_owner.as_ref().map(|owner| owner.clone_ref(py)))))
+            }
+            (None, _) => Ok(None),
+            (Some(_), Some(false)) => refuse("cannot reach another device without a copy"),
+            (Some((ffi::CPU, 0)), _) => Ok(Some(Self::new(py.detach(|| tensor.to_cpu())?, None))),
+            (Some(_), _) => refuse("can be copied to the CPU, but to no other device"),
+        }
     }
 }
 
@@ -81,13 +98,11 @@ impl Tensor {
         copy: Option<bool>,
     ) -> Result<Bound<'py, PyCapsule>> {
         guard(|| {
-            if copy == Some(true) || dl_device.is_some_and(|device| device != self.__dlpack_device__()) {
-                let message = format!("a sennit.Tensor is shared as it is, on {}: import it, then copy", self.device());
-                return Err(PyBufferError::new_err(message).into());
-            }
-            self.order_before(stream)?;
+            let copied = self.copy_for(py, dl_device, copy)?;
+            let (exported, flags) = copied.as_ref().map_or((self, 0), |copied| (copied, ffi::IS_COPIED));
+            exported.order_before(stream)?;
             let versioned = max_version.is_some_and(|(major, _)| major >= ffi::VERSION.major);
-            Ok(dlpack::export(py, Arc::clone(&self.0), versioned)?)
+            Ok(dlpack::export(py, Arc::clone(&exported.0), versioned, flags)?)
         })
     }
 

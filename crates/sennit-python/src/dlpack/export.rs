@@ -15,13 +15,13 @@ use crate::tensor::Storage;
 trait Managed: Sized {
     const CAPSULE: &CStr;
 
-    fn new(tensor: ffi::Tensor) -> Self;
+    fn new(tensor: ffi::Tensor, flags: u64) -> Self;
 }
 
 impl Managed for ffi::LegacyManaged {
     const CAPSULE: &CStr = ffi::LEGACY_CAPSULE;
 
-    fn new(tensor: ffi::Tensor) -> Self {
+    fn new(tensor: ffi::Tensor, _: u64) -> Self {
         Self { tensor, context: std::ptr::null_mut(), deleter: Some(delete) }
     }
 }
@@ -29,8 +29,8 @@ impl Managed for ffi::LegacyManaged {
 impl Managed for ffi::VersionedManaged {
     const CAPSULE: &CStr = ffi::VERSIONED_CAPSULE;
 
-    fn new(tensor: ffi::Tensor) -> Self {
-        Self { version: ffi::VERSION, context: std::ptr::null_mut(), deleter: Some(delete), flags: 0, tensor }
+    fn new(tensor: ffi::Tensor, flags: u64) -> Self {
+        Self { version: ffi::VERSION, context: std::ptr::null_mut(), deleter: Some(delete), flags, tensor }
     }
 }
 
@@ -62,20 +62,21 @@ unsafe extern "C" fn delete_unless_used<M: Managed>(capsule: *mut PyObject) {
     }
 }
 
-fn capsule<M: Managed>(py: Python<'_>, storage: Arc<Storage>) -> PyResult<Bound<'_, PyCapsule>> {
+fn capsule<M: Managed>(py: Python<'_>, storage: Arc<Storage>, flags: u64) -> PyResult<Bound<'_, PyCapsule>> {
     let view = storage.tensor.view();
     let rank = view.shape().len();
     let shape_then_strides: Vec<i64> =
         view.shape().iter().map(|&size| size as i64).chain(view.strides().iter().copied()).collect();
-    let managed = M::new(ffi::Tensor {
-        data: view.ptr().as_ptr(),
+    let tensor = ffi::Tensor {
+        data: if view.shape().contains(&0) { std::ptr::null_mut() } else { view.ptr().as_ptr() },
         device: encode_device(view.device()),
         ndim: rank as i32,
         dtype: encode_dtype(DTYPES[dtype_index(view.dtype())]),
         shape: shape_then_strides.as_ptr(),
         strides: shape_then_strides[rank..].as_ptr(),
         byte_offset: 0,
-    });
+    };
+    let managed = M::new(tensor, flags);
     let pointer = NonNull::from(Box::leak(Box::new(Export { managed, shape_then_strides, storage })));
     // SAFETY: the export lives until the consumer or the capsule's destructor deletes it. With no capsule, we do.
     unsafe {
@@ -84,7 +85,11 @@ fn capsule<M: Managed>(py: Python<'_>, storage: Arc<Storage>) -> PyResult<Bound<
     }
 }
 
-/// A capsule that shares the storage.
-pub fn export(py: Python<'_>, storage: Arc<Storage>, versioned: bool) -> PyResult<Bound<'_, PyCapsule>> {
-    if versioned { capsule::<ffi::VersionedManaged>(py, storage) } else { capsule::<ffi::LegacyManaged>(py, storage) }
+/// A capsule that shares the storage. Only a versioned one carries the flags.
+pub fn export(py: Python<'_>, storage: Arc<Storage>, versioned: bool, flags: u64) -> PyResult<Bound<'_, PyCapsule>> {
+    if versioned {
+        capsule::<ffi::VersionedManaged>(py, storage, flags)
+    } else {
+        capsule::<ffi::LegacyManaged>(py, storage, flags)
+    }
 }

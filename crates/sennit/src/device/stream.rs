@@ -37,7 +37,8 @@ impl Stream {
     ///
     /// The stream must belong to the device's primary context, and outlive this value, its clones and every
     /// [`Tensor`](crate::Tensor) made with them. The caller orders the uses of a tensor on several streams, and its
-    /// drop, for example with [`Stream::wait_for`].
+    /// drop, for example with [`Stream::wait_for`]. `CU_STREAM_PER_THREAD` names another stream on each thread, so
+    /// what is made with it stays on one.
     pub unsafe fn from_raw(device: Device, handle: *mut c_void) -> Result<Self> {
         let handle = if device == Device::Cpu { 0 } else { handle.expose_provenance() };
         Ok(Self { handle, ..Self::new(device)? })

@@ -1,5 +1,6 @@
 //! Tensors that own their memory.
 
+use super::copy::{Source, copy};
 use super::{DType, DevicePtr, Element, RawView, TensorSpec, View, ViewMut};
 use crate::{Device, Error, Result, Stream, error::ensure};
 
@@ -49,6 +50,27 @@ impl Tensor {
             self.stream.download(bytes, self.ptr())
         }?;
         Ok(data)
+    }
+
+    /// A copy on the same stream.
+    pub fn try_clone(&self) -> Result<Self> {
+        let bytes = TensorSpec::new(DType::U8, &[self.spec().bytes()])?;
+        let clone = Self::empty(&self.stream, self.spec())?;
+        let [source, target] = [self, &clone].map(|tensor| RawView::dense(self.device(), tensor.ptr(), bytes));
+        // SAFETY: these are the bytes of two tensors, one of them new.
+        unsafe { copy(&self.stream, Source::View(source), target) }?;
+        Ok(clone)
+    }
+
+    /// Waits for the tensor's stream, and gives a copy on the CPU.
+    pub fn to_cpu(&self) -> Result<Self> {
+        let clone = Self::empty(&Stream::cpu(), self.spec())?;
+        // SAFETY: the new tensor has as many bytes as this one, and the host's are zeroed.
+        unsafe {
+            let bytes = std::slice::from_raw_parts_mut(clone.ptr().as_ptr(), self.spec().bytes());
+            self.stream.download(bytes, self.ptr())
+        }?;
+        Ok(clone)
     }
 
     /// Lends the elements for reading.

@@ -82,6 +82,21 @@ fn a_folder_of_fatbins_replaces_modules() {
 }
 
 #[test]
+fn a_truncated_fatbin_never_reaches_the_driver() {
+    const REPLACEMENTS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/truncated");
+    let refused = || {
+        let error = Tensor::zeros(&Stream::new(GPU)?, DType::F32, &[4])?.try_clone().unwrap_err();
+        assert!(error.to_string().contains("copy.fatbin is not a whole fatbin"), "{error}");
+        Ok(())
+    };
+    fs::create_dir_all(Path::new(REPLACEMENTS).join("tensor")).unwrap();
+    let header_alone = [0xba55_ed50u64, 1 << 30].map(u64::to_le_bytes).concat();
+    fs::write(Path::new(REPLACEMENTS).join("tensor/copy.fatbin"), header_alone).unwrap();
+    let Some(log) = with_fake(&[("SENNIT_KERNEL_DIR", REPLACEMENTS)], refused) else { return };
+    assert!(!log.contains("load"), "{log}");
+}
+
+#[test]
 fn training_never_waits_for_the_gpu() {
     let train = || {
         let stream = borrowed_stream()?;

@@ -57,10 +57,19 @@ fn image(module: &Module) -> Result<Cow<'static, [u8]>> {
     };
     let path = Path::new(&folder).join(format!("{}.fatbin", module.name));
     match fs::read(&path) {
-        Ok(bytes) => Ok(bytes.into()),
+        Ok(bytes) if is_whole_fatbin(&bytes) => Ok(bytes.into()),
+        Ok(_) => Err(Error::Runtime(format!("SENNIT_KERNEL_DIR: {} is not a whole fatbin", path.display()))),
         Err(error) if error.kind() == io::ErrorKind::NotFound && Path::new(&folder).is_dir() => Ok(module.image.into()),
         Err(error) => Err(Error::Runtime(format!("SENNIT_KERNEL_DIR: cannot read {}: {error}", path.display()))),
     }
+}
+
+/// The driver is given no length, and reads as far as the header says.
+fn is_whole_fatbin(image: &[u8]) -> bool {
+    const MAGIC: [u8; 4] = 0xba55_ed50u32.to_le_bytes();
+    let Some((header, body)) = image.split_first_chunk::<16>() else { return false };
+    let [_, length] = bytemuck::cast::<_, [u64; 2]>(*header);
+    header.starts_with(&MAGIC) && length <= body.len() as u64
 }
 
 fn load(module: &Module) -> Result<sys::CUmodule> {
