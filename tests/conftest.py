@@ -23,6 +23,7 @@ MARKERS = {
 class Route(NamedTuple):
     name: str
     device: str
+    calls: list  # the trace so far
 
 
 def pytest_configure(config):
@@ -76,7 +77,7 @@ def route(request, monkeypatch):
         monkeypatch.setenv("SENNIT_ROUTE", name)
 
     with sennit.trace() as calls:
-        yield Route(name, "cpu" if name == "cpu" else "cuda")
+        yield Route(name, "cpu" if name == "cpu" else "cuda", calls)
 
     strays = {(call.op, call.route, call.reason) for call in calls if call.route != name}
     assert not strays, f"calls left the {name} route: {strays}"

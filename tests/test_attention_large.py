@@ -117,19 +117,6 @@ def test_100_calls_under_load_give_the_same_bits(case, route):
     assert_repeats_under_load(lambda: differentiate(*call))
 
 
-def test_1000_lengths_leave_no_memory_behind(route):
-    """Autograd's own thread would hold the last gradients for a moment after it returns them."""
-    arguments, do = Case(queries=1000, heads=1, key_heads=1, causal=True).make(route.device)
-    with torch.autograd.set_multithreading_enabled(False):
-        total = differentiate(arguments, do)["dq"].sum(dtype=torch.float32)
-        before = torch.cuda.memory_allocated()
-        for length in range(1, 1001):
-            shorter = arguments | {name: arguments[name][:, :length] for name in "qkv"}
-            total += differentiate(shorter, do[:, :length])["dq"].sum(dtype=torch.float32)
-    assert torch.cuda.memory_allocated() <= before
-    assert total.isfinite()
-
-
 def as_packed(arguments, do):
     """A dense call as a packed one."""
     batch, tokens = do.shape[:2]

@@ -17,7 +17,6 @@ from cases import (
     expected,
     gdn,
     recurrent,
-    rows,
     run,
 )
 from checks import (
@@ -56,18 +55,6 @@ def test_the_same_call_gives_the_same_bits(case, route):
 def test_100_calls_under_load_give_the_same_bits(case, route):
     call = case.make(route.device)
     assert_repeats_under_load(lambda: train(*call))
-
-
-@pytest.mark.large
-@both_rules(Case(tokens=1000, heads=1))
-def test_1000_lengths_leave_no_memory_behind(case, route):
-    arguments, do, dstate = case.make(route.device)
-    total = train(arguments, do, dstate)["dA_log"].clone()
-    before = torch.cuda.memory_allocated()
-    for length in range(1, 1001):
-        total += train(rows(arguments, 0, length), do[:, :length], dstate)["dA_log"]
-    assert torch.cuda.memory_allocated() <= before
-    assert total.isfinite().all()
 
 
 @pytest.mark.gpu

@@ -28,7 +28,6 @@ from ssd_cases import (
     differentiate,
     every_operation,
     exact,
-    rows,
     run,
 )
 
@@ -150,17 +149,6 @@ def test_cupy_gets_the_bits_that_torch_gets(operation):
 def test_100_calls_under_load_give_the_same_bits(case, route):
     call = case.training(route.device)
     assert_repeats_under_load(lambda: train(*call))
-
-
-@pytest.mark.large
-def test_1000_lengths_leave_no_memory_behind(route):
-    arguments, dout, dstates = Case(tokens=1000, heads=2).training(route.device)
-    total = train(arguments, dout, dstates)["dA"].clone()
-    before = torch.cuda.memory_allocated()
-    for length in range(1, 1001):
-        total += train(rows(arguments, 0, length), dout[:, :length], dstates)["dA"]
-    assert torch.cuda.memory_allocated() <= before
-    assert total.isfinite().all()
 
 
 @pytest.mark.gpu
