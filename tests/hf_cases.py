@@ -1,0 +1,175 @@
+"""Tiny transformers models of every family, whose linear heads have real sizes."""
+
+import copy
+import functools
+import importlib
+import importlib.util
+import inspect
+
+import pytest
+import torch
+import transformers
+
+import sennit.hf
+from checks import assert_within
+from sennit.hf._families import FAMILIES
+
+VOCABULARY = 128
+
+_COMMON = {"vocab_size": VOCABULARY, "hidden_size": 64, "initializer_range": 0.1}
+_COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_ATT = {"num_hidden_layers": 2, "intermediate_size": 96}
+_ATT |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+_HYBRID = _ATT | {"layer_types": ["linear_attention", "full_attention"]}
+_GDN = _HYBRID | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_KDA = _HYBRID | {"num_key_value_heads": 2, "linear_num_heads": 2, "kv_lora_rank": 32}
+_KDA |= {"mlp_layer_types": ["dense", "dense"]}
+_SSD = {"mamba_n_heads": 2, "mamba_d_head": 64, "mamba_d_state": 128, "mamba_chunk_size": 16}
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+_GATED = "chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"
+_KIMI = "chunk_kda", "fused_recurrent_kda"
+_MAMBA = "mamba_chunk_scan_combined", "selective_state_update"
+
+# A name's config class, its arguments, and our functions for its scan and its decode step.
+MODELS = {
+    "qwen3_5": ("Qwen3_5TextConfig", _GDN, _GATED),
+    "qwen3_5_moe": (
+        "Qwen3_5MoeTextConfig",
+        _GDN | _EXPERTS | {"shared_expert_intermediate_size": 32},
+        _GATED,
+    ),
+    "qwen3_next": ("Qwen3NextConfig", _GDN | {"mlp_only_layers": [0, 1]}, _GATED),
+    "olmo_hybrid": (
+        "OlmoHybridConfig",
+        _GDN | {"linear_key_head_dim": 96, "linear_value_head_dim": 192},
+        _GATED,
+    ),
+    "kimi_linear": ("KimiLinearConfig", _KDA, _KIMI),
+    "glm5_next": (
+        "Glm5NextTextConfig",
+        _KDA | {"q_lora_rank": 32, "index_n_heads": 2, "index_topk": 128},
+        _KIMI,
+    ),
+    "mamba2": (
+        "Mamba2Config",
+        {"num_hidden_layers": 2, "num_heads": 2, "n_groups": 2, "chunk_size": 16},
+        _MAMBA,
+    ),
+    "bamba": ("BambaConfig", _ATT | _SSD | {"attn_layer_indices": [1]}, _MAMBA),
+    "falcon_h1": ("FalconH1Config", _ATT | _SSD | {"mamba_d_ssm": 128, "head_dim": 128}, _MAMBA),
+    "granitemoehybrid": (
+        "GraniteMoeHybridConfig",
+        _HYBRID | _SSD | {"num_local_experts": 0, "shared_intermediate_size": 96},
+        _MAMBA,
+    ),
+    "nemotron_h": (
+        "NemotronHConfig",
+        {"layers_block_type": ["linear_attention", "full_attention", "mlp"]}
+        | {"intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
+        | {"mamba_num_heads": 4, "n_groups": 2, "chunk_size": 16},
+        _MAMBA,
+    ),
+    "llama": ("LlamaConfig", _ATT | {"head_dim": 64}, ()),
+    "mistral": ("MistralConfig", _ATT | {"head_dim": 64, "sliding_window": 7}, ()),
+    "gemma2": (
+        "Gemma2Config",
+        _ATT | {"sliding_window": 7, "attn_logit_softcapping": 1.0, "attn_implementation": "eager"},
+        (),
+    ),
+}
+WITHOUT_OUR_ATTENTION = "glm5_next", "mamba2"
+ONE_OF_EACH = "qwen3_5", "kimi_linear", "nemotron_h", "llama"
+
+every_model = pytest.mark.parametrize("name", MODELS)
+one_of_each = pytest.mark.parametrize("name", ONE_OF_EACH)
+
+
+def _use_the_plain_path():
+    """transformers calls a peer's kernels if it finds them, but its own code is the reference."""
+    if any(map(importlib.util.find_spec, ("fla", "mamba_ssm", "causal_conv1d"))):
+        for family in FAMILIES:
+            module = importlib.import_module(family.module)
+            for name in family.functions:
+                setattr(module, name, inspect.unwrap(getattr(module, name)))
+
+
+_use_the_plain_path()
+
+
+def configure(name, **changes):
+    kind, arguments, _ = MODELS[name]
+    return getattr(transformers, kind)(**copy.deepcopy(_COMMON | arguments | changes))
+
+
+def build(name, **changes):
+    """An fp32 model whose weights are all off their initial values, and exact in bf16."""
+    torch.manual_seed(0)
+    config = configure(name, **changes)
+    if name == "glm5_next":
+        vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32}
+        vision |= {"out_hidden_size": 64, "projection_intermediate_size": 32}
+        config = transformers.Glm5NextConfig(text_config=config, vision_config=vision)
+        model = transformers.Glm5NextForConditionalGeneration(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for label, p in model.named_parameters():
+            if label.endswith("A_log"):
+                p.uniform_(-3, 0)  # a long memory, so that a leak across a boundary shows
+            p.copy_((p + 0.05 * torch.randn_like(p)).bfloat16())
+    model.generation_config.eos_token_id = None
+    return model
+
+
+_built = functools.cache(build)
+
+
+def plain(name, device="cpu"):
+    return copy.deepcopy(_built(name)).to(device)
+
+
+def patched(name, device="cpu"):
+    """Patched on the CPU, where no warning of a slower route is due."""
+    return sennit.hf.patch(plain(name)).to(device)
+
+
+def tokens(rows, length, device="cpu"):
+    generator = torch.Generator().manual_seed(length)
+    return torch.randint(3, VOCABULARY, (rows, length), generator=generator).to(device)
+
+
+def padding(pads, length, device="cpu"):
+    """A mask with a row for each (left, right) count of pads."""
+    rows = [[0] * left + [1] * (length - left - right) + [0] * right for left, right in pads]
+    return torch.tensor(rows, device=device)
+
+
+def score(logits, input_ids):
+    """A loss in which each token stands alone, so that it adds up over sequences."""
+    return logits.float().log_softmax(-1).gather(-1, input_ids[..., None]).sum()
+
+
+def results(model, logits, input_ids):
+    """The logits of some tokens, and the gradient of their score for every parameter it reaches."""
+    model.zero_grad()
+    score(logits, input_ids).backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"logits": logits.detach()} | gradients
+
+
+def train(model, input_ids, **inputs):
+    """`results` at the tokens that are not padding."""
+    logits = model.train()(input_ids=input_ids, **inputs).logits
+    real = inputs.get("attention_mask", torch.ones_like(input_ids)).bool()
+    assert logits.isfinite().all()
+    return results(model, logits[real], input_ids[real])
+
+
+def assert_equal_in_fp32(got, want):
+    __tracebackhide__ = True
+    assert_within(got, want, dict.fromkeys(want, 1e-3) | {"logits": 1e-4})
+
+
+def operations(calls):
+    return {call.op for call in calls}

@@ -1,0 +1,153 @@
+"""A patched model generates what the plain one does."""
+
+import pytest
+import torch
+import transformers
+
+import sennit.hf
+from checks import assert_within
+from hf_cases import (
+    MODELS,
+    WITHOUT_OUR_ATTENTION,
+    assert_equal_in_fp32,
+    every_model,
+    one_of_each,
+    operations,
+    padding,
+    patched,
+    plain,
+    results,
+    tokens,
+    train,
+)
+from sennit._bench.reference import relative_error
+
+pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
+
+STATIC = [name for name in MODELS if name not in ("falcon_h1", "glm5_next", "mamba2")]
+
+
+def generate(model, input_ids, **options):
+    options = {"max_new_tokens": 6, "do_sample": False, "disable_compile": True} | options
+    output = model.eval().generate(
+        input_ids, output_logits=True, return_dict_in_generate=True, **options
+    )
+    return output.sequences, {"logits": torch.stack(output.logits, 1)}
+
+
+def assert_generates_the_same(name, device, input_ids, **options):
+    """Returns the operations that ran."""
+    __tracebackhide__ = True
+    model = patched(name, device)
+    with sennit.trace() as calls:
+        got, logits = generate(model, input_ids, **options)
+    want, plain_logits = generate(plain(name, device), input_ids, **options)
+    assert_equal_in_fp32(logits, plain_logits)
+    assert torch.equal(got, want)
+    return operations(calls)
+
+
+@every_model
+def test_greedy_tokens_equal_the_plain_model(name, device):
+    mask = padding([(0, 0), (7, 0)], 9, device)
+    ran = assert_generates_the_same(name, device, tokens(2, 9, device), attention_mask=mask)
+    if MODELS[name][2]:
+        assert {"causal_conv1d_update", *MODELS[name][2]} <= ran
+    assert ("flash_attn_with_kvcache" in ran) == (name not in WITHOUT_OUR_ATTENTION)
+
+
+@pytest.mark.parametrize("name", STATIC)
+def test_a_static_cache(name, device):
+    options = {"attention_mask": padding([(0, 0), (3, 0)], 5, device)}
+    options["cache_implementation"] = "static"
+    ran = assert_generates_the_same(name, device, tokens(2, 5, device), **options)
+    assert "flash_attn_with_kvcache" in ran
+
+
+@one_of_each
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("mask", [[[1, 1]], [[1, 0, 1], [1, 1, 1]]], ids=["whole", "with a gap"])
+def test_a_short_prompt(name, cache, mask, device):
+    mask = torch.tensor(mask, device=device)
+    options = {"attention_mask": mask, "cache_implementation": cache}
+    assert_generates_the_same(name, device, tokens(*mask.shape, device), **options)
+
+
+def test_beam_search(device):
+    assert_generates_the_same("qwen3_5", device, tokens(1, 5, device), num_beams=2)
+
+
+def in_pieces(model, input_ids, lengths, cache):
+    name = "cache_params" if model.config.model_type == "mamba2" else "past_key_values"
+    pieces = input_ids.split(lengths, 1)
+    return torch.cat([model(x, use_cache=True, **{name: cache}).logits for x in pieces], 1)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "nemotron_h", "mistral"])
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+def test_prefill_in_pieces_equals_one_pass(name, static, device):
+    model, input_ids = patched(name, device).eval(), tokens(2, 20, device)
+    cache = transformers.DynamicCache(config=model.config)
+    if static:
+        cache = transformers.StaticCache(model.config, max_cache_len=32)
+    with torch.no_grad():
+        got = in_pieces(model, input_ids, [5, 1, 9, 1, 4], cache)
+        assert_equal_in_fp32({"logits": got}, {"logits": model(input_ids).logits})
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "mamba2", "llama"])
+def test_gradients_flow_through_a_cache(name):
+    model, input_ids = patched(name), tokens(2, 12)
+    logits = in_pieces(
+        model, input_ids, [5, 1, 1, 5], transformers.DynamicCache(config=model.config)
+    )
+    got = results(model, logits.flatten(0, 1), input_ids.flatten())
+    assert_equal_in_fp32(got, train(plain(name), input_ids))
+
+
+@pytest.mark.gpu
+@every_model
+def test_bf16_decoding_is_within_rounding(name):
+    """Greedy tokens may part at a near tie, so all three models are fed the same ones."""
+
+    def decode(model):
+        cache = transformers.DynamicCache(config=model.config)
+        with torch.no_grad():
+            return in_pieces(model.eval(), tokens(2, 90, "cuda"), [80, *[1] * 10], cache)[:, 80:]
+
+    exact, rounded = decode(plain(name, "cuda")), decode(plain(name, "cuda").bfloat16())
+    got = decode(patched(name, "cuda").bfloat16())
+    assert_within(
+        {"logits": got}, {"logits": exact}, {"logits": 2 * relative_error(rounded, exact)}
+    )
+    best, second = exact.topk(2).values.unbind(-1)
+    clear = best - second > 2 * (rounded - exact).abs().max()
+    assert clear.any()
+    assert torch.equal(got.argmax(-1)[clear], exact.argmax(-1)[clear])
+
+
+def test_real_weights_give_the_same_text(device):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {str(error).splitlines()[0]}")
+    questions = "What is the capital of France?", "Name a colour."
+    inputs = tokenizer.apply_chat_template(
+        [[{"role": "user", "content": question}] for question in questions],
+        add_generation_prompt=True,
+        padding=True,
+        return_tensors="pt",
+    ).to(device)
+
+    def answers():
+        output = model.to(device).generate(**inputs, max_new_tokens=12, do_sample=False)
+        return tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :])
+
+    want = answers()
+    sennit.hf.patch(model.cpu())
+    with sennit.trace() as calls:
+        assert answers() == want
+    assert "Paris" in want[0]
+    assert operations(calls) == {"flash_attn_varlen_func", "flash_attn_with_kvcache"}
