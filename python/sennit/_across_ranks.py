@@ -8,4 +8,6 @@ from ._types import Result
 
 def across_ranks(function: Callable[..., Result], arguments: dict[str, Any]) -> Result:
     """Runs `function` on a shard. `arguments` are all of the call's, `cp_context` among them."""
-    raise NotImplementedError(f"{function.__name__} does not support cp_context: expected None")
+    from .distributed._dispatch import run
+
+    return run(function, dict(arguments))
