@@ -106,9 +106,15 @@ def _run(args: argparse.Namespace) -> Results:
         raise ValueError(f"--timeout must be {limits} seconds, got {args.timeout:g}")
     gpu = torch.cuda.is_available()
     possible = [name for name, section in SECTIONS.items() if gpu or section.device == "cpu"]
+    lacking = {name for name in possible if importlib.util.find_spec(SECTIONS[name].needs) is None}
     sections = args.sections or [
-        name for family in args.families for name in FAMILIES[family] if name in possible
+        name
+        for family in args.families
+        for name in FAMILIES[family]
+        if name in possible and name not in lacking
     ]
+    for name in lacking.intersection(sections):
+        raise ValueError(f"the {name} section needs {SECTIONS[name].needs}, which is not installed")
     if impossible := [name for name in sections if name not in possible]:
         raise ValueError(f"torch sees no GPU, which these sections need: {', '.join(impossible)}")
     if args.chart is not None and FAMILIES.keys().isdisjoint(sections):

@@ -25,7 +25,7 @@ class WrongResultError(Exception):
     """Ours is never timed on a wrong result. A peer is, with its errors shown."""
 
 
-def _judge(errors: dict[str, float], case: Case, who: Implementation, into: Measurement) -> None:
+def judge(errors: dict[str, float], case: Case, who: Implementation, into: Measurement) -> None:
     into.errors |= {name: f"{error:.1e}" for name, error in errors.items()}
     into.problem = case.excess(errors) or into.problem
     if into.problem and who.ours:
@@ -43,7 +43,7 @@ def _check(
     with sennit.trace() as calls:
         results = work()
     into.routes = sorted({*into.routes, *(call.route for call in calls)})
-    _judge(workload.errors(results, exact), workload.case, who, into)
+    judge(workload.errors(results, exact), workload.case, who, into)
     return workload.input_bytes() + sum(x.nbytes for x in results.values())
 
 
@@ -113,6 +113,6 @@ def first_call(case: Case, who: Implementation, device: str, into: Measurement) 
         message = re.split(r"(?m)^ .*\n", child.stderr)[-1].strip()
         raise RuntimeError(f"the process ended with status {child.returncode}: {message}")
     report = json.loads(child.stdout.splitlines()[-1])
-    _judge(report["errors"], case, who, into)
+    judge(report["errors"], case, who, into)
     into.values["first_call_s"] = report["seconds"]
     return {}

@@ -22,6 +22,7 @@ _RATES = {
     "forward_percent": "forward, % of the copy rate",
     "train_percent": "train, % of the copy rate",
     "copy_rate_percent": "% of the copy rate",
+    "tokens_per_s": "tokens a second",
 }
 _GROWING = "forward_ms", "train_ms", "memory_mib"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from . import attention, gdn, kda, layer, measure, ssd, ssd_chunks
+from . import attention, gdn, kda, layer, measure, ssd, ssd_chunks, training
 from .implementations import Implementation
 from .measure import Floor
 from .results import Measurement
@@ -23,6 +23,7 @@ class Section:
     device: str = "cuda"
     forced_route: str | None = None
     growth: Sequence[tuple[str, str]] = ()
+    needs: str = "torch"  # a package without which not even ours can run
 
 
 _MIXED = 1300, 547, 2048, 963, 271, 3063
@@ -219,6 +220,19 @@ def _layer_sections() -> dict[str, Section]:
     }
 
 
+def _training_sections() -> dict[str, Section]:
+    def section(title: str, cases: Sequence[Case], peer: Implementation) -> Section:
+        implementations = training.SENNIT, peer, training.PLAIN
+        title = f"Training step, {title}"
+        return Section(title, cases, implementations, training.measure, needs="transformers")
+
+    delta, mamba = [training.QWEN, training.KIMI], [training.NEMOTRON, training.NEMOTRON_SHORT]
+    return {
+        "training-delta": section("delta rule models", delta, training.FLA),
+        "training-mamba": section("Mamba-2 models", mamba, training.MAMBA_SSM),
+    }
+
+
 # A mixer's main section has its family's name.
 FAMILIES = {
     "kda": _kda_sections(),
@@ -226,6 +240,7 @@ FAMILIES = {
     "ssd": _ssd_sections(),
     "attention": _attention_sections(),
     "layer": _layer_sections(),
+    "training": _training_sections(),
 }
 SECTIONS = {name: section for family in FAMILIES.values() for name, section in family.items()}
 ROWS = {case.name: case for name in FAMILIES if name in SECTIONS for case in SECTIONS[name].cases}
