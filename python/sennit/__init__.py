@@ -1,5 +1,8 @@
 """Fast kernels for the sequence mixers of hybrid language models."""
 
+import importlib as _importlib
+import typing as _typing
+
 from . import kda_training, ssd_chunk_state
 from ._attention import (
     FlashAttention,
@@ -42,3 +45,13 @@ __all__ = [
     "ssd_chunk_state",
     "trace",
 ]
+
+# These import torch or more, so each waits until it is first named.
+_LAZY_MODULES = ("distributed", "hf", "layers", "models", "operators")
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _LAZY_MODULES:
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
