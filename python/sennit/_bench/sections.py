@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from . import attention, gdn, kda, layer, measure, ssd, ssd_chunks, training
+from . import attention, gdn, kda, layer, measure, shard, ssd, ssd_chunks, training
 from .implementations import Implementation
 from .measure import Floor
 from .results import Measurement
@@ -233,6 +233,17 @@ def _training_sections() -> dict[str, Section]:
     }
 
 
+def _distributed_sections() -> dict[str, Section]:
+    cases = [
+        shard.KdaScan("KDA 1x8192x32", 1, 8192, 32),
+        shard.KdaScan("KDA 1x8192x96", 1, 8192, 96),
+        gdn.Scan("GDN 1x8192x16/32", 1, 8192, 32),
+        ssd.Scan("Mamba-2 1x8192x128/8", 1, 8192, 128),
+    ]
+    title = "Context parallelism, a middle rank without its traffic"
+    return {"shard": Section(title, cases, shard.IMPLEMENTATIONS, shard.on_gpu)}
+
+
 # A mixer's main section has its family's name.
 FAMILIES = {
     "kda": _kda_sections(),
@@ -241,6 +252,7 @@ FAMILIES = {
     "attention": _attention_sections(),
     "layer": _layer_sections(),
     "training": _training_sections(),
+    "distributed": _distributed_sections(),
 }
 SECTIONS = {name: section for family in FAMILIES.values() for name, section in family.items()}
 ROWS = {case.name: case for name in FAMILIES if name in SECTIONS for case in SECTIONS[name].cases}
