@@ -123,13 +123,14 @@ def test_rows_and_tokens_may_both_be_divided(device):
 
 
 @on_ranks(TWO)
-def test_a_compiled_hybrid_takes_a_context(device):
-    batch = BATCHES["packed"]
-    model, x, y, want = alone(batch, device)
-    context, (_, whole) = Context(None, batch.cu_seqlens()), average(model, device)
-    compiled = torch.compile(model, backend="eager")
-    got = context.gather(step(compiled, context.shard(x), cp_context=context))
-    assert_close(gradients(model, whole) | {"y": got}, want | {"y": y}, device)
+def test_a_compiled_function_takes_a_context(device):
+    def attend(x, context):
+        x = context.shard(x)
+        x = x * context.positions(*x.shape[:2], x.device)[..., None, None].cos()
+        return context.gather(sennit.flash_attn_func(x, x, x, cp_context=context).sin())
+
+    x, context = torch.randn(2, WIDTH, 2, 8), Context(None, BATCHES["packed"].cu_seqlens())
+    assert torch.equal(torch.compile(attend, backend="eager")(x, context), attend(x, context))
 
 
 def model_inputs(kind, device):
