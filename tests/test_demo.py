@@ -16,6 +16,13 @@ from sennit._demo._model import Model
 from sennit._demo._text import Text, printable
 from sennit._demo._training import RECIPES
 
+SCANS = {
+    "kda": "chunk_kda",
+    "gdn": "chunk_gated_delta_rule",
+    "mamba2": "mamba_chunk_scan_combined",
+    "attention": "flash_attn_func",
+}
+
 
 @pytest.fixture
 def demo(monkeypatch, capsys):
@@ -46,7 +53,7 @@ def figure(output, label):
 def test_it_learns_what_only_the_state_can_carry(demo, echoes, route):
     status, output, _ = demo("--text", echoes, "--device", route.device, "--steps", 150)
     assert status == 0
-    assert f"{route.name} for chunk_kda" in output
+    assert all(f"{route.name} for {scan}\n" in output for scan in SCANS.values())
     assert "for fused_recurrent_kda" in output
     counts = collections.Counter(echoes.read_bytes()).values()
     entropy = -sum(n / sum(counts) * math.log2(n / sum(counts)) for n in counts)
@@ -68,11 +75,34 @@ def test_the_seed_decides_the_sample(demo, echoes):
 @torch.no_grad()
 def test_prefill_and_decode_continue_one_pass():
     torch.manual_seed(0)
-    model, tokens = Model(2, 2, 16).eval(), torch.randint(256, [1, 24])
-    logits, states = model(tokens[:, :20])
-    for position in range(20, 24):
-        logits, states = model(tokens[:, position : position + 1], states)
-    torch.testing.assert_close(logits[:, -1], model(tokens)[0][:, -1], atol=1e-4, rtol=1e-4)
+    model, tokens = Model("hybrid", 4, 2, 16, length=8).eval(), torch.randint(256, [1, 24])
+    caches = model.new_caches(24)
+    logits = [model(piece, caches) for piece in tokens.split([20, 1, 1, 1, 1], dim=1)]
+    torch.testing.assert_close(torch.cat(logits, dim=1), model(tokens), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mixer", SCANS)
+def test_the_chosen_mixer_alone_runs(demo, echoes, mixer):
+    options = ["--device", "cpu", "--steps", 1, "--sample-bytes", 2]
+    status, output, _ = demo("--text", echoes, "--mixer", mixer, *options)
+    assert status == 0
+    assert [name for name, scan in SCANS.items() if f"for {scan}\n" in output] == [mixer]
+
+
+def test_under_torchrun_it_learns_what_one_process_does(demo, echoes, device):
+    processes = 2 if device == "cpu" else 1
+    options = ["--text", echoes, "--device", device, "--steps", "8", "--sample-bytes", "20"]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *meeting]
+    command = [*torchrun, f"--nproc-per-node={processes}", "-m", "sennit", "demo", *options]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    output = subprocess.run(
+        command, env=environment, capture_output=True, check=True, text=True, timeout=300
+    ).stdout
+    assert output.count("held-out loss") == 1
+    assert ("shared by 2 processes" in output) == (processes == 2)
+    alone = figure(demo(*options)[1], "held-out loss")
+    assert figure(output, "held-out loss") == pytest.approx(alone, abs=0.011)
 
 
 def test_binary_text_reaches_an_ascii_terminal_as_plain_characters(tmp_path):
@@ -115,6 +145,7 @@ def test_a_short_text_is_not_learnt_by_heart(device, size):
         (["--text", "short"], "only 4095 bytes"),
         (["--prompt", ""], "--prompt is empty"),
         (["--device", "cuda"], "needs a GPU"),
+        (["--mixer", "rwkv"], "--mixer"),
         (["--steps", "0"], "--steps"),
         (["--seed", "many"], "--seed"),
     ],

@@ -12,7 +12,7 @@ from . import __version__
 # Command `name` lives in the module `sennit._name`, which has `add_arguments` and `main`.
 _COMMANDS = {
     "info": "show the devices, the driver and the routes that they can run",
-    "demo": "train a small byte-level KDA language model and write a sample",
+    "demo": "train a small byte-level hybrid language model and write a sample",
     "bench": "time the kernels against the installed peers",
 }
 

@@ -1,4 +1,4 @@
-"""Train a small byte-level language model of KDA layers, then sample from it."""
+"""Train a small byte-level language model of `sennit.layers`, then sample from it."""
 
 from ._command import add_arguments, main
 

@@ -11,7 +11,8 @@ import torch
 
 import sennit
 
-from ._model import Model
+from ._model import MIXERS, Model
+from ._ranks import Ranks, join
 from ._text import Text, printable
 from ._training import RECIPES, Recipe, sample, score, train
 
@@ -22,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the demo's options to `parser`."""
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="what to learn (default: Python's own library)")
+    mixers = "that of every layer (default: hybrid, which has one of each)"
+    add("--mixer", choices=["hybrid", *MIXERS], default="hybrid", help=mixers)
     add("--device", choices=list(RECIPES), help="default: cuda if torch sees a GPU")
     steps = "default: 600 on a GPU and 350 on the CPU, or fewer on a short text"
     add("--steps", type=_whole(1, 10**9), metavar="N", help=steps)
@@ -38,15 +41,25 @@ def main(args: argparse.Namespace) -> int:
     if args.prompt == "":
         raise ValueError("--prompt is empty: give it at least one character")
     text = Text.load(args.text)
+    with join(device) as ranks:
+        _run(args, text, device, ranks)
+    return 0
 
-    recipe = RECIPES[device].fitted_to(len(text.training))
+
+def _run(args: argparse.Namespace, text: Text, device: str, ranks: Ranks) -> None:
+    """Every rank trains. The first alone scores, samples and prints."""
+    recipe = RECIPES[device].fitted_to(len(text.training)).shared_by(ranks.size)
     recipe = replace(recipe, steps=args.steps or recipe.steps)
     torch.manual_seed(args.seed)
-    model = Model(recipe.layers, recipe.heads, recipe.head_size).to(device)
-    _describe(text, model, recipe, device)
+    model = Model(args.mixer, recipe.layers, recipe.heads, recipe.head_size, recipe.length)
+    model.to(device)
+    if ranks.rank == 0:
+        _describe(text, model, recipe, device, ranks)
 
     with sennit.trace() as calls:
-        seconds = train(model, text.training.to(device), recipe)
+        seconds = train(model, text.training.to(device), recipe, ranks)
+        if ranks.rank > 0:
+            return
         loss = score(model, text.held_out.to(device), recipe)
         written = sample(model, _prompt(args, text), args.sample_bytes)
 
@@ -56,15 +69,15 @@ def main(args: argparse.Namespace) -> int:
     _report("held-out loss", f"{loss:.2f} bits a byte")
     _report("entropy", f"{text.entropy():.2f} bits a byte, from byte frequencies alone")
     print("\nsample:\n" + printable(written.decode(errors="backslashreplace"), sys.stdout.encoding))
-    return 0
 
 
-def _describe(text: Text, model: Model, recipe: Recipe, device: str) -> None:
-    layers = f"{recipe.layers} KDA layers with {recipe.heads} heads of {recipe.head_size}"
+def _describe(text: Text, model: Model, recipe: Recipe, device: str, ranks: Ranks) -> None:
+    layers = f"layers of {', '.join(model.kinds)}, {recipe.heads * recipe.head_size} wide"
+    shared = f", shared by {ranks.size} processes" if ranks.size > 1 else ""
     _report("text", f"{text.name}, {len(text.data):,} bytes, of which a tenth is held out")
     _report("model", f"{layers}, {sum(p.numel() for p in model.parameters()):,} parameters")
     _report("device", f"{torch.cuda.get_device_name()}, bf16" if device == "cuda" else "cpu, fp32")
-    _report("training", f"{recipe.steps} steps of {recipe.batch} x {recipe.length} tokens")
+    _report("training", f"{recipe.steps} steps of {recipe.batch} x {recipe.length} tokens{shared}")
 
 
 def _prompt(args: argparse.Namespace, text: Text) -> bytes:

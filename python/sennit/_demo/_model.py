@@ -1,84 +1,75 @@
-"""A byte-level language model in which only KDA carries anything from one token to the next."""
+"""A byte-level language model whose mixers are those of `sennit.layers`."""
 
-from functools import partial
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-import sennit
+from sennit import layers
 
 VOCABULARY = 256
+
+# From the width, the heads, their size and the length of a training window.
+MIXERS: dict[str, Callable[[int, int, int, int], layers.Mixer[Any]]] = {
+    "kda": lambda width, heads, size, _: layers.KDA(width, heads, size),
+    "gdn": lambda width, heads, size, _: layers.GatedDeltaRule(width, heads, size),
+    "mamba2": lambda width, heads, size, _: layers.Mamba2(
+        width, 2 * heads, size // 2, state_size=size
+    ),
+    # The window lets a sample grow longer than anything that was trained on.
+    "attention": lambda width, heads, size, length: layers.GatedAttention(
+        width, heads, size, rotary_dim=size // 2, window=length, deterministic=True
+    ),
+}
 
 
 def _normalize(x: Tensor) -> Tensor:
     return functional.rms_norm(x, [x.shape[-1]], eps=1e-5)
 
 
-class Mixer(nn.Module):
-    """A KDA layer, with the norm, the gate and the sigmoid left to the kernel."""
-
-    def __init__(self, heads: int, head_size: int) -> None:
-        super().__init__()
-        width = heads * head_size
-        self.head_shape = (heads, head_size)
-        self.project = nn.Linear(width, 5 * width, bias=False)
-        self.beta = nn.Linear(width, heads)
-        self.out = nn.Linear(width, width, bias=False)
-        self.A_log = nn.Parameter(torch.zeros(heads))
-        # A head's channels start with memories that range from one token to a hundred.
-        self.dt_bias = nn.Parameter(torch.linspace(-6, 0, head_size).repeat(heads))
-
-    def forward(self, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Starts a text with the chunked kernel, or continues from `state` with the decode one."""
-        q, k, v, g, out_gate = self.project(x).unflatten(-1, (5, *self.head_shape)).unbind(-3)
-        kda = partial(sennit.chunk_kda if state is None else sennit.fused_recurrent_kda, q, k, v, g)
-        o, state = kda(
-            self.beta(x),
-            A_log=self.A_log,
-            dt_bias=self.dt_bias,
-            lower_bound=-5.0,
-            use_qk_l2norm_in_kernel=True,
-            use_gate_in_kernel=True,
-            use_beta_sigmoid_in_kernel=True,
-            initial_state=state,
-            output_final_state=not self.training,
-        )
-        return self.out((_normalize(o) * functional.silu(out_gate)).flatten(-2)), state
-
-
 class Block(nn.Module):
     """A mixer and a gated feed-forward layer, each added to the residual stream."""
 
-    def __init__(self, heads: int, head_size: int) -> None:
+    def __init__(self, mixer: layers.Mixer[Any]) -> None:
         super().__init__()
-        width = heads * head_size
-        self.mixer = Mixer(heads, head_size)
+        self.mixer, width = mixer, mixer.hidden_size
         self.up = nn.Linear(width, 4 * width, bias=False)
         self.down = nn.Linear(2 * width, width, bias=False)
 
-    def forward(self, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        mixed, state = self.mixer(_normalize(x), state)
-        x = x + mixed
+    def forward(self, x: Tensor, cache: layers.Cache | None) -> Tensor:
+        x = x + self.mixer(_normalize(x), cache=cache)
         gate, value = self.up(_normalize(x)).chunk(2, dim=-1)
-        return x + self.down(functional.silu(gate) * value), state
+        fed: Tensor = self.down(functional.silu(gate) * value)
+        return x + fed
 
 
 class Model(nn.Module):
-    """Maps bytes to the next bytes' logits. In eval mode it also returns each layer's state."""
+    """Maps bytes to the next bytes' logits. `mixer` is a key of MIXERS, or "hybrid" for all."""
 
-    def __init__(self, layers: int, heads: int, head_size: int) -> None:
+    def __init__(self, mixer: str, depth: int, heads: int, head_size: int, length: int) -> None:
         super().__init__()
-        self.embed = nn.Embedding(VOCABULARY, heads * head_size)
-        self.blocks = nn.ModuleList(Block(heads, head_size) for _ in range(layers))
-        self.unembed = nn.Linear(heads * head_size, VOCABULARY)
+        width = heads * head_size
+        self.kinds = list(islice(cycle(MIXERS if mixer == "hybrid" else [mixer]), depth))
+        self.embed = nn.Embedding(VOCABULARY, width)
+        self._mixers = [MIXERS[kind](width, heads, head_size, length) for kind in self.kinds]
+        self.blocks = nn.ModuleList(map(Block, self._mixers))
+        self.unembed = nn.Linear(width, VOCABULARY)
 
-    def forward(
-        self, tokens: Tensor, states: list[Tensor | None] | None = None
-    ) -> tuple[Tensor, list[Tensor | None]]:
-        states = list(states or [None] * len(self.blocks))
-        with torch.autocast("cuda", torch.bfloat16, enabled=tokens.is_cuda):
+    def new_caches(self, max_length: int) -> list[layers.Cache]:
+        """For one text."""
+        with self._autocast():
+            return [mixer.new_cache(1, max_length) for mixer in self._mixers]
+
+    def forward(self, tokens: Tensor, caches: Sequence[layers.Cache] | None = None) -> Tensor:
+        with self._autocast():
             x = self.embed(tokens.long())
             for layer, block in enumerate(self.blocks):
-                x, states[layer] = block(x, states[layer])
-            return self.unembed(_normalize(x)).float(), states
+                x = block(x, None if caches is None else caches[layer])
+            logits: Tensor = self.unembed(_normalize(x))
+        return logits.float()
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast("cuda", torch.bfloat16, enabled=self.embed.weight.is_cuda)

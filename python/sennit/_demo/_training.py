@@ -5,11 +5,12 @@ import time
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import tqdm
 
 from ._model import Model
+from ._ranks import Ranks
 
 _MAX_PASSES = 4
 _MIN_LENGTH = 64
@@ -43,16 +44,23 @@ class Recipe:
         steps = min(self.steps, budget // (batch * length))
         return replace(self, batch=batch, length=length, steps=steps, learning_rate=rate)
 
+    def shared_by(self, ranks: int) -> "Recipe":
+        """Rounds the batch up, so that each rank has as many rows."""
+        return replace(self, batch=math.ceil(self.batch / ranks) * ranks)
+
 
 RECIPES = {
-    "cpu": Recipe(2, 2, 64, batch=8, length=128, steps=350, learning_rate=6e-3),
+    "cpu": Recipe(4, 3, 32, batch=8, length=128, steps=350, learning_rate=6e-3),
     "cuda": Recipe(4, 4, 128, batch=32, length=512, steps=600, learning_rate=2e-3),
 }
 
 
-def train(model: Model, data: Tensor, recipe: Recipe) -> float:
-    """Runs AdamW on random windows of `data`, and returns the seconds that the steps took."""
-    model.train()
+def train(model: Model, data: Tensor, recipe: Recipe, ranks: Ranks) -> float:
+    """Runs AdamW on random windows of `data`, and returns the seconds that the steps took.
+
+    Ranks that have the same seed draw the same batch, and each takes its rows of it.
+    """
+    replica = ranks.replicate(model.train())
     optimizer = torch.optim.AdamW(
         model.parameters(), recipe.learning_rate, betas=(0.9, 0.95), fused=True
     )
@@ -62,10 +70,11 @@ def train(model: Model, data: Tensor, recipe: Recipe) -> float:
     )
     windows = data.unfold(0, recipe.length + 1, 1)
     start = time.perf_counter()
-    with tqdm(range(recipe.steps), desc="training", unit="step", mininterval=0.5) as progress:
+    steps, hidden = range(recipe.steps), ranks.rank > 0
+    with tqdm(steps, desc="training", unit="step", mininterval=0.5, disable=hidden) as progress:
         for step in progress:
             starts = torch.randint(len(windows), [recipe.batch], device=data.device)
-            loss = _loss(model, windows[starts])
+            loss = _loss(replica, windows[starts[ranks.rank :: ranks.size]])
             optimizer.zero_grad()
             torch.autograd.backward(loss)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -93,14 +102,14 @@ def sample(model: Model, prompt: bytes, count: int) -> bytes:
     """Prefills with `prompt`, then decodes `count` more bytes one at a time."""
     model.eval()
     pieces = [torch.tensor([list(prompt)], device=model.embed.weight.device)]
-    states = None
+    caches = model.new_caches(len(prompt) + count)
     for _ in range(count):
-        logits, states = model(pieces[-1], states)
+        logits = model(pieces[-1], caches)
         pieces.append(torch.multinomial((logits[:, -1] / _TEMPERATURE).softmax(-1), 1))
     return bytes(torch.cat(pieces, dim=1)[0].tolist())
 
 
-def _loss(model: Model, windows: Tensor) -> Tensor:
-    logits, _ = model(windows[:, :-1])
+def _loss(model: nn.Module, windows: Tensor) -> Tensor:
+    logits = model(windows[:, :-1])
     nats = functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten().long())
     return nats / math.log(2)
