@@ -106,7 +106,7 @@ def test_a_layer_can_be_built_on_the_meta_device(kind):
         (lambda layer, x, cache: layer(x, [0, 5]), TypeError, "cu_seqlens has type list"),
         (lambda layer, x, cache: layer(x, torch.ones(2)), ValueError, "int32 or int64"),
         (lambda layer, x, cache: layer(x, offsets([11])), ValueError, "within the 10 tokens"),
-        (lambda layer, x, cache: layer(x, offsets([5]), cp_context=1), ValueError, "Context"),
+        (lambda layer, x, cache: layer(x, cp_context=1), TypeError, "Context"),
         (lambda layer, x, cache: layer(x, cache=[cache]), TypeError, "new_cache"),
         (lambda layer, x, cache: layer(x[:1], cache=cache), ValueError, "cache has 2"),
         (lambda layer, x, cache: layer(x, offsets([5]), cache=cache), NotImplementedError, "rows"),

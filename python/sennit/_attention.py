@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from . import _native
 from ._across_ranks import across_ranks
+from ._tracing import is_compiling, is_traced
 from ._types import Array, AttentionOptions, Inputs, Result
 
 
@@ -147,7 +148,12 @@ def flash_attn_with_kvcache(
     inputs = (q, k_cache, v_cache, k, v)
     places = (cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     options, wants_lse = (softmax_scale, causal, window_size, softcap), bool(return_softmax_lse)
-    if not _native.wants_gradient(inputs):
+    message = "flash_attn_with_kvcache has no backward: train with flash_attn_func"
+    if is_traced(q):
+        from .operators import _attention as operators
+
+        out, lse = operators.attend_with_cache(inputs, places, options, num_splits, message)
+    elif not _native.wants_gradient(inputs):
         out, lse = _native.attention_with_cache(inputs, places, options, num_splits, wants_lse)
     else:
         from . import _autograd
@@ -155,7 +161,6 @@ def flash_attn_with_kvcache(
         if k is not None:
             _autograd.require_writable(k_cache=k_cache, v_cache=v_cache)
         out, lse = _native.attention_with_cache(inputs, places, options, num_splits, wants_lse)
-        message = "flash_attn_with_kvcache has no backward: train with flash_attn_func"
         (out,) = _autograd.refuse_backward(message, (out,), inputs)
     return (out, lse) if wants_lse else out
 
@@ -182,7 +187,8 @@ class FlashAttention:
     causal: bool
 
     def __post_init__(self) -> None:
-        _native.attention_check_layer(self._fields())
+        if not is_compiling():  # every call checks the fields again
+            _native.attention_check_layer(self._fields())
 
     def _fields(self) -> AttentionOptions:
         return self.dim, self.num_heads, self.causal
@@ -195,6 +201,12 @@ class FlashAttention:
         self, q: Array, k: Array, v: Array, output: Array, grad_output: Array
     ) -> FlashAttentionGrads:
         """Needs no earlier call and no autograd, and gives the same bits every time."""
+        if is_traced(q):
+            from .operators import _attention as operators
+
+            return FlashAttentionGrads(
+                *operators.differentiate_struct((q, k, v), self._fields(), output, grad_output)
+            )
         given, requests = (output, None, grad_output), (..., ..., ...)
         gradients = _native.attention_backward(
             "FlashAttention_backward", (q, k, v), self._fields(), given, requests, None
@@ -203,6 +215,11 @@ class FlashAttention:
 
 
 def _attend(op: str, inputs: Inputs, options: AttentionOptions, with_lse: bool) -> Result:
+    if is_traced(inputs[0]):
+        from .operators import _attention as operators
+
+        out, lse = operators.attend(op, inputs, options)
+        return (out, lse, out.new_empty(0)) if with_lse else out
     if _native.wants_gradient(inputs):
         from . import _attention_autograd
 

@@ -6,9 +6,10 @@ from itertools import pairwise
 from typing import Any
 
 from . import _native
+from ._tracing import is_traced
 from ._types import Array, DeltaRuleOptions, Inputs, Result
 
-_CHUNK = 64
+CHUNK = 64
 
 # Keywords that other libraries take. We may ignore the hints, and refuse the rest unless None.
 _HINTS = frozenset(
@@ -33,28 +34,26 @@ def run_chunks(
     counting: tuple[int, Array | None, bool] | None,
 ) -> tuple[Result, ...]:
     """`counting` asks for intermediate states. It is chunk_size, cu_seqlens_cpu and use_graph."""
-    count_chunks = None
+    if counting and counting[0] != CHUNK:
+        raise NotImplementedError(
+            f"chunk_size is {counting[0]!r}: return_intermediate_states needs {CHUNK}"
+        )
+    if is_traced(inputs[0]):
+        from .operators import _delta_rule as operators
+
+        return operators.run_chunks(inputs, options, output_final_state, counting)
+
+    count = None
     if counting:
-        chunk_size, cu_seqlens_cpu, use_graph = counting
-        if chunk_size != _CHUNK:
-            raise NotImplementedError(
-                f"chunk_size is {chunk_size!r}: return_intermediate_states needs {_CHUNK}"
-            )
-        if _native.records_gradients(inputs[0]) or _native.wants_gradient(inputs):
-            raise ValueError(
-                "return_intermediate_states needs gradients disabled: "
-                "call under torch.no_grad() or torch.inference_mode()"
-            )
-        count_chunks = functools.partial(_count_chunks, inputs[8], cu_seqlens_cpu, use_graph)
+        require_no_gradients(_native.records_gradients(inputs[0]) or _native.wants_gradient(inputs))
+        count = functools.partial(count_chunks, inputs[8], *counting[1:])
     elif _native.wants_gradient(inputs):
         from . import _delta_rule_autograd
 
         return _delta_rule_autograd.chunk(op, inputs, options, output_final_state)
 
     requests = (..., ... if output_final_state else None, None, None)
-    o, final_state, _, _, states, _ = _native.chunk_forward(
-        op, inputs, options, requests, count_chunks
-    )
+    o, final_state, _, _, states, _ = _native.chunk_forward(op, inputs, options, requests, count)
     return (o, final_state, states) if counting else (o, final_state)
 
 
@@ -81,6 +80,11 @@ def run_tokens(
             )
         inputs, output_final_state = (*inputs[:7], None, inputs[8]), False
 
+    if is_traced(inputs[0]):
+        from .operators import _delta_rule as operators
+
+        return operators.run_tokens(inputs, options, output_final_state, pool, indices, out)
+
     requests = (... if out is None else out, ... if output_final_state else None)
     if not _native.wants_gradient(sources):
         return _native.recurrent(inputs, options, requests, pool, indices)
@@ -89,10 +93,21 @@ def run_tokens(
 
     _autograd.require_writable(initial_state=pool, out=out)
     results = _native.recurrent(inputs, options, requests, pool, indices)
-    rule = "gated_delta_rule" if options[8] else "kda"
-    message = f"fused_recurrent_{rule} has no backward: train with chunk_{rule}"
-    o, final_state = _autograd.refuse_backward(message, results, sources)
+    o, final_state = _autograd.refuse_backward(no_backward(options), results, sources)
     return o, final_state
+
+
+def no_backward(options: DeltaRuleOptions) -> str:
+    rule = "gated_delta_rule" if options[8] else "kda"
+    return f"fused_recurrent_{rule} has no backward: train with chunk_{rule}"
+
+
+def require_no_gradients(enabled: bool) -> None:
+    if enabled:
+        raise ValueError(
+            "return_intermediate_states needs gradients disabled: "
+            "call under torch.no_grad() or torch.inference_mode()"
+        )
 
 
 def read_keywords(function: str, keywords: dict[str, Any], state_v_first: bool) -> bool:
@@ -112,7 +127,7 @@ def read_keywords(function: str, keywords: dict[str, Any], state_v_first: bool) 
     return state_v_first
 
 
-def _count_chunks(cu_seqlens: Any, cu_seqlens_cpu: Any, use_graph: bool) -> int | None:
+def count_chunks(cu_seqlens: Any, cu_seqlens_cpu: Any, use_graph: bool) -> int | None:
     """The chunks of a packed batch, or None to leave room for the most that it could have.
 
     Without `cu_seqlens_cpu`, this waits for the GPU.
@@ -130,4 +145,4 @@ def _count_chunks(cu_seqlens: Any, cu_seqlens_cpu: Any, use_graph: bool) -> int 
             f"expected that of cu_seqlens, {list(cu_seqlens.shape)}"
         )
     lengths = (int(end - start) for start, end in pairwise(offsets.tolist()))
-    return sum((length + _CHUNK - 1) // _CHUNK for length in lengths if length > 0)
+    return sum((length + CHUNK - 1) // CHUNK for length in lengths if length > 0)

@@ -2,6 +2,7 @@
 
 from . import _native
 from ._across_ranks import across_ranks
+from ._tracing import is_traced
 from ._types import Array, Result
 
 
@@ -47,7 +48,11 @@ def causal_conv1d_fn(
     inputs, silu = (x, weight, bias, initial_states, seq_idx), _is_silu(activation)
     wanted = ... if final_states_out is None else final_states_out
     request = wanted if return_final_states else None
-    if _native.wants_gradient((*inputs, request)):
+    if is_traced(x):
+        from .operators import _layer as operators
+
+        out, final_states = operators.convolve(inputs, silu, request is not None, final_states_out)
+    elif _native.wants_gradient((*inputs, request)):
         from . import _layer_autograd
 
         out, final_states = _layer_autograd.convolve(inputs, silu, request)
@@ -83,6 +88,10 @@ def causal_conv1d_update(
         The output, in x's shape and dtype.
     """
     inputs = (x, weight, bias, cache_seqlens, conv_state_indices)
+    if is_traced(x):
+        from .operators import _layer as operators
+
+        return operators.conv_update(*inputs, conv_state, _is_silu(activation))
     return _native.conv_update(conv_state, inputs, _is_silu(activation))
 
 
@@ -110,6 +119,10 @@ def rmsnorm_fn(
         The output, in x's shape and dtype.
     """
     inputs, options = (x, weight, bias, z), (eps, group_size, norm_before_gate)
+    if is_traced(x):
+        from .operators import _layer as operators
+
+        return operators.norm(*inputs, eps, group_size, bool(norm_before_gate))
     if not _native.wants_gradient(inputs):
         return _native.norm_forward(inputs, options)[0]
 

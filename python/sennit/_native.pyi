@@ -11,6 +11,7 @@ from ._types import (
     DeltaRuleOptions,
     Inputs,
     NormOptions,
+    Outline,
     Result,
     SsdOptions,
 )
@@ -77,11 +78,14 @@ def chunk_forward(
     requests: tuple[_Request, _Request, _Request, _Request],
     count_chunks: Callable[[], int | None] | None = None,
 ) -> tuple[Result, Result, Result, Result, Result, str]: ...
+def chunk_tape_bytes(
+    gpu: int | None, inputs: Sequence[Outline | None], options: DeltaRuleOptions
+) -> int: ...
 def chunk_backward(
     op: str,
     inputs: Inputs,
     options: DeltaRuleOptions,
-    recorded: tuple[Array, str],
+    recorded: tuple[Array, str | None],
     incoming: tuple[Array | None, Array | None],
     requests: Sequence[_Request],
     widen: bool,
@@ -98,12 +102,15 @@ def ssd_forward(
     options: SsdOptions,
     cu_seqlens: Array | None,
     with_final_states: bool,
-    with_tape: bool,
+    tape: _Request,
 ) -> tuple[Result, Result, Result, Result, str]: ...
+def ssd_tape_bytes(
+    gpu: int | None, inputs: Sequence[Outline | None], options: SsdOptions
+) -> int: ...
 def ssd_backward(
     inputs: Inputs,
     options: SsdOptions,
-    recorded: tuple[Array, str],
+    recorded: tuple[Array, str | None],
     incoming: tuple[Array | None, Array | None],
     wanted: Sequence[bool],
 ) -> tuple[Result, ...]: ...
@@ -135,14 +142,14 @@ def conv_forward(
 def conv_backward(
     inputs: Inputs,
     silu: bool,
-    route: str,
+    route: str | None,
     incoming: tuple[Array, Array | None],
     wanted: Sequence[bool],
 ) -> tuple[Result, ...]: ...
 def conv_update(conv_state: Array, inputs: Inputs, silu: bool) -> Result: ...
 def norm_forward(inputs: Inputs, options: NormOptions) -> tuple[Result, str]: ...
 def norm_backward(
-    inputs: Inputs, options: NormOptions, route: str, d_out: Array, wanted: Sequence[bool]
+    inputs: Inputs, options: NormOptions, route: str | None, d_out: Array, wanted: Sequence[bool]
 ) -> tuple[Result, ...]: ...
 def current_stream(name: str, first: Array) -> int: ...
 def describe(name: str, tensor: Array) -> str: ...

@@ -1,8 +1,11 @@
 """Mamba-2 under the signatures of mamba_ssm and megatron-core."""
 
+from collections.abc import Callable
+
 from . import _native
 from ._across_ranks import across_ranks
-from ._types import Array, Result
+from ._tracing import is_traced
+from ._types import Array, Inputs, Result, SsdOptions
 
 
 def mamba_chunk_scan_combined(
@@ -57,27 +60,40 @@ def mamba_chunk_scan_combined(
     options = (chunk_size, dt_softplus, dt_limit)
     with_final = bool(return_final_states)
     if return_varlen_states:
-        if cu_seqlens is None:
-            raise ValueError(
-                "cu_seqlens is None: return_varlen_states needs the sequences' offsets"
-            )
-        results = _native.ssd_forward(inputs, options, cu_seqlens, with_final, False)[:3]
-        returned = tuple(result for result in results if result is not None)
-        if not _native.wants_gradient(inputs):
-            return returned
+        return _scan_with_varlen_states(inputs, options, with_final, cu_seqlens)
 
-        from . import _autograd
+    if is_traced(x):
+        from .operators import _ssd as operators
 
-        message = "mamba_chunk_scan_combined has no backward after return_varlen_states"
-        return _autograd.refuse_backward(message, returned, inputs)
-
-    if _native.wants_gradient(inputs):
+        out, final_states = operators.scan(inputs, options, with_final)
+    elif _native.wants_gradient(inputs):
         from . import _ssd_autograd
 
         out, final_states = _ssd_autograd.scan(inputs, options, with_final)
     else:
-        out, final_states, _, _, _ = _native.ssd_forward(inputs, options, None, with_final, False)
+        out, final_states, _, _, _ = _native.ssd_forward(inputs, options, None, with_final, None)
     return (out, final_states) if with_final else out
+
+
+def _scan_with_varlen_states(
+    inputs: Inputs, options: SsdOptions, with_final: bool, cu_seqlens: Array | None
+) -> tuple[Result, ...]:
+    if cu_seqlens is None:
+        raise ValueError("cu_seqlens is None: return_varlen_states needs the sequences' offsets")
+    message = "mamba_chunk_scan_combined has no backward after return_varlen_states"
+    if is_traced(inputs[0]):
+        from .operators import _ssd as operators
+
+        return operators.scan_with_varlen_states(inputs, options, with_final, cu_seqlens, message)
+
+    results = _native.ssd_forward(inputs, options, cu_seqlens, with_final, None)[:3]
+    returned = tuple(result for result in results if result is not None)
+    if not _native.wants_gradient(inputs):
+        return returned
+
+    from . import _autograd
+
+    return _autograd.refuse_backward(message, returned, inputs)
 
 
 def mamba_chunk_scan_combined_varlen(
@@ -119,7 +135,12 @@ def mamba_chunk_scan_combined_varlen(
     Returns:
         The states [S, H, P, N], or a pair with `intermediate_chunk_indices`.
     """
-    states, intermediate_states = _native.ssd_varlen(
+    run: Callable[..., tuple[Result, Result]] = _native.ssd_varlen
+    if is_traced(x):
+        from .operators import _ssd as operators
+
+        run = operators.varlen
+    states, intermediate_states = run(
         (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx),
         (chunk_size, dt_softplus, dt_limit),
         (cu_chunk_seqlens, last_chunk_indices, intermediate_chunk_indices),
@@ -162,4 +183,8 @@ def selective_state_update(
         The output, in x's shape and dtype.
     """
     inputs = (x, dt, A, B, C, D, z, dt_bias, state_batch_indices)
+    if is_traced(x):
+        from .operators import _ssd as operators
+
+        return operators.update(state, *inputs, bool(dt_softplus))
     return _native.ssd_update(state, inputs, bool(dt_softplus))

@@ -16,7 +16,7 @@ class MambaChunkScan(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Result, Result]:
         inputs, (ctx.options, with_final_states) = arguments[:10], arguments[10:]
         out, final_states, _, tape, ctx.route = _native.ssd_forward(
-            inputs, ctx.options, None, with_final_states, True
+            inputs, ctx.options, None, with_final_states, ...
         )
         ctx.save_for_backward(*inputs, tape)
         ctx.set_materialize_grads(False)

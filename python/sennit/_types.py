@@ -16,6 +16,9 @@ Result: TypeAlias = Any
 # A call's tensors, in the order in which the extension reads them.
 Inputs: TypeAlias = tuple[Array | None, ...]
 
+# A tensor that has no memory yet: its dtype's name, and its shape.
+Outline: TypeAlias = tuple[str, tuple[int, ...]]
+
 # softmax_scale, causal, window_size and softcap. Without a cache deterministic follows, and for a
 # packed batch max_seqlen_q and max_seqlen_k. For FlashAttention they are its three fields instead.
 AttentionOptions: TypeAlias = tuple[object, ...]

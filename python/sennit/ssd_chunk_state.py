@@ -4,6 +4,7 @@ There are K chunks of at most Q tokens. Below, a is `dA_cumsum` and E(u) = exp(m
 """
 
 from . import _native
+from ._tracing import is_traced
 from ._types import Array, Result
 
 __all__ = [
@@ -37,6 +38,10 @@ def chunk_cumsum_fwd(
         The sums `dA_cumsum` and the steps, both fp32 [H, K, Q]. Past a chunk's end the steps are 0.
     """
     options = (chunk_size, dt_softplus, dt_limit)
+    if is_traced(dt):
+        from .operators import _ssd_chunks as operators
+
+        return operators.cumsum(dt, A, cu_chunk_seqlens, dt_bias, options)
     return _native.ssd_cumsum(dt, A, cu_chunk_seqlens, dt_bias, options)
 
 
@@ -62,8 +67,12 @@ def chunk_state_fwd(
     Returns:
         [K, H, P, N].
     """
-    request = ... if states is None else states
     tokens = (B, x, dt, dA_cumsum)
+    if is_traced(x):
+        from .operators import _ssd_chunks as operators
+
+        return operators.chunk_state(tokens, cu_chunk_seqlens, states, bool(states_in_fp32))
+    request = ... if states is None else states
     return _native.ssd_chunk_state(tokens, cu_chunk_seqlens, request, bool(states_in_fp32))
 
 
@@ -95,6 +104,11 @@ def chunk_state_varlen(
     if last_chunk_indices is not None and cu_chunk_seqlens is not None:
         indexed = (last_chunk_indices, cu_chunk_seqlens)
     tokens = (B, x, dt, dA_cumsum)
+    if is_traced(x):
+        from .operators import _ssd_chunks as operators
+
+        sequences = (cu_seqlens, chunk_states, initial_states)
+        return operators.varlen_state(*tokens, *sequences, *(indexed or (None, None)))
     return _native.ssd_varlen_state(tokens, cu_seqlens, chunk_states, initial_states, indexed)
 
 

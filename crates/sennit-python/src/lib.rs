@@ -10,6 +10,7 @@ mod error;
 mod info;
 mod layer;
 mod options;
+mod outline;
 mod ssd;
 mod tensor;
 mod torch;
@@ -23,12 +24,12 @@ mod _native {
             attention_backward, attention_check_layer, attention_empty_mask, attention_forward, attention_with_cache,
         },
         caller::{current_stream, describe},
-        delta_rule::{chunk_backward, chunk_forward, recurrent},
+        delta_rule::{chunk_backward, chunk_forward, chunk_tape_bytes, recurrent},
         info::{driver_version, gpus},
         layer::conv::{conv_backward, conv_forward, conv_update},
         layer::norm::{norm_backward, norm_forward},
         ssd::chunks::{ssd_chunk_state, ssd_cumsum, ssd_varlen_state},
-        ssd::scan::{ssd_backward, ssd_forward, ssd_varlen},
+        ssd::scan::{ssd_backward, ssd_forward, ssd_tape_bytes, ssd_varlen},
         ssd::update::ssd_update,
         tensor::Tensor,
         torch::{records_gradients, wants_gradient},

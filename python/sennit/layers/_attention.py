@@ -71,7 +71,7 @@ class GatedAttention(Mixer[AttentionCache]):
     ) -> AttentionCache:
         require_positive(max_length=max_length)
         shape = (batch_size, max_length or 0, self.num_kv_heads, self.head_dim)
-        keys, values = (torch.zeros(shape, dtype=dtype, device=device) for _ in range(2))
+        keys, values = (torch.empty(shape, dtype=dtype, device=device) for _ in range(2))
         lengths = torch.zeros(batch_size, dtype=torch.int32, device=device)
         return AttentionCache(keys, values, lengths)
 

@@ -1,6 +1,7 @@
 """The call that every layer takes, and its checks."""
 
 import reprlib
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -64,7 +65,8 @@ class Mixer(nn.Module, Generic[CacheT]):
         Returns:
             [B, T, hidden_size].
         """
-        self._check(x, cu_seqlens, cache, cp_context)
+        with _sharing_errors(cp_context):
+            self._check(x, cu_seqlens, cache, cp_context)
         if cu_seqlens is None:
             mixed = self._mix(x, None, cache, cp_context)
         else:
@@ -131,6 +133,20 @@ class Mixer(nn.Module, Generic[CacheT]):
                 "a call with a cache has no backward: "
                 "make it under torch.no_grad() or torch.inference_mode()"
             )
+
+
+def _sharing_errors(cp_context: object) -> AbstractContextManager[None]:
+    """A rank that raised alone would leave the others waiting."""
+    if cp_context is None:
+        return nullcontext()
+    from ..distributed import Context
+
+    if not isinstance(cp_context, Context):
+        raise TypeError(
+            f"cp_context has type {type(cp_context).__name__}: "
+            "expected a sennit.distributed.Context"
+        )
+    return cp_context._sharing_errors()
 
 
 def _check_offsets(cu_seqlens: object, x: Tensor) -> None:

@@ -7,14 +7,15 @@ mod arguments;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use sennit::ops::delta_rule::{
-    ChunkPlan, ForwardOutputs, GradientOutputs, OutputGradients, RecurrentOutputs, RecurrentPlan, StatePool,
+    ChunkPlan, ForwardOutputs, GradientOutputs, Inputs, OutputGradients, RecurrentOutputs, RecurrentPlan, StatePool,
 };
 use sennit::{DType, TensorSpec};
 
 use self::arguments::Tensors;
 use crate::caller::{Object, Output};
 use crate::dlpack::Borrowed;
-use crate::error::{Result, guard};
+use crate::error::{Error, Result, guard};
+use crate::outline::{self, Outline};
 use crate::trace;
 
 /// Returns o, the final state, beta after its activation, the tape, the intermediate states and the route.
@@ -59,16 +60,31 @@ pub fn chunk_forward<'py>(
     })
 }
 
+/// The size of the tape that [`chunk_forward`] would make for such inputs on that GPU, or with `None` on the host.
+#[pyfunction]
+pub fn chunk_tape_bytes(gpu: Option<u32>, inputs: [Option<Outline>; 9], options: &Bound<'_, PyTuple>) -> Result<usize> {
+    guard(|| {
+        let (stream, views) = outline::views(gpu, &inputs)?;
+        let [Some(q), Some(k), Some(v), g, beta, others @ ..] = views else {
+            return Err(Error::value("q, k and v are needed".into()));
+        };
+        let mut inputs = Inputs::new(q, k, v, g, beta);
+        [inputs.a_log, inputs.dt_bias, inputs.initial_state, inputs.cu_seqlens] = others;
+        Ok(ChunkPlan::new(&stream, &inputs, &arguments::options(options)?)?.tape_spec().bytes())
+    })
+}
+
 const GRADIENTS: [&str; 8] = ["dq", "dk", "dv", "dg", "dbeta", "dA_log", "ddt_bias", "dinitial_state"];
 
-/// Returns the eight gradients. `recorded` is the forward's tape and route, and `incoming` the gradients of o and of
-/// the final state. With `widen`, the last three new gradients are fp32 and not of their inputs' dtypes.
+/// Returns the eight gradients. `recorded` is the forward's tape and its route, or `None` if a forward would still take
+/// that route. `incoming` holds the gradients of o and of the final state. With `widen`, the last three new gradients
+/// are fp32 and not of their inputs' dtypes.
 #[pyfunction]
 pub fn chunk_backward<'py>(
     op: &str,
     inputs: &Bound<'py, PyTuple>,
     options: &Bound<'py, PyTuple>,
-    recorded: (Object<'py>, String),
+    recorded: (Object<'py>, Option<String>),
     incoming: (Object<'py>, Object<'py>),
     requests: [Object<'py>; 8],
     widen: bool,
@@ -76,10 +92,10 @@ pub fn chunk_backward<'py>(
     guard(|| {
         let py = inputs.py();
         let (caller, tensors) = Tensors::borrow(inputs)?;
-        let (inputs, route) = (tensors.inputs(), recorded.1.parse()?);
-        let mut options = arguments::options(options)?;
-        options.route = Some(route);
+        let (inputs, mut options) = (tensors.inputs(), arguments::options(options)?);
+        options.route = recorded.1.as_deref().map(str::parse).transpose()?;
         let plan = ChunkPlan::new(caller.stream(), &inputs, &options)?;
+        let route = plan.choice().route;
 
         let tape = caller.input("state_checkpoints", &recorded.0)?;
         let d_o = caller.optional_input("do", &incoming.0)?;
@@ -104,7 +120,7 @@ pub fn chunk_backward<'py>(
         let mut workspace = caller.workspace(plan.backward_workspace_bytes(&incoming, &gradients)?)?;
         let (tape, workspace) = (tape.view(), Output::optional_view_mut(&mut workspace)?);
 
-        // SAFETY: both callers, autograd and the training context, pass the tape, inputs, options and route of one
+        // SAFETY: autograd, the operators and the training context pass the tape, inputs, options and route of one
         // forward, and refuse any of those tensors that torch saw modified since.
         trace::run_backward(py, op, route, || unsafe { plan.backward(tape, &incoming, &mut gradients, workspace) })?;
 

@@ -54,13 +54,13 @@ pub fn conv_forward<'py>(
 pub fn conv_backward<'py>(
     inputs: &Bound<'py, PyTuple>,
     silu: bool,
-    route: &str,
+    route: Option<&str>,
     incoming: (Object<'py>, Object<'py>),
     wanted: [bool; 4],
 ) -> Result<Bound<'py, PyTuple>> {
     guard(|| {
-        let ((caller, tensors), route) = (Tensors::borrow(inputs, OTHERS)?, route.parse()?);
-        let plan = ConvPlan::new(caller.stream(), &views(&tensors), &options(silu, Some(route)))?;
+        let ((caller, tensors), route) = (Tensors::borrow(inputs, OTHERS)?, route.map(str::parse).transpose()?);
+        let plan = ConvPlan::new(caller.stream(), &views(&tensors), &options(silu, route))?;
         let d_out = caller.input("dout", &incoming.0)?;
         let d_states = caller.optional_input("dfinal_states", &incoming.1)?;
         let mut incoming = ConvOutputGradients::new(d_out.view());
@@ -73,7 +73,7 @@ pub fn conv_backward<'py>(
         let mut workspace = caller.workspace(plan.backward_workspace_bytes(&incoming, &gradients)?)?;
         let workspace = Output::optional_view_mut(&mut workspace)?;
         let backward = || plan.backward(&incoming, &mut gradients, workspace);
-        trace::run_backward(inputs.py(), "causal_conv1d_fn_backward", route, backward)?;
+        trace::run_backward(inputs.py(), "causal_conv1d_fn_backward", plan.choice().route, backward)?;
         finish_all(inputs.py(), results)
     })
 }

@@ -55,13 +55,13 @@ pub fn norm_forward<'py>(
 pub fn norm_backward<'py>(
     inputs: &Bound<'py, PyTuple>,
     options: &Bound<'py, PyTuple>,
-    route: &str,
+    route: Option<&str>,
     d_out: &Object<'py>,
     wanted: [bool; 4],
 ) -> Result<Bound<'py, PyTuple>> {
     guard(|| {
-        let ((caller, tensors), route) = (Tensors::borrow(inputs, OTHERS)?, route.parse()?);
-        let (plan, d_out) = (plan(&caller, &tensors, options, Some(route))?, caller.input("dout", d_out)?);
+        let ((caller, tensors), route) = (Tensors::borrow(inputs, OTHERS)?, route.map(str::parse).transpose()?);
+        let (plan, d_out) = (plan(&caller, &tensors, options, route)?, caller.input("dout", d_out)?);
 
         let mut results = tensors.gradients(&caller, ["dx", "dweight", "dbias", "dz"], wanted)?;
         let [x, weight, bias, z] = results.each_mut().map(Output::optional_view_mut);
@@ -69,7 +69,7 @@ pub fn norm_backward<'py>(
         (gradients.x, gradients.weight, gradients.bias, gradients.z) = (x?, weight?, bias?, z?);
         let mut workspace = caller.workspace(plan.backward_workspace_bytes(d_out, &gradients)?)?;
         let workspace = Output::optional_view_mut(&mut workspace)?;
-        trace::run_backward(inputs.py(), "rmsnorm_fn_backward", route, || {
+        trace::run_backward(inputs.py(), "rmsnorm_fn_backward", plan.choice().route, || {
             plan.backward(d_out, &mut gradients, workspace)
         })?;
         finish_all(inputs.py(), results)

@@ -3,23 +3,25 @@
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use sennit::ops::ssd::{
-    Chunking, ForwardOutputs, GradientOutputs, OutputGradients, ScanPlan, VarlenOutputs, VarlenPlan,
+    Chunking, ForwardOutputs, GradientOutputs, Inputs, OutputGradients, ScanPlan, VarlenOutputs, VarlenPlan,
 };
 
 use super::arguments::{self, Tensors};
 use crate::caller::{Object, Output};
 use crate::dlpack::Borrowed;
 use crate::error::{Error, Result, guard};
+use crate::outline::{self, Outline};
 use crate::trace;
 
 /// Returns out, the final states, the varlen states, the tape and the route. Varlen states come with `cu_seqlens`.
+/// `tape` is a tensor to fill, `...` for a new one, or `None`.
 #[pyfunction]
 pub fn ssd_forward<'py>(
     inputs: &Bound<'py, PyTuple>,
     options: &Bound<'py, PyTuple>,
     cu_seqlens: &Object<'py>,
     with_final_states: bool,
-    with_tape: bool,
+    tape: &Object<'py>,
 ) -> Result<Bound<'py, PyTuple>> {
     guard(|| {
         let py = inputs.py();
@@ -29,12 +31,12 @@ pub fn ssd_forward<'py>(
         inputs.cu_seqlens = Borrowed::optional_view(&cu_seqlens);
         let plan = ScanPlan::new(caller.stream(), &inputs, &arguments::options(options)?.1)?;
 
-        let allocate_if = |wanted: bool, name, spec| wanted.then(|| caller.allocate(name, spec)).transpose();
         let mut out = caller.allocate_like("out", plan.out_spec(), &tensors.x)?;
-        let mut final_states = allocate_if(with_final_states, "final_states", plan.final_states_spec())?;
+        let mut final_states =
+            with_final_states.then(|| caller.allocate("final_states", plan.final_states_spec())).transpose()?;
         let mut varlen_states =
             inputs.cu_seqlens.map(|_| caller.allocate("varlen_states", plan.varlen_states_spec()?)).transpose()?;
-        let mut tape = allocate_if(with_tape, "the tape", plan.tape_spec())?;
+        let mut tape = caller.optional_output("the tape", tape, plan.tape_spec())?;
 
         let mut outputs = ForwardOutputs::new(out.view_mut()?);
         outputs.final_states = Output::optional_view_mut(&mut final_states)?;
@@ -49,25 +51,39 @@ pub fn ssd_forward<'py>(
     })
 }
 
+/// The size of the tape that [`ssd_forward`] would make for such inputs on that GPU, or with `None` on the host.
+#[pyfunction]
+pub fn ssd_tape_bytes(gpu: Option<u32>, inputs: [Option<Outline>; 10], options: &Bound<'_, PyTuple>) -> Result<usize> {
+    guard(|| {
+        let (stream, views) = outline::views(gpu, &inputs)?;
+        let [Some(x), Some(dt), Some(a), Some(b), Some(c), others @ ..] = views else {
+            return Err(Error::value("x, dt, A, B and C are needed".into()));
+        };
+        let mut inputs = Inputs::new(x, dt, a, b, c);
+        [inputs.d, inputs.z, inputs.dt_bias, inputs.initial_states, inputs.seq_idx] = others;
+        Ok(ScanPlan::new(&stream, &inputs, &arguments::options(options)?.1)?.tape_spec().bytes())
+    })
+}
+
 const GRADIENTS: [&str; 9] = ["dx", "ddt", "dA", "dB", "dC", "dD", "dz", "ddt_bias", "dinitial_states"];
 
-/// Returns the `wanted` gradients, and `None` for the others. `recorded` is the forward's tape and route, and `incoming`
-/// the gradients of out and of the final states.
+/// Returns the `wanted` gradients, and `None` for the others. `recorded` is the forward's tape and its route, or `None`
+/// if a forward would still take that route. `incoming` holds the gradients of out and of the final states.
 #[pyfunction]
 pub fn ssd_backward<'py>(
     inputs: &Bound<'py, PyTuple>,
     options: &Bound<'py, PyTuple>,
-    recorded: (Object<'py>, String),
+    recorded: (Object<'py>, Option<String>),
     incoming: (Object<'py>, Object<'py>),
     wanted: [bool; 9],
 ) -> Result<Bound<'py, PyTuple>> {
     guard(|| {
         let py = inputs.py();
         let (caller, tensors) = Tensors::borrow(inputs)?;
-        let (inputs, route) = (tensors.inputs(), recorded.1.parse()?);
-        let (_, mut options) = arguments::options(options)?;
-        options.route = Some(route);
+        let (inputs, (_, mut options)) = (tensors.inputs(), arguments::options(options)?);
+        options.route = recorded.1.as_deref().map(str::parse).transpose()?;
         let plan = ScanPlan::new(caller.stream(), &inputs, &options)?;
+        let route = plan.choice().route;
 
         let tape = caller.input("the tape", &recorded.0)?;
         let d_out = caller.optional_input("dout", &incoming.0)?;
