@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{env, ptr};
 
-use sennit::hook::{Driver, KERNELS, KernelEntry, Launch, StreamHandle, TensorMap, TensorMapSpec};
+use sennit::hook::{Driver, Gemm, GraphHandle, KERNELS, KernelEntry, Launch, StreamHandle, TensorMap, TensorMapSpec};
 use sennit::{DeviceProperties, DevicePtr, Error, Result, Stream};
 
+use crate::recording::{Command, Recordings};
 use crate::runtime::{self, Allocation};
-use crate::{report, tensor_map};
+use crate::{gemm, report, tensor_map};
 
 /// NaN in every float type, and -1 as an index.
 const POISON: u8 = 0xff;
@@ -30,6 +31,7 @@ pub struct Emulator {
     seed: u64,
     /// Sizes by address.
     allocations: Mutex<BTreeMap<usize, usize>>,
+    recordings: Mutex<Recordings>,
 }
 
 impl Emulator {
@@ -41,6 +43,7 @@ impl Emulator {
             properties,
             seed: seed.wrapping_add(shift),
             allocations: Mutex::default(),
+            recordings: Mutex::default(),
         }))
     }
 
@@ -78,7 +81,8 @@ impl Driver for Emulator {
         &self.properties
     }
 
-    fn allocate(&self, _: StreamHandle, bytes: usize) -> Result<DevicePtr> {
+    fn allocate(&self, stream: StreamHandle, bytes: usize) -> Result<DevicePtr> {
+        Recordings::refuse(stream, "an allocation")?;
         // SAFETY: the gap keeps the size above 0.
         let start = unsafe { alloc::alloc(layout(bytes)?) };
         if start.is_null() {
@@ -98,19 +102,24 @@ impl Driver for Emulator {
         Ok(())
     }
 
-    unsafe fn upload(&self, _: StreamHandle, target: DevicePtr, source: &[u8]) -> Result<()> {
+    unsafe fn upload(&self, stream: StreamHandle, target: DevicePtr, source: &[u8]) -> Result<()> {
+        Recordings::refuse(stream, "an upload")?;
         // SAFETY: the target lies in an allocation.
         unsafe { ptr::copy(source.as_ptr(), self.checked("an upload", target, source.len())?, source.len()) };
         Ok(())
     }
 
-    unsafe fn download(&self, _: StreamHandle, target: &mut [u8], source: DevicePtr) -> Result<()> {
+    unsafe fn download(&self, stream: StreamHandle, target: &mut [u8], source: DevicePtr) -> Result<()> {
+        Recordings::refuse(stream, "a download")?;
         // SAFETY: the source lies in an allocation.
         unsafe { ptr::copy(self.checked("a download", source, target.len())?, target.as_mut_ptr(), target.len()) };
         Ok(())
     }
 
-    unsafe fn memset(&self, _: StreamHandle, target: DevicePtr, value: u8, bytes: usize) -> Result<()> {
+    unsafe fn memset(&self, stream: StreamHandle, target: DevicePtr, value: u8, bytes: usize) -> Result<()> {
+        if lock(&self.recordings).record(stream, || Command::Memset(target, value, bytes)) {
+            return Ok(());
+        }
         // SAFETY: the target lies in an allocation.
         unsafe { self.checked("a memset", target, bytes)?.write_bytes(value, bytes) };
         Ok(())
@@ -122,11 +131,16 @@ impl Driver for Emulator {
 
     unsafe fn launch(
         &self,
-        _: StreamHandle,
+        stream: StreamHandle,
         kernel: &'static KernelEntry,
         launch: Launch,
         params: *const u8,
+        _overlapped: bool,
     ) -> Result<()> {
+        // SAFETY: the caller vouches for `params`.
+        if lock(&self.recordings).record(stream, || unsafe { Command::launch(kernel, launch, params) }) {
+            return Ok(());
+        }
         let failed = |report: &str| Error::Runtime(format!("kernel {}: {report}", kernel.name));
         let (bytes, limit) = (launch.shared_bytes, self.properties.shared_memory_per_block);
         if bytes > limit {
@@ -138,6 +152,41 @@ impl Driver for Emulator {
         unsafe { runtime::launch(kernel, launch, params, &allocations, self.seed) }
             .map_err(|fault| failed(&report::with_source_lines(&fault)))?;
         lock(&KERNELS_RUN).insert(kernel.name);
+        Ok(())
+    }
+
+    unsafe fn gemm(&self, stream: StreamHandle, product: &Gemm) -> Result<()> {
+        if lock(&self.recordings).record(stream, || Command::Gemm(*product)) {
+            return Ok(());
+        }
+        let ([tokens, rows, columns], size) = (product.sizes, product.dtype.size());
+        self.checked("a product's input", product.x, tokens * columns * size)?;
+        self.checked("a product's weight", product.weight, rows * columns * size)?;
+        self.checked("a product's output", product.out, tokens * rows * size)?;
+        let workspace = self.checked("a product's workspace", product.workspace, Gemm::WORKSPACE_BYTES)?;
+        // SAFETY: all four lie in allocations.
+        unsafe {
+            workspace.write_bytes(POISON, Gemm::WORKSPACE_BYTES);
+            gemm::run(product);
+        }
+        Ok(())
+    }
+
+    fn begin_capture(&self) -> Result<StreamHandle> {
+        Ok(lock(&self.recordings).begin())
+    }
+
+    unsafe fn end_capture(&self, stream: StreamHandle) -> Result<GraphHandle> {
+        Ok(stream)
+    }
+
+    unsafe fn launch_graph(&self, stream: StreamHandle, graph: GraphHandle) -> Result<()> {
+        let commands = lock(&self.recordings).commands(graph);
+        // SAFETY: each command was vouched for when it was recorded.
+        commands.iter().try_for_each(|command| unsafe { command.run(self, stream) })
+    }
+
+    unsafe fn destroy_graph(&self, _: GraphHandle) -> Result<()> {
         Ok(())
     }
 

@@ -1,19 +1,22 @@
 //! Kernels for the sequence mixers of hybrid language models, on NVIDIA GPUs and CPUs.
 //!
 //! Work is queued on a [`Stream`]. Operations read borrowed [`View`]s, and either return owned [`Tensor`]s or fill
-//! [`ViewMut`]s of the caller's. Each family of operations has its module in [`ops`].
+//! [`ViewMut`]s of the caller's. Each family of operations has its module in [`ops`], and [`layers`] builds whole
+//! decoder layers from them.
 #![warn(missing_docs)]
 
 mod device;
 mod error;
 mod kernels;
+pub mod layers;
 pub mod ops;
 mod route;
 mod tensor;
 
-pub use device::{Device, DeviceProperties, Stream};
+pub use device::{Device, DeviceProperties, Graph, Stream};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use layers::FullAttentionScratch;
 pub use ops::attention::{FlashAttention, FlashAttentionGrads};
 pub use route::{Choice, Route};
 pub use tensor::{DType, DevicePtr, Element, Tensor, TensorSpec, View, ViewMut};

@@ -54,7 +54,9 @@ impl Probe {
         }
         let entry = KernelEntry { module: &MODULE, name: self.kernel, params_bytes: size_of::<Params>() };
         // SAFETY: probes stay inside their input and output, and only the emulator, which checks, runs planted faults.
-        unsafe { driver.launch(0, Box::leak(Box::new(entry)), self.launch, std::ptr::from_ref(&params).cast()) }?;
+        unsafe {
+            driver.launch(0, Box::leak(Box::new(entry)), self.launch, std::ptr::from_ref(&params).cast(), false)
+        }?;
         Ok(output.to_vec()?.into_iter().map(i32::cast_unsigned).collect())
     }
 

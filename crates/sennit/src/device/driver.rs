@@ -1,10 +1,13 @@
 //! The few things that sennit asks of a GPU.
 
 use super::{DeviceProperties, TensorMap, TensorMapSpec, kernel::KernelEntry};
-use crate::{DevicePtr, Result};
+use crate::{DType, DevicePtr, Result};
 
 /// A `CUstream` as a number. 0 is the legacy default stream.
 pub type StreamHandle = usize;
+
+/// A `CUgraphExec` as a number.
+pub type GraphHandle = usize;
 
 /// The geometry of a launch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,6 +25,28 @@ impl Launch {
     pub fn linear(blocks: usize, threads: usize, shared_bytes: usize) -> Self {
         Self { grid: [blocks, 1, 1], block: [threads, 1, 1], shared_bytes }
     }
+}
+
+/// `out = x weight^T`, for dense matrices of one dtype, summed in fp32.
+#[derive(Debug, Clone, Copy)]
+pub struct Gemm {
+    /// `[tokens, columns]`.
+    pub x: DevicePtr,
+    /// `[rows, columns]`.
+    pub weight: DevicePtr,
+    /// `[tokens, rows]`.
+    pub out: DevicePtr,
+    /// Tokens, rows and columns.
+    pub sizes: [usize; 3],
+    /// bf16, fp16 or fp32.
+    pub dtype: DType,
+    /// [`Self::WORKSPACE_BYTES`] of memory, aligned to 256 bytes.
+    pub workspace: DevicePtr,
+}
+
+impl Gemm {
+    /// The size of the workspace.
+    pub const WORKSPACE_BYTES: usize = 4 << 20;
 }
 
 /// One GPU: the real one through the CUDA driver, or an emulator. No size that it is given is 0.
@@ -59,18 +84,47 @@ pub trait Driver: Send + Sync {
     /// Describes a tensor to the copy engine.
     fn encode_tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap>;
 
-    /// Queues a kernel. Its one parameter is copied before this returns.
+    /// Queues a kernel. Its one parameter is copied before this returns. An `overlapped` kernel may start before the
+    /// previous one ends.
     ///
     /// # Safety
     /// `params` points to the kernel's parameter struct, of `kernel.params_bytes` bytes, and with it and this geometry
-    /// the kernel touches only memory that it may.
+    /// the kernel touches only memory that it may. If `overlapped`, it waits for the previous grid itself.
     unsafe fn launch(
         &self,
         stream: StreamHandle,
         kernel: &'static KernelEntry,
         launch: Launch,
         params: *const u8,
+        overlapped: bool,
     ) -> Result<()>;
+
+    /// Queues a matrix product.
+    ///
+    /// # Safety
+    /// The matrices and the workspace are alive and aligned to their elements. What is written overlaps nothing.
+    unsafe fn gemm(&self, stream: StreamHandle, gemm: &Gemm) -> Result<()>;
+
+    /// A new stream, which records its work and runs none.
+    fn begin_capture(&self) -> Result<StreamHandle>;
+
+    /// Turns the recorded work into a graph. The stream is destroyed even if this fails.
+    ///
+    /// # Safety
+    /// `stream` came from `begin_capture`, and is not used again.
+    unsafe fn end_capture(&self, stream: StreamHandle) -> Result<GraphHandle>;
+
+    /// Queues a graph's work.
+    ///
+    /// # Safety
+    /// The graph and all memory that it names are alive, and no other thread is using the handle.
+    unsafe fn launch_graph(&self, stream: StreamHandle, graph: GraphHandle) -> Result<()>;
+
+    /// Frees a graph once its queued work is done.
+    ///
+    /// # Safety
+    /// `graph` came from `end_capture`, and is not used again.
+    unsafe fn destroy_graph(&self, graph: GraphHandle) -> Result<()>;
 
     /// Makes later work on `stream` wait for the work now queued on `other`. The host does not wait.
     fn wait_for(&self, stream: StreamHandle, other: StreamHandle) -> Result<()>;

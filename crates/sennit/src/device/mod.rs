@@ -6,6 +6,7 @@
 mod cuda;
 mod denormals;
 mod driver;
+mod graph;
 mod host;
 mod kernel;
 pub(crate) mod pool;
@@ -14,7 +15,8 @@ mod tensor_map;
 
 use std::fmt;
 
-pub(crate) use driver::Launch;
+pub(crate) use driver::{Gemm, Launch};
+pub use graph::Graph;
 pub(crate) use kernel::{Kernel, KernelEntry, Module};
 pub use stream::Stream;
 pub(crate) use tensor_map::{Swizzle, TensorMap, TensorMapSpec};
@@ -86,7 +88,7 @@ impl DeviceProperties {
 #[cfg(feature = "driver-hook")]
 #[allow(missing_docs)]
 pub mod hook {
-    pub use super::driver::{Driver, Launch, StreamHandle};
+    pub use super::driver::{Driver, Gemm, GraphHandle, Launch, StreamHandle};
     pub use super::kernel::{KernelEntry, Module};
     pub use super::tensor_map::{Swizzle, TensorMap, TensorMapSpec};
     pub use crate::kernels::KERNELS;

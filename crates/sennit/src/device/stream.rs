@@ -3,7 +3,7 @@
 use std::{ffi::c_void, fmt, sync::Arc};
 
 use super::driver::{Driver, StreamHandle};
-use super::{Device, DeviceProperties, Kernel, Launch, TensorMap, TensorMapSpec, cuda, host};
+use super::{Device, DeviceProperties, Gemm, Kernel, Launch, TensorMap, TensorMapSpec, cuda, host};
 use crate::{DevicePtr, Error, Result, error::ensure};
 
 /// A device and a queue of work on it. Work on a GPU is only queued; on the CPU it is done when the call returns.
@@ -12,7 +12,7 @@ use crate::{DevicePtr, Error, Result, error::ensure};
 #[derive(Clone)]
 pub struct Stream {
     device: Device,
-    handle: StreamHandle,
+    pub(super) handle: StreamHandle,
     /// `None` on the CPU.
     driver: Option<Arc<dyn Driver>>,
 }
@@ -88,7 +88,7 @@ impl Stream {
     }
 
     /// The GPU's driver.
-    fn gpu(&self) -> Result<&dyn Driver> {
+    pub(super) fn gpu(&self) -> Result<&dyn Driver> {
         self.driver.as_deref().ok_or_else(|| Error::Runtime("a GPU kernel cannot run on the CPU".into()))
     }
 
@@ -97,6 +97,21 @@ impl Stream {
     /// # Safety
     /// With these parameters and this geometry, the kernel touches only memory that the caller may.
     pub(crate) unsafe fn launch<P>(&self, kernel: &'static Kernel<P>, launch: Launch, params: &P) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_with(kernel, launch, params, false) }
+    }
+
+    /// The same, but an `overlapped` kernel may start before the previous one ends.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`]. An `overlapped` kernel calls `wait_for_previous_grid` before it depends on that one.
+    pub(crate) unsafe fn launch_with<P>(
+        &self,
+        kernel: &'static Kernel<P>,
+        launch: Launch,
+        params: &P,
+        overlapped: bool,
+    ) -> Result<()> {
         if launch.grid.contains(&0) {
             return Ok(());
         }
@@ -106,7 +121,16 @@ impl Stream {
             return Err(Error::Runtime(format!("{name} would need a grid of {x} x {y} x {z}, which no GPU launches")));
         }
         // SAFETY: `P` is the kernel's parameter struct, and the caller vouches for its contents.
-        unsafe { self.gpu()?.launch(self.handle, &kernel.entry, launch, std::ptr::from_ref(params).cast()) }
+        unsafe { self.gpu()?.launch(self.handle, &kernel.entry, launch, std::ptr::from_ref(params).cast(), overlapped) }
+    }
+
+    /// Queues a matrix product on a GPU. The first one loads cuBLASLt.
+    ///
+    /// # Safety
+    /// The matrices and the workspace are alive and aligned to their elements. What is written overlaps nothing.
+    pub(crate) unsafe fn gemm(&self, gemm: &Gemm) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.gpu()?.gemm(self.handle, gemm) }
     }
 
     /// Describes a tensor to the copy engine.

@@ -1,9 +1,9 @@
 //! The operations, one module for each family.
 
 pub mod attention;
-mod check;
-mod choose;
-mod cpu;
+pub(crate) mod check;
+pub(crate) mod choose;
+pub(crate) mod cpu;
 pub mod delta_rule;
 pub mod layer;
 mod params;

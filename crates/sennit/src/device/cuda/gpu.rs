@@ -4,8 +4,8 @@ use std::{ffi::CStr, ptr};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUtensorMapDataType as MapType};
 
-use super::{check, context::Context, modules::Modules};
-use crate::device::driver::{Driver, StreamHandle};
+use super::{blas::Blas, check, context::Context, graph, modules::Modules};
+use crate::device::driver::{Driver, Gemm, GraphHandle, StreamHandle};
 use crate::device::{DeviceProperties, KernelEntry, Launch, Swizzle, TensorMap, TensorMapSpec};
 use crate::{DType, DevicePtr, Result};
 
@@ -15,6 +15,7 @@ pub(super) struct Gpu {
     has_pools: bool,
     context: Context,
     modules: Modules,
+    blas: Blas,
 }
 
 impl Gpu {
@@ -44,11 +45,17 @@ impl Gpu {
             total_memory,
         };
         let has_pools = read(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
-        Ok(Self { properties, has_pools, context: Context::new(device), modules: Modules::default() })
+        Ok(Self {
+            properties,
+            has_pools,
+            context: Context::new(device),
+            modules: Modules::default(),
+            blas: Blas::default(),
+        })
     }
 }
 
-/// Every handle that reaches this file is the default stream or was vouched for in `Stream::from_raw`.
+/// Every handle that reaches this file is the default stream, is being captured, or was vouched for in `Stream::from_raw`.
 fn raw(stream: StreamHandle) -> sys::CUstream {
     ptr::with_exposed_provenance_mut(stream)
 }
@@ -155,29 +162,83 @@ impl Driver for Gpu {
         kernel: &'static KernelEntry,
         launch: Launch,
         params: *const u8,
+        overlapped: bool,
     ) -> Result<()> {
         let _context = self.context.enter()?;
-        let function = self.modules.function(kernel, launch.shared_bytes)?;
+        let function = self.modules.function(kernel, launch.shared_bytes, overlapped)?;
         let [grid_x, grid_y, grid_z] = launch.grid.map(|size| size as u32);
         let [block_x, block_y, block_z] = launch.block.map(|size| size as u32);
+        let (shared_bytes, stream) = (launch.shared_bytes as u32, raw(stream));
         let mut arguments = [params.cast_mut().cast()];
-        // SAFETY: the caller's promise. The kernel has one parameter, which the driver copies and does not write.
-        let status = unsafe {
-            sys::cuLaunchKernel(
-                function,
-                grid_x,
-                grid_y,
-                grid_z,
-                block_x,
-                block_y,
-                block_z,
-                launch.shared_bytes as u32,
-                raw(stream),
-                arguments.as_mut_ptr(),
-                ptr::null_mut(),
-            )
+        let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
+        let status = if overlapped {
+            let mut attribute = sys::CUlaunchAttribute {
+                id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                pad: [0; 4],
+                value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+            };
+            let config = sys::CUlaunchConfig {
+                gridDimX: grid_x,
+                gridDimY: grid_y,
+                gridDimZ: grid_z,
+                blockDimX: block_x,
+                blockDimY: block_y,
+                blockDimZ: block_z,
+                sharedMemBytes: shared_bytes,
+                hStream: stream,
+                attrs: &mut attribute,
+                numAttrs: 1,
+            };
+            // SAFETY: the caller's promise. The kernel has one parameter, which the driver copies and does not write.
+            unsafe { sys::cuLaunchKernelEx(&config, function, arguments, extra) }
+        } else {
+            // SAFETY: likewise.
+            unsafe {
+                sys::cuLaunchKernel(
+                    function,
+                    grid_x,
+                    grid_y,
+                    grid_z,
+                    block_x,
+                    block_y,
+                    block_z,
+                    shared_bytes,
+                    stream,
+                    arguments,
+                    extra,
+                )
+            }
         };
         check(status, format_args!("launching {} with {launch:?}", kernel.name))
+    }
+
+    unsafe fn gemm(&self, stream: StreamHandle, gemm: &Gemm) -> Result<()> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller's promise, and the context is current.
+        unsafe { self.blas.gemm(raw(stream), gemm) }
+    }
+
+    fn begin_capture(&self) -> Result<StreamHandle> {
+        let _context = self.context.enter()?;
+        graph::begin().map(|stream| stream.expose_provenance())
+    }
+
+    unsafe fn end_capture(&self, stream: StreamHandle) -> Result<GraphHandle> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { graph::end(raw(stream)) }.map(|graph| graph.expose_provenance())
+    }
+
+    unsafe fn launch_graph(&self, stream: StreamHandle, graph: GraphHandle) -> Result<()> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        check(unsafe { sys::cuGraphLaunch(ptr::with_exposed_provenance_mut(graph), raw(stream)) }, "launching a graph")
+    }
+
+    unsafe fn destroy_graph(&self, graph: GraphHandle) -> Result<()> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        check(unsafe { sys::cuGraphExecDestroy(ptr::with_exposed_provenance_mut(graph)) }, "freeing a graph")
     }
 
     fn wait_for(&self, stream: StreamHandle, other: StreamHandle) -> Result<()> {

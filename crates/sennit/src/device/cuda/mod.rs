@@ -2,8 +2,11 @@
 //!
 //! This uses cudarc's plain bindings. Its safe types own their streams and record events, and ours are borrowed.
 
+mod blas;
+mod blas_library;
 mod context;
 mod gpu;
+mod graph;
 mod modules;
 
 use std::sync::{Arc, OnceLock};

@@ -22,8 +22,14 @@ pub(super) struct Modules {
 }
 
 impl Modules {
-    /// The kernel's function, ready for a launch with `shared_bytes`. The context must be current.
-    pub(super) fn function(&self, kernel: &'static KernelEntry, shared_bytes: usize) -> Result<sys::CUfunction> {
+    /// The kernel's function, ready for a launch with `shared_bytes`. A kernel is either always `overlapped` or never.
+    /// The context must be current.
+    pub(super) fn function(
+        &self,
+        kernel: &'static KernelEntry,
+        shared_bytes: usize,
+        overlapped: bool,
+    ) -> Result<sys::CUfunction> {
         let key = ptr::from_ref(kernel).addr();
         let ready = || {
             let functions = self.functions.read().unwrap_or_else(PoisonError::into_inner);
@@ -44,6 +50,12 @@ impl Modules {
         };
         modules.insert(kernel.module.name, module as usize);
         let function = prepare(module, kernel.name, shared_bytes)?;
+        if overlapped {
+            // Kernels can share a multiprocessor only if they divide its memory alike between L1 and shared.
+            let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+            // SAFETY: the function was just found.
+            check(unsafe { sys::cuFuncSetAttribute(function, attribute, 100) }, "preparing a kernel")?;
+        }
         let known = (function as usize, shared_bytes.max(DEFAULT_SHARED_BYTES));
         self.functions.write().unwrap_or_else(PoisonError::into_inner).insert(key, known);
         Ok(function)

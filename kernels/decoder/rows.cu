@@ -1,0 +1,67 @@
+// The embedding, the norm and the choice of a token. A block owns a row.
+#include "decoder/common.cuh"
+
+namespace sennit::decoder {
+
+// An id outside the table gives zeros.
+SENNIT_KERNEL(kRowThreads, 1) decoder_embed(SENNIT_PARAMS(EmbedParams) p) {
+  const int64_t id = p.ids[blockIdx.x], halves = p.columns * (element_bytes(p.dtype) / 2);
+  const bool known = id >= 0 && id < p.vocabulary;
+  const uint16_t* __restrict__ row = static_cast<const uint16_t*>(p.table) + (known ? id : 0) * halves;
+  uint16_t* __restrict__ out = static_cast<uint16_t*>(p.out) + blockIdx.x * halves;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < halves; i += kRowThreads) out[i] = known ? row[i] : 0;
+}
+
+SENNIT_KERNEL(kRowThreads, 1) decoder_norm(SENNIT_PARAMS(RowNormParams) p) {
+  const int64_t start = int64_t{blockIdx.x} * p.columns;
+  float squares = 0.0f;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < p.columns; i += kRowThreads) {
+    const float x = load_float(p.x, start + i, p.dtype);
+    squares = fmaf(x, x, squares);
+  }
+  const float scale = inverse_rms(sum_block<kRowThreads>(squares, &shared_memory<float>()), p.columns, p.norm.eps);
+  for (int i = threadIdx.x; i < p.columns; i += kRowThreads) {
+    const float x = load_float(p.x, start + i, p.dtype);
+    store_float(p.norm.out, start + i, p.dtype, x * scale * (1.0f + load_or_zero(p.norm.weight, i)));
+  }
+}
+
+// A larger logit has a larger rank, NaN has the largest, and among equals the earlier index has.
+SENNIT_DEVICE uint64_t rank_of(float logit, int index) {
+  const uint32_t bits = float_bits(logit + 0.0f);
+  const uint32_t order = logit != logit ? ~0u : bits >> 31 ? ~bits : bits | 0x80000000u;
+  return uint64_t{order} << 32 | ~static_cast<uint32_t>(index);
+}
+
+SENNIT_DEVICE uint64_t best_in_warp(uint64_t rank) {
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2) rank = max(rank, shuffle_xor(rank, bit));
+  return rank;
+}
+
+SENNIT_KERNEL(kGreedyThreads, 1) decoder_greedy(SENNIT_PARAMS(GreedyParams) p) {
+  const int in_runs = p.aligned ? p.count / kRun * kRun : 0;
+  uint64_t best = 0;
+#pragma unroll 4
+  for (int first = threadIdx.x * kRun; first < in_runs; first += kGreedyThreads * kRun) {
+    float logits[kRun];
+    load_run(logits, p.logits, first, p.dtype);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) best = max(best, rank_of(logits[i], first + i));
+  }
+  for (int i = in_runs + threadIdx.x; i < p.count; i += kGreedyThreads) {
+    best = max(best, rank_of(load_float(p.logits, i, p.dtype), i));
+  }
+  uint64_t* shares = &shared_memory<uint64_t>();
+  best = best_in_warp(best);
+  if (threadIdx.x % 32 == 0) shares[threadIdx.x / 32] = best;
+  sync_block();
+  best = best_in_warp(shares[threadIdx.x % 32]);
+  if (threadIdx.x != 0) return;
+  *p.token = static_cast<int32_t>(~best);
+  if (p.position) ++*p.position;
+}
+
+}  // namespace sennit::decoder
