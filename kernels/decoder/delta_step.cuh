@@ -11,6 +11,8 @@ namespace sennit::decoder {
 struct DeltaShared {
   float by_key[4 * kDeltaThreads];  // [groups of rows, V]
   float by_query[4 * kDeltaThreads];
+  float q[kHeadThreads];
+  float k[kHeadThreads];
   float error[kHeadThreads];
   float squares[32];
 };
@@ -24,19 +26,19 @@ SENNIT_DEVICE void delta_step(const DeltaStepParams& p, int dtype) {
   const int groups = min(4 * kDeltaThreads / values, keys), group = 4 * thread / values, column = 4 * thread % values;
   const int q_start = head / (p.value_heads / p.key_heads) * keys, k_start = q_start + p.key_heads * keys;
   const int own = min(thread, values - 1), output = head * values + own;
-  const auto row_of = [&](int i) { return group < groups ? group + i * groups : keys; };
+  const int rows = group < groups ? (keys - group + groups - 1) / groups : 0, pitch = groups * values;
   float* state = p.state + int64_t{head} * keys * values;
   for (int at = 32 * thread; at < keys * values; at += 32 * kDeltaThreads) prefetch_line(state + at);
+  state += 4 * thread;
   const float rate = fast_exp(load_or_zero(p.a_log, head)), dt_bias = load_or_zero(p.dt_bias, head);
   const float norm_weight = load_or_zero(p.norm, own);
 
   Order::wait();
-  Run<kRun> q_run, k_run;
-  if (thread % 32 * kRun < keys) {
-    q_run.fetch(p.qkv, q_start + thread % 32 * kRun, dtype);
-    k_run.fetch(p.qkv, k_start + thread % 32 * kRun, dtype);
+  Element q, k, a, b, v, z;
+  if (thread < keys) {
+    q.fetch(p.qkv, q_start + thread, dtype);
+    k.fetch(p.qkv, k_start + thread, dtype);
   }
-  Element a, b, v, z, q[kDeltaRows], k[kDeltaRows];
   a.fetch(p.a, head, dtype);
   b.fetch(p.b, head, dtype);
   v.fetch(p.qkv, 2 * p.key_heads * keys + output, dtype);
@@ -44,28 +46,37 @@ SENNIT_DEVICE void delta_step(const DeltaStepParams& p, int dtype) {
   float s[kDeltaRows][4] = {};
 #pragma unroll
   for (int i = 0; i < kDeltaRows; ++i) {
-    if (row_of(i) >= keys) continue;
-    q[i].fetch(p.qkv, q_start + row_of(i), dtype);
-    k[i].fetch(p.qkv, k_start + row_of(i), dtype);
-    read_floats(s[i], state + row_of(i) * values + column);
+    if (i < rows) read_floats(s[i], state + i * pitch);
   }
+  if (thread < kHeadThreads) {
+    shared.q[thread] = q.value(dtype);
+    shared.k[thread] = k.value(dtype);
+  }
+  sync_block();
 
-  float q_part[kRun], k_part[kRun];
-  q_run.unpack(q_part, dtype);
-  k_run.unpack(k_part, dtype);
-  const float q_scale =
-      fast_rsqrt(sum_lanes<1, 32>(dot(q_part, q_part)) + 1e-6f) * fast_rsqrt(static_cast<float>(keys));
-  const float k_scale = fast_rsqrt(sum_lanes<1, 32>(dot(k_part, k_part)) + 1e-6f);
-  const float overlap = sum_lanes<1, 32>(dot(q_part, k_part)) * q_scale * k_scale;
+  float q_squares = 0.0f, k_squares = 0.0f, overlap = 0.0f;
+  if (thread / 32 * 32 < values) {
+#pragma unroll 4
+    for (int i = thread % 32; i < keys; i += 32) {
+      q_squares = fmaf(shared.q[i], shared.q[i], q_squares);
+      k_squares = fmaf(shared.k[i], shared.k[i], k_squares);
+      overlap = fmaf(shared.q[i], shared.k[i], overlap);
+    }
+    q_squares = sum_lanes<1, 32>(q_squares);
+    k_squares = sum_lanes<1, 32>(k_squares);
+    overlap = sum_lanes<1, 32>(overlap);
+  }
+  const float q_scale = fast_rsqrt((q_squares + 1e-6f) * keys), k_scale = fast_rsqrt(k_squares + 1e-6f);
   const float decay = fast_exp(-rate * softplus(a.value(dtype) + dt_bias).value);
 
   float by_key[4] = {}, by_query[4] = {};
 #pragma unroll
   for (int i = 0; i < kDeltaRows; ++i) {
+    const int row = i < rows ? group + i * groups : 0;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      by_key[j] = fmaf(s[i][j], k[i].value(dtype), by_key[j]);
-      by_query[j] = fmaf(s[i][j], q[i].value(dtype), by_query[j]);
+      by_key[j] = fmaf(s[i][j], shared.k[row], by_key[j]);
+      by_query[j] = fmaf(s[i][j], shared.q[row], by_query[j]);
     }
   }
   write_floats(shared.by_key + 4 * thread, by_key);
@@ -82,7 +93,7 @@ SENNIT_DEVICE void delta_step(const DeltaStepParams& p, int dtype) {
     }
     const float error = sigmoid(b.value(dtype)).value * (v.value(dtype) - decay * k_scale * read);
     shared.error[thread] = error * k_scale;
-    y = rounded(fmaf(overlap, error, decay * q_scale * y), dtype);
+    y = rounded(q_scale * fmaf(overlap * k_scale, error, decay * y), dtype);
   }
   const float scale = inverse_rms(sum_block<kDeltaThreads>(y * y, shared.squares), values, p.eps);
   if (thread < values) {
@@ -94,10 +105,10 @@ SENNIT_DEVICE void delta_step(const DeltaStepParams& p, int dtype) {
   read_floats(error, shared.error + column);
 #pragma unroll
   for (int i = 0; i < kDeltaRows; ++i) {
-    if (row_of(i) >= keys) continue;
+    if (i >= rows) continue;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) s[i][j] = fmaf(k[i].value(dtype), error[j], decay * s[i][j]);
-    write_floats(state + row_of(i) * values + column, s[i]);
+    for (int j = 0; j < 4; ++j) s[i][j] = fmaf(shared.k[group + i * groups], error[j], decay * s[i][j]);
+    write_floats(state + i * pitch, s[i]);
   }
 }
 

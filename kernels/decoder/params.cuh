@@ -110,7 +110,7 @@ struct MatvecParams {
 
 constexpr int kDeltaThreads = 512;
 constexpr int kDeltaRows = 8;  // of the state, in one thread
-constexpr int kDeltaSharedBytes = (2 * 4 * kDeltaThreads + kHeadThreads + 32) * 4;
+constexpr int kDeltaSharedBytes = (2 * 4 * kDeltaThreads + 3 * kHeadThreads + 32) * 4;
 
 struct DeltaStepParams {
   const void* qkv;

@@ -6,11 +6,12 @@
 
 namespace sennit::decoder {
 
-SENNIT_KERNEL(kMatvecThreads, 7) decoder_hopper_matvec(SENNIT_PARAMS(MatvecParams) p) {
+SENNIT_KERNEL(kMatvecThreads, 8) decoder_hopper_matvec(SENNIT_PARAMS(MatvecParams) p) {
   multiply<Overlapped>(p, kBFloat16);
 }
 
-SENNIT_KERNEL(kDeltaThreads, 1) decoder_hopper_delta(SENNIT_PARAMS(DeltaStepParams) p) {
+// With half of the registers, it finds room beside the projections before it.
+SENNIT_KERNEL(kDeltaThreads, 2) decoder_hopper_delta(SENNIT_PARAMS(DeltaStepParams) p) {
   delta_step<Overlapped>(p, kBFloat16);
 }
 

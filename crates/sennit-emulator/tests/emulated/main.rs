@@ -6,6 +6,7 @@ mod attention_hopper;
 mod attention_portable;
 mod coverage;
 mod decode;
+mod decoder;
 mod faults;
 mod gdn_hopper;
 mod group_level;
