@@ -15,7 +15,7 @@ import torch
 import sennit
 from cases import LIMITS, assert_close, exact
 from sennit import _bench
-from sennit._bench import attention, kda, reference, runner, ssd, timing
+from sennit._bench import attention, kda, model, reference, runner, ssd, timing
 from sennit._bench.results import Measurement, Results
 from sennit._bench.sections import PEERS, SECTIONS
 from sennit._bench.worker import Worker
@@ -143,6 +143,7 @@ def shrunk(case):
     changes |= {"tokens": 140, "lengths": (131, 9)} if case.lengths else {}
     smaller = {"groups": 2, "key_heads": 2, "keys": attention.PAGE_SIZE}
     smaller |= {"hidden": 32, "intermediate": 32, "vocabulary": 32}
+    smaller |= {"sizes": model.Sizes(64, 32, 32, 4, 1, 1, 1), "added": 3}
     return replace(case, **changes, **{n: v for n, v in smaller.items() if hasattr(case, n)})
 
 

@@ -9,6 +9,7 @@ mod dlpack;
 mod error;
 mod info;
 mod layer;
+mod models;
 mod options;
 mod outline;
 mod ssd;
@@ -28,6 +29,7 @@ mod _native {
         info::{driver_version, gpus},
         layer::conv::{conv_backward, conv_forward, conv_update},
         layer::norm::{norm_backward, norm_forward},
+        models::{Model, sequence::ModelSequence},
         ssd::chunks::{ssd_chunk_state, ssd_cumsum, ssd_varlen_state},
         ssd::scan::{ssd_backward, ssd_forward, ssd_tape_bytes, ssd_varlen},
         ssd::update::ssd_update,

@@ -27,6 +27,12 @@ pub fn run_backward(
     Ok(record(py, op, route, "the forward took this route")?)
 }
 
+/// Reports the route of work that is already queued, for a call that learns it only by running.
+pub fn report(py: Python<'_>, choice: Choice) -> Result<()> {
+    record(py, choice.op, choice.route, choice.reason)?;
+    Ok(warn_of_fallback(py, choice.op, choice)?)
+}
+
 /// Comes before the work, so that a warning that is set to raise leaves nothing written.
 fn warn_of_fallback(py: Python<'_>, op: &str, choice: Choice) -> PyResult<()> {
     static WARN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();

@@ -9,6 +9,7 @@ mod device;
 mod error;
 mod kernels;
 pub mod layers;
+pub mod models;
 pub mod ops;
 mod route;
 mod tensor;

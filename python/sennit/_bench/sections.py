@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from . import attention, gdn, kda, layer, measure, shard, ssd, ssd_chunks, training
+from . import attention, gdn, kda, layer, measure, model, shard, ssd, ssd_chunks, training
 from .implementations import Implementation
 from .measure import Floor
 from .results import Measurement
@@ -244,6 +244,13 @@ def _distributed_sections() -> dict[str, Section]:
     return {"shard": Section(title, cases, shard.IMPLEMENTATIONS, shard.on_gpu)}
 
 
+def _model_sections() -> dict[str, Section]:
+    cases = [model.Text(f"prompt of {tokens}", 1, tokens, 8) for tokens in (128, 8192)]
+    title = "Qwen3.5 at the 0.8B model's sizes, prefill and decode"
+    both = model.SENNIT, model.TRANSFORMERS
+    return {"model-generate": Section(title, cases, both, model.generation, needs="transformers")}
+
+
 # A mixer's main section has its family's name.
 FAMILIES = {
     "kda": _kda_sections(),
@@ -252,6 +259,7 @@ FAMILIES = {
     "attention": _attention_sections(),
     "layer": _layer_sections(),
     "training": _training_sections(),
+    "model": _model_sections(),
     "distributed": _distributed_sections(),
 }
 SECTIONS = {name: section for family in FAMILIES.values() for name, section in family.items()}

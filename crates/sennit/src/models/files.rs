@@ -1,0 +1,114 @@
+//! Opens a folder's files and reads its JSON. Every error names the file, and the key if there is one.
+
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::Read;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use crate::{Error, Result};
+
+/// The most JSON in a file or a header. A dense model of 1,000 layers needs a tenth of it.
+pub(super) const MAX_JSON_BYTES: u64 = 16 << 20;
+
+pub(super) fn broken(path: &Path, problem: impl Display) -> Error {
+    Error::Value(format!("{}: {problem}", path.display()))
+}
+
+/// The file and its length. Links are followed, since Hugging Face's cache is made of them.
+pub(super) fn open(path: &Path) -> Result<(File, u64)> {
+    let metadata = fs::metadata(path).map_err(|error| broken(path, error))?;
+    // Opening a pipe would wait for a writer.
+    if !metadata.is_file() {
+        return Err(broken(path, "this is not a regular file"));
+    }
+    Ok((File::open(path).map_err(|error| broken(path, error))?, metadata.len()))
+}
+
+pub(super) fn read_json(path: &Path) -> Result<Map<String, Value>> {
+    let mut bytes = Vec::new();
+    open(path)?.0.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes).map_err(|error| broken(path, error))?;
+    if bytes.len() as u64 > MAX_JSON_BYTES {
+        return Err(broken(path, format_args!("the file is larger than the limit of {MAX_JSON_BYTES} bytes")));
+    }
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    serde_json::from_slice(text).map_err(|error| broken(path, format_args!("expected a JSON object in UTF-8: {error}")))
+}
+
+/// The start of something that a file says, for a message.
+pub(super) fn brief(text: impl Display) -> String {
+    let text = text.to_string();
+    match text.char_indices().nth(200) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text,
+    }
+}
+
+/// A JSON object that knows where it is. A null counts as absent.
+#[derive(Clone)]
+pub(super) struct Object<'a> {
+    path: &'a Path,
+    /// The keys that lead here, each with a dot after it.
+    prefix: String,
+    pub(super) entries: &'a Map<String, Value>,
+}
+
+impl<'a> Object<'a> {
+    pub(super) fn new(path: &'a Path, entries: &'a Map<String, Value>) -> Self {
+        Self { path, prefix: String::new(), entries }
+    }
+
+    pub(super) fn get(&self, key: &str) -> Option<&'a Value> {
+        self.entries.get(key).filter(|value| !value.is_null())
+    }
+
+    fn describe(&self, key: &str) -> String {
+        let found = self.entries.get(key).map_or("missing".into(), brief);
+        format!("{}: {}{} is {found}", self.path.display(), self.prefix, brief(key))
+    }
+
+    pub(super) fn invalid(&self, key: &str, expected: impl Display) -> Error {
+        Error::Value(format!("{}: expected {expected}", self.describe(key)))
+    }
+
+    pub(super) fn unsupported(&self, key: &str, supported: impl Display) -> Error {
+        Error::NotImplemented(format!("{}, but sennit runs only {supported}", self.describe(key)))
+    }
+
+    /// What `convert` makes of the value, if there is one. `expected` says in words what it takes.
+    pub(super) fn read<T>(
+        &self,
+        key: &str,
+        expected: impl Display,
+        convert: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.get(key).map(|value| convert(value).ok_or_else(|| self.invalid(key, expected))).transpose()
+    }
+
+    pub(super) fn object(&self, key: &str) -> Result<Option<Self>> {
+        let inner = |entries| Self { path: self.path, prefix: format!("{}{key}.", self.prefix), entries };
+        Ok(self.read(key, "an object", Value::as_object)?.map(inner))
+    }
+
+    pub(super) fn text(&self, key: &str) -> Result<Option<&'a str>> {
+        self.read(key, "a string", Value::as_str)
+    }
+
+    pub(super) fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.read(key, "true or false", Value::as_bool)?.unwrap_or(false))
+    }
+
+    pub(super) fn number(&self, key: &str, range: RangeInclusive<f64>) -> Result<Option<f64>> {
+        let expected = format!("a number from {:?} to {:?}", range.start(), range.end());
+        self.read(key, expected, |value| value.as_f64().filter(|number| range.contains(number)))
+    }
+
+    /// A whole number from 1 to `most`.
+    pub(super) fn size(&self, key: &str, default: Option<usize>, most: usize) -> Result<usize> {
+        let expected = format!("a whole number from 1 to {most}");
+        let convert = |value: &Value| value.as_u64()?.try_into().ok().filter(|size| (1..=most).contains(size));
+        self.read(key, &expected, convert)?.or(default).ok_or_else(|| self.invalid(key, &expected))
+    }
+}

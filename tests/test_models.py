@@ -1,0 +1,213 @@
+"""sennit.models against transformers, on checkpoints that it wrote."""
+
+import copy
+import gc
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+
+from checks import assert_within, poisoned_allocations
+from model_cases import CHECKPOINTS, buffers_of, checkpoint, greedy_of, logits_of, tokens
+from sennit._bench.reference import relative_error
+from sennit.models import Qwen35
+
+# Relative L2 errors against transformers in fp32. In 16 bits, a few roundings for each layer.
+MODEL_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 5e-3}
+PIECES = 70, 1, 1, 2, 75, 1
+
+
+def within(got, want, limit):
+    assert_within(got, want, defaultdict(lambda: limit))
+
+
+def in_pieces(whole):
+    ends = np.cumsum(PIECES)
+    return [whole[end - size : end] for size, end in zip(PIECES, ends, strict=True)]
+
+
+def check_buffers(name, index, device, dtype):
+    """Within 2e-5, or in 16 bits twice the worst error of transformers in that dtype."""
+    folder, reference = checkpoint(name)
+    layer = Qwen35(folder, device, dtype).layer(index, capacity=sum(PIECES))
+    x = torch.randn(sum(PIECES), 72, generator=torch.Generator().manual_seed(1)).to(dtype)
+    want = buffers_of(reference, index, x.float())
+    rounded = buffers_of(copy.deepcopy(reference).to(dtype), index, x)
+    for rows in in_pieces(torch.arange(len(x))):
+        with poisoned_allocations():
+            got = layer(x[rows].to(device))
+        assert list(got) == list(want)
+        assert {buffer.dtype for buffer in got.values()} == {dtype}
+        limit = max(2e-5, *(2 * relative_error(rounded[n][rows], want[n][rows]) for n in want))
+        within(got, {name: buffer[rows] for name, buffer in want.items()}, limit)
+    if layer.type == "full_attention":
+        assert len(want) == 16
+        within(layer.cache, {"keys": want["k_norm_out"], "values": want["v"]}, limit)
+
+
+def check_logits(name, device, dtype):
+    folder, reference = checkpoint(name)
+    model, ids = Qwen35(folder, device, dtype), tokens(sum(PIECES))
+    sequence = model.sequence(len(ids), piece_tokens=33)
+    with poisoned_allocations():
+        pieces = [sequence.feed(piece, all_logits=True) for piece in in_pieces(ids)]
+        got = {"whole": model(ids), **{f"piece {i}": each for i, each in enumerate(pieces)}}
+    want = logits_of(reference, ids)
+    within(got, dict(zip(got, [want, *in_pieces(want)], strict=True)), MODEL_LIMITS[dtype])
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["linear", "full"])
+def test_each_scratch_buffer_matches_transformers_in_bf16(route, index):
+    check_buffers("real heads", index, route.device, torch.bfloat16)
+
+
+@pytest.mark.untuned
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("index", [0, 1])
+@pytest.mark.parametrize("name", ["real heads", "untied"])
+def test_each_scratch_buffer_matches_transformers(route, name, index, dtype):
+    check_buffers(name, index, route.device, dtype)
+
+
+def test_logits_match_transformers_in_bf16(route):
+    check_logits("real heads", route.device, torch.bfloat16)
+
+
+@pytest.mark.untuned
+def test_logits_match_transformers_in_fp16(route):
+    check_logits("real heads", route.device, torch.float16)
+
+
+@pytest.mark.untuned
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_logits_match_transformers(route, name):
+    check_logits(name, route.device, torch.float32)
+
+
+@pytest.mark.untuned
+@pytest.mark.parametrize("name", ["real heads", "untied", "multimodal"])
+def test_greedy_tokens_equal_transformers(route, name):
+    folder, reference = checkpoint(name)
+    want = greedy_of(reference, tokens(9), 24)
+    assert len(set(want)) > 8, "a text that repeats itself would prove little"
+    assert Qwen35(folder, route.device).generate(tokens(9), 24) == want
+
+
+def test_each_generated_token_is_the_likeliest_after_the_text_before(route):
+    folder, reference = checkpoint("real heads")
+    prompt = tokens(5)
+    added = Qwen35(folder, route.device, torch.bfloat16).generate(prompt, 140, stop=[])
+    logits = logits_of(reference, prompt + added)[len(prompt) - 1 : -1]
+    shortfall = logits.max(-1).values - logits[range(140), added]
+    assert shortfall.max() < 0.15 * logits.std()
+
+
+def test_a_reset_sequence_repeats_itself_beside_another(route):
+    model = Qwen35(checkpoint("real heads")[0], route.device, torch.bfloat16)
+    sequence, other = model.sequence(20), model.sequence(40)
+    del model
+    gc.collect()
+
+    def run():
+        steps = [tokens(3), *([token] for token in tokens(4, seed=1))]
+        logits = []
+        for ids in steps:
+            logits.append(sequence.feed(ids))
+            other.feed(ids[::-1])
+        return torch.stack(logits)
+
+    first = run()
+    sequence.reset()
+    assert len(sequence) == 0
+    assert torch.equal(run(), first)
+
+
+@pytest.fixture
+def model(device):
+    return Qwen35(checkpoint("untied")[0], device)
+
+
+@pytest.mark.filterwarnings("ignore:sennit runs")
+class TestInterface:
+    def test_the_dtype_is_the_stored_embeddings_and_a_tied_head_is_not_copied(self, model):
+        assert Qwen35(checkpoint("mixed dtypes")[0], model.device).dtype == torch.bfloat16
+        assert model.dtype == torch.float32
+        assert model.weight_bytes == 4 * checkpoint("untied")[1].num_parameters()
+        tied = Qwen35(checkpoint("tied")[0], model.device)
+        assert tied.weight_bytes == model.weight_bytes - 4 * 301 * 72
+
+    def test_generation_ends_at_a_stop_token_the_count_or_the_capacity(self, model):
+        text = model.generate([1, 2], 12, stop=[])
+        assert len(text) == 12
+        assert model.generate([1, 2], 12, stop=[text[5]]) == text[: text.index(text[5]) + 1]
+        assert model.generate([1, 2], 0) == []
+        sequence = model.sequence(10)
+        sequence.feed([1, 2])
+        assert [*sequence.stream(3, stop=[]), *sequence.stream(99, stop=[])] == text[:8]
+
+    def test_ids_may_be_tensors_or_arrays(self, model):
+        want = model([4, 5, 6])
+        for ids in torch.tensor([[4, 5, 6]], device=model.device), np.arange(4, 7), range(4, 7):
+            assert torch.equal(model(ids), want)
+
+    @pytest.mark.parametrize(
+        ("ids", "error", "message"),
+        [
+            ([], ValueError, "ids is empty"),
+            ([1, 301], ValueError, r"ids\[1\] is 301: expected 0 to 300"),
+            ([-100], ValueError, r"ids\[0\] is -100"),
+            ([1] * 5, ValueError, "5 more tokens after 2 exceed the capacity of 6"),
+            ([1.0], TypeError, r"ids\[0\] has type float"),
+            ("text", TypeError, "ids has type str"),
+            (torch.ones(2, 2, dtype=torch.int64), ValueError, r"shape \[2, 2\]"),
+        ],
+    )
+    def test_refused_tokens_leave_the_sequence_as_it_was(self, model, ids, error, message):
+        sequence = model.sequence(6)
+        sequence.feed([1, 2])
+        with pytest.raises(error, match=message):
+            sequence.feed(ids)
+        assert len(sequence) == 2
+        torch.testing.assert_close(sequence.feed([3]), model([1, 2, 3])[-1], rtol=0, atol=1e-4)
+
+    def test_other_bad_arguments_are_named(self, model):
+        x, folder = torch.zeros(3, 72, device=model.device), checkpoint("untied")[0]
+        refusals = [
+            (ValueError, "capacity is 0", lambda: model.sequence(0)),
+            (ValueError, "capacity is 2147483648", lambda: model.sequence(2**31)),
+            (ValueError, "piece_tokens is 0", lambda: model.sequence(1, piece_tokens=0)),
+            (ValueError, "max_new_tokens is -1", lambda: model.stream([1], -1)),
+            (ValueError, "sequence is empty", lambda: next(model.sequence(1).stream(1))),
+            (ValueError, "no layer 4", lambda: model.layer(4)),
+            (ValueError, "x ", lambda: model.layer(0)(x[:, :8])),
+            (ValueError, "x ", lambda: model.layer(1)(x.half())),
+            (ValueError, "cache|keys", lambda: model.layer(0, capacity=2)(x)),
+            (NotImplementedError, "gradient", lambda: model.layer(0)(x.clone().requires_grad_())),
+            (ValueError, "dtype is float64", lambda: Qwen35(folder, "cpu", torch.float64)),
+            (ValueError, "device is meta", lambda: Qwen35(folder, "meta")),
+        ]
+        for error, message, call in refusals:
+            with pytest.raises(error, match=message):
+                call()
+
+
+@pytest.mark.gpu
+def test_results_follow_torchs_current_stream():
+    model, ids = Qwen35(checkpoint("real heads")[0], "cuda", torch.bfloat16), tokens(3000)
+    want = model(ids)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert all(torch.equal(model(ids), want) for _ in range(5))
+
+
+@pytest.mark.gpu
+def test_a_decode_step_is_one_graph_launch_and_allocates_nothing():
+    sequence = Qwen35(checkpoint("real heads")[0], "cuda", torch.bfloat16).sequence(64)
+    sequence.feed([1])
+    activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities) as profile:
+        list(sequence.stream(10, stop=[]))
+    calls = [event.name for event in profile.events() if event.name.startswith("cu")]
+    assert [name for name in calls if "Alloc" in name or "LaunchKernel" in name] == []
+    assert sum("GraphLaunch" in name for name in calls) == 10
