@@ -37,9 +37,9 @@ class Hybrid(nn.Module):
     def new_caches(self, batch, max_length):
         return [mixer.new_cache(batch, max_length) for mixer in self.mixers]
 
-    def forward(self, x, cu_seqlens=None, caches=(None,) * 4):
+    def forward(self, x, cu_seqlens=None, caches=(None,) * 4, cp_context=None):
         for mixer, cache in zip(self.mixers, caches, strict=True):
-            x = x + mixer(x, cu_seqlens, cache=cache)
+            x = x + mixer(x, cu_seqlens, cache=cache, cp_context=cp_context)
         return x
 
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import sennit
 from checks import named
 from distributed_cases import OPERATIONS, SCANS, Batch, attention, check, conv, first, sharded
-from ranks import ALL, FOUR, NCCL, TWO, on_ranks
+from ranks import ALL, FOUR, NCCL, SHARED_CARD, TWO, on_ranks
 from sennit.distributed import Context
 
 BATCHES = {
@@ -54,14 +54,24 @@ def test_random_packings(device, operation):
         check(OPERATIONS[operation](batch, device, states=True), batch)
 
 
-@on_ranks(*ALL)
+@on_ranks(TWO, SHARED_CARD)
 @each_scan
-def test_shards_of_several_thousand_tokens(device, operation):
-    batch = Batch(2, 2100 * dist.get_world_size())
-    call = SCANS[operation](batch, device, states=True)
+@named({"rows": Batch(2, 4200), "packed": Batch(1, 6400, [40, 6300, 60])})
+def test_long_pieces_are_summarized_in_parts(device, operation, case):
+    call = SCANS[operation](case, device, states=True)
     if "beta" in call.tokens:
         call.tokens["beta"] -= 2
-    check(call, batch)
+    with mock.patch("sennit.distributed._delta_rule._processors", lambda device: 12):
+        check(call, case)
+
+
+@on_ranks(FOUR)
+def test_parts_of_a_piece_that_spans_a_shard(device):
+    batch = Batch(1, 4400)
+    call = SCANS["gdn"](batch, device, states=True)
+    call.tokens["beta"] -= 2
+    with mock.patch("sennit.distributed._delta_rule._processors", lambda device: 12):
+        check(call, batch)
 
 
 @on_ranks(*ALL)

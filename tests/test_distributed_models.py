@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -14,30 +13,12 @@ import hf_cases
 import sennit
 from checks import assert_within, named
 from distributed_cases import Batch
+from hybrid import HIDDEN, Hybrid
 from ranks import ALL, FOUR, TWO, on_ranks, summed
-from sennit import layers
 from sennit.distributed import Context
 
-WIDTH, HIDDEN = 48, 32
+WIDTH = 48
 BATCHES = {"rows": Batch(2, WIDTH), "packed": Batch(2, WIDTH, [5, 40, 3, 13, 0, 11, 24])}
-
-
-class Hybrid(nn.Module):
-    def __init__(self, device):
-        super().__init__()
-        size, state = (128, 128) if device == "cuda" else (16, 8)
-        mixers = [
-            layers.KDA(HIDDEN, 2, size),
-            layers.GatedDeltaRule(HIDDEN, 1, size, num_v_heads=2),
-            layers.Mamba2(HIDDEN, 2, size // 2, state_size=state),
-            layers.GatedAttention(HIDDEN, 4, size, num_kv_heads=1),
-        ]
-        self.mixers = nn.ModuleList(mixers).to(device)
-
-    def forward(self, x, **packing):
-        for mixer in self.mixers:
-            x = x + mixer(x, **packing)
-        return x
 
 
 def autocast(device):
@@ -64,7 +45,7 @@ def assert_close(got, want, device):
 
 def alone(batch, device):
     """A model, its input, and one process's output and gradients."""
-    model, x = Hybrid(device), torch.randn(batch.rows, batch.width, HIDDEN).to(device)
+    model, x = Hybrid(device).float(), torch.randn(batch.rows, batch.width, HIDDEN).to(device)
     twin = copy.deepcopy(model)
     y = step(twin, x, cu_seqlens=batch.cu_seqlens(device))
     assert all(p.grad is not None for p in twin.parameters())
@@ -170,3 +151,10 @@ def test_a_patched_model_refuses_unequal_shards(device):
     model = sennit.hf.patch(hf_cases.plain("qwen3_5"), context_parallel=dist.group.WORLD)
     with pytest.raises(ValueError, match="tokens is 8 on rank 0, but 9 on rank 1"):
         model(input_ids=hf_cases.tokens(1, 8 + dist.get_rank()))
+
+
+@on_ranks(TWO)
+def test_a_layer_shares_its_refusal(device):
+    x = torch.ones(1, 4, HIDDEN + dist.get_rank())
+    with pytest.raises(ValueError, match=f"expected .B, T, {HIDDEN}"):
+        Hybrid()(x, cp_context=Context())

@@ -4,6 +4,7 @@ The ranks exchange one number: a digest of their call, or a mark of failure. Onl
 show trouble do they exchange its details.
 """
 
+import functools
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +14,6 @@ import torch
 import torch.distributed as dist
 
 from ._collectives import Group
-from ._streams import side_stream
 
 _FAILED = -1
 _SHARED = "_sennit_raised_on_every_rank"
@@ -60,8 +60,13 @@ def _compare(
     on_gpu = (x.device for x in facts.values() if isinstance(x, torch.Tensor) and x.is_cuda)
     device = next(on_gpu, torch.device("cuda", torch.cuda.current_device()))
     # On a stream of its own, the answer waits for the group's last collective and no later kernel.
-    with torch.cuda.device(device), torch.cuda.stream(side_stream(device, "agreement")):
+    with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
         return _exchange(group, report, device)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def _exchange(group: Group, report: _Report, device: torch.device) -> Exception | None:

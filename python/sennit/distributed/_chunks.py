@@ -6,13 +6,14 @@ from torch import Tensor
 from ..ssd_chunk_state import chunk_cumsum_fwd, chunk_state_fwd
 
 # Long enough that the chunks' states are small beside the tokens, and short enough to fill a GPU.
-_CHUNK = 1024
+CHUNK = 1024
 
 
 def decays(dt: Tensor, A: Tensor, **steps: object) -> Tensor:
     """Mamba-2's decay from each row's start through each token, as [H, rows, padded length]."""
     rows, length, heads = dt.shape
-    size, offsets = _cut(rows, length, dt.device)
+    size = min(length, CHUNK)
+    offsets = cut(rows, length, size, dt.device)
     sums, _ = chunk_cumsum_fwd(dt.flatten(0, 1), A, size, offsets, **steps)  # type: ignore[arg-type]
     sums = sums.view(heads, rows, -1, size)
     if length > size:
@@ -21,7 +22,7 @@ def decays(dt: Tensor, A: Tensor, **steps: object) -> Tensor:
 
 
 def outer_sums(left: Tensor, right: Tensor, weights: Tensor | None = None) -> Tensor:
-    """The sum over each row's tokens of weight * left right^T, as fp32 [rows, H, P, N].
+    """The sum over each chunk of weight * left right^T, as fp32 [rows, chunks, H, P, N].
 
     Args:
         left: [rows, T, H, P].
@@ -29,20 +30,20 @@ def outer_sums(left: Tensor, right: Tensor, weights: Tensor | None = None) -> Te
         weights: In the form that `decays` returns. Ones if None.
     """
     rows, length, heads, _ = left.shape
-    size, offsets = _cut(rows, length, left.device)
+    size = min(length, CHUNK)
+    offsets = cut(rows, length, size, left.device)
     no_decay = left.new_zeros(heads, len(offsets) - 1, size, dtype=torch.float32)
     weights = torch.ones_like(no_decay) if weights is None else weights.view_as(no_decay)
     left, right = left.flatten(0, 1), right.flatten(0, 1)
     sums: Tensor = chunk_state_fwd(right, left, weights, no_decay, offsets)
-    return sums.view(rows, -1, *sums.shape[1:]).sum(1)
+    return sums.view(rows, -1, *sums.shape[1:])
 
 
-def _cut(rows: int, length: int, device: torch.device) -> tuple[int, Tensor]:
-    """The size and the offsets of chunks that restart with each row."""
-    size = min(length, _CHUNK)
+def cut(rows: int, length: int, size: int, device: torch.device) -> Tensor:
+    """The offsets of runs of `size` tokens that restart with each of the rows, laid end to end."""
     if rows == 1 or length % size == 0:
         total = rows * length
-        return size, torch.arange(0, total + size, size, device=device).clamp_(max=total)
+        return torch.arange(0, total + size, size, device=device).clamp_(max=total)
     count = -(-length // size)
-    chunks = torch.arange(rows * count + 1, device=device)
-    return size, chunks // count * length + chunks % count * size
+    runs = torch.arange(rows * count + 1, device=device)
+    return runs // count * length + runs % count * size

@@ -20,7 +20,6 @@ from ._collectives import Group
 from ._context import Context
 from ._layout import Crossings, Layout, Piece
 from ._relay import carry, deal, relay
-from ._streams import fork
 
 Kept = tuple[Tensor | None, ...]
 
@@ -75,17 +74,14 @@ def _summarize(rule: Rule) -> tuple[Tensor, Tensor, list[Kept]]:
     layout, kept = rule.layout, []
     leaving = _zeros(layout.batch, rule.state_shape, layout.device)
     transition = _zeros(layout.batch, rule.transition_shape, layout.device)
-    # A scan of few heads leaves most of a GPU idle, so the two passes overlap.
-    with fork(layout.device) as aside:
-        with aside():
-            for piece in rule.crossings.tails:
-                start = None
-                if rule.initial is not None and piece.states is not None:
-                    start = rule.initial[piece.states]
-                leaving[piece.rows] = rule.advance(piece, start)
-        for piece in rule.crossings.heads:
-            transition[piece.rows], tensors = rule.respond(piece)
-            kept.append(tensors)
+    for piece in rule.crossings.tails:
+        start = None
+        if rule.initial is not None and piece.states is not None:
+            start = rule.initial[piece.states]
+        leaving[piece.rows] = rule.advance(piece, start)
+    for piece in rule.crossings.heads:
+        transition[piece.rows], tensors = rule.respond(piece)
+        kept.append(tensors)
     return leaving, transition, kept
 
 

@@ -54,7 +54,7 @@ class _Ssd:
     def pull(dout: Tensor, kept: Kept) -> Tensor:
         weights, C, z = kept
         assert C is not None
-        return outer_sums(dout if z is None else dout * silu(z), C, weights)
+        return outer_sums(dout if z is None else dout * silu(z), C, weights).sum(1)
 
     def run(self, initial: Tensor | None, wants_final: bool) -> tuple[Tensor, Tensor | None]:
         seq_idx = self.layout.ids(0, self.layout.length) if self.layout.packed else None
