@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.functional import normalize
 from torch.utils.checkpoint import checkpoint
 
 import sennit
@@ -78,6 +79,32 @@ def test_parts_of_a_piece_that_spans_a_shard(device):
 @pytest.mark.parametrize("operation", ["kda", "gdn"])
 def test_states_may_have_v_first(device, operation):
     check(SCANS[operation](SPANNING, device, states=True, v_first=True), SPANNING)
+
+
+@on_ranks(FOUR, SHARED_CARD)
+@pytest.mark.parametrize("operation", ["kda", "gdn"])
+def test_the_delta_rule_keeps_its_options(device, operation):
+    call = SCANS[operation](SPANNING, device, states=True)
+    call.others |= {"scale": 0.7, "allow_neg_eigval": True}
+    call.others |= {"lower_bound": -5.0} if operation == "kda" else {}
+    check(call, SPANNING)
+
+    # Gates and keys that the caller has finished, with one token that forgets everything.
+    call = SCANS[operation](SPANNING, device)
+    k, g, beta = (call.tokens[name] for name in ("k", "g", "beta"))
+    g = -g.float().abs() / 200
+    g[:, 150, 0] = -torch.inf
+    call.tokens |= {"k": normalize(k, dim=-1), "g": g, "beta": beta.sigmoid()}
+    call.others = {}
+    check(call, SPANNING)
+
+
+@on_ranks(FOUR)
+def test_mamba_takes_tokens_of_several_dtypes(device):
+    for narrow in ("C", "z"):
+        call = SCANS["ssd"](SPANNING, device, states=True)
+        call.tokens[narrow] = call.tokens[narrow].bfloat16()
+        check(call, SPANNING, wrt=["x", "dt", "A", "B", "initial_states"])
 
 
 @on_ranks(*ALL)

@@ -1,5 +1,7 @@
 """Bad input on any rank raises on every rank, and leaves the group usable."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -121,3 +123,17 @@ def test_an_error_in_nested_blocks_is_shared_once(device):
     with pytest.raises(KeyError if is_last() else RuntimeError, match="lost"):
         block(Context())
     assert Context(check=False).gather(torch.ones(1, 1)).shape == (1, 2)
+
+
+@on_ranks(TWO)
+def test_an_error_comes_out_while_the_others_wait_elsewhere(device):
+    context, elsewhere = Context(), dist.new_group()
+    if is_last():
+        impatient = mock.patch("sennit.distributed._agreement._PATIENCE_SECONDS", 0.01)
+        with impatient, pytest.raises(ValueError, match="pad it"):
+            context.shard(torch.ones(1, 5))
+    dist.barrier(elsewhere)
+    if not is_last():
+        with pytest.raises(ValueError, match="on rank 1: x has 5 tokens"):
+            context.gather(torch.ones(1, 1))
+    assert context.gather(torch.ones(1, 1)).shape == (1, 2)

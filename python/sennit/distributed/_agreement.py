@@ -6,23 +6,22 @@ show trouble do they exchange its details.
 
 import functools
 import hashlib
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ._collectives import Group
 
 _FAILED = -1
 _SHARED = "_sennit_raised_on_every_rank"
-_KINDS = (NotImplementedError, TypeError, ValueError)
-
-
-class _Report(NamedTuple):
-    facts: dict[str, str]
-    failure: tuple[type[Exception], str] | None
+_KINDS = (NotImplementedError, TypeError, ValueError, RuntimeError)
+_MESSAGE_BYTES = 1024
+_PATIENCE_SECONDS = 10.0
 
 
 @contextmanager
@@ -34,12 +33,16 @@ def agreement(group: Group, facts: Mapping[str, object] | None) -> Iterator[None
     try:
         yield
     except Exception as error:
-        if not hasattr(error, _SHARED):
-            kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
-            _compare(group, facts or {}, (kind, str(error)))
+        if not hasattr(error, _SHARED) and not _is_capturing():
+            with _channel(group, facts or {}) as device:
+                _announce(group, error, device)
             setattr(error, _SHARED, True)
         raise
-    if facts is not None and (objection := _compare(group, facts, None)):
+    if facts is None or _is_capturing():
+        return
+    with _channel(group, facts) as device:
+        objection = _compare(group, {name: _describe(x) for name, x in facts.items()}, device)
+    if objection is not None:
         setattr(objection, _SHARED, True)
         raise objection
 
@@ -48,20 +51,21 @@ def digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "little")
 
 
-def _compare(
-    group: Group, facts: Mapping[str, object], failure: tuple[type[Exception], str] | None
-) -> Exception | None:
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
-        return None
-    report = _Report({name: _describe(value) for name, value in facts.items()}, failure)
-    if "cpu:" in dist.get_backend_config(group):
-        return _exchange(group, report, torch.device("cpu"))
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
 
-    on_gpu = (x.device for x in facts.values() if isinstance(x, torch.Tensor) and x.is_cuda)
+
+@contextmanager
+def _channel(group: Group, facts: Mapping[str, object]) -> Iterator[torch.device]:
+    """Gives the device to exchange on, which is the host if the group's backend allows."""
+    if "cpu:" in dist.get_backend_config(group):
+        yield torch.device("cpu")
+        return
+    on_gpu = (x.device for x in facts.values() if isinstance(x, Tensor) and x.is_cuda)
     device = next(on_gpu, torch.device("cuda", torch.cuda.current_device()))
     # On a stream of its own, the answer waits for the group's last collective and no later kernel.
     with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
-        return _exchange(group, report, device)
+        yield device
 
 
 @functools.cache
@@ -69,26 +73,57 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
-def _exchange(group: Group, report: _Report, device: torch.device) -> Exception | None:
-    own = _FAILED if report.failure else digest(repr(sorted(report.facts.items())))
+def _announce(group: Group, error: Exception, device: torch.device) -> None:
+    """A failing rank's side of `_compare`.
+
+    It waits only a while: the others may be held in a collective of DDP or FSDP that needs this
+    rank, and then the error must still come out.
+    """
+    kind = next((i for i, kind in enumerate(_KINDS) if isinstance(error, kind)), len(_KINDS) - 1)
+    message = _padded(bytes([kind + 1]) + str(error).encode(errors="replace"), device)
+    messages = list(message.new_empty(dist.get_world_size(group), _MESSAGE_BYTES))
+    bounds = torch.tensor([_FAILED, -_FAILED], device=device)
+    works: list[Any] = [
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, group, async_op=True),
+        dist.all_gather(messages, message, group, async_op=True),
+    ]
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not all(work.is_completed() for work in works) and time.monotonic() < deadline:
+        time.sleep(1e-3)
+
+
+def _compare(group: Group, facts: dict[str, str], device: torch.device) -> Exception | None:
+    own = digest(repr(sorted(facts.items())))
     bounds = torch.tensor([own, -own], device=device)
     dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
-    if bounds.tolist() == [own, -own] and own != _FAILED:
+    highest, minus_lowest = bounds.tolist()
+    if highest == -minus_lowest:
         return None
-    reports: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(reports, report, group)
-    return _objection(reports)
+    if -minus_lowest == _FAILED:
+        return _failure(group, device)
+    return _difference(group, facts)
 
 
-def _objection(reports: list[_Report]) -> Exception:
-    for rank, report in enumerate(reports):
-        if report.failure:
-            kind, message = report.failure
-            return kind(f"on rank {rank}: {message}")
-    first = reports[0].facts
-    rank, other = next(
-        (r, report.facts) for r, report in enumerate(reports) if report.facts != first
-    )
+def _failure(group: Group, device: torch.device) -> Exception:
+    """The error of the first rank that announces one."""
+    silence = _padded(b"", device)
+    messages = silence.new_empty(dist.get_world_size(group), _MESSAGE_BYTES)
+    dist.all_gather(list(messages), silence, group)
+    rank, (kind, *text) = next((r, row) for r, row in enumerate(messages.tolist()) if row[0])
+    message = bytes(text).rstrip(b"\0").decode(errors="ignore")
+    return _KINDS[kind - 1](f"on rank {rank}: {message}")
+
+
+def _padded(message: bytes, device: torch.device) -> Tensor:
+    fitted = message[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
+    return torch.tensor(list(fitted), dtype=torch.uint8, device=device)
+
+
+def _difference(group: Group, facts: dict[str, str]) -> ValueError:
+    everyone: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, facts, group)
+    first = everyone[0]
+    rank, other = next((r, theirs) for r, theirs in enumerate(everyone) if theirs != first)
     name = next(name for name in first | other if first.get(name) != other.get(name))
     return ValueError(
         f"{name} is {first.get(name)} on rank 0, but {other.get(name)} on rank {rank}: "
@@ -97,7 +132,7 @@ def _objection(reports: list[_Report]) -> Exception:
 
 
 def _describe(value: object) -> str:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         learns = " with a gradient" if value.requires_grad and torch.is_grad_enabled() else ""
         return f"{value.dtype} {list(value.shape)} ({value.device.type}){learns}"
     if isinstance(value, (tuple, list)):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
@@ -54,7 +55,9 @@ class _Ssd:
     def pull(dout: Tensor, kept: Kept) -> Tensor:
         weights, C, z = kept
         assert C is not None
-        return outer_sums(dout if z is None else dout * silu(z), C, weights).sum(1)
+        if z is not None:
+            dout = dout * silu(z.to(torch.promote_types(z.dtype, dout.dtype)))
+        return outer_sums(dout, C, weights).sum(1)
 
     def run(self, initial: Tensor | None, wants_final: bool) -> tuple[Tensor, Tensor | None]:
         seq_idx = self.layout.ids(0, self.layout.length) if self.layout.packed else None
