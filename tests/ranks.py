@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import inspect
 import multiprocessing
 import os
@@ -18,11 +19,15 @@ import torch.distributed as dist
 TIMEOUT = 240
 # A server imports these once, and the ranks on the CPU are its forks.
 PRELOADED = [
-    "ranks",
+    "pytest",
     "sennit.distributed",
     "torch.distributed.fsdp",
-    "transformers.modeling_utils",
+    "torch.distributed.tensor",
     "transformers.models.auto.modeling_auto",
+    *(
+        f"transformers.models.{name}.modeling_{name}"
+        for name in ("kimi_linear", "llama", "nemotron_h", "qwen3_5")
+    ),
 ]
 
 
@@ -115,6 +120,7 @@ def _stop_all():
 def _serve(setup, rank, folder, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", SENNIT_NUM_THREADS="1")
     torch.set_num_threads(1)
+    gc.freeze()  # a collection would copy every page that a fork shares
     dist.init_process_group(
         setup.backend, f"file://{folder}/store", timedelta(seconds=TIMEOUT), setup.size, rank
     )

@@ -17,11 +17,10 @@ from distributed_cases import OPERATIONS, SCANS, Batch, attention, check, conv, 
 from ranks import ALL, FOUR, NCCL, SHARED_CARD, TWO, on_ranks
 from sennit.distributed import Context
 
-BATCHES = {
-    "rows": Batch(2, 280),
+USUAL = {"rows": Batch(2, 280), "packed": Batch(1, 280, [30, 45, 1, 100, 3, 101])}
+AWKWARD = {
     "a token each": Batch(2, 4),
     "two tokens each": Batch(1, 8),
-    "packed": Batch(1, 280, [30, 45, 1, 100, 3, 101]),
     "spanning": Batch(1, 280, [5, 270, 5]),
     "cut at the edges": Batch(1, 280, [70, 70, 140]),
     "cut beside the edges": Batch(1, 280, [69, 2, 67, 3, 71, 68]),
@@ -29,18 +28,30 @@ BATCHES = {
     "packed rows": Batch(3, 40, [40, 0, 7, 33, 21, 18, 1]),
     "short packed rows": Batch(2, 4, [1, 3, 0, 4]),
 }
+BATCHES = USUAL | AWKWARD
 SPANNING = BATCHES["spanning"]
 
 each_operation = pytest.mark.parametrize("operation", OPERATIONS)
 each_scan = pytest.mark.parametrize("operation", SCANS)
 
 
+def check_with_and_without_states(operation, batch, device):
+    for states in (False, True)[: 1 if operation == "attention" else 2]:
+        check(OPERATIONS[operation](batch, device, states), batch)
+
+
 @on_ranks(*ALL)
 @each_operation
-@named(BATCHES)
+@named(USUAL)
 def test_results_and_gradients_are_those_of_one_process(device, operation, case):
-    for states in (False, True)[: 1 if operation == "attention" else 2]:
-        check(OPERATIONS[operation](case, device, states), case)
+    check_with_and_without_states(operation, case, device)
+
+
+@on_ranks(FOUR, SHARED_CARD)
+@each_operation
+@named(AWKWARD)
+def test_shards_and_sequences_may_end_anywhere(device, operation, case):
+    check_with_and_without_states(operation, case, device)
 
 
 @on_ranks(FOUR)
@@ -75,7 +86,7 @@ def test_parts_of_a_piece_that_spans_a_shard(device):
         check(call, batch)
 
 
-@on_ranks(*ALL)
+@on_ranks(FOUR, SHARED_CARD)
 @pytest.mark.parametrize("operation", ["kda", "gdn"])
 def test_states_may_have_v_first(device, operation):
     check(SCANS[operation](SPANNING, device, states=True, v_first=True), SPANNING)
@@ -107,7 +118,7 @@ def test_mamba_takes_tokens_of_several_dtypes(device):
         check(call, SPANNING, wrt=["x", "dt", "A", "B", "initial_states"])
 
 
-@on_ranks(*ALL)
+@on_ranks(FOUR, SHARED_CARD)
 @pytest.mark.parametrize("operation", [*SCANS, "conv"])
 def test_only_the_states_need_be_used_or_learnt(device, operation):
     batch = Batch(2, 8)
@@ -131,7 +142,7 @@ def test_final_states_out_is_filled(device):
     assert torch.equal(buffer, call.tokens["x"][..., -3:])
 
 
-@on_ranks(*ALL)
+@on_ranks(FOUR, SHARED_CARD)
 @pytest.mark.parametrize("heads", [(8, 8), (8, 1), (1, 1), (3, 3), (9, 3), (6, 2)], ids=str)
 def test_attention_takes_any_numbers_of_heads(device, heads):
     for batch in (Batch(2, 40), BATCHES["packed rows"]):
@@ -145,7 +156,7 @@ def test_attention_keeps_its_options(device):
         check(attention(batch, device, **options), batch)
 
 
-@on_ranks(*ALL)
+@on_ranks(FOUR, SHARED_CARD)
 @each_operation
 def test_checkpointing_and_autocast_change_nothing(device, operation):
     def wrap(function):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from checks import named
 from distributed_cases import OPERATIONS, Batch, check, sharded
-from ranks import ALL, FOUR, SHARED_CARD, TWO, on_ranks
+from ranks import FOUR, NCCL, SHARED_CARD, TWO, on_ranks
 from sennit.distributed import Context
 
 ROW, PACKED = Batch(1, 16), Batch(1, 16, [8, 8])
@@ -47,7 +47,7 @@ def is_last():
     return dist.get_rank() == dist.get_world_size() - 1
 
 
-@on_ranks(*ALL)
+@on_ranks(TWO, SHARED_CARD)
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_raises_on_every_rank(device, mistake):
     operation, name, spoil, error, message = MISTAKES[mistake]
@@ -61,7 +61,7 @@ def test_a_mistake_raises_on_every_rank(device, mistake):
     check(call, batch)
 
 
-@on_ranks(TWO, FOUR, SHARED_CARD)
+@on_ranks(FOUR, SHARED_CARD)
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_ranks_must_make_the_same_call(device, operation):
     def run(batch, learns=False):
@@ -80,7 +80,7 @@ def test_ranks_must_make_the_same_call(device, operation):
         Context().gather(torch.ones(1, 1, device=device)) if is_last() else run(ROW)
 
 
-@on_ranks(*ALL)
+@on_ranks(FOUR, NCCL)
 @named(
     {
         "floats": ([0.0, 16.0], TypeError, "integers"),

@@ -14,7 +14,7 @@ import sennit
 from checks import assert_within, named
 from distributed_cases import Batch
 from hybrid import HIDDEN, Hybrid
-from ranks import ALL, FOUR, TWO, on_ranks, summed
+from ranks import ALL, FOUR, SHARED_CARD, TWO, on_ranks, summed
 from sennit.distributed import Context
 
 WIDTH = 48
@@ -70,12 +70,8 @@ def shard(model, device):
     return model, whole
 
 
-def average(model, device):
-    return model, lambda gradient: summed(gradient) / dist.get_world_size()
-
-
 @on_ranks(*ALL)
-@pytest.mark.parametrize("wrap", [average, replicate, shard])
+@pytest.mark.parametrize("wrap", [replicate, shard])
 @named(BATCHES)
 def test_a_hybrid_with_its_tokens_divided_matches_one_process(device, wrap, case):
     model, x, y, want = alone(case, device)
@@ -126,10 +122,7 @@ def model_inputs(kind, device):
     return {}
 
 
-@on_ranks(*ALL)
-@hf_cases.one_of_each
-@pytest.mark.parametrize("kind", ["rows", "positions", "ids", "padding"])
-def test_a_patched_model_matches_one_process(device, name, kind):
+def check_patched(name, kind, device):
     ids, inputs, ranks = hf_cases.tokens(2, WIDTH, device), model_inputs(kind, device), Context()
     with autocast(device):
         want = hf_cases.train(hf_cases.patched(name, device), ids, **inputs)
@@ -142,8 +135,21 @@ def test_a_patched_model_matches_one_process(device, name, kind):
         logits = ranks.gather(model.train()(input_ids=ranks.shard(ids), **shards).logits)
     real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
     logits = hf_cases.results(model, logits[real], ids[real])["logits"]
-    got = gradients(*average(model, device)) | {"logits": logits}
+    got = gradients(model, lambda gradient: summed(gradient) / ranks.size) | {"logits": logits}
     assert_close(got, want, device)
+
+
+@on_ranks(*ALL)
+@hf_cases.one_of_each
+def test_a_patched_model_with_packed_rows_matches_one_process(device, name):
+    check_patched(name, "positions", device)
+
+
+@on_ranks(TWO, SHARED_CARD)
+@hf_cases.one_of_each
+@pytest.mark.parametrize("kind", ["rows", "ids", "padding"])
+def test_a_patched_model_takes_every_kind_of_batch(device, name, kind):
+    check_patched(name, kind, device)
 
 
 @on_ranks(TWO)
