@@ -53,17 +53,20 @@ SENNIT_DEVICE void sum_and_deal(float (&x)[Count]) {
 
 // One channel of the convolution. Taps are aligned at the newest input, and the missing ones are zero.
 struct Channel {
-  Element filter[kMostTaps];
+  float filter[kMostTaps] = {};
   Element history[kMostTaps - 1];
 
   SENNIT_DEVICE void fetch_filter(const Convolution& c, int row, int rows, int dtype) {
+    Element taps[kMostTaps];
+    const uint8_t* inputs = static_cast<const uint8_t*>(c.history);
 #pragma unroll
     for (int age = 0; age < kMostTaps; ++age) {
       if (age >= c.taps) continue;
-      filter[age].fetch(c.filter.data, (row + 1) * c.taps - 1 - age, c.filter.dtype);
-      if (age > 0)
-        prefetch_line(static_cast<const uint8_t*>(c.history) + ((age - 1) * rows + row) * element_bytes(dtype));
+      taps[age].fetch(c.filter.data, (row + 1) * c.taps - 1 - age, c.filter.dtype);
+      if (age > 0) prefetch_line(inputs + ((age - 1) * rows + row) * element_bytes(dtype));
     }
+#pragma unroll
+    for (int age = 0; age < kMostTaps; ++age) filter[age] = taps[age].value(c.filter.dtype);
   }
   SENNIT_DEVICE void fetch_history(const Convolution& c, int row, int rows, int dtype) {
 #pragma unroll
@@ -76,7 +79,7 @@ struct Channel {
 #pragma unroll
     for (int age = 0; age < kMostTaps; ++age) {
       const float x = age == 0 ? newest : history[max(age - 1, 0)].value(dtype);
-      sum = fmaf(filter[age].value(c.filter.dtype), x, sum);
+      sum = fmaf(filter[age], x, sum);
       if (age + 1 < c.taps) store_float(c.history, (c.taps - 2 - age) * rows + row, dtype, x);
     }
     return silu(sum).value;

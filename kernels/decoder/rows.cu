@@ -35,19 +35,37 @@ SENNIT_DEVICE uint64_t rank_of(float logit, int index) {
   return uint64_t{order} << 32 | ~static_cast<uint32_t>(index);
 }
 
+SENNIT_DEVICE int index_of(uint64_t rank) { return static_cast<int32_t>(~rank); }
+
 SENNIT_DEVICE uint64_t best_in_warp(uint64_t rank) {
 #pragma unroll
   for (int bit = 1; bit < 32; bit *= 2) rank = max(rank, shuffle_xor(rank, bit));
   return rank;
 }
 
+// A thread first finds the best of its runs, and then the best logit in that.
 SENNIT_KERNEL(kGreedyThreads, 1) decoder_greedy(SENNIT_PARAMS(GreedyParams) p) {
+  constexpr int kBatch = 4, kStep = kGreedyThreads * kRun;
   const int in_runs = p.aligned ? p.count / kRun * kRun : 0;
   uint64_t best = 0;
-#pragma unroll 4
-  for (int first = threadIdx.x * kRun; first < in_runs; first += kGreedyThreads * kRun) {
-    float logits[kRun];
+  float logits[kRun];
+  for (int first = threadIdx.x * kRun; first < in_runs; first += kBatch * kStep) {
+    Run<kRun> runs[kBatch];
+#pragma unroll
+    for (int r = 0; r < kBatch; ++r) runs[r].fetch(p.logits, min(first + r * kStep, in_runs - kRun), p.dtype);
+#pragma unroll
+    for (int r = 0; r < kBatch; ++r) {
+      runs[r].unpack(logits, p.dtype);
+      float largest = logits[0], total = 0.0f;
+#pragma unroll
+      for (const float logit : logits) largest = fmaxf(largest, logit), total += fabsf(logit);
+      best = max(best, rank_of(total != total ? total : largest, min(first + r * kStep, in_runs - kRun)));
+    }
+  }
+  if (best != 0) {
+    const int first = index_of(best);
     load_run(logits, p.logits, first, p.dtype);
+    best = 0;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) best = max(best, rank_of(logits[i], first + i));
   }
@@ -60,7 +78,7 @@ SENNIT_KERNEL(kGreedyThreads, 1) decoder_greedy(SENNIT_PARAMS(GreedyParams) p) {
   sync_block();
   best = best_in_warp(shares[threadIdx.x % 32]);
   if (threadIdx.x != 0) return;
-  *p.token = static_cast<int32_t>(~best);
+  *p.token = index_of(best);
   if (p.position) ++*p.position;
 }
 
