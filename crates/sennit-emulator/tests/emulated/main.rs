@@ -13,6 +13,7 @@ mod group_level;
 mod harness;
 mod hopper;
 mod layer;
+mod layer_allocating;
 mod portable;
 mod probe;
 mod ssd_chunks;

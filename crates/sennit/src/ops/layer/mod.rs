@@ -1,10 +1,10 @@
 //! The small operations around a mixer: the causal convolution before it, and the gated norm after it.
 //!
-//! | job | fills the caller's buffers |
-//! |---|---|
-//! | convolution, for prefill and training | [`ConvPlan::forward`], [`ConvPlan::backward`] |
-//! | convolution, for decode | [`ConvUpdatePlan::run`] |
-//! | gated RMS norm | [`NormPlan::forward`], [`NormPlan::backward`] |
+//! | job | allocates its results | fills the caller's buffers |
+//! |---|---|---|
+//! | convolution, for prefill and training | [`conv()`], [`conv_backward`] | [`ConvPlan::forward`], [`ConvPlan::backward`] |
+//! | convolution, for decode | [`conv_update()`] | [`ConvUpdatePlan::run`] |
+//! | gated RMS norm | [`norm()`], [`norm_backward`] | [`NormPlan::forward`], [`NormPlan::backward`] |
 //!
 //! A `workspace` is any dense tensor with the bytes that the plan asks for. Without one, a call allocates what it needs.
 //!
@@ -23,6 +23,7 @@
 //! # Ok::<(), sennit::Error>(())
 //! ```
 
+mod allocating;
 mod arguments;
 mod call;
 mod checks;
@@ -32,6 +33,7 @@ mod cpu;
 mod gpu;
 mod norm;
 
+pub use allocating::{ConvBackward, ConvForward, NormBackward, conv, conv_backward, conv_update, norm, norm_backward};
 pub use arguments::{
     ConvGradients, ConvInputs, ConvOptions, ConvOutputGradients, ConvOutputs, ConvUpdateInputs, ConvUpdateOutputs,
     NormGradients, NormInputs, NormOptions,
