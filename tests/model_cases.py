@@ -51,6 +51,28 @@ CHECKPOINTS = {
     "only full": {"sizes": SMALL_HEADS | {"layer_types": ["full_attention"] * 4}},
 }
 
+
+def _two_layers(hidden, intermediate, heads, key_value_heads, linear_heads):
+    sizes = {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_value_heads,
+        "linear_num_key_heads": linear_heads[0],
+        "linear_num_value_heads": linear_heads[1],
+    }
+    return {"sizes": REAL_HEADS | sizes}
+
+
+# For a GPU, whose kernels cut a matrix by the length of its rows.
+WIDE_CHECKPOINTS = {
+    "every row length": _two_layers(72, 5128, 6, 2, (1, 21)),
+    "0.8B widths": _two_layers(1024, 3584, 8, 2, (16, 16)),
+    "4B widths": _two_layers(2560, 9216, 16, 4, (16, 32)),
+}
+
 _ROOT = tempfile.TemporaryDirectory(prefix="sennit-models-")
 
 
@@ -93,7 +115,7 @@ def write(folder, sizes=SMALL_HEADS, *, tied=False, multimodal=False, dtypes=(),
 def checkpoint(name):
     """A folder that nobody may change, and transformers' model."""
     folder = Path(_ROOT.name, name)
-    return folder, write(folder, **CHECKPOINTS[name])
+    return folder, write(folder, **(CHECKPOINTS | WIDE_CHECKPOINTS)[name])
 
 
 def tokens(count, seed=0):

@@ -1,60 +1,14 @@
 """sennit.models against transformers, on checkpoints that it wrote."""
 
-import copy
 import gc
-from collections import defaultdict
 
 import numpy as np
 import pytest
 import torch
 
-from checks import assert_within, poisoned_allocations
-from model_cases import CHECKPOINTS, buffers_of, checkpoint, greedy_of, logits_of, tokens
-from sennit._bench.reference import relative_error
+from model_cases import CHECKPOINTS, checkpoint, greedy_of, logits_of, tokens
+from model_checks import check_buffers, check_logits
 from sennit.models import Qwen35
-
-# Relative L2 errors against transformers in fp32. In 16 bits, a few roundings for each layer.
-MODEL_LIMITS = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.float16: 5e-3}
-PIECES = 70, 1, 1, 2, 75, 1
-
-
-def within(got, want, limit):
-    assert_within(got, want, defaultdict(lambda: limit))
-
-
-def in_pieces(whole):
-    ends = np.cumsum(PIECES)
-    return [whole[end - size : end] for size, end in zip(PIECES, ends, strict=True)]
-
-
-def check_buffers(name, index, device, dtype):
-    """Within 2e-5, or in 16 bits twice the worst error of transformers in that dtype."""
-    folder, reference = checkpoint(name)
-    layer = Qwen35(folder, device, dtype).layer(index, capacity=sum(PIECES))
-    x = torch.randn(sum(PIECES), 72, generator=torch.Generator().manual_seed(1)).to(dtype)
-    want = buffers_of(reference, index, x.float())
-    rounded = buffers_of(copy.deepcopy(reference).to(dtype), index, x)
-    for rows in in_pieces(torch.arange(len(x))):
-        with poisoned_allocations():
-            got = layer(x[rows].to(device))
-        assert list(got) == list(want)
-        assert {buffer.dtype for buffer in got.values()} == {dtype}
-        limit = max(2e-5, *(2 * relative_error(rounded[n][rows], want[n][rows]) for n in want))
-        within(got, {name: buffer[rows] for name, buffer in want.items()}, limit)
-    if layer.type == "full_attention":
-        assert len(want) == 16
-        within(layer.cache, {"keys": want["k_norm_out"], "values": want["v"]}, limit)
-
-
-def check_logits(name, device, dtype):
-    folder, reference = checkpoint(name)
-    model, ids = Qwen35(folder, device, dtype), tokens(sum(PIECES))
-    sequence = model.sequence(len(ids), piece_tokens=33)
-    with poisoned_allocations():
-        pieces = [sequence.feed(piece, all_logits=True) for piece in in_pieces(ids)]
-        got = {"whole": model(ids), **{f"piece {i}": each for i, each in enumerate(pieces)}}
-    want = logits_of(reference, ids)
-    within(got, dict(zip(got, [want, *in_pieces(want)], strict=True)), MODEL_LIMITS[dtype])
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["linear", "full"])
@@ -83,6 +37,12 @@ def test_logits_match_transformers_in_fp16(route):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_logits_match_transformers(route, name):
     check_logits(name, route.device, torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["0.8B widths", "4B widths"])
+def test_logits_match_transformers_at_the_widths_of_released_models(route, name):
+    check_logits(name, route.device, torch.bfloat16, (300, 1, 1, 260, 1), piece_tokens=None)
 
 
 @pytest.mark.untuned
