@@ -37,18 +37,11 @@ def assert_like_eager(function, name, device, length):
 
 @each_case
 def test_one_graph_serves_every_length(name, device):
-    function = compiled(CASES[name][0], dynamic=True)
+    backend = "aot_eager" if device == "cpu" else "inductor"
+    function = compiled(CASES[name][0], backend, dynamic=True)
     assert_like_eager(function, name, device, 70)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_like_eager(function, name, device, 203)
-
-
-@pytest.mark.gpu
-@each_case
-def test_inductor_gives_the_results_of_eager_calls(name):
-    function = compiled(CASES[name][0], "inductor")
-    for length in (70, 203):
-        assert_like_eager(function, name, "cuda", length)
 
 
 class Recorder(TorchDispatchMode):

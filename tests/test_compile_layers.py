@@ -24,33 +24,31 @@ def assert_close(got, want, device):
     assert_within(got, want, collections.defaultdict(lambda: 2e-4 if device == "cpu" else 6e-2))
 
 
-def test_one_graph_trains_packed_batches_of_any_length(route):
-    model = Hybrid(route.device)
-    backend = "aot_eager" if route.name == "cpu" else "inductor"
-    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
-    for lengths, stance in [([70, 3, 7], "default"), ([1, 130, 0, 60, 15], "fail_on_recompile")]:
-        x, cu_seqlens = tokens(2, sum(lengths) // 2, route.device), offsets(lengths)
-        with torch.compiler.set_stance(stance):
-            got = step(compiled, model, x, cu_seqlens.to(x.device))
-        assert_close(got, step(model, model, x, cu_seqlens.to(x.device)), route.device)
-
-
-def test_inductor_trains_at_two_lengths(device):
+def test_inductor_trains_packed_batches_of_any_length_with_one_graph(device):
     model = Hybrid(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
-    for length in (40, 131):
+    for lengths, stance in [([70, 3, 7], "default"), ([1, 130, 0, 60, 15], "fail_on_recompile")]:
+        x, cu_seqlens = tokens(2, sum(lengths) // 2, device), offsets(lengths).to(device)
+        with torch.compiler.set_stance(stance):
+            got = step(compiled, model, x, cu_seqlens)
+        assert_close(got, step(model, model, x, cu_seqlens), device)
+
+
+def test_a_second_length_is_the_last_to_compile(device):
+    model, counter = Hybrid(device), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for length in (40, 131, 300):
         x = tokens(2, length, device)
         assert_close(step(compiled, model, x), step(model, model, x), device)
+    assert counter.frame_count == 2
 
 
 @torch.no_grad()
 def test_compiled_decoding_updates_the_caches(device):
     model, x = Hybrid(device), tokens(2, 24, device)
     counter = CompileCounterWithBackend("aot_eager" if device == "cpu" else "inductor")
-    compiled, caches = (
-        torch.compile(model, backend=counter, fullgraph=True),
-        model.new_caches(2, 24),
-    )
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=False)
+    caches = model.new_caches(2, 24)
     pieces = [compiled(piece.clone(), None, caches) for piece in x.split([20, 1, 1, 1, 1], dim=1)]
     assert_close({"out": torch.cat(pieces, dim=1)}, {"out": model(x)}, device)
     assert counter.frame_count == 2

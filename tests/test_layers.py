@@ -105,6 +105,7 @@ def test_a_layer_can_be_built_on_the_meta_device(kind):
         (lambda layer, x, cache: layer(x[0]), ValueError, r"expected \[B, T, 64\]"),
         (lambda layer, x, cache: layer(x, [0, 5]), TypeError, "cu_seqlens has type list"),
         (lambda layer, x, cache: layer(x, torch.ones(2)), ValueError, "int32 or int64"),
+        (lambda layer, x, cache: layer(x, offsets([5])[:0]), ValueError, "cu_seqlens is empty"),
         (lambda layer, x, cache: layer(x, offsets([11])), ValueError, "within the 10 tokens"),
         (lambda layer, x, cache: layer(x, cp_context=1), TypeError, "Context"),
         (lambda layer, x, cache: layer(x, cache=[cache]), TypeError, "new_cache"),

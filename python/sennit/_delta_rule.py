@@ -65,7 +65,7 @@ def run_tokens(
     in_place: bool | None,
     out: Array | None,
 ) -> tuple[Result, Result]:
-    sources = (*inputs, out)
+    sources = inputs if out is None else (*inputs, out)
     pool = None
     if in_place or indices is not None:
         if not in_place and in_place is not None:

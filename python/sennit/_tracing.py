@@ -9,7 +9,7 @@ def is_traced(first: object) -> bool:
     It must under torch.compile, and under any dispatch mode: fake tensors, make_fx, torch.export
     and selective checkpointing. Other calls are spared the dispatcher.
     """
-    torch = sys.modules.get("torch") if hasattr(first, "is_cuda") else None
+    torch = sys.modules.get("torch") if hasattr(first, "requires_grad_") else None
     return torch is not None and (
         torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
     )

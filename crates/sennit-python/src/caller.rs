@@ -38,10 +38,6 @@ impl<'py> Output<'py> {
         self.memory.view_mut(self.name)
     }
 
-    pub fn memory(&self) -> &Borrowed<'py> {
-        &self.memory
-    }
-
     pub fn optional_view_mut(output: &mut Option<Self>) -> Result<Option<ViewMut<'_>>> {
         output.as_mut().map(Self::view_mut).transpose()
     }
@@ -148,7 +144,7 @@ impl<'py> Caller<'py> {
     pub fn allocate(&self, name: &'static str, spec: TensorSpec) -> Result<Output<'py>> {
         let (memory, object) = match &self.library {
             Library::Torch { torch, first } => {
-                let object = torch.empty(spec, first)?;
+                let object = torch.empty(spec, first, self.stream.device())?;
                 (torch.borrow(name, &object)?, object)
             }
             Library::Other { stream_owner } => {
@@ -161,41 +157,14 @@ impl<'py> Caller<'py> {
         Ok(Output { name, object, memory, given: false })
     }
 
-    /// Like [`Self::allocate`]. Torch copies the layout of a `model` that has just the right one, which is quicker than
-    /// reading a shape and a dtype.
-    pub fn allocate_like(&self, name: &'static str, spec: TensorSpec, model: &Borrowed<'py>) -> Result<Output<'py>> {
-        if let Library::Torch { torch, first } = &self.library
-            && model.owner().get_type_ptr() == first.get_type_ptr()
-            && model.is_dense(spec, self.stream.device())
-        {
-            let object = torch.empty_like(model.owner())?;
-            return Ok(Output { name, memory: torch.borrow(name, &object)?, object, given: false });
-        }
-        self.allocate(name, spec)
-    }
-
     /// A new tensor with the spec of `model`. Torch also gives it that tensor's order of axes in memory.
     pub fn allocate_in_order_of(&self, name: &'static str, model: &Borrowed<'py>) -> Result<Output<'py>> {
         match &self.library {
-            Library::Torch { torch, .. } if torch.owns(model.owner()) => {
+            Library::Torch { torch, .. } if torch.owns(model.owner()) && !model.is_dense() => {
                 let object = torch.empty_like(model.owner())?;
                 Ok(Output { name, memory: torch.borrow(name, &object)?, object, given: false })
             }
             _ => self.allocate(name, model.view().spec()),
-        }
-    }
-
-    /// Like [`Self::output`], with a `model` for [`Self::allocate_like`].
-    pub fn output_like(
-        &self,
-        name: &'static str,
-        request: &Bound<'py, PyAny>,
-        spec: TensorSpec,
-        model: Option<&Borrowed<'py>>,
-    ) -> Result<Output<'py>> {
-        match model {
-            Some(model) if request.is(self.py.Ellipsis()) => self.allocate_like(name, spec, model),
-            _ => self.output(name, request, spec),
         }
     }
 

@@ -9,6 +9,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyDict, PyTuple, PyType};
 use sennit::{Device, TensorSpec};
 
+use crate::allocator::Allocator;
 use crate::dlpack::{self, Borrowed, DTYPES, ffi};
 use crate::error::Result;
 
@@ -20,7 +21,9 @@ pub struct Torch {
     /// In the order of [`DTYPES`].
     dtypes: Vec<Py<PyAny>>,
     empty_like: Py<PyAny>,
+    allocator: Option<Allocator>,
     increment_version: Py<PyAny>,
+    is_grad_enabled: Py<PyAny>,
     forward_ad: Py<PyModule>,
 }
 
@@ -56,7 +59,9 @@ impl Torch {
             tensor_type: tensor_type.unbind(),
             dtypes: dtypes.collect::<PyResult<_>>()?,
             empty_like: module.getattr("empty_like")?.unbind(),
-            increment_version: py.import("torch.autograd.graph")?.getattr("increment_version")?.unbind(),
+            allocator: Allocator::find(&module).ok(),
+            increment_version: module.getattr("_C")?.getattr("_increment_version")?.unbind(),
+            is_grad_enabled: module.getattr("is_grad_enabled")?.unbind(),
             forward_ad: py.import("torch.autograd.forward_ad")?.unbind(),
             module: module.into_any().unbind(),
         })
@@ -105,14 +110,26 @@ impl Torch {
         }
     }
 
-    /// A new tensor on the device of `beside`. The exchange table can allocate too, but its tensors ignore
+    /// A new tensor on `device`, which is that of `beside`. The exchange table can allocate too, but its tensors ignore
     /// `record_stream` and cannot be resized, and it does not raise `torch.OutOfMemoryError`.
-    pub fn empty<'py>(&self, spec: TensorSpec, beside: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let py = beside.py();
+    pub fn empty<'py>(
+        &self,
+        spec: TensorSpec,
+        beside: &Bound<'py, PyAny>,
+        device: Device,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, dtype) = (beside.py(), &self.dtypes[dlpack::dtype_index(spec.dtype())]);
+        // A subclass decides the type of its results.
+        if let Some(allocator) = &self.allocator
+            && beside.get_type_ptr().cast() == self.tensor_type.as_ptr()
+            && let Some(tensor) = allocator.empty(spec.shape(), dtype.bind(py), device)?
+        {
+            return Ok(tensor);
+        }
         let keywords = PyDict::new(py);
         // By keyword, since torch first tries a positional size as one integer, which takes a third of the call.
         keywords.set_item(intern!(py, "size"), PyTuple::new(py, spec.shape())?)?;
-        keywords.set_item(intern!(py, "dtype"), &self.dtypes[dlpack::dtype_index(spec.dtype())])?;
+        keywords.set_item(intern!(py, "dtype"), dtype)?;
         beside.call_method(intern!(py, "new_empty"), (), Some(&keywords))
     }
 
@@ -129,11 +146,11 @@ impl Torch {
 
     /// Tells autograd that a tensor was written in place.
     pub fn mark_written(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.increment_version.bind(tensor.py()).call1((tensor,)).map(drop)
+        self.increment_version.bind(tensor.py()).call1(((tensor,),)).map(drop)
     }
 
     fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {
-        self.module.bind(py).call_method0(intern!(py, "is_grad_enabled"))?.is_truthy()
+        self.is_grad_enabled.bind(py).call0()?.is_truthy()
     }
 
     /// Whether tensors may carry forward-mode tangents, which `requires_grad` does not show.

@@ -157,6 +157,8 @@ def _check_offsets(cu_seqlens: object, x: Tensor) -> None:
             f"cu_seqlens is {cu_seqlens.dtype} {list(cu_seqlens.shape)}: "
             "expected int32 or int64 [N + 1]"
         )
+    if not cu_seqlens.numel():
+        raise ValueError("cu_seqlens is empty: expected N + 1 offsets for N sequences")
     if cu_seqlens.device != x.device:
         raise ValueError(f"cu_seqlens is on {cu_seqlens.device}, but x is on {x.device}")
     # As in the operations, offsets on a GPU are never read by the host.

@@ -25,7 +25,7 @@ pub fn attention_forward<'py>(
     guard(|| {
         let (caller, tensors) = Tensors::borrow(inputs)?;
         let plan = tensors.plan(op, caller.stream(), options, None)?;
-        let (mut o, mut lse) = allocate(&caller, &tensors.q, plan.o_spec(), wants_lse.then(|| plan.lse_spec()))?;
+        let (mut o, mut lse) = allocate(&caller, plan.o_spec(), wants_lse.then(|| plan.lse_spec()))?;
 
         let mut outputs = ForwardOutputs::new(o.view_mut()?, Output::optional_view_mut(&mut lse)?);
         let bytes = plan.forward_workspace_bytes(&outputs)?;
@@ -55,7 +55,7 @@ pub fn attention_backward<'py>(
         let given = BackwardInputs::new(o.view(), Borrowed::optional_view(&lse), d_o.view());
 
         let like = |name, request: &Object<'py>, input: &Borrowed<'py>| {
-            (!request.is_none()).then(|| caller.allocate_like(name, input.view().spec(), input)).transpose()
+            (!request.is_none()).then(|| caller.allocate(name, input.view().spec())).transpose()
         };
         let [of_q, of_k, of_v] = &requests;
         let mut results = [like("dq", of_q, &tensors.q)?, like("dk", of_k, &tensors.k)?, like("dv", of_v, &tensors.v)?];
@@ -122,7 +122,7 @@ pub fn attention_with_cache<'py>(
         cache.num_splits = arguments::count("num_splits", num_splits)?;
 
         let mut plan = CachePlan::new(caller.stream(), q.view(), cache, &arguments::options(options)?)?;
-        let (mut o, mut lse) = allocate(&caller, &q, plan.o_spec(), wants_lse.then(|| plan.lse_spec()))?;
+        let (mut o, mut lse) = allocate(&caller, plan.o_spec(), wants_lse.then(|| plan.lse_spec()))?;
         let mut outputs = ForwardOutputs::new(o.view_mut()?, Output::optional_view_mut(&mut lse)?);
         let bytes = plan.workspace_bytes(&outputs)?;
         caller.run(plan.choice(), bytes, |workspace| plan.run(&mut outputs, workspace))?;
@@ -152,9 +152,8 @@ pub fn attention_empty_mask<'py>(q: &Object<'py>) -> Result<Object<'py>> {
 
 fn allocate<'py>(
     caller: &Caller<'py>,
-    q: &Borrowed<'py>,
     o: TensorSpec,
     lse: Option<TensorSpec>,
 ) -> Result<(Output<'py>, Option<Output<'py>>)> {
-    Ok((caller.allocate_like("out", o, q)?, lse.map(|spec| caller.allocate("softmax_lse", spec)).transpose()?))
+    Ok((caller.allocate("out", o)?, lse.map(|spec| caller.allocate("softmax_lse", spec)).transpose()?))
 }

@@ -13,12 +13,12 @@ use crate::options;
 pub struct Tensors<'py> {
     q: Borrowed<'py>,
     k: Borrowed<'py>,
-    pub v: Borrowed<'py>,
+    v: Borrowed<'py>,
     g: Option<Borrowed<'py>>,
     beta: Option<Borrowed<'py>>,
     a_log: Option<Borrowed<'py>>,
     dt_bias: Option<Borrowed<'py>>,
-    pub initial_state: Option<Borrowed<'py>>,
+    initial_state: Option<Borrowed<'py>>,
     cu_seqlens: Option<Borrowed<'py>>,
 }
 

@@ -142,12 +142,8 @@ pub fn recurrent<'py>(
         let (caller, tensors) = Tensors::borrow(inputs)?;
         let plan = RecurrentPlan::new(caller.stream(), &tensors.inputs(), &arguments::options(options)?)?;
 
-        let mut o = caller.output_like("out", &requests.0, plan.o_spec(), Some(&tensors.v))?;
-        let mut final_state = (!requests.1.is_none())
-            .then(|| {
-                caller.output_like("final_state", &requests.1, plan.final_state_spec(), tensors.initial_state.as_ref())
-            })
-            .transpose()?;
+        let mut o = caller.output("out", &requests.0, plan.o_spec())?;
+        let mut final_state = caller.optional_output("final_state", &requests.1, plan.final_state_spec())?;
         let mut pool = pool.map(|pool| caller.given("initial_state", pool)).transpose()?;
         let indices = caller.optional_input("ssm_state_indices", indices)?;
 

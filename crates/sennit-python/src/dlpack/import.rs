@@ -4,7 +4,7 @@ use pyo3::exceptions::{PyBufferError, PyRuntimeError, PyTypeError, PyValueError}
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
-use sennit::{Device, DevicePtr, Stream, TensorSpec, View, ViewMut};
+use sennit::{Device, DevicePtr, Stream, View, ViewMut};
 
 use super::{decode_device, decode_dtype, ffi};
 use crate::error::{Error, Result};
@@ -106,11 +106,11 @@ impl<'py> Borrowed<'py> {
         &self.owner
     }
 
-    /// Whether it is a row-major tensor of `spec` on `device`, with no gaps.
-    pub fn is_dense(&self, spec: TensorSpec, device: Device) -> bool {
+    /// Whether it is row-major, with elements and no gaps.
+    pub fn is_dense(&self) -> bool {
         let mut dimensions = self.view.shape().iter().zip(self.view.strides()).rev();
         let elements = dimensions.try_fold(1, |pitch, (&size, &stride)| (stride == pitch).then(|| pitch * size as i64));
-        (self.view.spec(), self.view.device()) == (spec, device) && elements.is_some_and(|count| count > 0)
+        elements.is_some_and(|count| count > 0)
     }
 
     pub fn optional_view(borrowed: &Option<Self>) -> Option<View<'_>> {

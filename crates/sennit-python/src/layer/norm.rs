@@ -42,7 +42,7 @@ pub fn norm_forward<'py>(
     guard(|| {
         let (caller, tensors) = Tensors::borrow(inputs, OTHERS)?;
         let plan = plan(&caller, &tensors, options, None)?;
-        let mut out = caller.allocate_like("out", plan.out_spec(), &tensors.x)?;
+        let mut out = caller.allocate("out", plan.out_spec())?;
         let mut view = out.view_mut()?;
         caller
             .run(plan.choice(), plan.forward_workspace_bytes(&view)?, |workspace| plan.forward(&mut view, workspace))?;

@@ -12,7 +12,7 @@ use crate::options;
 
 /// The borrowed inputs of a scan.
 pub struct Tensors<'py> {
-    pub x: Borrowed<'py>,
+    x: Borrowed<'py>,
     dt: Borrowed<'py>,
     a: Borrowed<'py>,
     b: Borrowed<'py>,

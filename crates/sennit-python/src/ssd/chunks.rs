@@ -32,7 +32,7 @@ pub fn ssd_cumsum<'py>(
         let plan = CumsumPlan::new(caller.stream(), &inputs, &options)?;
 
         let mut sums = caller.allocate("dA_cumsum", plan.spec())?;
-        let mut steps = caller.allocate_like("dt_out", plan.spec(), sums.memory())?;
+        let mut steps = caller.allocate("dt_out", plan.spec())?;
         let mut outputs = CumsumOutputs::new(sums.view_mut()?, steps.view_mut()?);
         caller.run(plan.choice(), plan.workspace_bytes(&outputs)?, |workspace| plan.run(&mut outputs, workspace))?;
         Ok((sums.finish()?, steps.finish()?))

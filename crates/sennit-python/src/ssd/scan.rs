@@ -31,7 +31,7 @@ pub fn ssd_forward<'py>(
         inputs.cu_seqlens = Borrowed::optional_view(&cu_seqlens);
         let plan = ScanPlan::new(caller.stream(), &inputs, &arguments::options(options)?.1)?;
 
-        let mut out = caller.allocate_like("out", plan.out_spec(), &tensors.x)?;
+        let mut out = caller.allocate("out", plan.out_spec())?;
         let mut final_states =
             with_final_states.then(|| caller.allocate("final_states", plan.final_states_spec())).transpose()?;
         let mut varlen_states =

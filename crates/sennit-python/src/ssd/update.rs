@@ -27,7 +27,7 @@ pub fn ssd_update<'py>(state: &Object<'py>, inputs: &Bound<'py, PyTuple>, dt_sof
         let plan = UpdatePlan::new(caller.stream(), &views, &options)?;
 
         let mut state = caller.given("state", state)?;
-        let mut out = caller.allocate_like("out", plan.out_spec(), &x)?;
+        let mut out = caller.allocate("out", plan.out_spec())?;
         let mut outputs = UpdateOutputs::new(state.view_mut()?, out.view_mut()?);
         caller.run(plan.choice(), plan.workspace_bytes(&outputs)?, |workspace| plan.run(&mut outputs, workspace))?;
 
