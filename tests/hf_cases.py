@@ -25,6 +25,7 @@ _GDN = _HYBRID | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 _KDA = _HYBRID | {"num_key_value_heads": 2, "linear_num_heads": 2, "kv_lora_rank": 32}
 _KDA |= {"mlp_layer_types": ["dense", "dense"]}
 _SSD = {"mamba_n_heads": 2, "mamba_d_head": 64, "mamba_d_state": 128, "mamba_chunk_size": 16}
+_GPT2 = {"n_layer": 2, "n_head": 1, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 _EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 _GATED = "chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"
@@ -70,6 +71,7 @@ MODELS = {
         | {"mamba_num_heads": 4, "n_groups": 2, "chunk_size": 16},
         _MAMBA,
     ),
+    "gpt2": ("GPT2Config", _GPT2, ()),
     "llama": ("LlamaConfig", _ATT | {"head_dim": 64}, ()),
     "mistral": ("MistralConfig", _ATT | {"head_dim": 64, "sliding_window": 7}, ()),
     "gemma2": (

@@ -224,6 +224,13 @@ def test_packing_on_a_filled_cache_is_refused(name):
     assert cache.get_seq_length() == 4
 
 
+def test_packing_is_refused_if_the_model_drops_keywords():
+    model = sennit.hf.patch(outsider("stablelm"))
+    model(tokens(1, 8) % 32)
+    with pytest.raises(NotImplementedError, match="does not pass its keywords on to StableLm"):
+        model(tokens(1, 8) % 32, **PACKED)
+
+
 def test_dropout_is_refused_in_training_only():
     model = sennit.hf.patch(build("llama", attention_dropout=0.1))
     assert calls_of(model)

@@ -1,5 +1,6 @@
 """A patched model trains as the plain one does, and a packed row as its sequences would alone."""
 
+from functools import partial
 from itertools import accumulate
 
 import peft
@@ -36,6 +37,21 @@ def expected_operations(name, attention="flash_attn_func"):
     return forward | {f"{op}_backward" for op in forward}
 
 
+def pooled(run, model, batches):
+    """The results for several batches, stacked.
+
+    A gradient such as A_log's has two elements. From one batch its rounding error is so few draws
+    that two equally exact models often differ threefold in it.
+    """
+    each = [run(model, input_ids) for input_ids in batches]
+    return {name: torch.stack([found[name] for found in each]) for name in each[0]}
+
+
+def batches_of(rows, length, device):
+    count = 6 if device == "cuda" else 1
+    return tokens(count * rows, length, device).split(rows)
+
+
 def assert_within_rounding(got, rounded, exact):
     """No further from fp32 than three times the plain model is in bf16, or than 2%."""
     __tracebackhide__ = True
@@ -55,29 +71,29 @@ def test_logits_and_gradients_equal_the_plain_model(name, device):
 @pytest.mark.gpu
 @every_model
 def test_bf16_is_within_rounding(name):
-    input_ids = tokens(2, 300, "cuda")
+    batches = batches_of(2, 300, "cuda")
     with sennit.trace() as calls:
-        got = train(patched(name, "cuda").bfloat16(), input_ids, use_cache=False)
+        got = pooled(partial(train, use_cache=False), patched(name, "cuda").bfloat16(), batches)
     assert operations(calls) == expected_operations(name)
-    rounded = train(plain(name, "cuda").bfloat16(), input_ids)
-    assert_within_rounding(got, rounded, train(plain(name, "cuda"), input_ids))
+    rounded = pooled(train, plain(name, "cuda").bfloat16(), batches)
+    assert_within_rounding(got, rounded, pooled(train, plain(name, "cuda"), batches))
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "falcon_h1", "llama"])
 def test_autocast_is_within_rounding(name, device):
-    input_ids = tokens(2, 70, device)
+    batches = batches_of(2, 70, device)
 
-    def under_autocast(model):
+    def under_autocast(model, input_ids):
         with torch.autocast(device, torch.bfloat16):
             logits = model(input_ids).logits
         return results(model, logits.flatten(0, 1), input_ids.flatten())
 
     with sennit.trace() as calls:
-        got = under_autocast(patched(name, device))
+        got = pooled(under_autocast, patched(name, device), batches)
     if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
         assert "portable" not in {call.route for call in calls}
-    rounded = under_autocast(plain(name, device))
-    assert_within_rounding(got, rounded, train(plain(name, device), input_ids))
+    rounded = pooled(under_autocast, plain(name, device), batches)
+    assert_within_rounding(got, rounded, pooled(train, plain(name, device), batches))
 
 
 @every_model
@@ -114,7 +130,6 @@ def describe(rows, way, device):
     positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows]).to(device)
     if way == "position_ids":
         return {"position_ids": positions}
-    # Positions that run on, so that only this input can tell. Rotary embeddings are relative.
     if way == "seq_idx":
         return {"seq_idx": (positions == 0).cumsum(1).int() - 1}
     ends = offsets([n for row in rows for n in row]).to(device)
@@ -143,11 +158,12 @@ def test_a_packed_row_equals_separate_runs(name, device):
 @one_of_each
 def test_a_packed_row_in_bf16(name):
     lengths = [130, 1, 63, 106]
-    input_ids = tokens(1, sum(lengths), "cuda")
-    inputs = describe([lengths], "position_ids", "cuda")
-    got = train(patched(name, "cuda").bfloat16(), input_ids, **inputs)
-    rounded = separately(plain(name, "cuda").bfloat16(), input_ids, lengths)
-    assert_within_rounding(got, rounded, separately(plain(name, "cuda"), input_ids, lengths))
+    batches = batches_of(1, sum(lengths), "cuda")
+    packed = partial(train, **describe([lengths], "position_ids", "cuda"))
+    alone = partial(separately, lengths=lengths)
+    got = pooled(packed, patched(name, "cuda").bfloat16(), batches)
+    rounded = pooled(alone, plain(name, "cuda").bfloat16(), batches)
+    assert_within_rounding(got, rounded, pooled(alone, plain(name, "cuda"), batches))
 
 
 @one_of_each

@@ -52,11 +52,26 @@ class Mask(NamedTuple):
 
     @property
     def ndim(self) -> int:
-        """transformers asks this of a mask that `generate` built ahead, and then passes it on."""
-        return 0
+        """`generate` may build a mask ahead. Models pass on one of four dimensions untouched."""
+        return 4
 
     def contiguous(self) -> "Mask":
         return self
+
+
+class Witness:
+    """Tells attention layers that get no `Batch` whether the latest forward needed one."""
+
+    ATTRIBUTE = "_sennit_witness"
+
+    def __init__(self, layers: list[Any]) -> None:
+        self.layers, self.saw_boundaries = layers, False
+        for layer in layers:
+            setattr(layer, self.ATTRIBUTE, self)
+
+    def remove(self) -> None:
+        for layer in self.layers:
+            delattr(layer, self.ATTRIBUTE)
 
 
 def register() -> None:
@@ -142,9 +157,8 @@ def attention(
         "softcap": kwargs.get("softcap") or 0.0,
     }
     batch = kwargs.get(KEYWORD)
-    if batch is None:  # The model is not patched, but shares its config with one that is.
-        whole = mask.tokens is None and q.shape[1] == k.shape[1]
-        batch = find_batch(len(q), q.shape[1], q.device, kwargs) if whole else Batch()
+    if batch is None:
+        batch = _own_batch(module, q, k, mask, kwargs)
 
     if mask.span is not None:
         first, end = mask.span
@@ -174,6 +188,20 @@ def _checked(mask: Any, dropout: float, keywords: dict[str, Any]) -> Mask:
     return mask
 
 
+def _own_batch(module: Any, q: Tensor, k: Tensor, mask: Mask, keywords: dict[str, Any]) -> Batch:
+    """For a model that drops keywords, or one that only shares its config with a patched one."""
+    witness = getattr(module, Witness.ATTRIBUTE, None)
+    if witness is None:
+        whole = mask.tokens is None and q.shape[1] == k.shape[1]
+        return find_batch(len(q), q.shape[1], q.device, keywords) if whole else Batch()
+    if witness.saw_boundaries:
+        raise NotImplementedError(
+            f"this model does not pass its keywords on to {type(module).__name__}, "
+            "so it can take neither packed rows nor context parallelism"
+        )
+    return Batch()
+
+
 def prepared_mask_error(mask: Tensor) -> NotImplementedError:
     return NotImplementedError(
         f"attention_mask has shape {list(mask.shape)}, but sennit cannot apply a prepared mask: "
@@ -194,8 +222,9 @@ def _differentiable(
         # Packed rows start on an empty cache, so any further keys are a static one's spare slots.
         k, v, longest = k[:, :length], v[:, :length], (batch.longest, batch.longest)
         if batch.real is None:
-            flat = (x.flatten(0, 1) for x in (q, k, v))
-            out = flash_attn_varlen_func(*flat, batch.offsets, batch.offsets, *longest, **options)
+            q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+            offsets = batch.offsets.to(q.device)
+            out = flash_attn_varlen_func(q, k, v, offsets, offsets, *longest, **options)
             return out.unflatten(0, (rows, length))
         tokens = (_Tokens.of(batch.real, batch.offsets),) * 2
     if tokens is None:

@@ -30,6 +30,14 @@ class Batch(NamedTuple):
     real: Tensor | None = None
     context: "Context | None" = None
 
+    def positions(self, rows: int, length: int, device: torch.device) -> Tensor | None:
+        """Each token's place in its sequence, or None if each row is one whole sequence."""
+        if self.context is not None:
+            return self.context.positions(rows, length, device)
+        if self.ids is None or self.offsets is None:
+            return None
+        return torch.arange(rows * length, device=device).view(rows, -1) - self.offsets[self.ids]
+
 
 def find_batch(rows: int, length: int, device: torch.device, keywords: dict[str, Any]) -> Batch:
     """`keywords` are the model's. It waits for the GPU only if one of them may describe packing."""
@@ -53,6 +61,7 @@ def find_batch(rows: int, length: int, device: torch.device, keywords: dict[str,
     return Batch(ids, offsets, int(offsets.diff().max()), real)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def find_shared_batch(
     group: Any, rows: int, length: int, device: torch.device, keywords: dict[str, Any]
 ) -> Batch:

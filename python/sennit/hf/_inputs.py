@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from . import _attention
@@ -46,9 +45,9 @@ class Carry(_Hook):
 class Prepare(_Hook):
     """Adds the `Batch` to the backbone's keywords."""
 
-    def __init__(self, parts: Parts, group: Any) -> None:
+    def __init__(self, parts: Parts, group: Any, witness: _attention.Witness) -> None:
         super().__init__(parts.backbone)
-        self.group = group
+        self.group, self.witness = group, witness
         self.has_attention = parts.family is None or parts.family.name != "mamba2"
         self.recurrent_layer = parts.mixers[0].layer_idx if parts.mixers else None
 
@@ -70,9 +69,11 @@ class Prepare(_Hook):
         if self.group is None:
             batch = find_batch(rows, length, tokens.device, inputs)
         else:
-            batch = self._share(rows, length, tokens.device, inputs, kwargs)
+            batch = find_shared_batch(self.group, rows, length, tokens.device, inputs)
+            kwargs["use_cache"] = False
 
-        if batch.offsets is not None or batch.context is not None:
+        self.witness.saw_boundaries = batch.offsets is not None or batch.context is not None
+        if self.witness.saw_boundaries:
             if self.has_attention and not ours:
                 raise NotImplementedError(
                     "packed rows and context parallelism need sennit's attention, but this model "
@@ -82,23 +83,9 @@ class Prepare(_Hook):
                 raise NotImplementedError(
                     "the rows are packed, but the cache is not empty: pass a new one, or none"
                 )
+            if kwargs.get("position_ids") is None and "position_ids" in self.names:
+                kwargs["position_ids"] = batch.positions(rows, length, tokens.device)
         return (), kwargs | {KEYWORD: batch}
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _share(
-        self,
-        rows: int,
-        length: int,
-        device: torch.device,
-        inputs: dict[str, Any],
-        kwargs: dict[str, Any],
-    ) -> Batch:
-        batch = find_shared_batch(self.group, rows, length, device, inputs)
-        kwargs["use_cache"] = False
-        if kwargs.get("position_ids") is None and "position_ids" in self.names:
-            first = torch.distributed.get_rank(self.group) * length
-            kwargs["position_ids"] = torch.arange(first, first + length, device=device)[None]
-        return batch
 
     def _has_past(self, kwargs: dict[str, Any]) -> bool:
         cache = kwargs.get("past_key_values" if self.has_attention else "cache_params")

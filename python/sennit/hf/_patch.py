@@ -88,8 +88,9 @@ class _Patch:
             self.previous_attention = shared[0] if shared else self.config._attn_implementation
             backbone.set_attn_implementation(_attention.NAME)
 
-        prepare = Prepare(parts, group)
-        self.handles: list[Any] = []
+        witness = _attention.Witness(parts.attentions)
+        prepare = Prepare(parts, group, witness)
+        self.handles: list[Any] = [witness]
         if top is backbone:
             self.handles.append(WrappedForward(top, prepare))
         else:
