@@ -137,12 +137,12 @@ struct Worker {
     tiles_free();
 
     float by_q[2], by_k[2], by_w[2], arriving[2];
-    add_state_term(dq, by_q, read, q, factors.scan.q_read, 1.0f);
-    add_state_term(dk, by_k, recalled, k, factors.scan.k_read, -1.0f);
-    add_state_term(dk, by_w, written, k, factors.scan.write, 1.0f);
+    add_state_term(dq, by_q, read, q, factors.q_read, 1.0f);
+    add_state_term(dk, by_k, recalled, k, factors.k_read, -1.0f);
+    add_state_term(dk, by_w, written, k, factors.write, 1.0f);
 #pragma unroll
     for (int row = 0; row < 2; ++row)
-      arriving[row] = by_q[row] * factors.scan.q_read[slot(row)] - by_k[row] * factors.scan.k_read[slot(row)];
+      arriving[row] = by_q[row] * factors.q_read[slot(row)] - by_k[row] * factors.k_read[slot(row)];
     write_square(arriving, square, scores, factors, scale);
     write_rows(shared.sums.arriving[half()], arriving);
     write_rows(shared.sums.written[half()], by_w);
@@ -243,6 +243,18 @@ SENNIT_KERNEL(kGradientThreads, 1) gdn_hopper_gradients(SENNIT_PARAMS(GdnGradien
     worker.finish(dq, dk, shared.factors[(step - 1) % 2], p, task);
   }
   store_wait<0>();
+}
+
+// Lists the chunks of a packed batch. A block takes one segment, and the batch's last one marks the unused entries.
+SENNIT_KERNEL(kHelperThreads, 1) gdn_hopper_list(SENNIT_PARAMS(GdnListParams) p) {
+  const Walk walk{p.segments[blockIdx.x], 0};
+  if (walk.segment.pieces == 0) return;
+  const int first = walk.segment.first_chunk;
+  const int count = walk.segment.sequence == p.sequences - 1 && walk.last() ? p.chunks.count - first : walk.chunks();
+  for (int i = threadIdx.x; i < count; i += kHelperThreads) {
+    p.chunks.places[first + i] =
+        i < walk.chunks() ? ChunkPlace{0, walk.place(i).token, walk.tokens_in(i)} : ChunkPlace{};
+  }
 }
 
 // ddt_bias and dA_log of one head, over all chunks in a fixed order.

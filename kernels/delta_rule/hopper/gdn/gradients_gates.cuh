@@ -28,7 +28,7 @@ SENNIT_DEVICE void write_gate_gradients(const TokenSums& sums, const ChunkFactor
     db[i] = (leaving + sums.own[slot] + written) * factors.k_norm[slot];
   }
   const float later = sum_after_lane(ending[0] + ending[1]) + ending[1];
-  const float earlier = sum_before_lane(stored[0] + stored[1]) + through * factors.scan.decay;
+  const float earlier = sum_before_lane(stored[0] + stored[1]) + through * factors.decay;
   const float da[2] = {later + ending[0] + earlier, later + earlier + stored[0]};
 
   float shares[2] = {};

@@ -61,7 +61,7 @@ SENNIT_DEVICE void load_step(GradientShared& shared, const GdnGradientParams& p,
               loaded);
     bulk_load(shared_address(shared.d_state), static_cast<const StateImage*>(p.d_states) + record, sizeof(StateImage),
               loaded);
-    bulk_load(shared_address(&shared.factors[step % 2]), &static_cast<const ChunkOperands*>(p.operands)[record].factors,
+    bulk_load(shared_address(&shared.factors[step % 2]), static_cast<const ChunkFactors*>(p.factors) + record,
               sizeof(ChunkFactors), loaded);
     if (member == 0) {
       at.head = task.key_head;

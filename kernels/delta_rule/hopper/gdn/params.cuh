@@ -5,14 +5,11 @@
 
 namespace sennit::delta_rule::hopper::gdn {
 
-constexpr int kOperandBytes = 18 * 1024 + 640;  // of ChunkOperands
-constexpr int kHistoryBytes = 48 * 1024;        // of a ChunkHistory
+constexpr int kFactorBytes = 2 * 1024 + 528;  // of ChunkFactors
+constexpr int kHistoryBytes = 48 * 1024;      // of a ChunkHistory
 constexpr int kStateImageBytes = 32 * 1024;
 
-constexpr int kPrepareThreads = 128;
-constexpr int kPrepareHeads = 4;  // the most value heads that a block takes
-constexpr int kPrepareSharedBytes = 35 * 1024;
-constexpr int kScanThreads = 384;
+constexpr int kScanThreads = 512;
 constexpr int kGradientThreads = 256;
 
 struct ChunkPlace {
@@ -33,16 +30,6 @@ struct GdnListParams {
   int sequences;
 };
 
-struct GdnPrepareParams {
-  Recurrence inputs;
-  TensorMap q;
-  TensorMap k;
-  ChunkList chunks;
-  void* operands;  // [chunks, heads]
-  float* beta_active;
-  int taped;
-};
-
 // Backwards, x is do, out is dv, and each state is its gradient.
 struct GdnScanParams {
   Recurrence inputs;
@@ -52,12 +39,14 @@ struct GdnScanParams {
   TensorMap x;
   DenseRows out;
   const Segment* segments;
-  const void* operands;
+  int first_pass;  // whether this is the pass before the chain, which only sequences that were cut take
   const float* first_state;
   float* last_state;
   float* boundaries;   // [cuts, heads, K, V]: the state with which the scan leaves each piece
   float* transitions;  // [cuts, heads, K, K]
   void* saved;         // [chunks, heads] of ChunkHistory, or backwards of StateImage; or null
+  void* factors;       // [chunks, heads] of ChunkFactors, backwards
+  float* beta_active;
   uint16_t* intermediate_states;
   int intermediate_chunks;
 };
@@ -71,7 +60,7 @@ struct GdnGradientParams {
   DenseRows dq;
   DenseRows dk;
   ChunkList chunks;
-  const void* operands;
+  const void* factors;
   const void* history;
   const void* d_states;
   DenseArray dg;

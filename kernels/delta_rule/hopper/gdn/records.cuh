@@ -9,26 +9,16 @@
 
 namespace sennit::delta_rule::hopper::gdn {
 
-// q and k stay as the caller gave them. These turn their rows into those of Qs, Ks and Ws.
-struct alignas(16) ScanFactors {
-  float q_read[kChunk], k_read[kChunk], write[kChunk];
-  float decay;  // across the chunk
-};
-
 struct alignas(16) ChunkFactors {
-  ScanFactors scan;
-  // The rest is only written for a backward.
+  // q and k stay as the caller gave them. These turn their rows into those of Qs, Ks and Ws.
+  float q_read[kChunk], k_read[kChunk], write[kChunk];
   float level[kChunk];                   // G
   float q_norm[kChunk], k_norm[kChunk];  // 1 / |x|, or 1 without the fused norm
   float step[kChunk];                    // b / |k|
   float beta_slope[kChunk], gate_slope[kChunk], a_log_slope[kChunk];
+  float decay;  // across the chunk
 };
-
-struct alignas(128) ChunkOperands {
-  PanelImage inverse, scores;  // T and P
-  ChunkFactors factors;
-};
-static_assert(sizeof(ChunkOperands) == kOperandBytes);
+static_assert(sizeof(ChunkFactors) == kFactorBytes);
 
 // [V, K]: two halves of the values, each of two halves of the keys.
 using StateImage = PanelImage[2][2];

@@ -2,7 +2,8 @@
 // result is the next product's register operand, and no warp waits for another.
 #pragma once
 
-#include "delta_rule/hopper/gdn/scan_copies.cuh"
+#include "delta_rule/hopper/gdn/scan_shared.cuh"
+#include "delta_rule/hopper/state.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
@@ -47,71 +48,111 @@ SENNIT_DEVICE void write_result(Stage& stage, const Block (&out)[4], int warp) {
   }
 }
 
-// E = T (V - Ks S)      o = Qs S + P E      S <- S * decay + Ws^T E
-// `rounded` is the entering state in bf16, and S has already decayed. Returns E.
-template <class Kind>
-SENNIT_DEVICE void step_forward(Fragment (&E)[4], Block (&S)[8], Fragment (&rounded)[8], Stage& stage,
-                                const ScanFactors& factors, int warp) {
-  constexpr bool kOutputs = !Kind::kSummary;
-  Block sum[4], o[4];
-  begin_products(rounded, S);
-  product<kAssign>(sum, rounded, over_columns(stage.k));
-  wgmma_commit();
-  if constexpr (kOutputs) {
-    product<kAssign>(o, rounded, over_columns(stage.q));
-    wgmma_commit();
-  }
-  Fragment rest[4] = {};
-  if (!Kind::transition()) {
-#pragma unroll
-    for (int c = 0; c < 4; ++c) load_transposed(rest[c], stage.x, c, warp);
-  }
-  end_products<kOutputs>(sum);
+// V - Ks S from k S. Without `Values`, V is 0.
+template <bool Values>
+SENNIT_DEVICE void find_rest(Fragment (&rest)[4], const Block (&sum)[4], const Turn& turn, int warp) {
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
-    const auto weights = load_columns(factors.k_read, c);
+    Fragment v = {};
+    if (Values) load_transposed(v, turn.stage().x, c, warp);
+    const auto weights = load_columns(turn.factors().k_read, c);
     Block difference;
 #pragma unroll
-    for (int e = 0; e < 8; ++e) difference[e] = fmaf(-weights.at[own_column(e)], sum[c][e], element(rest[c], e));
+    for (int e = 0; e < 8; ++e) difference[e] = fmaf(-weights.at[own_column(e)], sum[c][e], element(v, e));
     pack(rest[c], difference);
   }
+}
+
+// Starts S += Ws^T E. `written` belongs to the product until it ends.
+SENNIT_DEVICE void start_update(Block (&S)[8], Fragment (&written)[4], const Block (&errors)[4], const Turn& turn) {
+#pragma unroll
+  for (int c = 0; c < 4; ++c) pack_weighted(written[c], errors[c], turn.factors().write, c);
+  begin_products(written, S);
+  product<kAdd>(S, written, over_rows(turn.stage().k));
+  wgmma_commit();
+}
+
+// Rounds the state at half of the keys. There is no room for all of it beside the sums.
+SENNIT_DEVICE void pack_half(Fragment (&rounded)[4], const Block (&S)[8], int half) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pack(rounded[i], S[4 * half + i]);
+}
+
+// E = T (V - Ks S)      o = Qs S + P E      S <- S * decay + Ws^T E
+// Returns E.
+SENNIT_DEVICE void step_forward(Fragment (&E)[4], Block (&S)[8], const Turn& turn, int warp) {
+  Stage& stage = turn.stage();
+  Block sum[4], o[4];
+  Fragment rounded[4];
+  pack_half(rounded, S, 0);
+  begin_products(rounded);
+  product<kAssign>(sum, rounded, over_columns(stage.k.panels[0]));
+  product<kAssign>(o, rounded, over_columns(stage.q.panels[0]));
+  wgmma_commit();
+  end_products(sum, o);
+  pack_half(rounded, S, 1);
+  begin_products(rounded);
+  product<kAdd>(sum, rounded, over_columns(stage.k.panels[1]));
+  wgmma_commit();
+  product<kAdd>(o, rounded, over_columns(stage.q.panels[1]));
+  wgmma_commit();
+  end_products<1>(sum);
+  Fragment rest[4];
+  find_rest<true>(rest, sum, turn, warp);
+  pin(rest);
+  end_products(o);
+  // ptxas would wait for any product in flight before this.
+  scale_state(S, turn.factors().decay, turn.factors().decay);
 
   Block errors[4];
-  begin_products(rest);
-  product<kAssign>(errors, rest, over_columns(stage.inverse));
+  begin_products(rest, S);
+  product<kAssign>(errors, rest, over_columns(turn.squares().inverse));
   wgmma_commit();
-  if constexpr (kOutputs) {
-    end_products<1>(o);
 #pragma unroll
-    for (int c = 0; c < 4; ++c) weigh_tokens(o[c], o[c], factors.q_read, c);
-    pin(o);
-  }
+  for (int c = 0; c < 4; ++c) weigh_tokens(o[c], o[c], turn.factors().q_read, c);
+  pin(o);
   end_products(errors);
 
   Fragment written[4];
   pack_all(E, errors);
-  if constexpr (kOutputs) {
-    begin_products(E, o);
-    product<kAdd>(o, E, over_columns(stage.scores));
-    wgmma_commit();
-  }
-#pragma unroll
-  for (int c = 0; c < 4; ++c) pack_weighted(written[c], errors[c], factors.write, c);
-  begin_products(written, S);
-  product<kAdd>(S, written, over_rows(stage.k));
+  begin_products(E, o);
+  product<kAdd>(o, E, over_columns(turn.squares().scores));
   wgmma_commit();
-  if constexpr (kOutputs) {
-    end_products<1>(o);
-    write_result(stage, o, warp);
+  start_update(S, written, errors, turn);
+  end_products<1>(o);
+  write_result(stage, o, warp);
+  end_products(S);
+}
+
+// The same for the state alone.
+template <bool Values>
+SENNIT_DEVICE void step_summary(Block (&S)[8], const Turn& turn, int warp) {
+  Block sum[4];
+  Fragment operand[4];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    pack_half(operand, S, half);
+    begin_products(operand);
+    if (half == 0) product<kAssign>(sum, operand, over_columns(turn.stage().k.panels[0]));
+    if (half == 1) product<kAdd>(sum, operand, over_columns(turn.stage().k.panels[1]));
+    wgmma_commit();
+    end_products(sum);
   }
+  find_rest<Values>(operand, sum, turn, warp);
+  scale_state(S, turn.factors().decay, turn.factors().decay);
+  begin_products(operand, S);
+  product<kAssign>(sum, operand, over_columns(turn.squares().inverse));
+  wgmma_commit();
+  end_products(sum);
+  start_update(S, operand, sum, turn);
   end_products(S);
 }
 
 // dV = T^T (P^T dO + Ws Z)      Z <- Z * decay + Qs^T dO - Ks^T dV
-// Z and `rounded` come as in the forward.
-template <class Kind>
-SENNIT_DEVICE void step_backward(Block (&Z)[8], Fragment (&rounded)[8], Stage& stage, const ScanFactors& factors,
-                                 int warp) {
+// `rounded` is Z in bf16, and Z has already decayed.
+SENNIT_DEVICE void step_backward(Block (&Z)[8], Fragment (&rounded)[8], const Turn& turn, int warp) {
+  Stage& stage = turn.stage();
+  const ChunkFactors& factors = turn.factors();
   Block sum[4];
   begin_products(rounded, Z);
   product<kAssign>(sum, rounded, over_columns(stage.k));
@@ -129,7 +170,7 @@ SENNIT_DEVICE void step_backward(Block (&Z)[8], Fragment (&rounded)[8], Stage& s
 #pragma unroll
   for (int c = 0; c < 4; ++c) weigh_tokens(sum[c], sum[c], factors.write, c);
   begin_products(sum, d_o);
-  product<kAdd>(sum, d_o, over_rows(stage.scores));
+  product<kAdd>(sum, d_o, over_rows(turn.squares().scores));
   wgmma_commit();
   end_products(sum);
 
@@ -137,7 +178,7 @@ SENNIT_DEVICE void step_backward(Block (&Z)[8], Fragment (&rounded)[8], Stage& s
   Block dV[4];
   pack_all(dE, sum);
   begin_products(dE, read, Z);
-  product<kAssign>(dV, dE, over_rows(stage.inverse));
+  product<kAssign>(dV, dE, over_rows(turn.squares().inverse));
   wgmma_commit();
   product<kAdd>(Z, read, over_rows(stage.q));
   wgmma_commit();
@@ -147,7 +188,7 @@ SENNIT_DEVICE void step_backward(Block (&Z)[8], Fragment (&rounded)[8], Stage& s
   begin_products(recalled);
   product<kSubtract>(Z, recalled, over_rows(stage.k));
   wgmma_commit();
-  if (!Kind::kSummary) write_result(stage, dV, warp);
+  write_result(stage, dV, warp);
   end_products(Z);
 }
 

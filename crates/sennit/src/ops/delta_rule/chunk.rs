@@ -3,7 +3,7 @@
 use super::call::{BackwardCall, CHUNK, Call, ForwardCall, Gate};
 use super::choose::{Pass, choose};
 use super::problem::Problem;
-use super::{ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients, cpu, gdn_hopper, hopper, portable};
+use super::{ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients, cpu, hopper, portable};
 use crate::ops::check::{self, Named, raw};
 use crate::ops::choose::{Forced, Target};
 use crate::ops::stage::{Need, Staging, pass_state};
@@ -72,7 +72,6 @@ impl<'a> ChunkPlan<'a> {
         let shape = &self.problem.shape;
         let bytes = match self.target() {
             _ if self.problem.is_empty() => 0,
-            Target::Hopper(gpu) if shape.scalar_gate => gdn_hopper::tape_bytes(shape, gpu),
             Target::Hopper(gpu) => hopper::tape_bytes(shape, gpu),
             Target::Portable(gpu) => portable::tape_bytes(shape, gpu),
             Target::Cpu => cpu::tape_bytes(shape),
@@ -103,7 +102,6 @@ impl<'a> ChunkPlan<'a> {
             }
             let describe = |staging: &mut Staging<'_>| self.stage_forward(staging, outputs);
             Staging::run(stream, workspace, describe, |(call, out)| match self.target() {
-                Target::Hopper(gpu) if call.shape.scalar_gate => gdn_hopper::forward(stream, gpu, call, out),
                 Target::Hopper(gpu) => hopper::forward(stream, gpu, call, out),
                 Target::Portable(gpu) => portable::forward(stream, gpu, call, out),
                 Target::Cpu => cpu::forward(call, out),
@@ -148,7 +146,6 @@ impl<'a> ChunkPlan<'a> {
             }
             let describe = |staging: &mut Staging<'_>| self.stage_backward(staging, Some(tape), incoming, gradients);
             Staging::run(stream, workspace, describe, |(call, out)| match self.target() {
-                Target::Hopper(gpu) if call.shape.scalar_gate => gdn_hopper::backward(stream, gpu, call, out),
                 Target::Hopper(gpu) => hopper::backward(stream, gpu, call, out),
                 Target::Portable(gpu) => portable::backward(stream, gpu, call, out),
                 Target::Cpu => cpu::backward(call, out),
@@ -225,7 +222,6 @@ impl<'a> ChunkPlan<'a> {
             beta_active: raw(&outputs.beta_active).map(|view| staging.output(*view, Need::Flat)),
             tape: outputs.tape.as_ref().map(ViewMut::ptr),
             workspace: staging.reserve(match self.target() {
-                Target::Hopper(gpu) if shape.scalar_gate => gdn_hopper::forward_workspace_bytes(shape, gpu, taped),
                 Target::Hopper(gpu) => hopper::forward_workspace_bytes(shape, gpu, taped),
                 Target::Portable(gpu) => portable::forward_workspace_bytes(shape, gpu, taped),
                 Target::Cpu => cpu::forward_workspace_bytes(shape, taped),
@@ -264,7 +260,6 @@ impl<'a> ChunkPlan<'a> {
             },
             tape: tape.map(|tape| tape.ptr()).unwrap_or_default(),
             workspace: staging.reserve(match self.target() {
-                Target::Hopper(gpu) if shape.scalar_gate => gdn_hopper::backward_workspace_bytes(shape, gpu),
                 Target::Hopper(gpu) => hopper::backward_workspace_bytes(shape, gpu),
                 Target::Portable(gpu) => portable::backward_workspace_bytes(shape, gpu),
                 Target::Cpu => cpu::backward_workspace_bytes(shape),

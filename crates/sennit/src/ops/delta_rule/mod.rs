@@ -36,7 +36,6 @@ mod choose;
 mod chunk;
 mod cpu;
 mod decode;
-mod gdn_hopper;
 mod hopper;
 mod portable;
 mod problem;

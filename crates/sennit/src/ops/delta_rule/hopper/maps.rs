@@ -7,7 +7,7 @@ use crate::tensor::RawView;
 use crate::{DType, DevicePtr, Result, Stream, TensorSpec};
 
 /// Dense [B, T, heads, 128] at `data`.
-pub(crate) fn dense_rows(
+pub(super) fn dense_rows(
     stream: &Stream,
     shape: &Shape,
     heads: usize,

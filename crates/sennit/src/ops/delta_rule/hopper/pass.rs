@@ -13,12 +13,12 @@ use crate::tensor::RawView;
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
 /// Whether a call's states, which all share one layout, are [V, K].
-pub(crate) fn values_first(states: [Option<RawView>; 3]) -> bool {
+pub(super) fn values_first(states: [Option<RawView>; 3]) -> bool {
     states.into_iter().flatten().any(|state| state.strides().last() != Some(&1))
 }
 
 /// The launches around a scan.
-pub(crate) struct Pass<'a> {
+pub(super) struct Pass<'a> {
     pub stream: &'a Stream,
     pub gpu: &'a DeviceProperties,
     pub shape: &'a Shape,
@@ -26,7 +26,7 @@ pub(crate) struct Pass<'a> {
     pub tables: &'a Tables,
 }
 
-pub(crate) fn helper_grid(blocks: [usize; 2], shared_bytes: i32) -> Launch {
+pub(super) fn helper_grid(blocks: [usize; 2], shared_bytes: i32) -> Launch {
     Launch { grid: [blocks[0], blocks[1], 1], ..Launch::linear(1, HELPER_THREADS as usize, shared_bytes as usize) }
 }
 

@@ -1,6 +1,7 @@
 //! How a call is cut into segments, and where its buffers lie. All of it follows from the shape and the device.
 
 use super::super::call::{CHUNK, Shape};
+use crate::kernels::delta_rule::hopper::gdn::{ChunkList, ChunkPlace, FACTOR_BYTES, HISTORY_BYTES, STATE_IMAGE_BYTES};
 use crate::kernels::delta_rule::hopper::{Coverage, HEAD_SIZE, RECORD_BYTES, STATE_SIZE, Segment};
 use crate::tensor::Arena;
 use crate::{DeviceProperties, DevicePtr};
@@ -10,7 +11,7 @@ const SHORTEST_PIECE: usize = 8;
 
 /// Bounds that hold whatever the offsets are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Cutting {
+pub(super) struct Cutting {
     /// A sequence of more chunks is cut into pieces of at most this many.
     pub piece_chunks: usize,
     pub max_segments: usize,
@@ -20,13 +21,16 @@ pub(crate) struct Cutting {
 
 impl Cutting {
     /// A block walks one head of one segment, so sequences are cut when their heads would leave half of the GPU idle.
-    /// A scalar gate's scan is so much faster beside its summaries that it takes three quarters.
     pub fn choose(shape: &Shape, gpu: &DeviceProperties) -> Self {
         let chunks = shape.tokens.div_ceil(CHUNK);
         let rooms = (gpu.multiprocessors / (shape.batch * shape.value_heads)).max(1);
+        // With a scalar gate each of the two passes leaves one piece out, so there is room for one more. A summary
+        // then costs as much as the scan, and a packed batch, which may well fill the GPU as it is, is cut less readily.
+        let spare = usize::from(shape.scalar_gate);
+        let least_rooms = if shape.scalar_gate && shape.packed { 4 } else { 2 };
         // Pieces are joined one after another, so more of them than the square root gain nothing.
-        let piece_chunks = chunks.div_ceil(rooms).max(chunks.isqrt()).max(SHORTEST_PIECE);
-        if rooms < (if shape.scalar_gate { 4 } else { 2 }) || chunks < 2 * SHORTEST_PIECE {
+        let piece_chunks = chunks.div_ceil(rooms + spare).max(chunks.isqrt()).max(SHORTEST_PIECE);
+        if rooms < least_rooms || chunks < (2 + spare) * SHORTEST_PIECE {
             return Self { piece_chunks: chunks, max_segments: shape.sequences, max_cuts: 0 };
         }
         let pieces = chunks.div_ceil(piece_chunks);
@@ -39,13 +43,13 @@ impl Cutting {
         }
     }
 
-    pub fn take_states(&self, arena: &mut Arena, shape: &Shape) -> DevicePtr {
+    fn take_states(&self, arena: &mut Arena, shape: &Shape) -> DevicePtr {
         arena.take::<f32>(self.max_cuts * shape.value_heads * STATE_SIZE as usize)
     }
 }
 
 /// What the forward works out about its segments, and the backward uses again.
-pub(crate) struct Tables {
+pub(super) struct Tables {
     pub segments: DevicePtr,
     pub cuts: DevicePtr,
     pub coverage: DevicePtr,
@@ -63,6 +67,15 @@ impl Tables {
     }
 }
 
+fn most_chunks(shape: &Shape) -> usize {
+    shape.max_chunks(CHUNK).min(shape.rows())
+}
+
+/// `bytes` for each chunk and value head.
+fn take_records(arena: &mut Arena, shape: &Shape, bytes: i32) -> DevicePtr {
+    arena.take_bytes(most_chunks(shape) * shape.value_heads * bytes as usize)
+}
+
 pub(super) struct Tape {
     pub tables: Tables,
     pub records: DevicePtr,
@@ -70,10 +83,9 @@ pub(super) struct Tape {
 
 impl Tape {
     pub fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting) -> Self {
-        let chunks = shape.max_chunks(CHUNK).min(shape.rows());
         Self {
             tables: Tables::carve(arena, shape, cutting),
-            records: arena.take_bytes(chunks * shape.value_heads * RECORD_BYTES as usize),
+            records: take_records(arena, shape, if shape.scalar_gate { HISTORY_BYTES } else { RECORD_BYTES }),
         }
     }
 }
@@ -94,20 +106,44 @@ impl ForwardScratch {
     }
 }
 
-pub(super) struct BackwardScratch {
+/// For KDA's backward.
+pub(super) struct KdaScratch {
     pub boundaries: DevicePtr,
     pub gate_sums: DevicePtr,
     /// dq and dk for each value head, if heads are grouped.
     pub parts: Option<[DevicePtr; 2]>,
 }
 
-impl BackwardScratch {
+impl KdaScratch {
     pub fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting) -> Self {
         let channels = shape.value_heads * HEAD_SIZE as usize;
         Self {
             boundaries: cutting.take_states(arena, shape),
             gate_sums: arena.take::<f32>(cutting.max_segments * 2 * channels),
             parts: (shape.group() > 1).then(|| [(); 2].map(|()| arena.take::<u16>(shape.rows() * channels))),
+        }
+    }
+}
+
+/// For the gated delta rule's backward.
+pub(super) struct GdnScratch {
+    pub boundaries: DevicePtr,
+    pub chunks: ChunkList,
+    pub d_states: DevicePtr,
+    pub factors: DevicePtr,
+    pub gate_sums: DevicePtr,
+}
+
+impl GdnScratch {
+    pub fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting) -> Self {
+        let count = most_chunks(shape);
+        let places = if shape.packed { arena.take::<ChunkPlace>(count) } else { DevicePtr::NULL };
+        Self {
+            boundaries: cutting.take_states(arena, shape),
+            chunks: ChunkList { places, count: count as i32 },
+            d_states: take_records(arena, shape, STATE_IMAGE_BYTES),
+            factors: take_records(arena, shape, FACTOR_BYTES),
+            gate_sums: take_records(arena, shape, size_of::<[f32; 2]>() as i32),
         }
     }
 }

@@ -1,0 +1,124 @@
+//! KDA's launches: one fused scan each way, with small kernels before and after it.
+
+use super::super::call::{BackwardCall, Call, ForwardCall};
+use super::super::recurrence::recurrence;
+use super::maps::{dense_rows, input_maps};
+use super::pass::{Pass, helper_grid, values_first};
+use super::plan::{Cutting, ForwardScratch, KdaScratch, Tape};
+use crate::kernels::delta_rule::hopper::{
+    BACKWARD_THREADS, FORWARD_THREADS, GateSumParams, GroupSumParams, HELPER_THREADS, ScanBackwardParams,
+    ScanForwardParams,
+};
+use crate::kernels::{
+    KDA_HOPPER_BACKWARD, KDA_HOPPER_BACKWARD_SUMMARY, KDA_HOPPER_FORWARD, KDA_HOPPER_SUM_GATES, KDA_HOPPER_SUM_GROUPS,
+};
+use crate::ops::params::{dense_array, panel_map};
+use crate::tensor::{Arena, RawView};
+use crate::{DeviceProperties, Result, Stream};
+
+/// # Safety
+/// As for [`super::forward`].
+pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
+    let shape = &call.shape;
+    let cutting = Cutting::choose(shape, gpu);
+    let ForwardScratch { tape: Tape { tables, records }, boundaries } =
+        ForwardScratch::carve(&mut Arena::new(out.workspace), shape, &cutting, out.tape);
+    let pass = Pass { stream, gpu, shape, cutting, tables: &tables };
+
+    let summary = ScanForwardParams {
+        inputs: recurrence(call),
+        values_first: values_first([call.initial_state, out.final_state, out.intermediate_states]).into(),
+        maps: input_maps(stream, call)?,
+        v: panel_map(stream, &call.v)?,
+        o: dense_rows(stream, shape, shape.value_heads, shape.dtype, out.o.ptr)?,
+        segments: tables.cuts,
+        initial_state: RawView::ptr_or_null(&call.initial_state),
+        boundaries,
+        transitions: tables.transitions,
+        summarize: 1,
+        ..Default::default()
+    };
+    let scan = ScanForwardParams {
+        segments: tables.segments,
+        final_state: RawView::ptr_or_null(&out.final_state),
+        records,
+        beta_active: RawView::ptr_or_null(&out.beta_active),
+        intermediate_states: RawView::ptr_or_null(&out.intermediate_states),
+        intermediate_chunks: out.intermediate_states.map_or(0, |states| states.shape()[0] * states.shape()[1]) as i32,
+        summarize: 0,
+        ..summary
+    };
+
+    // SAFETY: the caller vouches for the call's tensors, and the rest was carved for this shape. The schedule comes
+    // first, and keeps every segment inside the tokens and the bounds of the cutting.
+    unsafe {
+        pass.schedule(call)?;
+        if cutting.max_cuts > 0 {
+            stream.launch(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_cuts, 2, FORWARD_THREADS), &summary)?;
+            pass.chain(boundaries, false)?;
+        }
+        stream.launch(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_segments, 1, FORWARD_THREADS), &scan)?;
+        pass.clear_outside([out.o].into_iter().chain(out.beta_active))
+    }
+}
+
+/// # Safety
+/// As for [`super::backward`].
+pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &BackwardCall) -> Result<()> {
+    let shape = &call.shape;
+    let cutting = Cutting::choose(shape, gpu);
+    let Tape { tables, records } = Tape::carve(&mut Arena::new(out.tape), shape, &cutting);
+    let KdaScratch { boundaries, gate_sums, parts } =
+        KdaScratch::carve(&mut Arena::new(out.workspace), shape, &cutting);
+    let pass = Pass { stream, gpu, shape, cutting, tables: &tables };
+
+    let sums = [out.dq.ptr, out.dk.ptr];
+    let [dq, dk] = parts.unwrap_or(sums);
+    let scan = ScanBackwardParams {
+        inputs: recurrence(call),
+        values_first: values_first([call.initial_state, out.d_final_state, out.d_initial_state]).into(),
+        maps: input_maps(stream, call)?,
+        d_o: panel_map(stream, &out.d_o)?,
+        dq: dense_rows(stream, shape, shape.value_heads, shape.dtype, dq)?,
+        dk: dense_rows(stream, shape, shape.value_heads, shape.dtype, dk)?,
+        dv: dense_rows(stream, shape, shape.value_heads, shape.dtype, out.dv.ptr)?,
+        dg: dense_rows(stream, shape, shape.value_heads, shape.gate_dtype, out.dg.ptr)?,
+        segments: tables.segments,
+        records,
+        d_final_state: RawView::ptr_or_null(&out.d_final_state),
+        d_initial_state: RawView::ptr_or_null(&out.d_initial_state),
+        boundaries,
+        gate_sums,
+        d_beta: dense_array(&Some(out.d_beta)),
+    };
+    let gates = GateSumParams {
+        segments: tables.segments,
+        gate_sums,
+        d_dt_bias: dense_array(&out.d_dt_bias),
+        d_a_log: dense_array(&out.d_a_log),
+        max_segments: cutting.max_segments as i32,
+        heads: shape.value_heads as i32,
+    };
+
+    // SAFETY: the caller vouches for the call's tensors and for the tape, and the rest was carved for this shape.
+    unsafe {
+        if cutting.max_cuts > 0 {
+            let summary = ScanBackwardParams { segments: tables.cuts, ..scan };
+            let grid = pass.scan_grid(cutting.max_cuts, 1, BACKWARD_THREADS);
+            stream.launch(&KDA_HOPPER_BACKWARD_SUMMARY, grid, &summary)?;
+            pass.chain(boundaries, true)?;
+        }
+        stream.launch(&KDA_HOPPER_BACKWARD, pass.scan_grid(cutting.max_segments, 1, BACKWARD_THREADS), &scan)?;
+        if let Some(parts) = parts {
+            let rows = shape.rows() * shape.key_heads;
+            let groups = GroupSumParams { parts, sums, rows: rows as i64, group: shape.group() as i32 };
+            let blocks = rows.div_ceil(16).min(16 * gpu.multiprocessors);
+            stream.launch(&KDA_HOPPER_SUM_GROUPS, helper_grid([blocks, 2], 0), &groups)?;
+        }
+        if out.d_dt_bias.is_some() || out.d_a_log.is_some() {
+            let grid = helper_grid([shape.value_heads, 1], HELPER_THREADS / 32 * size_of::<f32>() as i32);
+            stream.launch(&KDA_HOPPER_SUM_GATES, grid, &gates)?;
+        }
+        pass.clear_outside([out.dq, out.dk, out.dv, out.dg, out.d_beta])
+    }
+}
