@@ -4,6 +4,7 @@
 #include "delta_rule/hopper/params.cuh"
 #include "primitives/barrier.cuh"
 #include "tiles/fragment.cuh"
+#include "tiles/runs.cuh"
 
 namespace sennit::delta_rule::hopper {
 
@@ -18,53 +19,72 @@ struct alignas(16) SplitBlock {
     for (int e = 0; e < 8; ++e) rest[e] = x[e] - element(high, e);
     pack(low, rest);
   }
+
+  SENNIT_DEVICE SplitBlock transposed() const {
+    SplitBlock result;
+    transpose(result.high, high);
+    transpose(result.low, low);
+    return result;
+  }
 };
 
 // The block's columns of the state, transposed, by step parity, warp and lane.
 using ChainShared = SplitBlock[2][8][32];
 static_assert(sizeof(ChainShared) <= kChainSharedBytes && kHelperThreads == 256 && kChainColumns == 16);
 
-// Warp w finds rows 16 w to 16 w + 15.
+// Every block has its rows and columns in the order of column_slot(), so that a lane's part of a row is contiguous.
+SENNIT_DEVICE int lane_offset() { return column_slot(row_of(0)) * kHeadSize + column_slot(column_of(0)); }
+constexpr int kSecondRow = 2 * kHeadSize;
+
+SENNIT_DEVICE void read_block(Block& x, const float* own) {
+  float rows[2][4];
+  read_floats(rows[0], own);
+  read_floats(rows[1], own + kSecondRow);
+#pragma unroll
+  for (int e = 0; e < 8; ++e) x[e] = rows[own_row(e)][own_column(e)];
+}
+
+// Warp w finds rows 16 w to 16 w + 15. Each step loads what the next one needs.
 template <bool Backward>
 SENNIT_DEVICE void chain(const ChainParams& p) {
   ChainShared& shared = shared_memory<ChainShared>();
   const Segment first = p.cuts[blockIdx.x / p.heads];
   if (first.piece != 0 || first.pieces < 3) return;
-  const int warp = warp_index(), lane = lane_index(), row = 16 * warp + row_of(0), column = column_of(0);
+  constexpr int kDown = 16 * kHeadSize, kAlong = 16, kNextBlock = Backward ? kDown : kAlong;
+  const int warp = warp_index(), lane = lane_index(), steps = first.pieces - 2;
   const int64_t start = (int64_t(first.cut + (Backward ? first.pieces - 1 : 0)) * p.heads + blockIdx.x % p.heads);
   const int64_t stride = int64_t(Backward ? -p.heads : p.heads) * kStateSize;
-  float* own = p.boundaries + start * kStateSize + row * kHeadSize + blockIdx.y * kChainColumns + column;
-  const float* M =
-      p.transitions + start * kStateSize + (Backward ? column * kHeadSize + row : row * kHeadSize + column);
-  const auto place = [](int block, int e, bool transposed) {
-    const int down = 8 * own_row(e), along = 16 * block + e / 4 * 8 + e % 2;
-    return transposed ? along * kHeadSize + down : down * kHeadSize + along;
-  };
+  float* own = p.boundaries + start * kStateSize + warp * kDown + blockIdx.y * kChainColumns + lane_offset();
+  const float* M = p.transitions + start * kStateSize + stride + warp * (Backward ? kAlong : kDown) + lane_offset();
 
-  Block state;
-  for (int e = 0; e < 8; ++e) state[e] = own[place(0, e, false)];
-#pragma unroll 1
-  for (int step = 1; step < first.pieces - 1; ++step) {
-    own += stride, M += stride;
-    Block weights[8];
+  Block state, added, weights[8];
+  read_block(state, own);
+  read_block(added, own + stride);
 #pragma unroll
-    for (int i = 0; i < 64; ++i) weights[i / 8][i % 8] = M[place(i / 8, i % 8, Backward)];
-    SplitBlock split, transposed;
+  for (int i = 0; i < 8; ++i) read_block(weights[i], M + i * kNextBlock);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    const bool more = step + 1 < steps;
+    own += stride, M += stride;
+    SplitBlock split;
     split.assign(state);
-    for (int e = 0; e < 8; ++e) state[e] = own[place(0, e, false)];
-    transpose(transposed.high, split.high);
-    transpose(transposed.low, split.low);
-    shared[step % 2][warp][lane] = transposed;
+    shared[step % 2][warp][lane] = split.transposed();
+#pragma unroll
+    for (int e = 0; e < 8; ++e) state[e] = added[e];
+    if (more) read_block(added, own + stride);
     sync_block();
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const SplitBlock earlier = shared[step % 2][i][lane];
       split.assign(weights[i]);
+      if (Backward) split = split.transposed();
+      if (more) read_block(weights[i], M + i * kNextBlock);
       multiply(state, split.low, earlier.high);
       multiply(state, split.high, earlier.low);
       multiply(state, split.high, earlier.high);
     }
-    for (int e = 0; e < 8; ++e) own[place(0, e, false)] = state[e];
+    write_floats(own, {state[0], state[1], state[4], state[5]});
+    write_floats(own + kSecondRow, {state[2], state[3], state[6], state[7]});
   }
 }
 

@@ -60,7 +60,7 @@ SENNIT_DEVICE void wait_for_chunk(const Turn& turn) {
 // Gives each warpgroup its role. `run_state` takes the number of turns and the warp.
 template <Job J, class RunState>
 SENNIT_DEVICE void run_scan(ScanShared& shared, const GdnScanParams& p, RunState run_state) {
-  constexpr int kState = J == kSummary ? 208 : 184, kKeys = J == kSummary ? 64 : 72;
+  constexpr int kState = J == kSummary ? 208 : J == kForward ? 192 : 184, kKeys = J == kBackward ? 72 : 64;
   const int warp = warp_index();
   const uint32_t turns = shuffle(shared.walk.chunks(), 0);
   if (warp < 8) {
