@@ -40,7 +40,7 @@ struct ForwardShared {
 static_assert(sizeof(ForwardShared) <= kScanSharedBytes);
 
 // Named barriers.
-constexpr int kKeyBarrier = 1, kQueryBarrier = 2;
+constexpr int kKeyBarrier = 1, kQueryBarrier = 2, kInverseBarrier = 3;
 
 // What a block computes. A piece's summary is S_out = M S_in + H, and each of M and H is a scan without outputs.
 enum class Job { kOutputs, kOffset, kTransition };

@@ -14,7 +14,9 @@ SENNIT_DEVICE bool leads_group() { return thread_index() % 128 == 0; }
 // E = T (V - Ks S)
 SENNIT_DEVICE void find_errors(ForwardShared& shared, const ScanForwardParams& p, Fragment& own, Fragment (&Ks)[8],
                                int chunk, int warp) {
-  invert(shared.inverse, own, warp, kKeyBarrier);
+  store(shared.inverse, warp, warp, own);
+  sync_named(kKeyBarrier, 128);
+  invert(shared.inverse, warp, kKeyBarrier, kInverseBarrier);
   Tile& values = shared.values[chunk % 2];
   mbarrier_wait(shared.values_loaded[chunk % 2], chunk / 2 % 2);
   clear_own_tail(values, job_of(p) == Job::kTransition ? 0 : shared.walk.tokens_in(chunk), warp);
@@ -110,8 +112,8 @@ SENNIT_DEVICE void find_outputs(ForwardShared& shared, const ScanForwardParams& 
 // The groups share one loop, and so one copy of the scores' code. The query group starts two chunks early.
 SENNIT_DEVICE void run_tokens(ForwardShared& shared, const ScanForwardParams& p, int token_warp) {
   const bool keys = token_warp < 4, outputs = !p.summarize;
+  for (int j = token_warp % 4 + 1; j < 4; ++j) store(keys ? shared.inverse : shared.scores, token_warp % 4, j, {});
   if (!keys) {
-    for (int j = token_warp % 4 + 1; j < 4; ++j) store(shared.scores, token_warp % 4, j, {});
     if (leads_group()) {
 #pragma unroll 1
       for (int chunk = 0; chunk < 2; ++chunk) load_stage(shared, p, chunk), load_values(shared, p, chunk);

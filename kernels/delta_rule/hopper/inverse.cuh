@@ -7,75 +7,95 @@
 
 namespace sennit::delta_rule::hopper {
 
-// (I - N)^-1 for one strictly lower block, from exact 2 x 2 inverses: T <- T + T C T, with C the corners that join
-// them.
-SENNIT_DEVICE void invert_block(Fragment& T, const Fragment& N) {
-  const int apart = row_of(0) ^ column_of(0);
-  const uint32_t identity = (lower_mask(0, 1) ^ lower_mask(0, 0)) & kOnes;
+// The two 8 x 8 blocks on the diagonal of (I - N)^-1, where N is the warp's own block below its diagonal. A lane solves
+// for its row in one of them. An mma would wait behind the other warps' wgmma at every step.
+SENNIT_DEVICE void invert_halves(uint32_t& first, uint32_t& second, const Panel& panel, int warp) {
+  const int row = row_of(0), half = lane_index() % 2, piece = 2 * warp + half;
+  float x[8];
 #pragma unroll
-  for (int p = 0; p < 4; ++p) T[p] = (p == 0 || p == 3) && apart < 2 ? N[p] | identity : 0;
+  for (int j = 0; j < 8; ++j) x[j] = j == row ? 1.0f : 0.0f;
+#pragma unroll
+  for (int m = 7; m > 0; --m) {
+    const auto N = panel.pieces[8 * piece + m][piece ^ m];
+#pragma unroll
+    for (int j = m - 1; j >= 0; --j) x[j] = fmaf(x[m], element(N.at, j), x[j]);
+  }
+  const bool right = lane_index() & 2;
+  const uint32_t even = right ? pack_bf16(x[4], x[5]) : pack_bf16(x[0], x[1]);
+  const uint32_t odd = right ? pack_bf16(x[6], x[7]) : pack_bf16(x[2], x[3]);
+  const uint32_t other = shuffle_xor(half ? even : odd, 1);
+  first = half ? other : even, second = half ? odd : other;
+}
+
+// x y^T for 8 x 8 matrices.
+SENNIT_DEVICE uint32_t multiply_small(uint32_t x, uint32_t y) {
+  float sum[4] = {};
+  mma(sum, {x, 0, 0, 0}, y, 0);
+  return pack_bf16(sum[0], sum[1]);
+}
+
+// The whole block. Its lower left corner is T_22 N_21 T_11.
+SENNIT_DEVICE void invert_block(Fragment& T, const Panel& panel, int warp) {
   Fragment N_transposed;
-  transpose(N_transposed, N);
-  Block sum;
-  unpack(sum, T);
-#pragma unroll
-  for (int size = 2; size <= 8; size *= 2) {
-    Fragment corners, T_transposed, left;
-#pragma unroll
-    for (int p = 0; p < 4; ++p) corners[p] = (p == 1 || p == 2 ? 8 : apart) / size == 1 ? N_transposed[p] : 0;
-    transpose(T_transposed, T);
-    Block partial;
-    fill(partial, 0.0f);
-    multiply(partial, T, corners);
-    pack(left, partial);
-    multiply(sum, left, T_transposed);
-    pack(T, sum);
-  }
+  load_transposed(N_transposed, panel, warp, warp);
+  invert_halves(T[0], T[3], panel, warp);
+  const uint32_t first_transposed = transpose_matrix(T[0]);
+  T[1] = multiply_small(multiply_small(T[3], N_transposed[2]), first_transposed);
+  T[2] = 0;
 }
 
-// Block row I of T, leftwards from its diagonal block: T_IJ = the sum over K > J of T_IK (N_KJ T_JJ). The brackets do
-// not wait for each other. They are found transposed, which is how multiply() takes them.
+// Multiplies the blocks left of the diagonal by the inverse of the one on it: M_IJ = T_II N_IJ.
 template <int I>
-SENNIT_DEVICE void substitute(Fragment (&T)[4], const Panel& panel) {
+SENNIT_DEVICE void normalize_row(Panel& panel, const Fragment& own) {
+  Fragment N[I];
 #pragma unroll
-  for (int j = I - 1; j >= 0; --j) {
-    Block row, sum;
-    Fragment diagonal, N, bracket;
-    load_transposed(diagonal, panel, j, j);
-    fill(row, 0.0f);
+  for (int j = 0; j < I; ++j) load_right_transposed(N[j], panel, I, j);
+  Block M[I] = {};
 #pragma unroll
-    for (int k = I; k > j; --k) {
-      load_right(N, panel, k, j);
-      fill(sum, 0.0f);
-      multiply(sum, diagonal, N);
-      pack(bracket, sum);
-      multiply(row, T[k], bracket);
-    }
-    pack(T[j], row);
+  for (int j = 0; j < I; ++j) multiply(M[j], own, N[j]);
+#pragma unroll
+  for (int j = 0; j < I; ++j) {
+    pack(N[j], M[j]);
+    store(panel, I, j, N[j]);
   }
 }
 
-// With N = -A, warp I has stored the blocks of row I left of the diagonal in `panel`, and brings the one on it. It
-// leaves row I of T there.
-SENNIT_DEVICE void invert(Panel& panel, Fragment& N, int warp, int barrier) {
-  Fragment own, T[4];
+// Block column J of T, down from its diagonal block: T_IJ = the sum over K < I of M_IK T_KJ. It is found transposed, so
+// that each block is the left operand of the next products.
+template <int J>
+SENNIT_DEVICE void substitute(Panel& panel, int barrier) {
+  Fragment T[4];
+  Block sums[4] = {};
+  load_transposed(T[J], panel, J, J);
 #pragma unroll
-  for (int p = 0; p < 4; ++p) N[p] &= lower_mask(p, 0);
-  invert_block(own, N);
-  store(panel, warp, warp, own);
-  sync_named(barrier, 128);
-
+  for (int k = J; k < 3; ++k) {
 #pragma unroll
-  for (int j = 3; j >= 0; --j) {
-#pragma unroll
-    for (int p = 0; p < 4; ++p) T[j][p] = j == warp ? own[p] : 0;
+    for (int i = k + 1; i < 4; ++i) {
+      Fragment M;
+      load_right(M, panel, i, k);
+      multiply(sums[i], T[k], M);
+    }
+    pack(T[k + 1], sums[k + 1]);
   }
-  if (warp == 1) substitute<1>(T, panel);
-  if (warp == 2) substitute<2>(T, panel);
-  if (warp == 3) substitute<3>(T, panel);
-  sync_named(barrier, 128);
+  sync_named(barrier, 96);
 #pragma unroll
-  for (int j = 0; j < 4; ++j) store(panel, warp, j, T[j]);
+  for (int i = J + 1; i < 4; ++i) store_transposed(panel, i, J, T[i]);
+}
+
+// With N = -A, warp I sees row I of its blocks in `panel`, up to the one on the diagonal. Together the warps leave T
+// there. This takes two named barriers, and warp 3, which has nothing to substitute, does not wait for the second.
+SENNIT_DEVICE void invert(Panel& panel, int warp, int first_barrier, int second_barrier) {
+  Fragment own;
+  invert_block(own, panel, warp);
+  sync_warp();
+  store(panel, warp, warp, own);
+  if (warp == 1) normalize_row<1>(panel, own);
+  if (warp == 2) normalize_row<2>(panel, own);
+  if (warp == 3) normalize_row<3>(panel, own);
+  sync_named(first_barrier, 128);
+  if (warp == 0) substitute<0>(panel, second_barrier);
+  if (warp == 1) substitute<1>(panel, second_barrier);
+  if (warp == 2) substitute<2>(panel, second_barrier);
 }
 
 }  // namespace sennit::delta_rule::hopper

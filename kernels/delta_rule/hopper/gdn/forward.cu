@@ -26,11 +26,11 @@ SENNIT_DEVICE void scan_forward(ScanShared& shared, const GdnScanParams& p, uint
       if (p.saved) save_rows(history()->state[warp / 4], shared, rounded, warp);
       store_intermediate_state(p, walk, count, warp, rounded);
     }
-    wait_for_chunk(turn);
-    Fragment E[4];
-    step_forward(E, S, turn, warp);
+    turn.wait(&StageBarriers::ready);
+    step_forward(S, turn, warp, [&](const Fragment(&E)[4]) {
+      if (p.saved) save_rows(history()->errors + warp / 4, shared, E, warp);
+    });
     warp_publish(turn.barriers().done);
-    if (p.saved) save_rows(history()->errors + warp / 4, shared, E, warp);
   }
   store_state(end_state(p, walk, kForward), warp, S);
   store_wait<0>();

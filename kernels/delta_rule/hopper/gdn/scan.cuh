@@ -42,8 +42,8 @@ SENNIT_DEVICE bool begin_scan(ScanShared& shared, const GdnScanParams& p, Job jo
     for (StageBarriers& barriers : shared.barriers) {
       mbarrier_init(barriers.keys, 3);
       mbarrier_init(barriers.values, 1);
-      mbarrier_init(barriers.normed, 4);
-      mbarrier_init(barriers.ready, job == kBackward || shared.stores ? 8 : 4);
+      mbarrier_init(barriers.scored, 4);
+      mbarrier_init(barriers.ready, 4);
       mbarrier_init(barriers.done, 8);
     }
     fence_async_proxy();
@@ -60,18 +60,22 @@ SENNIT_DEVICE void wait_for_chunk(const Turn& turn) {
 // Gives each warpgroup its role. `run_state` takes the number of turns and the warp.
 template <Job J, class RunState>
 SENNIT_DEVICE void run_scan(ScanShared& shared, const GdnScanParams& p, RunState run_state) {
-  constexpr int kState = J == kSummary ? 208 : J == kForward ? 192 : 184, kKeys = J == kBackward ? 72 : 64;
+  constexpr int kState = J == kSummary ? 208 : 184, kScores = J == kSummary ? 64 : 96;
   const int warp = warp_index();
   const uint32_t turns = shuffle(shared.walk.chunks(), 0);
   if (warp < 8) {
     grow_registers<kState>();
     run_state(turns, warp & 7);
   } else if (warp < 12) {
-    shrink_registers<kKeys>();
-    run_keys<J>(shared, p, turns, warp & 3);
+    shrink_registers<kScores>();
+    run_scores<J>(shared, p, turns, warp & 3);
   } else {
-    shrink_registers<512 - 2 * kState - kKeys>();
-    run_queries<J>(shared, p, turns, warp & 3);
+    shrink_registers<512 - 2 * kState - kScores>();
+    if (warp < 14) {
+      run_gates<J>(shared, p, turns, warp & 1);
+    } else {
+      run_copies<J>(shared, p, turns, ~warp & 1);
+    }
   }
 }
 

@@ -14,8 +14,14 @@ SENNIT_DEVICE void load_keys(const GdnScanParams& p, const Turn& turn) {
     Place at = turn.shared.walk.place(turn.chunk(J));
     at.head /= p.inputs.group;
     mbarrier_arrive_expecting(barrier, (J == kSummary ? 1 : 2) * sizeof(Tile));
-    load_tile(turn.stage().k, p.k, at, barrier);
-    if (J != kSummary) load_tile(turn.stage().q, p.q, at, barrier);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto load = [&](Panel& to, const TensorMap& map) {
+        tma_load(shared_address(&to), map, 64 * half, at.head, at.token, at.batch, barrier);
+      };
+      load(turn.stage().k(half), p.k);
+      if (J != kSummary) load(turn.stage().q(half), p.q);
+    }
   }
   sync_warp();
 }
@@ -73,7 +79,7 @@ struct TokenPair {
     write_floats(to.a_log_slope + slot, {gates[0].a_log_slope, gates[1].a_log_slope});
   }
 
-  // Writes b, which is 0 past the sequence's end. The key group turns it into the step.
+  // Writes b, which is 0 past the sequence's end. The scores' group turns it into the step.
   SENNIT_DEVICE void write_steps(const GdnScanParams& p, const Turn& turn) const {
     const Recurrence& in = p.inputs;
     Activation b[2];

@@ -1,6 +1,7 @@
-// The two warpgroups that work a turn ahead of the state, on what no state enters. A warp owns 16 tokens.
-//   keys:  A = (K W^T) * L, below the diagonal, and T = (I + A)^-1      queries:  P = (Q W^T) * L, on and below it
-// The queries have less to do, so their warps also serve the stages.
+// The two warpgroups that work ahead of the state, on what no state enters. A warp owns 16 tokens. The first finds
+//   P = (Q W^T) * L, on and below the diagonal      A = (K W^T) * L, below it
+// The second finds T = (I + A)^-1, and serves the stages. A summary has no P, and leaves the second too few registers,
+// so there the first finds T.
 #pragma once
 
 #include "delta_rule/hopper/gdn/scan_inputs.cuh"
@@ -8,147 +9,188 @@
 
 namespace sennit::delta_rule::hopper::gdn {
 
-// Both groups call it. Only a sequence's last chunk has a tail, and that is never in a summary.
 template <Job J>
-SENNIT_DEVICE void wait_for_keys(const Turn& turn) {
-  turn.wait(&StageBarriers::keys);
-  if (J == kSummary) return;
+SENNIT_DEVICE void clear_tail(const Turn& turn) {
   const int tokens = shuffle(turn.tokens(J), 0);
   if (tokens == kChunk) return;
   turn.wait(&StageBarriers::values);
-  const auto clear = [=](Tile& tile) { clear_rows(tile, tokens, kChunk, thread_index() % 256, 256); };
-  clear(turn.stage().q), clear(turn.stage().k), clear(turn.stage().x);
+  const auto clear = [=](Tile& tile) { clear_rows(tile, tokens, kChunk, thread_index() % 128, 128); };
+  clear(turn.stage().halves[0]), clear(turn.stage().halves[1]), clear(turn.stage().x);
   fence_async_proxy();
-  sync_named(kTailBarrier, 256);
+  sync_named(kScoresBarrier, 128);
 }
 
-SENNIT_DEVICE void find_scores(Block (&scores)[4], const Tile& rows, const Tile& k) {
-  begin_products();
-  product<kAssign, 8>(scores, over_columns(rows), over_columns(k));
-  wgmma_commit();
-  end_products(scores);
-}
-
-// Stores the warp's rows of P or of -A, whose rows lie at least `least_lag` tokens after their columns.
-SENNIT_DEVICE void write_square(Panel& to, const Block (&scores)[4], const float (&norms)[2],
-                                const ChunkFactors& factors, int least_lag, int warp) {
-  const float rows[2] = {factors.level[row_slot(warp, 0)], factors.level[row_slot(warp, 1)]};
-  const Lag lag(warp);
-#pragma unroll
-  for (int c = 0; c < 4; ++c) {
-    const auto levels = load_columns(factors.level, c), steps = load_columns(factors.step, c);
-    Block weighted;
-#pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      const float decay = fast_exp2(rows[own_row(e)] - levels.at[own_column(e)]);
-      weighted[e] = lag(c, e) >= least_lag ? scores[c][e] * norms[own_row(e)] * steps.at[own_column(e)] * decay : 0.0f;
-    }
-    Fragment packed;
-    pack(packed, weighted);
-    store(to, warp, c, packed);
-  }
-}
-
-// 1 / |x| in the lane's two rows, from the warp's block on the diagonal of x x^T.
-SENNIT_DEVICE void find_norms(float (&norms)[2], const Block& products, const Recurrence& in) {
-  diagonal(norms, products);
-  for (float& norm : norms) norm = in.normalize ? inverse_norm(norm) : 1.0f;
-}
-
-template <Job J>
-SENNIT_DEVICE void find_inverse(const Recurrence& in, const Turn& turn, int warp) {
-  ChunkFactors& factors = turn.factors();
-  Block scores[4], own;
-  float norms[2];
-  wait_for_keys<J>(turn);
-  find_scores(scores, turn.stage().k, turn.stage().k);
-#pragma unroll
-  for (int e = 0; e < 8; ++e)
-    own[e] = warp < 2 ? (warp == 0 ? scores[0][e] : scores[1][e]) : (warp == 2 ? scores[2][e] : scores[3][e]);
-  find_norms(norms, own, in);
-  if (const int row = lane_index() % 4; row < 2) {
-    const int slot = row_slot(warp, row);
-    const float norm = row ? norms[1] : norms[0], level = factors.level[slot], step = factors.step[slot] * norm;
-    if (J == kBackward) factors.k_norm[slot] = norm;
-    factors.step[slot] = step;
-    factors.k_read[slot] = fast_exp2(level) * norm;
-    factors.write[slot] = fast_exp2(factors.level[kChunk - 1] - level) * step;
-  }
-  warp_arrive(turn.barriers().normed);
-  turn.wait_for_earlier(2);
-  turn.wait(&StageBarriers::normed);
-
-  Panel& square = turn.squares().inverse;
-  write_square(square, scores, {-norms[0], -norms[1]}, factors, 1, warp);
-  sync_warp();
-  Fragment N;
-  load(N, square, warp, warp);
-  invert(square, N, warp, kInverseBarrier);
-  warp_publish(turn.barriers().ready);
-}
-
-template <Job J>
-SENNIT_DEVICE void run_keys(ScanShared& shared, const GdnScanParams& p, uint32_t turns, int warp) {
-#pragma unroll 1
-  for (uint32_t count = 0; count < turns; ++count) find_inverse<J>(p.inputs, {shared, count}, afresh(warp) & 3);
-}
-
-template <Job J>
-SENNIT_DEVICE void find_query_scores(const Recurrence& in, const Turn& turn, int warp) {
-  ChunkFactors& factors = turn.factors();
-  Block scores[4], own = {};
-  float norms[2];
-  wait_for_keys<J>(turn);
+// |q|^2 in the lane's two rows.
+SENNIT_DEVICE void sum_squares(float (&sums)[2], Stage& stage, int warp) {
+  float shares[4] = {};
 #pragma unroll
   for (int c = 0; c < 8; ++c) {
-    Fragment q;
-    load(q, turn.stage().q, warp, c);
-    multiply(own, q, q);
+    Fragment x;
+    load(x, stage.q(c / 4), warp, c % 4);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) shares[e % 4] = fmaf(element(x, e), element(x, e), shares[e % 4]);
   }
-  find_norms(norms, own, in);
-  if (const int row = lane_index() % 4; row < 2) {
-    const int slot = row_slot(warp, row);
-    const float norm = row ? norms[1] : norms[0];
-    if (J == kBackward) factors.q_norm[slot] = norm;
-    factors.q_read[slot] = fast_exp2(factors.level[slot]) * norm * in.scale;
+  sums[0] = row_sum(shares[0] + shares[1]), sums[1] = row_sum(shares[2] + shares[3]);
+}
+
+// |k|^2 is the diagonal of k k^T.
+SENNIT_DEVICE void take_diagonal(float (&entries)[2], const Block (&x)[4], int warp) {
+  Block own;
+#pragma unroll
+  for (int e = 0; e < 8; ++e) own[e] = warp < 2 ? (warp == 0 ? x[0][e] : x[1][e]) : (warp == 2 ? x[2][e] : x[3][e]);
+  diagonal(entries, own);
+}
+
+// The factors that depend on the norms.
+template <Job J>
+SENNIT_DEVICE void write_factors(ChunkFactors& factors, const float (&q_norms)[2], const float (&k_norms)[2],
+                                 float scale, int warp) {
+  const int row = lane_index() % 4;
+  if (row >= 2) return;
+  const int slot = row_slot(warp, row);
+  const float q_norm = row ? q_norms[1] : q_norms[0], k_norm = row ? k_norms[1] : k_norms[0];
+  const float level = factors.level[slot], last = factors.level[kChunk - 1], step = factors.step[slot] * k_norm;
+  factors.step[slot] = step;
+  factors.k_read[slot] = fast_exp2(level) * k_norm;
+  factors.write[slot] = fast_exp2(last - level) * step;
+  if (J != kSummary) factors.q_read[slot] = fast_exp2(level) * q_norm * scale;
+  if (J != kSummary) factors.q_norm[slot] = q_norm;
+  factors.k_norm[slot] = k_norm;
+}
+
+// Block `c` of L^T with W's steps, on and above the diagonal.
+SENNIT_DEVICE void find_weights(Block& weights, const ChunkFactors& factors, const float (&row_levels)[2],
+                                const float (&steps)[2], int c, int warp) {
+  const auto levels = load_columns(factors.level, c);
+  const Lag lag(warp);
+#pragma unroll
+  for (int e = 0; e < 8; ++e) {
+    const float decay = fast_exp2(levels.at[own_column(e)] - row_levels[own_row(e)]);
+    weights[e] = lag(c, e) <= 0 ? steps[own_row(e)] * decay : 0.0f;
   }
+}
+
+SENNIT_DEVICE void store_weighted(Panel& to, const Block& scores, const float* norms, float scale,
+                                  const Block& weights, int c, int warp) {
+  const auto columns = load_columns(norms, c);
+  Block weighted;
+#pragma unroll
+  for (int e = 0; e < 8; ++e) weighted[e] = scores[e] * (scale * columns.at[own_column(e)]) * weights[e];
+  Fragment packed;
+  pack(packed, weighted);
+  store_transposed(to, c, warp, packed);
+}
+
+template <Job J>
+SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn& turn, int warp) {
+  constexpr bool kQueries = J != kSummary;
+  Stage& stage = turn.stage();
+  ChunkFactors& factors = turn.factors();
+  turn.wait(&StageBarriers::keys);
+  // Only a sequence's last chunk has a tail, and that is never in a summary.
+  if (kQueries) clear_tail<J>(turn);
+
+  Block both[8];
+  Blocks &queries = with_q(both), &keys = with_k(both);
+  float q_norms[2] = {}, k_norms[2];
+  begin_products();
+  if (kQueries) {
+    product<kAssign, 8>(both, over_channels(stage.k()), over_channels(stage.q()));
+  } else {
+    product<kAssign, 8>(keys, over_channels(stage.k()), over_channels(stage.k()));
+  }
+  wgmma_commit();
+  if (kQueries) sum_squares(q_norms, stage, warp);
+  end_products(keys);
+  if (kQueries) pin(queries);
+  take_diagonal(k_norms, keys, warp);
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    q_norms[row] = in.normalize ? inverse_norm(q_norms[row]) : 1.0f;
+    k_norms[row] = in.normalize ? inverse_norm(k_norms[row]) : 1.0f;
+  }
+  write_factors<J>(factors, q_norms, k_norms, in.scale, warp);
   sync_warp();
-  find_scores(scores, turn.stage().q, turn.stage().k);
-  turn.wait(&StageBarriers::normed);
-  write_square(turn.squares().scores, scores, {norms[0] * in.scale, norms[1] * in.scale}, factors, 0, warp);
+  sync_named(kScoresBarrier, 128);
+
+  const float levels[2] = {factors.level[row_slot(warp, 0)], factors.level[row_slot(warp, 1)]};
+  const float steps[2] = {factors.step[row_slot(warp, 0)], factors.step[row_slot(warp, 1)]};
+  turn.wait_for_earlier(2);
+#pragma unroll
+  for (int c = 3; c >= 0; --c) {
+    if (c < warp) break;
+    Block weights;
+    find_weights(weights, factors, levels, steps, c, warp);
+    store_weighted(turn.squares().inverse, keys[c], factors.k_norm, -1.0f, weights, c, warp);
+    if (kQueries) store_weighted(turn.squares().scores, queries[c], factors.q_norm, in.scale, weights, c, warp);
+  }
+  if (kQueries) fence_async_proxy();
+  warp_arrive(turn.barriers().scored);
+}
+
+SENNIT_DEVICE void find_inverse(const Turn& turn, int warp) {
+  invert(turn.squares().inverse, warp, kDiagonalBarrier, kInverseBarrier);
   warp_publish(turn.barriers().ready);
 }
 
-// Each round empties a stage and fills it again. While its stores read it, the group finds P for the chunk before.
 template <Job J>
-SENNIT_DEVICE void run_queries(ScanShared& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+SENNIT_DEVICE void run_scores(ScanShared& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+  for (Squares& squares : shared.squares) {
+    for (int c = 0; c < warp; ++c) store(squares.inverse, c, warp, {}), store(squares.scores, c, warp, {});
+  }
+#pragma unroll 1
+  for (uint32_t count = 0; count < turns; ++count) {
+    find_scores<J>(p.inputs, {shared, count}, afresh(warp) & 3);
+    if (J == kSummary) Turn{shared, count}.wait(&StageBarriers::scored);
+    if (J == kSummary) find_inverse({shared, count}, afresh(warp) & 3);
+  }
+}
+
+// Each round the two warps with the least to substitute find T for one chunk, and then g and beta for the second after.
+template <Job J>
+SENNIT_DEVICE void run_gates(ScanShared& shared, const GdnScanParams& p, uint32_t turns, int warp) {
   const Recurrence& in = p.inputs;
-  const bool decaying = warp == 0, gating = warp < 2, loading = warp == 2, storing = warp == 3;
-  const TokenRows& gate = decaying ? in.g : in.beta;
+  const TokenRows& gate = warp == 0 ? in.g : in.beta;
   TokenPair<J> pair;
-  if (gating && turns > 0) pair.fetch(gate, {shared, 0});
-  const float rate = fast_exp(load_or_zero(in.a_log, shared.walk.head)), bias = load_or_zero(in.dt_bias, shared.walk.head);
+  if (turns > 0) pair.fetch(gate, {shared, 0});
+  const int head = shared.walk.head;
+  const float rate = fast_exp(load_or_zero(in.a_log, head)), bias = load_or_zero(in.dt_bias, head);
+#pragma unroll 1
+  for (uint32_t count = 0; count < turns + 2; ++count) {
+    const Turn turn{shared, count}, earlier{shared, count - 2};
+    if (count >= 2) earlier.wait(&StageBarriers::scored);
+    if (count >= 2 && J != kSummary) find_inverse(earlier, 2 + (afresh(warp) & 1));
+    if (count >= turns) continue;
+    if (warp == 0) {
+      pair.write_levels(in, turn, rate, bias);
+    } else {
+      pair.write_steps(p, turn);
+    }
+    warp_arrive(turn.barriers().keys);
+    if (count + 1 < turns) pair.fetch(gate, {shared, count + 1});
+  }
+}
+
+// Each round the first of the other two empties a stage and fills it. While its stores read the stage, both find T for
+// the chunk before.
+template <Job J>
+SENNIT_DEVICE void run_copies(ScanShared& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+  const bool copying = warp == 1;
+  if (J == kSummary && !copying) return;
 #pragma unroll 1
   for (uint32_t count = 0; count < turns + kStages; ++count) {
-    const Turn turn{shared, count};
-    turn.wait_for_earlier(kStages);
-    if (loading && count < turns) load_keys<J>(p, turn);
-    if (J != kSummary) {
-      if (storing && count >= kStages && shuffle(int(shared.stores), 0)) store_result<J>(p, {shared, count - kStages});
-      if (count >= 1 && count <= turns) find_query_scores<J>(in, {shared, count - 1}, afresh(warp) & 3);
-      store_wait<0>();
+    const Turn turn{shared, count}, earlier{shared, count - 1};
+    if (copying) {
+      turn.wait_for_earlier(kStages);
+      if (count < turns) load_keys<J>(p, turn);
+      if (J != kSummary && count >= kStages && shuffle(int(shared.stores), 0)) store_result<J>(p, {shared, count - kStages});
     }
-    sync_named(kEmptiedBarrier, 128);
-    if (loading && count < turns) load_values<J>(p, turn);
-    if (gating && count < turns) {
-      if (decaying) {
-        pair.write_levels(in, turn, rate, bias);
-      } else {
-        pair.write_steps(p, turn);
-      }
-      warp_arrive(turn.barriers().keys);
-      if (count + 1 < turns) pair.fetch(gate, {shared, count + 1});
+    if (J != kSummary && count >= 1 && count <= turns) {
+      earlier.wait(&StageBarriers::scored);
+      find_inverse(earlier, afresh(warp) & 1);
     }
+    store_wait<0>();
+    if (copying && count < turns) load_values<J>(p, turn);
   }
 }
 

@@ -8,19 +8,19 @@
 namespace sennit::delta_rule::hopper::gdn {
 
 // Stores the warp's rows of one or two panels, which are contiguous in each.
-template <int Blocks>
-SENNIT_DEVICE void save_rows(PanelImage* to, ScanShared& shared, const Fragment (&x)[Blocks], int warp) {
+template <int Count>
+SENNIT_DEVICE void save_rows(PanelImage* to, ScanShared& shared, const Fragment (&x)[Count], int warp) {
   constexpr int kBytes = sizeof(Panel) / 4;
   Tile& outgoing = shared.outgoing[warp / 4];
   store_wait<0>();
   sync_warp();
 #pragma unroll
-  for (int i = 0; i < Blocks; ++i) store(outgoing, warp % 4, i, x[i]);
+  for (int i = 0; i < Count; ++i) store(outgoing, warp % 4, i, x[i]);
   fence_async_proxy();
   sync_warp();
   if (elect_lane()) {
 #pragma unroll
-    for (int i = 0; i < Blocks / 4; ++i)
+    for (int i = 0; i < Count / 4; ++i)
       bulk_store(to[i] + warp % 4 * kBytes, shared_address(outgoing.panels[i].pieces[warp % 4 * 16]), kBytes);
     store_commit();
   }
@@ -68,7 +68,7 @@ SENNIT_DEVICE void start_update(Block (&S)[8], Fragment (&written)[4], const Blo
 #pragma unroll
   for (int c = 0; c < 4; ++c) pack_weighted(written[c], errors[c], turn.factors().write, c);
   begin_products(written, S);
-  product<kAdd>(S, written, over_rows(turn.stage().k));
+  product<kAdd>(S, written, over_tokens(turn.stage().k()));
   wgmma_commit();
 }
 
@@ -79,28 +79,27 @@ SENNIT_DEVICE void pack_half(Fragment (&rounded)[4], const Block (&S)[8], int ha
 }
 
 // E = T (V - Ks S)      o = Qs S + P E      S <- S * decay + Ws^T E
-// Returns E.
-SENNIT_DEVICE void step_forward(Fragment (&E)[4], Block (&S)[8], const Turn& turn, int warp) {
+// It hands E to `keep`.
+template <class Keep>
+SENNIT_DEVICE void step_forward(Block (&S)[8], const Turn& turn, int warp, Keep keep) {
   Stage& stage = turn.stage();
-  Block sum[4], o[4];
+  Block both[8];
+  Blocks &o = with_q(both), &sum = with_k(both);
   Fragment rounded[4];
   pack_half(rounded, S, 0);
   begin_products(rounded);
-  product<kAssign>(sum, rounded, over_columns(stage.k.panels[0]));
-  product<kAssign>(o, rounded, over_columns(stage.q.panels[0]));
+  product<kAssign>(both, rounded, over_channels(stage.q(0)));
   wgmma_commit();
-  end_products(sum, o);
+  end_products(both);
+  // Without this wait's branch here, ptxas would round both halves at once, and run out of registers.
+  turn.wait(&StageBarriers::values);
   pack_half(rounded, S, 1);
   begin_products(rounded);
-  product<kAdd>(sum, rounded, over_columns(stage.k.panels[1]));
+  product<kAdd>(both, rounded, over_channels(stage.q(1)));
   wgmma_commit();
-  product<kAdd>(o, rounded, over_columns(stage.q.panels[1]));
-  wgmma_commit();
-  end_products<1>(sum);
+  end_products(both);
   Fragment rest[4];
   find_rest<true>(rest, sum, turn, warp);
-  pin(rest);
-  end_products(o);
   // ptxas would wait for any product in flight before this.
   scale_state(S, turn.factors().decay, turn.factors().decay);
 
@@ -113,13 +112,14 @@ SENNIT_DEVICE void step_forward(Fragment (&E)[4], Block (&S)[8], const Turn& tur
   pin(o);
   end_products(errors);
 
-  Fragment written[4];
+  Fragment E[4], written[4];
   pack_all(E, errors);
   begin_products(E, o);
   product<kAdd>(o, E, over_columns(turn.squares().scores));
   wgmma_commit();
+  keep(E);
+  end_products(o);
   start_update(S, written, errors, turn);
-  end_products<1>(o);
   write_result(stage, o, warp);
   end_products(S);
 }
@@ -133,8 +133,8 @@ SENNIT_DEVICE void step_summary(Block (&S)[8], const Turn& turn, int warp) {
   for (int half = 0; half < 2; ++half) {
     pack_half(operand, S, half);
     begin_products(operand);
-    if (half == 0) product<kAssign>(sum, operand, over_columns(turn.stage().k.panels[0]));
-    if (half == 1) product<kAdd>(sum, operand, over_columns(turn.stage().k.panels[1]));
+    if (half == 0) product<kAssign>(sum, operand, over_channels(turn.stage().k(0)));
+    if (half == 1) product<kAdd>(sum, operand, over_channels(turn.stage().k(1)));
     wgmma_commit();
     end_products(sum);
   }
@@ -155,7 +155,7 @@ SENNIT_DEVICE void step_backward(Block (&Z)[8], Fragment (&rounded)[8], const Tu
   const ChunkFactors& factors = turn.factors();
   Block sum[4];
   begin_products(rounded, Z);
-  product<kAssign>(sum, rounded, over_columns(stage.k));
+  product<kAssign>(sum, rounded, over_channels(stage.k()));
   wgmma_commit();
   Fragment d_o[4], read[4];
 #pragma unroll
@@ -180,13 +180,13 @@ SENNIT_DEVICE void step_backward(Block (&Z)[8], Fragment (&rounded)[8], const Tu
   begin_products(dE, read, Z);
   product<kAssign>(dV, dE, over_rows(turn.squares().inverse));
   wgmma_commit();
-  product<kAdd>(Z, read, over_rows(stage.q));
+  product<kAdd>(Z, read, over_tokens(stage.q()));
   wgmma_commit();
   end_products<1>(dV);
 #pragma unroll
   for (int c = 0; c < 4; ++c) pack_weighted(recalled[c], dV[c], factors.k_read, c);
   begin_products(recalled);
-  product<kSubtract>(Z, recalled, over_rows(stage.k));
+  product<kSubtract>(Z, recalled, over_tokens(stage.k()));
   wgmma_commit();
   write_result(stage, dV, warp);
   end_products(Z);
