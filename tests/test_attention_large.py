@@ -37,6 +37,9 @@ ARRANGEMENTS = {
     "long, packed": replace(
         LONG, lengths=(70, (900, 2100), (0, 9), (300, 40)), spare=9, window=(1500, 7), softcap=9.0
     ),
+    "long, packed, causal": replace(
+        LONG, lengths=((70, 1300), 1100, (300, 2100), (9, 0)), spare=9, causal=True, heads=16
+    ),
     "full": replace(MANY, queries=1000, keys=1150),
     "causal": replace(MANY, causal=True, heads=24),
     "window": replace(MANY, window=(300, 70), key_heads=16),

@@ -41,6 +41,16 @@ def test_the_fewest_keys_for_a_fused_backward_stay_in_bounds(size, dtype):
 
 
 @pytest.mark.untuned
+def test_the_portable_fused_backward_stays_in_bounds(route):
+    """It needs 1024 keys to a sequence, and a tile of 128 for each multiprocessor."""
+    heads = torch.cuda.get_device_properties().multi_processor_count // 16 + 1
+    many = {"heads": heads, "key_heads": heads, "sizes": (96, 72)}
+    assert_accurate(DENSE, route.device, queries=37, keys=2050, dtype=torch.float16, **many)
+    lengths = ((5, 2000), (35, 50))
+    assert_accurate(PACKED, route.device, lengths=lengths, deterministic=False, softcap=0.0, **many)
+
+
+@pytest.mark.untuned
 @pytest.mark.parametrize("sizes", TUNED_SIZES, ids=str)
 def test_the_cache_call_stays_in_bounds(sizes, route):
     for dtype in HALVES:

@@ -123,10 +123,10 @@ def test_untuned_dtypes_and_head_sizes_are_accurate(case, route):
     assert_matches_recurrence(case, route)
 
 
+@pytest.mark.untuned
 @pytest.mark.parametrize("regime", ["slow", "usual", "mixed paths"])
-def test_float32_keeps_its_precision_on_the_cpu(regime):
-    case = Case(dtype=torch.float32, regime=regime)
-    assert_close(run(*case.make()), expected(case), CPU_FLOAT32_LIMITS)
+def test_float32_keeps_its_precision(regime, route):
+    assert_matches_recurrence(Case(dtype=torch.float32, regime=regime), route, CPU_FLOAT32_LIMITS)
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 15, 16, 17, 63, 64, 65, 128, 129])

@@ -60,9 +60,9 @@ def test_untuned_dtypes_and_head_sizes_are_accurate(case, route):
     assert_matches_recurrence(case, route)
 
 
-def test_float32_keeps_its_precision_on_the_cpu():
-    case = gdn(dtype=torch.float32, K=64, V=64)
-    assert_close(run(*case.make()), expected(case), CPU_FLOAT32_LIMITS)
+@pytest.mark.untuned
+def test_float32_keeps_its_precision(route):
+    assert_matches_recurrence(gdn(dtype=torch.float32, K=64, V=64), route, CPU_FLOAT32_LIMITS)
 
 
 def test_nearly_repeated_keys_stay_accurate(route):

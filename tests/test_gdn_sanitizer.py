@@ -22,8 +22,16 @@ def test_chunk_kernels_stay_in_bounds(case, route):
 
 
 @pytest.mark.untuned
-def test_the_widest_kernels_stay_in_bounds(route):
-    case = gdn(tokens=9, heads=1, group=1, K=136, V=136, gate=False, dtype=torch.float32)
+@named(
+    {
+        "fp16, 24 x 40": gdn(tokens=9, K=24, V=40, dtype=torch.float16),
+        "bf16, 72 x 88": gdn(tokens=70, heads=1, K=72, V=88, gate=False),
+        "fp32, 136 x 136": gdn(
+            tokens=9, heads=1, group=1, K=136, V=136, gate=False, dtype=torch.float32
+        ),
+    }
+)
+def test_untuned_sizes_stay_in_bounds(case, route):
     assert_training_and_inference(case, route)
 
 

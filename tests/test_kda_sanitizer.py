@@ -35,6 +35,8 @@ def test_chunk_kernels_stay_in_bounds(case, route):
 @named(
     {
         "fp16, 24 x 40": Case(tokens=70, K=24, V=40, dtype=torch.float16),
+        "fp16, 72 x 72": Case(tokens=9, heads=1, K=72, V=72, dtype=torch.float16),
+        "bf16, 72 x 88": Case(tokens=70, heads=1, K=72, V=88),
         "fp32, 256 x 136": Case(tokens=70, K=256, V=136, dtype=torch.float32),
     }
 )

@@ -27,12 +27,6 @@ struct BackwardShared {
   Work work;
 };
 
-// Steps go from the last tokens to the first, so that blocks which start together read the same rows together.
-struct Step {
-  int first;
-  int member;  // of the group, when queries are visited
-};
-
 // Turns scores into P, and dO V^T into dS without the scale. statistics(r, block, e) belong to an element's query.
 template <class T, Gradients Wanted, class Statistics, class Mask>
 SENNIT_DEVICE void find_weights(typename T::Scores& scores, typename T::Scores& slopes, const PortableAttention& in,
@@ -59,7 +53,7 @@ SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
   constexpr RowStatistics kAbsent = {kInfinity, 0.0f};
   const PortableAttention& in = p.problem;
   auto& shared = shared_memory<BackwardShared<T>>();
-  const Work found = find_work<T::kOwn, kOwnsKeys>(in, p.tiles);
+  const Work found = find_work<T::kOwn, kOwnsKeys>(in, p.order);
   if (found.rows.count == 0) return;
   const Work& work = set_aside(shared.work, found);
   const Sight sight = sight_of<kOwnsKeys>(in, work);
@@ -75,23 +69,15 @@ SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
                            rows.token_stride);
   };
   const uint8_t *early_start = start_of(early), *late_start = start_of(late);
-  auto copy = [&](Matrix<T, T::kStep>& to, const TokenRows& rows, const uint8_t* start, int width, Step step) {
-    const int64_t offset = uint32_t(step.first) * rows.token_stride + uint32_t(step.member) * rows.head_stride;
-    copy_rows(to, start + offset * T::kElementBytes, rows.token_stride, end - step.first, width);
-    copy_commit();
-  };
-  auto copy_early = [&](Step step) {
-    if (step.first >= begin) copy(shared.early, early, early_start, early_size, step);
+  auto copy_early = [&](Step<T> step) {
+    if (step.first >= begin) step.copy(shared.early, early, early_start, early_size, end);
   };
   auto copy_own = [&](Matrix<T, T::kOwn>& to, const TokenRows& from, int width) {
-    if constexpr (!kOwnsKeys) return copy_query_rows(to, from, width, in, work);
-    gather_rows(to, work.rows.count, width, true, [&](int row) {
-      return cache::row_address(from, T::kElementBytes, {work.batch, work.own.first + work.rows.first + row},
-                                work.head);
-    });
+    if constexpr (kOwnsKeys) return copy_key_rows(to, from, width, work);
+    copy_query_rows(to, from, width, in, work);
   };
 
-  Step step = {begin < end ? begin + (end - begin - 1) / T::kStep * T::kStep : -1, 0};
+  Step<T> step = Step<T>::start(sight.any);
   if (begin < end) {
     copy_own(shared.own_early, Wanted == kDq ? p.d_o : Wanted == kDv ? in.k : in.v, early_size);
     if constexpr (Wanted != kDv) copy_own(shared.own_late, kOwnsKeys ? in.k : in.q, late_size);
@@ -110,11 +96,10 @@ SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
   typename T::Sums sums = {}, dv_sums = {};
 #pragma unroll 1
   while (step.first >= begin) {
-    const Step next =
-        kOwnsKeys && step.member + 1 < in.group ? Step{step.first, step.member + 1} : Step{step.first - T::kStep, 0};
+    const Step<T> next = step.next(kOwnsKeys ? in.group : 1);
     copy_wait<0>();
     sync_block();
-    copy(shared.late, late, late_start, late_size, step);
+    step.copy(shared.late, late, late_start, late_size, end);
     const int thread = thread_index();
     RowStatistics fetched = kAbsent;
     if (kOwnsKeys && thread < min(end - step.first, T::kStep)) {
@@ -148,9 +133,7 @@ SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
   for (int r = 0; r < T::kLaneRows; ++r) {
     const int row = T::lane_row(r);
     if (row >= work.rows.count) continue;
-    const int64_t key = int64_t{work.batch} * in.keys + work.own.first + work.rows.first + row;
-    const int64_t index =
-        kOwnsKeys ? key * in.key_heads + work.head : token_major(in, work.batch, query_row(in, work, row));
+    const int64_t index = kOwnsKeys ? key_index(in, work, row) : token_major(in, work.batch, query_row(in, work, row));
     void* gradient = Wanted == kDq ? p.dq : Wanted == kDv ? p.dv : p.dk;
     store_row<T::kDtype>(gradient, index, late_size, sums, r, Wanted == kDv ? 1.0f : p.scale);
     if constexpr (Wanted == kDkAndDv) store_row<T::kDtype>(p.dv, index, early_size, dv_sums, r, 1.0f);

@@ -130,7 +130,7 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
   constexpr bool kDecodes = T::kWarps == 1;
   const PortableAttention& in = p.problem;
   auto& shared = shared_memory<ForwardShared<T>>();
-  Work found = find_work<T::kOwn, false>(in, p.tiles);
+  Work found = find_work<T::kOwn, false>(in, p.order);
   if (found.rows.count == 0) return;
   found.home = cache::home_of(p.slots, found.batch);
   if (!in.key_offsets) found.visited = cached_keys(p.slots, found.batch, found.home);

@@ -16,6 +16,15 @@ constexpr int kQueriesStep = 4221;
 constexpr int kKeysOwn = 8442;
 constexpr int kKeysStep = 2421;
 
+// The fused backward, for 16-bit heads of up to 128 numbers.
+constexpr int kFusedSize = 128;
+constexpr int kFusedOwn = 128;
+constexpr int kFusedStep = 32;
+constexpr int kFusedThreads = 256;
+constexpr int kFusedBytes = 97 * 1024;
+constexpr int kSumRows = 8;  // that lie together in its sums of dq
+constexpr int kRoundThreads = 256;
+
 constexpr int kSpareBytes = 128;  // of shared memory, for what a block sets aside
 constexpr int kMostWarps = 4;
 constexpr int kStatisticsThreads = 256;
@@ -47,13 +56,21 @@ struct PortableAttention {
   float outer;
 };
 
+// Blocks take one head's tiles after another's, which keeps what they share in the L2 cache. The last heads take turns
+// instead, so that all their long tiles start early and the multiprocessors end together.
+struct TileOrder {
+  uint32_t tiles;         // of one key head in one batch entry
+  uint32_t single_heads;  // counted over all batch entries and splits, as are the next
+  uint32_t merged_heads;
+};
+
 struct AttendParams {
   PortableAttention problem;
   cache::CacheSlots slots;    // without a cache, one that is full
   cache::CacheAppend append;  // for a decode kernel, or one of no pieces
   void* o;                    // [splits, B, Tq, H, Dv], in fp32 if there are several
   float* lse;                 // [splits, B, H, Tq], or null
-  int32_t tiles;              // of one key head in one batch entry
+  TileOrder order;
   int32_t splits;
   float shared_parts;  // what a decode divides among the sequences by their lengths, or 0 to give each `splits`
 };
@@ -81,8 +98,9 @@ struct AttendBackwardParams {
   void* dq;
   void* dk;
   void* dv;
+  float* dq_sums;  // for the fused pass: [B, H, Tq, kFusedSize], placed by sum_index()
   float scale;
-  int32_t tiles;
+  TileOrder order;
 };
 
 }  // namespace sennit::attention::portable

@@ -95,6 +95,36 @@ SENNIT_DEVICE void add_weighted_exactly(typename T::Sums& sums, const typename T
   }
 }
 
+template <class T>
+using PackedWeights = Fragment[T::kStepBlocks][T::kRowBlocks];
+
+template <class T>
+SENNIT_DEVICE void pack_weights(PackedWeights<T>& x, const typename T::Scores& weights) {
+#pragma unroll
+  for (int i = 0; i < 4 * T::kRowBlocks * T::kStepBlocks; ++i) {
+    const int k = i / 4 / T::kRowBlocks, m = i / 4 % T::kRowBlocks, pair = i % 4;
+    x[k][m][pair] = pack_pair<T::kDtype>(weights[m][k][2 * pair], weights[m][k][2 * pair + 1]);
+  }
+}
+
+template <class T>
+SENNIT_DEVICE void add_packed(typename T::Sums& sums, const PackedWeights<T>& x, const Matrix<T, T::kStep>& visited,
+                              int width) {
+  const int lane = threadIdx.x % 32;
+  Fragment y;
+#pragma unroll
+  for (int first = 0; first < T::kColumnBlocks; first += 4) {
+    if (is_padding<T>(first, width)) break;
+#pragma unroll
+    for (int i = 0; i < 4 * T::kStepBlocks; ++i) {
+      const int k = i / 4, n = first + i % 4;
+      load_matrices_transposed(y, visited.address(lane % 16, lane / 16, 16 * k, 2 * n));
+#pragma unroll
+      for (int m = 0; m < T::kRowBlocks; ++m) multiply_halves<T::kDtype>(sums[m][n], x[k][m], y);
+    }
+  }
+}
+
 // sums += weights visited
 template <class T>
 SENNIT_DEVICE void add_weighted(typename T::Sums& sums, const typename T::Scores& weights,
@@ -102,24 +132,9 @@ SENNIT_DEVICE void add_weighted(typename T::Sums& sums, const typename T::Scores
   if constexpr (T::kDtype == kFloat32) {
     add_weighted_exactly(sums, weights, visited, width);
   } else {
-    const int lane = threadIdx.x % 32;
-    Fragment x[T::kStepBlocks][T::kRowBlocks], y;
-#pragma unroll
-    for (int i = 0; i < 4 * T::kRowBlocks * T::kStepBlocks; ++i) {
-      const int k = i / 4 / T::kRowBlocks, m = i / 4 % T::kRowBlocks, pair = i % 4;
-      x[k][m][pair] = pack_pair<T::kDtype>(weights[m][k][2 * pair], weights[m][k][2 * pair + 1]);
-    }
-#pragma unroll
-    for (int first = 0; first < T::kColumnBlocks; first += 4) {
-      if (is_padding<T>(first, width)) break;
-#pragma unroll
-      for (int i = 0; i < 4 * T::kStepBlocks; ++i) {
-        const int k = i / 4, n = first + i % 4;
-        load_matrices_transposed(y, visited.address(lane % 16, lane / 16, 16 * k, 2 * n));
-#pragma unroll
-        for (int m = 0; m < T::kRowBlocks; ++m) multiply_halves<T::kDtype>(sums[m][n], x[k][m], y);
-      }
-    }
+    PackedWeights<T> x;
+    pack_weights<T>(x, weights);
+    add_packed(sums, x, visited, width);
   }
 }
 

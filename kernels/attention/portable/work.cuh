@@ -41,12 +41,17 @@ SENNIT_DEVICE int offset_at(const int32_t* offsets, int n, int sequences, int to
 // In a packed batch, sequence n has the tiles from (its first row / Own + n) on. That leaves each sequence enough, with
 // at most one to spare, and needs no table. The rows past the last offset are one more sequence, which sees nothing.
 template <int Own, bool OwnsKeys>
-SENNIT_DEVICE Work find_work(const PortableAttention& in, uint32_t tiles) {
-  const uint32_t of_head = blockIdx.x / tiles, of_batch = of_head / in.key_heads;
+SENNIT_DEVICE Work find_work(const PortableAttention& in, const TileOrder& order) {
+  uint32_t of_head = blockIdx.x / order.tiles, turn = blockIdx.x % order.tiles;
+  if (of_head >= order.single_heads) {
+    const uint32_t number = blockIdx.x - order.single_heads * order.tiles;
+    of_head = order.single_heads + number % order.merged_heads, turn = number / order.merged_heads;
+  }
+  const uint32_t of_batch = of_head / in.key_heads;
   const int own_tokens = OwnsKeys ? in.keys : in.queries, visited_tokens = OwnsKeys ? in.queries : in.keys;
   const int group = OwnsKeys ? 1 : in.group;
   // Under a causal mask the first keys and the last queries have the most to do, so they start first.
-  int tile = OwnsKeys ? blockIdx.x % tiles : tiles - 1 - blockIdx.x % tiles;
+  int tile = OwnsKeys ? turn : order.tiles - 1 - turn;
   Work work = {int(of_batch % in.sequences),
                int(of_head % in.key_heads),
                int(of_batch / in.sequences),
@@ -101,6 +106,18 @@ SENNIT_DEVICE void copy_query_rows(Matrix<T, T::kOwn>& to, const TokenRows& from
   });
 }
 
+template <class T>
+SENNIT_DEVICE void copy_key_rows(Matrix<T, T::kOwn>& to, const TokenRows& from, int width, const Work& work) {
+  gather_rows(to, work.rows.count, width, true, [&](int row) {
+    return cache::row_address(from, T::kElementBytes, {work.batch, work.own.first + work.rows.first + row}, work.head);
+  });
+}
+
+// The number of one of the block's keys in [B, Tk, Hk, ...].
+SENNIT_DEVICE int64_t key_index(const PortableAttention& in, const Work& work, int row) {
+  return (int64_t{work.batch} * in.keys + work.own.first + work.rows.first + row) * in.key_heads + work.head;
+}
+
 struct Span {
   int begin;
   int end;
@@ -126,6 +143,29 @@ SENNIT_DEVICE Sight sight_of(const PortableAttention& in, const Work& work) {
   const Span top = seen_by<OwnsKeys>(in, work, 0), bottom = seen_by<OwnsKeys>(in, work, work.rows.count - 1);
   return {{top.begin, bottom.end}, {bottom.begin, top.end}};
 }
+
+// A backward's steps go from the last tokens to the first, so that blocks which start together read the same rows
+// together. The walk is over once `first` lies before what is seen.
+template <class T>
+struct Step {
+  int first;
+  int member;  // of the group, when queries are visited
+
+  static SENNIT_DEVICE Step start(Span seen) {
+    return {seen.begin < seen.end ? seen.begin + (seen.end - seen.begin - 1) / T::kStep * T::kStep : -1, 0};
+  }
+  SENNIT_DEVICE Step next(int members) const {
+    return member + 1 < members ? Step{first, member + 1} : Step{first - T::kStep, 0};
+  }
+
+  // Starts to copy the step's rows, of those before `end`. `start` is the thread_start() of token 0 and member 0.
+  SENNIT_DEVICE void copy(Matrix<T, T::kStep>& to, const TokenRows& rows, const uint8_t* start, int width,
+                          int end) const {
+    const int64_t offset = uint32_t(first) * rows.token_stride + uint32_t(member) * rows.head_stride;
+    copy_rows(to, start + offset * T::kElementBytes, rows.token_stride, end - first, width);
+    copy_commit();
+  }
+};
 
 // Sets the scores that their rows do not see to -inf, in the step that starts at `first`. Most steps have none.
 template <class T, bool OwnsKeys>

@@ -130,7 +130,7 @@ SENNIT_DEVICE void work_on_chunk(Carried& carried, BackwardShared& shared, const
 template <bool Gradients>
 SENNIT_DEVICE void run_workers(BackwardShared& shared, const ScanBackwardParams& p, int warp) {
   const Walk& walk = shared.walk;
-  const ChannelGate gate(p.inputs, walk.head, warp);
+  const ChannelGate gate(p.inputs, walk.head, warp, kHeadSize);
   Carried carried = {};
   StateView<const float> from{};
   if (walk.last()) {

@@ -1,18 +1,12 @@
 // Where a block's chunks and states lie, and what the forward records of each chunk for the backward.
 #pragma once
 
+#include "delta_rule/chunks/scalars.cuh"
 #include "delta_rule/hopper/params.cuh"
 #include "tiles/params.cuh"
 #include "tiles/transfer.cuh"
 
 namespace sennit::delta_rule::hopper {
-
-// One number for each token, placed by column_slot(). All are finite, and b is 0, past the end of a sequence.
-struct alignas(16) TokenScalars {
-  float q_norm[kChunk];  // 1 / |q|, or 1 without the fused norm
-  float k_norm[kChunk];
-  float b[kChunk];
-};
 
 struct alignas(16) ChunkScalars {
   TokenScalars tokens;

@@ -2,9 +2,9 @@
 // rows of the fp32 state in its accumulators.
 #pragma once
 
+#include "delta_rule/chunks/operands.cuh"
 #include "delta_rule/hopper/forward_shared.cuh"
 #include "delta_rule/hopper/gate.cuh"
-#include "delta_rule/hopper/operands.cuh"
 #include "delta_rule/hopper/state.cuh"
 #include "tiles/product.cuh"
 
@@ -25,31 +25,6 @@ SENNIT_DEVICE void write_factors(FactorTables& tables, const Factors<Steep>& fac
     for (int j = 0; j < 4; ++j) {
       const uint32_t factor = Steep && i == j ? 0 : power_pair(anchor - factors.column_anchor(j, r));
       if (j <= i) reinterpret_cast<uint16_t*>(tables.between[FactorTables::pair(i, j)])[slot] = factor;
-    }
-  }
-}
-
-SENNIT_DEVICE void write_steep_scores(SteepScores& scores, const TokenBlock& x, const Block& log, int block) {
-#pragma unroll 1
-  for (int level = 0; level < kLevels; ++level) {
-    Block up, down;
-    Fragment packed, W;
-    level_factors(up, down, log, level);
-    pack_product(packed, x.w, down);
-    transpose(W, packed);
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      Fragment rows;
-      Block sum;
-      pack_product(packed, which ? x.k : x.q, up);
-      transpose(rows, packed);
-      fill(sum, 0.0f);
-      multiply(sum, rows, W);
-      pack(packed, sum);
-#pragma unroll
-      for (int i = 0; i < 3; ++i) {
-        if (level_of(i + i / 2) == level) scores[which][block][i][lane_index()] = packed[i + i / 2];
-      }
     }
   }
 }
@@ -172,7 +147,7 @@ SENNIT_DEVICE void store_intermediate_state(const ForwardShared& shared, const S
 // to apply to S.
 SENNIT_DEVICE void run_channels(ForwardShared& shared, const ScanForwardParams& p, int warp) {
   const Walk& walk = shared.walk;
-  const ChannelGate gate(p.inputs, walk.head, warp);
+  const ChannelGate gate(p.inputs, walk.head, warp, kHeadSize);
   Block S[8];
   start_state(S, p, walk, job_of(p), warp);
   write_fraction(shared.fraction[0], {0.0f, 0.0f}, warp);

@@ -1,6 +1,7 @@
 // What the forward's warpgroups hand to each other. Whatever has two copies alternates between chunks.
 #pragma once
 
+#include "delta_rule/chunks/operands.cuh"
 #include "delta_rule/hopper/chunk.cuh"
 
 namespace sennit::delta_rule::hopper {
@@ -12,9 +13,6 @@ struct alignas(16) FactorTables {
 
   static SENNIT_DEVICE int pair(int i, int j) { return i * (i + 1) / 2 + j; }
 };
-
-// A steep warp's share of the diagonal blocks of P and of A: the three pairs that are not above the diagonal.
-using SteepScores = uint32_t[2][4][3][32];
 
 struct ForwardShared {
   Tile q[2], k[2], g[2];  // the inputs, and in their place Q, K and W

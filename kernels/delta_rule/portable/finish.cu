@@ -94,21 +94,21 @@ SENNIT_KERNEL(kPortableFinishThreads, 6) portable_finish_keys(SENNIT_PARAMS(Port
 }
 
 // ddt_bias and dA_log. A block takes one head, and a thread one channel.
-SENNIT_KERNEL(kPortableFinishThreads, 1) portable_finish_gate(SENNIT_PARAMS(PortableGradientParams) p) {
+SENNIT_KERNEL(kPortableFinishThreads, 1) portable_finish_gate(SENNIT_PARAMS(PortableGateSumParams) p) {
   const Recurrence& in = p.inputs;
   const int head = blockIdx.x;
   const int key = threadIdx.x;
   float d_bias = 0.0f, d_a_log = 0.0f;
-  if (key < in.key_size) {
+  if (key < p.width) {
     const int chunks = total_chunks(in, p.table);
 #pragma unroll 8
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      const float* partials = p.gate_partials + (static_cast<int64_t>(chunk) * in.value_heads + head) * 2 * in.key_size;
+      const float* partials = p.partials + (static_cast<int64_t>(chunk) * in.value_heads + head) * 2 * p.width;
       d_bias += partials[key];
-      d_a_log += partials[in.key_size + key];
+      d_a_log += partials[p.width + key];
     }
-    if (p.d_dt_bias.data && !p.gate_shares) {
-      store_float(p.d_dt_bias.data, head * in.key_size + key, p.d_dt_bias.dtype, d_bias);
+    if (p.d_dt_bias.data && !p.scalar_gate) {
+      store_float(p.d_dt_bias.data, head * p.width + key, p.d_dt_bias.dtype, d_bias);
     }
   }
 
@@ -123,5 +123,5 @@ SENNIT_KERNEL(kPortableFinishThreads, 1) portable_finish_gate(SENNIT_PARAMS(Port
     d_bias += warp_sums[warp][1];
   }
   if (p.d_a_log.data) store_float(p.d_a_log.data, head, p.d_a_log.dtype, d_a_log);
-  if (p.d_dt_bias.data && p.gate_shares) store_float(p.d_dt_bias.data, head, p.d_dt_bias.dtype, d_bias);
+  if (p.d_dt_bias.data && p.scalar_gate) store_float(p.d_dt_bias.data, head, p.d_dt_bias.dtype, d_bias);
 }

@@ -69,9 +69,17 @@ struct PortableGradientParams {
   void* dk;
   void* dg;
   DenseArray d_beta;
+  int32_t rows;
+};
+
+struct PortableGateSumParams {
+  Recurrence inputs;
+  const PortableStart* table;
+  const float* partials;  // [chunks, HV, 2, width]
   DenseArray d_a_log;
   DenseArray d_dt_bias;
-  int32_t rows;
+  int32_t width;
+  int32_t scalar_gate;  // whether ddt_bias is summed over that width, as dA_log always is
 };
 
 }  // namespace sennit::delta_rule

@@ -7,4 +7,6 @@ namespace sennit {
 
 SENNIT_DEVICE int atomic_add(int* counter, int amount) { return (*counter += amount) - amount; }
 
+SENNIT_DEVICE void atomic_add(float* sum, float amount) { *sum += amount; }
+
 }  // namespace sennit

@@ -91,3 +91,40 @@ fn invalid_offsets_stay_in_bounds() {
         assert_eq!(case.run(Portable, &data).len(), 5);
     }
 }
+
+/// The fewest keys that the fused backward takes, and a partial tile of them.
+fn fused() -> Case {
+    Case { batch: Batch::Dense(1, 37, 1030), key_size: 72, value_size: 88, multiprocessors: 2, ..Case::default() }
+}
+
+#[test]
+fn the_fused_backward_trains_grouped_heads_in_a_batch() {
+    Case { batch: Batch::Dense(2, 35, 1030), group: 2, causal: true, ..fused() }.check(Portable);
+    Case { dtype: F16, key_size: 128, value_size: 128, key_heads: 2, batch: Batch::Dense(1, 9, 1030), ..fused() }
+        .check(Portable);
+}
+
+#[test]
+fn the_fused_backward_keeps_packed_sequences_apart() {
+    Case { batch: Batch::Packed(&[(3, 2900), (5, 0), (150, 140)], 40), causal: true, ..fused() }.check(Portable);
+}
+
+#[test]
+fn the_fused_backward_gives_no_weight_to_keys_past_the_end() {
+    // Every score is near -140, so a key of zeros would weigh e^140.
+    Case { batch: Batch::Dense(1, 5, 1030), scale: Some(0.25), ..fused() }.check_with(Portable, |data| {
+        let leading = |values: &mut [f64], value| values.iter_mut().step_by(72).for_each(|x| *x = value);
+        leading(&mut data.q.values, -1120.0);
+        leading(&mut data.k.values, 0.5);
+    });
+}
+
+#[test]
+fn only_a_deterministic_backward_ignores_the_order_of_blocks() {
+    let case = Case { batch: Batch::Dense(1, 32, 1030), dtype: F16, ..fused() };
+    let data = Data::draw(&case);
+    for deterministic in [false, true] {
+        let [first, second] = [1, 2].map(|seed| Case { seed, deterministic, ..case }.run(Portable, &data));
+        assert_eq!(first[2].1.values == second[2].1.values, deterministic, "{}", first[2].0);
+    }
+}

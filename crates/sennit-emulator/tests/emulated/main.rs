@@ -15,6 +15,7 @@ mod hopper;
 mod layer;
 mod layer_allocating;
 mod portable;
+mod portable_chunked;
 mod probe;
 mod ssd_chunks;
 mod ssd_cpu;

@@ -21,7 +21,7 @@ fn every_width_trains_in_both_state_layouts() {
 #[test]
 fn every_dtype_trains() {
     for (dtype, gate_dtype, beta_dtype, key_size, value_size) in
-        [(BF16, F32, BF16, 128, 128), (F16, BF16, F64, 24, 136), (BF16, F16, F16, 136, 24)]
+        [(BF16, F32, BF16, 56, 128), (F16, BF16, F64, 24, 136), (BF16, F16, F16, 136, 24)]
     {
         Case { dtype, gate_dtype, beta_dtype, key_size, value_size, batch: Batch::Dense(1, 13), ..small() }
             .check(Route::Portable);

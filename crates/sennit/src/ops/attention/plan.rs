@@ -227,7 +227,7 @@ impl<'a> Plan<'a> {
             dv: required(&gradients.v, &self.inputs.v),
             workspace: staging.reserve(match self.target() {
                 Target::Hopper(gpu) => hopper::backward_workspace_bytes(shape, gpu, deterministic),
-                Target::Portable(gpu) => portable::backward_workspace_bytes(shape, gpu, deterministic),
+                Target::Portable(gpu) => portable::backward_workspace_bytes(shape, &problem.rule, gpu, deterministic),
                 Target::Cpu => cpu::backward_workspace_bytes(shape),
             }),
         };

@@ -2,11 +2,11 @@
 
 use super::super::call::{Call, ForwardCall, Shape};
 use super::problem;
-use super::tiling::{DECODE, FORWARD, Tiling};
-use crate::device::Launch;
+use super::tiling::{DECODE, FORWARD};
+use crate::device::{Kernel, Launch};
 use crate::kernels::CACHE_MERGE;
 use crate::kernels::attention::cache::{CacheAppend, CacheMergeParams, CacheSlots, MERGE_COLUMNS, MERGE_THREADS};
-use crate::kernels::attention::portable::AttendParams;
+use crate::kernels::attention::portable::{AttendParams, TileOrder};
 use crate::ops::params::dense_array;
 use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
@@ -38,8 +38,9 @@ pub(in super::super) fn is_decode(shape: &Shape) -> bool {
 
 pub(in super::super) struct Forward {
     shape: Shape,
-    tiling: Tiling<AttendParams>,
-    tiles: usize,
+    kernel: &'static Kernel<AttendParams>,
+    launch: Launch,
+    order: TileOrder,
     splits: usize,
     shared_parts: f32,
 }
@@ -62,7 +63,9 @@ impl Forward {
         };
         let affordable = MOST_WORKSPACE_BYTES / (rows(shape) * shape.value_size * size_of::<f32>());
         let splits = wanted.min(steps).min(affordable).clamp(1, MOST_SPLITS);
-        Self { shape: *shape, tiling, tiles, splits, shared_parts: if splits > 1 { shared_parts } else { 0.0 } }
+        let (launch, order) = tiling.grid(shape, gpu, tiles, splits);
+        let shared_parts = if splits > 1 { shared_parts } else { 0.0 };
+        Self { shape: *shape, kernel: tiling.kernel, launch, order, splits, shared_parts }
     }
 
     /// The parts' outputs and their lse.
@@ -95,12 +98,12 @@ impl Forward {
             append: append.unwrap_or_default(),
             o: parts.map_or(o.data, |(o, _)| o),
             lse: parts.map_or(lse, |(_, lse)| lse),
-            tiles: self.tiles as i32,
+            order: self.order,
             splits: self.splits as i32,
             shared_parts: self.shared_parts,
         };
         // SAFETY: the caller's promises. The kernel clamps offsets and lengths, and skips entries outside the cache.
-        unsafe { stream.launch(self.tiling.kernel, self.tiling.launch(shape, self.tiles, self.splits), &params) }?;
+        unsafe { stream.launch(self.kernel, self.launch, &params) }?;
 
         let Some((parts, parts_lse)) = parts else { return Ok(()) };
         let params = CacheMergeParams {

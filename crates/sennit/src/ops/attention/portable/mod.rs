@@ -1,19 +1,16 @@
-//! The portable route: kernels for every GPU from sm_80 on, which repeat their results bit for bit.
+//! The portable route: kernels for every GPU from sm_80 on.
 
+mod backward;
 mod forward;
 mod tiling;
 
+pub(super) use backward::{backward, backward_workspace_bytes};
 pub(super) use forward::{Forward, Splits, is_decode};
 
-use super::call::{BackwardCall, Call, ForwardCall, Rule, Shape};
-use crate::device::Launch;
+use super::call::{Call, ForwardCall, Rule, Shape};
 use crate::error::ensure;
-use crate::kernels::ATTEND_STATISTICS;
 use crate::kernels::attention::cache::CacheSlots;
-use crate::kernels::attention::portable::{
-    AttendBackwardParams, AttendStatisticsParams, PortableAttention, RowStatistics, SHAPE_CAPPED, SHAPE_PLAIN,
-    SHAPE_SCALED, STATISTICS_LANES, STATISTICS_THREADS, UNBOUNDED,
-};
+use crate::kernels::attention::portable::{PortableAttention, SHAPE_CAPPED, SHAPE_PLAIN, SHAPE_SCALED, UNBOUNDED};
 use crate::ops::params::token_rows;
 use crate::tensor::RawView;
 use crate::{DType, DeviceProperties, Result, Stream};
@@ -81,10 +78,6 @@ pub(super) fn forward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> 
     plan_forward(shape, gpu).workspace_bytes()
 }
 
-pub(super) fn backward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties, _deterministic: bool) -> usize {
-    shape.batch * shape.heads * shape.queries * size_of::<RowStatistics>()
-}
-
 /// # Safety
 /// The call keeps the promises of [`super::call`].
 pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
@@ -101,47 +94,4 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
     };
     // SAFETY: the caller's promises, by which k and v are a full cache with an entry for each of the batch.
     unsafe { plan_forward(shape, gpu).run(stream, call, full, None, out) }
-}
-
-/// # Safety
-/// The call keeps the promises of [`super::call`].
-pub(super) unsafe fn backward(stream: &Stream, _: &DeviceProperties, call: &Call, back: &BackwardCall) -> Result<()> {
-    let shape = &call.shape;
-    check_limits(shape)?;
-    let rows = shape.batch * shape.queries * shape.heads;
-    let params = AttendStatisticsParams {
-        o: token_rows(&back.o),
-        d_o: token_rows(&back.d_o),
-        lse: back.lse.ptr,
-        statistics: back.workspace,
-        rows: rows as i64,
-        queries: shape.queries as i32,
-        heads: shape.heads as i32,
-        value_size: shape.value_size as i32,
-    };
-    let threads = STATISTICS_THREADS as usize;
-    let launch = Launch::linear((rows * STATISTICS_LANES as usize).div_ceil(threads), threads, 0);
-    // SAFETY: the caller's promises. The workspace has room for the statistics of every row.
-    unsafe { stream.launch(&ATTEND_STATISTICS, launch, &params) }?;
-
-    let mut params = AttendBackwardParams {
-        problem: problem(call),
-        d_o: token_rows(&back.d_o),
-        statistics: back.workspace,
-        dq: back.dq.ptr,
-        dk: back.dk.ptr,
-        dv: back.dv.ptr,
-        scale: call.rule.scale,
-        tiles: 0,
-    };
-    let (queries, keys) = (tiling::QUERIES.tiling(shape), tiling::KEYS.tiling(shape));
-    let passes = [(queries.kernel, &queries, shape.queries * shape.group()), (keys.kernel, &keys, shape.keys)];
-    let values = tiling::values_kernel(shape).map(|kernel| (kernel, &keys, shape.keys));
-    for (kernel, tiling, rows) in passes.into_iter().chain(values) {
-        let tiles = tiling.tiles(shape, rows);
-        params.tiles = tiles as i32;
-        // SAFETY: the caller's promises. The kernels clamp every offset to its tensor.
-        unsafe { stream.launch(kernel, tiling.launch(shape, tiles, 1), &params) }?;
-    }
-    Ok(())
 }

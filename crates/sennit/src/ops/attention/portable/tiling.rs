@@ -1,10 +1,13 @@
 //! The kernel and the tile sizes of each pass.
 
 use super::super::call::Shape;
-use crate::DType;
 use crate::device::{Kernel, Launch};
 use crate::kernels::attention::portable::*;
 use crate::kernels::*;
+use crate::{DType, DeviceProperties};
+
+/// What a multiprocessor has registers for.
+const RESIDENT_THREADS: usize = 256;
 
 /// For bf16, fp16 and fp32, and in each for head sizes up to 64, 128 and 256.
 type Kernels<P> = [[&'static Kernel<P>; 3]; 3];
@@ -67,6 +70,21 @@ pub(super) fn values_kernel(shape: &Shape) -> Option<&'static Kernel<AttendBackw
     (size_class(shape) == 2).then_some(kernels[dtype_class(shape)])
 }
 
+/// The pass that gives all three gradients and the kernel that rounds its dq, if the dtype and head size have them.
+pub(super) fn fused(shape: &Shape) -> Option<(Tiling<AttendBackwardParams>, &'static Kernel<AttendBackwardParams>)> {
+    let kernels = [(&ATTEND_FUSED_BF16, &ATTEND_ROUND_BF16), (&ATTEND_FUSED_FP16, &ATTEND_ROUND_FP16)];
+    let &(kernel, round) = kernels.get(dtype_class(shape)).filter(|_| 64 << size_class(shape) == FUSED_SIZE)?;
+    let tiling = Tiling {
+        kernel,
+        own: FUSED_OWN as usize,
+        step: FUSED_STEP as usize,
+        row_bytes: FUSED_SIZE as usize * shape.dtype.size(),
+        threads: FUSED_THREADS as usize,
+        shared_bytes: FUSED_BYTES as usize,
+    };
+    Some((tiling, round))
+}
+
 fn dtype_class(shape: &Shape) -> usize {
     match shape.dtype {
         DType::BF16 => 0,
@@ -114,7 +132,15 @@ impl<P> Tiling<P> {
         if shape.packed { rows / self.own + shape.sequences + 1 } else { rows.div_ceil(self.own) }
     }
 
-    pub fn launch(&self, shape: &Shape, tiles: usize, splits: usize) -> Launch {
-        Launch::linear(tiles * shape.key_heads * splits * shape.batch, self.threads, self.shared_bytes)
+    /// The blocks for `tiles` tiles of each head and split. A tile's work is up to twice the mean, so the merged heads
+    /// have enough tiles to fill the GPU twice.
+    pub fn grid(&self, shape: &Shape, gpu: &DeviceProperties, tiles: usize, splits: usize) -> (Launch, TileOrder) {
+        let heads = shape.key_heads * splits * shape.batch;
+        let resident = gpu.multiprocessors * RESIDENT_THREADS / self.threads;
+        let merged = if self.own == 16 { 0 } else { (2 * resident).div_ceil(tiles.max(1)).min(heads) };
+        let merged = std::env::var("MERGED").map_or(merged, |x| x.parse::<usize>().unwrap().min(heads)); // TUNE
+        let order =
+            TileOrder { tiles: tiles as u32, single_heads: (heads - merged) as u32, merged_heads: merged as u32 };
+        (Launch::linear(tiles * heads, self.threads, self.shared_bytes), order)
     }
 }

@@ -11,7 +11,7 @@
 
 #include "tiles/fragment.cuh"
 
-namespace sennit::delta_rule::hopper {
+namespace sennit::delta_rule {
 
 constexpr int kLift = 58;
 constexpr int kLevels = 3;
@@ -106,4 +106,4 @@ SENNIT_DEVICE void pack_product(Fragment& packed, const Block& x, const Block& f
   for (int p = 0; p < 4; ++p) packed[p] = pack_bf16(x[2 * p] * factor[2 * p], x[2 * p + 1] * factor[2 * p + 1]);
 }
 
-}  // namespace sennit::delta_rule::hopper
+}  // namespace sennit::delta_rule

@@ -1,24 +1,22 @@
-//! Launches the kernels for any GPU: an fp32 scan each way, then the gradients of all chunks at once.
+//! Launches the kernels that go token by token: an fp32 scan each way, then the gradients of all chunks at once.
 
-use super::call::{BackwardCall, CHUNK, Call, ForwardCall, Shape};
-use super::recurrence::recurrence;
+use super::super::call::{BackwardCall, Call, ForwardCall, Shape};
+use super::super::recurrence::recurrence;
+use super::{carve_table, chunk_capacity, fill_table, intermediate_count, state_strides, sum_gates};
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::portable::{
-    PORTABLE_CHUNK, PORTABLE_FINISH_THREADS, PORTABLE_GRADIENT_BYTES, PORTABLE_LINES, PORTABLE_SCALAR_THREADS_TO_LINE,
-    PORTABLE_SCAN_BYTES, PORTABLE_THREAD_BYTES, PortableGradientParams, PortableScanParams, PortableStart,
-    PortableTableParams,
+    PORTABLE_FINISH_THREADS, PORTABLE_GRADIENT_BYTES, PORTABLE_LINES, PORTABLE_SCALAR_THREADS_TO_LINE,
+    PORTABLE_SCAN_BYTES, PORTABLE_THREAD_BYTES, PortableGradientParams, PortableScanParams,
 };
 use crate::kernels::{
-    PORTABLE_FINISH_GATE, PORTABLE_FINISH_KEYS, PORTABLE_FORWARD_64, PORTABLE_FORWARD_128, PORTABLE_FORWARD_256,
-    PORTABLE_GRADIENTS_64, PORTABLE_GRADIENTS_128, PORTABLE_GRADIENTS_256, PORTABLE_REVERSE_64, PORTABLE_REVERSE_128,
-    PORTABLE_REVERSE_256, PORTABLE_SCALAR_FORWARD_128, PORTABLE_SCALAR_FORWARD_256, PORTABLE_SCALAR_GRADIENTS_128,
-    PORTABLE_SCALAR_GRADIENTS_256, PORTABLE_SCALAR_REVERSE_128, PORTABLE_SCALAR_REVERSE_256, PORTABLE_TABLE,
+    PORTABLE_FINISH_KEYS, PORTABLE_FORWARD_64, PORTABLE_FORWARD_128, PORTABLE_FORWARD_256, PORTABLE_GRADIENTS_64,
+    PORTABLE_GRADIENTS_128, PORTABLE_GRADIENTS_256, PORTABLE_REVERSE_64, PORTABLE_REVERSE_128, PORTABLE_REVERSE_256,
+    PORTABLE_SCALAR_FORWARD_128, PORTABLE_SCALAR_FORWARD_256, PORTABLE_SCALAR_GRADIENTS_128,
+    PORTABLE_SCALAR_GRADIENTS_256, PORTABLE_SCALAR_REVERSE_128, PORTABLE_SCALAR_REVERSE_256,
 };
 use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::{Arena, RawView};
-use crate::{DeviceProperties, DevicePtr, Result, Stream};
-
-const _: () = assert!(PORTABLE_CHUNK as usize == CHUNK, "intermediate states are stored with the checkpoints");
+use crate::{DevicePtr, Result, Stream};
 
 /// One kernel for lines of up to 64, 128 and 256 numbers, and for a scalar gate one for up to 128 and 256.
 struct Widths<P: 'static> {
@@ -38,16 +36,6 @@ static GRADIENTS: Widths<PortableGradientParams> = Widths {
     channels: [&PORTABLE_GRADIENTS_64, &PORTABLE_GRADIENTS_128, &PORTABLE_GRADIENTS_256],
     scalar: [&PORTABLE_SCALAR_GRADIENTS_128, &PORTABLE_SCALAR_GRADIENTS_256],
 };
-
-/// No chunk is empty, so there are no more of them than rows.
-fn chunk_capacity(shape: &Shape) -> usize {
-    shape.max_chunks(CHUNK).min(shape.rows())
-}
-
-/// Where the sequences of a packed batch start. It is null for a dense one.
-fn carve_table(arena: &mut Arena, shape: &Shape) -> DevicePtr {
-    if shape.packed { arena.take::<PortableStart>(shape.sequences + 1) } else { DevicePtr::NULL }
-}
 
 /// What a scan leaves for the gradients.
 #[derive(Default)]
@@ -101,15 +89,11 @@ impl BackwardScratch {
     }
 }
 
-pub(super) fn tape_bytes(shape: &Shape, _gpu: &DeviceProperties) -> usize {
+pub(super) fn tape_bytes(shape: &Shape) -> usize {
     Arena::measure(|arena| Tape::carve(arena, shape))
 }
 
-pub(super) fn forward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties, taped: bool) -> usize {
-    if taped { 0 } else { Arena::measure(|arena| carve_table(arena, shape)) }
-}
-
-pub(super) fn backward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties) -> usize {
+pub(super) fn backward_workspace_bytes(shape: &Shape) -> usize {
     Arena::measure(|arena| BackwardScratch::carve(arena, shape))
 }
 
@@ -172,36 +156,19 @@ impl Slabs {
     }
 }
 
-/// The strides of K and V, which all of a call's states share.
-fn state_strides(states: &[Option<RawView>]) -> (i32, i32) {
-    match states.iter().flatten().next().map(RawView::strides) {
-        Some(&[.., key, value]) => (key as i32, value as i32),
-        _ => (0, 0),
-    }
-}
-
 /// # Safety
-/// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
-pub(super) unsafe fn forward(stream: &Stream, _gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
+/// The arguments keep the promises of [`super::super::call`], and their memory is alive on the stream's device.
+pub(super) unsafe fn forward(stream: &Stream, call: &Call, out: &ForwardCall) -> Result<()> {
     let shape = &call.shape;
     let Tape { table, trail } = match out.tape {
         Some(tape) => Tape::carve(&mut Arena::new(tape), shape),
         None => Tape { table: carve_table(&mut Arena::new(out.workspace), shape), trail: Trail::default() },
     };
-    if shape.packed {
-        let params = PortableTableParams {
-            offsets: dense_array(&call.cu_seqlens),
-            table,
-            sequences: shape.sequences as i32,
-            tokens: shape.tokens as i32,
-        };
-        // SAFETY: the offsets and the table both have N + 1 entries.
-        unsafe { stream.launch(&PORTABLE_TABLE, Launch::linear(1, 32, 0), &params) }?;
-    }
+    // SAFETY: the table was carved for this shape.
+    unsafe { fill_table(stream, call, table) }?;
 
     let (state_key_stride, state_value_stride) =
         state_strides(&[call.initial_state, out.final_state, out.intermediate_states]);
-    let intermediate_count = out.intermediate_states.map_or(0, |states| states.shape()[0] * states.shape()[1]);
     let params = PortableScanParams {
         inputs: recurrence(call),
         table,
@@ -214,7 +181,7 @@ pub(super) unsafe fn forward(stream: &Stream, _gpu: &DeviceProperties, call: &Ca
         norms: DevicePtr::NULL,
         beta_active: RawView::ptr_or_null(&out.beta_active),
         intermediate_states: RawView::ptr_or_null(&out.intermediate_states),
-        intermediate_count: intermediate_count.min(chunk_capacity(shape)) as i32,
+        intermediate_count: intermediate_count(shape, out),
         state_value_stride,
         state_key_stride,
     };
@@ -224,7 +191,7 @@ pub(super) unsafe fn forward(stream: &Stream, _gpu: &DeviceProperties, call: &Ca
 
 /// # Safety
 /// As for [`forward`], which wrote the tape for the same shape.
-pub(super) unsafe fn backward(stream: &Stream, _gpu: &DeviceProperties, call: &Call, out: &BackwardCall) -> Result<()> {
+pub(super) unsafe fn backward(stream: &Stream, call: &Call, out: &BackwardCall) -> Result<()> {
     let shape = &call.shape;
     let tape = Tape::carve(&mut Arena::new(out.tape), shape);
     let scratch = BackwardScratch::carve(&mut Arena::new(out.workspace), shape);
@@ -261,23 +228,17 @@ pub(super) unsafe fn backward(stream: &Stream, _gpu: &DeviceProperties, call: &C
         dk: out.dk.ptr,
         dg: out.dg.ptr,
         d_beta: dense_array(&Some(out.d_beta)),
-        d_a_log: dense_array(&out.d_a_log),
-        d_dt_bias: dense_array(&out.d_dt_bias),
         rows: shape.rows() as i32,
     };
 
     let threads = PORTABLE_FINISH_THREADS as usize;
     let warps = threads / 32;
     let keys = Launch::linear((shape.rows() * shape.key_heads).div_ceil(warps), threads, 0);
-    let gate = Launch::linear(shape.value_heads, threads, warps * size_of::<[f32; 2]>());
     // SAFETY: the caller's promises. Each kernel reads only what the forward or an earlier one of these wrote.
     unsafe {
         Slabs::of_scan(shape).launch(stream, &REVERSE, &scan)?;
         Slabs::of_gradients(shape).launch(stream, &GRADIENTS, &gradients)?;
         stream.launch(&PORTABLE_FINISH_KEYS, keys, &gradients)?;
-        if out.d_a_log.is_some() || out.d_dt_bias.is_some() {
-            stream.launch(&PORTABLE_FINISH_GATE, gate, &gradients)?;
-        }
+        sum_gates(stream, call, out, tape.table, scratch.gate_partials, shape.key_size)
     }
-    Ok(())
 }

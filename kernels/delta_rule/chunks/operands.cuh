@@ -1,10 +1,11 @@
 // One block of 16 tokens (columns) in a warp's 16 channels (rows), ready to be scaled by its decay.
 #pragma once
 
-#include "delta_rule/hopper/chunk.cuh"
-#include "delta_rule/hopper/decay.cuh"
+#include "delta_rule/chunks/decay.cuh"
+#include "delta_rule/chunks/scalars.cuh"
+#include "tiles/tile.cuh"
 
-namespace sennit::delta_rule::hopper {
+namespace sennit::delta_rule {
 
 // Reads a block of a [tokens, channels] tile and multiplies each token by its number.
 SENNIT_DEVICE void load_scaled(Block& x, const Tile& tile, int block, int warp, const Vector<float, 4>& numbers) {
@@ -32,4 +33,32 @@ struct TokenBlock {
   }
 };
 
-}  // namespace sennit::delta_rule::hopper
+// A steep warp's share of the diagonal blocks of P and of A: the three pairs that are not above the diagonal.
+using SteepScores = uint32_t[2][4][3][32];
+
+SENNIT_DEVICE void write_steep_scores(SteepScores& scores, const TokenBlock& x, const Block& log, int block) {
+#pragma unroll 1
+  for (int level = 0; level < kLevels; ++level) {
+    Block up, down;
+    Fragment packed, W;
+    level_factors(up, down, log, level);
+    pack_product(packed, x.w, down);
+    transpose(W, packed);
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      Fragment rows;
+      Block sum;
+      pack_product(packed, which ? x.k : x.q, up);
+      transpose(rows, packed);
+      fill(sum, 0.0f);
+      multiply(sum, rows, W);
+      pack(packed, sum);
+#pragma unroll
+      for (int i = 0; i < 3; ++i) {
+        if (level_of(i + i / 2) == level) scores[which][block][i][lane_index()] = packed[i + i / 2];
+      }
+    }
+  }
+}
+
+}  // namespace sennit::delta_rule

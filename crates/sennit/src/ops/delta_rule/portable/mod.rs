@@ -1,0 +1,124 @@
+//! The route for any GPU. bf16 heads of the usual sizes go through the tensor cores in chunks, and the rest token by
+//! token in fp32.
+
+mod chunked;
+mod tokens;
+
+use super::call::{BackwardCall, CHUNK, Call, ForwardCall, Shape};
+use super::recurrence::recurrence;
+use crate::device::Launch;
+use crate::kernels::delta_rule::portable::{
+    PORTABLE_CHUNK, PORTABLE_FINISH_THREADS, PortableGateSumParams, PortableStart, PortableTableParams,
+};
+use crate::kernels::{PORTABLE_FINISH_GATE, PORTABLE_TABLE};
+use crate::ops::params::dense_array;
+use crate::tensor::{Arena, RawView};
+use crate::{DeviceProperties, DevicePtr, Result, Stream};
+
+const _: () = assert!(PORTABLE_CHUNK as usize == CHUNK, "intermediate states are stored with the checkpoints");
+
+pub(super) fn tape_bytes(shape: &Shape, _gpu: &DeviceProperties) -> usize {
+    if chunked::serves(shape) { chunked::tape_bytes(shape) } else { tokens::tape_bytes(shape) }
+}
+
+pub(super) fn forward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties, taped: bool) -> usize {
+    match taped {
+        true => 0,
+        false if chunked::serves(shape) => chunked::untaped_workspace_bytes(shape),
+        false => Arena::measure(|arena| carve_table(arena, shape)),
+    }
+}
+
+pub(super) fn backward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties) -> usize {
+    if chunked::serves(shape) {
+        chunked::backward_workspace_bytes(shape)
+    } else {
+        tokens::backward_workspace_bytes(shape)
+    }
+}
+
+/// # Safety
+/// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
+pub(super) unsafe fn forward(stream: &Stream, _gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
+    let forward = if chunked::serves(&call.shape) { chunked::forward } else { tokens::forward };
+    // SAFETY: the caller's promises, and the same test sized the tape and the workspace.
+    unsafe { forward(stream, call, out) }
+}
+
+/// # Safety
+/// As for [`forward`], which wrote the tape for the same shape.
+pub(super) unsafe fn backward(stream: &Stream, _gpu: &DeviceProperties, call: &Call, out: &BackwardCall) -> Result<()> {
+    let backward = if chunked::serves(&call.shape) { chunked::backward } else { tokens::backward };
+    // SAFETY: as in `forward`.
+    unsafe { backward(stream, call, out) }
+}
+
+/// No chunk is empty, so there are no more of them than rows.
+fn chunk_capacity(shape: &Shape) -> usize {
+    shape.max_chunks(CHUNK).min(shape.rows())
+}
+
+/// Where the sequences of a packed batch start. It is null for a dense one.
+fn carve_table(arena: &mut Arena, shape: &Shape) -> DevicePtr {
+    if shape.packed { arena.take::<PortableStart>(shape.sequences + 1) } else { DevicePtr::NULL }
+}
+
+/// # Safety
+/// `table` is from [`carve_table`] for the call's shape.
+unsafe fn fill_table(stream: &Stream, call: &Call, table: DevicePtr) -> Result<()> {
+    let Shape { packed, sequences, tokens, .. } = call.shape;
+    if !packed {
+        return Ok(());
+    }
+    let offsets = dense_array(&call.cu_seqlens);
+    let params = PortableTableParams { offsets, table, sequences: sequences as i32, tokens: tokens as i32 };
+    // SAFETY: the offsets and the table both have N + 1 entries.
+    unsafe { stream.launch(&PORTABLE_TABLE, Launch::linear(1, 32, 0), &params) }
+}
+
+/// The strides of K and V, which all of a call's states share.
+fn state_strides(states: &[Option<RawView>]) -> (i32, i32) {
+    match states.iter().flatten().next().map(RawView::strides) {
+        Some(&[.., key, value]) => (key as i32, value as i32),
+        _ => (0, 0),
+    }
+}
+
+/// How many chunks store the state that enters them.
+fn intermediate_count(shape: &Shape, out: &ForwardCall) -> i32 {
+    out.intermediate_states.map_or(0, |states| states.shape()[0] * states.shape()[1]).min(chunk_capacity(shape)) as i32
+}
+
+fn wants_gate_sums(out: &BackwardCall) -> bool {
+    out.d_a_log.is_some() || out.d_dt_bias.is_some()
+}
+
+/// Adds up the chunks' shares of dA_log and ddt_bias.
+///
+/// # Safety
+/// If they are wanted, an earlier kernel has written `partials` as `[chunks, HV, 2, width]` for the table's chunks.
+unsafe fn sum_gates(
+    stream: &Stream,
+    call: &Call,
+    out: &BackwardCall,
+    table: DevicePtr,
+    partials: DevicePtr,
+    width: usize,
+) -> Result<()> {
+    if !wants_gate_sums(out) {
+        return Ok(());
+    }
+    let params = PortableGateSumParams {
+        inputs: recurrence(call),
+        table,
+        partials,
+        d_a_log: dense_array(&out.d_a_log),
+        d_dt_bias: dense_array(&out.d_dt_bias),
+        width: width as i32,
+        scalar_gate: call.shape.scalar_gate.into(),
+    };
+    let threads = PORTABLE_FINISH_THREADS as usize;
+    let launch = Launch::linear(call.shape.value_heads, threads, threads / 32 * size_of::<[f32; 2]>());
+    // SAFETY: the caller's promise.
+    unsafe { stream.launch(&PORTABLE_FINISH_GATE, launch, &params) }
+}

@@ -1,0 +1,198 @@
+// The gated delta rule's dq, dk, dg and dbeta, from the states that the two scans saved. No chunk waits for another:
+//   dP = dO E^T      dA = -dV E^T      dQ = dO S^T + dP W      dK = -dV S^T + dA W      dW = E Z^T + dP^T Q + dA^T K
+// each term with its decay. dq and dk stay in registers over a group's heads. The gradient of a token's log decay adds
+// up the paths that cross it.
+#include "delta_rule/portable/chunked/gradients.cuh"
+#include "tiles/lanes.cuh"
+
+namespace sennit::delta_rule::portable {
+
+// What the warps find apart about one head.
+struct alignas(16) PathSums {
+  WarpShares by_state[2];        // the decayed paths from the entering state to a token, and <k, E Z^T>
+  float arriving[20][16];        // by dealt block: the paths from an earlier token of the chunk
+  float leaving[20][16];         // and those to a later one, without the token's step
+  TokenVector own;               // the path from a token to its own output, without its step
+  float through[kChannelWarps];  // <S, Z>
+};
+
+struct GdnGradientShared {
+  Tile inputs[2];  // q and k
+  StripRing ring;
+  Triangle squares[2];  // the gradients of q k^T and of k k^T
+  GdnFactors factors;
+  PathSums sums;
+};
+static_assert(sizeof(GdnGradientShared) <= kGradientBytes);
+
+// The warp's blocks of q k^T and k k^T.
+SENNIT_DEVICE void find_scores(Fragment (&scores)[Dealt::kTurns], const Tile (&inputs)[2], int warp) {
+#pragma unroll
+  for (int turn = 0; turn < Dealt::kTurns; ++turn) {
+    const Dealt at(warp, turn);
+    if (!at.exists()) continue;
+    Block sum = {};
+    Fragment x, y;
+#pragma unroll
+    for (int c = 0; c < 8; ++c)
+      load(x, inputs[at.keys], at.i, c), load_right(y, inputs[1], at.j, c), multiply(sum, x, y);
+    pack(scores[turn], sum);
+  }
+}
+
+// Adds the paths through a state to dq and dk.
+SENNIT_DEVICE void add_state_terms(Block (&d)[2][4], ValueProducts& products, GdnGradientShared& shared, int warp) {
+  const RowFactors& rows = shared.factors.rows;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    Fragment q, k;
+    load_transposed(q, shared.inputs[0], i, warp), load_transposed(k, shared.inputs[1], i, warp);
+    Block &read = products.read[i], &recalled = products.recalled[i], &written = products.written[i];
+    weigh_columns(read, rows.q_read, i), weigh_columns(recalled, rows.k_read, i);
+    const auto write = load_columns(rows.write, i);
+    float arriving[4] = {}, stored[4] = {};
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      const int column = own_column(e);
+      arriving[column] += element(q, e) * read[e] - element(k, e) * recalled[e];
+      stored[column] += element(k, e) * written[e];
+      d[0][i][e] += read[e];
+      d[1][i][e] += written[e] * write.at[column] - recalled[e];
+    }
+    store_column_sums(shared.sums.by_state[0].of[warp], i, arriving);
+    store_column_sums(shared.sums.by_state[1].of[warp], i, stored);
+  }
+  float through[2];
+  diagonal(through, products.through);
+  const float total = sum_lanes<4, 32>(through[0] + through[1]);
+  if (lane_index() == 0) shared.sums.through[warp] = total;
+}
+
+// Turns a block of dO E^T or dV E^T into the gradient of the scores, and sums its paths. A path's two ends get the same
+// fp32 value, so that it cancels where it does not cross.
+SENNIT_DEVICE void write_square(GdnGradientShared& shared, const Block& square, const Fragment& scores, const Dealt& at,
+                                float scale) {
+  const GdnFactors& factors = shared.factors;
+  float levels[2], norms[2], own[2] = {}, arriving[2] = {}, leaving[4] = {};
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const int slot = row_slot(at.i, row);
+    levels[row] = factors.level[slot];
+    norms[row] = at.keys ? -factors.tokens.k_norm[slot] : scale * factors.tokens.q_norm[slot];
+  }
+  const auto column_levels = load_columns(factors.level, at.j);
+  const auto b = load_columns(factors.tokens.b, at.j), k_norms = load_columns(factors.tokens.k_norm, at.j);
+  Block gradient;
+#pragma unroll
+  for (int e = 0; e < 8; ++e) {
+    const int row = own_row(e), column = own_column(e), apart = lag(at.i, at.j, e);
+    const float decay = fast_exp2(levels[row] - column_levels.at[column]), step = b.at[column] * k_norms.at[column];
+    const float weighted = apart >= at.keys ? square[e] * norms[row] * decay : 0.0f;
+    const float path = weighted * element(scores, e), crossing = apart == 0 ? 0.0f : path;
+    gradient[e] = weighted * step;
+    own[row] = apart == 0 ? path : own[row];
+    leaving[column] += crossing;
+    arriving[row] = fmaf(crossing, step, arriving[row]);
+  }
+  Fragment packed;
+  pack(packed, gradient);
+  store(shared.squares[at.keys].at(at.i, at.j), packed);
+  store_column_sums(shared.sums.leaving[at.number], 0, leaving);
+  store_row_sums(shared.sums.arriving[at.number], 0, arriving);
+  if (!at.keys && at.i == at.j) store_row_sums(shared.sums.own, at.i, own);
+}
+
+// Adds the paths between the chunk's tokens to dq and dk.
+SENNIT_DEVICE void add_pair_terms(Block (&d)[2][4], const GdnGradientShared& shared, int warp) {
+  Fragment x[2][4], y;
+#pragma unroll
+  for (int n = 0; n < 8; ++n) load_transposed(x[n / 4][n % 4], shared.inputs[n / 4], n % 4, warp);
+#pragma unroll
+  for (int n = 0; n < 32; ++n) {
+    const int keys = n % 2, i = n / 2 % 4, j = n / 8;
+    if (j > i) continue;
+    load_right(y, shared.squares[keys].at(i, j)), multiply(d[keys][i], x[1][j], y);
+    load_right_transposed(y, shared.squares[keys].at(i, j)), multiply(d[1][j], x[keys][i], y);
+  }
+}
+
+// One warp turns a head's sums into dg and dbeta, with two neighbouring tokens in each lane.
+SENNIT_DEVICE void store_gate_gradients(const PathSums& sums, const GdnFactors& factors, const ChunkedGradientParams& p,
+                                        const Span& chunk, int head) {
+  const Recurrence& in = p.inputs;
+  const int first_slot = column_slot(2 * lane_index()), block = lane_index() / 8;
+  float ending[2], stored[2], db[2], through = 0.0f;
+#pragma unroll
+  for (const float share : sums.through) through += share;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int slot = first_slot + i;
+    float arriving = sums.by_state[0].total(slot), leaving = 0.0f;
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const int first = n / 4 * 10, other = n % 4;
+      if (other <= block) arriving += sums.arriving[first + Triangle::index(block, other)][slot % 16];
+      if (other >= block) leaving += sums.leaving[first + Triangle::index(other, block)][slot % 16];
+    }
+    const float k_norm = factors.tokens.k_norm[slot], step = factors.tokens.b[slot] * k_norm;
+    const float to_end = fast_exp2(factors.level[kPortableChunk - 1] - factors.level[slot]);
+    const float written = sums.by_state[1].total(slot) * to_end;
+    ending[i] = arriving - leaving * step;
+    stored[i] = written * step;
+    db[i] = (leaving + sums.own[slot] + written) * k_norm;
+  }
+  const float later = sum_after_lane(ending[0] + ending[1]) + ending[1];
+  const float earlier = sum_before_lane(stored[0] + stored[1]) + through * factors.rows.decay;
+  const float da[2] = {later + ending[0] + earlier, later + earlier + stored[0]};
+
+  float shares[2] = {};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int token = chunk.start + 2 * lane_index() + i, slot = first_slot + i;
+    if (token >= chunk.end) continue;
+    const int64_t index = dense_index(in, chunk.batch, token, in.value_heads, head);
+    const float dg = da[i] * factors.gate_slope[slot];
+    store_float(p.dg.data, index, p.dg.dtype, dg);
+    store_float(p.d_beta.data, index, p.d_beta.dtype, db[i] * factors.tokens.beta_slope[slot]);
+    shares[0] += dg, shares[1] += da[i] * factors.a_log_slope[slot];
+  }
+  if (!p.gate_partials) return;
+  for (float& share : shares) share = sum_lanes<1, 32>(share);
+  if (lane_index() == 0) write_floats(p.gate_partials + 2 * record_index(in, chunk, head), shares);
+}
+
+SENNIT_KERNEL(kChannelThreads, 1) gdn_portable_gradients(SENNIT_PARAMS(ChunkedGradientParams) p) {
+  GdnGradientShared& shared = shared_memory<GdnGradientShared>();
+  const Recurrence& in = p.inputs;
+  const int number = blockIdx.x / in.key_heads, key_head = blockIdx.x % in.key_heads, warp = warp_index() & 7;
+  if (number >= total_chunks(in, p.table)) return;
+  const Span chunk = chunk_span(in, p.table, number);
+  StripFeed feed(shared.ring, p, chunk, key_head * in.group, in.group);
+  copy_tile<kChannelThreads>(shared.inputs[0], in.q, chunk, key_head, in.key_size);
+  copy_tile<kChannelThreads>(shared.inputs[1], in.k, chunk, key_head, in.key_size);
+
+  Block d[2][4] = {};
+  Fragment scores[Dealt::kTurns] = {};
+#pragma unroll 1
+  for (int member = 0; member < in.group; ++member) {
+    const int head = key_head * in.group + member;
+    const GdnOperands& operands = static_cast<const GdnOperands*>(p.operands)[record_index(in, chunk, head)];
+    ValueProducts products;
+    feed.sum_head(products, warp, [&] { copy_record<kChannelThreads>(shared.factors, operands.factors); });
+    add_state_terms(d, products, shared, warp);
+    if (member == 0) find_scores(scores, shared.inputs, warp);
+#pragma unroll
+    for (int turn = 0; turn < Dealt::kTurns; ++turn) {
+      const Dealt at(afresh(warp) & 7, turn);
+      if (at.exists()) write_square(shared, products.squares[turn], scores[turn], at, in.scale);
+    }
+    sync_block();
+    if (warp == kChannelWarps - 1) store_gate_gradients(shared.sums, shared.factors, p, chunk, head);
+    sync_warp();
+    add_pair_terms(d, shared, warp);
+  }
+  finish_copies();
+  store_key_gradients(d, shared.inputs, shared.sums.by_state, shared.factors.tokens, p, chunk, key_head, warp);
+}
+
+}  // namespace sennit::delta_rule::portable

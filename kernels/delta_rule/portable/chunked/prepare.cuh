@@ -1,0 +1,73 @@
+// What both rules do to prepare a chunk.
+#pragma once
+
+#include "delta_rule/portable/chunked/inverse.cuh"
+#include "delta_rule/portable/chunked/records.cuh"
+#include "delta_rule/recurrence/inputs.cuh"
+
+namespace sennit::delta_rule::portable {
+
+// Loads 16 rows of q or k, and finds the norm's factor for the lane's two, which also go to `slots`.
+SENNIT_DEVICE void load_with_norms(Fragment (&x)[8], float (&norms)[2], float* slots, const Tile& tile,
+                                   const Recurrence& in, int block) {
+  load_rows(x, tile, block);
+  row_products(norms, x, x);
+  for (float& norm : norms) norm = in.normalize ? inverse_norm(norm) : 1.0f;
+  const int row = lane_index() % 4;
+  if (row < 2) slots[row_slot(block, row)] = row ? norms[1] : norms[0];
+}
+
+// A head's number at the two neighbouring tokens of a lane. Past the sequence's end it repeats the last token's.
+struct TokenPair {
+  Element raw[2];
+
+  SENNIT_DEVICE void fetch(const TokenRows& x, const Span& chunk, int head) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int token = min(chunk.start + 2 * lane_index() + i, chunk.end - 1);
+      raw[i].fetch(x.data, row_index(x, chunk.batch, token, head), x.dtype);
+    }
+  }
+};
+
+// One warp finds b for a chunk, which is 0 past the sequence's end, and records it.
+SENNIT_DEVICE void activate_steps(float (&b)[2], TokenFactors& to, const TokenPair& beta, const ChunkedPrepareParams& p,
+                                  const Span& chunk, int head) {
+  const Recurrence& in = p.inputs;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int token = 2 * lane_index() + i;
+    Activation step = {};
+    if (token < tokens_in(chunk)) {
+      step = activate_beta(beta.raw[i].value(in.beta.dtype), in.beta_ceiling);
+      const int64_t index = dense_index(in, chunk.batch, chunk.start + token, in.value_heads, head);
+      if (p.beta_active) p.beta_active[index] = step.value;
+    }
+    b[i] = to.b[column_slot(token)] = step.value;
+    to.beta_slope[column_slot(token)] = step.slope;
+  }
+}
+
+// Puts block (i, j) of -A in the panel. One on the diagonal is strictly lower, and its inverse takes its place.
+SENNIT_DEVICE void start_inverse(Panel& panel, int i, int j, const Fragment& N) {
+  if (j < i) return store_pairs(panel, i, j, N);
+  Fragment own;
+  invert_block(own, N);
+  store_pairs(panel, i, i, own);
+}
+
+// Once the panel has all ten blocks, a warp finds block row i of T.
+SENNIT_DEVICE void finish_inverse(Triangle& inverse, const Panel& panel, int i) {
+  Fragment T[4];
+#pragma unroll
+  for (int j = 0; j < 4; ++j) load(T[j], panel, i, i);
+  if (i == 1) substitute<1>(T, panel);
+  if (i == 2) substitute<2>(T, panel);
+  if (i == 3) substitute<3>(T, panel);
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    if (j <= i) store(inverse.at(i, j), T[j]);
+  }
+}
+
+}  // namespace sennit::delta_rule::portable

@@ -1,0 +1,118 @@
+// What the kernels leave for each other about a chunk of one value head. Vectors are placed by column_slot(), and are
+// finite past a sequence's end.
+#pragma once
+
+#include "delta_rule/chunks/scalars.cuh"
+#include "delta_rule/portable/chunked/rows.cuh"
+
+namespace sennit::delta_rule::portable {
+
+using TokenVector = float[kPortableChunk];
+
+struct Squares {
+  Triangle inverse, scores;  // T and P
+};
+
+struct TokenFactors : TokenScalars {
+  TokenVector beta_slope;
+};
+
+// With a scalar gate q and k stay as the caller gave them. These turn their rows into those of Qs, Ks and Ws.
+struct alignas(16) RowFactors {
+  TokenVector q_read, k_read, write;
+  float decay;  // across the chunk
+};
+
+struct GdnFactors {
+  RowFactors rows;
+  TokenFactors tokens;
+  TokenVector level;  // G
+  TokenVector gate_slope, a_log_slope;
+};
+
+struct alignas(128) GdnOperands {
+  Squares squares;
+  GdnFactors factors;
+};
+static_assert(sizeof(GdnOperands) == kGdnOperandBytes);
+
+struct KdaReads {
+  TurnedTile q, k;  // Qs and Ks
+};
+
+struct KdaWrites {
+  TurnedTile w;  // Ws
+  Squares squares;
+};
+
+struct alignas(16) ChannelDecay {
+  float across[kMostKeys];
+};
+
+struct KdaOperands {
+  KdaReads reads;
+  KdaWrites writes;
+  ChannelDecay decay;
+  TokenFactors tokens;
+};
+static_assert(sizeof(KdaOperands) == kKdaOperandBytes);
+
+// A strip is 16 values, which are the rows of these blocks.
+struct StripState {
+  StoredBlock blocks[8];
+};
+static_assert(sizeof(StripState) == kStripStateBytes);
+
+struct StripHistory {
+  StripState state;       // that enters the chunk
+  StoredBlock errors[4];  // E^T
+};
+static_assert(sizeof(StripHistory) == kStripHistoryBytes);
+
+SENNIT_DEVICE int count_strips(const Recurrence& in) { return (in.value_size + 15) / 16; }
+
+SENNIT_DEVICE int64_t record_index(const Recurrence& in, const Span& chunk, int head) {
+  return int64_t(chunk.first_chunk) * in.value_heads + head;
+}
+
+// Where vectors keep the token or channel of one of a lane's two rows.
+SENNIT_DEVICE int row_slot(int block, int row) { return column_slot(16 * block + row_of(2 * row)); }
+
+// Multiplies each column of a block by its number.
+SENNIT_DEVICE void weigh_columns(Block& x, const float* slots, int block) {
+  const auto weights = load_columns(slots, block);
+#pragma unroll
+  for (int e = 0; e < 8; ++e) x[e] *= weights.at[own_column(e)];
+}
+
+// Stores the sums of the lanes' shares of their columns.
+SENNIT_DEVICE void store_column_sums(float* slots, int block, const float (&shares)[4]) {
+  const float sum = column_sum(shares);
+  if (!(lane_index() & 4)) slots[16 * block + lane_index() % 4 * 4 + lane_index() / 8] = sum;
+}
+
+// The same for their rows.
+SENNIT_DEVICE void store_row_sums(float* slots, int block, const float (&shares)[2]) {
+  const float first = row_sum(shares[0]), second = row_sum(shares[1]);
+  const int row = lane_index() % 4;
+  if (row < 2) slots[row_slot(block, row)] = row ? second : first;
+}
+
+constexpr int kChannelWarps = kChannelThreads / 32;
+
+// The twenty blocks of two triangles are dealt out to the warps in turn. The first is of queries, the second of keys.
+struct Dealt {
+  static constexpr int kTurns = 3;
+  int number, keys, i, j;
+
+  SENNIT_DEVICE Dealt(int warp, int turn) : number(warp + kChannelWarps * turn), keys(number >= 10) {
+    const int index = number - 10 * keys;
+    i = (index >= 1) + (index >= 3) + (index >= 6), j = index - Triangle::index(i, 0);
+  }
+  SENNIT_DEVICE bool exists() const { return number < 20; }
+};
+
+// How many tokens an element's row lies after its column, in block (i, j) of a square.
+SENNIT_DEVICE int lag(int i, int j, int e) { return 16 * (i - j) + row_of(e) - column_of(e); }
+
+}  // namespace sennit::delta_rule::portable
