@@ -38,6 +38,8 @@ RAGGED = (1300, 547, 2048, 963, 271, 3063)
         "128 heads in 8 groups": Case(tokens=1000, heads=128, groups=8),
         "4 x 128 heads in 8 groups": Case(batch=4, tokens=200, heads=128, groups=8),
         "4 x 80 heads in 1 group": Case(batch=4, tokens=330, heads=80, groups=1),
+        "2 x 80 heads, relayed": Case(batch=2, tokens=2400, heads=80, P=16, **LASTING),
+        "packed, relayed": Case(batch=2, lengths=(2100, 9, 300), heads=80, P=16, N=64, **LASTING),
         "packed, 8 groups of 7": Case(batch=5, lengths=(130, 55, 27), heads=56, groups=8, z=True),
         "133 heads in 7 groups": Case(batch=2, tokens=200, heads=133, groups=7, P=32, N=64),
         "128 heads of 80": Case(batch=2, tokens=200, heads=128, groups=8, P=80),

@@ -13,4 +13,13 @@ SENNIT_DEVICE Activation activate_step(float v, const StepRule& rule) {
   return {high ? rule.high : low ? rule.low : free.value, low || high ? 0.0f : free.slope};
 }
 
+// Nothing survives a fall of this many bits in fp32. A longer one would only cost the later running sums their digits.
+constexpr float kSteepestFall = -127.0f;
+
+// No path crosses such a token. The gradient of its decay is only rounding, which its large step would magnify.
+SENNIT_DEVICE bool forgets_all(float step, float a) { return step * (a * kLog2E) < kSteepestFall; }
+
+// A token's log decay, in bits. NaN is passed on.
+SENNIT_DEVICE float log2_decay(float step, float a) { return forgets_all(step, a) ? kSteepestFall : step * (a * kLog2E); }
+
 }  // namespace sennit::ssd

@@ -9,7 +9,7 @@ constexpr int kChunk = 64;    // the most tokens that a scan takes at a time
 constexpr int kWindow = 128;  // tokens between checkpoints
 constexpr int kWidth = 64;    // a slab is this many of a head's P channels, and a slice this many of the N
 
-constexpr int kScanThreads = 384;
+constexpr int kScanThreads = 512;
 constexpr int kGradientThreads = 512;
 constexpr int kLargeSharedBytes = 227 * 1024;
 
@@ -50,6 +50,7 @@ struct Sizes {
   int slabs;  // in a head
   int group;  // heads in a group
   int slices;
+  int shares;  // blocks of the gradient kernel that visit a slab in a window
 };
 
 // What a token's step and decay come from.
@@ -58,6 +59,24 @@ struct Steps {
   DenseArray a;
   DenseArray dt_bias;
   StepRule rule;
+};
+
+// How the walks of a scan, one for each slab of each row, are cut into pieces.
+constexpr int kPieceLength = 16;
+struct Division {
+  int walks;
+  int pieces;
+  int lead;       // the length of the first piece, if kPieceLength is that of the others
+  int summaries;  // 0 if the pieces run one after the other, and else one for each but the first and the last
+};
+
+// What the blocks of a scan tell each other. There are 1 + summaries slots for each walk, and each has a part for each
+// of four warps. The counter and the flags start as zeros. The counter is null if each block has one whole walk.
+struct Relay {
+  int* legs_taken;
+  int* flags;     // [batch, slots, all slabs, 4]: 1 + the piece that was last written
+  float* shares;  // the same shape
+  float* states;  // the same, times [16, N]
 };
 
 // The forward scan, or the backward one with dY for x and with B and C exchanged.
@@ -73,9 +92,8 @@ struct SsdScanParams {
   int d_per_channel;
   int reverse;
   ChunkTable table;
-  int pieces;          // into which a row is cut
-  float* summaries;    // [batch, pieces, all slabs, 64, N]: the state that each piece leaves if none enters it
-  float* transmitted;  // [batch, pieces, all slabs]: the share of an entering state that is left, or -1 after a restart
+  Division division;
+  Relay relay;
   const float* initial_states;
   float* final_states;
   void* checkpoints;             // [batch, windows, all slabs, slices] panels, or null
@@ -97,8 +115,8 @@ struct SsdGradientParams {
   int64_t rows;          // batch times tokens
   DenseArray db;         // [parts, rows, groups, N]: bf16 if there is one part, and else fp32
   DenseArray dc;
-  float* d_steps;      // [all slabs, slices, rows]: shares of the gradient of d
-  float* window_sums;  // [batch, windows, all slabs, slices, 2]: shares of dA and of dD
+  float* d_steps;      // [all slabs, shares, rows]: shares of the gradient of d
+  float* window_sums;  // [batch, windows, all slabs, shares, 2]: shares of dA and of dD
 };
 
 struct SsdMarkParams {

@@ -1,87 +1,182 @@
-// The warps that hold a scan's state: where it starts, its way through the chunks, and where it is stored.
+// The warps that hold a scan's state: where it starts, its way through the chunks, and where it is stored. Each owns 16
+// channels, so that no warp waits for another.
 #pragma once
 
-#include "ssd/hopper/scan_chunk.cuh"
+#include "ssd/hopper/scan_relay.cuh"
+#include "ssd/hopper/scan_shared.cuh"
 
 namespace sennit::ssd::hopper {
 
 // Where the slab begins in the caller's state number `index`.
-SENNIT_DEVICE int64_t slab_start(const Sizes& sizes, const Walk& walk, int index) {
-  return ((int64_t(index) * sizes.heads + walk.head) * sizes.head_size + walk.first_channel) * (sizes.slices * kWidth);
-}
-
-// The state that the earlier pieces leave.
-template <int Slices>
-SENNIT_DEVICE void join_summaries(State<Slices>& state, const SsdScanParams& p, const Walk& walk, int warp) {
-#pragma unroll 1
-  for (int piece = 0; piece < walk.piece; ++piece) {
-    const int64_t place = walk.place(p.sizes, p.pieces, piece);
-    const float share = p.transmitted[place];
-    state.change([=](float& x) { x = share < 0.0f ? 0.0f : x * share; });
-    state.add(p.summaries + place * kWidth * state.kSize, warp, kWidth);
-  }
+SENNIT_DEVICE int64_t slab_start(const Sizes& sizes, const Leg& leg, int index) {
+  return ((int64_t(index) * sizes.heads + leg.head) * sizes.head_size + leg.first_channel) * (sizes.slices * kWidth);
 }
 
 template <int Slices>
-SENNIT_DEVICE void end_span(State<Slices>& state, const SsdScanParams& p, const Walk& walk, int span, int warp) {
+SENNIT_DEVICE void end_span(State<Slices>& state, const SsdScanParams& p, const Leg& leg, int span, int warp) {
   void* to = reinterpret_cast<void*>(p.destinations[span]);
   if (!to) return;
-  const int64_t start = slab_start(p.sizes, walk, 0);
-  const int rows = p.sizes.head_size - walk.first_channel;
+  const int64_t start = slab_start(p.sizes, leg, 0);
+  const int rows = p.sizes.head_size - leg.first_channel;
   if (p.destination_dtype == kFloat32) state.template store<kFloat32>(to, start, warp, rows);
   if (p.destination_dtype == kFloat16) state.template store<kFloat16>(to, start, warp, rows);
   if (p.destination_dtype == kBFloat16) state.template store<kBFloat16>(to, start, warp, rows);
 }
 
-template <bool Summary, int Slices>
-SENNIT_DEVICE void run_state(ScanShared<Slices>& shared, const SsdScanParams& p, const Walk& walk, int warp) {
-  const int rows = p.sizes.head_size - walk.first_channel;
-  float skips[2];
+// Gives the rounded state to the warps that find out. `round(fragment, i)` makes its block i. The same bytes are the
+// checkpoint, and a warp's rows of a panel are contiguous, so it stores them by itself.
+template <int Slices, class Round>
+SENNIT_DEVICE void offer_state(ScanShared<Slices>& shared, int side, int parity, const SsdScanParams& p, const Leg& leg,
+                               int window, int warp, Round round) {
+  store_wait<1>();
+  mbarrier_wait(shared.taken[side], parity ^ 1);
+  sync_warp();
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int channel = min(walk.first_channel + 16 * warp + row_of(2 * half), p.sizes.head_size - 1);
-    skips[half] = load_or_zero(p.d, p.d_per_channel ? walk.head * p.sizes.head_size + channel : walk.head);
+  for (int i = 0; i < 4 * Slices; ++i) {
+    Fragment rounded;
+    round(rounded, i);
+    store(shared.states[side][i / 4], warp, i % 4, rounded);
   }
-  State<Slices> state;
-  state.clear();
-  if (!Summary) join_summaries(state, p, walk, warp);
-  PanelImage* checkpoints = static_cast<PanelImage*>(p.checkpoints) + walk.place(p.sizes, p.sizes.windows, 0) * Slices;
-  const int64_t window_pitch = p.sizes.heads * p.sizes.slabs * Slices;
-  float transmitted = 1.0f;
-  bool restarted = false;
+  warp_publish(shared.offered[side]);
+  if (window >= 0 && elect_lane()) {
+    PanelImage* to = static_cast<PanelImage*>(p.checkpoints) + leg.place(p.sizes, p.sizes.windows, window) * Slices;
+#pragma unroll
+    for (int i = 0; i < Slices; ++i) {
+      const uint32_t rows = shared_address(shared.states[side][i].pieces[16 * warp]);
+      bulk_store(to[i] + warp * sizeof(Panel) / 4, rows, sizeof(Panel) / 4);
+    }
+  }
+  sync_warp();
+  store_commit();
+}
 
-#pragma unroll 1
-  for (int turn = 0; turn < walk.turns; ++turn) {
-    const int index = turn % ScanShared<Slices>::kStages;
+#ifndef PIPE
+#define PIPE 1
+#endif
+#ifndef EARLY
+#define EARLY 0
+#endif
+// write * x, with channels as rows.
+template <int Slices>
+SENNIT_DEVICE void weigh_inputs(Block (&scaled)[4], ScanShared<Slices>& shared, uint32_t turn, int warp) {
+  const int index = turn % shared.kStages;
+#pragma unroll
+  for (int c = 0; c < 4; ++c) {
+    Fragment x;
+    load_transposed(x, shared.stages[index].x, c, warp);
+    const auto writes = load_columns(shared.factors[index].write, c);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) scaled[c][e] = element(x, e) * writes.at[own_column(e)];
+  }
+}
+
+// Starts S <- decay S + (write * x)^T writer. `weighted` belongs to the product until that is waited for.
+template <int Slices>
+SENNIT_DEVICE void start_update(State<Slices>& state, Fragment (&weighted)[4], const ScanStage<Slices>& stage,
+                                float decay) {
+  state.scale(decay);
+  begin_products(weighted, state.parts[0], state.parts[state.kParts - 1]);
+#pragma unroll
+  for (int part = 0; part < state.kParts; ++part) {
+    product<kAdd>(state.parts[part], weighted, over_rows(stage.writer[2 * part]));
+  }
+  wgmma_commit();
+}
+
+// Where a block's state warps are: their next turn, and in bit i the parity of their next offer to side i.
+struct Progress {
+  uint32_t turn, parities;
+};
+
+// Returns what is left of the state that entered, or -1 if a sequence started.
+template <Task What, int Slices>
+SENNIT_DEVICE float walk_leg(State<Slices>& state, ScanShared<Slices>& shared, Progress& at, const SsdScanParams& p,
+                             const Leg& leg, int warp) {
+  float share = 1.0f;
+  bool restarted = false;
+  constexpr bool kAhead = PIPE && Slices < 4;
+  Block scaled[4];
+  Orders next;
+  const auto look = [&](uint32_t turn) {
     wait_for_stage(shared, turn);
-    const Orders orders = shared.factors[index].orders;
+    next = shared.factors[turn % shared.kStages].orders;
+    if (kAhead) weigh_inputs(scaled, shared, turn, warp), pin(scaled);
+  };
+  if (kAhead) look(at.turn);
+#pragma unroll 1
+  for (const uint32_t end = at.turn + max(leg.turns, 1); at.turn != end; ++at.turn) {
+    const int index = at.turn % shared.kStages, side = at.turn % 2;
+    //SA
+    if (!kAhead) look(at.turn);
+    const Orders orders = next;
+    //S0
+    Fragment weighted[4];
+    if (kAhead) pack_all(weighted, scaled), pin(weighted);
     if (orders.source != kCarried) {
       state.clear();
       if (orders.source != kZeros && p.initial_states) {
-        state.add(p.initial_states + slab_start(p.sizes, walk, orders.source), warp, rows);
+        const float* from = p.initial_states + slab_start(p.sizes, leg, orders.source);
+        state.add(from, warp, p.sizes.head_size - leg.first_channel);
       }
       restarted = true;
     }
-    transmitted *= orders.decay;
+    share *= orders.decay;
 
-    if constexpr (Summary) {
-      summarize_chunk(state, shared.stages[index], shared.factors[index], orders.decay, warp);
-    } else {
-      PanelImage* checkpoint = orders.window < 0 ? nullptr : checkpoints + orders.window * window_pitch;
-      scan_chunk(state, shared, turn, orders.decay, skips, checkpoint, warp);
+    const auto offer = [&](auto round) {
+      offer_state(shared, side, at.parities >> side & 1, p, leg, orders.window, warp, round);
+      at.parities ^= 1 << side;
+    };
+    // The state is offered under its own update, unless it is too wide for a copy in registers.
+    constexpr bool kCopied = What == kScan && State<Slices>::kParts == 1 && !EARLY;
+    Fragment copy[state.kBlocks];
+    if (kCopied) pack_all(copy, state.parts[0]), pin(copy);
+    if (What == kScan && !kCopied) {
+      offer([&](Fragment& to, int i) { pack(to, state.parts[i / state.kBlocks][i % state.kBlocks]); });
     }
+    if (!kAhead) weigh_inputs(scaled, shared, at.turn, warp), pack_all(weighted, scaled);
+    //S1
+    start_update(state, weighted, shared.stages[index], orders.decay);
+    //S2
+    if constexpr (kCopied) {
+      offer([&](Fragment& to, int i) { to[0] = copy[i][0], to[1] = copy[i][1], to[2] = copy[i][2], to[3] = copy[i][3]; });
+    }
+    //S4
+    if (kAhead) look(min(at.turn + 1, end - 1));
+    //S5
+    end_products(state.parts[0], state.parts[state.kParts - 1]);
     warp_arrive(shared.done[index]);
-    if (!Summary && orders.span >= 0) end_span(state, p, walk, orders.span, warp);
+    if (What == kScan && orders.span >= 0) end_span(state, p, leg, orders.span, warp);
   }
+  return restarted ? -1.0f : share;
+}
 
-  if (Summary) {
-    const int64_t place = walk.place(p.sizes, p.pieces, walk.piece);
-    state.template store<kFloat32>(p.summaries, place * kWidth * state.kSize, warp, kWidth);
-    if (warp == 0 && lane_index() == 0) p.transmitted[place] = restarted ? -1.0f : transmitted;
-  } else if (p.final_states && walk.piece == p.pieces - 1) {
-    state.template store<kFloat32>(p.final_states, slab_start(p.sizes, walk, walk.row), warp, rows);
+template <int Slices>
+SENNIT_DEVICE void run_state(ScanShared<Slices>& shared, const SsdScanParams& p, int warp) {
+  Progress at = {};
+#pragma unroll 1
+  for (;;) {
+    mbarrier_wait(shared.ready[at.turn % shared.kStages], at.turn / shared.kStages % 2);
+    Leg leg = shared.factors[at.turn % shared.kStages].leg;
+    leg.task = shuffle(leg.task, 0), leg.turns = shuffle(leg.turns, 0);
+    if (leg.task == kStop) return;
+
+    State<Slices> state;
+    state.clear();
+    float share = -1.0f;
+    if (leg.task == kSummary) {
+      share = walk_leg<kSummary>(state, shared, at, p, leg, warp);
+    } else {
+      take_over(state, p, leg, warp);
+      walk_leg<kScan>(state, shared, at, p, leg, warp);
+    }
+    if (leg.piece == p.division.pieces - 1) {
+      const int rows = p.sizes.head_size - leg.first_channel;
+      if (p.final_states) state.template store<kFloat32>(p.final_states, slab_start(p.sizes, leg, leg.row), warp, rows);
+    } else if (leg.task == kSummary || leg.piece == 0 || p.division.summaries == 0) {
+      pass_on(state, share, p, leg, warp);
+    }
+    store_wait<0>();
   }
-  store_wait<0>();
 }
 
 }  // namespace sennit::ssd::hopper

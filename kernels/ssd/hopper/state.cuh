@@ -30,6 +30,13 @@ struct State {
     }
   }
 
+  // Calls visit(first, i) for this lane's run i of four registers.
+  template <class Visit>
+  SENNIT_DEVICE void for_quads(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kSize / 8; ++i) visit(parts[i / 2 / kBlocks][i / 2 % kBlocks] + 4 * (i % 2), i);
+  }
+
   template <class Change>
   SENNIT_DEVICE void change(Change change) {
 #pragma unroll

@@ -32,7 +32,7 @@ SENNIT_KERNEL(kHelperThreads, 1) ssd_hopper_finish_steps(SENNIT_PARAMS(SsdFinish
     if (token < length && head < sizes.heads) raw[i].fetch(dt.data, row_index(dt, row, begin + token, head), dt.dtype);
   }
   float sums[kEach] = {};
-  const int shares = sizes.slabs * sizes.slices, column = threadIdx.x % kWindow;
+  const int shares = sizes.slabs * sizes.shares, column = threadIdx.x % kWindow;
   for (int share = 0; share < shares; ++share) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -85,7 +85,7 @@ SENNIT_KERNEL(kHelperThreads, 1) ssd_hopper_sum_skips(SENNIT_PARAMS(SsdSkipParam
 SENNIT_KERNEL(kHelperThreads, 1) ssd_hopper_sum_heads(SENNIT_PARAMS(SsdHeadSumParams) p) {
   auto& warp_sums = shared_memory<float[kHelperWarps][3]>();
   const Sizes& sizes = p.sizes;
-  const int head = blockIdx.x, thread = threadIdx.x, shares = sizes.slabs * sizes.slices;
+  const int head = blockIdx.x, thread = threadIdx.x, shares = sizes.slabs * sizes.shares;
   float sums[3] = {};
   for (int64_t window = thread; window < p.windows; window += kHelperThreads) {
     const int64_t place = window * sizes.heads + head;

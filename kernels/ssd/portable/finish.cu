@@ -47,8 +47,7 @@ SENNIT_DEVICE void finish_steps(const ScanGradientParams& p) {
       float r = 0.0f;
 #pragma unroll
       for (float share : shares[i]) r += share;
-      // No path crosses a token that forgets all. Its r is only rounding, which its large step would magnify.
-      const bool forgets = log2_decay(step.value, a) < kLeastLog2Decay;
+      const bool forgets = forgets_all(step.value, a);
       const float d_dt = step.slope == 0.0f ? 0.0f : step.slope * (forgets ? direct[i] : fmaf(a, r, direct[i]));
       store_float(p.d_dt, int64_t{row} * in.heads + head, in.dt.dtype, d_dt);
       da += forgets ? 0.0f : step.value * r;

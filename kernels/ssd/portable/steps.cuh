@@ -8,11 +8,6 @@
 
 namespace sennit::ssd::portable {
 
-// A token whose decay is below 2^-160 forgets all in fp32. Taking it at that keeps the later sums accurate.
-constexpr float kLeastLog2Decay = -160.0f;
-
-SENNIT_DEVICE float log2_decay(float step, float a) { return step * a * kLog2E; }
-
 // Past the piece's end, steps are 0.
 struct alignas(16) Steps {
   float step[kSide];
@@ -61,9 +56,8 @@ struct RawSteps {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float active = activate_step(dt[i].value(in.dt.dtype) + shift, in.rule).value;
-      const float decay = log2_decay(active, rate);
       step[i] = first + i < count ? active : 0.0f;
-      sums[i] = first + i >= count ? 0.0f : decay < kLeastLog2Decay ? kLeastLog2Decay : decay;
+      sums[i] = first + i < count ? log2_decay(active, rate) : 0.0f;
     }
     const double total = running_sums(sums);
 #pragma unroll

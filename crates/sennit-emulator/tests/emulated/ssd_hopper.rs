@@ -64,6 +64,20 @@ fn long_rows_are_cut_into_pieces() {
     }
 }
 
+/// Three walks on two multiprocessors take less time in two pieces each.
+#[test]
+fn pieces_that_follow_each_other_pass_the_state_on() {
+    let case = Case { group: 3, head_size: 8, rates: Rates::SLOW, multiprocessors: 2, ..small() };
+    Case { batch: Batch::Packed(&[&[70, 1467]]), ..case }.check(Route::Hopper);
+}
+
+#[test]
+fn spans_may_leave_a_piece_without_chunks() {
+    let batch = Batch::Chunked(&[&[64, 3]], 1500);
+    Case { pass: Pass::LastStates, batch, head_size: 8, rates: Rates::SLOW, multiprocessors: 2, ..small() }
+        .check(Route::Hopper);
+}
+
 #[test]
 fn a_token_that_forgets_everything_spoils_no_other() {
     small().check_edited(Route::Hopper, |data| data.dt.values[70] = 1e5);

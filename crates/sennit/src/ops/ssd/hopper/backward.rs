@@ -10,7 +10,7 @@ use crate::kernels::ssd::hopper::{
 };
 use crate::kernels::tiles::DenseArray;
 use crate::kernels::{
-    SSD_HOPPER_FINISH_STEPS, SSD_HOPPER_GATE, SSD_HOPPER_GRADIENTS, SSD_HOPPER_SUM_HEADS, SSD_HOPPER_SUM_PARTS,
+    SSD_HOPPER_FINISH_STEPS, SSD_HOPPER_GATE, SSD_HOPPER_GRADIENTS, SSD_HOPPER_GRADIENTS_64, SSD_HOPPER_SUM_HEADS, SSD_HOPPER_SUM_PARTS,
     SSD_HOPPER_SUM_SKIPS,
 };
 use crate::ops::params::{dense_array, panel_map, token_rows};
@@ -40,7 +40,7 @@ pub(in super::super) unsafe fn backward(
         initial_states: RawView::ptr_or_null(&out.d_final_states),
         final_states: RawView::ptr_or_null(&out.d_initial_states),
         checkpoints: scratch.checkpoints,
-        ..scan::common(&plan, call, &tape.schedule, &scratch.summaries)
+        ..scan::common(&plan, call, &tape.schedule, &scratch.scan)
     };
     let [db, dc] = match scratch.parts {
         Some(parts) => parts.map(|data| DenseArray { data, dtype: DType::F32.tag() }),
@@ -63,7 +63,8 @@ pub(in super::super) unsafe fn backward(
         d_steps: scratch.d_steps,
         window_sums: scratch.window_sums,
     };
-    let blocks = plan.windows * call.shape.groups * plan.parts * plan.slices;
+    let blocks = plan.windows * call.shape.groups * plan.parts * plan.shares;
+    let kernel = if plan.slices == 1 { &SSD_HOPPER_GRADIENTS_64 } else { &SSD_HOPPER_GRADIENTS };
     let grid = Launch::linear(blocks, GRADIENT_THREADS as usize, LARGE_SHARED_BYTES as usize);
 
     // SAFETY: the caller vouches for the call's tensors and for the tape, and the rest was carved for this plan.
@@ -72,8 +73,8 @@ pub(in super::super) unsafe fn backward(
             let gate = SsdGateParams { d_out: token_rows(&out.d_out), dz: dz.ptr, ..gate_params(&plan, y, z, dy.ptr) };
             stream.launch(&SSD_HOPPER_GATE, helper_grid(call.shape.rows(), 1), &gate)?;
         }
-        scan::run(stream, &plan, &reverse)?;
-        stream.launch(&SSD_HOPPER_GRADIENTS, grid, &gradients)?;
+        scan::run(stream, &plan, &scratch.scan, &reverse)?;
+        stream.launch(kernel, grid, &gradients)?;
         add_shares(stream, &plan, call, out, &scratch, &dy)
     }
 }

@@ -43,7 +43,7 @@ pub(super) fn backward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) ->
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
 pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
     let plan = Plan::choose(&call.shape, gpu);
-    let ForwardScratch { tape, summaries } = ForwardScratch::carve(&mut Arena::new(out.workspace), &plan, out.tape);
+    let ForwardScratch { tape, scan: scratch } = ForwardScratch::carve(&mut Arena::new(out.workspace), &plan, out.tape);
     let y = tape.ungated.unwrap_or(out.out.ptr);
     let params = SsdScanParams {
         x: panel_map(stream, &call.x)?,
@@ -56,13 +56,13 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         checkpoints: tape.checkpoints,
         destinations: out.spans.map_or(DevicePtr::NULL, |spans| spans.destinations),
         destination_dtype: out.spans.map_or(0, |spans| spans.state_dtype.tag()),
-        ..scan::common(&plan, call, &tape.schedule, &summaries)
+        ..scan::common(&plan, call, &tape.schedule, &scratch)
     };
 
     // SAFETY: the caller vouches for the call's tensors, and the rest was carved for this plan.
     unsafe {
         scan::fill(stream, call, out.spans, &tape.schedule)?;
-        scan::run(stream, &plan, &params)?;
+        scan::run(stream, &plan, &scratch, &params)?;
         let Some(z) = &call.z else { return Ok(()) };
         let mut gate = gate_params(&plan, y, z, out.out.ptr);
         if let Some(spans) = out.spans {

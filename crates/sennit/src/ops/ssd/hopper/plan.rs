@@ -1,12 +1,17 @@
 //! How a call's work is divided, and where its buffers lie. All of it follows from the shape and the device.
 
 use super::super::call::Shape;
-use crate::kernels::ssd::hopper::{CHUNK, Chunk, ChunkTable, Marks, Sizes, WIDTH, WINDOW};
+use crate::kernels::ssd::hopper::{CHUNK, Chunk, ChunkTable, Division, Marks, PIECE_LENGTH, Relay, Sizes, WIDTH, WINDOW};
 use crate::tensor::Arena;
 use crate::{DeviceProperties, DevicePtr};
 
 /// In chunks. A shorter piece would spend more on its summary and on filling the pipeline than it saves.
 const SHORTEST_PIECE: usize = 12;
+/// What it costs to pass a state from one piece to the next, in the time of one chunk.
+const RELAY_OVERHEAD: usize = 3;
+const MOST_RELAYED_PIECES: usize = 8;
+/// The time that a summary takes, if a scan of the same piece takes `PIECE_LENGTH`.
+const SUMMARY_TIME: i32 = 8;
 /// What a block of the gradient kernel spends before its first slab and after its last, in the time of one slab.
 const BLOCK_OVERHEAD: usize = 4;
 const MOST_PARTS: usize = 8;
@@ -18,10 +23,12 @@ pub(super) struct Plan {
     /// In all heads.
     pub slabs: usize,
     pub slices: usize,
+    /// Blocks of the gradient kernel that visit a slab in a window: its two halves, for every two slices.
+    pub shares: usize,
     /// In all rows.
     pub windows: usize,
-    /// Into which the scans cut each row.
-    pub pieces: usize,
+    pub division: Division,
+    pub scan_blocks: usize,
     /// Into which the gradient kernel cuts the heads of a group.
     pub parts: usize,
 }
@@ -30,13 +37,13 @@ impl Plan {
     pub fn choose(shape: &Shape, gpu: &DeviceProperties) -> Self {
         let slabs = shape.heads * shape.head_size.div_ceil(WIDTH as usize);
         let slices = shape.state_size / WIDTH as usize;
+        let shares = 2 * slices.div_ceil(2);
         let windows = shape.batch * shape.tokens.div_ceil(WINDOW as usize);
 
-        // Each piece joins the summaries of all before it, so more of them than the square root gain nothing.
-        let chunks = shape.tokens / CHUNK as usize;
-        let pieces = (gpu.multiprocessors / (shape.batch * slabs)).min(chunks / SHORTEST_PIECE).min(chunks.isqrt());
+        let division = divide(shape.batch * slabs, shape.tokens / CHUNK as usize, gpu.multiprocessors);
+        let scan_blocks = (shape.batch * slabs * (division.summaries as usize + 1)).min(gpu.multiprocessors);
 
-        let (blocks, visits) = (windows * shape.groups * slices, slabs / shape.groups);
+        let (blocks, visits) = (windows * shape.groups * shares, slabs / shape.groups);
         let time = |&parts: &usize| {
             let adding_up = if parts > 1 { BLOCK_OVERHEAD } else { 0 };
             (blocks * parts).div_ceil(gpu.multiprocessors) * (visits.div_ceil(parts) + BLOCK_OVERHEAD) + adding_up
@@ -44,7 +51,7 @@ impl Plan {
         // Parts take memory, which is only worth spending while the grid is small.
         let most_parts = (3 * gpu.multiprocessors / blocks).min(visits).clamp(1, MOST_PARTS);
         let parts = (1..=most_parts).min_by_key(time).unwrap_or(1);
-        Self { shape: *shape, slabs, slices, windows, pieces: pieces.max(1), parts }
+        Self { shape: *shape, slabs, slices, shares, windows, division, scan_blocks, parts }
     }
 
     pub fn sizes(&self) -> Sizes {
@@ -57,6 +64,7 @@ impl Plan {
             slabs: (self.slabs / shape.heads) as i32,
             group: shape.group() as i32,
             slices: self.slices as i32,
+            shares: self.shares as i32,
         }
     }
 
@@ -72,6 +80,29 @@ impl Plan {
     fn take_like_x(&self, arena: &mut Arena) -> DevicePtr {
         arena.take::<u16>(self.shape.rows() * self.shape.heads * self.shape.head_size)
     }
+}
+
+fn knob(name: &str) -> Option<usize> { std::env::var(name).ok().map(|v| v.parse().unwrap()) } // KNOB
+
+/// Cuts walks so that they keep all multiprocessors busy.
+fn divide(walks: usize, chunks: usize, multiprocessors: usize) -> Division {
+    let most = (chunks / SHORTEST_PIECE).max(1);
+    // Each piece joins the summaries of all before it, so more of them than the square root gain nothing.
+    let abreast = (multiprocessors / walks).min(most).min(chunks.isqrt());
+    if abreast > 1 {
+        // One more piece is scanned while the summaries are made, and is as long as that allows.
+        let abreast = abreast as i32;
+        let lead = knob("SSD_LEAD").map_or(SUMMARY_TIME, |v| v as i32); // KNOB
+        return Division { walks: walks as i32, pieces: abreast + 1, lead, summaries: abreast - 1 };
+    }
+    // Pieces that follow each other add no arithmetic, and fill the last wave better than whole walks do.
+    let time = |&pieces: &usize| {
+        let relay = if pieces > 1 { RELAY_OVERHEAD } else { 0 };
+        (walks * pieces).div_ceil(multiprocessors).max(pieces) * (chunks.div_ceil(pieces) + relay)
+    };
+    let pieces = (1..=most.min(MOST_RELAYED_PIECES)).min_by_key(time).unwrap_or(1);
+    let pieces = knob("SSD_PIECES").filter(|_| walks > multiprocessors).unwrap_or(pieces); // KNOB
+    Division { walks: walks as i32, pieces: pieces as i32, lead: PIECE_LENGTH, summaries: 0 }
 }
 
 /// Where the sequences of packed rows begin, and the chunks that follow from that. Both are null for plain rows.
@@ -117,23 +148,33 @@ impl Tape {
     }
 }
 
-/// What the pieces of a scan tell each other.
-pub(super) struct Summaries {
-    pub states: DevicePtr,
-    pub transmitted: DevicePtr,
+pub(super) struct ScanScratch {
+    pub relay: Relay,
+    /// From the counter on, the bytes that must be zeros when a scan starts.
+    pub zeroed_bytes: usize,
 }
 
-impl Summaries {
+impl ScanScratch {
     fn carve(arena: &mut Arena, plan: &Plan) -> Self {
-        let count = if plan.pieces > 1 { plan.shape.batch * plan.pieces * plan.slabs } else { 0 };
-        let states = arena.take::<f32>(count * WIDTH as usize * plan.shape.state_size);
-        Self { states, transmitted: arena.take::<f32>(count) }
+        let Division { walks, pieces, summaries, .. } = plan.division;
+        if pieces == 1 && walks as usize == plan.scan_blocks {
+            return Self { relay: Relay::default(), zeroed_bytes: 0 };
+        }
+        let parts = if pieces > 1 { 4 * walks as usize * (summaries as usize + 1) } else { 0 };
+        let legs_taken = arena.take::<i32>(1 + parts);
+        let relay = Relay {
+            legs_taken,
+            flags: legs_taken.add_bytes(size_of::<i32>()),
+            shares: arena.take::<f32>(parts),
+            states: arena.take::<f32>(parts * WIDTH as usize / 4 * plan.shape.state_size),
+        };
+        Self { relay, zeroed_bytes: (1 + parts) * size_of::<i32>() }
     }
 }
 
 pub(super) struct ForwardScratch {
     pub tape: Tape,
-    pub summaries: Summaries,
+    pub scan: ScanScratch,
 }
 
 impl ForwardScratch {
@@ -142,12 +183,12 @@ impl ForwardScratch {
             Some(tape) => Tape::carve(&mut Arena::new(tape), plan),
             None => Tape { schedule: Schedule::carve(arena, &plan.shape), checkpoints: DevicePtr::NULL, ungated: None },
         };
-        Self { tape, summaries: Summaries::carve(arena, plan) }
+        Self { tape, scan: ScanScratch::carve(arena, plan) }
     }
 }
 
 pub(super) struct BackwardScratch {
-    pub summaries: Summaries,
+    pub scan: ScanScratch,
     pub checkpoints: DevicePtr,
     /// The gradient of the output before the gate z.
     pub d_ungated: Option<DevicePtr>,
@@ -162,9 +203,9 @@ pub(super) struct BackwardScratch {
 
 impl BackwardScratch {
     pub fn carve(arena: &mut Arena, plan: &Plan) -> Self {
-        let (shape, shares) = (&plan.shape, plan.slabs * plan.slices);
+        let (shape, shares) = (&plan.shape, plan.slabs * plan.shares);
         Self {
-            summaries: Summaries::carve(arena, plan),
+            scan: ScanScratch::carve(arena, plan),
             checkpoints: plan.take_checkpoints(arena),
             d_ungated: shape.has_z.then(|| plan.take_like_x(arena)),
             d_steps: arena.take::<f32>(shares * shape.rows()),
@@ -181,7 +222,7 @@ mod tests {
     use super::*;
     use crate::DType;
 
-    fn division(batch: usize, tokens: usize, heads: usize, groups: usize) -> (usize, usize) {
+    fn division(batch: usize, tokens: usize, heads: usize, groups: usize) -> (i32, i32, usize) {
         let shape = Shape {
             batch,
             tokens,
@@ -196,15 +237,15 @@ mod tests {
             spans: None,
         };
         let plan = Plan::choose(&shape, &DeviceProperties::h100());
-        (plan.pieces, plan.parts)
+        (plan.division.pieces, plan.division.summaries, plan.parts)
     }
 
     #[test]
     fn work_is_only_divided_further_if_it_would_leave_the_gpu_idle() {
-        assert_eq!(division(1, 8192, 128, 8), (1, 1));
-        assert_eq!(division(4, 4096, 80, 1), (1, 1));
-        assert_eq!(division(1, 32768, 32, 1), (4, 1));
-        assert_eq!(division(1, 2048, 128, 1), (1, 4));
-        assert_eq!(division(1, 1, 1, 1), (1, 1));
+        assert_eq!(division(1, 8192, 128, 8), (1, 0, 1));
+        assert_eq!(division(4, 4096, 80, 1), (2, 0, 1));
+        assert_eq!(division(1, 32768, 32, 1), (5, 3, 1));
+        assert_eq!(division(1, 2048, 128, 1), (1, 0, 4));
+        assert_eq!(division(1, 1, 1, 1), (1, 0, 1));
     }
 }

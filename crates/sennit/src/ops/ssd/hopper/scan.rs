@@ -1,7 +1,7 @@
 //! Launches a scan in either direction, and what must run before it.
 
 use super::super::call::{Call, Spans};
-use super::plan::{Plan, Schedule, Summaries};
+use super::plan::{Plan, ScanScratch, Schedule};
 use super::{helper_grid, steps};
 use crate::device::Launch;
 use crate::kernels::ssd::hopper::{
@@ -9,7 +9,6 @@ use crate::kernels::ssd::hopper::{
 };
 use crate::kernels::{
     SSD_HOPPER_MARK, SSD_HOPPER_SCAN_64, SSD_HOPPER_SCAN_128, SSD_HOPPER_SCAN_256, SSD_HOPPER_SCHEDULE,
-    SSD_HOPPER_SUMMARY_64, SSD_HOPPER_SUMMARY_128, SSD_HOPPER_SUMMARY_256,
 };
 use crate::ops::params::dense_array;
 use crate::{DevicePtr, Result, Stream};
@@ -44,35 +43,31 @@ pub(super) unsafe fn fill(stream: &Stream, call: &Call, spans: Option<Spans>, sc
 }
 
 /// The parameters that do not depend on the direction.
-pub(super) fn common(plan: &Plan, call: &Call, schedule: &Schedule, summaries: &Summaries) -> SsdScanParams {
+pub(super) fn common(plan: &Plan, call: &Call, schedule: &Schedule, scratch: &ScanScratch) -> SsdScanParams {
     SsdScanParams {
         sizes: plan.sizes(),
         steps: steps(call),
         d: dense_array(&call.d),
         d_per_channel: call.shape.d_per_channel.into(),
         table: schedule.table,
-        pieces: plan.pieces as i32,
-        summaries: summaries.states,
-        transmitted: summaries.transmitted,
+        division: plan.division,
+        relay: scratch.relay,
         ..Default::default()
     }
 }
 
 /// # Safety
 /// All that the parameters name is alive and sized for the plan, and the schedule is filled.
-pub(super) unsafe fn run(stream: &Stream, plan: &Plan, params: &SsdScanParams) -> Result<()> {
-    let (summary, scan) = match plan.slices {
-        1 => (&SSD_HOPPER_SUMMARY_64, &SSD_HOPPER_SCAN_64),
-        2 => (&SSD_HOPPER_SUMMARY_128, &SSD_HOPPER_SCAN_128),
-        _ => (&SSD_HOPPER_SUMMARY_256, &SSD_HOPPER_SCAN_256),
+pub(super) unsafe fn run(stream: &Stream, plan: &Plan, scratch: &ScanScratch, params: &SsdScanParams) -> Result<()> {
+    let scan = match plan.slices {
+        1 => &SSD_HOPPER_SCAN_64,
+        2 => &SSD_HOPPER_SCAN_128,
+        _ => &SSD_HOPPER_SCAN_256,
     };
-    let walks = plan.shape.batch * plan.slabs;
-    let grid = |pieces: usize| Launch::linear(walks * pieces, SCAN_THREADS as usize, LARGE_SHARED_BYTES as usize);
-    // SAFETY: the caller's promise, and there is one block for each slab of each piece.
+    let grid = Launch::linear(plan.scan_blocks, SCAN_THREADS as usize, LARGE_SHARED_BYTES as usize);
+    // SAFETY: the caller's promise, and the blocks stop after the division's last leg.
     unsafe {
-        if plan.pieces > 1 {
-            stream.launch(summary, grid(plan.pieces - 1), params)?;
-        }
-        stream.launch(scan, grid(plan.pieces), params)
+        stream.zero(scratch.relay.legs_taken, scratch.zeroed_bytes)?;
+        stream.launch(scan, grid, params)
     }
 }
