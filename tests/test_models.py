@@ -1,5 +1,6 @@
 """sennit.models against transformers, on checkpoints that it wrote."""
 
+import ctypes
 import gc
 
 import numpy as np
@@ -162,12 +163,37 @@ def test_results_follow_torchs_current_stream():
 
 
 @pytest.mark.gpu
-def test_a_decode_step_is_one_graph_launch_and_allocates_nothing():
+def test_a_decode_step_is_one_graph_launch():
+    """The profiler gives a kernel the id of the call that launched it."""
     sequence = Qwen35(checkpoint("real heads")[0], "cuda", torch.bfloat16).sequence(64)
     sequence.feed([1])
-    activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
-    with torch.profiler.profile(activities=activities) as profile:
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         list(sequence.stream(10, stop=[]))
-    calls = [event.name for event in profile.events() if event.name.startswith("cu")]
-    assert [name for name in calls if "Alloc" in name or "LaunchKernel" in name] == []
-    assert sum("GraphLaunch" in name for name in calls) == 10
+        torch.cuda.synchronize()
+    on_gpu = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    launches = [event.id for event in on_gpu if not event.name.startswith("Memcpy")]
+    assert len(set(launches)) == 10 < len(launches)
+
+
+@pytest.mark.gpu
+def test_a_decode_step_allocates_nothing():
+    driver, pool, peak_attribute = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), 8
+
+    def peak_of(work):
+        """The most that the driver's pool lends while `work` runs, over what it had lent."""
+        before, after = ctypes.c_uint64(0), ctypes.c_uint64()
+        torch.cuda.synchronize()
+        assert driver.cuDeviceGetDefaultMemPool(ctypes.byref(pool), 0) == 0
+        assert driver.cuMemPoolSetAttribute(pool, peak_attribute, ctypes.byref(before)) == 0
+        assert driver.cuMemPoolGetAttribute(pool, peak_attribute, ctypes.byref(before)) == 0
+        work()
+        torch.cuda.synchronize()
+        assert driver.cuMemPoolGetAttribute(pool, peak_attribute, ctypes.byref(after)) == 0
+        return after.value - before.value
+
+    model = Qwen35(checkpoint("real heads")[0], "cuda", torch.bfloat16)
+    sequence = model.sequence(64)
+    sequence.feed([1])
+    assert peak_of(lambda: list(sequence.stream(10, stop=[]))) == 0
+    assert peak_of(lambda: model.sequence(64)) > 0
