@@ -113,7 +113,7 @@ fn the_fused_backward_keeps_packed_sequences_apart() {
 fn the_fused_backward_gives_no_weight_to_keys_past_the_end() {
     // Every score is near -140, so a key of zeros would weigh e^140.
     Case { batch: Batch::Dense(1, 5, 1030), scale: Some(0.25), ..fused() }.check_with(Portable, |data| {
-        let leading = |values: &mut [f64], value| values.iter_mut().step_by(72).for_each(|x| *x = value);
+        let leading = |values: &mut [f32], value| values.iter_mut().step_by(72).for_each(|x| *x = value);
         leading(&mut data.q.values, -1120.0);
         leading(&mut data.k.values, 0.5);
     });

@@ -52,7 +52,7 @@ fn every_option_trains() {
 
 #[test]
 fn blocks_share_the_heads_of_a_group() {
-    Case { group: 13, head_size: 8, batch: Batch::Dense(1, 40), multiprocessors: 3, ..small() }.check(Route::Hopper);
+    Case { group: 13, head_size: 8, batch: Batch::Dense(1, 40), multiprocessors: 6, ..small() }.check(Route::Hopper);
 }
 
 #[test]
