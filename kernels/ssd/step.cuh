@@ -20,6 +20,8 @@ constexpr float kSteepestFall = -127.0f;
 SENNIT_DEVICE bool forgets_all(float step, float a) { return step * (a * kLog2E) < kSteepestFall; }
 
 // A token's log decay, in bits. NaN is passed on.
-SENNIT_DEVICE float log2_decay(float step, float a) { return forgets_all(step, a) ? kSteepestFall : step * (a * kLog2E); }
+SENNIT_DEVICE float log2_decay(float step, float a) {
+  return forgets_all(step, a) ? kSteepestFall : step * (a * kLog2E);
+}
 
 }  // namespace sennit::ssd

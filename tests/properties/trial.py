@@ -1,6 +1,7 @@
 """One random call, and what must hold of it."""
 
 import re
+from copy import deepcopy
 from dataclasses import replace
 
 import torch
@@ -26,8 +27,19 @@ def misshapen(call, random, device):
     changed = _changed(call.arguments[name], random)
     incoming = dict.fromkeys(call.incoming)
     call = replace(call, arguments=call.arguments | {name: changed}, incoming=incoming)
-    if (got := _attempt(call, random, device, allowed=_ERRORS)) is not None:
+    got = _attempt(call, random, device, allowed=_ERRORS)
+    if got is not None and (device == "cpu" or not _has_bad_indices(call)):
         _assert_right(call, got)
+
+
+def _has_bad_indices(call):
+    """Whether the CPU refuses the values of an index tensor, which a GPU call cannot look at."""
+    indices = {name for name in _tensors(call) if not call.arguments[name].is_floating_point()}
+    try:
+        call.results(call.function, deepcopy(call.arguments), call.incoming)
+    except ValueError as error:
+        return bool(indices & set(re.findall(r"\w+", str(error))))
+    return False
 
 
 def wild_indices(call, random, device):

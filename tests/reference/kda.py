@@ -73,7 +73,7 @@ def kda(
             scan(*(x[:, start:end] for x in rows), state[None])
             for (start, end), state in zip(pairwise(offsets), S, strict=True)
         ]
-        o = torch.cat([o for o, _ in sequences], 1)
+        o = torch.cat([v[:, :0], *(o for o, _ in sequences)], 1)
         o = torch.nn.functional.pad(o, (0, 0, 0, 0, offsets[0], tokens - offsets[-1]))
-        S = torch.cat([S for _, S in sequences])
+        S = torch.cat([S[:0], *(S for _, S in sequences)])
     return o, (S if state_v_first else S.mT) if output_final_state else None

@@ -1,18 +1,14 @@
 // Attention's backward in one pass of five products. A block owns 128 keys, and visits the queries of their group.
 //   P = exp(K Q^T - lse)      dV += P dO      dS = P (V dO^T - delta)      dK += dS Q      dQ += dS^T K
 // Shared memory's bandwidth bounds mma.sync, so a warp takes 32 keys, for which it can hold dK or dV but not both. Four
-// value warps find P and dV, and each hands P to a key warp, which turns it into dS in place. One step later the warps
-// find dQ from all of dS, and add it to fp32 sums in whatever order the blocks come.
+// value warps find P and dV, and each hands P to a key warp, which turns it into dS in place. One step later the key
+// warps find dQ from all of dS, and add it to fp32 sums in whatever order the blocks come.
 #pragma once
 
 #include "attention/portable/products.cuh"
 #include "attention/portable/work.cuh"
 #include "primitives/atomic.cuh"
 #include "tiles/stored_block.cuh"
-
-#ifndef MODE
-#define MODE 1
-#endif
 
 namespace sennit::attention::portable {
 
@@ -116,18 +112,19 @@ class FusedPass {
     }
   }
 
-  // Adds a step's dS^T K to the sums, in `Blocks` blocks of columns from `first` on.
-  template <int Blocks>
-  SENNIT_DEVICE void add_dq(Step<T> step, int parity, int first) const {
+  // Adds a step's dS^T K to the sums. Each key warp takes its share of the columns.
+  SENNIT_DEVICE void add_dq(Step<T> step, int parity) const {
+    constexpr int kBlocks = T::kColumnBlocks / T::kWarps;
+    const int first = kBlocks * pair;
     const int lane = threadIdx.x % 32;
-    Block dq[T::kStepBlocks][Blocks] = {};
+    Block dq[T::kStepBlocks][kBlocks] = {};
 #pragma unroll
     for (int k = 0; k < T::kOwn / 16; ++k) {
       Fragment x[T::kStepBlocks], y;
 #pragma unroll
       for (int m = 0; m < T::kStepBlocks; ++m) load_transposed(x[m], shared.weights(parity)[k][m]);
 #pragma unroll
-      for (int n = 0; n < Blocks; ++n) {
+      for (int n = 0; n < kBlocks; ++n) {
         load_matrices_transposed(y, shared.k.address(lane % 16, lane / 16, 0, 2 * (first + n)) + 16 * k * 128);
 #pragma unroll
         for (int m = 0; m < T::kStepBlocks; ++m) multiply_halves<Dtype>(dq[m][n], x[m], y);
@@ -136,10 +133,7 @@ class FusedPass {
     float* sums = p.dq_sums + sum_index(row_of_step(step) + lane / 4) + 4 * 32 * first;
     auto add = [&](int rows) {
       for_elements(dq, [&](float x, int r, int block, int e) {
-#ifdef NORED
-        if (x == 1234.5f)
-#endif
-          if (8 * r < rows) atomic_add(sums + r * kSumRows * kFusedSize + 32 * (4 * block + own_column(e)), x);
+        if (8 * r < rows) atomic_add(sums + r * kSumRows * kFusedSize + 32 * (4 * block + own_column(e)), x);
       });
     };
     queries_in(step) >= T::kStep ? add(T::kStep) : add(queries_in(step) - lane / 4);
@@ -177,7 +171,7 @@ class FusedPass {
       copy_wait<0>();
     };
 
-    Step<T> step = Step<T>::start(sight.any), before = {-1, 0};
+    Step<T> step = Step<T>::start(sight.any);
     copy_key_rows(shared.k, in.k, in.key_size, work);
     copy_key_rows(shared.v, in.v, in.value_size, work);
     copy_commit();
@@ -187,30 +181,26 @@ class FusedPass {
 #pragma unroll 1
     for (int parity = 0;; parity ^= 1) {
       sync_named(kStepBarrier, kFusedThreads);
-      if (exists(step)) {
-        const Stage& stage = shared.stages[parity];
-        start_stage(shared.stages[parity ^ 1], step.next(in.group));
-        typename T::Scores scores;
-        score(scores, shared.k, stage.q);
-        mask_scores<T, true>(scores, in, work, sight, step.first);
-        // The weight of a key that does not exist could be infinite, and it would reach dQ.
-        if (keys < T::kOwn) {
-          for_elements(scores, [&](float& x, int r, int, int) { x = T::lane_row(r) < keys ? x : -kInfinity; });
-        }
-        for_elements(scores, [&](float& x, int, int block, int e) {
-          x = fast_exp2(fmaf(x, in.outer, -load_columns(stage.lse, block).at[own_column(e)]));
-        });
-        PackedWeights<T> P;
-        pack_weights<T>(P, scores);
-        store_weights(parity, P);
-        arrive_named(kFirstPairBarrier + pair, 64);
-        add_packed(sums, P, stage.d_o, in.value_size);
-      }
-      if (MODE == 1 && before.first >= 0) add_dq<1>(before, parity ^ 1, pair);
-      if (MODE == 2 && before.first >= 0) add_dq<2>(before, parity ^ 1, 2 * pair);
       if (!exists(step)) break;
+      const Stage& stage = shared.stages[parity];
+      start_stage(shared.stages[parity ^ 1], step.next(in.group));
+      typename T::Scores scores;
+      score(scores, shared.k, stage.q);
+      mask_scores<T, true>(scores, in, work, sight, step.first);
+      // The weight of a key that does not exist could be infinite, and it would reach dQ.
+      if (keys < T::kOwn) {
+        for_elements(scores, [&](float& x, int r, int, int) { x = T::lane_row(r) < keys ? x : -kInfinity; });
+      }
+      for_elements(scores, [&](float& x, int, int block, int e) {
+        x = fast_exp2(fmaf(x, in.outer, -load_columns(stage.lse, block).at[own_column(e)]));
+      });
+      PackedWeights<T> P;
+      pack_weights<T>(P, scores);
+      store_weights(parity, P);
+      arrive_named(kFirstPairBarrier + pair, 64);
+      add_packed(sums, P, stage.d_o, in.value_size);
       finish_stage(shared.stages[parity ^ 1]);
-      before = step, step = step.next(in.group);
+      step = step.next(in.group);
     }
     store_sums(p.dv, in.value_size, kUnlift);
   }
@@ -222,8 +212,7 @@ class FusedPass {
 #pragma unroll 1
     for (int parity = 0;; parity ^= 1) {
       sync_named(kStepBarrier, kFusedThreads);
-      if (MODE == 0 && before.first >= 0) add_dq<2>(before, parity ^ 1, 2 * pair);
-      if (MODE == 1 && before.first >= 0) add_dq<1>(before, parity ^ 1, T::kWarps + pair);
+      if (before.first >= 0) add_dq(before, parity ^ 1);
       if (!exists(step)) break;
       const Stage& stage = shared.stages[parity];
       typename T::Scores slopes;

@@ -15,7 +15,9 @@ struct HeadSteps {
   float a, bias;
 
   SENNIT_DEVICE HeadSteps(const Steps& from, int row, int head)
-      : first(row_index(from.dt, row, 0, head)), a(load_or_zero(from.a, head)), bias(load_or_zero(from.dt_bias, head)) {}
+      : first(row_index(from.dt, row, 0, head)),
+        a(load_or_zero(from.a, head)),
+        bias(load_or_zero(from.dt_bias, head)) {}
 };
 
 // Each lane has `Count` neighbouring tokens.
@@ -32,7 +34,8 @@ struct Decay {
       Element raw[Count];
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
-        if (first + i < length) raw[i].fetch(from.dt.data, head.first + (begin + first + i) * from.dt.token_stride, dtype);
+        if (first + i < length)
+          raw[i].fetch(from.dt.data, head.first + (begin + first + i) * from.dt.token_stride, dtype);
       }
 #pragma unroll
       for (int i = 0; i < Count; ++i) steps[i] = raw[i].value(dtype);

@@ -1,8 +1,8 @@
 // The gradients of B, C and the steps, from the checkpoints S and dS that the two scans left at every 128 tokens.
 //   G = C B^T      dG = sum_h (dY X^T) * L * d      dC = dG B + sum_h e * (dY S)      dB = dG^T C + sum_h w d * (X dS)
 // A block takes one window of one group and visits its heads in order, so the sums over heads stay in registers and
-// need no atomics. They fit for 64 tokens and 128 of the N columns, so a window's halves are two blocks, or four for the
-// widest state. Those are neighbours, and find each other's tiles in the L2 cache.
+// need no atomics. They fit for 64 tokens and 128 of the N columns, so a window's halves are two blocks, or four for
+// the widest state. Those are neighbours, and find each other's tiles in the L2 cache.
 #include "ssd/hopper/gradients_copies.cuh"
 #include "ssd/hopper/gradients_keys.cuh"
 #include "ssd/hopper/gradients_pairs.cuh"

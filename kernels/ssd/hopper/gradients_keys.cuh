@@ -1,6 +1,6 @@
 // The gradient kernel's warpgroups for dC and for dB. The one whose side faces the far tokens also has the pairs with
-// those. All such pairs cross the run's middle, so their decay is a factor for the row times one for the column, neither
-// of which can overflow. That makes the far values a wider part of the state, and G the keys for it.
+// those. All such pairs cross the run's middle, so their decay is a factor for the row times one for the column,
+// neither of which can overflow. That makes the far values a wider part of the state, and G the keys for it.
 #pragma once
 
 #include "ssd/hopper/gradients_workers.cuh"

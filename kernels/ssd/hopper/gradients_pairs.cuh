@@ -30,7 +30,8 @@ SENNIT_DEVICE void add_pairs(Block (&d_scores)[4], const Block (&v)[4], const Bl
     const int first = 16 * c + column_of(0);
     float levels[2][2], steps[2][2], columns[4];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) read_floats(levels[i], level + first + 8 * i), read_floats(steps[i], step + first + 8 * i);
+    for (int i = 0; i < 2; ++i)
+      read_floats(levels[i], level + first + 8 * i), read_floats(steps[i], step + first + 8 * i);
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
       const int row = own_row(e), column = own_column(e);

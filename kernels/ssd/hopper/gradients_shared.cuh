@@ -42,13 +42,13 @@ struct GradientStage {
 // Z = V * L * G below the diagonal:
 struct alignas(16) TokenSums {
   float level[kWindow], step[kWindow];
-  float far_scale[kChunk];     // L between a far token and the run's middle, times its d if it writes; by column_slot()
-  float recalled[2][kChunk];   // e <dy, S C> and w <x, dS B>
-  float far_pairs[kChunk];     // the sum of Z over far tokens, times their d if they write
-  float rows[kChunk];          // the sum of Z * d over earlier tokens of the half
-  float columns[4][kChunk];    // each warp's sum of Z over later ones
-  float own[kChunk];           // V's diagonal
-  float through[4];            // each warp's share of <S, dS>
+  float far_scale[kChunk];    // L between a far token and the run's middle, times its d if it writes; by column_slot()
+  float recalled[2][kChunk];  // e <dy, S C> and w <x, dS B>
+  float far_pairs[kChunk];    // the sum of Z over far tokens, times their d if they write
+  float rows[kChunk];         // the sum of Z * d over earlier tokens of the half
+  float columns[4][kChunk];   // each warp's sum of Z over later ones
+  float own[kChunk];          // V's diagonal
+  float through[4];           // each warp's share of <S, dS>
 };
 
 template <int Slices>

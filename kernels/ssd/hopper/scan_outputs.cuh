@@ -5,15 +5,12 @@
 
 namespace sennit::ssd::hopper {
 
-#ifndef RS_UPTO
-#define RS_UPTO 2
-#endif
 // Commits scores = reader writer^T, and then recalled = reader S^T. The shared memory's bandwidth is scarce, so the
 // reader is loaded once for both, unless it is too wide for the registers. Those belong to the second product.
 template <int Slices>
 SENNIT_DEVICE void start_reading(Block (&scores)[4], Block (&recalled)[4], Fragment (&reader)[4 * Slices],
                                  const ScanStage<Slices>& stage, const Panel* state, int warp) {
-  constexpr bool kInRegisters = Slices <= RS_UPTO;
+  constexpr bool kInRegisters = Slices <= 2;
   if (kInRegisters) {
 #pragma unroll
     for (int i = 0; i < 4 * Slices; ++i) load(reader[i], stage.reader, warp, i);
@@ -33,15 +30,6 @@ SENNIT_DEVICE void load_own_rows(float (&values)[2], const float* slots, int war
   for (int row = 0; row < 2; ++row) values[row] = slots[column_slot(16 * warp + row_of(2 * row))];
 }
 
-#ifndef TRI
-#define TRI 1
-#endif
-#ifndef PRE
-#define PRE 0
-#endif
-#ifndef MIRROR
-#define MIRROR 1
-#endif
 // L * d for a warp's rows.
 template <bool Reverse>
 struct Weights {
@@ -68,7 +56,8 @@ struct Weights {
 
 // Rounds a block of M. What lies past the diagonal may be infinite, so its bits are cleared.
 template <bool Reverse>
-SENNIT_DEVICE void weigh(Fragment& weighted, const Block& scores, const Block& weights, bool on_diagonal, uint32_t mask) {
+SENNIT_DEVICE void weigh(Fragment& weighted, const Block& scores, const Block& weights, bool on_diagonal,
+                         uint32_t mask) {
   Block block;
 #pragma unroll
   for (int e = 0; e < 8; ++e) block[e] = scores[e] * weights[e];
@@ -79,39 +68,24 @@ SENNIT_DEVICE void weigh(Fragment& weighted, const Block& scores, const Block& w
 template <bool Reverse, int Slices>
 SENNIT_DEVICE void find_output(ScanStage<Slices>& stage, const ScanFactors& factors, const Panel* state,
                                Mbarrier& taken, uint32_t mask, int rows) {
-  Block scores[4], out[4], weights[4];
+  Block scores[4], out[4];
   Fragment reader[4 * Slices], weighted[4], x[4];
   float reads[2];
   const Weights<Reverse> source(factors, rows);
   load_own_rows(reads, factors.read, rows);
-  //T1
   start_reading(scores, out, reader, stage, state, rows);
-  //T2
-  if (PRE) {
-#pragma unroll
-    for (int c = 0; c < 4; ++c) source.find(weights[c], c);
-    pin(weights);
-  }
-  if (TRI == 2) end_products(scores, out), warp_arrive(taken);
-  else end_products<1>(scores);
-  //T3
+  end_products<1>(scores);
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
-    if (TRI && !PRE) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) weighted[c][i] = 0;
-      if (!source.reaches(c)) continue;
-    }
-    if (!PRE) source.find(weights[c], c);
-    weigh<Reverse>(weighted[c], scores[c], weights[c], c == rows, mask);
-    if (!(TRI && !PRE)) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) weighted[c][i] = source.reaches(c) ? weighted[c][i] : 0;
-    }
+    for (int i = 0; i < 4; ++i) weighted[c][i] = 0;
+    if (!source.reaches(c)) continue;
+    Block weights;
+    source.find(weights, c);
+    weigh<Reverse>(weighted[c], scores[c], weights, c == rows, mask);
   }
   pin(weighted);
-  if (TRI != 2) end_products(out), warp_arrive(taken);
-  //T4
+  end_products(out), warp_arrive(taken);
 #pragma unroll
   for (int c = 0; c < 4; ++c) load(x[c], stage.x, rows, c);
 #pragma unroll
@@ -128,7 +102,6 @@ SENNIT_DEVICE void find_output(ScanStage<Slices>& stage, const ScanFactors& fact
   for (int c = 0; c < 4; ++c) unpack(inputs[c], x[c]);
   pin(inputs);
   end_products(out);
-  //T5
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
     inputs[i / 8][i % 8] = fmaf(inputs[i / 8][i % 8], skips[i / 8].at[own_column(i % 8)], out[i / 8][i % 8]);
@@ -136,26 +109,21 @@ SENNIT_DEVICE void find_output(ScanStage<Slices>& stage, const ScanFactors& fact
   store_rows(stage.reader[0], rows, inputs);
 }
 
-// The later a warp's rows, the more of M it has. So one warpgroup takes them in the opposite order, if it can choose,
-// and the two warps that share a scheduler have the same work together.
 template <bool Reverse, int Slices>
 SENNIT_DEVICE void run_outputs(ScanShared<Slices>& shared, int side, int warp) {
-  const int rows = MIRROR && Slices <= RS_UPTO && side == 1 ? 3 - warp : warp;
   const uint32_t mask = Reverse ? ~lower_mask(0, 0) : lower_mask(0, 1);
   int parity = 0;
 #pragma unroll 1
   for (uint32_t turn = side;; turn += 2) {
     const int index = turn % ScanShared<Slices>::kStages;
-    //TA
     wait_for_stage(shared, turn);
     const int task = shuffle(shared.factors[index].leg.task, 0);
     if (task == kStop) return;
-    //T0
     if (task == kScan) {
       mbarrier_wait(shared.offered[side], parity);
       parity ^= 1;
       find_output<Reverse>(shared.stages[index], shared.factors[index], shared.states[side], shared.taken[side], mask,
-                           rows);
+                           warp);
     }
     warp_publish(shared.done[index]);
   }

@@ -23,18 +23,18 @@ SENNIT_DEVICE void end_span(State<Slices>& state, const SsdScanParams& p, const 
   if (p.destination_dtype == kBFloat16) state.template store<kBFloat16>(to, start, warp, rows);
 }
 
-// Gives the rounded state to the warps that find out. `round(fragment, i)` makes its block i. The same bytes are the
-// checkpoint, and a warp's rows of a panel are contiguous, so it stores them by itself.
-template <int Slices, class Round>
-SENNIT_DEVICE void offer_state(ScanShared<Slices>& shared, int side, int parity, const SsdScanParams& p, const Leg& leg,
-                               int window, int warp, Round round) {
+// Gives the rounded state to the warps that find out. The same bytes are the checkpoint, and a warp's rows of a panel
+// are contiguous, so it stores them by itself.
+template <int Slices>
+SENNIT_DEVICE void offer_state(const State<Slices>& state, ScanShared<Slices>& shared, int side, int parity,
+                               const SsdScanParams& p, const Leg& leg, int window, int warp) {
   store_wait<1>();
   mbarrier_wait(shared.taken[side], parity ^ 1);
   sync_warp();
 #pragma unroll
   for (int i = 0; i < 4 * Slices; ++i) {
     Fragment rounded;
-    round(rounded, i);
+    pack(rounded, state.parts[i / state.kBlocks][i % state.kBlocks]);
     store(shared.states[side][i / 4], warp, i % 4, rounded);
   }
   warp_publish(shared.offered[side]);
@@ -50,30 +50,25 @@ SENNIT_DEVICE void offer_state(ScanShared<Slices>& shared, int side, int parity,
   store_commit();
 }
 
-#ifndef PIPE
-#define PIPE 1
-#endif
-#ifndef EARLY
-#define EARLY 0
-#endif
 // write * x, with channels as rows.
 template <int Slices>
-SENNIT_DEVICE void weigh_inputs(Block (&scaled)[4], ScanShared<Slices>& shared, uint32_t turn, int warp) {
-  const int index = turn % shared.kStages;
+SENNIT_DEVICE void weigh_inputs(Fragment (&weighted)[4], const ScanStage<Slices>& stage, const ScanFactors& factors,
+                                int warp) {
+  Block scaled[4];
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
     Fragment x;
-    load_transposed(x, shared.stages[index].x, c, warp);
-    const auto writes = load_columns(shared.factors[index].write, c);
+    load_transposed(x, stage.x, c, warp);
+    const auto writes = load_columns(factors.write, c);
 #pragma unroll
     for (int e = 0; e < 8; ++e) scaled[c][e] = element(x, e) * writes.at[own_column(e)];
   }
+  pack_all(weighted, scaled);
 }
 
-// Starts S <- decay S + (write * x)^T writer. `weighted` belongs to the product until that is waited for.
+// S <- decay S + weighted^T writer
 template <int Slices>
-SENNIT_DEVICE void start_update(State<Slices>& state, Fragment (&weighted)[4], const ScanStage<Slices>& stage,
-                                float decay) {
+SENNIT_DEVICE void update(State<Slices>& state, Fragment (&weighted)[4], const ScanStage<Slices>& stage, float decay) {
   state.scale(decay);
   begin_products(weighted, state.parts[0], state.parts[state.kParts - 1]);
 #pragma unroll
@@ -81,6 +76,7 @@ SENNIT_DEVICE void start_update(State<Slices>& state, Fragment (&weighted)[4], c
     product<kAdd>(state.parts[part], weighted, over_rows(stage.writer[2 * part]));
   }
   wgmma_commit();
+  end_products(state.parts[0], state.parts[state.kParts - 1]);
 }
 
 // Where a block's state warps are: their next turn, and in bit i the parity of their next offer to side i.
@@ -94,24 +90,11 @@ SENNIT_DEVICE float walk_leg(State<Slices>& state, ScanShared<Slices>& shared, P
                              const Leg& leg, int warp) {
   float share = 1.0f;
   bool restarted = false;
-  constexpr bool kAhead = PIPE && Slices < 4;
-  Block scaled[4];
-  Orders next;
-  const auto look = [&](uint32_t turn) {
-    wait_for_stage(shared, turn);
-    next = shared.factors[turn % shared.kStages].orders;
-    if (kAhead) weigh_inputs(scaled, shared, turn, warp), pin(scaled);
-  };
-  if (kAhead) look(at.turn);
 #pragma unroll 1
   for (const uint32_t end = at.turn + max(leg.turns, 1); at.turn != end; ++at.turn) {
     const int index = at.turn % shared.kStages, side = at.turn % 2;
-    //SA
-    if (!kAhead) look(at.turn);
-    const Orders orders = next;
-    //S0
-    Fragment weighted[4];
-    if (kAhead) pack_all(weighted, scaled), pin(weighted);
+    wait_for_stage(shared, at.turn);
+    const Orders orders = shared.factors[index].orders;
     if (orders.source != kCarried) {
       state.clear();
       if (orders.source != kZeros && p.initial_states) {
@@ -122,28 +105,13 @@ SENNIT_DEVICE float walk_leg(State<Slices>& state, ScanShared<Slices>& shared, P
     }
     share *= orders.decay;
 
-    const auto offer = [&](auto round) {
-      offer_state(shared, side, at.parities >> side & 1, p, leg, orders.window, warp, round);
+    if (What == kScan) {
+      offer_state(state, shared, side, at.parities >> side & 1, p, leg, orders.window, warp);
       at.parities ^= 1 << side;
-    };
-    // The state is offered under its own update, unless it is too wide for a copy in registers.
-    constexpr bool kCopied = What == kScan && State<Slices>::kParts == 1 && !EARLY;
-    Fragment copy[state.kBlocks];
-    if (kCopied) pack_all(copy, state.parts[0]), pin(copy);
-    if (What == kScan && !kCopied) {
-      offer([&](Fragment& to, int i) { pack(to, state.parts[i / state.kBlocks][i % state.kBlocks]); });
     }
-    if (!kAhead) weigh_inputs(scaled, shared, at.turn, warp), pack_all(weighted, scaled);
-    //S1
-    start_update(state, weighted, shared.stages[index], orders.decay);
-    //S2
-    if constexpr (kCopied) {
-      offer([&](Fragment& to, int i) { to[0] = copy[i][0], to[1] = copy[i][1], to[2] = copy[i][2], to[3] = copy[i][3]; });
-    }
-    //S4
-    if (kAhead) look(min(at.turn + 1, end - 1));
-    //S5
-    end_products(state.parts[0], state.parts[state.kParts - 1]);
+    Fragment weighted[4];
+    weigh_inputs(weighted, shared.stages[index], shared.factors[index], warp);
+    update(state, weighted, shared.stages[index], orders.decay);
     warp_arrive(shared.done[index]);
     if (What == kScan && orders.span >= 0) end_span(state, p, leg, orders.span, warp);
   }

@@ -1,5 +1,6 @@
 // What the gated delta rule's two scans share. A block walks one head of one segment, 64 tokens at a time. Two
-// warpgroups each keep 64 rows of the fp32 [V, K] state, or of its gradient, in their accumulators. Two more find T and P.
+// warpgroups each keep 64 rows of the fp32 [V, K] state, or of its gradient, in their accumulators. Two more find T and
+// P.
 //
 // A sequence that was cut takes two passes. In the first, the piece where the scan starts runs from the true state,
 // while those in the middle find their summaries. The chain joins them, and in the second pass all other pieces run.

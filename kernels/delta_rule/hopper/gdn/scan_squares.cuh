@@ -70,8 +70,8 @@ SENNIT_DEVICE void find_weights(Block& weights, const ChunkFactors& factors, con
   }
 }
 
-SENNIT_DEVICE void store_weighted(Panel& to, const Block& scores, const float* norms, float scale,
-                                  const Block& weights, int c, int warp) {
+SENNIT_DEVICE void store_weighted(Panel& to, const Block& scores, const float* norms, float scale, const Block& weights,
+                                  int c, int warp) {
   const auto columns = load_columns(norms, c);
   Block weighted;
 #pragma unroll
@@ -183,7 +183,8 @@ SENNIT_DEVICE void run_copies(ScanShared& shared, const GdnScanParams& p, uint32
     if (copying) {
       turn.wait_for_earlier(kStages);
       if (count < turns) load_keys<J>(p, turn);
-      if (J != kSummary && count >= kStages && shuffle(int(shared.stores), 0)) store_result<J>(p, {shared, count - kStages});
+      if (J != kSummary && count >= kStages && shuffle(int(shared.stores), 0))
+        store_result<J>(p, {shared, count - kStages});
     }
     if (J != kSummary && count >= 1 && count <= turns) {
       earlier.wait(&StageBarriers::scored);

@@ -31,8 +31,7 @@ impl Scratch {
     fn carve(arena: &mut Arena, shape: &Shape, rule: &Rule, gpu: &DeviceProperties, deterministic: bool) -> Self {
         let keys = shape.batch * shape.keys;
         let window = rule.left.map_or(keys, |left| left + rule.right.unwrap_or(keys));
-        let fewest = std::env::var("FEWEST").map_or(FEWEST_FUSED_KEYS, |x| x.parse::<usize>().unwrap()); // TUNE
-        let long = window.min(keys / shape.sequences.max(1)) >= fewest;
+        let long = window.min(keys / shape.sequences.max(1)) >= FEWEST_FUSED_KEYS;
         let fills_the_gpu = keys.div_ceil(FUSED_OWN as usize) * shape.key_heads >= gpu.multiprocessors;
         let fuses = !deterministic && long && fills_the_gpu && shaping(rule, shape.dtype).0 == SHAPE_PLAIN;
         let statistics = arena.take::<RowStatistics>(rows(shape));

@@ -138,7 +138,6 @@ impl<P> Tiling<P> {
         let heads = shape.key_heads * splits * shape.batch;
         let resident = gpu.multiprocessors * RESIDENT_THREADS / self.threads;
         let merged = if self.own == 16 { 0 } else { (2 * resident).div_ceil(tiles.max(1)).min(heads) };
-        let merged = std::env::var("MERGED").map_or(merged, |x| x.parse::<usize>().unwrap().min(heads)); // TUNE
         let order =
             TileOrder { tiles: tiles as u32, single_heads: (heads - merged) as u32, merged_heads: merged as u32 };
         (Launch::linear(tiles * heads, self.threads, self.shared_bytes), order)

@@ -10,8 +10,8 @@ use crate::kernels::ssd::hopper::{
 };
 use crate::kernels::tiles::DenseArray;
 use crate::kernels::{
-    SSD_HOPPER_FINISH_STEPS, SSD_HOPPER_GATE, SSD_HOPPER_GRADIENTS, SSD_HOPPER_GRADIENTS_64, SSD_HOPPER_SUM_HEADS, SSD_HOPPER_SUM_PARTS,
-    SSD_HOPPER_SUM_SKIPS,
+    SSD_HOPPER_FINISH_STEPS, SSD_HOPPER_GATE, SSD_HOPPER_GRADIENTS, SSD_HOPPER_GRADIENTS_64, SSD_HOPPER_SUM_HEADS,
+    SSD_HOPPER_SUM_PARTS, SSD_HOPPER_SUM_SKIPS,
 };
 use crate::ops::params::{dense_array, panel_map, token_rows};
 use crate::tensor::{Arena, RawView};

@@ -1,7 +1,9 @@
 //! How a call's work is divided, and where its buffers lie. All of it follows from the shape and the device.
 
 use super::super::call::Shape;
-use crate::kernels::ssd::hopper::{CHUNK, Chunk, ChunkTable, Division, Marks, PIECE_LENGTH, Relay, Sizes, WIDTH, WINDOW};
+use crate::kernels::ssd::hopper::{
+    CHUNK, Chunk, ChunkTable, Division, Marks, PIECE_LENGTH, Relay, Sizes, WIDTH, WINDOW,
+};
 use crate::tensor::Arena;
 use crate::{DeviceProperties, DevicePtr};
 
@@ -82,8 +84,6 @@ impl Plan {
     }
 }
 
-fn knob(name: &str) -> Option<usize> { std::env::var(name).ok().map(|v| v.parse().unwrap()) } // KNOB
-
 /// Cuts walks so that they keep all multiprocessors busy.
 fn divide(walks: usize, chunks: usize, multiprocessors: usize) -> Division {
     let most = (chunks / SHORTEST_PIECE).max(1);
@@ -92,8 +92,7 @@ fn divide(walks: usize, chunks: usize, multiprocessors: usize) -> Division {
     if abreast > 1 {
         // One more piece is scanned while the summaries are made, and is as long as that allows.
         let abreast = abreast as i32;
-        let lead = knob("SSD_LEAD").map_or(SUMMARY_TIME, |v| v as i32); // KNOB
-        return Division { walks: walks as i32, pieces: abreast + 1, lead, summaries: abreast - 1 };
+        return Division { walks: walks as i32, pieces: abreast + 1, lead: SUMMARY_TIME, summaries: abreast - 1 };
     }
     // Pieces that follow each other add no arithmetic, and fill the last wave better than whole walks do.
     let time = |&pieces: &usize| {
@@ -101,7 +100,6 @@ fn divide(walks: usize, chunks: usize, multiprocessors: usize) -> Division {
         (walks * pieces).div_ceil(multiprocessors).max(pieces) * (chunks.div_ceil(pieces) + relay)
     };
     let pieces = (1..=most.min(MOST_RELAYED_PIECES)).min_by_key(time).unwrap_or(1);
-    let pieces = knob("SSD_PIECES").filter(|_| walks > multiprocessors).unwrap_or(pieces); // KNOB
     Division { walks: walks as i32, pieces: pieces as i32, lead: PIECE_LENGTH, summaries: 0 }
 }
 
