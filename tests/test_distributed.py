@@ -73,7 +73,7 @@ def test_long_pieces_are_summarized_in_parts(device, operation, case):
     call = SCANS[operation](case, device, states=True)
     if "beta" in call.tokens:
         call.tokens["beta"] -= 2
-    with mock.patch("sennit.distributed._delta_rule._processors", lambda device: 12):
+    with mock.patch("sennit.distributed._delta_rule._processors", return_value=12):
         check(call, case)
 
 
@@ -82,7 +82,7 @@ def test_parts_of_a_piece_that_spans_a_shard(device):
     batch = Batch(1, 4400)
     call = SCANS["gdn"](batch, device, states=True)
     call.tokens["beta"] -= 2
-    with mock.patch("sennit.distributed._delta_rule._processors", lambda device: 12):
+    with mock.patch("sennit.distributed._delta_rule._processors", return_value=12):
         check(call, batch)
 
 
