@@ -2,13 +2,14 @@
 //!
 //! Work is queued on a [`Stream`]. Operations read borrowed [`View`]s, and either return owned [`Tensor`]s or fill
 //! [`ViewMut`]s of the caller's. Each family of operations has its module in [`ops`], and [`layers`] builds whole
-//! decoder layers from them.
+//! decoder layers from them. With the `models` feature, the module of that name loads and runs whole models.
 #![warn(missing_docs)]
 
 mod device;
 mod error;
 mod kernels;
 pub mod layers;
+#[cfg(feature = "models")]
 pub mod models;
 pub mod ops;
 mod route;

@@ -85,6 +85,9 @@ fn closed_form(x: &[f32]) -> Vec<f32> {
 }
 
 fn main() -> Result<()> {
+    // This compiles only while sennit links no serde_json, whose comparisons would make the type of [] ambiguous.
+    assert_eq!(Tensor::zeros(&Stream::cpu(), DType::U8, &[0])?.to_vec::<u8>()?, []);
+
     let x: Vec<f32> = (0..TOKENS * WIDTH).map(|i| (i as f32).sin()).collect();
     let gpus = if cfg!(feature = "cuda") { Device::gpus()? } else { Vec::new() };
     for device in [Device::Cpu].into_iter().chain(gpus) {

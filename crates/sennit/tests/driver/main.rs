@@ -128,7 +128,7 @@ fn memory_and_streams_reach_the_driver() {
         assert_eq!((Device::gpus()?, Device::driver_version()?), (vec![GPU], (13, 0)));
         assert_eq!(stream.properties().map(|gpu| (&*gpu.name, gpu.multiprocessors)), Some(("Fake", 132)));
         assert_eq!(Tensor::from_slice(&stream, &[1i64, 2], &[2])?.to_vec::<i64>()?, [1, 2]);
-        assert_eq!(Tensor::zeros(&stream, DType::U8, &[0])?.to_vec::<u8>()?, []);
+        assert!(Tensor::zeros(&stream, DType::U8, &[0])?.to_vec::<u8>()?.is_empty());
         assert!(matches!(Tensor::zeros(&stream, DType::U8, &[1 << 31]), Err(Error::Memory(_))));
         assert!(Stream::new(Device::Cuda(1)).unwrap_err().to_string().contains("no cuda:1"));
         borrowed_stream()?.wait_for(&stream)
