@@ -15,7 +15,7 @@ fn a_tensor_gives_back_what_it_was_given() {
 #[test]
 fn empty_and_scalar_tensors_work() {
     let zeros = |shape: &[usize]| Tensor::zeros(&Stream::cpu(), DType::I64, shape).unwrap().to_vec::<i64>().unwrap();
-    assert_eq!(zeros(&[3, 0, 2]), []);
+    assert!(zeros(&[3, 0, 2]).is_empty());
     assert_eq!(zeros(&[]), [0]);
 }
 
