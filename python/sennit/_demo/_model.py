@@ -42,8 +42,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor, cache: layers.Cache | None) -> Tensor:
         x = x + self.mixer(_normalize(x), cache=cache)
         gate, value = self.up(_normalize(x)).chunk(2, dim=-1)
-        fed: Tensor = self.down(functional.silu(gate) * value)
-        return x + fed
+        out: Tensor = x + self.down(functional.silu(gate) * value)
+        return out
 
 
 class Model(nn.Module):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -24,9 +25,9 @@ def attention(context: Context, function: Callable[..., Any], arguments: Argumen
     dealt = deal.queries(q), deal.keys(k), deal.keys(v)
     q, k, v = (_to_heads(x, context) for x in dealt)
     if layout.packed:
-        packing = (layout.offsets,) * 2 + (layout.longest_sequence,) * 2
+        offsets, longest = layout.offsets, layout.longest_sequence
         tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        out = flash_attn_varlen_func(*tokens, *packing, **options)  # type: ignore[call-arg]
+        out = flash_attn_varlen_func(*tokens, offsets, offsets, longest, longest, **options)
         out = out.unflatten(0, q.shape[:2])
     else:
         out = function(q, k, v, **options)
@@ -58,7 +59,8 @@ class Deal:
         return min(deals, key=lambda deal: deal.slots * deal.readers)
 
     def queries(self, q: Tensor) -> Tensor:
-        groups = _fill(q.unflatten(2, (self.key_heads, self.group)), self.copies * self.readers)
+        groups = torch.unflatten(q, 2, (self.key_heads, self.group))
+        groups = _fill(groups, self.copies * self.readers)
         return _fill(groups.flatten(2, 3), self.slots * self.readers)
 
     def keys(self, x: Tensor) -> Tensor:
@@ -68,7 +70,7 @@ class Deal:
     def results(self, out: Tensor) -> Tensor:
         """Undoes `queries`."""
         width = self.copies * self.readers
-        groups = _trim(out, self.key_heads * width).unflatten(2, (self.key_heads, width))
+        groups = torch.unflatten(_trim(out, self.key_heads * width), 2, (self.key_heads, width))
         return _trim(groups, self.group).flatten(2, 3).contiguous()
 
 

@@ -42,7 +42,7 @@ class Context:
     ) -> None:
         if not dist.is_initialized():
             raise RuntimeError("Context needs torch.distributed: call init_process_group first")
-        if group == dist.GroupMember.NON_GROUP_MEMBER:
+        if group == dist.GroupMember.NON_GROUP_MEMBER:  # type: ignore[comparison-overlap]
             raise ValueError("group does not include this process")
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(

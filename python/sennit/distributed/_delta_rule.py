@@ -87,7 +87,9 @@ class _DeltaRule:
         chunks = outer_sums(reads, dout)
         if transitions is None:
             return chunks.sum(1)
-        *earlier, pulled = (part.sum(1) for part in chunks.split(_part_size(dout) // CHUNK, 1))
+        *earlier, pulled = (
+            part.sum(1) for part in torch.split(chunks, _part_size(dout) // CHUNK, 1)
+        )
         for index in reversed(range(len(earlier))):
             pulled = earlier[index] + carry(transitions[:, index].mT, pulled)
         return pulled

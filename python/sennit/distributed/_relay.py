@@ -25,7 +25,7 @@ def deal(x: Tensor, layout: Layout, group: Group) -> Tensor:
     heads = x.flatten(0, 1)
     if spare := -len(heads) % layout.size:
         heads = pad(heads, (0, 0, 0, 0, 0, spare))
-    return all_to_all(heads.unflatten(0, (layout.size, -1)), group)
+    return all_to_all(torch.unflatten(heads, 0, (layout.size, -1)), group)
 
 
 def relay(

@@ -33,7 +33,8 @@ class Batch(NamedTuple):
     def positions(self, rows: int, length: int, device: torch.device) -> Tensor | None:
         """Each token's place in its sequence, or None if each row is one whole sequence."""
         if self.context is not None:
-            return self.context.positions(rows, length, device)
+            positions: Tensor = self.context.positions(rows, length, device)
+            return positions
         if self.ids is None or self.offsets is None:
             return None
         return torch.arange(rows * length, device=device).view(rows, -1) - self.offsets[self.ids]

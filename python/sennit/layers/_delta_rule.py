@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -86,7 +86,7 @@ class _DeltaRule(Mixer[RecurrentCache]):
                 q, k, v, initial_state=cache.state, output_final_state=True, **arguments
             )
             cache.state.copy_(state)
-        return o
+        return cast(Tensor, o)
 
 
 class KDA(_DeltaRule):

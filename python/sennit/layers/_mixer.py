@@ -73,7 +73,7 @@ class Mixer(nn.Module, Generic[CacheT]):
             batch, tokens, _ = x.shape
             packing = Packing.of(cu_seqlens, batch * tokens)
             mixed = self._mix(x.flatten(0, 1)[None], packing, None, None)
-            mixed = mixed[0].unflatten(0, (batch, tokens))
+            mixed = torch.unflatten(mixed[0], 0, (batch, tokens))
         out: Tensor = self.out_proj(mixed)
         return out
 

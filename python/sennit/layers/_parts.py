@@ -38,12 +38,11 @@ class ShortConvolution(nn.Module):
     def forward(
         self, x: Tensor, packing: Packing | None, cache: RecurrentCache | None, cp_context: Any
     ) -> Tensor:
-        out: Tensor
         filters, x = (self.weight, self.bias), x.transpose(1, 2)
         if cache is None:
             ids = None if packing is None else packing.ids
             out = causal_conv1d_fn(x, *filters, ids, activation="silu", cp_context=cp_context)
-            return out.transpose(1, 2)
+            return torch.transpose(out, 1, 2)
 
         require_cache_dtype(cache.conv, x)
         if x.shape[2] == 1:
@@ -51,7 +50,7 @@ class ShortConvolution(nn.Module):
         else:
             out, last = causal_conv1d_fn(x, *filters, None, cache.conv, True, activation="silu")
             cache.conv.copy_(last)
-        return out.transpose(1, 2)
+        return torch.transpose(out, 1, 2)
 
 
 class RmsNorm(nn.Module):

@@ -71,7 +71,7 @@ def describe(
     """`leading` names each input's first dimensions. The graph is specialised to the others."""
     device = next(x for x in inputs if x is not None).device
     dtypes = tuple(None if x is None else str(x.dtype).removeprefix("torch.") for x in inputs)
-    shapes = tuple(
+    shapes: tuple[tuple[int | str, ...], ...] = tuple(
         () if x is None else (*names, *map(int, x.shape[len(names) :]))
         for x, names in zip(inputs, leading, strict=True)
     )
