@@ -115,7 +115,7 @@ fn training_never_waits_for_the_gpu() {
         Ok(())
     };
     let Some(log) = with_fake(&[], train) else { return };
-    for kernel in ["portable_gradients_128", "kda_hopper_chain", "kda_hopper_backward"] {
+    for kernel in ["kda_portable_gradients", "kda_hopper_chain", "kda_hopper_backward"] {
         assert!(log.contains(&format!("launch on 7: {kernel}\n")), "{log}");
     }
     assert!(!log.contains("launch on 0") && !log.contains("synchronize"), "{log}");
