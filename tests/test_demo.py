@@ -91,6 +91,7 @@ def test_the_chosen_mixer_alone_runs(demo, echoes, mixer):
 
 def test_under_torchrun_it_learns_what_one_process_does(demo, echoes, device):
     processes = 2 if device == "cpu" else 1
+    echoes.write_text(3 * echoes.read_text())  # for a batch of two rows, which is not rounded up
     options = ["--text", echoes, "--device", device, "--steps", "8", "--sample-bytes", "20"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *meeting]
@@ -101,8 +102,10 @@ def test_under_torchrun_it_learns_what_one_process_does(demo, echoes, device):
     ).stdout
     assert output.count("held-out loss") == 1
     assert ("shared by 2 processes" in output) == (processes == 2)
-    alone = figure(demo(*options)[1], "held-out loss")
-    assert figure(output, "held-out loss") == pytest.approx(alone, abs=0.011)
+    alone = demo(*options)[1]
+    assert re.search(r"8 steps of .* tokens", alone)[0] in output
+    loss = figure(alone, "held-out loss")
+    assert figure(output, "held-out loss") == pytest.approx(loss, abs=0.011)
 
 
 def test_binary_text_reaches_an_ascii_terminal_as_plain_characters(tmp_path):
