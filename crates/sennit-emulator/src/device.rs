@@ -116,6 +116,14 @@ impl Driver for Emulator {
         Ok(())
     }
 
+    unsafe fn memcpy(&self, stream: StreamHandle, target: DevicePtr, source: DevicePtr, bytes: usize) -> Result<()> {
+        Recordings::refuse(stream, "a copy")?;
+        let (target, source) = (self.checked("a copy", target, bytes)?, self.checked("a copy", source, bytes)?);
+        // SAFETY: both lie in allocations, and the caller promises that they do not overlap.
+        unsafe { target.copy_from_nonoverlapping(source, bytes) };
+        Ok(())
+    }
+
     unsafe fn memset(&self, stream: StreamHandle, target: DevicePtr, value: u8, bytes: usize) -> Result<()> {
         if lock(&self.recordings).record(stream, || Command::Memset(target, value, bytes)) {
             return Ok(());

@@ -201,3 +201,13 @@ fn mixed_dtypes_and_missing_tensors_match_the_cpu() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_clone_keeps_every_bit() -> Result<()> {
+    // Every pattern of 16 bits, so NaNs of all kinds, and then an odd byte.
+    let bytes: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_le_bytes).chain([GAP]).collect();
+    for stream in [Emulator::h100(0), Stream::cpu()] {
+        assert!(Tensor::from_slice(&stream, &bytes, &[bytes.len()])?.try_clone()?.to_vec::<u8>()? == bytes);
+    }
+    Ok(())
+}

@@ -75,6 +75,12 @@ pub trait Driver: Send + Sync {
     /// `source` has as many bytes as `target`.
     unsafe fn download(&self, stream: StreamHandle, target: &mut [u8], source: DevicePtr) -> Result<()>;
 
+    /// Queues a copy within the device.
+    ///
+    /// # Safety
+    /// Both have `bytes` bytes, and they do not overlap.
+    unsafe fn memcpy(&self, stream: StreamHandle, target: DevicePtr, source: DevicePtr, bytes: usize) -> Result<()>;
+
     /// Queues the setting of `bytes` bytes to `value`.
     ///
     /// # Safety

@@ -157,6 +157,21 @@ impl Stream {
         }
     }
 
+    /// Copies bytes within the device.
+    ///
+    /// # Safety
+    /// Both have `bytes` bytes, and `target` may be written and does not overlap `source`.
+    pub(crate) unsafe fn copy_bytes(&self, target: DevicePtr, source: DevicePtr, bytes: usize) -> Result<()> {
+        match &self.driver {
+            _ if bytes == 0 => {}
+            // SAFETY: the caller's promise.
+            Some(driver) => unsafe { driver.memcpy(self.handle, target, source, bytes) }?,
+            // SAFETY: the caller's promise.
+            None => unsafe { target.as_ptr::<u8>().copy_from_nonoverlapping(source.as_ptr(), bytes) },
+        }
+        Ok(())
+    }
+
     /// Sets bytes to zero.
     ///
     /// # Safety

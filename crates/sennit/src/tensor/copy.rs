@@ -37,6 +37,7 @@ pub(crate) unsafe fn copy(stream: &Stream, source: Source, target: RawView) -> R
         // SAFETY: a dense view is these bytes, and zero has no bit set in any dtype.
         return unsafe { stream.zero(target.ptr, target.spec().bytes()) };
     }
+    debug_assert_ne!(target.dtype(), DType::U8, "the kernel knows floats and indices");
     let params = describe(source, target);
     let Some(gpu) = stream.properties() else {
         let source_dtype = if let Source::View(view) = source { view.dtype() } else { DType::F32 };

@@ -1,6 +1,5 @@
 //! Tensors that own their memory.
 
-use super::copy::{Source, copy};
 use super::{DType, DevicePtr, Element, RawView, TensorSpec, View, ViewMut};
 use crate::{Device, Error, Result, Stream, error::ensure};
 
@@ -54,11 +53,9 @@ impl Tensor {
 
     /// A copy on the same stream.
     pub fn try_clone(&self) -> Result<Self> {
-        let bytes = TensorSpec::new(DType::U8, &[self.spec().bytes()])?;
         let clone = Self::empty(&self.stream, self.spec())?;
-        let [source, target] = [self, &clone].map(|tensor| RawView::dense(self.device(), tensor.ptr(), bytes));
         // SAFETY: these are the bytes of two tensors, one of them new.
-        unsafe { copy(&self.stream, Source::View(source), target) }?;
+        unsafe { self.stream.copy_bytes(clone.ptr(), self.ptr(), self.spec().bytes()) }?;
         Ok(clone)
     }
 

@@ -66,6 +66,8 @@ CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream) {
 IN_CONTEXT(cuMemFreeAsync, (CUdeviceptr address, CUstream), std::free((void*)address); LOG("free\n"))
 IN_CONTEXT(cuMemsetD8Async, (CUdeviceptr to, unsigned char x, size_t n, CUstream), std::memset((void*)to, x, n))
 IN_CONTEXT(cuMemcpyHtoDAsync, (CUdeviceptr to, const void* from, size_t n, CUstream), std::memcpy((void*)to, from, n))
+IN_CONTEXT(cuMemcpyDtoDAsync, (CUdeviceptr to, CUdeviceptr from, size_t n, CUstream),
+           std::memcpy((void*)to, (void*)from, n))
 IN_CONTEXT(cuMemcpyDtoHAsync, (void* to, CUdeviceptr from, size_t n, CUstream), std::memcpy(to, (void*)from, n))
 IN_CONTEXT(cuStreamSynchronize, (CUstream), LOG("synchronize\n"))
 IN_CONTEXT(cuEventCreate, (CUevent * event, unsigned), *event = new CUevent_st)

@@ -65,15 +65,17 @@ fn a_decode_step_is_one_launch_on_the_borrowed_stream() {
     assert_eq!(calls, ["load", "launch on 7", "launch on 7", "launch on 7"]);
 }
 
+/// Launches the copy kernel, and then a decode step.
+fn fill_beta() -> Result<()> {
+    let stream = Stream::new(GPU)?;
+    let x = Tensor::zeros(&stream, DType::BF16, &[1, 1, 1, 8])?;
+    delta_rule::recurrent(&stream, &Inputs::new(x.view(), x.view(), x.view(), None, None), &Options::default())
+        .map(drop)
+}
+
 #[test]
 fn a_folder_of_fatbins_replaces_modules() {
     const REPLACEMENTS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/replacements");
-    let fill_beta = || {
-        let stream = Stream::new(GPU)?;
-        let x = Tensor::zeros(&stream, DType::BF16, &[1, 1, 1, 8])?;
-        delta_rule::recurrent(&stream, &Inputs::new(x.view(), x.view(), x.view(), None, None), &Options::default())
-            .map(drop)
-    };
     fs::create_dir_all(Path::new(REPLACEMENTS).join("tensor")).unwrap();
     let header_alone = [0xba55_ed50u64, 0].map(u64::to_le_bytes).concat();
     fs::write(Path::new(REPLACEMENTS).join("tensor/copy.fatbin"), header_alone).unwrap();
@@ -85,7 +87,7 @@ fn a_folder_of_fatbins_replaces_modules() {
 fn a_truncated_fatbin_never_reaches_the_driver() {
     const REPLACEMENTS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/truncated");
     let refused = || {
-        let error = Tensor::zeros(&Stream::new(GPU)?, DType::F32, &[4])?.try_clone().unwrap_err();
+        let error = fill_beta().unwrap_err();
         assert!(error.to_string().contains("copy.fatbin is not a whole fatbin"), "{error}");
         Ok(())
     };
@@ -127,7 +129,7 @@ fn memory_and_streams_reach_the_driver() {
         let stream = Stream::new(GPU)?;
         assert_eq!((Device::gpus()?, Device::driver_version()?), (vec![GPU], (13, 0)));
         assert_eq!(stream.properties().map(|gpu| (&*gpu.name, gpu.multiprocessors)), Some(("Fake", 132)));
-        assert_eq!(Tensor::from_slice(&stream, &[1i64, 2], &[2])?.to_vec::<i64>()?, [1, 2]);
+        assert_eq!(Tensor::from_slice(&stream, &[1i64, 2], &[2])?.try_clone()?.to_vec::<i64>()?, [1, 2]);
         assert!(Tensor::zeros(&stream, DType::U8, &[0])?.to_vec::<u8>()?.is_empty());
         assert!(matches!(Tensor::zeros(&stream, DType::U8, &[1 << 31]), Err(Error::Memory(_))));
         assert!(Stream::new(Device::Cuda(1)).unwrap_err().to_string().contains("no cuda:1"));

@@ -109,6 +109,13 @@ impl Driver for Gpu {
         self.synchronize(stream)
     }
 
+    unsafe fn memcpy(&self, stream: StreamHandle, target: DevicePtr, source: DevicePtr, bytes: usize) -> Result<()> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        let status = unsafe { sys::cuMemcpyDtoDAsync_v2(target.address(), source.address(), bytes, raw(stream)) };
+        check(status, "copying on the GPU")
+    }
+
     unsafe fn memset(&self, stream: StreamHandle, target: DevicePtr, value: u8, bytes: usize) -> Result<()> {
         let _context = self.context.enter()?;
         // SAFETY: the caller's promise.
