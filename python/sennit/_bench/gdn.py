@@ -12,7 +12,7 @@ from torch import Tensor
 import sennit
 
 from . import cudnn_frontend, kda
-from .implementations import Implementation, import_fla, ours
+from .implementations import Implementation, ours
 from .kda import HEAD_SIZE
 from .reference import blocked_scan
 from .workloads import Call, Case, Random, Tensors
@@ -102,7 +102,9 @@ def _step(case: Step, device: str, *, paged: bool) -> Call:
 
 
 def _fla(case: Scan, device: str) -> Call:
-    return _chunked(import_fla("gated_delta_rule").chunk_gated_delta_rule, case, device)
+    return _chunked(
+        importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule, case, device
+    )
 
 
 def _flash_qla(case: Scan, device: str) -> Call:

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import importlib.util
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -34,12 +33,6 @@ class Implementation:
 
 def ours(build: Builder, name: str = OURS) -> Implementation:
     return Implementation(name, OURS, OURS, build)
-
-
-def import_fla(operation: str) -> Any:
-    # FLA hands some calls to other libraries when they are installed. Time its own kernels.
-    os.environ.update(FLA_FLASH_QLA="0", FLA_FLASH_KDA="0")
-    return importlib.import_module(f"fla.ops.{operation}")
 
 
 def installed_version(module: str, distribution: str) -> str | None:

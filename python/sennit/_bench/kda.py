@@ -13,7 +13,7 @@ from torch import Tensor
 import sennit
 
 from . import cudnn_frontend
-from .implementations import Implementation, import_fla, ours
+from .implementations import Implementation, ours
 from .reference import blocked_scan
 from .workloads import Call, Case, Random, Tensors
 
@@ -122,7 +122,7 @@ def _sennit_paged(case: Scan, device: str) -> Call:
 
 
 def _fla() -> Any:
-    return import_fla("kda")
+    return importlib.import_module("fla.ops.kda")
 
 
 def _flash_kda(case: Scan, device: str) -> Call:

@@ -63,6 +63,8 @@ def measure_case(name: str, case: Case, implementation: str) -> tuple[Measuremen
     (who,) = (each for each in section.implementations if each.name == implementation)
     # On the CPU, ours gets as many threads as a peer made of torch's operations.
     variables = {"SENNIT_NUM_THREADS": str(torch.get_num_threads())}
+    # FLA hands some calls to other libraries when they are installed. Time its own kernels.
+    variables |= {"FLA_FLASH_QLA": "0", "FLA_FLASH_KDA": "0"}
     variables |= {"SENNIT_ROUTE": section.forced_route} if section.forced_route else {}
     floor: Floor = {}
     try:
