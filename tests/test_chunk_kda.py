@@ -9,7 +9,6 @@ import torch
 import sennit
 from cases import (
     CPU_FLOAT32_LIMITS,
-    LIMITS,
     REGIMES,
     REPEATED_KEY_LIMITS,
     Case,
@@ -130,7 +129,7 @@ def test_float32_keeps_its_precision(regime, route):
     limits = CPU_FLOAT32_LIMITS
     if route.name == "portable" and regime == "mixed paths":
         # Its running sum leaves a residue at steep tokens, which dA_log weighs by up to 30.
-        limits = limits | {"dA_log": LIMITS["dA_log"]}
+        limits = limits | {"dA_log": 1e-4}
     assert_matches_recurrence(Case(dtype=torch.float32, regime=regime), route, limits)
 
 
