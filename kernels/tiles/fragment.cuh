@@ -30,6 +30,14 @@ SENNIT_DEVICE int column_slot(int column) {
   return (column & ~15) | (column & 6) << 1 | (column & 8) >> 2 | (column & 1);
 }
 
+// The same for one of the lane's two rows.
+SENNIT_DEVICE int row_slot(int block, int row) { return column_slot(16 * block + row_of(2 * row)); }
+
+SENNIT_DEVICE void load_row_values(float (&values)[2], const float* slots, int block) {
+#pragma unroll
+  for (int row = 0; row < 2; ++row) values[row] = slots[row_slot(block, row)];
+}
+
 template <class T>
 SENNIT_DEVICE Vector<T, 4> load_columns(const T* slots, int block) {
   return *reinterpret_cast<const Vector<T, 4>*>(slots + 16 * block + lane_index() % 4 * 4);
@@ -119,6 +127,19 @@ SENNIT_DEVICE float column_sum(const float (&x)[4]) {
   const float second = (far ? x[3] : x[1]) + shuffle_xor(far ? x[1] : x[3], 16);
   const float sum = (odd ? second : first) + shuffle_xor(odd ? first : second, 8);
   return sum + shuffle_xor(sum, 4);
+}
+
+// Stores the sums of the lanes' shares of their columns.
+SENNIT_DEVICE void store_column_sums(float* slots, int block, const float (&shares)[4]) {
+  const float sum = column_sum(shares);
+  if (!(lane_index() & 4)) slots[16 * block + lane_index() % 4 * 4 + lane_index() / 8] = sum;
+}
+
+// The same for their rows.
+SENNIT_DEVICE void store_row_sums(float* slots, int block, const float (&shares)[2]) {
+  const float first = row_sum(shares[0]), second = row_sum(shares[1]);
+  const int row = lane_index() % 4;
+  if (row < 2) slots[row_slot(block, row)] = row ? second : first;
 }
 
 // Replaces one of the lane's rows by `start` plus its running sums, from the left or from the right, each including its

@@ -25,35 +25,6 @@ SENNIT_DEVICE void start_reading(Block (&scores)[4], Block (&recalled)[4], Fragm
   start(scores, stage.writer[0]), start(recalled, state[0]);
 }
 
-SENNIT_DEVICE void load_own_rows(float (&values)[2], const float* slots, int warp) {
-#pragma unroll
-  for (int row = 0; row < 2; ++row) values[row] = slots[column_slot(16 * warp + row_of(2 * row))];
-}
-
-// L * d for a warp's rows.
-template <bool Reverse>
-struct Weights {
-  const ScanFactors& factors;
-  int rows;
-  float row_levels[2], row_steps[2];
-
-  SENNIT_DEVICE Weights(const ScanFactors& from, int row_block) : factors(from), rows(row_block) {
-    load_own_rows(row_levels, factors.level, rows);
-    if (Reverse) load_own_rows(row_steps, factors.step, rows);
-  }
-
-  SENNIT_DEVICE bool reaches(int c) const { return Reverse ? c >= rows : c <= rows; }
-
-  SENNIT_DEVICE void find(Block& weights, int c) const {
-    const auto levels = load_columns(factors.level, c), steps = load_columns(factors.step, c);
-#pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      const float step = Reverse ? row_steps[own_row(e)] : steps.at[own_column(e)];
-      weights[e] = fast_exp2(row_levels[own_row(e)] - levels.at[own_column(e)]) * step;
-    }
-  }
-};
-
 // Rounds a block of M. What lies past the diagonal may be infinite, so its bits are cleared.
 template <bool Reverse>
 SENNIT_DEVICE void weigh(Fragment& weighted, const Block& scores, const Block& weights, bool on_diagonal,
@@ -70,18 +41,24 @@ SENNIT_DEVICE void find_output(ScanStage<Slices>& stage, const ScanFactors& fact
                                Mbarrier& taken, uint32_t mask, int rows) {
   Block scores[4], out[4];
   Fragment reader[4 * Slices], weighted[4], x[4];
-  float reads[2];
-  const Weights<Reverse> source(factors, rows);
-  load_own_rows(reads, factors.read, rows);
+  float reads[2], row_levels[2], row_steps[2];
+  load_row_values(row_levels, factors.level, rows);
+  if (Reverse) load_row_values(row_steps, factors.step, rows);
+  load_row_values(reads, factors.read, rows);
   start_reading(scores, out, reader, stage, state, rows);
   end_products<1>(scores);
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) weighted[c][i] = 0;
-    if (!source.reaches(c)) continue;
-    Block weights;
-    source.find(weights, c);
+    if (Reverse ? c < rows : c > rows) continue;
+    const auto levels = load_columns(factors.level, c), steps = load_columns(factors.step, c);
+    Block weights;  // L * d
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      const float step = Reverse ? row_steps[own_row(e)] : steps.at[own_column(e)];
+      weights[e] = fast_exp2(row_levels[own_row(e)] - levels.at[own_column(e)]) * step;
+    }
     weigh<Reverse>(weighted[c], scores[c], weights, c == rows, mask);
   }
   pin(weighted);

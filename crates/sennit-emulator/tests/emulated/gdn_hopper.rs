@@ -35,8 +35,10 @@ fn offsets_count_as_their_clamped_running_maximum() {
 }
 
 #[test]
-fn more_heads_in_a_group_than_one_block_prepares() {
-    check(Case { heads: 2, group: 5, multiprocessors: 1, ..slow() });
+fn groups_add_up_in_place_or_in_parts() {
+    for group in [3, 5, 8] {
+        check(Case { batch: Batch::Packed(&[130, 7], 2), heads: 2, group, multiprocessors: 1, ..slow() });
+    }
 }
 
 #[test]
@@ -69,5 +71,11 @@ fn both_state_layouts_without_a_tape() {
 fn long_sequences_are_cut_and_joined() {
     let long = Case { regime: Regime::SLOW, ..slow() };
     check(Case { batch: Batch::Dense(1, 1600), ..long });
-    check(Case { batch: Batch::Packed(&[530, 0, 1100], 3), state_v_first: true, multiprocessors: 5, ..long });
+    check(Case {
+        batch: Batch::Packed(&[530, 0, 1100], 3),
+        state_v_first: true,
+        group: 2,
+        multiprocessors: 10,
+        ..long
+    });
 }

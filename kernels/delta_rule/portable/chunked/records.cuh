@@ -75,27 +75,11 @@ SENNIT_DEVICE int64_t record_index(const Recurrence& in, const Span& chunk, int 
   return int64_t(chunk.first_chunk) * in.value_heads + head;
 }
 
-// Where vectors keep the token or channel of one of a lane's two rows.
-SENNIT_DEVICE int row_slot(int block, int row) { return column_slot(16 * block + row_of(2 * row)); }
-
 // Multiplies each column of a block by its number.
 SENNIT_DEVICE void weigh_columns(Block& x, const float* slots, int block) {
   const auto weights = load_columns(slots, block);
 #pragma unroll
   for (int e = 0; e < 8; ++e) x[e] *= weights.at[own_column(e)];
-}
-
-// Stores the sums of the lanes' shares of their columns.
-SENNIT_DEVICE void store_column_sums(float* slots, int block, const float (&shares)[4]) {
-  const float sum = column_sum(shares);
-  if (!(lane_index() & 4)) slots[16 * block + lane_index() % 4 * 4 + lane_index() / 8] = sum;
-}
-
-// The same for their rows.
-SENNIT_DEVICE void store_row_sums(float* slots, int block, const float (&shares)[2]) {
-  const float first = row_sum(shares[0]), second = row_sum(shares[1]);
-  const int row = lane_index() % 4;
-  if (row < 2) slots[row_slot(block, row)] = row ? second : first;
 }
 
 constexpr int kChannelWarps = kChannelThreads / 32;

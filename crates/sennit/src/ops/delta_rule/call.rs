@@ -74,6 +74,11 @@ impl Shape {
         let whole = self.tokens.div_ceil(size);
         if self.packed { (whole + self.sequences).saturating_sub(1) } else { self.batch * whole }
     }
+
+    /// How many chunks a buffer makes room for. No chunk is empty, so there are no more of them than rows.
+    pub fn chunk_capacity(&self) -> usize {
+        self.max_chunks(CHUNK).min(self.rows())
+    }
 }
 
 /// How g becomes the log decay a.

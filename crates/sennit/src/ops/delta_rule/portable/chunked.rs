@@ -3,7 +3,7 @@
 
 use super::super::call::{BackwardCall, CHUNK, Call, ForwardCall, Shape};
 use super::super::recurrence::recurrence;
-use super::{carve_table, chunk_capacity, fill_table, intermediate_count, state_strides, sum_gates, wants_gate_sums};
+use super::{carve_table, fill_table, intermediate_count, state_strides, sum_gates, wants_gate_sums};
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::portable::chunked::{
     CHANNEL_THREADS, CLEAR_THREADS, ChunkedClearParams, ChunkedGradientParams, ChunkedPrepareParams, ChunkedScanParams,
@@ -66,7 +66,7 @@ fn strips(shape: &Shape) -> usize {
 
 /// One for each chunk and value head.
 fn records(shape: &Shape) -> usize {
-    chunk_capacity(shape) * shape.value_heads
+    shape.chunk_capacity() * shape.value_heads
 }
 
 struct Tape {
@@ -95,7 +95,7 @@ struct BackwardScratch {
 
 impl BackwardScratch {
     fn carve(arena: &mut Arena, shape: &Shape) -> Self {
-        let sums = chunk_capacity(shape) * shape.key_heads * 2 * CHUNK * MOST_KEYS as usize;
+        let sums = shape.chunk_capacity() * shape.key_heads * 2 * CHUNK * MOST_KEYS as usize;
         Self {
             d_states: arena.take_bytes(records(shape) * strips(shape) * STRIP_STATE_BYTES as usize),
             gate_partials: arena.take::<f32>(records(shape) * 2 * shape.gate_size()),
@@ -121,7 +121,7 @@ fn prepare_grid(shape: &Shape) -> Launch {
         return Launch::linear(records(shape), CHANNEL_THREADS as usize, KDA_PREPARE_BYTES as usize);
     }
     Launch {
-        grid: [chunk_capacity(shape) * shape.key_heads, shape.group().div_ceil(GDN_PREPARE_HEADS as usize), 1],
+        grid: [shape.chunk_capacity() * shape.key_heads, shape.group().div_ceil(GDN_PREPARE_HEADS as usize), 1],
         block: [GDN_PREPARE_THREADS as usize, 1, 1],
         shared_bytes: GDN_PREPARE_BYTES as usize,
     }
@@ -227,7 +227,7 @@ pub(super) unsafe fn backward(stream: &Stream, call: &Call, out: &BackwardCall) 
         gate_partials: if wants_gate_sums(out) { gate_partials } else { DevicePtr::NULL },
         group_sums,
     };
-    let blocks = chunk_capacity(shape) * shape.key_heads;
+    let blocks = shape.chunk_capacity() * shape.key_heads;
     let gradient_grid = Launch::linear(blocks, CHANNEL_THREADS as usize, GRADIENT_BYTES as usize);
     // SAFETY: the caller's promises. Each kernel reads only what the forward or an earlier one of these wrote.
     unsafe {

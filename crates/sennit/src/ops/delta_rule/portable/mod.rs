@@ -53,11 +53,6 @@ pub(super) unsafe fn backward(stream: &Stream, _gpu: &DeviceProperties, call: &C
     unsafe { backward(stream, call, out) }
 }
 
-/// No chunk is empty, so there are no more of them than rows.
-fn chunk_capacity(shape: &Shape) -> usize {
-    shape.max_chunks(CHUNK).min(shape.rows())
-}
-
 /// Where the sequences of a packed batch start. It is null for a dense one.
 fn carve_table(arena: &mut Arena, shape: &Shape) -> DevicePtr {
     if shape.packed { arena.take::<PortableStart>(shape.sequences + 1) } else { DevicePtr::NULL }
@@ -86,7 +81,7 @@ fn state_strides(states: &[Option<RawView>]) -> (i32, i32) {
 
 /// How many chunks store the state that enters them.
 fn intermediate_count(shape: &Shape, out: &ForwardCall) -> i32 {
-    out.intermediate_states.map_or(0, |states| states.shape()[0] * states.shape()[1]).min(chunk_capacity(shape)) as i32
+    out.intermediate_states.map_or(0, |states| states.shape()[0] * states.shape()[1]).min(shape.chunk_capacity()) as i32
 }
 
 fn wants_gate_sums(out: &BackwardCall) -> bool {

@@ -2,7 +2,7 @@
 
 use super::super::call::{BackwardCall, Call, ForwardCall, Shape};
 use super::super::recurrence::recurrence;
-use super::{carve_table, chunk_capacity, fill_table, intermediate_count, state_strides, sum_gates};
+use super::{carve_table, fill_table, intermediate_count, state_strides, sum_gates};
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::portable::{
     PORTABLE_FINISH_THREADS, PORTABLE_GRADIENT_BYTES, PORTABLE_LINES, PORTABLE_SCALAR_THREADS_TO_LINE,
@@ -49,7 +49,7 @@ impl Trail {
         let values = shape.value_heads * shape.value_size;
         Self {
             errors: arena.take::<f32>(shape.rows() * values),
-            checkpoints: arena.take::<f32>(chunk_capacity(shape) * values * shape.key_size),
+            checkpoints: arena.take::<f32>(shape.chunk_capacity() * values * shape.key_size),
         }
     }
 }
@@ -83,7 +83,7 @@ impl BackwardScratch {
             norms: arena.take::<f32>(shape.rows() * shape.key_heads * 2),
             head_dq: arena.take::<f32>(shape.rows() * keys),
             head_dk: arena.take::<f32>(shape.rows() * keys),
-            gate_partials: arena.take::<f32>(chunk_capacity(shape) * keys * 2),
+            gate_partials: arena.take::<f32>(shape.chunk_capacity() * keys * 2),
             gate_shares: if shape.scalar_gate { arena.take::<f32>(shares) } else { DevicePtr::NULL },
         }
     }
@@ -129,7 +129,7 @@ impl Slabs {
         Self {
             scalar_gate: shape.scalar_gate,
             heads: shape.value_heads,
-            states: chunk_capacity(shape),
+            states: shape.chunk_capacity(),
             per_state: shape.key_size.div_ceil(PORTABLE_LINES as usize),
             threads: Self::threads(shape, shape.value_size),
             fixed_shared_bytes: PORTABLE_GRADIENT_BYTES,
