@@ -9,25 +9,21 @@
 
 namespace sennit::delta_rule::hopper::gdn {
 
-// Carries Z through the block's chunks.
-template <Job J, class Step>
-SENNIT_DEVICE void scan_backward(Shared<J>& shared, const GdnScanParams& p, uint32_t turns, int warp, Step step) {
-  Block Z[8];
-  load_state(Z, start_state(p, shared.walk, J), warp);
-#pragma unroll 1
-  for (uint32_t count = 0; count < turns; ++count) step(Z, Turn<J>{shared, count});
-  store_state(end_state(p, shared.walk, J), warp, Z);
+SENNIT_DEVICE StateView<const float> start_state(const GdnScanParams& p, const Walk& walk) {
+  if (walk.segment.pieces == 1) return transposed(caller_state(p.first_state, walk.state(p.inputs), p.values_first));
+  if (walk.last()) return transposed(own_state<const float>(p.slice_states, walk.boundary(p.inputs, 0)));
+  return transposed(own_state<const float>(p.boundaries, walk.boundary(p.inputs, 1)));
 }
 
-SENNIT_DEVICE void summarize(Shared<kBackwardSummary>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
-  scan_backward(shared, p, turns, warp, [&](Block(&Z)[8], const Turn<kBackwardSummary>& turn) {
-    Fragment rounded[8], recalled[4];
-    pack_all(rounded, Z);
-    turn.wait(&Barriers::scored);
-    start_step_backward(Z, recalled, rounded, turn, warp, [](const Blocks&) {});
-    end_products(Z);
-    warp_arrive(turn.barriers().done);
-  });
+SENNIT_DEVICE void run_workers(Shared<kBackward>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+  const Walk& walk = shared.walk;
+  Block Z[8];
+  load_state(Z, start_state(p, walk), warp);
+#pragma unroll 1
+  for (uint32_t count = 0; count < turns; ++count)
+    work_on_chunk(Z, {shared, count}, p.inputs.normalize, afresh(warp) & 7);
+  store_state(transposed(caller_state(walk.first() ? p.last_state : nullptr, walk.state(p.inputs), p.values_first)),
+              warp, Z);
 }
 
 SENNIT_DEVICE void run_backward(Shared<kBackward>& shared, const GdnBackwardParams& p) {
@@ -35,9 +31,7 @@ SENNIT_DEVICE void run_backward(Shared<kBackward>& shared, const GdnBackwardPara
   const uint32_t turns = shuffle(shared.walk.chunks(), 0);
   if (warp < 8) {
     grow_registers<192>();
-    scan_backward(shared, p.scan, turns, warp, [&](Block(&Z)[8], const BackwardTurn& turn) {
-      work_on_chunk(Z, turn, p.scan.inputs.normalize, afresh(warp) & 7);
-    });
+    run_workers(shared, p.scan, turns, warp);
   } else if (warp < 12) {
     shrink_registers<96>();
     run_squares(shared, p.scan.inputs, turns, warp & 3);
@@ -58,20 +52,31 @@ SENNIT_DEVICE int draw_number(const GdnBackwardParams& p) {
   int& number = fixed_shared_memory<Shared<kBackward>>().number;
   if (threadIdx.x == 0) number = p.sharing > 1 ? atomic_add(p.blocks_started, 1) : blockIdx.x;
   sync_block();
-  const int drawn = number;
-  sync_block();
-  return drawn;
+  return number;
+}
+
+// The first blocks take the segments, except for the last pieces of cut sequences. The rest take their slices, each in
+// the place of another piece in the table of cuts. A walk with no pieces has nothing to do.
+SENNIT_DEVICE Walk find_walk(const GdnBackwardParams& p, int number) {
+  const int heads = p.scan.inputs.value_heads, cut = number / heads - p.segment_count;
+  if (cut < 0) {
+    const Walk walk = walk_of(p.scan, number);
+    return walk.last() && !walk.first() ? Walk{} : walk;
+  }
+  const int piece = p.cuts[cut].piece, others = p.cuts[cut].pieces - 1;
+  if (piece >= others) return {};
+  Walk walk{p.cuts[cut - piece + others], number % heads};
+  const int chunks = slice_chunks(walk), skipped = piece * chunks;
+  if (skipped >= walk.chunks()) return {};
+  Segment& slice = walk.segment;
+  slice.begin += skipped * kChunk, slice.first_chunk += skipped, slice.cut = cut;
+  slice.length = min(slice.length - skipped * kChunk, chunks * kChunk);
+  return walk;
 }
 
 SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_backward(SENNIT_PARAMS(GdnBackwardParams) p) {
-  const Walk walk = walk_of(p.scan, draw_number(p));
-  if (idles(p.scan, walk, kBackward)) return;
-  if (summarizes(p.scan, walk, kBackward)) {
-    auto& shared = begin_scan<kBackwardSummary>(walk);
-    run_scan(shared, p.scan, [&](uint32_t turns, int warp) { summarize(shared, p.scan, turns, warp); });
-  } else {
-    run_backward(begin_scan<kBackward>(walk), p);
-  }
+  const Walk walk = find_walk(p, draw_number(p));
+  if (walk.segment.pieces > 0) run_backward(begin_scan<kBackward>(walk), p);
 }
 
 // ddt_bias and dA_log of one head, over all of its blocks in a fixed order.

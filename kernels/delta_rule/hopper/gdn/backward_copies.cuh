@@ -24,7 +24,17 @@ SENNIT_DEVICE void load_history(const GdnScanParams& p, const BackwardTurn& turn
 SENNIT_DEVICE void prefetch_chunk(const GdnScanParams& p, const BackwardTurn& turn) {
   if (elect_lane()) {
     bulk_prefetch(history_of(p, turn), sizeof(ChunkHistory));
-    prefetch_tile(p.x, turn.place());
+    Place at = turn.place();
+    prefetch_tile(p.x, at);
+  }
+  sync_warp();
+}
+
+SENNIT_DEVICE void prefetch_keys(const GdnScanParams& p, const BackwardTurn& turn) {
+  if (elect_lane()) {
+    Place at = turn.place();
+    at.head /= p.inputs.group;
+    prefetch_tile(p.q, at), prefetch_tile(p.k, at);
   }
   sync_warp();
 }
@@ -101,6 +111,7 @@ SENNIT_DEVICE void run_key_copies(Shared<kBackward>& shared, const GdnBackwardPa
       store_wait<0>();
     }
     if (count < turns) load_keys(p.scan, BackwardTurn{shared, count});
+    if (count + 1 < turns) prefetch_keys(p.scan, {shared, count + 1});
     if (count >= 2 && member < p.sharing - 1) {
       store_finish(), fence_async_global();
       sync_warp();

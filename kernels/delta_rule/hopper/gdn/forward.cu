@@ -1,7 +1,20 @@
 // The gated delta rule's forward: the outputs, and for a backward each chunk's S and E.
+//
+// A sequence that was cut takes two passes. In the first, its first piece runs from the true state, while those in the
+// middle find their summaries. The chain joins them, and in the second pass all other pieces run.
 #include "delta_rule/hopper/gdn/scan.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
+
+SENNIT_DEVICE StateView<const float> start_state(const GdnScanParams& p, const Walk& walk) {
+  if (walk.first()) return transposed(caller_state(p.first_state, walk.state(p.inputs), p.values_first));
+  return transposed(own_state<const float>(p.boundaries, walk.boundary(p.inputs, -1)));
+}
+
+SENNIT_DEVICE StateView<float> end_state(const GdnScanParams& p, const Walk& walk) {
+  if (p.first_pass) return transposed(own_state(p.boundaries, walk.boundary(p.inputs, 0)));
+  return transposed(caller_state(walk.last() ? p.last_state : nullptr, walk.state(p.inputs), p.values_first));
+}
 
 SENNIT_DEVICE void store_intermediate_state(const GdnScanParams& p, const Walk& walk, int chunk, int warp,
                                             const Fragment (&S)[8]) {
@@ -15,7 +28,7 @@ SENNIT_DEVICE void store_intermediate_state(const GdnScanParams& p, const Walk& 
 SENNIT_DEVICE void scan_forward(Shared<kForward>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
   const Walk& walk = shared.walk;
   Block S[8];
-  load_state(S, start_state(p, walk, kForward), warp);
+  load_state(S, start_state(p, walk), warp);
 #pragma unroll 1
   for (uint32_t count = 0; count < turns; ++count) {
     const Turn<kForward> turn{shared, count};
@@ -32,7 +45,7 @@ SENNIT_DEVICE void scan_forward(Shared<kForward>& shared, const GdnScanParams& p
     });
     warp_publish(turn.barriers().done);
   }
-  store_state(end_state(p, walk, kForward), warp, S);
+  store_state(end_state(p, walk), warp, S);
   store_wait<0>();
 }
 
@@ -56,8 +69,9 @@ SENNIT_DEVICE void summarize(Shared<kSummary>& shared, const GdnScanParams& p, u
 
 SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_forward(SENNIT_PARAMS(GdnScanParams) p) {
   const Walk walk = walk_of(p, blockIdx.x);
-  if (idles(p, walk, kForward)) return;
-  if (summarizes(p, walk, kForward)) {
+  const int pieces = walk.segment.pieces;
+  if (pieces == 0 || (p.first_pass ? walk.last() : pieces > 1 && walk.first())) return;
+  if (shuffle(int(p.first_pass && !walk.first()), 0)) {
     auto& shared = begin_scan<kSummary>(walk);
     run_scan(shared, p, [&](uint32_t turns, int warp) { summarize(shared, p, turns, warp); });
   } else {

@@ -17,20 +17,23 @@ struct GdnScanParams {
   TensorMap x;
   DenseRows out;
   const Segment* segments;
-  int first_pass;  // whether this is the pass before the chain, which only sequences that were cut take
+  int first_pass;  // whether this is the forward's pass before the chain, which only sequences that were cut take
   const float* first_state;
   float* last_state;
-  float* boundaries;   // [cuts, heads, K, V]: the state with which the scan leaves each piece
-  float* transitions;  // [cuts, heads, K, K]
-  void* history;       // [chunks, heads] of ChunkHistory; a forward may have none
+  float* boundaries;    // [cuts, heads, K, V]: the state with which the scan leaves each piece
+  float* transitions;   // [cuts, heads, K, K]
+  float* slice_states;  // [cuts, heads, K, V]: backwards, the state with which the scan enters each slice
+  void* history;        // [chunks, heads] of ChunkHistory; a forward may have none
   float* beta_active;
   uint16_t* intermediate_states;
   int intermediate_chunks;
 };
 
-// The last three start as zeros, and belong to one launch.
+// The last three start as zeros.
 struct GdnBackwardParams {
   GdnScanParams scan;
+  int segment_count;
+  const Segment* cuts;
   DenseRows dq;
   DenseRows dk;
   int sharing;  // how many neighbouring value heads add up in each head of dq and dk

@@ -1,9 +1,6 @@
 // What the gated delta rule's scans share. A block walks one head of one segment, 64 tokens at a time. Two
 // warpgroups each keep 64 rows of the fp32 [V, K] state, or of its gradient, in their accumulators. Two more find T and
 // P.
-//
-// A sequence that was cut takes two passes. In the first, the piece where the scan starts runs from the true state,
-// while those in the middle find their summaries. The chain joins them, and in the second pass all other pieces run.
 #pragma once
 
 #include "delta_rule/hopper/gdn/scan_squares.cuh"
@@ -18,31 +15,11 @@ SENNIT_DEVICE StateView<T> transposed(StateView<T> view) {
   return {view.data, !view.values_first};
 }
 
-SENNIT_DEVICE bool starts(const Walk& walk, Job job) { return backwards(job) ? walk.last() : walk.first(); }
-SENNIT_DEVICE bool ends(const Walk& walk, Job job) { return backwards(job) ? walk.first() : walk.last(); }
-
-SENNIT_DEVICE StateView<const float> start_state(const GdnScanParams& p, const Walk& walk, Job job) {
-  if (starts(walk, job)) return transposed(caller_state(p.first_state, walk.state(p.inputs), p.values_first));
-  if (p.first_pass) return {};
-  return transposed(own_state<const float>(p.boundaries, walk.boundary(p.inputs, backwards(job) ? 1 : -1)));
-}
-
-SENNIT_DEVICE StateView<float> end_state(const GdnScanParams& p, const Walk& walk, Job job) {
-  if (p.first_pass) return transposed(own_state(p.boundaries, walk.boundary(p.inputs, 0)));
-  return transposed(caller_state(ends(walk, job) ? p.last_state : nullptr, walk.state(p.inputs), p.values_first));
-}
+// The backward deals a cut sequence's last piece out in slices of this many chunks, one for each of the other pieces.
+SENNIT_DEVICE int slice_chunks(const Walk& last) { return (last.chunks() - 1) / (last.segment.pieces - 1) + 1; }
 
 SENNIT_DEVICE Walk walk_of(const GdnScanParams& p, uint32_t block) {
   return {p.segments[block / p.inputs.value_heads], int(block % p.inputs.value_heads)};
-}
-
-// What a block does in this pass.
-SENNIT_DEVICE bool idles(const GdnScanParams& p, const Walk& walk, Job job) {
-  const int pieces = walk.segment.pieces;
-  return pieces == 0 || (p.first_pass ? ends(walk, job) : pieces > 1 && starts(walk, job));
-}
-SENNIT_DEVICE bool summarizes(const GdnScanParams& p, const Walk& walk, Job job) {
-  return shuffle(int(p.first_pass && !starts(walk, job)), 0);
 }
 
 template <Job J>

@@ -7,7 +7,7 @@ use super::pass::{Pass, values_first};
 use super::plan::{Cutting, GdnScratch};
 use crate::device::Launch;
 use crate::kernels::delta_rule::hopper::gdn::{GdnBackwardParams, GdnGateSumParams, GdnScanParams, SCAN_THREADS};
-use crate::kernels::{GDN_HOPPER_BACKWARD, GDN_HOPPER_FORWARD, GDN_HOPPER_SUM_GATES};
+use crate::kernels::{GDN_HOPPER_BACKWARD, GDN_HOPPER_BACKWARD_SUMMARY, GDN_HOPPER_FORWARD, GDN_HOPPER_SUM_GATES};
 use crate::ops::params::{dense_array, panel_map};
 use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
@@ -64,7 +64,7 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
     let shape = &call.shape;
     let pass = Pass::backward(stream, gpu, shape, out);
     let Cutting { max_cuts, max_segments, .. } = pass.cutting;
-    let GdnScratch { boundaries, parts, tallies, blocks } =
+    let GdnScratch { boundaries, slice_states, parts, gate_sums, chunks_sent, blocks_started, tally_bytes } =
         GdnScratch::carve(&mut Arena::new(out.workspace), shape, &pass.cutting);
     let sums_gates = out.d_dt_bias.is_some() || out.d_a_log.is_some();
 
@@ -73,24 +73,26 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         first_state: RawView::ptr_or_null(&out.d_final_state),
         last_state: RawView::ptr_or_null(&out.d_initial_state),
         boundaries,
+        slice_states,
         ..scan_params(&pass, call, &out.d_o, &out.dv)?
     };
     let [dq, dk] = pass.key_gradients(&parts, out)?;
     let sharing = shape.group() / parts.count;
-    let tally = |word: usize| tallies.add_bytes(word * size_of::<u32>());
-    let params = |scan: GdnScanParams, first_block: usize| GdnBackwardParams {
+    let params = GdnBackwardParams {
         scan,
+        segment_count: max_segments as i32,
+        cuts: pass.tables.cuts,
         dq,
         dk,
         sharing: sharing as i32,
         dg: dense_array(&Some(out.dg)),
         d_beta: dense_array(&Some(out.d_beta)),
-        gate_sums: if sums_gates { tally(2 * first_block) } else { DevicePtr::NULL },
-        chunks_sent: tally(2 * blocks + first_block),
-        blocks_started: tally(3 * blocks + scan.first_pass as usize),
+        gate_sums: if sums_gates { gate_sums } else { DevicePtr::NULL },
+        chunks_sent,
+        blocks_started,
     };
     let gates = GdnGateSumParams {
-        gate_sums: tallies,
+        gate_sums,
         rows: (max_cuts + max_segments) as i32,
         d_dt_bias: dense_array(&out.d_dt_bias),
         d_a_log: dense_array(&out.d_a_log),
@@ -99,15 +101,14 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
     // SAFETY: the caller vouches for the call's tensors and for the tape, and the rest was carved for this shape.
     unsafe {
         if sharing > 1 || sums_gates {
-            stream.zero(tallies, GdnScratch::tally_bytes(blocks))?;
+            stream.zero(gate_sums, tally_bytes)?;
         }
         if max_cuts > 0 {
-            let pieces = params(GdnScanParams { segments: pass.tables.cuts, first_pass: 1, ..scan }, 0);
-            stream.launch(&GDN_HOPPER_BACKWARD, pass.scan_grid(max_cuts, 1, SCAN_THREADS), &pieces)?;
+            let pieces = GdnScanParams { segments: pass.tables.cuts, ..scan };
+            stream.launch(&GDN_HOPPER_BACKWARD_SUMMARY, pass.scan_grid(max_cuts, 1, SCAN_THREADS), &pieces)?;
             pass.chain(boundaries, true)?;
         }
-        let segments = params(scan, max_cuts * shape.value_heads);
-        stream.launch(&GDN_HOPPER_BACKWARD, pass.scan_grid(max_segments, 1, SCAN_THREADS), &segments)?;
+        stream.launch(&GDN_HOPPER_BACKWARD, pass.scan_grid(max_segments + max_cuts, 1, SCAN_THREADS), &params)?;
         pass.sum_parts(&parts, out)?;
         if sums_gates {
             stream.launch(&GDN_HOPPER_SUM_GATES, Launch::linear(shape.value_heads, 32, 0), &gates)?;

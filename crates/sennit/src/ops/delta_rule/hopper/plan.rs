@@ -137,27 +137,30 @@ impl KdaScratch {
 /// For the gated delta rule's backward.
 pub(super) struct GdnScratch {
     pub boundaries: DevicePtr,
+    pub slice_states: DevicePtr,
     pub parts: Parts,
-    /// Words that start as zeros. For each block of both passes they hold two gate sums, then for each the chunks that it
-    /// has sent, and last the blocks that have started in each pass.
-    pub tallies: DevicePtr,
-    pub blocks: usize,
+    /// These three lie in one run of `tally_bytes`, which starts as zeros.
+    pub gate_sums: DevicePtr,
+    pub chunks_sent: DevicePtr,
+    pub blocks_started: DevicePtr,
+    pub tally_bytes: usize,
 }
 
 impl GdnScratch {
     pub fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting) -> Self {
         let sharing = (1..=MOST_SHARING).rfind(|&heads| shape.group().is_multiple_of(heads)).unwrap_or(1);
-        let blocks = (cutting.max_cuts + cutting.max_segments) * shape.value_heads;
+        let word_for_each_block = (cutting.max_segments + cutting.max_cuts) * shape.value_heads * size_of::<u32>();
+        let tally_bytes = 3 * word_for_each_block + size_of::<u32>();
+        let tallies = arena.take_bytes(tally_bytes);
         Self {
             boundaries: cutting.take_states(arena, shape),
+            slice_states: cutting.take_states(arena, shape),
             parts: Parts::carve(arena, shape, shape.group() / sharing),
-            tallies: arena.take_bytes(Self::tally_bytes(blocks)),
-            blocks,
+            gate_sums: tallies,
+            chunks_sent: tallies.add_bytes(2 * word_for_each_block),
+            blocks_started: tallies.add_bytes(3 * word_for_each_block),
+            tally_bytes,
         }
-    }
-
-    pub fn tally_bytes(blocks: usize) -> usize {
-        (3 * blocks + 2) * size_of::<u32>()
     }
 }
 
