@@ -13,8 +13,9 @@ pytestmark = pytest.mark.sanitizer
     {
         "dense": gdn(tokens=66, heads=1, group=1, gate=False, state=False),
         "packed, grouped": gdn(lengths=(9, 0, 5), spare=3, v_first=True),
-        # Long enough for the hopper route to cut it in three, and so to chain.
-        "cut": gdn(tokens=1088, heads=1, group=1, gate=False),
+        "8 to a group": gdn(tokens=130, heads=1, group=8, gate=False),
+        # Long enough for the hopper route to cut it, and so to chain.
+        "cut": gdn(tokens=1540, heads=1, group=1, gate=False),
     }
 )
 def test_chunk_kernels_stay_in_bounds(case, route):

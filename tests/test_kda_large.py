@@ -58,6 +58,9 @@ RAGGED = (1300, 547, 2048, 963, 271, 3063)
         ),
         "GDN, Qwen3.5 16/64": gdn(lengths=(130, 55, 0, 757, 27, 320), spare=70, heads=16, group=4),
         "GDN, 4 x 16k, ragged": gdn(tokens=16001, v_first=True, **LASTING),
+        "GDN, 5 to a group": gdn(tokens=2100, group=5, **LASTING),
+        "GDN, 16 to a group": gdn(lengths=(70, 0, 2000), spare=9, group=16, regime="slow"),
+        "GDN, groups across waves": gdn(batch=7, tokens=700, heads=11, group=4, regime="slow"),
         "GDN, batch": gdn(batch=2, tokens=4100, group=3, **LASTING),
         "GDN, resets": gdn(tokens=4096, regime="resets"),
         "GDN, packed": gdn(lengths=RAGGED, **LASTING),
@@ -69,6 +72,20 @@ def test_every_arrangement_is_accurate(case, route):
     want = exact(arguments, do, dstate, blocked=True)
     assert_close(run(arguments, do, dstate), want)
     assert_close(run(arguments), only(want, "o", "final_state"))
+
+
+@pytest.mark.large
+@named(
+    {
+        "cut": gdn(tokens=8100, heads=4, group=4, regime="slow"),
+        "several waves": gdn(lengths=RAGGED, spare=30, heads=17, group=3, regime="slow"),
+    }
+)
+def test_heads_that_share_keys_add_up_in_a_fixed_order(case, route):
+    call = case.make(route.device)
+    first = run(*call)
+    for _ in range(10):
+        assert_same_bits(run(*call), first)
 
 
 @pytest.mark.large
