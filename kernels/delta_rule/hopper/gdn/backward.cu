@@ -2,7 +2,7 @@
 // Eight workers keep Z, the fp32 gradient of the [V, K] state, and find dV, dq and dk. Four warps find the scores and
 // their gradients, and the last four find T, serve the gates and make the copies. S and E come from the forward's tape.
 #include "delta_rule/hopper/gdn/backward_copies.cuh"
-#include "delta_rule/hopper/gdn/backward_gates.cuh"
+#include "delta_rule/hopper/gdn/backward_inverse.cuh"
 #include "delta_rule/hopper/gdn/backward_squares.cuh"
 #include "delta_rule/hopper/gdn/backward_steps.cuh"
 #include "delta_rule/hopper/gdn/scan.cuh"
@@ -37,12 +37,10 @@ SENNIT_DEVICE void run_backward(Shared<kBackward>& shared, const GdnBackwardPara
     run_squares(shared, p.scan.inputs, turns, warp & 3);
   } else {
     shrink_registers<32>();
-    if (warp < 14) {
-      run_gate_gradients(shared, p, turns, warp & 1);
-    } else if (warp == 14) {
-      run_value_copies(shared, p.scan, turns);
+    if (warp < 15) {
+      run_inverse(shared, p, turns, warp & 3);
     } else {
-      run_key_copies(shared, p, turns);
+      run_backward_copies(shared, p, turns);
     }
   }
 }

@@ -1,9 +1,8 @@
-// The backward's two copying warps. Each round both help to find T for a chunk. Tiles that have no second stage are
-// fetched into the L2 cache a chunk ahead.
+// The backward's copying warp. It brings each chunk into the L2 cache a turn before there is room for it.
 #pragma once
 
 #include "delta_rule/hopper/gdn/backward_shared.cuh"
-#include "delta_rule/hopper/gdn/scan_squares.cuh"
+#include "delta_rule/hopper/gdn/scan_inputs.cuh"
 #include "primitives/atomic.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
@@ -21,40 +20,16 @@ SENNIT_DEVICE void load_history(const GdnScanParams& p, const BackwardTurn& turn
   sync_warp();
 }
 
-SENNIT_DEVICE void prefetch_chunk(const GdnScanParams& p, const BackwardTurn& turn) {
+// What is loaded next: dO, S and E of this turn, and q and k of the one after.
+SENNIT_DEVICE void prefetch_turn(const GdnScanParams& p, const BackwardTurn& turn, uint32_t turns) {
   if (elect_lane()) {
+    Place at = turn.place();
     bulk_prefetch(history_of(p, turn), sizeof(ChunkHistory));
-    Place at = turn.place();
     prefetch_tile(p.x, at);
+    at.token -= kChunk, at.head /= p.inputs.group;
+    if (turn.count + 1 < turns) prefetch_tile(p.q, at), prefetch_tile(p.k, at);
   }
   sync_warp();
-}
-
-SENNIT_DEVICE void prefetch_keys(const GdnScanParams& p, const BackwardTurn& turn) {
-  if (elect_lane()) {
-    Place at = turn.place();
-    at.head /= p.inputs.group;
-    prefetch_tile(p.q, at), prefetch_tile(p.k, at);
-  }
-  sync_warp();
-}
-
-// Stores dV, and replaces dO, S and E.
-SENNIT_DEVICE void run_value_copies(Shared<kBackward>& shared, const GdnScanParams& p, uint32_t turns) {
-#pragma unroll 1
-  for (uint32_t count = 0; count <= turns; ++count) {
-    const BackwardTurn turn{shared, count}, earlier{shared, count - 1};
-    if (count > 0) {
-      earlier.wait(&BackwardBarriers::solved);
-      store_result(p, earlier, shared.d_v);
-      earlier.wait(&BackwardBarriers::multiplied), earlier.wait(&BackwardBarriers::d_keys);
-      store_wait<0>();
-    }
-    if (count == turns) break;
-    load_history(p, turn), load_values(p, turn);
-    if (count + 1 < turns) prefetch_chunk(p, {shared, count + 1});
-    find_inverse(turn, 1);
-  }
 }
 
 // Adds a panel's first rows to a tensor's, or stores them.
@@ -96,27 +71,39 @@ SENNIT_DEVICE void send_key_gradients(const GdnBackwardParams& p, const Backward
   sync_warp();
 }
 
-// Sends dq and dk, and loads q and k in their place. Heads add in order: each waits until the block before its own has
-// sent the chunk.
-SENNIT_DEVICE void run_key_copies(Shared<kBackward>& shared, const GdnBackwardParams& p, uint32_t turns) {
+// Tells the next block that this one has sent so many chunks.
+SENNIT_DEVICE void announce(int* flag, int chunks) {
+  store_finish(), fence_async_global();
+  sync_warp();
+  if (lane_index() == 0) raise_flag(flag, chunks);
+  sync_warp();
+}
+
+// A round follows the workers from the middle of one chunk to the middle of the next. Heads add dq and dk in order:
+// each waits until the block before its own has sent the chunk.
+SENNIT_DEVICE void run_backward_copies(Shared<kBackward>& shared, const GdnBackwardParams& p, uint32_t turns) {
   const int member = shuffle(shared.walk.head % p.sharing, 0);
 #pragma unroll 1
   for (uint32_t count = 0; count < turns + 2; ++count) {
-    if (count >= 1 && count <= turns) find_inverse(BackwardTurn{shared, count - 1}, 0);
-    if (count >= 2) {
-      const BackwardTurn finished{shared, count - 2};
+    const BackwardTurn next{shared, count}, turn{shared, count - 1}, ending{shared, count - 2};
+    const bool has_next = count < turns, has_turn = count >= 1 && count <= turns, has_ending = count >= 2;
+    if (has_turn) {
+      if (has_ending) ending.wait(&BackwardBarriers::multiplied), ending.wait(&BackwardBarriers::d_keys);
+      store_wait<0>();
+      load_history(p.scan, turn), load_values(p.scan, turn);
+    }
+    if (has_next && has_turn) prefetch_turn(p.scan, next, turns);
+    if (has_ending) {
       if (member > 0) wait_for_flag(p.chunks_sent + shared.number - 1, count - 1), fence_async_global();
-      finished.wait(&Barriers::done);
-      send_key_gradients(p, finished, member > 0);
+      ending.wait(&Barriers::done);
+      send_key_gradients(p, ending, member > 0);
       store_wait<0>();
     }
-    if (count < turns) load_keys(p.scan, BackwardTurn{shared, count});
-    if (count + 1 < turns) prefetch_keys(p.scan, {shared, count + 1});
-    if (count >= 2 && member < p.sharing - 1) {
-      store_finish(), fence_async_global();
-      sync_warp();
-      if (lane_index() == 0) raise_flag(p.chunks_sent + shared.number, count - 1);
-      sync_warp();
+    if (has_next) load_keys(p.scan, next);
+    if (has_ending && member < p.sharing - 1) announce(p.chunks_sent + shared.number, count - 1);
+    if (has_turn) {
+      turn.wait(&BackwardBarriers::solved);
+      store_result(p.scan, turn, shared.d_v);
     }
   }
 }

@@ -28,7 +28,7 @@ struct BackwardBarriers : Barriers {
   Mbarrier multiplied;  // the workers have read dO, dV, S and E
 
   SENNIT_DEVICE void init() {
-    Barriers::init();
+    Barriers::init(3);
     mbarrier_init(history, 1), mbarrier_init(solved, 8), mbarrier_init(multiplied, 8);
     mbarrier_init(d_queries, 4), mbarrier_init(d_keys, 4);
   }

@@ -7,17 +7,12 @@
 
 namespace sennit::delta_rule::hopper::gdn {
 
-// Stores block (row_block, c) of x + x^T, and its mirror image, for a strictly upper x.
-SENNIT_DEVICE void store_symmetric(Panel& to, int row_block, int c, Fragment& x) {
-  if (c == row_block) {
-    Fragment mirrored;
-    transpose(mirrored, x);
+// For a strictly upper x.
+SENNIT_DEVICE void add_transpose(Fragment& x) {
+  Fragment mirrored;
+  transpose(mirrored, x);
 #pragma unroll
-    for (int p = 0; p < 4; ++p) x[p] = fma_bf16(mirrored[p], kOnes, x[p]);
-  } else {
-    store_transposed(to, c, row_block, x);
-  }
-  store(to, row_block, c, x);
+  for (int p = 0; p < 4; ++p) x[p] = fma_bf16(mirrored[p], kOnes, x[p]);
 }
 
 // Weighs E dO^T or E dV^T into the gradient of the plain scores, which it replaces. A path's two ends get the same fp32
@@ -27,36 +22,45 @@ SENNIT_DEVICE void write_square(const Blocks& square, const BackwardTurn& turn, 
   Panel& panel = turn.shared.d_squares[Of];
   const ChunkFactors& factors = turn.factors();
   PathSums& sums = turn.among(turn.shared.sums);
-  const Lag lag(warp);
-  float levels[2], steps[2], leaving[2] = {}, own[2] = {};
+  float levels[2], steps[2], leaving[2] = {}, own[2] = {}, arriving[4][4] = {};
   load_row_values(levels, factors.level, warp), load_row_values(steps, factors.step, warp);
-#pragma unroll
-  for (int c = 3; c >= 0; --c) {
-    if (c < warp) break;
+  for (float& step : steps) step *= scale;
+  const auto weigh = [&](int c, bool on_diagonal) {
     const auto column_levels = load_columns(factors.level, c);
     const auto norms = load_columns(Of == kOfKeys ? factors.k_norm : factors.q_norm, c);
-    float arriving[4] = {};
     Block gradient;
     Fragment scores, packed;
     load(scores, panel, warp, c);
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      const int row = own_row(e), column = own_column(e);
-      const float weight = scale * norms.at[column] * fast_exp2(column_levels.at[column] - levels[row]);
-      const float weighted = lag(c, e) < (Of == kOfQueries) ? square[c][e] * weight : 0.0f;
-      const float path = weighted * element(scores, e);
-      const bool diagonal = Of == kOfQueries && e / 4 == row && lag(c, e) == 0;
-      const float crossing = diagonal ? 0.0f : path;
+      const int row = own_row(e), column = own_column(e), behind = on_diagonal ? Lag(0)(0, e) : -1;
+      const bool may_meet = on_diagonal && e / 4 == row;
+      float weighted = square[c][e] * norms.at[column] * fast_exp2(column_levels.at[column] - levels[row]);
+      if (may_meet ? behind >= (Of == kOfQueries) : on_diagonal && e / 4 < row) weighted = 0.0f;
       gradient[e] = weighted * steps[row];
-      own[row] = diagonal ? path : own[row];
-      leaving[row] += crossing;
-      arriving[column] = fmaf(crossing, steps[row], arriving[column]);
+      if (Of == kOfQueries && may_meet && behind == 0) {
+        own[row] = weighted * element(scores, e);
+      } else {
+        leaving[row] = fmaf(weighted, element(scores, e), leaving[row]);
+        arriving[c][column] = fmaf(gradient[e], element(scores, e), arriving[c][column]);
+      }
     }
     pack(packed, gradient);
-    if (Of == kOfKeys) store_symmetric(panel, warp, c, packed);
-    if (Of == kOfQueries) store(panel, warp, c, packed);
-    store_column_sums(sums.arriving[Of][warp], c, arriving);
+    if (Of == kOfKeys && on_diagonal) add_transpose(packed);
+    if (Of == kOfKeys && !on_diagonal) store_transposed(panel, c, warp, packed);
+    store(panel, warp, c, packed);
+  };
+#pragma unroll
+  for (int c = 3; c >= 0; --c) {
+    if (c > 0 && c > warp) {
+      weigh(c, false);
+    } else if (c == warp) {
+      weigh(c, true);
+    }
   }
+#pragma unroll
+  for (int c = 0; c < 4; ++c) store_column_sums(sums.arriving[Of][warp], c, arriving[c]);
+  for (int row = 0; row < 2; ++row) leaving[row] *= scale, own[row] *= scale;
   store_row_sums(sums.leaving[Of], warp, leaving);
   if (Of == kOfQueries) store_row_sums(sums.own, warp, own);
 }

@@ -109,12 +109,12 @@ SENNIT_DEVICE void work_on_chunk(Block (&Z)[8], const BackwardTurn& turn, bool n
     dk[c][e] += writes[own_row(e)] * written[c][e];
   });
 
+  store_row_sums(sums.entering[half], rows, entering), store_row_sums(sums.written[half], rows, by_write);
   turn.wait(&BackwardBarriers::d_keys);
   begin_products(dk);
   product<kAdd, 4>(dk, over_columns(shared.d_squares[kOfQueries]), over_rows(q));
   product<kAdd, 4>(dk, over_columns(shared.d_squares[kOfKeys]), over_rows(k));
   wgmma_commit();
-  store_row_sums(sums.entering[half], rows, entering), store_row_sums(sums.written[half], rows, by_write);
   end_products<1>(dq);
   store_along(shared.along[0][half], dq, q, rows);
   end_products(dk);

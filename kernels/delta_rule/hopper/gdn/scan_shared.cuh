@@ -41,9 +41,9 @@ struct Barriers {
   Mbarrier ready;   // T has replaced -A
   Mbarrier done;    // the results are written, and nothing else is needed any more
 
-  SENNIT_DEVICE void init() {
+  SENNIT_DEVICE void init(int inverse_warps = 4) {
     mbarrier_init(keys, 3), mbarrier_init(values, 1);
-    mbarrier_init(scored, 4), mbarrier_init(ready, 4), mbarrier_init(done, 8);
+    mbarrier_init(scored, 4), mbarrier_init(ready, inverse_warps), mbarrier_init(done, 8);
   }
 };
 

@@ -1,9 +1,11 @@
-// The backward's two gate warps. Each round they help to find T for a chunk. Then the first turns the path sums of the
-// chunk before into dg and dbeta, and both activate the gates of the chunk after. A lane has two neighbouring tokens.
+// The backward's three inverse warps. Each round they find T for a chunk. Then the second turns the path sums of the
+// chunk before into dg and dbeta, and the first two activate the gates of the chunk after. A lane has two neighbouring
+// tokens.
 #pragma once
 
 #include "delta_rule/hopper/gdn/backward_shared.cuh"
-#include "delta_rule/hopper/gdn/scan_squares.cuh"
+#include "delta_rule/hopper/gdn/scan_inputs.cuh"
+#include "delta_rule/hopper/inverse.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
@@ -22,7 +24,7 @@ SENNIT_DEVICE void write_gate_gradients(float (&shares)[2], const GdnBackwardPar
     float arriving = sums.entering[0][slot] + sums.entering[1][slot];
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
-      if (16 * block <= slot) arriving += sums.arriving[0][block][slot] + sums.arriving[1][block][slot];
+      arriving += sums.arriving[0][block][slot] + sums.arriving[1][block][slot];
     }
     const float leaving = sums.leaving[0][slot] + sums.leaving[1][slot];
     const float to_end = fast_exp2(factors.level[kChunk - 1] - factors.level[slot]);
@@ -45,20 +47,31 @@ SENNIT_DEVICE void write_gate_gradients(float (&shares)[2], const GdnBackwardPar
   }
 }
 
-SENNIT_DEVICE void run_gate_gradients(Shared<kBackward>& shared, const GdnBackwardParams& p, uint32_t turns, int warp) {
+// The third warp, which has no gates, takes the two shortest rows and the longest column.
+SENNIT_DEVICE void find_inverse_by_three(const BackwardTurn& turn, int warp) {
+  Panel& panel = turn.squares().inverse;
+  turn.wait(&Barriers::scored);
+#pragma unroll 1
+  for (int row = warp == 2 ? 0 : 2 + warp; row <= (warp == 2 ? 1 : 2 + warp); ++row) invert_diagonal(panel, row);
+  sync_named(kDiagonalBarrier, 96);
+  substitute_column(panel, 2 - warp, kInverseBarrier);
+  warp_publish(turn.barriers().ready);
+}
+
+SENNIT_DEVICE void run_inverse(Shared<kBackward>& shared, const GdnBackwardParams& p, uint32_t turns, int warp) {
   GateReader<kBackward> gates(shared, p.scan.inputs, turns, warp);
   float shares[2] = {};
 #pragma unroll 1
   for (uint32_t count = 0; count < turns + 2; ++count) {
-    if (count >= 1 && count <= turns) find_inverse(BackwardTurn{shared, count - 1}, 2 + (afresh(warp) & 1));
-    if (count >= 2 && warp == 0) {
+    if (count >= 1 && count <= turns) find_inverse_by_three({shared, count - 1}, afresh(warp) & 3);
+    if (count >= 2 && warp == 1) {
       const BackwardTurn finished{shared, count - 2};
       finished.wait(&Barriers::done);
       write_gate_gradients(shares, p, finished);
     }
-    if (count < turns) gates.write(p.scan, {shared, count}, turns, warp);
+    if (count < turns && warp < 2) gates.write(p.scan, {shared, count}, turns, warp);
   }
-  if (warp != 0 || !p.gate_sums) return;
+  if (warp != 1 || !p.gate_sums) return;
   for (float& share : shares) share = sum_lanes<1, 32>(share);
   if (lane_index() == 0) write_floats(p.gate_sums + 2 * int64_t(shared.number), shares);
 }
