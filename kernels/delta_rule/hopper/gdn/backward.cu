@@ -40,7 +40,7 @@ SENNIT_DEVICE void run_backward(Shared<kBackward>& shared, const GdnBackwardPara
     if (warp < 15) {
       run_inverse(shared, p, turns, warp & 3);
     } else {
-      run_backward_copies(shared, p, turns);
+      run_key_copies(shared, p, turns);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The backward's copying warp. It brings each chunk into the L2 cache a turn before there is room for it.
+// The backward's copies. Each chunk comes into the L2 cache a turn before there is room for it.
 #pragma once
 
 #include "delta_rule/hopper/gdn/backward_shared.cuh"
@@ -30,6 +30,19 @@ SENNIT_DEVICE void prefetch_turn(const GdnScanParams& p, const BackwardTurn& tur
     if (turn.count + 1 < turns) prefetch_tile(p.q, at), prefetch_tile(p.k, at);
   }
   sync_warp();
+}
+
+// One warp stores the dV of the turn before, and loads this turn's dO, S and E as soon as they have room.
+SENNIT_DEVICE void exchange_values(const GdnScanParams& p, const BackwardTurn& turn, uint32_t turns) {
+  const BackwardTurn earlier{turn.shared, turn.count - 1};
+  if (turn.count > 0) {
+    earlier.wait(&BackwardBarriers::solved);
+    store_result(p, earlier, turn.shared.d_v);
+    earlier.wait(&BackwardBarriers::multiplied), earlier.wait(&BackwardBarriers::d_keys);
+    store_wait<0>();
+  }
+  if (turn.count < turns) load_history(p, turn), load_values(p, turn);
+  if (turn.count + 1 < turns) prefetch_turn(p, {turn.shared, turn.count + 1}, turns);
 }
 
 // Adds a panel's first rows to a tensor's, or stores them.
@@ -79,32 +92,21 @@ SENNIT_DEVICE void announce(int* flag, int chunks) {
   sync_warp();
 }
 
-// A round follows the workers from the middle of one chunk to the middle of the next. Heads add dq and dk in order:
-// each waits until the block before its own has sent the chunk.
-SENNIT_DEVICE void run_backward_copies(Shared<kBackward>& shared, const GdnBackwardParams& p, uint32_t turns) {
+// Another sends dq and dk, and loads q and k in their place. Heads add in order: each waits until the block before its
+// own has sent the chunk.
+SENNIT_DEVICE void run_key_copies(Shared<kBackward>& shared, const GdnBackwardParams& p, uint32_t turns) {
   const int member = shuffle(shared.walk.head % p.sharing, 0);
 #pragma unroll 1
   for (uint32_t count = 0; count < turns + 2; ++count) {
-    const BackwardTurn next{shared, count}, turn{shared, count - 1}, ending{shared, count - 2};
-    const bool has_next = count < turns, has_turn = count >= 1 && count <= turns, has_ending = count >= 2;
-    if (has_turn) {
-      if (has_ending) ending.wait(&BackwardBarriers::multiplied), ending.wait(&BackwardBarriers::d_keys);
-      store_wait<0>();
-      load_history(p.scan, turn), load_values(p.scan, turn);
-    }
-    if (has_next && has_turn) prefetch_turn(p.scan, next, turns);
-    if (has_ending) {
+    if (count >= 2) {
+      const BackwardTurn finished{shared, count - 2};
       if (member > 0) wait_for_flag(p.chunks_sent + shared.number - 1, count - 1), fence_async_global();
-      ending.wait(&Barriers::done);
-      send_key_gradients(p, ending, member > 0);
+      finished.wait(&Barriers::done);
+      send_key_gradients(p, finished, member > 0);
       store_wait<0>();
     }
-    if (has_next) load_keys(p.scan, next);
-    if (has_ending && member < p.sharing - 1) announce(p.chunks_sent + shared.number, count - 1);
-    if (has_turn) {
-      turn.wait(&BackwardBarriers::solved);
-      store_result(p.scan, turn, shared.d_v);
-    }
+    if (count < turns) load_keys(p.scan, BackwardTurn{shared, count});
+    if (count >= 2 && member < p.sharing - 1) announce(p.chunks_sent + shared.number, count - 1);
   }
 }
 

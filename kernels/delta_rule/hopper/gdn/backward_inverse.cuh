@@ -3,8 +3,7 @@
 // tokens.
 #pragma once
 
-#include "delta_rule/hopper/gdn/backward_shared.cuh"
-#include "delta_rule/hopper/gdn/scan_inputs.cuh"
+#include "delta_rule/hopper/gdn/backward_copies.cuh"
 #include "delta_rule/hopper/inverse.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
@@ -70,6 +69,7 @@ SENNIT_DEVICE void run_inverse(Shared<kBackward>& shared, const GdnBackwardParam
       write_gate_gradients(shares, p, finished);
     }
     if (count < turns && warp < 2) gates.write(p.scan, {shared, count}, turns, warp);
+    if (count <= turns && warp == 2) exchange_values(p.scan, {shared, count}, turns);
   }
   if (warp != 1 || !p.gate_sums) return;
   for (float& share : shares) share = sum_lanes<1, 32>(share);
