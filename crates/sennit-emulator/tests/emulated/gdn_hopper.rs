@@ -35,7 +35,7 @@ fn offsets_count_as_their_clamped_running_maximum() {
 }
 
 #[test]
-fn groups_add_up_in_place_or_in_parts() {
+fn large_and_odd_groups_of_heads() {
     for group in [3, 5, 8] {
         check(Case { batch: Batch::Packed(&[130, 7], 2), heads: 2, group, multiprocessors: 1, ..slow() });
     }
