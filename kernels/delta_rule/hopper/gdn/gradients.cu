@@ -18,13 +18,6 @@ struct Worker {
   SENNIT_DEVICE int half() const { return warp / 4; }
   SENNIT_DEVICE int slot(int row) const { return row_slot(warp % 4, row); }
 
-  // Stores the sums of the lanes' shares of their rows.
-  SENNIT_DEVICE void write_rows(float* slots, const float (&shares)[2]) const {
-    const float first = row_sum(shares[0]), second = row_sum(shares[1]);
-    const int row = lane_index() % 4;
-    if (row < 2) slots[slot(row)] = row ? second : first;
-  }
-
   // The lane's shares of <x, d> in its two rows.
   SENNIT_DEVICE void dot_rows(float (&shares)[2], const Tile& x, const Part& d) const {
     shares[0] = shares[1] = 0.0f;
@@ -110,10 +103,9 @@ struct Worker {
       Fragment packed;
       pack(packed, gradient);
       store(shared.squares[half()], warp % 4, c, packed);
-      const float sum = column_sum(leaving);
-      if (!(lane_index() & 4)) shared.sums.leaving[warp][16 * c + lane_index() % 4 * 4 + lane_index() / 8] = sum;
+      store_column_sums(shared.sums.leaving[warp], c, leaving);
     }
-    if (half() == 0) write_rows(shared.sums.own, own);
+    if (half() == 0) store_row_sums(shared.sums.own, warp % 4, own);
   }
 
   // Adds one value head to dq and dk. It calls `tiles_free` as early as it can.
@@ -144,8 +136,8 @@ struct Worker {
     for (int row = 0; row < 2; ++row)
       arriving[row] = by_q[row] * factors.q_read[slot(row)] - by_k[row] * factors.k_read[slot(row)];
     write_square(arriving, square, scores, factors, scale);
-    write_rows(shared.sums.arriving[half()], arriving);
-    write_rows(shared.sums.written[half()], by_w);
+    store_row_sums(shared.sums.arriving[half()], warp % 4, arriving);
+    store_row_sums(shared.sums.written[half()], warp % 4, by_w);
     if (lane_index() == 0) shared.sums.through[warp] = through;
     fence_async_proxy();
     sync_block();
@@ -196,9 +188,9 @@ struct Worker {
                             const Task& task) const {
     float shares[2];
     dot_rows(shares, q, dq);
-    write_rows(shared.along[0][half()], shares);
+    store_row_sums(shared.along[0][half()], warp % 4, shares);
     dot_rows(shares, k, dk);
-    write_rows(shared.along[1][half()], shares);
+    store_row_sums(shared.along[1][half()], warp % 4, shares);
     sync_block();
     project(q, dq, shared.along[0], factors.q_norm, p.inputs.normalize);
     project(k, dk, shared.along[1], factors.k_norm, p.inputs.normalize);
