@@ -36,7 +36,8 @@ fn offsets_count_as_their_clamped_running_maximum() {
 
 #[test]
 fn large_and_odd_groups_of_heads() {
-    for group in [3, 5, 8] {
+    check(Case { heads: 2, group: 5, multiprocessors: 1, ..slow() });
+    for group in [3, 8] {
         check(Case { batch: Batch::Packed(&[130, 7], 2), heads: 2, group, multiprocessors: 1, ..slow() });
     }
 }
@@ -71,11 +72,7 @@ fn both_state_layouts_without_a_tape() {
 fn long_sequences_are_cut_and_joined() {
     let long = Case { regime: Regime::SLOW, ..slow() };
     check(Case { batch: Batch::Dense(1, 1600), ..long });
-    check(Case {
-        batch: Batch::Packed(&[530, 0, 1100], 3),
-        state_v_first: true,
-        group: 2,
-        multiprocessors: 10,
-        ..long
-    });
+    let packed = Case { batch: Batch::Packed(&[530, 0, 1100], 3), state_v_first: true, ..long };
+    check(Case { multiprocessors: 5, ..packed });
+    check(Case { group: 2, multiprocessors: 10, ..packed });
 }
