@@ -21,6 +21,14 @@ SENNIT_DEVICE void tma_store(const TensorMap& map, int x, int y, int z, int w, u
                : "memory");
 }
 
+// A store that adds to the bf16 tensor, with one rounding.
+SENNIT_DEVICE void tma_add(const TensorMap& map, int x, int y, int z, int w, uint32_t shared) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+      "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared)
+      : "memory");
+}
+
 // Asks for a box to be brought into the L2 cache.
 SENNIT_DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(x), "r"(y), "r"(z),
@@ -55,6 +63,12 @@ template <int Pending>
 SENNIT_DEVICE void store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
+
+// Waits until all groups have also written global memory.
+SENNIT_DEVICE void store_finish() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Orders this thread's accesses to global memory, such as a flag, with those of the copy engine.
+SENNIT_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Orders this thread's ordinary accesses to shared memory before those of the copy engine and of wgmma.
 SENNIT_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

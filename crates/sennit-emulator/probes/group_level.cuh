@@ -49,4 +49,14 @@ SENNIT_KERNEL(128, 1) probe_atomics(SENNIT_PARAMS(ProbeParams) p) {
   p.out[9 + atomic_add(reinterpret_cast<int*>(p.out + 8), 1) % 4] = 1;
 }
 
+// The input is two boxes of 256 words. One is stored, and once it has landed the other is added to it.
+SENNIT_KERNEL(32, 1) probe_tma_add(SENNIT_PARAMS(ProbeParams) p) {
+  const uint32_t shared = shared_address(stage(p, 512).words);
+  if (threadIdx.x != 0) return;
+  tma_store(p.out_map, 0, 0, 0, 0, shared);
+  store_commit(), store_finish(), fence_async_global();
+  tma_add(p.out_map, 0, 0, 0, 0, shared + 1024);
+  store_commit(), store_wait<0>();
+}
+
 }  // namespace sennit

@@ -7,6 +7,7 @@
 
 #include "copy.h"
 #include "memory.h"
+#include "primitives/math.cuh"
 
 namespace emulator {
 namespace {
@@ -67,12 +68,14 @@ Copy bulk_copy(const char* what, uint32_t shared, const void* global, int bytes)
   return {{shared, uint32_t(bytes), static_cast<uint8_t*>(const_cast<void*>(global))}};
 }
 
+enum Effect { kReplace, kAddFloats, kAddBf16 };
+
 struct Store {
   Copy copy;
   int group;
   Stamp stamp;
   Site site;
-  bool adds;
+  Effect effect;
 };
 
 struct Issuer {
@@ -80,25 +83,26 @@ struct Issuer {
   int groups;
 };
 
-// A store reads shared memory when it is waited for, and reaches global memory when the block ends.
+// A store reads shared memory when it is waited for, and reaches global memory when the block ends or a thread finishes
+// its stores.
 struct Stores {
   std::vector<Issuer> threads;
   Stamp warps[kMaxWarps];
   std::vector<uint8_t> data;
-  Copy read, added;  // with `shared` as an offset into `data`
+  Copy read[3];  // by effect, with `shared` as an offset into `data`
 };
 thread_local Stores stores;
 
-void issue_store(Copy copy, bool adds = false) {
+void issue_store(Copy copy, Effect effect = kReplace) {
   Stamp& stamp = stores.warps[self->warp];
   if (stamp.time++ == 0) stamp.agent = new_agent("an asynchronous store");
   copy.erase(std::remove_if(copy.begin(), copy.end(), [](const Run& run) { return !run.global; }), copy.end());
   for (const Run& run : copy) {
     record_read(run.shared, run.bytes, stamp);
-    if (!adds) memset(run.global, kPoison, run.bytes);
+    if (effect == kReplace) memset(run.global, kPoison, run.bytes);
   }
   Issuer& issuer = stores.threads[self->id];
-  issuer.stores.push_back({std::move(copy), issuer.groups, stamp, self->site, adds});
+  issuer.stores.push_back({std::move(copy), issuer.groups, stamp, self->site, effect});
 }
 
 }  // namespace
@@ -109,7 +113,7 @@ void store_wait(int pending) {
   for (; store != issuer.stores.end() && store->group < issuer.groups - pending; ++store) {
     for (const Run& run : store->copy) {
       const uint8_t* from = shared_bytes + run.shared - kSharedBase;
-      (store->adds ? stores.added : stores.read).push_back({uint32_t(stores.data.size()), run.bytes, run.global});
+      stores.read[store->effect].push_back({uint32_t(stores.data.size()), run.bytes, run.global});
       stores.data.insert(stores.data.end(), from, from + run.bytes);
     }
     acquire(self->warp, store->stamp);
@@ -128,11 +132,18 @@ void thread_left_stores() {
 }
 
 void finish_stores() {
-  for (const Run& run : stores.read) memcpy(run.global, &stores.data[run.shared], run.bytes);
-  for (const Run& run : stores.added) {
+  for (const Run& run : stores.read[kReplace]) memcpy(run.global, &stores.data[run.shared], run.bytes);
+  for (const Run& run : stores.read[kAddFloats]) {
     const float* terms = reinterpret_cast<const float*>(&stores.data[run.shared]);
     for (uint32_t i = 0; i < run.bytes / 4; ++i) reinterpret_cast<float*>(run.global)[i] += terms[i];
   }
+  for (const Run& run : stores.read[kAddBf16]) {
+    const uint32_t* terms = reinterpret_cast<const uint32_t*>(&stores.data[run.shared]);
+    uint32_t* sums = reinterpret_cast<uint32_t*>(run.global);
+    for (uint32_t i = 0; i < run.bytes / 4; ++i) sums[i] = sennit::fma_bf16(terms[i], 0x3f803f80, sums[i]);
+  }
+  for (Copy& copy : stores.read) copy.clear();
+  stores.data.clear();
 }
 
 }  // namespace emulator
@@ -148,6 +159,12 @@ void sennit::tma_store(const TensorMap& map, int x, int y, int z, int w, uint32_
   ENTER();
   if (std::min({x, y, z, w}) < 0) fault("tma_store at (%d, %d, %d, %d): only loads may start below 0", x, y, z, w);
   issue_store(box_copy("tma_store", shared, map_of(map, x), x, y, z, w));
+}
+
+void sennit::tma_add(const TensorMap& map, int x, int y, int z, int w, uint32_t shared) {
+  ENTER();
+  if (std::min({x, y, z, w}) < 0) fault("tma_add at (%d, %d, %d, %d): only loads may start below 0", x, y, z, w);
+  issue_store(box_copy("tma_add", shared, map_of(map, x), x, y, z, w), kAddBf16);
 }
 
 void sennit::tma_prefetch(const TensorMap& map, int x, int, int, int) {
@@ -167,7 +184,7 @@ void sennit::bulk_store(void* global, uint32_t shared, int bytes) {
 
 void sennit::bulk_add(float* global, uint32_t shared, int bytes) {
   ENTER();
-  issue_store(bulk_copy("bulk_add", shared, global, bytes), true);
+  issue_store(bulk_copy("bulk_add", shared, global, bytes), kAddFloats);
 }
 
 void sennit::bulk_prefetch(const void* global, int bytes) {
@@ -176,3 +193,8 @@ void sennit::bulk_prefetch(const void* global, int bytes) {
 }
 
 void sennit::store_commit() { ++stores.threads[self->id].groups; }
+
+void sennit::store_finish() {
+  emulator::store_wait(0);
+  finish_stores();
+}

@@ -1,4 +1,4 @@
-// T = (I + A)^-1 for a strictly lower 64 x 64 A, by one warpgroup. Only inverses of diagonal blocks are ever merged:
+// T = (I + A)^-1 for a strictly lower 64 x 64 A. Only inverses of diagonal blocks are ever merged:
 // a power series in A would overflow when keys nearly repeat.
 #pragma once
 
@@ -82,20 +82,29 @@ SENNIT_DEVICE void substitute(Panel& panel, int barrier) {
   for (int i = J + 1; i < 4; ++i) store_transposed(panel, i, J, T[i]);
 }
 
-// With N = -A, warp I sees row I of its blocks in `panel`, up to the one on the diagonal. Together the warps leave T
-// there. This takes two named barriers, and warp 3, which has nothing to substitute, does not wait for the second.
-SENNIT_DEVICE void invert(Panel& panel, int warp, int first_barrier, int second_barrier) {
+// With N = -A in `panel`, this first step reads and writes only one row of its blocks, up to the one on the diagonal.
+SENNIT_DEVICE void invert_diagonal(Panel& panel, int row) {
   Fragment own;
-  invert_block(own, panel, warp);
+  invert_block(own, panel, row);
   sync_warp();
-  store(panel, warp, warp, own);
-  if (warp == 1) normalize_row<1>(panel, own);
-  if (warp == 2) normalize_row<2>(panel, own);
-  if (warp == 3) normalize_row<3>(panel, own);
+  store(panel, row, row, own);
+  if (row == 1) normalize_row<1>(panel, own);
+  if (row == 2) normalize_row<2>(panel, own);
+  if (row == 3) normalize_row<3>(panel, own);
+}
+
+// Once all four rows have had that, three warps each finish a column of T. The last column needs nothing.
+SENNIT_DEVICE void substitute_column(Panel& panel, int column, int barrier) {
+  if (column == 0) substitute<0>(panel, barrier);
+  if (column == 1) substitute<1>(panel, barrier);
+  if (column == 2) substitute<2>(panel, barrier);
+}
+
+// Both steps by a warpgroup, with two named barriers. Warp 3 does not wait for the second.
+SENNIT_DEVICE void invert(Panel& panel, int warp, int first_barrier, int second_barrier) {
+  invert_diagonal(panel, warp);
   sync_named(first_barrier, 128);
-  if (warp == 0) substitute<0>(panel, second_barrier);
-  if (warp == 1) substitute<1>(panel, second_barrier);
-  if (warp == 2) substitute<2>(panel, second_barrier);
+  substitute_column(panel, warp, second_barrier);
 }
 
 }  // namespace sennit::delta_rule::hopper

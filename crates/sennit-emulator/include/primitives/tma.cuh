@@ -13,6 +13,7 @@ namespace sennit {
 
 void tma_load(uint32_t shared, const TensorMap& map, int x, int y, int z, int w, Mbarrier& barrier);
 void tma_store(const TensorMap& map, int x, int y, int z, int w, uint32_t shared);
+void tma_add(const TensorMap& map, int x, int y, int z, int w, uint32_t shared);
 void tma_prefetch(const TensorMap& map, int x, int y, int z, int w);
 
 void bulk_load(uint32_t shared, const void* global, int bytes, Mbarrier& barrier);
@@ -27,6 +28,9 @@ SENNIT_DEVICE void store_wait() {
   emulator::store_wait(Pending);
 }
 
+void store_finish();
+
+SENNIT_DEVICE void fence_async_global() {}
 void fence_async_proxy();
 
 }  // namespace sennit

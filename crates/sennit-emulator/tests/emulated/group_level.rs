@@ -1,8 +1,9 @@
 //! The values of the probes in `probes/group_level.cuh`.
 
-use sennit::{bf16, f16};
+use sennit::hook::Swizzle;
+use sennit::{DType, bf16, f16};
 
-use crate::probe::{Matrix, Probe, halves, sums, words};
+use crate::probe::{Matrix, Probe, halves, map, sums, words};
 
 pub fn probes() -> Vec<Probe> {
     let (a, b) = (Matrix::random(64, 64, 7), Matrix::random(16, 256, 8));
@@ -23,5 +24,16 @@ pub fn probes() -> Vec<Probe> {
         terms(1.5).collect(),
         terms(6.0).chain([4, 1, 1, 1, 1]).collect(),
     ));
+    probes.push(added_boxes());
     probes
+}
+
+/// Most of the sums need rounding.
+fn added_boxes() -> Probe {
+    let mut rng = fastrand::Rng::with_seed(3);
+    let terms: Vec<bf16> = (0..1024).map(|_| bf16::from_f32(rng.f32() * 8.0 - 3.0)).collect();
+    let added = (0..512).map(|i| bf16::from_f32(terms[i].to_f32() + terms[512 + i].to_f32()).to_bits());
+    let input = words(&terms.iter().map(|term| term.to_bits()).collect::<Vec<_>>());
+    let spec = map(DType::BF16, [64, 1, 8, 1], 128, [64, 1, 8, 1], Swizzle::None);
+    Probe { map: Some(spec), ..Probe::new("probe_tma_add", 32, &[], input, words(&added.collect::<Vec<_>>())) }
 }

@@ -1,36 +1,93 @@
-// The gated delta rule's scan backwards: dV, and for the gradient kernel each chunk's Z and factors.
+// The gated delta rule's backward in one pass. A block walks one head of one segment from its last chunk to its first.
+// Eight workers keep Z, the fp32 gradient of the [V, K] state, and find dV, dq and dk. Four warps find the scores and
+// their gradients, and the last four find T, serve the gates and make the copies. S and E come from the forward's tape.
+#include "delta_rule/hopper/gdn/backward_copies.cuh"
+#include "delta_rule/hopper/gdn/backward_inverse.cuh"
+#include "delta_rule/hopper/gdn/backward_squares.cuh"
+#include "delta_rule/hopper/gdn/backward_steps.cuh"
 #include "delta_rule/hopper/gdn/scan.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
-SENNIT_DEVICE void scan_backward(ScanShared& shared, const GdnScanParams& p, uint32_t turns, int warp) {
-  const Walk& walk = shared.walk;
-  const bool stores = shuffle(int(shared.stores), 0);
-  Block Z[8];
-  load_state(Z, start_state(p, walk, kBackward), warp);
-#pragma unroll 1
-  for (uint32_t count = 0; count < turns; ++count) {
-    const Turn turn{shared, count};
-    Fragment rounded[8];
-    pack_all(rounded, Z);
-    if (stores) {
-      StateImage& image = static_cast<StateImage*>(p.saved)[walk.record(p.inputs, turn.chunk(kBackward))];
-      save_rows(image[warp / 4], shared, rounded, warp);
-    }
-    wait_for_chunk(turn);
-    // ptxas would wait for any product in flight before this.
-    scale_state(Z, turn.factors().decay, turn.factors().decay);
-    step_backward(Z, rounded, turn, warp);
-    warp_publish(turn.barriers().done);
-  }
-  store_state(end_state(p, walk, kBackward), warp, Z);
-  store_wait<0>();
+SENNIT_DEVICE StateView<const float> start_state(const GdnScanParams& p, const Walk& walk) {
+  if (walk.segment.pieces == 1) return transposed(caller_state(p.first_state, walk.state(p.inputs), p.values_first));
+  if (walk.last()) return transposed(own_state<const float>(p.slice_states, walk.boundary(p.inputs, 0)));
+  return transposed(own_state<const float>(p.boundaries, walk.boundary(p.inputs, 1)));
 }
 
-SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_backward(SENNIT_PARAMS(GdnScanParams) p) {
-  ScanShared& shared = fixed_shared_memory<ScanShared>();
-  if (!begin_scan(shared, p, kBackward)) return;
-  run_scan<kBackward>(shared, p, [&](uint32_t turns, int warp) { scan_backward(shared, p, turns, warp); });
+SENNIT_DEVICE void run_workers(Shared<kBackward>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+  const Walk& walk = shared.walk;
+  Block Z[8];
+  load_state(Z, start_state(p, walk), warp);
+#pragma unroll 1
+  for (uint32_t count = 0; count < turns; ++count)
+    work_on_chunk(Z, {shared, count}, p.inputs.normalize, afresh(warp) & 7);
+  store_state(transposed(caller_state(walk.first() ? p.last_state : nullptr, walk.state(p.inputs), p.values_first)),
+              warp, Z);
+}
+
+SENNIT_DEVICE void run_backward(Shared<kBackward>& shared, const GdnBackwardParams& p) {
+  const int warp = warp_index();
+  const uint32_t turns = shuffle(shared.walk.chunks(), 0);
+  if (warp < 8) {
+    grow_registers<192>();
+    run_workers(shared, p.scan, turns, warp);
+  } else if (warp < 12) {
+    shrink_registers<96>();
+    run_squares(shared, p.scan.inputs, turns, warp & 3);
+  } else {
+    shrink_registers<32>();
+    if (warp < 15) {
+      run_inverse(shared, p, turns, warp & 3);
+    } else {
+      run_key_copies(shared, p, turns);
+    }
+  }
+}
+
+// A block that waits for the one before it must know that it has started, so such blocks draw their numbers.
+SENNIT_DEVICE int draw_number(const GdnBackwardParams& p) {
+  int& number = fixed_shared_memory<Shared<kBackward>>().number;
+  if (threadIdx.x == 0) number = p.sharing > 1 ? atomic_add(p.blocks_started, 1) : blockIdx.x;
+  sync_block();
+  return number;
+}
+
+// The first blocks take the segments, except for the last pieces of cut sequences. The rest take their slices, each in
+// the place of another piece in the table of cuts. A walk with no pieces has nothing to do.
+SENNIT_DEVICE Walk find_walk(const GdnBackwardParams& p, int number) {
+  const int heads = p.scan.inputs.value_heads, cut = number / heads - p.segment_count;
+  if (cut < 0) {
+    const Walk walk = walk_of(p.scan, number);
+    return walk.last() && !walk.first() ? Walk{} : walk;
+  }
+  const int piece = p.cuts[cut].piece, others = p.cuts[cut].pieces - 1;
+  if (piece >= others) return {};
+  Walk walk{p.cuts[cut - piece + others], number % heads};
+  const int chunks = slice_chunks(walk), skipped = piece * chunks;
+  if (skipped >= walk.chunks()) return {};
+  Segment& slice = walk.segment;
+  slice.begin += skipped * kChunk, slice.first_chunk += skipped, slice.cut = cut;
+  slice.length = min(slice.length - skipped * kChunk, chunks * kChunk);
+  return walk;
+}
+
+SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_backward(SENNIT_PARAMS(GdnBackwardParams) p) {
+  const Walk walk = find_walk(p, draw_number(p));
+  if (walk.segment.pieces > 0) run_backward(begin_scan<kBackward>(walk), p);
+}
+
+// ddt_bias and dA_log of one head, over all of its blocks in a fixed order.
+SENNIT_KERNEL(32, 1) gdn_hopper_sum_gates(SENNIT_PARAMS(GdnGateSumParams) p) {
+  const int head = blockIdx.x;
+  float sums[2] = {};
+  for (int64_t row = lane_index(); row < p.rows; row += 32) {
+    for (int i = 0; i < 2; ++i) sums[i] += p.gate_sums[2 * (row * gridDim.x + head) + i];
+  }
+  for (float& sum : sums) sum = sum_lanes<1, 32>(sum);
+  if (lane_index() != 0) return;
+  if (p.d_dt_bias.data) store_float(p.d_dt_bias.data, head, p.d_dt_bias.dtype, sums[0]);
+  if (p.d_a_log.data) store_float(p.d_a_log.data, head, p.d_a_log.dtype, sums[1]);
 }
 
 }  // namespace sennit::delta_rule::hopper::gdn

@@ -1,7 +1,20 @@
 // The gated delta rule's forward: the outputs, and for a backward each chunk's S and E.
+//
+// A sequence that was cut takes two passes. In the first, its first piece runs from the true state, while those in the
+// middle find their summaries. The chain joins them, and in the second pass all other pieces run.
 #include "delta_rule/hopper/gdn/scan.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
+
+SENNIT_DEVICE StateView<const float> start_state(const GdnScanParams& p, const Walk& walk) {
+  if (walk.first()) return transposed(caller_state(p.first_state, walk.state(p.inputs), p.values_first));
+  return transposed(own_state<const float>(p.boundaries, walk.boundary(p.inputs, -1)));
+}
+
+SENNIT_DEVICE StateView<float> end_state(const GdnScanParams& p, const Walk& walk) {
+  if (p.first_pass) return transposed(own_state(p.boundaries, walk.boundary(p.inputs, 0)));
+  return transposed(caller_state(walk.last() ? p.last_state : nullptr, walk.state(p.inputs), p.values_first));
+}
 
 SENNIT_DEVICE void store_intermediate_state(const GdnScanParams& p, const Walk& walk, int chunk, int warp,
                                             const Fragment (&S)[8]) {
@@ -12,39 +25,39 @@ SENNIT_DEVICE void store_intermediate_state(const GdnScanParams& p, const Walk& 
       });
 }
 
-SENNIT_DEVICE void scan_forward(ScanShared& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+SENNIT_DEVICE void scan_forward(Shared<kForward>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
   const Walk& walk = shared.walk;
   Block S[8];
-  load_state(S, start_state(p, walk, kForward), warp);
+  load_state(S, start_state(p, walk), warp);
 #pragma unroll 1
   for (uint32_t count = 0; count < turns; ++count) {
-    const Turn turn{shared, count};
-    const auto history = [&] { return static_cast<ChunkHistory*>(p.saved) + walk.record(p.inputs, count); };
-    if (p.saved || p.intermediate_states) {
+    const Turn<kForward> turn{shared, count};
+    const auto history = [&] { return static_cast<ChunkHistory*>(p.history) + walk.record(p.inputs, count); };
+    if (p.history || p.intermediate_states) {
       Fragment rounded[8];
       pack_all(rounded, S);
-      if (p.saved) save_rows(history()->state[warp / 4], shared, rounded, warp);
+      if (p.history) save_rows(history()->state[warp / 4], shared, rounded, warp);
       store_intermediate_state(p, walk, count, warp, rounded);
     }
-    turn.wait(&StageBarriers::ready);
+    turn.wait(&Barriers::ready);
     step_forward(S, turn, warp, [&](const Fragment(&E)[4]) {
-      if (p.saved) save_rows(history()->errors + warp / 4, shared, E, warp);
+      if (p.history) save_rows(history()->errors + warp / 4, shared, E, warp);
     });
     warp_publish(turn.barriers().done);
   }
-  store_state(end_state(p, walk, kForward), warp, S);
+  store_state(end_state(p, walk), warp, S);
   store_wait<0>();
 }
 
 // H is a scan from zero, and M one from the identity with V = 0.
-SENNIT_DEVICE void summarize(ScanShared& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+SENNIT_DEVICE void summarize(Shared<kSummary>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
   Block H[8] = {}, M[8];
 #pragma unroll
   for (int i = 0; i < 64; ++i) M[i / 8][i % 8] = i / 8 == warp && row_of(i % 8) == column_of(i % 8) ? 1.0f : 0.0f;
 #pragma unroll 1
   for (uint32_t count = 0; count < turns; ++count) {
-    const Turn turn{shared, count};
-    wait_for_chunk(turn);
+    const Turn<kSummary> turn{shared, count};
+    turn.wait(&Barriers::values), turn.wait(&Barriers::ready);
     step_summary<true>(H, turn, warp);
     step_summary<false>(M, turn, warp);
     warp_arrive(turn.barriers().done);
@@ -55,12 +68,15 @@ SENNIT_DEVICE void summarize(ScanShared& shared, const GdnScanParams& p, uint32_
 }
 
 SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_forward(SENNIT_PARAMS(GdnScanParams) p) {
-  ScanShared& shared = fixed_shared_memory<ScanShared>();
-  if (!begin_scan(shared, p, kForward)) return;
-  if (shuffle(int(shared.stores), 0)) {
-    run_scan<kForward>(shared, p, [&](uint32_t turns, int warp) { scan_forward(shared, p, turns, warp); });
+  const Walk walk = walk_of(p, blockIdx.x);
+  const int pieces = walk.segment.pieces;
+  if (pieces == 0 || (p.first_pass ? walk.last() : pieces > 1 && walk.first())) return;
+  if (shuffle(int(p.first_pass && !walk.first()), 0)) {
+    auto& shared = begin_scan<kSummary>(walk);
+    run_scan(shared, p, [&](uint32_t turns, int warp) { summarize(shared, p, turns, warp); });
   } else {
-    run_scan<kSummary>(shared, p, [&](uint32_t turns, int warp) { summarize(shared, p, turns, warp); });
+    auto& shared = begin_scan<kForward>(walk);
+    run_scan(shared, p, [&](uint32_t turns, int warp) { scan_forward(shared, p, turns, warp); });
   }
 }
 

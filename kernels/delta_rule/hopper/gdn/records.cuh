@@ -1,5 +1,5 @@
-// What the kernels leave for each other about a chunk of one value head. Matrices are images of shared memory, swizzle
-// included. Vectors have a number for each token, placed by column_slot(), and are finite past a sequence's end.
+// What the kernels know about a chunk of one value head. Matrices are images of shared memory, swizzle included.
+// Vectors have a number for each token, placed by column_slot(), and are finite past a sequence's end.
 #pragma once
 
 #include "delta_rule/hopper/chunk.cuh"
@@ -18,33 +18,13 @@ struct alignas(16) ChunkFactors {
   float beta_slope[kChunk], gate_slope[kChunk], a_log_slope[kChunk];
   float decay;  // across the chunk
 };
-static_assert(sizeof(ChunkFactors) == kFactorBytes);
 
-// [V, K]: two halves of the values, each of two halves of the keys.
-using StateImage = PanelImage[2][2];
-static_assert(sizeof(StateImage) == kStateImageBytes);
-
+// The tape's record.
 struct ChunkHistory {
-  StateImage state;      // that enters the chunk
-  PanelImage errors[2];  // E^T
+  PanelImage state[2][2];  // that enters the chunk, as [V, K]: two halves of the values, each of two halves of the keys
+  PanelImage errors[2];    // E^T
 };
 static_assert(sizeof(ChunkHistory) == kHistoryBytes);
-
-// Past the list's end a chunk has no tokens. Whole warps call it.
-SENNIT_DEVICE ChunkPlace place_of(const ChunkList& list, const Recurrence& in, int chunk) {
-  if (chunk >= list.count) return {};
-  if (list.places) {
-    const ChunkPlace place = list.places[chunk];
-    return {0, shuffle(place.begin, 0), shuffle(place.tokens, 0)};
-  }
-  const int each = (in.tokens + kChunk - 1) / kChunk, begin = chunk % each * kChunk;
-  return {chunk / each, begin, min(in.tokens - begin, kChunk)};
-}
-
-// The index of a chunk's token in a dense [batch, tokens, heads] tensor.
-SENNIT_DEVICE int64_t dense_index(const Recurrence& in, const ChunkPlace& place, int token, int heads, int head) {
-  return (int64_t(place.batch) * in.tokens + place.begin + token) * heads + head;
-}
 
 // How many tokens the row of an element of a 64 x 64 matrix lies after its column.
 struct Lag {

@@ -1,17 +1,17 @@
 // What enters and leaves a scan's stages. Each function is one warp's work.
 #pragma once
 
+#include "delta_rule/chunks/token_pairs.cuh"
 #include "delta_rule/hopper/gdn/scan_shared.cuh"
 #include "delta_rule/recurrence/inputs.cuh"
-#include "tiles/lanes.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
 template <Job J>
-SENNIT_DEVICE void load_keys(const GdnScanParams& p, const Turn& turn) {
+SENNIT_DEVICE void load_keys(const GdnScanParams& p, const Turn<J>& turn) {
   if (elect_lane()) {
     Mbarrier& barrier = turn.barriers().keys;
-    Place at = turn.shared.walk.place(turn.chunk(J));
+    Place at = turn.place();
     at.head /= p.inputs.group;
     mbarrier_arrive_expecting(barrier, (J == kSummary ? 1 : 2) * sizeof(Tile));
 #pragma unroll
@@ -19,54 +19,62 @@ SENNIT_DEVICE void load_keys(const GdnScanParams& p, const Turn& turn) {
       const auto load = [&](Panel& to, const TensorMap& map) {
         tma_load(shared_address(&to), map, 64 * half, at.head, at.token, at.batch, barrier);
       };
-      load(turn.stage().k(half), p.k);
-      if (J != kSummary) load(turn.stage().q(half), p.q);
+      load(turn.keys().k(half), p.k);
+      if (J != kSummary) load(turn.keys().q(half), p.q);
     }
   }
   sync_warp();
 }
 
 template <Job J>
-SENNIT_DEVICE void load_values(const GdnScanParams& p, const Turn& turn) {
+SENNIT_DEVICE void load_values(const GdnScanParams& p, const Turn<J>& turn) {
   if (elect_lane()) {
     mbarrier_arrive_expecting(turn.barriers().values, sizeof(Tile));
-    load_tile(turn.stage().x, p.x, turn.shared.walk.place(turn.chunk(J)), turn.barriers().values);
+    load_tile(turn.x(), p.x, turn.place(), turn.barriers().values);
   }
   sync_warp();
 }
 
 template <Job J>
-SENNIT_DEVICE void store_result(const GdnScanParams& p, const Turn& turn) {
-  store_chunk(p.out, p.inputs, turn.shared.walk, turn.chunk(J), turn.stage().x, lane_index(), 32);
-  if (J == kBackward && lane_index() == 0) {
-    const int64_t record = turn.shared.walk.record(p.inputs, turn.chunk(J));
-    bulk_store(static_cast<ChunkFactors*>(p.factors) + record, shared_address(&turn.factors()), sizeof(ChunkFactors));
-  }
+SENNIT_DEVICE void store_result(const GdnScanParams& p, const Turn<J>& turn, const Tile& result) {
+  store_chunk(p.out, p.inputs, turn.shared.walk, turn.chunk(), result, lane_index(), 32);
   store_commit();
   sync_warp();
 }
 
-// A chunk's g or beta at the two neighbouring tokens of a lane. They are fetched a turn before they are used.
+// Warp 0 reads g, and warp 1 beta. Each is fetched a turn before it is used.
 template <Job J>
-struct TokenPair {
-  Element raw[2];
+struct GateReader : TokenPair {
+  float rate, bias;  // exp(A_log) and dt_bias
 
-  SENNIT_DEVICE void fetch(const TokenRows& from, const Turn& turn) {
-    const Place at = turn.shared.walk.place(turn.chunk(J));
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int token = at.token + min(2 * lane_index() + i, turn.tokens(J) - 1);
-      raw[i].fetch(from.data, row_index(from, at.batch, token, at.head), from.dtype);
-    }
+  SENNIT_DEVICE GateReader(Shared<J>& shared, const Recurrence& in, uint32_t turns, int warp) {
+    if (turns > 0) fetch_for({shared, 0}, in, warp);
+    rate = fast_exp(load_or_zero(in.a_log, shared.walk.head)), bias = load_or_zero(in.dt_bias, shared.walk.head);
   }
 
-  // Past the sequence's end nothing decays. `rate` is exp(A_log).
-  SENNIT_DEVICE void write_levels(const Recurrence& in, const Turn& turn, float rate, float bias) const {
+  SENNIT_DEVICE void write(const GdnScanParams& p, const Turn<J>& turn, uint32_t turns, int warp) {
+    if (warp == 0) {
+      write_levels(p.inputs, turn);
+    } else {
+      write_steps(p, turn);
+    }
+    warp_arrive(turn.barriers().keys);
+    if (turn.count + 1 < turns) fetch_for({turn.shared, turn.count + 1}, p.inputs, warp);
+  }
+
+ private:
+  SENNIT_DEVICE void fetch_for(const Turn<J>& turn, const Recurrence& in, int warp) {
+    const Place at = turn.place();
+    fetch(warp == 0 ? in.g : in.beta, at.batch, at.token, turn.tokens(), at.head);
+  }
+
+  // Past the sequence's end nothing decays.
+  SENNIT_DEVICE void write_levels(const Recurrence& in, const Turn<J>& turn) const {
     Gate gates[2];
     activate_gates(gates, in, {raw[0].value(in.g.dtype), raw[1].value(in.g.dtype)}, {bias, bias}, rate);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (2 * lane_index() + i >= turn.tokens(J)) gates[i] = {};
+      if (2 * lane_index() + i >= turn.tokens()) gates[i] = {};
     }
     ChunkFactors& to = turn.factors();
     const int slot = column_slot(2 * lane_index());
@@ -80,17 +88,17 @@ struct TokenPair {
   }
 
   // Writes b, which is 0 past the sequence's end. The scores' group turns it into the step.
-  SENNIT_DEVICE void write_steps(const GdnScanParams& p, const Turn& turn) const {
+  SENNIT_DEVICE void write_steps(const GdnScanParams& p, const Turn<J>& turn) const {
     const Recurrence& in = p.inputs;
     Activation b[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = 2 * lane_index() + i;
       b[i] = activate_beta(raw[i].value(in.beta.dtype), in.beta_ceiling);
-      if (token >= turn.tokens(J)) {
+      if (token >= turn.tokens()) {
         b[i] = {};
       } else if (J == kForward && p.beta_active) {
-        p.beta_active[turn.shared.walk.row(in, turn.chunk(J)) + token * in.value_heads] = b[i].value;
+        p.beta_active[turn.shared.walk.row(in, turn.chunk()) + token * in.value_heads] = b[i].value;
       }
     }
     const int slot = column_slot(2 * lane_index());

@@ -5,19 +5,17 @@
 
 namespace sennit::delta_rule::hopper::gdn {
 
-constexpr int kStages = 3;
-constexpr int kFactorSlots = 5;  // the gates come a turn before a stage is filled, and are stored after it is free
-
 // Named barriers.
 constexpr int kScoresBarrier = 1, kDiagonalBarrier = 2, kInverseBarrier = 3;
 
-// A summary finds what a piece does to the state. Backwards that is the whole scan, less its stores.
-enum Job { kForward, kSummary, kBackward };
+// A summary finds what a piece does to the state, or to its gradient.
+enum Job { kForward, kSummary, kBackward, kBackwardSummary };
+
+SENNIT_DEVICE constexpr bool backwards(Job job) { return job == kBackward || job == kBackwardSummary; }
 
 // Each half of the channels has q's 64 rows and then k's, so that one product can read both.
-struct Stage {
+struct Keys {
   Tile halves[2];
-  Tile x;  // and then out
 
   SENNIT_DEVICE Panel& q(int half = 0) { return halves[half].panels[0]; }
   SENNIT_DEVICE Panel& k(int half = 0) { return halves[half].panels[1]; }
@@ -36,44 +34,64 @@ struct Squares {
   Panel inverse, scores;  // T and P
 };
 
-struct StageBarriers {
+struct Barriers {
   Mbarrier keys;    // q, k and the gates have come
   Mbarrier values;  // x has come
   Mbarrier scored;  // the factors, P and -A are written, and the rows past the sequence's end are zeros
   Mbarrier ready;   // T has replaced -A
-  Mbarrier done;    // out is written, and nothing else is needed any more
+  Mbarrier done;    // the results are written, and nothing else is needed any more
+
+  SENNIT_DEVICE void init(int inverse_warps = 4) {
+    mbarrier_init(keys, 3), mbarrier_init(values, 1);
+    mbarrier_init(scored, 4), mbarrier_init(ready, inverse_warps), mbarrier_init(done, 8);
+  }
 };
 
-struct ScanShared {
-  Stage stages[kStages];
+constexpr int kStages = 3;
+
+// Chunks take each array's entries in turn. The backward has a layout of its own.
+template <Job J>
+struct Shared {
+  Keys keys[kStages];
+  Tile x[kStages];  // and then out
   Squares squares[2];
-  Tile outgoing[2];  // what the scan saves. Each warp has 16 rows to itself.
-  ChunkFactors factors[kFactorSlots];
-  StageBarriers barriers[kStages];
+  Tile outgoing[2];                   // what the forward saves. Each warp has 16 rows to itself.
+  ChunkFactors factors[kStages + 1];  // the gates come a turn before a stage is filled
+  Barriers barriers[kStages];
   Walk walk;
-  bool stores;  // false in a summary, either way
 };
-static_assert(sizeof(ScanShared) <= kScanSharedBytes);
+static_assert(sizeof(Shared<kForward>) <= kScanSharedBytes);
 
 // The block's place in its walk, and what the chunk there uses.
+template <Job J>
 struct Turn {
-  ScanShared& shared;
+  Shared<J>& shared;
   uint32_t count;
 
-  SENNIT_DEVICE Stage& stage() const { return shared.stages[count % kStages]; }
-  SENNIT_DEVICE ChunkFactors& factors() const { return shared.factors[count % kFactorSlots]; }
-  SENNIT_DEVICE StageBarriers& barriers() const { return shared.barriers[count % kStages]; }
-  SENNIT_DEVICE Squares& squares() const { return shared.squares[count % 2]; }
-  SENNIT_DEVICE int chunk(Job job) const { return job == kBackward ? shared.walk.chunks() - 1 - count : count; }
-  SENNIT_DEVICE int tokens(Job job) const { return shared.walk.tokens_in(chunk(job)); }
+  template <class T, int Count>
+  SENNIT_DEVICE T& among(T (&entries)[Count]) const {
+    return entries[count % Count];
+  }
 
-  SENNIT_DEVICE void wait(Mbarrier StageBarriers::* barrier) const {
-    mbarrier_wait(barriers().*barrier, count / kStages % 2);
+  SENNIT_DEVICE Keys& keys() const { return among(shared.keys); }
+  SENNIT_DEVICE Tile& x() const { return among(shared.x); }
+  SENNIT_DEVICE ChunkFactors& factors() const { return among(shared.factors); }
+  SENNIT_DEVICE auto& barriers() const { return among(shared.barriers); }
+  SENNIT_DEVICE Squares& squares() const { return among(shared.squares); }
+  SENNIT_DEVICE int chunk() const { return backwards(J) ? shared.walk.chunks() - 1 - count : count; }
+  SENNIT_DEVICE int tokens() const { return shared.walk.tokens_in(chunk()); }
+  SENNIT_DEVICE Place place() const { return shared.walk.place(chunk()); }
+
+  static constexpr uint32_t kBarrierSets = sizeof(Shared<J>::barriers) / sizeof(Shared<J>::barriers[0]);
+
+  template <class Set>
+  SENNIT_DEVICE void wait(Mbarrier Set::* barrier) const {
+    mbarrier_wait(barriers().*barrier, count / kBarrierSets % 2);
   }
 
   // Waits until the state has left the chunk that came `turns` earlier, if one did.
   SENNIT_DEVICE void wait_for_earlier(int turns) const {
-    Turn{shared, count + 2 * kStages - turns}.wait(&StageBarriers::done);
+    Turn{shared, count + 2 * kBarrierSets - turns}.wait(&Barriers::done);
   }
 };
 

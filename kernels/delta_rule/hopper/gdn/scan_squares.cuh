@@ -10,18 +10,18 @@
 namespace sennit::delta_rule::hopper::gdn {
 
 template <Job J>
-SENNIT_DEVICE void clear_tail(const Turn& turn) {
-  const int tokens = shuffle(turn.tokens(J), 0);
+SENNIT_DEVICE void clear_tail(const Turn<J>& turn) {
+  const int tokens = shuffle(turn.tokens(), 0);
   if (tokens == kChunk) return;
-  turn.wait(&StageBarriers::values);
+  turn.wait(&Barriers::values);
   const auto clear = [=](Tile& tile) { clear_rows(tile, tokens, kChunk, thread_index() % 128, 128); };
-  clear(turn.stage().halves[0]), clear(turn.stage().halves[1]), clear(turn.stage().x);
+  clear(turn.keys().halves[0]), clear(turn.keys().halves[1]), clear(turn.x());
   fence_async_proxy();
   sync_named(kScoresBarrier, 128);
 }
 
 // |q|^2 in the lane's two rows.
-SENNIT_DEVICE void sum_squares(float (&sums)[2], Stage& stage, int warp) {
+SENNIT_DEVICE void sum_squares(float (&sums)[2], Keys& stage, int warp) {
   float shares[4] = {};
 #pragma unroll
   for (int c = 0; c < 8; ++c) {
@@ -81,16 +81,16 @@ SENNIT_DEVICE void store_weighted(Panel& to, const Block& scores, const float* n
   store_transposed(to, c, warp, packed);
 }
 
+// It leaves k q^T and k k^T in `both`.
 template <Job J>
-SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn& turn, int warp) {
+SENNIT_DEVICE void find_scores(Block (&both)[8], const Recurrence& in, const Turn<J>& turn, int warp) {
   constexpr bool kQueries = J != kSummary;
-  Stage& stage = turn.stage();
+  Keys& stage = turn.keys();
   ChunkFactors& factors = turn.factors();
-  turn.wait(&StageBarriers::keys);
+  turn.wait(&Barriers::keys);
   // Only a sequence's last chunk has a tail, and that is never in a summary.
-  if (kQueries) clear_tail<J>(turn);
+  if (kQueries) clear_tail(turn);
 
-  Block both[8];
   Blocks &queries = with_q(both), &keys = with_k(both);
   float q_norms[2] = {}, k_norms[2];
   begin_products();
@@ -113,9 +113,9 @@ SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn& turn, int warp)
   sync_warp();
   sync_named(kScoresBarrier, 128);
 
-  const float levels[2] = {factors.level[row_slot(warp, 0)], factors.level[row_slot(warp, 1)]};
-  const float steps[2] = {factors.step[row_slot(warp, 0)], factors.step[row_slot(warp, 1)]};
-  turn.wait_for_earlier(2);
+  float levels[2], steps[2];
+  load_row_values(levels, factors.level, warp), load_row_values(steps, factors.step, warp);
+  if (J != kBackward) turn.wait_for_earlier(2);
 #pragma unroll
   for (int c = 3; c >= 0; --c) {
     if (c < warp) break;
@@ -128,70 +128,63 @@ SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn& turn, int warp)
   warp_arrive(turn.barriers().scored);
 }
 
-SENNIT_DEVICE void find_inverse(const Turn& turn, int warp) {
+template <Job J>
+SENNIT_DEVICE void find_inverse(const Turn<J>& turn, int warp) {
+  turn.wait(&Barriers::scored);
   invert(turn.squares().inverse, warp, kDiagonalBarrier, kInverseBarrier);
   warp_publish(turn.barriers().ready);
 }
 
+// The blocks above the diagonal are never written again.
 template <Job J>
-SENNIT_DEVICE void run_scores(ScanShared& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+SENNIT_DEVICE void clear_squares(Shared<J>& shared, int warp) {
   for (Squares& squares : shared.squares) {
     for (int c = 0; c < warp; ++c) store(squares.inverse, c, warp, {}), store(squares.scores, c, warp, {});
   }
+}
+
+template <Job J>
+SENNIT_DEVICE void run_scores(Shared<J>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+  clear_squares(shared, warp);
 #pragma unroll 1
   for (uint32_t count = 0; count < turns; ++count) {
-    find_scores<J>(p.inputs, {shared, count}, afresh(warp) & 3);
-    if (J == kSummary) Turn{shared, count}.wait(&StageBarriers::scored);
-    if (J == kSummary) find_inverse({shared, count}, afresh(warp) & 3);
+    const Turn<J> turn{shared, count};
+    Block both[8];
+    find_scores(both, p.inputs, turn, afresh(warp) & 3);
+    if (J == kSummary) find_inverse(turn, afresh(warp) & 3);
   }
 }
 
 // Each round the two warps with the least to substitute find T for one chunk, and then g and beta for the second after.
 template <Job J>
-SENNIT_DEVICE void run_gates(ScanShared& shared, const GdnScanParams& p, uint32_t turns, int warp) {
-  const Recurrence& in = p.inputs;
-  const TokenRows& gate = warp == 0 ? in.g : in.beta;
-  TokenPair<J> pair;
-  if (turns > 0) pair.fetch(gate, {shared, 0});
-  const int head = shared.walk.head;
-  const float rate = fast_exp(load_or_zero(in.a_log, head)), bias = load_or_zero(in.dt_bias, head);
+SENNIT_DEVICE void run_gates(Shared<J>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+  GateReader<J> gates(shared, p.inputs, turns, warp);
 #pragma unroll 1
   for (uint32_t count = 0; count < turns + 2; ++count) {
-    const Turn turn{shared, count}, earlier{shared, count - 2};
-    if (count >= 2) earlier.wait(&StageBarriers::scored);
+    const Turn<J> earlier{shared, count - 2};
+    if (count >= 2 && J == kSummary) earlier.wait(&Barriers::scored);
     if (count >= 2 && J != kSummary) find_inverse(earlier, 2 + (afresh(warp) & 1));
-    if (count >= turns) continue;
-    if (warp == 0) {
-      pair.write_levels(in, turn, rate, bias);
-    } else {
-      pair.write_steps(p, turn);
-    }
-    warp_arrive(turn.barriers().keys);
-    if (count + 1 < turns) pair.fetch(gate, {shared, count + 1});
+    if (count < turns) gates.write(p, {shared, count}, turns, warp);
   }
 }
 
 // Each round the first of the other two empties a stage and fills it. While its stores read the stage, both find T for
 // the chunk before.
 template <Job J>
-SENNIT_DEVICE void run_copies(ScanShared& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+SENNIT_DEVICE void run_copies(Shared<J>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
   const bool copying = warp == 1;
   if (J == kSummary && !copying) return;
 #pragma unroll 1
   for (uint32_t count = 0; count < turns + kStages; ++count) {
-    const Turn turn{shared, count}, earlier{shared, count - 1};
+    const Turn<J> turn{shared, count}, earlier{shared, count - 1}, finished{shared, count - kStages};
     if (copying) {
       turn.wait_for_earlier(kStages);
-      if (count < turns) load_keys<J>(p, turn);
-      if (J != kSummary && count >= kStages && shuffle(int(shared.stores), 0))
-        store_result<J>(p, {shared, count - kStages});
+      if (count < turns) load_keys(p, turn);
+      if (J == kForward && count >= kStages) store_result(p, finished, finished.x());
     }
-    if (J != kSummary && count >= 1 && count <= turns) {
-      earlier.wait(&StageBarriers::scored);
-      find_inverse(earlier, afresh(warp) & 1);
-    }
+    if (J != kSummary && count >= 1 && count <= turns) find_inverse(earlier, afresh(warp) & 1);
     store_wait<0>();
-    if (copying && count < turns) load_values<J>(p, turn);
+    if (copying && count < turns) load_values(p, turn);
   }
 }
 

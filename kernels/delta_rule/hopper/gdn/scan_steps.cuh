@@ -9,7 +9,7 @@ namespace sennit::delta_rule::hopper::gdn {
 
 // Stores the warp's rows of one or two panels, which are contiguous in each.
 template <int Count>
-SENNIT_DEVICE void save_rows(PanelImage* to, ScanShared& shared, const Fragment (&x)[Count], int warp) {
+SENNIT_DEVICE void save_rows(PanelImage* to, Shared<kForward>& shared, const Fragment (&x)[Count], int warp) {
   constexpr int kBytes = sizeof(Panel) / 4;
   Tile& outgoing = shared.outgoing[warp / 4];
   store_wait<0>();
@@ -39,22 +39,22 @@ SENNIT_DEVICE void pack_weighted(Fragment& packed, const Block& x, const float* 
   pack(packed, weighted);
 }
 
-SENNIT_DEVICE void write_result(Stage& stage, const Block (&out)[4], int warp) {
+SENNIT_DEVICE void write_result(Tile& to, const Block (&out)[4], int warp) {
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
     Fragment packed;
     pack(packed, out[c]);
-    store_transposed(stage.x, c, warp, packed);
+    store_transposed(to, c, warp, packed);
   }
 }
 
 // V - Ks S from k S. Without `Values`, V is 0.
-template <bool Values>
-SENNIT_DEVICE void find_rest(Fragment (&rest)[4], const Block (&sum)[4], const Turn& turn, int warp) {
+template <bool Values, Job J>
+SENNIT_DEVICE void find_rest(Fragment (&rest)[4], const Block (&sum)[4], const Turn<J>& turn, int warp) {
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
     Fragment v = {};
-    if (Values) load_transposed(v, turn.stage().x, c, warp);
+    if (Values) load_transposed(v, turn.x(), c, warp);
     const auto weights = load_columns(turn.factors().k_read, c);
     Block difference;
 #pragma unroll
@@ -64,11 +64,12 @@ SENNIT_DEVICE void find_rest(Fragment (&rest)[4], const Block (&sum)[4], const T
 }
 
 // Starts S += Ws^T E. `written` belongs to the product until it ends.
-SENNIT_DEVICE void start_update(Block (&S)[8], Fragment (&written)[4], const Block (&errors)[4], const Turn& turn) {
+template <Job J>
+SENNIT_DEVICE void start_update(Block (&S)[8], Fragment (&written)[4], const Block (&errors)[4], const Turn<J>& turn) {
 #pragma unroll
   for (int c = 0; c < 4; ++c) pack_weighted(written[c], errors[c], turn.factors().write, c);
   begin_products(written, S);
-  product<kAdd>(S, written, over_tokens(turn.stage().k()));
+  product<kAdd>(S, written, over_tokens(turn.keys().k()));
   wgmma_commit();
 }
 
@@ -81,8 +82,8 @@ SENNIT_DEVICE void pack_half(Fragment (&rounded)[4], const Block (&S)[8], int ha
 // E = T (V - Ks S)      o = Qs S + P E      S <- S * decay + Ws^T E
 // It hands E to `keep`.
 template <class Keep>
-SENNIT_DEVICE void step_forward(Block (&S)[8], const Turn& turn, int warp, Keep keep) {
-  Stage& stage = turn.stage();
+SENNIT_DEVICE void step_forward(Block (&S)[8], const Turn<kForward>& turn, int warp, Keep keep) {
+  Keys& stage = turn.keys();
   Block both[8];
   Blocks &o = with_q(both), &sum = with_k(both);
   Fragment rounded[4];
@@ -92,7 +93,7 @@ SENNIT_DEVICE void step_forward(Block (&S)[8], const Turn& turn, int warp, Keep 
   wgmma_commit();
   end_products(both);
   // Without this wait's branch here, ptxas would round both halves at once, and run out of registers.
-  turn.wait(&StageBarriers::values);
+  turn.wait(&Barriers::values);
   pack_half(rounded, S, 1);
   begin_products(rounded);
   product<kAdd>(both, rounded, over_channels(stage.q(1)));
@@ -120,21 +121,21 @@ SENNIT_DEVICE void step_forward(Block (&S)[8], const Turn& turn, int warp, Keep 
   keep(E);
   end_products(o);
   start_update(S, written, errors, turn);
-  write_result(stage, o, warp);
+  write_result(turn.x(), o, warp);
   end_products(S);
 }
 
 // The same for the state alone.
 template <bool Values>
-SENNIT_DEVICE void step_summary(Block (&S)[8], const Turn& turn, int warp) {
+SENNIT_DEVICE void step_summary(Block (&S)[8], const Turn<kSummary>& turn, int warp) {
   Block sum[4];
   Fragment operand[4];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     pack_half(operand, S, half);
     begin_products(operand);
-    if (half == 0) product<kAssign>(sum, operand, over_channels(turn.stage().k(0)));
-    if (half == 1) product<kAdd>(sum, operand, over_channels(turn.stage().k(1)));
+    if (half == 0) product<kAssign>(sum, operand, over_channels(turn.keys().k(0)));
+    if (half == 1) product<kAdd>(sum, operand, over_channels(turn.keys().k(1)));
     wgmma_commit();
     end_products(sum);
   }
@@ -149,10 +150,15 @@ SENNIT_DEVICE void step_summary(Block (&S)[8], const Turn& turn, int warp) {
 }
 
 // dV = T^T (P^T dO + Ws Z)      Z <- Z * decay + Qs^T dO - Ks^T dV
-// `rounded` is Z in bf16, and Z has already decayed.
-SENNIT_DEVICE void step_backward(Block (&Z)[8], Fragment (&rounded)[8], const Turn& turn, int warp) {
-  Stage& stage = turn.stage();
+// `rounded` is Z in bf16. It hands dV to `keep`, and leaves the last product in flight, to which `recalled` belongs.
+template <Job J, class Keep>
+SENNIT_DEVICE void start_step_backward(Block (&Z)[8], Fragment (&recalled)[4], Fragment (&rounded)[8],
+                                       const Turn<J>& turn, int warp, Keep keep) {
+  Keys& stage = turn.keys();
   const ChunkFactors& factors = turn.factors();
+  turn.wait(&Barriers::values);
+  // ptxas would wait for any product in flight before this.
+  scale_state(Z, factors.decay, factors.decay);
   Block sum[4];
   begin_products(rounded, Z);
   product<kAssign>(sum, rounded, over_channels(stage.k()));
@@ -161,7 +167,7 @@ SENNIT_DEVICE void step_backward(Block (&Z)[8], Fragment (&rounded)[8], const Tu
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
     Block wide;
-    load_transposed(d_o[c], stage.x, c, warp);
+    load_transposed(d_o[c], turn.x(), c, warp);
     unpack(wide, d_o[c]);
     pack_weighted(read[c], wide, factors.q_read, c);
   }
@@ -174,22 +180,22 @@ SENNIT_DEVICE void step_backward(Block (&Z)[8], Fragment (&rounded)[8], const Tu
   wgmma_commit();
   end_products(sum);
 
-  Fragment dE[4], recalled[4];
+  Fragment dE[4];
   Block dV[4];
   pack_all(dE, sum);
+  turn.wait(&Barriers::ready);
   begin_products(dE, read, Z);
   product<kAssign>(dV, dE, over_rows(turn.squares().inverse));
   wgmma_commit();
   product<kAdd>(Z, read, over_tokens(stage.q()));
   wgmma_commit();
   end_products<1>(dV);
+  keep(dV);
 #pragma unroll
   for (int c = 0; c < 4; ++c) pack_weighted(recalled[c], dV[c], factors.k_read, c);
   begin_products(recalled);
   product<kSubtract>(Z, recalled, over_tokens(stage.k()));
   wgmma_commit();
-  write_result(stage, dV, warp);
-  end_products(Z);
 }
 
 }  // namespace sennit::delta_rule::hopper::gdn

@@ -1,9 +1,8 @@
 // The gated delta rule's dq, dk, dg and dbeta, from the states that the two scans saved. No chunk waits for another:
 //   dP = dO E^T      dA = -dV E^T      dQ = dO S^T + dP W      dK = -dV S^T + dA W      dW = E Z^T + dP^T Q + dA^T K
-// each term with its decay. dq and dk stay in registers over a group's heads. The gradient of a token's log decay adds
-// up the paths that cross it.
+// each term with its decay. dq and dk stay in registers over a group's heads.
+#include "delta_rule/chunks/token_pairs.cuh"
 #include "delta_rule/portable/chunked/gradients.cuh"
-#include "tiles/lanes.cuh"
 
 namespace sennit::delta_rule::portable {
 
@@ -121,7 +120,7 @@ SENNIT_DEVICE void store_gate_gradients(const PathSums& sums, const GdnFactors& 
                                         const Span& chunk, int head) {
   const Recurrence& in = p.inputs;
   const int first_slot = column_slot(2 * lane_index()), block = lane_index() / 8;
-  float ending[2], stored[2], db[2], through = 0.0f;
+  float ending[2], stored[2], db[2], da[2], through = 0.0f;
 #pragma unroll
   for (const float share : sums.through) through += share;
 #pragma unroll
@@ -141,9 +140,7 @@ SENNIT_DEVICE void store_gate_gradients(const PathSums& sums, const GdnFactors& 
     stored[i] = written * step;
     db[i] = (leaving + sums.own[slot] + written) * k_norm;
   }
-  const float later = sum_after_lane(ending[0] + ending[1]) + ending[1];
-  const float earlier = sum_before_lane(stored[0] + stored[1]) + through * factors.rows.decay;
-  const float da[2] = {later + ending[0] + earlier, later + earlier + stored[0]};
+  sum_crossing_paths(da, ending, stored, through * factors.rows.decay);
 
   float shares[2] = {};
 #pragma unroll

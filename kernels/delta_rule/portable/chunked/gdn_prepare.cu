@@ -87,7 +87,8 @@ SENNIT_KERNEL(kGdnPrepareThreads, 4) gdn_portable_prepare(SENNIT_PARAMS(ChunkedP
   copy_tile<kGdnPrepareThreads>(shared.inputs[0], in.q, chunk, key_head, in.key_size);
   copy_tile<kGdnPrepareThreads>(shared.inputs[1], in.k, chunk, key_head, in.key_size);
   TokenPair g, beta;
-  g.fetch(in.g, chunk, own_head), beta.fetch(in.beta, chunk, own_head);
+  g.fetch(in.g, chunk.batch, chunk.start, tokens_in(chunk), own_head);
+  beta.fetch(in.beta, chunk.batch, chunk.start, tokens_in(chunk), own_head);
   Gate gates[2] = {};
   float b[2] = {};
   if (warp < heads) {

@@ -89,7 +89,7 @@ SENNIT_KERNEL(kChannelThreads, 2) kda_portable_prepare(SENNIT_PARAMS(ChunkedPrep
   copy_tile<kChannelThreads>(shared.operands[0], in.q, chunk, head / in.group, in.key_size);
   copy_tile<kChannelThreads>(shared.operands[1], in.k, chunk, head / in.group, in.key_size);
   TokenPair beta;
-  if (warp == 0) beta.fetch(in.beta, chunk, head);
+  if (warp == 0) beta.fetch(in.beta, chunk.batch, chunk.start, tokens_in(chunk), head);
   const ChannelGate gate(in, head, warp, in.key_size);
   Decay decay;
   float fraction[2] = {}, b[2], norms[2];

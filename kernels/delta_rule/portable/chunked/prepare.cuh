@@ -1,6 +1,7 @@
 // What both rules do to prepare a chunk.
 #pragma once
 
+#include "delta_rule/chunks/token_pairs.cuh"
 #include "delta_rule/portable/chunked/inverse.cuh"
 #include "delta_rule/portable/chunked/records.cuh"
 #include "delta_rule/recurrence/inputs.cuh"
@@ -16,19 +17,6 @@ SENNIT_DEVICE void load_with_norms(Fragment (&x)[8], float (&norms)[2], float* s
   const int row = lane_index() % 4;
   if (row < 2) slots[row_slot(block, row)] = row ? norms[1] : norms[0];
 }
-
-// A head's number at the two neighbouring tokens of a lane. Past the sequence's end it repeats the last token's.
-struct TokenPair {
-  Element raw[2];
-
-  SENNIT_DEVICE void fetch(const TokenRows& x, const Span& chunk, int head) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int token = min(chunk.start + 2 * lane_index() + i, chunk.end - 1);
-      raw[i].fetch(x.data, row_index(x, chunk.batch, token, head), x.dtype);
-    }
-  }
-};
 
 // One warp finds b for a chunk, which is 0 past the sequence's end, and records it.
 SENNIT_DEVICE void activate_steps(float (&b)[2], TokenFactors& to, const TokenPair& beta, const ChunkedPrepareParams& p,

@@ -1,72 +1,59 @@
-//! The gated delta rule's launches. The forward is one scan. The backward scans, and then finds all gradients at once.
+//! The gated delta rule's launches: one fused scan each way, in two passes if some sequences are cut.
 
 use super::super::call::{BackwardCall, Call, ForwardCall};
 use super::super::recurrence::recurrence;
 use super::maps::dense_rows;
-use super::pass::{Pass, helper_grid, values_first};
+use super::pass::{Pass, values_first};
 use super::plan::{Cutting, GdnScratch};
 use crate::device::Launch;
-use crate::kernels::delta_rule::hopper::gdn::{
-    GRADIENT_THREADS, GdnGateSumParams, GdnGradientParams, GdnListParams, GdnScanParams, SCAN_THREADS,
-};
-use crate::kernels::delta_rule::hopper::{HELPER_THREADS, SCAN_SHARED_BYTES};
-use crate::kernels::{
-    GDN_HOPPER_BACKWARD, GDN_HOPPER_FORWARD, GDN_HOPPER_GRADIENTS, GDN_HOPPER_LIST, GDN_HOPPER_SUM_GATES,
-};
+use crate::kernels::delta_rule::hopper::gdn::{GdnBackwardParams, GdnGateSumParams, GdnScanParams, SCAN_THREADS};
+use crate::kernels::{GDN_HOPPER_BACKWARD, GDN_HOPPER_BACKWARD_SUMMARY, GDN_HOPPER_FORWARD, GDN_HOPPER_SUM_GATES};
 use crate::ops::params::{dense_array, panel_map};
 use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
-/// Scans every segment, in two passes if some are pieces.
-///
-/// # Safety
-/// The tables are filled, and all that `params` names is alive and was sized for this pass.
-unsafe fn scan(pass: &Pass<'_>, params: &GdnScanParams, backward: bool) -> Result<()> {
-    let kernel = if backward { &GDN_HOPPER_BACKWARD } else { &GDN_HOPPER_FORWARD };
-    let Cutting { max_cuts, max_segments, .. } = pass.cutting;
-    // SAFETY: the caller vouches for the buffers, and the schedule keeps every segment inside them.
-    unsafe {
-        if max_cuts > 0 {
-            let pieces = GdnScanParams { segments: pass.tables.cuts, first_pass: 1, ..*params };
-            pass.stream.launch(kernel, pass.scan_grid(max_cuts, 1, SCAN_THREADS), &pieces)?;
-            pass.chain(params.boundaries, backward)?;
-        }
-        pass.stream.launch(kernel, pass.scan_grid(max_segments, 1, SCAN_THREADS), params)
-    }
+/// What both directions tell a scan that reads `x` and writes `out`.
+fn scan_params(pass: &Pass<'_>, call: &Call, x: &RawView, out: &RawView) -> Result<GdnScanParams> {
+    let Pass { stream, shape, .. } = *pass;
+    Ok(GdnScanParams {
+        inputs: recurrence(call),
+        q: panel_map(stream, &call.q)?,
+        k: panel_map(stream, &call.k)?,
+        x: panel_map(stream, x)?,
+        out: dense_rows(stream, shape, shape.value_heads, shape.dtype, out.ptr)?,
+        segments: pass.tables.segments,
+        transitions: pass.tables.transitions,
+        history: pass.records,
+        ..Default::default()
+    })
 }
 
 /// # Safety
 /// As for [`super::forward`].
 pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
-    let shape = &call.shape;
-    let (pass, boundaries) = Pass::forward(stream, gpu, shape, out);
-    let Pass { ref tables, records: history, .. } = pass;
-    let (inputs, q, k) = (recurrence(call), panel_map(stream, &call.q)?, panel_map(stream, &call.k)?);
-
+    let (pass, boundaries) = Pass::forward(stream, gpu, &call.shape, out);
+    let Cutting { max_cuts, max_segments, .. } = pass.cutting;
     let params = GdnScanParams {
-        inputs,
         values_first: values_first([call.initial_state, out.final_state, out.intermediate_states]).into(),
-        q,
-        k,
-        x: panel_map(stream, &call.v)?,
-        out: dense_rows(stream, shape, shape.value_heads, shape.dtype, out.o.ptr)?,
-        segments: tables.segments,
         first_state: RawView::ptr_or_null(&call.initial_state),
         last_state: RawView::ptr_or_null(&out.final_state),
         boundaries,
-        transitions: tables.transitions,
-        saved: history,
         beta_active: RawView::ptr_or_null(&out.beta_active),
         intermediate_states: RawView::ptr_or_null(&out.intermediate_states),
         intermediate_chunks: out.intermediate_states.map_or(0, |states| states.shape()[0] * states.shape()[1]) as i32,
-        ..Default::default()
+        ..scan_params(&pass, call, &call.v, &out.o)?
     };
 
     // SAFETY: the caller vouches for the call's tensors, and the rest was carved for this shape. The schedule comes
     // first, and keeps every segment inside the tokens and the bounds of the cutting.
     unsafe {
         pass.schedule(call)?;
-        scan(&pass, &params, false)?;
+        if max_cuts > 0 {
+            let pieces = GdnScanParams { segments: pass.tables.cuts, first_pass: 1, ..params };
+            stream.launch(&GDN_HOPPER_FORWARD, pass.scan_grid(max_cuts, 1, SCAN_THREADS), &pieces)?;
+            pass.chain(boundaries, false)?;
+        }
+        stream.launch(&GDN_HOPPER_FORWARD, pass.scan_grid(max_segments, 1, SCAN_THREADS), &params)?;
         pass.clear_outside([out.o].into_iter().chain(out.beta_active))
     }
 }
@@ -76,64 +63,55 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
 pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &BackwardCall) -> Result<()> {
     let shape = &call.shape;
     let pass = Pass::backward(stream, gpu, shape, out);
-    let Pass { cutting, ref tables, records: history, .. } = pass;
-    let GdnScratch { boundaries, chunks, d_states, factors, gate_sums } =
-        GdnScratch::carve(&mut Arena::new(out.workspace), shape, &cutting);
-    let (inputs, q, k) = (recurrence(call), panel_map(stream, &call.q)?, panel_map(stream, &call.k)?);
+    let Cutting { max_cuts, max_segments, .. } = pass.cutting;
+    let GdnScratch { boundaries, slice_states, parts, gate_sums, chunks_sent, blocks_started, tally_bytes } =
+        GdnScratch::carve(&mut Arena::new(out.workspace), shape, &pass.cutting);
     let sums_gates = out.d_dt_bias.is_some() || out.d_a_log.is_some();
 
-    let params = GdnScanParams {
-        inputs,
+    let scan = GdnScanParams {
         values_first: values_first([call.initial_state, out.d_final_state, out.d_initial_state]).into(),
-        q,
-        k,
-        x: panel_map(stream, &out.d_o)?,
-        out: dense_rows(stream, shape, shape.value_heads, shape.dtype, out.dv.ptr)?,
-        segments: tables.segments,
-        factors,
         first_state: RawView::ptr_or_null(&out.d_final_state),
         last_state: RawView::ptr_or_null(&out.d_initial_state),
         boundaries,
-        saved: d_states,
-        ..Default::default()
+        slice_states,
+        ..scan_params(&pass, call, &out.d_o, &out.dv)?
     };
-    let list = GdnListParams { segments: tables.segments, chunks, sequences: shape.sequences as i32 };
-    let gradients = GdnGradientParams {
-        inputs,
-        q,
-        k,
-        d_o: params.x,
-        dv: params.out.map,
-        dq: dense_rows(stream, shape, shape.key_heads, shape.dtype, out.dq.ptr)?,
-        dk: dense_rows(stream, shape, shape.key_heads, shape.dtype, out.dk.ptr)?,
-        chunks,
-        factors,
-        history,
-        d_states,
+    let [dq, dk] = pass.key_gradients(&parts, out)?;
+    let sharing = shape.group() / parts.count;
+    let params = GdnBackwardParams {
+        scan,
+        segment_count: max_segments as i32,
+        cuts: pass.tables.cuts,
+        dq,
+        dk,
+        sharing: sharing as i32,
         dg: dense_array(&Some(out.dg)),
         d_beta: dense_array(&Some(out.d_beta)),
         gate_sums: if sums_gates { gate_sums } else { DevicePtr::NULL },
+        chunks_sent,
+        blocks_started,
     };
-    let blocks = (chunks.count as usize * shape.key_heads).min(gpu.multiprocessors);
-    let gradient_grid = Launch::linear(blocks, GRADIENT_THREADS as usize, SCAN_SHARED_BYTES as usize);
     let gates = GdnGateSumParams {
-        chunks,
         gate_sums,
+        rows: (max_cuts + max_segments) as i32,
         d_dt_bias: dense_array(&out.d_dt_bias),
         d_a_log: dense_array(&out.d_a_log),
-        heads: shape.value_heads as i32,
     };
 
     // SAFETY: the caller vouches for the call's tensors and for the tape, and the rest was carved for this shape.
     unsafe {
-        if shape.packed {
-            stream.launch(&GDN_HOPPER_LIST, helper_grid([cutting.max_segments, 1], 0), &list)?;
+        if sharing > 1 || sums_gates {
+            stream.zero(gate_sums, tally_bytes)?;
         }
-        scan(&pass, &params, true)?;
-        stream.launch(&GDN_HOPPER_GRADIENTS, gradient_grid, &gradients)?;
+        if max_cuts > 0 {
+            let pieces = GdnScanParams { segments: pass.tables.cuts, ..scan };
+            stream.launch(&GDN_HOPPER_BACKWARD_SUMMARY, pass.scan_grid(max_cuts, 1, SCAN_THREADS), &pieces)?;
+            pass.chain(boundaries, true)?;
+        }
+        stream.launch(&GDN_HOPPER_BACKWARD, pass.scan_grid(max_segments + max_cuts, 1, SCAN_THREADS), &params)?;
+        pass.sum_parts(&parts, out)?;
         if sums_gates {
-            let grid = helper_grid([shape.value_heads, 1], HELPER_THREADS / 32 * size_of::<[f32; 2]>() as i32);
-            stream.launch(&GDN_HOPPER_SUM_GATES, grid, &gates)?;
+            stream.launch(&GDN_HOPPER_SUM_GATES, Launch::linear(shape.value_heads, 32, 0), &gates)?;
         }
         pass.clear_outside([out.dq, out.dk, out.dv, out.dg, out.d_beta])
     }

@@ -6,12 +6,9 @@ use super::maps::{dense_rows, input_maps};
 use super::pass::{Pass, helper_grid, values_first};
 use super::plan::KdaScratch;
 use crate::kernels::delta_rule::hopper::{
-    BACKWARD_THREADS, FORWARD_THREADS, GateSumParams, GroupSumParams, HELPER_THREADS, ScanBackwardParams,
-    ScanForwardParams,
+    BACKWARD_THREADS, FORWARD_THREADS, GateSumParams, HELPER_THREADS, ScanBackwardParams, ScanForwardParams,
 };
-use crate::kernels::{
-    KDA_HOPPER_BACKWARD, KDA_HOPPER_BACKWARD_SUMMARY, KDA_HOPPER_FORWARD, KDA_HOPPER_SUM_GATES, KDA_HOPPER_SUM_GROUPS,
-};
+use crate::kernels::{KDA_HOPPER_BACKWARD, KDA_HOPPER_BACKWARD_SUMMARY, KDA_HOPPER_FORWARD, KDA_HOPPER_SUM_GATES};
 use crate::ops::params::{dense_array, panel_map};
 use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, Result, Stream};
@@ -69,15 +66,14 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
     let KdaScratch { boundaries, gate_sums, parts } =
         KdaScratch::carve(&mut Arena::new(out.workspace), shape, &cutting);
 
-    let sums = [out.dq.ptr, out.dk.ptr];
-    let [dq, dk] = parts.unwrap_or(sums);
+    let [dq, dk] = pass.key_gradients(&parts, out)?;
     let scan = ScanBackwardParams {
         inputs: recurrence(call),
         values_first: values_first([call.initial_state, out.d_final_state, out.d_initial_state]).into(),
         maps: input_maps(stream, call)?,
         d_o: panel_map(stream, &out.d_o)?,
-        dq: dense_rows(stream, shape, shape.value_heads, shape.dtype, dq)?,
-        dk: dense_rows(stream, shape, shape.value_heads, shape.dtype, dk)?,
+        dq,
+        dk,
         dv: dense_rows(stream, shape, shape.value_heads, shape.dtype, out.dv.ptr)?,
         dg: dense_rows(stream, shape, shape.value_heads, shape.gate_dtype, out.dg.ptr)?,
         segments: tables.segments,
@@ -106,12 +102,7 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
             pass.chain(boundaries, true)?;
         }
         stream.launch(&KDA_HOPPER_BACKWARD, pass.scan_grid(cutting.max_segments, 1, BACKWARD_THREADS), &scan)?;
-        if let Some(parts) = parts {
-            let rows = shape.rows() * shape.key_heads;
-            let groups = GroupSumParams { parts, sums, rows: rows as i64, group: shape.group() as i32 };
-            let blocks = rows.div_ceil(16).min(16 * gpu.multiprocessors);
-            stream.launch(&KDA_HOPPER_SUM_GROUPS, helper_grid([blocks, 2], 0), &groups)?;
-        }
+        pass.sum_parts(&parts, out)?;
         if out.d_dt_bias.is_some() || out.d_a_log.is_some() {
             let grid = helper_grid([shape.value_heads, 1], HELPER_THREADS / 32 * size_of::<f32>() as i32);
             stream.launch(&KDA_HOPPER_SUM_GATES, grid, &gates)?;

@@ -1,13 +1,14 @@
 //! What the tuned passes of KDA and of the gated delta rule launch alike.
 
 use super::super::call::{BackwardCall, Call, ForwardCall, Shape};
-use super::plan::{Cutting, ForwardScratch, Tables, Tape};
+use super::maps::dense_rows;
+use super::plan::{Cutting, ForwardScratch, Parts, Tables, Tape};
 use crate::device::Launch;
 use crate::kernels::delta_rule::hopper::{
-    CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, ClearParams, HEAD_SIZE, HELPER_THREADS, SCAN_SHARED_BYTES,
-    SCHEDULE_SHARED_BYTES, ScheduleParams,
+    CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, ClearParams, DenseRows, GroupSumParams, HEAD_SIZE, HELPER_THREADS,
+    SCAN_SHARED_BYTES, SCHEDULE_SHARED_BYTES, ScheduleParams,
 };
-use crate::kernels::{KDA_HOPPER_CHAIN, KDA_HOPPER_CLEAR, KDA_HOPPER_SCHEDULE};
+use crate::kernels::{KDA_HOPPER_CHAIN, KDA_HOPPER_CLEAR, KDA_HOPPER_SCHEDULE, KDA_HOPPER_SUM_GROUPS};
 use crate::ops::params::dense_array;
 use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
@@ -91,6 +92,27 @@ impl<'a> Pass<'a> {
         let blocks = [self.cutting.max_cuts * heads, (HEAD_SIZE / CHAIN_COLUMNS) as usize];
         // SAFETY: the caller vouches for the buffers, and the grid stays inside them.
         unsafe { self.stream.launch(&KDA_HOPPER_CHAIN, helper_grid(blocks, CHAIN_SHARED_BYTES), &params) }
+    }
+
+    /// Where a scan leaves dq and dk.
+    pub fn key_gradients(&self, parts: &Parts, out: &BackwardCall) -> Result<[DenseRows; 2]> {
+        let [dq, dk] = parts.rows.unwrap_or([out.dq.ptr, out.dk.ptr]);
+        let rows =
+            |data| dense_rows(self.stream, self.shape, self.shape.key_heads * parts.count, self.shape.dtype, data);
+        Ok([rows(dq)?, rows(dk)?])
+    }
+
+    /// Adds up each key head's parts, if it has several.
+    ///
+    /// # Safety
+    /// The parts were carved for this shape, and the gradients are alive.
+    pub unsafe fn sum_parts(&self, parts: &Parts, out: &BackwardCall) -> Result<()> {
+        let Parts { count, rows: Some(parts) } = *parts else { return Ok(()) };
+        let rows = self.shape.rows() * self.shape.key_heads;
+        let params = GroupSumParams { parts, sums: [out.dq.ptr, out.dk.ptr], rows: rows as i64, group: count as i32 };
+        let blocks = rows.div_ceil(16).min(16 * self.gpu.multiprocessors);
+        // SAFETY: the caller vouches for the buffers, and the kernel stays inside `rows`.
+        unsafe { self.stream.launch(&KDA_HOPPER_SUM_GROUPS, helper_grid([blocks, 2], 0), &params) }
     }
 
     /// Zeroes the rows of a packed batch that lie outside every sequence.

@@ -1,13 +1,16 @@
 //! How a call is cut into segments, and where its buffers lie. All of it follows from the shape and the device.
 
 use super::super::call::{CHUNK, Shape};
-use crate::kernels::delta_rule::hopper::gdn::{ChunkList, ChunkPlace, FACTOR_BYTES, HISTORY_BYTES, STATE_IMAGE_BYTES};
+use crate::kernels::delta_rule::hopper::gdn::HISTORY_BYTES;
 use crate::kernels::delta_rule::hopper::{Coverage, HEAD_SIZE, RECORD_BYTES, STATE_SIZE, Segment};
 use crate::tensor::Arena;
 use crate::{DeviceProperties, DevicePtr};
 
 /// A shorter piece would spend more on its summary and on filling the pipeline than it saves.
 const SHORTEST_PIECE: usize = 8;
+
+/// The gated delta rule adds dq and dk of this many value heads in place. Each addition rounds to bf16.
+const MOST_SHARING: usize = 4;
 
 /// Bounds that hold whatever the offsets are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,11 +70,6 @@ impl Tables {
     }
 }
 
-/// `bytes` for each chunk and value head.
-fn take_records(arena: &mut Arena, shape: &Shape, bytes: i32) -> DevicePtr {
-    arena.take_bytes(shape.chunk_capacity() * shape.value_heads * bytes as usize)
-}
-
 pub(super) struct Tape {
     pub tables: Tables,
     pub records: DevicePtr,
@@ -79,9 +77,10 @@ pub(super) struct Tape {
 
 impl Tape {
     pub fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting) -> Self {
+        let record_bytes = if shape.scalar_gate { HISTORY_BYTES } else { RECORD_BYTES } as usize;
         Self {
             tables: Tables::carve(arena, shape, cutting),
-            records: take_records(arena, shape, if shape.scalar_gate { HISTORY_BYTES } else { RECORD_BYTES }),
+            records: arena.take_bytes(shape.chunk_capacity() * shape.value_heads * record_bytes),
         }
     }
 }
@@ -102,12 +101,26 @@ impl ForwardScratch {
     }
 }
 
+/// dq and dk before a key head's parts are added up.
+pub(super) struct Parts {
+    /// How many each key head has.
+    pub count: usize,
+    /// None if that is one.
+    pub rows: Option<[DevicePtr; 2]>,
+}
+
+impl Parts {
+    fn carve(arena: &mut Arena, shape: &Shape, count: usize) -> Self {
+        let elements = shape.rows() * shape.key_heads * count * HEAD_SIZE as usize;
+        Self { count, rows: (count > 1).then(|| [(); 2].map(|()| arena.take::<u16>(elements))) }
+    }
+}
+
 /// For KDA's backward.
 pub(super) struct KdaScratch {
     pub boundaries: DevicePtr,
     pub gate_sums: DevicePtr,
-    /// dq and dk for each value head, if heads are grouped.
-    pub parts: Option<[DevicePtr; 2]>,
+    pub parts: Parts,
 }
 
 impl KdaScratch {
@@ -116,7 +129,7 @@ impl KdaScratch {
         Self {
             boundaries: cutting.take_states(arena, shape),
             gate_sums: arena.take::<f32>(cutting.max_segments * 2 * channels),
-            parts: (shape.group() > 1).then(|| [(); 2].map(|()| arena.take::<u16>(shape.rows() * channels))),
+            parts: Parts::carve(arena, shape, shape.group()),
         }
     }
 }
@@ -124,22 +137,29 @@ impl KdaScratch {
 /// For the gated delta rule's backward.
 pub(super) struct GdnScratch {
     pub boundaries: DevicePtr,
-    pub chunks: ChunkList,
-    pub d_states: DevicePtr,
-    pub factors: DevicePtr,
+    pub slice_states: DevicePtr,
+    pub parts: Parts,
+    /// These three lie in one run of `tally_bytes`, which starts as zeros.
     pub gate_sums: DevicePtr,
+    pub chunks_sent: DevicePtr,
+    pub blocks_started: DevicePtr,
+    pub tally_bytes: usize,
 }
 
 impl GdnScratch {
     pub fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting) -> Self {
-        let count = shape.chunk_capacity();
-        let places = if shape.packed { arena.take::<ChunkPlace>(count) } else { DevicePtr::NULL };
+        let sharing = (1..=MOST_SHARING).rfind(|&heads| shape.group().is_multiple_of(heads)).unwrap_or(1);
+        let word_for_each_block = (cutting.max_segments + cutting.max_cuts) * shape.value_heads * size_of::<u32>();
+        let tally_bytes = 3 * word_for_each_block + size_of::<u32>();
+        let tallies = arena.take_bytes(tally_bytes);
         Self {
             boundaries: cutting.take_states(arena, shape),
-            chunks: ChunkList { places, count: count as i32 },
-            d_states: take_records(arena, shape, STATE_IMAGE_BYTES),
-            factors: take_records(arena, shape, FACTOR_BYTES),
-            gate_sums: take_records(arena, shape, size_of::<[f32; 2]>() as i32),
+            slice_states: cutting.take_states(arena, shape),
+            parts: Parts::carve(arena, shape, shape.group() / sharing),
+            gate_sums: tallies,
+            chunks_sent: tallies.add_bytes(2 * word_for_each_block),
+            blocks_started: tallies.add_bytes(3 * word_for_each_block),
+            tally_bytes,
         }
     }
 }

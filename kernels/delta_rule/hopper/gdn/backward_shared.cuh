@@ -1,0 +1,58 @@
+// The backward's shared memory. Only q and k have room for two chunks.
+#pragma once
+
+#include "delta_rule/hopper/gdn/scan_shared.cuh"
+
+namespace sennit::delta_rule::hopper::gdn {
+
+constexpr int kWorkersBarrier = 4;
+
+// The two matrices of scores.
+enum Square { kOfQueries, kOfKeys };
+
+// What the warps find apart about the paths through a chunk. Vectors are placed by column_slot().
+struct alignas(16) PathSums {
+  float entering[2][kChunk];     // the decayed paths from the entering state to a token, by half of the channels
+  float written[2][kChunk];      // <k, E Z^T>, likewise
+  float arriving[2][4][kChunk];  // the paths from an earlier token of the chunk, by square and by that token's block
+  float leaving[2][kChunk];      // those to a later one, without the token's step, by square
+  float own[kChunk];             // the path from a token to its own output, without its step
+  float through[8];              // <S, Z>, by warp
+};
+
+struct BackwardBarriers : Barriers {
+  Mbarrier history;     // S and E have come
+  Mbarrier solved;      // Z and dV are written, and P and T are free
+  Mbarrier d_queries;   // dP and its paths are written
+  Mbarrier d_keys;      // so are dA and its paths, and the score warps have left the chunk
+  Mbarrier multiplied;  // the workers have read dO, dV, S and E
+
+  SENNIT_DEVICE void init() {
+    Barriers::init(3);
+    mbarrier_init(history, 1), mbarrier_init(solved, 8), mbarrier_init(multiplied, 8);
+    mbarrier_init(d_queries, 4), mbarrier_init(d_keys, 4);
+  }
+};
+
+template <>
+struct Shared<kBackward> {
+  Keys keys[2];  // and then dq and dk
+  Tile x[1];     // dO
+  Tile d_v;
+  Tile state[2];    // S as [V, K], 64 values in each
+  Panel errors[2];  // E^T, likewise
+  Tile d_state[2];  // Z, likewise
+  Squares squares[1];
+  Panel d_squares[2];  // the gradient of q k^T, transposed, and that of k k^T plus its transpose
+  ChunkFactors factors[3];
+  PathSums sums[2];
+  float along[2][2][kChunk];  // <q, dq> and <k, dk>, by half of the channels
+  BackwardBarriers barriers[2];
+  Walk walk;
+  int number;  // the block's, in the order in which blocks start
+};
+static_assert(sizeof(Shared<kBackward>) <= kScanSharedBytes);
+
+using BackwardTurn = Turn<kBackward>;
+
+}  // namespace sennit::delta_rule::hopper::gdn

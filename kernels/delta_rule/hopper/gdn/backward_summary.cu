@@ -1,0 +1,37 @@
+// What the backward of a cut sequence needs first: the scan of Z alone, over every piece but the first. A middle piece
+// starts from zero, and leaves its summary J. The last starts from the true gradient, and also saves it for each slice.
+#include "delta_rule/hopper/gdn/scan.cuh"
+
+namespace sennit::delta_rule::hopper::gdn {
+
+SENNIT_DEVICE void summarize(Shared<kBackwardSummary>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+  const Walk& walk = shared.walk;
+  Block Z[8];
+  load_state(Z, transposed(caller_state(walk.last() ? p.first_state : nullptr, walk.state(p.inputs), p.values_first)),
+             warp);
+  const uint32_t slice = shuffle(walk.last() ? slice_chunks(walk) : 0, 0);
+#pragma unroll 1
+  for (uint32_t count = 0; count < turns; ++count) {
+    const Turn<kBackwardSummary> turn{shared, count};
+    if (slice && (count == 0 || (turns - count) % slice == 0)) {
+      const int64_t index = walk.boundary(p.inputs, turn.chunk() / int(slice) - walk.segment.piece);
+      store_state(transposed(own_state(p.slice_states, index)), warp, Z);
+    }
+    Fragment rounded[8], recalled[4];
+    pack_all(rounded, Z);
+    turn.wait(&Barriers::scored);
+    start_step_backward(Z, recalled, rounded, turn, warp, [](const Blocks&) {});
+    end_products(Z);
+    warp_arrive(turn.barriers().done);
+  }
+  store_state(transposed(own_state(p.boundaries, walk.boundary(p.inputs, 0))), warp, Z);
+}
+
+SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_backward_summary(SENNIT_PARAMS(GdnScanParams) p) {
+  const Walk walk = walk_of(p, blockIdx.x);
+  if (walk.first()) return;
+  auto& shared = begin_scan<kBackwardSummary>(walk);
+  run_scan(shared, p, [&](uint32_t turns, int warp) { summarize(shared, p, turns, warp); });
+}
+
+}  // namespace sennit::delta_rule::hopper::gdn
