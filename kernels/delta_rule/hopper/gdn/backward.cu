@@ -1,8 +1,7 @@
 // The gated delta rule's backward in one pass. A block walks one head of one segment from its last chunk to its first.
 // Eight workers keep Z, the fp32 gradient of the [V, K] state, and find dV, dq and dk. Four warps find the scores and
 // their gradients, and the last four find T, serve the gates and make the copies. S and E come from the forward's tape.
-#include "delta_rule/hopper/gdn/backward_copies.cuh"
-#include "delta_rule/hopper/gdn/backward_inverse.cuh"
+#include "delta_rule/hopper/gdn/backward_helpers.cuh"
 #include "delta_rule/hopper/gdn/backward_squares.cuh"
 #include "delta_rule/hopper/gdn/backward_steps.cuh"
 #include "delta_rule/hopper/gdn/scan.cuh"
@@ -28,19 +27,20 @@ SENNIT_DEVICE void run_workers(Shared<kBackward>& shared, const GdnScanParams& p
 
 SENNIT_DEVICE void run_backward(Shared<kBackward>& shared, const GdnBackwardParams& p) {
   const int warp = warp_index();
-  const uint32_t turns = shuffle(shared.walk.chunks(), 0);
+  // Read once by each role, so that it is not spilled for all of them.
+  const auto turns = [&] { return uint32_t(shuffle(shared.walk.chunks(), 0)); };
   if (warp < 8) {
     grow_registers<192>();
-    run_workers(shared, p.scan, turns, warp);
+    run_workers(shared, p.scan, turns(), warp);
   } else if (warp < 12) {
-    shrink_registers<96>();
-    run_squares(shared, p.scan.inputs, turns, warp & 3);
+    shrink_registers<88>();
+    run_squares(shared, p.scan.inputs, turns(), warp & 3);
   } else {
-    shrink_registers<32>();
+    shrink_registers<40>();
     if (warp < 15) {
-      run_inverse(shared, p, turns, warp & 3);
+      run_inverse_and_values(shared, p.scan, turns(), warp & 3);
     } else {
-      run_key_copies(shared, p, turns);
+      run_keys_and_gates(shared, p, turns());
     }
   }
 }
@@ -74,7 +74,7 @@ SENNIT_DEVICE Walk find_walk(const GdnBackwardParams& p, int number) {
 
 SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_backward(SENNIT_PARAMS(GdnBackwardParams) p) {
   const Walk walk = find_walk(p, draw_number(p));
-  if (walk.segment.pieces > 0) run_backward(begin_scan<kBackward>(walk), p);
+  if (walk.segment.pieces > 0) run_backward(begin_scan<kBackward>(p.scan, walk), p);
 }
 
 // ddt_bias and dA_log of one head, over all of its blocks in a fixed order.

@@ -20,17 +20,18 @@ struct alignas(16) PathSums {
   float through[8];              // <S, Z>, by warp
 };
 
+// Here `scored` does not cover P.
 struct BackwardBarriers : Barriers {
-  Mbarrier history;     // S and E have come
-  Mbarrier solved;      // Z and dV are written, and P and T are free
-  Mbarrier d_queries;   // dP and its paths are written
-  Mbarrier d_keys;      // so are dA and its paths, and the score warps have left the chunk
-  Mbarrier multiplied;  // the workers have read dO, dV, S and E
+  Mbarrier attended;      // P is written
+  Mbarrier history;       // S and E have come
+  Mbarrier solved;        // Z and dV are written, and P and T are free
+  Mbarrier d_squares[2];  // a square's gradient and its paths are written
+  Mbarrier multiplied;    // the workers have read dO, dV, S and E
 
-  SENNIT_DEVICE void init() {
-    Barriers::init(3);
-    mbarrier_init(history, 1), mbarrier_init(solved, 8), mbarrier_init(multiplied, 8);
-    mbarrier_init(d_queries, 4), mbarrier_init(d_keys, 4);
+  SENNIT_DEVICE void init(Job job) {
+    Barriers::init(job);
+    mbarrier_init(attended, 4), mbarrier_init(history, 1), mbarrier_init(solved, 8), mbarrier_init(multiplied, 8);
+    for (Mbarrier& barrier : d_squares) mbarrier_init(barrier, 4);
   }
 };
 
@@ -44,11 +45,12 @@ struct Shared<kBackward> {
   Tile d_state[2];  // Z, likewise
   Squares squares[1];
   Panel d_squares[2];  // the gradient of q k^T, transposed, and that of k k^T plus its transpose
-  ChunkFactors factors[3];
+  ChunkFactors factors[2];
   PathSums sums[2];
   float along[2][2][kChunk];  // <q, dq> and <k, dk>, by half of the channels
   BackwardBarriers barriers[2];
   Walk walk;
+  int key_head;
   int number;  // the block's, in the order in which blocks start
 };
 static_assert(sizeof(Shared<kBackward>) <= kScanSharedBytes);

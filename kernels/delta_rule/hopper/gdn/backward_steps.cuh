@@ -51,7 +51,8 @@ SENNIT_DEVICE void project(Panel& x, Blocks& d, const float (&along)[2][kChunk],
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const int at = row_slot(row_block, row);
-    parts[row] = normalize ? -(along[0][at] + along[1][at]) * norms[at] * norms[at] : 0.0f;
+    const float part = -(along[0][at] + along[1][at]) * norms[at] * norms[at];
+    parts[row] = normalize ? part : 0.0f;
   }
   for_own_rows(x, row_block, [&](float own, int c, int e) { d[c][e] += own * parts[own_row(e)]; });
   store_rows(x, row_block, d);
@@ -95,7 +96,7 @@ SENNIT_DEVICE void work_on_chunk(Block (&Z)[8], const BackwardTurn& turn, bool n
     dq[c][e] *= reads[own_row(e)];
     entering[own_row(e)] += own * dq[c][e];
   });
-  turn.wait(&BackwardBarriers::d_queries);
+  turn.wait(turn.barriers().d_squares[kOfQueries]);
   begin_products(dq);
   product<kAdd, 4>(dq, over_rows(shared.d_squares[kOfQueries]), over_rows(k));
   wgmma_commit();
@@ -110,7 +111,7 @@ SENNIT_DEVICE void work_on_chunk(Block (&Z)[8], const BackwardTurn& turn, bool n
   });
 
   store_row_sums(sums.entering[half], rows, entering), store_row_sums(sums.written[half], rows, by_write);
-  turn.wait(&BackwardBarriers::d_keys);
+  turn.wait(turn.barriers().d_squares[kOfKeys]);
   begin_products(dk);
   product<kAdd, 4>(dk, over_columns(shared.d_squares[kOfQueries]), over_rows(q));
   product<kAdd, 4>(dk, over_columns(shared.d_squares[kOfKeys]), over_rows(k));

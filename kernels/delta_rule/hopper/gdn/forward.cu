@@ -32,16 +32,15 @@ SENNIT_DEVICE void scan_forward(Shared<kForward>& shared, const GdnScanParams& p
 #pragma unroll 1
   for (uint32_t count = 0; count < turns; ++count) {
     const Turn<kForward> turn{shared, count};
-    const auto history = [&] { return static_cast<ChunkHistory*>(p.history) + walk.record(p.inputs, count); };
     if (p.history || p.intermediate_states) {
       Fragment rounded[8];
       pack_all(rounded, S);
-      if (p.history) save_rows(history()->state[warp / 4], shared, rounded, warp);
+      if (p.history) save_rows(turn.history(p).state[warp / 4], shared, rounded, warp);
       store_intermediate_state(p, walk, count, warp, rounded);
     }
     turn.wait(&Barriers::ready);
     step_forward(S, turn, warp, [&](const Fragment(&E)[4]) {
-      if (p.history) save_rows(history()->errors + warp / 4, shared, E, warp);
+      if (p.history) save_rows(turn.history(p).errors + warp / 4, shared, E, warp);
     });
     warp_publish(turn.barriers().done);
   }
@@ -72,10 +71,10 @@ SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_forward(SENNIT_PARAMS(GdnScanParams) p
   const int pieces = walk.segment.pieces;
   if (pieces == 0 || (p.first_pass ? walk.last() : pieces > 1 && walk.first())) return;
   if (shuffle(int(p.first_pass && !walk.first()), 0)) {
-    auto& shared = begin_scan<kSummary>(walk);
+    auto& shared = begin_scan<kSummary>(p, walk);
     run_scan(shared, p, [&](uint32_t turns, int warp) { summarize(shared, p, turns, warp); });
   } else {
-    auto& shared = begin_scan<kForward>(walk);
+    auto& shared = begin_scan<kForward>(p, walk);
     run_scan(shared, p, [&](uint32_t turns, int warp) { scan_forward(shared, p, turns, warp); });
   }
 }

@@ -5,7 +5,7 @@
 
 namespace sennit::delta_rule::hopper::gdn {
 
-constexpr int kHistoryBytes = 48 * 1024;  // of a ChunkHistory
+constexpr int kHistoryBytes = 48 * 1024 + 21 * 128;  // of a ChunkHistory
 constexpr int kScanThreads = 512;
 
 // Backwards, x is do, out is dv, and each state is its gradient.

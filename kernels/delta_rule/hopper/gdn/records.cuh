@@ -20,9 +20,10 @@ struct alignas(16) ChunkFactors {
 };
 
 // The tape's record.
-struct ChunkHistory {
+struct alignas(128) ChunkHistory {
   PanelImage state[2][2];  // that enters the chunk, as [V, K]: two halves of the values, each of two halves of the keys
   PanelImage errors[2];    // E^T
+  ChunkFactors factors;
 };
 static_assert(sizeof(ChunkHistory) == kHistoryBytes);
 

@@ -23,11 +23,11 @@ SENNIT_DEVICE Walk walk_of(const GdnScanParams& p, uint32_t block) {
 }
 
 template <Job J>
-SENNIT_DEVICE Shared<J>& begin_scan(const Walk& walk) {
+SENNIT_DEVICE Shared<J>& begin_scan(const GdnScanParams& p, const Walk& walk) {
   Shared<J>& shared = fixed_shared_memory<Shared<J>>();
   if (threadIdx.x == 0) {
-    shared.walk = walk;
-    for (auto& barriers : shared.barriers) barriers.init();
+    shared.walk = walk, shared.key_head = walk.head / p.inputs.group;
+    for (auto& barriers : shared.barriers) barriers.init(J);
     fence_async_proxy();
   }
   sync_block();
@@ -48,10 +48,12 @@ SENNIT_DEVICE void run_scan(Shared<J>& shared, const GdnScanParams& p, RunState 
     run_scores(shared, p, turns, warp & 3);
   } else {
     shrink_registers<512 - 2 * kState - kScores>();
-    if (warp < 14) {
-      run_gates(shared, p, turns, warp & 1);
-    } else {
+    if (warp >= 14) {
       run_copies(shared, p, turns, ~warp & 1);
+    } else if constexpr (backwards(J)) {
+      run_inverse(shared, turns, warp & 1);
+    } else {
+      run_gates(shared, p, turns, warp & 1);
     }
   }
 }

@@ -11,13 +11,15 @@ template <Job J>
 SENNIT_DEVICE void load_keys(const GdnScanParams& p, const Turn<J>& turn) {
   if (elect_lane()) {
     Mbarrier& barrier = turn.barriers().keys;
-    Place at = turn.place();
-    at.head /= p.inputs.group;
-    mbarrier_arrive_expecting(barrier, (J == kSummary ? 1 : 2) * sizeof(Tile));
+    const Place at = turn.place();
+    mbarrier_arrive_expecting(barrier,
+                              (J == kSummary ? 1 : 2) * sizeof(Tile) + (backwards(J) ? sizeof(ChunkFactors) : 0));
+    if (backwards(J))
+      bulk_load(shared_address(&turn.factors()), &turn.history(p).factors, sizeof(ChunkFactors), barrier);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto load = [&](Panel& to, const TensorMap& map) {
-        tma_load(shared_address(&to), map, 64 * half, at.head, at.token, at.batch, barrier);
+        tma_load(shared_address(&to), map, 64 * half, turn.shared.key_head, at.token, at.batch, barrier);
       };
       load(turn.keys().k(half), p.k);
       if (J != kSummary) load(turn.keys().q(half), p.q);
@@ -42,6 +44,15 @@ SENNIT_DEVICE void store_result(const GdnScanParams& p, const Turn<J>& turn, con
   sync_warp();
 }
 
+template <Job J>
+SENNIT_DEVICE void save_factors(const GdnScanParams& p, const Turn<J>& turn) {
+  if (elect_lane()) {
+    bulk_store(&turn.history(p).factors, shared_address(&turn.factors()), sizeof(ChunkFactors));
+    store_commit();
+  }
+  sync_warp();
+}
+
 // Warp 0 reads g, and warp 1 beta. Each is fetched a turn before it is used.
 template <Job J>
 struct GateReader : TokenPair {
@@ -58,7 +69,7 @@ struct GateReader : TokenPair {
     } else {
       write_steps(p, turn);
     }
-    warp_arrive(turn.barriers().keys);
+    warp_publish(turn.barriers().keys);
     if (turn.count + 1 < turns) fetch_for({turn.shared, turn.count + 1}, p.inputs, warp);
   }
 
@@ -82,7 +93,7 @@ struct GateReader : TokenPair {
     const float before = sum_before_lane(both);
     write_floats(to.level + slot, {before + first, before + both});
     if (lane_index() == 31) to.decay = fast_exp2(before + both);
-    if (J != kBackward) return;
+    if (J != kForward) return;
     write_floats(to.gate_slope + slot, {gates[0].slope, gates[1].slope});
     write_floats(to.a_log_slope + slot, {gates[0].a_log_slope, gates[1].a_log_slope});
   }
@@ -103,7 +114,7 @@ struct GateReader : TokenPair {
     }
     const int slot = column_slot(2 * lane_index());
     write_floats(turn.factors().step + slot, {b[0].value, b[1].value});
-    if (J == kBackward) write_floats(turn.factors().beta_slope + slot, {b[0].slope, b[1].slope});
+    if (J == kForward) write_floats(turn.factors().beta_slope + slot, {b[0].slope, b[1].slope});
   }
 };
 

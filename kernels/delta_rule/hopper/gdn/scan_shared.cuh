@@ -35,15 +35,15 @@ struct Squares {
 };
 
 struct Barriers {
-  Mbarrier keys;    // q, k and the gates have come
+  Mbarrier keys;    // q and k have come, and so have the gates or, backwards, all factors
   Mbarrier values;  // x has come
   Mbarrier scored;  // the factors, P and -A are written, and the rows past the sequence's end are zeros
   Mbarrier ready;   // T has replaced -A
   Mbarrier done;    // the results are written, and nothing else is needed any more
 
-  SENNIT_DEVICE void init(int inverse_warps = 4) {
-    mbarrier_init(keys, 3), mbarrier_init(values, 1);
-    mbarrier_init(scored, 4), mbarrier_init(ready, inverse_warps), mbarrier_init(done, 8);
+  SENNIT_DEVICE void init(Job job) {
+    mbarrier_init(keys, backwards(job) ? 1 : 3), mbarrier_init(values, 1);
+    mbarrier_init(scored, 4), mbarrier_init(ready, job == kBackward ? 3 : 4), mbarrier_init(done, 8);
   }
 };
 
@@ -59,6 +59,7 @@ struct Shared {
   ChunkFactors factors[kStages + 1];  // the gates come a turn before a stage is filled
   Barriers barriers[kStages];
   Walk walk;
+  int key_head;
 };
 static_assert(sizeof(Shared<kForward>) <= kScanSharedBytes);
 
@@ -81,12 +82,17 @@ struct Turn {
   SENNIT_DEVICE int chunk() const { return backwards(J) ? shared.walk.chunks() - 1 - count : count; }
   SENNIT_DEVICE int tokens() const { return shared.walk.tokens_in(chunk()); }
   SENNIT_DEVICE Place place() const { return shared.walk.place(chunk()); }
+  SENNIT_DEVICE ChunkHistory& history(const GdnScanParams& p) const {
+    return static_cast<ChunkHistory*>(p.history)[shared.walk.record(p.inputs, chunk())];
+  }
 
   static constexpr uint32_t kBarrierSets = sizeof(Shared<J>::barriers) / sizeof(Shared<J>::barriers[0]);
 
+  // Waits at one of this turn's barriers.
+  SENNIT_DEVICE void wait(Mbarrier& barrier) const { mbarrier_wait(barrier, count / kBarrierSets % 2); }
   template <class Set>
   SENNIT_DEVICE void wait(Mbarrier Set::* barrier) const {
-    mbarrier_wait(barriers().*barrier, count / kBarrierSets % 2);
+    wait(barriers().*barrier);
   }
 
   // Waits until the state has left the chunk that came `turns` earlier, if one did.

@@ -66,7 +66,7 @@ SENNIT_DEVICE void find_weights(Block& weights, const ChunkFactors& factors, con
 #pragma unroll
   for (int e = 0; e < 8; ++e) {
     const float decay = fast_exp2(levels.at[own_column(e)] - row_levels[own_row(e)]);
-    weights[e] = lag(c, e) <= 0 ? steps[own_row(e)] * decay : 0.0f;
+    weights[e] = e / 4 > own_row(e) || lag(c, e) <= 0 ? steps[own_row(e)] * decay : 0.0f;
   }
 }
 
@@ -81,41 +81,48 @@ SENNIT_DEVICE void store_weighted(Panel& to, const Block& scores, const float* n
   store_transposed(to, c, warp, packed);
 }
 
-// It leaves k q^T and k k^T in `both`.
+// Starts k q^T and k k^T, or in a summary only the second.
 template <Job J>
-SENNIT_DEVICE void find_scores(Block (&both)[8], const Recurrence& in, const Turn<J>& turn, int warp) {
+SENNIT_DEVICE void start_scores(Block (&both)[8], Keys& stage) {
+  begin_products();
+  if (J != kSummary) {
+    product<kAssign, 8>(both, over_channels(stage.k()), over_channels(stage.q()));
+  } else {
+    product<kAssign, 8>(with_k(both), over_channels(stage.k()), over_channels(stage.k()));
+  }
+  wgmma_commit();
+}
+
+template <Job J>
+SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn<J>& turn, int warp) {
   constexpr bool kQueries = J != kSummary;
-  Keys& stage = turn.keys();
   ChunkFactors& factors = turn.factors();
   turn.wait(&Barriers::keys);
   // Only a sequence's last chunk has a tail, and that is never in a summary.
   if (kQueries) clear_tail(turn);
 
+  Block both[8];
   Blocks &queries = with_q(both), &keys = with_k(both);
   float q_norms[2] = {}, k_norms[2];
-  begin_products();
-  if (kQueries) {
-    product<kAssign, 8>(both, over_channels(stage.k()), over_channels(stage.q()));
-  } else {
-    product<kAssign, 8>(keys, over_channels(stage.k()), over_channels(stage.k()));
-  }
-  wgmma_commit();
-  if (kQueries) sum_squares(q_norms, stage, warp);
+  start_scores<J>(both, turn.keys());
+  if (J == kForward) sum_squares(q_norms, turn.keys(), warp);
   end_products(keys);
   if (kQueries) pin(queries);
-  take_diagonal(k_norms, keys, warp);
+  if (!backwards(J)) {
+    take_diagonal(k_norms, keys, warp);
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    q_norms[row] = in.normalize ? inverse_norm(q_norms[row]) : 1.0f;
-    k_norms[row] = in.normalize ? inverse_norm(k_norms[row]) : 1.0f;
+    for (int row = 0; row < 2; ++row) {
+      q_norms[row] = in.normalize ? inverse_norm(q_norms[row]) : 1.0f;
+      k_norms[row] = in.normalize ? inverse_norm(k_norms[row]) : 1.0f;
+    }
+    write_factors<J>(factors, q_norms, k_norms, in.scale, warp);
+    sync_warp();
+    sync_named(kScoresBarrier, 128);
   }
-  write_factors<J>(factors, q_norms, k_norms, in.scale, warp);
-  sync_warp();
-  sync_named(kScoresBarrier, 128);
 
   float levels[2], steps[2];
   load_row_values(levels, factors.level, warp), load_row_values(steps, factors.step, warp);
-  if (J != kBackward) turn.wait_for_earlier(2);
+  turn.wait_for_earlier(2);
 #pragma unroll
   for (int c = 3; c >= 0; --c) {
     if (c < warp) break;
@@ -149,8 +156,7 @@ SENNIT_DEVICE void run_scores(Shared<J>& shared, const GdnScanParams& p, uint32_
 #pragma unroll 1
   for (uint32_t count = 0; count < turns; ++count) {
     const Turn<J> turn{shared, count};
-    Block both[8];
-    find_scores(both, p.inputs, turn, afresh(warp) & 3);
+    find_scores(p.inputs, turn, afresh(warp) & 3);
     if (J == kSummary) find_inverse(turn, afresh(warp) & 3);
   }
 }
@@ -168,6 +174,13 @@ SENNIT_DEVICE void run_gates(Shared<J>& shared, const GdnScanParams& p, uint32_t
   }
 }
 
+// Backwards the factors come from the tape, so those two only find T.
+template <Job J>
+SENNIT_DEVICE void run_inverse(Shared<J>& shared, uint32_t turns, int warp) {
+#pragma unroll 1
+  for (uint32_t count = 0; count < turns; ++count) find_inverse(Turn<J>{shared, count}, 2 + (afresh(warp) & 1));
+}
+
 // Each round the first of the other two empties a stage and fills it. While its stores read the stage, both find T for
 // the chunk before.
 template <Job J>
@@ -182,7 +195,10 @@ SENNIT_DEVICE void run_copies(Shared<J>& shared, const GdnScanParams& p, uint32_
       if (count < turns) load_keys(p, turn);
       if (J == kForward && count >= kStages) store_result(p, finished, finished.x());
     }
-    if (J != kSummary && count >= 1 && count <= turns) find_inverse(earlier, afresh(warp) & 1);
+    if (J != kSummary && count >= 1 && count <= turns) {
+      find_inverse(earlier, afresh(warp) & 1);
+      if (J == kForward && !copying && p.history) save_factors(p, earlier);
+    }
     store_wait<0>();
     if (copying && count < turns) load_values(p, turn);
   }

@@ -175,6 +175,7 @@ SENNIT_DEVICE void start_step_backward(Block (&Z)[8], Fragment (&recalled)[4], F
   end_products(sum);
 #pragma unroll
   for (int c = 0; c < 4; ++c) weigh_tokens(sum[c], sum[c], factors.write, c);
+  if constexpr (J == kBackward) turn.wait(turn.barriers().attended);
   begin_products(sum, d_o);
   product<kAdd>(sum, d_o, over_rows(turn.squares().scores));
   wgmma_commit();
