@@ -137,9 +137,10 @@ SENNIT_DEVICE void store_column_sums(float* slots, int block, const float (&shar
 
 // The same for their rows.
 SENNIT_DEVICE void store_row_sums(float* slots, int block, const float (&shares)[2]) {
-  const float first = row_sum(shares[0]), second = row_sum(shares[1]);
-  const int row = lane_index() % 4;
-  if (row < 2) slots[row_slot(block, row)] = row ? second : first;
+  const int row = lane_index() % 2;
+  const float half = (row ? shares[1] : shares[0]) + shuffle_xor(row ? shares[0] : shares[1], 1);
+  const float sum = half + shuffle_xor(half, 2);
+  if (!(lane_index() & 2)) slots[row_slot(block, row)] = sum;
 }
 
 // Replaces one of the lane's rows by `start` plus its running sums, from the left or from the right, each including its

@@ -18,6 +18,7 @@ SENNIT_DEVICE void run_workers(Shared<kBackward>& shared, const GdnScanParams& p
   const Walk& walk = shared.walk;
   Block Z[8];
   load_state(Z, start_state(p, walk), warp);
+  warp_arrive(shared.barriers[0].room);
 #pragma unroll 1
   for (uint32_t count = 0; count < turns; ++count)
     work_on_chunk(Z, {shared, count}, p.inputs.normalize, afresh(warp) & 7);
@@ -33,10 +34,10 @@ SENNIT_DEVICE void run_backward(Shared<kBackward>& shared, const GdnBackwardPara
     grow_registers<192>();
     run_workers(shared, p.scan, turns(), warp);
   } else if (warp < 12) {
-    shrink_registers<88>();
+    shrink_registers<96>();
     run_squares(shared, p.scan.inputs, turns(), warp & 3);
   } else {
-    shrink_registers<40>();
+    shrink_registers<32>();
     if (warp < 15) {
       run_inverse_and_values(shared, p.scan, turns(), warp & 3);
     } else {

@@ -15,9 +15,8 @@ SENNIT_DEVICE void write_gate_gradients(float (&shares)[2], const GdnBackwardPar
   const auto own = [slot = column_slot(2 * lane_index())](const float* slots, int i) {
     return reinterpret_cast<const Vector<float, 2>*>(slots + slot)->at[i];
   };
-  float ending[2], stored[2], db[2], da[2], through = 0.0f;
-#pragma unroll
-  for (const float share : sums.through) through += share;
+  float ending[2], stored[2], db[2], da[2];
+  const float through = sum_lanes<1, 32>(sums.through[lane_index() / 8][lane_index() % 8]);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     float arriving = own(sums.entering[0], i) + own(sums.entering[1], i);

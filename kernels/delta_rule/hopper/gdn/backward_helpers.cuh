@@ -19,11 +19,32 @@ SENNIT_DEVICE void find_inverse_by_three(const BackwardTurn& turn, int warp) {
   warp_publish(turn.barriers().ready);
 }
 
+// Half of <S, Z>, as the diagonal of a product. Both lie alike in shared memory, so any order of the elements will do.
+SENNIT_DEVICE void multiply_states(const BackwardTurn& turn, int half) {
+  using Piece = Vector<uint32_t, 4>;
+  const Piece* S = reinterpret_cast<const Piece*>(&turn.shared.state[half]) + lane_index();
+  const Piece* Z = reinterpret_cast<const Piece*>(&turn.shared.d_state[half]) + lane_index();
+  turn.wait(&BackwardBarriers::history), turn.wait(&BackwardBarriers::solved);
+  Block sum = {};
+#pragma unroll 2
+  for (int i = 0; i < int(sizeof(Tile) / sizeof(Piece)); i += 32) {
+    const Piece x = S[i], y = Z[i];
+    multiply(sum, x.at, y.at);
+  }
+  if (const int row = row_of(0); row / 2 == lane_index() % 4) {
+    auto& through = turn.among(turn.shared.sums).through;
+    through[2 * half][row] = row % 2 ? sum[1] : sum[0], through[2 * half + 1][row] = row % 2 ? sum[7] : sum[6];
+  }
+  warp_arrive(turn.barriers().multiplied);
+}
+
 SENNIT_DEVICE void run_inverse_and_values(Shared<kBackward>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
 #pragma unroll 1
   for (uint32_t count = 0; count <= turns; ++count) {
     if (warp == 2) exchange_values(p, {shared, count}, turns);
-    if (count < turns) find_inverse_by_three({shared, count}, afresh(warp) & 3);
+    if (count == turns) break;
+    find_inverse_by_three({shared, count}, afresh(warp) & 3);
+    if (warp < 2) multiply_states({shared, count}, warp);
   }
 }
 
@@ -38,6 +59,7 @@ SENNIT_DEVICE void run_keys_and_gates(Shared<kBackward>& shared, const GdnBackwa
       if (member > 0) wait_for_flag(p.chunks_sent + shared.number - 1, count - 1), fence_async_global();
       finished.wait(&Barriers::done);
       send_key_gradients(p, finished, head, member > 0);
+      finished.wait(&BackwardBarriers::multiplied);
       write_gate_gradients(shares, p, finished);
       store_wait<0>();
       sync_warp();

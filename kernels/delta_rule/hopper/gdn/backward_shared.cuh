@@ -17,20 +17,19 @@ struct alignas(16) PathSums {
   float arriving[2][4][kChunk];  // the paths from an earlier token of the chunk, by square and by that token's block
   float leaving[2][kChunk];      // those to a later one, without the token's step, by square
   float own[kChunk];             // the path from a token to its own output, without its step
-  float through[8];              // <S, Z>, by warp
+  float through[4][8];           // parts of <S, Z>
 };
 
-// Here `scored` does not cover P.
 struct BackwardBarriers : Barriers {
-  Mbarrier attended;      // P is written
+  Mbarrier room;          // the workers have read the gradients of the squares of the turn before
   Mbarrier history;       // S and E have come
   Mbarrier solved;        // Z and dV are written, and P and T are free
   Mbarrier d_squares[2];  // a square's gradient and its paths are written
-  Mbarrier multiplied;    // the workers have read dO, dV, S and E
+  Mbarrier multiplied;    // all but the score warps have read dO, dV, S, E and Z
 
   SENNIT_DEVICE void init(Job job) {
     Barriers::init(job);
-    mbarrier_init(attended, 4), mbarrier_init(history, 1), mbarrier_init(solved, 8), mbarrier_init(multiplied, 8);
+    mbarrier_init(room, 8), mbarrier_init(history, 1), mbarrier_init(solved, 8), mbarrier_init(multiplied, 10);
     for (Mbarrier& barrier : d_squares) mbarrier_init(barrier, 4);
   }
 };
@@ -44,7 +43,7 @@ struct Shared<kBackward> {
   Panel errors[2];  // E^T, likewise
   Tile d_state[2];  // Z, likewise
   Squares squares[1];
-  Panel d_squares[2];  // the gradient of q k^T, transposed, and that of k k^T plus its transpose
+  Panel d_squares[2];  // the gradients of q k^T and k k^T, transposed
   ChunkFactors factors[2];
   PathSums sums[2];
   float along[2][2][kChunk];  // <q, dq> and <k, dk>, by half of the channels

@@ -9,44 +9,29 @@
 
 namespace sennit::delta_rule::hopper::gdn {
 
-// The warp's share of <S, Z>.
-SENNIT_DEVICE float multiply_states(const Fragment (&Z)[8], const Tile& S, int row_block) {
-  Block sums[2] = {};
+using Rows = Fragment[4];
+
+SENNIT_DEVICE void load_rows(Rows& x, const Panel& panel, int row_block) {
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    Fragment own;
-    load_right(own, S, row_block, i);
-    multiply(sums[i % 2], Z[i], own);
-  }
-  float sum = 0.0f;
-#pragma unroll
-  for (int e = 0; e < 8; ++e) {
-    if (e / 4 == own_row(e) && row_of(e) == column_of(e)) sum += sums[0][e] + sums[1][e];
-  }
-  return sum_lanes<1, 32>(sum);
+  for (int c = 0; c < 4; ++c) load(x[c], panel, row_block, c);
 }
 
-// Calls visit(x, c, e) for each element of the warp's rows of a panel.
+// Calls visit(x, c, e) for each element.
 template <class Visit>
-SENNIT_DEVICE void for_own_rows(const Panel& panel, int row_block, Visit visit) {
+SENNIT_DEVICE void for_each(const Rows& x, Visit visit) {
 #pragma unroll
-  for (int c = 0; c < 4; ++c) {
-    Fragment own;
-    load(own, panel, row_block, c);
-#pragma unroll
-    for (int e = 0; e < 8; ++e) visit(element(own, e), c, e);
-  }
+  for (int i = 0; i < 32; ++i) visit(element(x[i / 8], i % 8), i / 8, i % 8);
 }
 
-SENNIT_DEVICE void store_along(float* slots, const Blocks& d, const Panel& x, int row_block) {
+SENNIT_DEVICE void store_along(float* slots, const Blocks& d, const Rows& x, int row_block) {
   float shares[2] = {};
-  for_own_rows(x, row_block, [&](float own, int c, int e) { shares[own_row(e)] += own * d[c][e]; });
+  for_each(x, [&](float own, int c, int e) { shares[own_row(e)] += own * d[c][e]; });
   store_row_sums(slots, row_block, shares);
 }
 
-// The L2 norm's backward takes out of d its part along x. The result replaces x.
-SENNIT_DEVICE void project(Panel& x, Blocks& d, const float (&along)[2][kChunk], const float* norms, bool normalize,
-                           int row_block) {
+// The L2 norm's backward takes out of d its part along x.
+SENNIT_DEVICE void project(Blocks& d, const Rows& x, const float (&along)[2][kChunk], const float* norms,
+                           bool normalize, int row_block) {
   float parts[2];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
@@ -54,8 +39,7 @@ SENNIT_DEVICE void project(Panel& x, Blocks& d, const float (&along)[2][kChunk],
     const float part = -(along[0][at] + along[1][at]) * norms[at] * norms[at];
     parts[row] = normalize ? part : 0.0f;
   }
-  for_own_rows(x, row_block, [&](float own, int c, int e) { d[c][e] += own * parts[own_row(e)]; });
-  store_rows(x, row_block, d);
+  for_each(x, [&](float own, int c, int e) { d[c][e] += own * parts[own_row(e)]; });
 }
 
 SENNIT_DEVICE void work_on_chunk(Block (&Z)[8], const BackwardTurn& turn, bool normalize, int warp) {
@@ -67,16 +51,16 @@ SENNIT_DEVICE void work_on_chunk(Block (&Z)[8], const BackwardTurn& turn, bool n
 
   Fragment rounded[8], recalled[4];
   pack_all(rounded, Z);
+  turn.wait(&Barriers::values);
 #pragma unroll
   for (int i = 0; i < 8; ++i) store(shared.d_state[half], rows, i, rounded[i]);
   turn.wait(&BackwardBarriers::history), turn.wait(&Barriers::scored);
-  const float through = multiply_states(rounded, shared.state[half], rows);
-  if (lane_index() == 0) sums.through[warp] = through;
   start_step_backward(Z, recalled, rounded, turn, warp, [&](const Blocks& dV) {
     write_result(shared.d_v, dV, warp);
     warp_publish(turn.barriers().solved);
   });
 
+  Rows own_q, own_k;
   // The terms that pass through a state.
   Blocks dq, dk, written;
   const auto S = over_rows(shared.state[0].panels[half]);
@@ -92,7 +76,8 @@ SENNIT_DEVICE void work_on_chunk(Block (&Z)[8], const BackwardTurn& turn, bool n
   end_products<1>(dq);
   float reads[2], writes[2], entering[2] = {}, by_write[2] = {};
   load_row_values(reads, factors.q_read, rows);
-  for_own_rows(q, rows, [&](float own, int c, int e) {
+  load_rows(own_q, q, rows);
+  for_each(own_q, [&](float own, int c, int e) {
     dq[c][e] *= reads[own_row(e)];
     entering[own_row(e)] += own * dq[c][e];
   });
@@ -103,7 +88,8 @@ SENNIT_DEVICE void work_on_chunk(Block (&Z)[8], const BackwardTurn& turn, bool n
   end_products<1>(dk, written);
   warp_arrive(turn.barriers().multiplied);
   load_row_values(reads, factors.k_read, rows), load_row_values(writes, factors.write, rows);
-  for_own_rows(k, rows, [&](float own, int c, int e) {
+  load_rows(own_k, k, rows);
+  for_each(own_k, [&](float own, int c, int e) {
     dk[c][e] *= -reads[own_row(e)];
     entering[own_row(e)] += own * dk[c][e];
     by_write[own_row(e)] += own * written[c][e];
@@ -115,14 +101,19 @@ SENNIT_DEVICE void work_on_chunk(Block (&Z)[8], const BackwardTurn& turn, bool n
   begin_products(dk);
   product<kAdd, 4>(dk, over_columns(shared.d_squares[kOfQueries]), over_rows(q));
   product<kAdd, 4>(dk, over_columns(shared.d_squares[kOfKeys]), over_rows(k));
+  product<kAdd, 4>(dk, over_rows(shared.d_squares[kOfKeys]), over_rows(k));
   wgmma_commit();
+  load_rows(own_q, q, rows), load_rows(own_k, k, rows);
   end_products<1>(dq);
-  store_along(shared.along[0][half], dq, q, rows);
+  store_along(shared.along[0][half], dq, own_q, rows);
   end_products(dk);
-  store_along(shared.along[1][half], dk, k, rows);
+  warp_arrive(BackwardTurn{shared, turn.count + 1}.barriers().room);
+  store_along(shared.along[1][half], dk, own_k, rows);
+  load_rows(own_q, q, rows), load_rows(own_k, k, rows);
   sync_named(kWorkersBarrier, 256);
-  project(q, dq, shared.along[0], factors.q_norm, normalize, rows);
-  project(k, dk, shared.along[1], factors.k_norm, normalize, rows);
+  project(dq, own_q, shared.along[0], factors.q_norm, normalize, rows);
+  project(dk, own_k, shared.along[1], factors.k_norm, normalize, rows);
+  store_rows(q, rows, dq), store_rows(k, rows, dk);
   warp_publish(turn.barriers().done);
 }
 

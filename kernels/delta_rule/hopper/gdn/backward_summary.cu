@@ -19,7 +19,7 @@ SENNIT_DEVICE void summarize(Shared<kBackwardSummary>& shared, const GdnScanPara
     }
     Fragment rounded[8], recalled[4];
     pack_all(rounded, Z);
-    turn.wait(&Barriers::scored);
+    turn.wait(&Barriers::values), turn.wait(&Barriers::scored);
     start_step_backward(Z, recalled, rounded, turn, warp, [](const Blocks&) {});
     end_products(Z);
     warp_arrive(turn.barriers().done);

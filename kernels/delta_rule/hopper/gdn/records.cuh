@@ -27,15 +27,4 @@ struct alignas(128) ChunkHistory {
 };
 static_assert(sizeof(ChunkHistory) == kHistoryBytes);
 
-// How many tokens the row of an element of a 64 x 64 matrix lies after its column.
-struct Lag {
-  int first;
-
-  SENNIT_DEVICE explicit Lag(int row_block) : first(16 * row_block + row_of(0) - column_of(0)) {}
-
-  SENNIT_DEVICE int operator()(int block, int e) const {
-    return first - (16 * block + e / 4 * 8 + e % 2 - 8 * own_row(e));
-  }
-};
-
 }  // namespace sennit::delta_rule::hopper::gdn

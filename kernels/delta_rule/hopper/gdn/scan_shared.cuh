@@ -2,6 +2,7 @@
 #pragma once
 
 #include "delta_rule/hopper/gdn/records.cuh"
+#include "delta_rule/hopper/gdn/strip.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
@@ -26,7 +27,6 @@ SENNIT_DEVICE Operand<kSumMajor, 2 * kChunk> over_channels(const Panel& first) {
 SENNIT_DEVICE Operand<kOuterMajor, 2 * kChunk> over_tokens(const Panel& first) { return {shared_address(&first)}; }
 
 // The parts of a product with both.
-using Blocks = Block[4];
 SENNIT_DEVICE Blocks& with_q(Block (&both)[8]) { return reinterpret_cast<Blocks&>(both[0]); }
 SENNIT_DEVICE Blocks& with_k(Block (&both)[8]) { return reinterpret_cast<Blocks&>(both[4]); }
 

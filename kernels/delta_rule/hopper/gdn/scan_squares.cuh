@@ -60,37 +60,22 @@ SENNIT_DEVICE void write_factors(ChunkFactors& factors, const float (&q_norms)[2
 
 // Block `c` of L^T with W's steps, on and above the diagonal.
 SENNIT_DEVICE void find_weights(Block& weights, const ChunkFactors& factors, const float (&row_levels)[2],
-                                const float (&steps)[2], int c, int warp) {
-  const auto levels = load_columns(factors.level, c);
-  const Lag lag(warp);
+                                const float (&steps)[2], const Strip& strip, int c) {
+  const auto levels = strip.columns(factors.level, c);
 #pragma unroll
   for (int e = 0; e < 8; ++e) {
     const float decay = fast_exp2(levels.at[own_column(e)] - row_levels[own_row(e)]);
-    weights[e] = e / 4 > own_row(e) || lag(c, e) <= 0 ? steps[own_row(e)] * decay : 0.0f;
+    weights[e] = strip.lag(c, e) <= 0 ? steps[own_row(e)] * decay : 0.0f;
   }
 }
 
 SENNIT_DEVICE void store_weighted(Panel& to, const Block& scores, const float* norms, float scale, const Block& weights,
-                                  int c, int warp) {
-  const auto columns = load_columns(norms, c);
+                                  const Strip& strip, int c) {
+  const auto columns = strip.columns(norms, c);
   Block weighted;
 #pragma unroll
   for (int e = 0; e < 8; ++e) weighted[e] = scores[e] * (scale * columns.at[own_column(e)]) * weights[e];
-  Fragment packed;
-  pack(packed, weighted);
-  store_transposed(to, c, warp, packed);
-}
-
-// Starts k q^T and k k^T, or in a summary only the second.
-template <Job J>
-SENNIT_DEVICE void start_scores(Block (&both)[8], Keys& stage) {
-  begin_products();
-  if (J != kSummary) {
-    product<kAssign, 8>(both, over_channels(stage.k()), over_channels(stage.q()));
-  } else {
-    product<kAssign, 8>(with_k(both), over_channels(stage.k()), over_channels(stage.k()));
-  }
-  wgmma_commit();
+  strip.store_mirrored(to, c, weighted);
 }
 
 template <Job J>
@@ -104,8 +89,15 @@ SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn<J>& turn, int wa
   Block both[8];
   Blocks &queries = with_q(both), &keys = with_k(both);
   float q_norms[2] = {}, k_norms[2];
-  start_scores<J>(both, turn.keys());
-  if (J == kForward) sum_squares(q_norms, turn.keys(), warp);
+  Keys& stage = turn.keys();
+  begin_products();
+  if (kQueries) {
+    product<kAssign, 8>(both, over_channels(stage.k()), over_channels(stage.q()));
+  } else {
+    product<kAssign, 8>(keys, over_channels(stage.k()), over_channels(stage.k()));
+  }
+  wgmma_commit();
+  if (J == kForward) sum_squares(q_norms, stage, warp);
   end_products(keys);
   if (kQueries) pin(queries);
   if (!backwards(J)) {
@@ -122,14 +114,30 @@ SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn<J>& turn, int wa
 
   float levels[2], steps[2];
   load_row_values(levels, factors.level, warp), load_row_values(steps, factors.step, warp);
-  turn.wait_for_earlier(2);
+  if constexpr (J == kBackward) {
+    turn.wait(turn.barriers().room);
+  } else {
+    turn.wait_for_earlier(2);
+  }
+  const Strip strip(warp);
+  const auto weigh = [&](int first) {
 #pragma unroll
-  for (int c = 3; c >= 0; --c) {
-    if (c < warp) break;
-    Block weights;
-    find_weights(weights, factors, levels, steps, c, warp);
-    store_weighted(turn.squares().inverse, keys[c], factors.k_norm, -1.0f, weights, c, warp);
-    if (kQueries) store_weighted(turn.squares().scores, queries[c], factors.q_norm, in.scale, weights, c, warp);
+    for (int i = 0; i < 2; ++i) {
+      const int c = first + i;
+      Block weights;
+      find_weights(weights, factors, levels, steps, strip, c);
+      store_weighted(turn.squares().inverse, keys[2 + i], factors.k_norm, -1.0f, weights, strip, c);
+      if (kQueries) store_weighted(turn.squares().scores, queries[2 + i], factors.q_norm, in.scale, weights, strip, c);
+      // The plain scores wait where their gradients will go.
+      if constexpr (J == kBackward) {
+        for (int of = 0; of < 2; ++of) strip.store(turn.shared.d_squares[of], c, both[4 * of + 2 + i]);
+      }
+    }
+  };
+  if (kQueries) {
+    strip.for_pairs(weigh, queries, keys);
+  } else {
+    strip.for_pairs(weigh, keys);
   }
   if (kQueries) fence_async_proxy();
   warp_arrive(turn.barriers().scored);

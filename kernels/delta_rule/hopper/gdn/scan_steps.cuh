@@ -156,7 +156,6 @@ SENNIT_DEVICE void start_step_backward(Block (&Z)[8], Fragment (&recalled)[4], F
                                        const Turn<J>& turn, int warp, Keep keep) {
   Keys& stage = turn.keys();
   const ChunkFactors& factors = turn.factors();
-  turn.wait(&Barriers::values);
   // ptxas would wait for any product in flight before this.
   scale_state(Z, factors.decay, factors.decay);
   Block sum[4];
@@ -175,7 +174,6 @@ SENNIT_DEVICE void start_step_backward(Block (&Z)[8], Fragment (&recalled)[4], F
   end_products(sum);
 #pragma unroll
   for (int c = 0; c < 4; ++c) weigh_tokens(sum[c], sum[c], factors.write, c);
-  if constexpr (J == kBackward) turn.wait(turn.barriers().attended);
   begin_products(sum, d_o);
   product<kAdd>(sum, d_o, over_rows(turn.squares().scores));
   wgmma_commit();
