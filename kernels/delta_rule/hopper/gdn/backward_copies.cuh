@@ -12,13 +12,13 @@ constexpr int kMatrixBytes = sizeof(ChunkHistory::state) + sizeof(ChunkHistory::
 
 SENNIT_DEVICE void load_history(const GdnScanParams& p, const BackwardTurn& turn, uint32_t turns) {
   if (elect_lane()) {
+    Place at = turn.place();
+    mbarrier_arrive_expecting(turn.barriers().values, sizeof(Tile));
+    load_tile(turn.x(), p.x, at, turn.barriers().values);
     Mbarrier& barrier = turn.barriers().history;
     const ChunkHistory* history = &turn.history(p);
     mbarrier_arrive_expecting(barrier, kMatrixBytes);
     bulk_load(shared_address(turn.shared.state), history, kMatrixBytes, barrier);
-    Place at = turn.place();
-    mbarrier_arrive_expecting(turn.barriers().values, sizeof(Tile));
-    load_tile(turn.x(), p.x, at, turn.barriers().values);
     at.token -= kChunk;
     if (turn.count + 1 < turns) bulk_prefetch(history - p.inputs.value_heads, kMatrixBytes), prefetch_tile(p.x, at);
   }
@@ -31,7 +31,7 @@ SENNIT_DEVICE void exchange_values(const GdnScanParams& p, const BackwardTurn& t
   if (turn.count > 0) {
     earlier.wait(&BackwardBarriers::solved);
     store_result(p, earlier, turn.shared.d_v);
-    earlier.wait(&BackwardBarriers::multiplied), earlier.wait(earlier.barriers().d_squares[kOfKeys]);
+    earlier.wait(&BackwardBarriers::multiplied);
     store_wait<0>();
   }
   if (turn.count < turns) load_history(p, turn, turns);

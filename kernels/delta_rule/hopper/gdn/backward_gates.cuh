@@ -16,7 +16,7 @@ SENNIT_DEVICE void write_gate_gradients(float (&shares)[2], const GdnBackwardPar
     return reinterpret_cast<const Vector<float, 2>*>(slots + slot)->at[i];
   };
   float ending[2], stored[2], db[2], da[2];
-  const float through = sum_lanes<1, 32>(sums.through[lane_index() / 8][lane_index() % 8]);
+  const float through = sum_lanes<1, 32>(own(sums.through, 0) + own(sums.through, 1));
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     float arriving = own(sums.entering[0], i) + own(sums.entering[1], i);

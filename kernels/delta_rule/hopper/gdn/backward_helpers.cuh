@@ -19,22 +19,20 @@ SENNIT_DEVICE void find_inverse_by_three(const BackwardTurn& turn, int warp) {
   warp_publish(turn.barriers().ready);
 }
 
-// Half of <S, Z>, as the diagonal of a product. Both lie alike in shared memory, so any order of the elements will do.
+// Half of <S, Z>. Both lie alike in shared memory, so any order of the elements will do.
 SENNIT_DEVICE void multiply_states(const BackwardTurn& turn, int half) {
   using Piece = Vector<uint32_t, 4>;
   const Piece* S = reinterpret_cast<const Piece*>(&turn.shared.state[half]) + lane_index();
   const Piece* Z = reinterpret_cast<const Piece*>(&turn.shared.d_state[half]) + lane_index();
-  turn.wait(&BackwardBarriers::history), turn.wait(&BackwardBarriers::solved);
-  Block sum = {};
+  turn.wait(&BackwardBarriers::history), turn.wait(&BackwardBarriers::copied);
+  float sums[2] = {};
 #pragma unroll 2
   for (int i = 0; i < int(sizeof(Tile) / sizeof(Piece)); i += 32) {
     const Piece x = S[i], y = Z[i];
-    multiply(sum, x.at, y.at);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) sums[e % 2] = fmaf(element(x.at, e), element(y.at, e), sums[e % 2]);
   }
-  if (const int row = row_of(0); row / 2 == lane_index() % 4) {
-    auto& through = turn.among(turn.shared.sums).through;
-    through[2 * half][row] = row % 2 ? sum[1] : sum[0], through[2 * half + 1][row] = row % 2 ? sum[7] : sum[6];
-  }
+  turn.among(turn.shared.sums).through[32 * half + lane_index()] = sums[0] + sums[1];
   warp_arrive(turn.barriers().multiplied);
 }
 

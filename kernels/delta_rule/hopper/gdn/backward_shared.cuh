@@ -17,19 +17,21 @@ struct alignas(16) PathSums {
   float arriving[2][4][kChunk];  // the paths from an earlier token of the chunk, by square and by that token's block
   float leaving[2][kChunk];      // those to a later one, without the token's step, by square
   float own[kChunk];             // the path from a token to its own output, without its step
-  float through[4][8];           // parts of <S, Z>
+  float through[kChunk];         // parts of <S, Z>
 };
 
 struct BackwardBarriers : Barriers {
   Mbarrier room;          // the workers have read the gradients of the squares of the turn before
   Mbarrier history;       // S and E have come
-  Mbarrier solved;        // Z and dV are written, and P and T are free
+  Mbarrier copied;        // Z is written
+  Mbarrier solved;        // so is dV, and P and T are free
   Mbarrier d_squares[2];  // a square's gradient and its paths are written
-  Mbarrier multiplied;    // all but the score warps have read dO, dV, S, E and Z
+  Mbarrier multiplied;    // dO, dV, S, E and Z have been read
 
   SENNIT_DEVICE void init(Job job) {
     Barriers::init(job);
-    mbarrier_init(room, 8), mbarrier_init(history, 1), mbarrier_init(solved, 8), mbarrier_init(multiplied, 10);
+    mbarrier_init(room, 8), mbarrier_init(copied, 8), mbarrier_init(history, 1), mbarrier_init(solved, 8),
+        mbarrier_init(multiplied, 14);
     for (Mbarrier& barrier : d_squares) mbarrier_init(barrier, 4);
   }
 };

@@ -76,6 +76,7 @@ SENNIT_DEVICE void find_squares(const Recurrence& in, const BackwardTurn& turn, 
     product<kAdd, 4>(square, over_rows(shared.errors[1]), over_columns(x.panels[1]));
     wgmma_commit();
     end_products(square);
+    if (of == kOfKeys) warp_arrive(turn.barriers().multiplied);
     write_gradient(square, of, turn, of == kOfKeys ? -1.0f : in.scale, strip);
     warp_publish(turn.barriers().d_squares[of]);
   }

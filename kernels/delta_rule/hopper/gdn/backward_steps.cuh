@@ -54,10 +54,12 @@ SENNIT_DEVICE void work_on_chunk(Block (&Z)[8], const BackwardTurn& turn, bool n
   turn.wait(&Barriers::values);
 #pragma unroll
   for (int i = 0; i < 8; ++i) store(shared.d_state[half], rows, i, rounded[i]);
-  turn.wait(&BackwardBarriers::history), turn.wait(&Barriers::scored);
+  warp_arrive(turn.barriers().copied);
+  turn.wait(&Barriers::scored);
   start_step_backward(Z, recalled, rounded, turn, warp, [&](const Blocks& dV) {
     write_result(shared.d_v, dV, warp);
     warp_publish(turn.barriers().solved);
+    turn.wait(&BackwardBarriers::history);
   });
 
   Rows own_q, own_k;
