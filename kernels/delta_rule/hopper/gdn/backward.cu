@@ -14,13 +14,13 @@ SENNIT_DEVICE StateView<const float> start_state(const GdnScanParams& p, const W
   return transposed(own_state<const float>(p.boundaries, walk.boundary(p.inputs, 1)));
 }
 
-SENNIT_DEVICE void run_workers(Shared<kBackward>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+SENNIT_DEVICE void run_workers(Shared<kBackward>& shared, const GdnScanParams& p, int warp) {
   const Walk& walk = shared.walk;
   Block Z[8];
   load_state(Z, start_state(p, walk), warp);
   warp_arrive(shared.barriers[0].room);
 #pragma unroll 1
-  for (uint32_t count = 0; count < turns; ++count)
+  for (uint32_t count = 0; count < shared.turns; ++count)
     work_on_chunk(Z, {shared, count}, p.inputs.normalize, afresh(warp) & 7);
   store_state(transposed(caller_state(walk.first() ? p.last_state : nullptr, walk.state(p.inputs), p.values_first)),
               warp, Z);
@@ -28,20 +28,18 @@ SENNIT_DEVICE void run_workers(Shared<kBackward>& shared, const GdnScanParams& p
 
 SENNIT_DEVICE void run_backward(Shared<kBackward>& shared, const GdnBackwardParams& p) {
   const int warp = warp_index();
-  // Read once by each role, so that it is not spilled for all of them.
-  const auto turns = [&] { return uint32_t(shuffle(shared.walk.chunks(), 0)); };
   if (warp < 8) {
     grow_registers<192>();
-    run_workers(shared, p.scan, turns(), warp);
+    run_workers(shared, p.scan, warp);
   } else if (warp < 12) {
     shrink_registers<96>();
-    run_squares(shared, p.scan.inputs, turns(), warp & 3);
+    run_squares(shared, p.scan.inputs, warp & 3);
   } else {
     shrink_registers<32>();
     if (warp < 15) {
-      run_inverse_and_values(shared, p.scan, turns(), warp & 3);
+      run_inverse_and_values(shared, p.scan, warp & 3);
     } else {
-      run_keys_and_gates(shared, p, turns());
+      run_keys_and_gates(shared, p);
     }
   }
 }

@@ -10,7 +10,7 @@ namespace sennit::delta_rule::hopper::gdn {
 // S and E lie in shared memory as they do on the tape.
 constexpr int kMatrixBytes = sizeof(ChunkHistory::state) + sizeof(ChunkHistory::errors);
 
-SENNIT_DEVICE void load_history(const GdnScanParams& p, const BackwardTurn& turn, uint32_t turns) {
+SENNIT_DEVICE void load_history(const GdnScanParams& p, const BackwardTurn& turn) {
   if (elect_lane()) {
     Place at = turn.place();
     mbarrier_arrive_expecting(turn.barriers().values, sizeof(Tile));
@@ -20,13 +20,14 @@ SENNIT_DEVICE void load_history(const GdnScanParams& p, const BackwardTurn& turn
     mbarrier_arrive_expecting(barrier, kMatrixBytes);
     bulk_load(shared_address(turn.shared.state), history, kMatrixBytes, barrier);
     at.token -= kChunk;
-    if (turn.count + 1 < turns) bulk_prefetch(history - p.inputs.value_heads, kMatrixBytes), prefetch_tile(p.x, at);
+    if (turn.count + 1 < turn.shared.turns)
+      bulk_prefetch(history - p.inputs.value_heads, kMatrixBytes), prefetch_tile(p.x, at);
   }
   sync_warp();
 }
 
 // One warp stores the dV of the turn before, and loads this turn's dO, S and E as soon as they have room.
-SENNIT_DEVICE void exchange_values(const GdnScanParams& p, const BackwardTurn& turn, uint32_t turns) {
+SENNIT_DEVICE void exchange_values(const GdnScanParams& p, const BackwardTurn& turn) {
   const BackwardTurn earlier{turn.shared, turn.count - 1};
   if (turn.count > 0) {
     earlier.wait(&BackwardBarriers::solved);
@@ -34,7 +35,7 @@ SENNIT_DEVICE void exchange_values(const GdnScanParams& p, const BackwardTurn& t
     earlier.wait(&BackwardBarriers::multiplied);
     store_wait<0>();
   }
-  if (turn.count < turns) load_history(p, turn, turns);
+  if (turn.count < turn.shared.turns) load_history(p, turn);
 }
 
 // Adds a panel's first rows to a tensor's, or stores them.

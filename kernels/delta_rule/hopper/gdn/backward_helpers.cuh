@@ -19,50 +19,31 @@ SENNIT_DEVICE void find_inverse_by_three(const BackwardTurn& turn, int warp) {
   warp_publish(turn.barriers().ready);
 }
 
-// Half of <S, Z>. Both lie alike in shared memory, so any order of the elements will do.
-SENNIT_DEVICE void multiply_states(const BackwardTurn& turn, int half) {
-  using Piece = Vector<uint32_t, 4>;
-  const Piece* S = reinterpret_cast<const Piece*>(&turn.shared.state[half]) + lane_index();
-  const Piece* Z = reinterpret_cast<const Piece*>(&turn.shared.d_state[half]) + lane_index();
-  turn.wait(&BackwardBarriers::history), turn.wait(&BackwardBarriers::copied);
-  float sums[2] = {};
-#pragma unroll 2
-  for (int i = 0; i < int(sizeof(Tile) / sizeof(Piece)); i += 32) {
-    const Piece x = S[i], y = Z[i];
-#pragma unroll
-    for (int e = 0; e < 8; ++e) sums[e % 2] = fmaf(element(x.at, e), element(y.at, e), sums[e % 2]);
-  }
-  turn.among(turn.shared.sums).through[32 * half + lane_index()] = sums[0] + sums[1];
-  warp_arrive(turn.barriers().multiplied);
-}
-
-SENNIT_DEVICE void run_inverse_and_values(Shared<kBackward>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+SENNIT_DEVICE void run_inverse_and_values(Shared<kBackward>& shared, const GdnScanParams& p, int warp) {
 #pragma unroll 1
-  for (uint32_t count = 0; count <= turns; ++count) {
-    if (warp == 2) exchange_values(p, {shared, count}, turns);
-    if (count == turns) break;
+  for (uint32_t count = 0;; ++count) {
+    if (warp == 2) exchange_values(p, {shared, count});
+    if (count == shared.turns) break;
     find_inverse_by_three({shared, count}, afresh(warp) & 3);
-    if (warp < 2) multiply_states({shared, count}, warp);
   }
 }
 
 // Heads add up dq and dk in order: each waits until the block before its own has sent the chunk.
-SENNIT_DEVICE void run_keys_and_gates(Shared<kBackward>& shared, const GdnBackwardParams& p, uint32_t turns) {
+SENNIT_DEVICE void run_keys_and_gates(Shared<kBackward>& shared, const GdnBackwardParams& p) {
   const int head = shuffle(shared.walk.head / p.sharing, 0), member = shuffle(shared.walk.head % p.sharing, 0);
   float shares[2] = {};
 #pragma unroll 1
-  for (uint32_t count = 0; count < turns + 2; ++count) {
+  for (uint32_t count = 0; count < shared.turns + 2; ++count) {
     if (count >= 2) {
       const BackwardTurn finished{shared, count - 2};
       if (member > 0) wait_for_flag(p.chunks_sent + shared.number - 1, count - 1), fence_async_global();
       finished.wait(&Barriers::done);
       send_key_gradients(p, finished, head, member > 0);
-      finished.wait(&BackwardBarriers::multiplied);
       write_gate_gradients(shares, p, finished);
       store_wait<0>();
       sync_warp();
     }
-    if (count < turns) load_keys(p.scan, BackwardTurn{shared, count});
+    if (count < shared.turns) load_keys(p.scan, BackwardTurn{shared, count});
     if (count >= 2 && member < p.sharing - 1) announce(p.chunks_sent + shared.number, count - 1);
   }
   if (!p.gate_sums) return;

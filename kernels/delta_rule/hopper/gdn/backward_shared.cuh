@@ -23,15 +23,13 @@ struct alignas(16) PathSums {
 struct BackwardBarriers : Barriers {
   Mbarrier room;          // the workers have read the gradients of the squares of the turn before
   Mbarrier history;       // S and E have come
-  Mbarrier copied;        // Z is written
-  Mbarrier solved;        // so is dV, and P and T are free
+  Mbarrier solved;        // Z and dV are written, and P and T are free
   Mbarrier d_squares[2];  // a square's gradient and its paths are written
-  Mbarrier multiplied;    // dO, dV, S, E and Z have been read
+  Mbarrier multiplied;    // dO, dV, S and E have been read
 
   SENNIT_DEVICE void init(Job job) {
     Barriers::init(job);
-    mbarrier_init(room, 8), mbarrier_init(copied, 8), mbarrier_init(history, 1), mbarrier_init(solved, 8),
-        mbarrier_init(multiplied, 14);
+    mbarrier_init(room, 8), mbarrier_init(history, 1), mbarrier_init(solved, 8), mbarrier_init(multiplied, 12);
     for (Mbarrier& barrier : d_squares) mbarrier_init(barrier, 4);
   }
 };
@@ -52,6 +50,7 @@ struct Shared<kBackward> {
   BackwardBarriers barriers[2];
   Walk walk;
   int key_head;
+  uint32_t turns;
   int number;  // the block's, in the order in which blocks start
 };
 static_assert(sizeof(Shared<kBackward>) <= kScanSharedBytes);

@@ -82,12 +82,12 @@ SENNIT_DEVICE void find_squares(const Recurrence& in, const BackwardTurn& turn, 
   }
 }
 
-SENNIT_DEVICE void run_squares(Shared<kBackward>& shared, const Recurrence& in, uint32_t turns, int warp) {
+SENNIT_DEVICE void run_squares(Shared<kBackward>& shared, const Recurrence& in, int warp) {
   clear_squares(shared, warp);
   for (int i = 0; i < 2 * warp; ++i) store(shared.d_squares[i % 2], warp, i / 2, {});
   for (int i = 0; i < 4; ++i) shared.sums[i / 2].arriving[i % 2][warp][lane_index()] = 0.0f;
 #pragma unroll 1
-  for (uint32_t count = 0; count < turns; ++count) find_squares(in, {shared, count}, afresh(warp) & 3);
+  for (uint32_t count = 0; count < shared.turns; ++count) find_squares(in, {shared, count}, warp);
 }
 
 }  // namespace sennit::delta_rule::hopper::gdn

@@ -9,6 +9,19 @@
 
 namespace sennit::delta_rule::hopper::gdn {
 
+// The warp's share of <S, Z>, in eight parts. The tensor cores find them on the diagonal of Z S^T.
+SENNIT_DEVICE void multiply_states(float* parts, const Fragment (&Z)[8], const Tile& S, int row_block) {
+  Block sum = {};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    Fragment own;
+    load_right(own, S, row_block, i);
+    multiply(sum, Z[i], own);
+  }
+  const int row = row_of(0);
+  if (row / 2 == lane_index() % 4) parts[row] = row % 2 ? sum[1] + sum[7] : sum[0] + sum[6];
+}
+
 using Rows = Fragment[4];
 
 SENNIT_DEVICE void load_rows(Rows& x, const Panel& panel, int row_block) {
@@ -51,15 +64,14 @@ SENNIT_DEVICE void work_on_chunk(Block (&Z)[8], const BackwardTurn& turn, bool n
 
   Fragment rounded[8], recalled[4];
   pack_all(rounded, Z);
-  turn.wait(&Barriers::values);
 #pragma unroll
   for (int i = 0; i < 8; ++i) store(shared.d_state[half], rows, i, rounded[i]);
-  warp_arrive(turn.barriers().copied);
-  turn.wait(&Barriers::scored);
+  turn.wait(&BackwardBarriers::history);
+  multiply_states(sums.through + 8 * warp, rounded, shared.state[half], rows);
+  turn.wait(&Barriers::values), turn.wait(&Barriers::scored);
   start_step_backward(Z, recalled, rounded, turn, warp, [&](const Blocks& dV) {
     write_result(shared.d_v, dV, warp);
     warp_publish(turn.barriers().solved);
-    turn.wait(&BackwardBarriers::history);
   });
 
   Rows own_q, own_k;

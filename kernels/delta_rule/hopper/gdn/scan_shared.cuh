@@ -60,6 +60,7 @@ struct Shared {
   Barriers barriers[kStages];
   Walk walk;
   int key_head;
+  uint32_t turns;
 };
 static_assert(sizeof(Shared<kForward>) <= kScanSharedBytes);
 
@@ -79,7 +80,7 @@ struct Turn {
   SENNIT_DEVICE ChunkFactors& factors() const { return among(shared.factors); }
   SENNIT_DEVICE auto& barriers() const { return among(shared.barriers); }
   SENNIT_DEVICE Squares& squares() const { return among(shared.squares); }
-  SENNIT_DEVICE int chunk() const { return backwards(J) ? shared.walk.chunks() - 1 - count : count; }
+  SENNIT_DEVICE int chunk() const { return backwards(J) ? shared.turns - 1 - count : count; }
   SENNIT_DEVICE int tokens() const { return shared.walk.tokens_in(chunk()); }
   SENNIT_DEVICE Place place() const { return shared.walk.place(chunk()); }
   SENNIT_DEVICE ChunkHistory& history(const GdnScanParams& p) const {

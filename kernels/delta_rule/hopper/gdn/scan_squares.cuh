@@ -120,24 +120,25 @@ SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn<J>& turn, int wa
     turn.wait_for_earlier(2);
   }
   const Strip strip(warp);
-  const auto weigh = [&](int first) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int c = first + i;
-      Block weights;
-      find_weights(weights, factors, levels, steps, strip, c);
-      store_weighted(turn.squares().inverse, keys[2 + i], factors.k_norm, -1.0f, weights, strip, c);
-      if (kQueries) store_weighted(turn.squares().scores, queries[2 + i], factors.q_norm, in.scale, weights, strip, c);
-      // The plain scores wait where their gradients will go.
-      if constexpr (J == kBackward) {
-        for (int of = 0; of < 2; ++of) strip.store(turn.shared.d_squares[of], c, both[4 * of + 2 + i]);
-      }
+  // Block c is in place i.
+  const auto weigh = [&](int c, int i) {
+    Block weights;
+    find_weights(weights, factors, levels, steps, strip, c);
+    store_weighted(turn.squares().inverse, keys[i], factors.k_norm, -1.0f, weights, strip, c);
+    if (kQueries) store_weighted(turn.squares().scores, queries[i], factors.q_norm, in.scale, weights, strip, c);
+    // The plain scores wait where their gradients will go.
+    if constexpr (J == kBackward) {
+      for (int of = 0; of < 2; ++of) strip.store(turn.shared.d_squares[of], c, both[4 * of + i]);
     }
   };
-  if (kQueries) {
-    strip.for_pairs(weigh, queries, keys);
+  if (J == kBackward) {
+    strip.for_pairs([&](int c) { weigh(c, 2), weigh(c + 1, 3); }, queries, keys);
   } else {
-    strip.for_pairs(weigh, keys);
+#pragma unroll
+    for (int c = 3; c >= 0; --c) {
+      if (c < warp) break;
+      weigh(c, c);
+    }
   }
   if (kQueries) fence_async_proxy();
   warp_arrive(turn.barriers().scored);
