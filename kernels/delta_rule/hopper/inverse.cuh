@@ -44,19 +44,19 @@ SENNIT_DEVICE void invert_block(Fragment& T, const Panel& panel, int warp) {
   T[2] = 0;
 }
 
-// Multiplies the blocks left of the diagonal by the inverse of the one on it: M_IJ = T_II N_IJ.
-template <int I>
-SENNIT_DEVICE void normalize_row(Panel& panel, const Fragment& own) {
-  Fragment N[I];
+// Multiplies blocks left of the diagonal by the inverse of the one on it: M_IJ = T_II N_IJ.
+template <int Count>
+SENNIT_DEVICE void normalize_blocks(Panel& panel, const Fragment& own, int row, int first) {
+  Fragment N[Count];
 #pragma unroll
-  for (int j = 0; j < I; ++j) load_right_transposed(N[j], panel, I, j);
-  Block M[I] = {};
+  for (int j = 0; j < Count; ++j) load_right_transposed(N[j], panel, row, first + j);
+  Block M[Count] = {};
 #pragma unroll
-  for (int j = 0; j < I; ++j) multiply(M[j], own, N[j]);
+  for (int j = 0; j < Count; ++j) multiply(M[j], own, N[j]);
 #pragma unroll
-  for (int j = 0; j < I; ++j) {
+  for (int j = 0; j < Count; ++j) {
     pack(N[j], M[j]);
-    store(panel, I, j, N[j]);
+    store(panel, row, first + j, N[j]);
   }
 }
 
@@ -83,14 +83,21 @@ SENNIT_DEVICE void substitute(Panel& panel, int barrier) {
 }
 
 // With N = -A in `panel`, this first step reads and writes only one row of its blocks, up to the one on the diagonal.
+// `Compact` takes them one at a time, in fewer registers and less code.
+template <bool Compact = false>
 SENNIT_DEVICE void invert_diagonal(Panel& panel, int row) {
   Fragment own;
   invert_block(own, panel, row);
   sync_warp();
   store(panel, row, row, own);
-  if (row == 1) normalize_row<1>(panel, own);
-  if (row == 2) normalize_row<2>(panel, own);
-  if (row == 3) normalize_row<3>(panel, own);
+  if (Compact) {
+#pragma unroll 1
+    for (int j = 0; j < row; ++j) normalize_blocks<1>(panel, own, row, j);
+  } else {
+    if (row == 1) normalize_blocks<1>(panel, own, 1, 0);
+    if (row == 2) normalize_blocks<2>(panel, own, 2, 0);
+    if (row == 3) normalize_blocks<3>(panel, own, 3, 0);
+  }
 }
 
 // Once all four rows have had that, three warps each finish a column of T. The last column needs nothing.

@@ -1,6 +1,7 @@
 // The gated delta rule's backward in one pass. A block walks one head of one segment from its last chunk to its first.
 // Eight workers keep Z, the fp32 gradient of the [V, K] state, and find dV, dq and dk. Four warps find the scores and
-// their gradients, and the last four find T, serve the gates and make the copies. S and E come from the forward's tape.
+// their gradients, and the last four find T, dg and dbeta, and make the copies. S, E and each token's factors come from
+// the forward's tape. The loops together outgrow the instruction cache, so the size of their code counts.
 #include "delta_rule/hopper/gdn/backward_helpers.cuh"
 #include "delta_rule/hopper/gdn/backward_squares.cuh"
 #include "delta_rule/hopper/gdn/backward_steps.cuh"

@@ -8,12 +8,15 @@
 
 namespace sennit::delta_rule::hopper::gdn {
 
-// The first warp takes the two shortest rows.
+// The last two rows of blocks come first, so the warp of the third goes on to the first.
 SENNIT_DEVICE void find_inverse_by_three(const BackwardTurn& turn, int warp) {
   Panel& panel = turn.squares().inverse;
-  turn.wait(&Barriers::scored);
 #pragma unroll 1
-  for (int row = warp == 0 ? 0 : 1 + warp; row <= 1 + warp; ++row) invert_diagonal(panel, row);
+  for (int row = 1 + warp;; row = 0) {
+    turn.wait(row >= 2 ? turn.barriers().half_scored : turn.barriers().scored);
+    invert_diagonal<true>(panel, row);
+    if (row != 2) break;
+  }
   sync_named(kDiagonalBarrier, 96);
   substitute_column(panel, warp, kInverseBarrier);
   warp_publish(turn.barriers().ready);

@@ -1,4 +1,4 @@
-// The backward's shared memory. Only q and k have room for two chunks.
+// The backward's shared memory. Of the matrices, only q and k have room for two chunks.
 #pragma once
 
 #include "delta_rule/hopper/gdn/scan_shared.cuh"
@@ -21,7 +21,8 @@ struct alignas(16) PathSums {
 };
 
 struct BackwardBarriers : Barriers {
-  Mbarrier room;          // the workers have read the gradients of the squares of the turn before
+  Mbarrier room;          // the workers have read the earlier turn's gradients of the squares
+  Mbarrier half_scored;   // the last 32 rows of -A are written
   Mbarrier history;       // S and E have come
   Mbarrier solved;        // Z and dV are written, and P and T are free
   Mbarrier d_squares[2];  // a square's gradient and its paths are written
@@ -29,8 +30,9 @@ struct BackwardBarriers : Barriers {
 
   SENNIT_DEVICE void init(Job job) {
     Barriers::init(job);
-    mbarrier_init(room, 8), mbarrier_init(history, 1), mbarrier_init(solved, 8), mbarrier_init(multiplied, 12);
+    mbarrier_init(room, 8), mbarrier_init(half_scored, 4), mbarrier_init(history, 1), mbarrier_init(solved, 8);
     for (Mbarrier& barrier : d_squares) mbarrier_init(barrier, 4);
+    mbarrier_init(multiplied, 12);
   }
 };
 

@@ -9,8 +9,8 @@
 
 namespace sennit::delta_rule::hopper::gdn {
 
-// The warp's share of <S, Z>, in eight parts. The tensor cores find them on the diagonal of Z S^T.
-SENNIT_DEVICE void multiply_states(float* parts, const Fragment (&Z)[8], const Tile& S, int row_block) {
+// The warp's share of <S, Z>, which the tensor cores find on the diagonal of Z S^T. One lane of each row has a part.
+SENNIT_DEVICE float multiply_states(const Fragment (&Z)[8], const Tile& S, int row_block) {
   Block sum = {};
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -18,8 +18,7 @@ SENNIT_DEVICE void multiply_states(float* parts, const Fragment (&Z)[8], const T
     load_right(own, S, row_block, i);
     multiply(sum, Z[i], own);
   }
-  const int row = row_of(0);
-  if (row / 2 == lane_index() % 4) parts[row] = row % 2 ? sum[1] + sum[7] : sum[0] + sum[6];
+  return row_of(0) % 2 ? sum[1] + sum[7] : sum[0] + sum[6];
 }
 
 using Rows = Fragment[4];
@@ -67,15 +66,17 @@ SENNIT_DEVICE void work_on_chunk(Block (&Z)[8], const BackwardTurn& turn, bool n
 #pragma unroll
   for (int i = 0; i < 8; ++i) store(shared.d_state[half], rows, i, rounded[i]);
   turn.wait(&BackwardBarriers::history);
-  multiply_states(sums.through + 8 * warp, rounded, shared.state[half], rows);
+  const float through = multiply_states(rounded, shared.state[half], rows);
   turn.wait(&Barriers::values), turn.wait(&Barriers::scored);
+  // Only now are the sums known to be free.
+  if (row_of(0) / 2 == lane_index() % 4) sums.through[8 * warp + row_of(0)] = through;
   start_step_backward(Z, recalled, rounded, turn, warp, [&](const Blocks& dV) {
     write_result(shared.d_v, dV, warp);
     warp_publish(turn.barriers().solved);
   });
 
-  Rows own_q, own_k;
   // The terms that pass through a state.
+  Rows own_q, own_k;
   Blocks dq, dk, written;
   const auto S = over_rows(shared.state[0].panels[half]);
   product<kAssign, 8>(dq, over_columns(turn.x()), S);
@@ -123,6 +124,7 @@ SENNIT_DEVICE void work_on_chunk(Block (&Z)[8], const BackwardTurn& turn, bool n
   end_products(dk);
   warp_arrive(BackwardTurn{shared, turn.count + 1}.barriers().room);
   store_along(shared.along[1][half], dk, own_k, rows);
+  // Loaded again, or the compiler would keep them unpacked.
   load_rows(own_q, q, rows), load_rows(own_k, k, rows);
   sync_named(kWorkersBarrier, 256);
   project(dq, own_q, shared.along[0], factors.q_norm, normalize, rows);

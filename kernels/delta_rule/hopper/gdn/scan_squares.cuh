@@ -131,8 +131,12 @@ SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn<J>& turn, int wa
       for (int of = 0; of < 2; ++of) strip.store(turn.shared.d_squares[of], c, both[4 * of + i]);
     }
   };
-  if (J == kBackward) {
-    strip.for_pairs([&](int c) { weigh(c, 2), weigh(c + 1, 3); }, queries, keys);
+  if constexpr (J == kBackward) {
+    const auto weigh_pair = [&](int c) {
+      weigh(c, 2), weigh(c + 1, 3);
+      if (c == 2) warp_arrive(turn.barriers().half_scored);
+    };
+    strip.for_pairs(weigh_pair, queries, keys);
   } else {
 #pragma unroll
     for (int c = 3; c >= 0; --c) {

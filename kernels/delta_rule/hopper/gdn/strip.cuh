@@ -1,6 +1,4 @@
-// A warp's 16 rows of a 64 x 64 matrix of pairs of tokens, of which only the upper triangle counts. Loops take its
-// blocks two at a time, from the right. That halves their code, and lets one block's loads hide behind the other's
-// sums.
+// A warp's 16 rows of a 64 x 64 matrix of pairs of tokens, of which only the upper triangle counts.
 #pragma once
 
 #include "tiles/tile.cuh"
@@ -45,7 +43,8 @@ struct Strip {
     store_matrices_transposed(shared_address(&panel) + mirror_offset + 2048 * c, packed);
   }
 
-  // Calls visit(c) for the blocks c and c + 1, which it finds in each square's last two places.
+  // Calls visit(c) for the blocks c and c + 1, from the right, and moves them to each square's last two places first.
+  // That takes half the code of four blocks, and one block's loads hide behind the other's sums.
   template <class Visit, class... Squares>
   SENNIT_DEVICE void for_pairs(Visit visit, Squares&... squares) const {
 #pragma unroll 1
