@@ -1,4 +1,4 @@
-// The backward's copies. Each chunk comes into the L2 cache a turn before there is room for it.
+// The backward's copies.
 #pragma once
 
 #include "delta_rule/hopper/gdn/backward_shared.cuh"
@@ -12,16 +12,10 @@ constexpr int kMatrixBytes = sizeof(ChunkHistory::state) + sizeof(ChunkHistory::
 
 SENNIT_DEVICE void load_history(const GdnScanParams& p, const BackwardTurn& turn) {
   if (elect_lane()) {
-    Place at = turn.place();
     mbarrier_arrive_expecting(turn.barriers().values, sizeof(Tile));
-    load_tile(turn.x(), p.x, at, turn.barriers().values);
-    Mbarrier& barrier = turn.barriers().history;
-    const ChunkHistory* history = &turn.history(p);
-    mbarrier_arrive_expecting(barrier, kMatrixBytes);
-    bulk_load(shared_address(turn.shared.state), history, kMatrixBytes, barrier);
-    at.token -= kChunk;
-    if (turn.count + 1 < turn.shared.turns)
-      bulk_prefetch(history - p.inputs.value_heads, kMatrixBytes), prefetch_tile(p.x, at);
+    load_tile(turn.x(), p.x, turn.place(), turn.barriers().values);
+    mbarrier_arrive_expecting(turn.barriers().history, kMatrixBytes);
+    bulk_load(shared_address(turn.shared.state), &turn.history(p), kMatrixBytes, turn.barriers().history);
   }
   sync_warp();
 }
