@@ -38,12 +38,16 @@ SENNIT_DEVICE void mbarrier_arrive_for_warp(Mbarrier& barrier, bool leader) {
   if (leader || kArrivalWeight > 1) mbarrier_arrive<1>(barrier);
 }
 
-// Arrives, and makes the phase wait for `bytes` more from the copy engine.
+// Arrives, and makes the phase wait for `bytes` more from the copy engine. With `ForWarp` the warp has just
+// synchronised, and its other lanes call mbarrier_follow().
+template <bool ForWarp = false>
 SENNIT_DEVICE void mbarrier_arrive_expecting(Mbarrier& barrier, int bytes) {
-  if constexpr (kArrivalWeight > 1) mbarrier_arrive<kArrivalWeight - 1>(barrier);
+  if constexpr (!ForWarp && kArrivalWeight > 1) mbarrier_arrive<kArrivalWeight - 1>(barrier);
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
                : "memory");
 }
+
+SENNIT_DEVICE void mbarrier_follow(Mbarrier& barrier) { mbarrier_arrive_for_warp(barrier, false); }
 
 // Waits until the phase of this parity (0 or 1) has ended. On a new barrier, parity 1 passes at once.
 SENNIT_DEVICE void mbarrier_wait(Mbarrier& barrier, int parity) {

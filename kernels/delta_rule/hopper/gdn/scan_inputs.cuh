@@ -12,8 +12,8 @@ SENNIT_DEVICE void load_keys(const GdnScanParams& p, const Turn<J>& turn) {
   if (elect_lane()) {
     Mbarrier& barrier = turn.barriers().keys;
     const Place at = turn.place();
-    mbarrier_arrive_expecting(barrier,
-                              (J == kSummary ? 1 : 2) * sizeof(Tile) + (backwards(J) ? sizeof(ChunkFactors) : 0));
+    mbarrier_arrive_expecting<true>(barrier,
+                                    (J == kSummary ? 1 : 2) * sizeof(Tile) + (backwards(J) ? sizeof(ChunkFactors) : 0));
     if (backwards(J))
       bulk_load(shared_address(&turn.factors()), &turn.history(p).factors, sizeof(ChunkFactors), barrier);
 #pragma unroll
@@ -24,6 +24,8 @@ SENNIT_DEVICE void load_keys(const GdnScanParams& p, const Turn<J>& turn) {
       load(turn.keys().k(half), p.k);
       if (J != kSummary) load(turn.keys().q(half), p.q);
     }
+  } else {
+    mbarrier_follow(turn.barriers().keys);
   }
   sync_warp();
 }
