@@ -1,4 +1,4 @@
-// The gated delta rule's forward: the outputs, and for a backward each chunk's S and E.
+// The gated delta rule's forward: the outputs, and for a backward each chunk's S, E and factors.
 //
 // A sequence that was cut takes two passes. In the first, its first piece runs from the true state, while those in the
 // middle find their summaries. The chain joins them, and in the second pass all other pieces run.
