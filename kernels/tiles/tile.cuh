@@ -67,9 +67,11 @@ SENNIT_DEVICE void store_transposed(Matrix& matrix, int row_block, int column_bl
   store_matrices_transposed(transposed_address(matrix, row_block, column_block), x);
 }
 
-SENNIT_DEVICE void load_rows(Fragment (&x)[8], const Tile& tile, int row_block) {
+template <class Matrix>
+SENNIT_DEVICE void load_rows(Fragment (&x)[4 * sizeof(Matrix) / sizeof(Panel)], const Matrix& matrix, int row_block) {
 #pragma unroll
-  for (int column = 0; column < 8; ++column) load(x[column], tile, row_block, column);
+  for (int column = 0; column < int(4 * sizeof(Matrix) / sizeof(Panel)); ++column)
+    load(x[column], matrix, row_block, column);
 }
 
 // Rounds a warp's 16 whole rows and stores them.

@@ -23,11 +23,6 @@ SENNIT_DEVICE float multiply_states(const Fragment (&Z)[8], const Tile& S, int r
 
 using Rows = Fragment[4];
 
-SENNIT_DEVICE void load_rows(Rows& x, const Panel& panel, int row_block) {
-#pragma unroll
-  for (int c = 0; c < 4; ++c) load(x[c], panel, row_block, c);
-}
-
 // Calls visit(x, c, e) for each element.
 template <class Visit>
 SENNIT_DEVICE void for_each(const Rows& x, Visit visit) {

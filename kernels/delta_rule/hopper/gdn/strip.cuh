@@ -7,7 +7,7 @@ namespace sennit::delta_rule::hopper::gdn {
 
 using Blocks = Block[4];
 
-// What a lane needs of its place, found once.
+// What a lane needs of its place, found once. In a rolled loop, tile.cuh would work out each address from the start.
 struct Strip {
   int warp;
   int first_lag;
