@@ -120,12 +120,17 @@ SENNIT_DEVICE float row_sum(float x) {
   return x + shuffle_xor(x, 2);
 }
 
-// Sums each of a lane's four columns over the eight lanes that share them. Lane l gets the sum of its column l / 8.
-SENNIT_DEVICE float column_sum(const float (&x)[4]) {
+// Sums each of a lane's four columns over the four lanes that lie 8 apart. Lane l gets the sum of its column l / 8.
+SENNIT_DEVICE float half_column_sum(const float (&x)[4]) {
   const bool far = lane_index() & 16, odd = lane_index() & 8;
   const float first = (far ? x[2] : x[0]) + shuffle_xor(far ? x[0] : x[2], 16);
   const float second = (far ? x[3] : x[1]) + shuffle_xor(far ? x[1] : x[3], 16);
-  const float sum = (odd ? second : first) + shuffle_xor(odd ? first : second, 8);
+  return (odd ? second : first) + shuffle_xor(odd ? first : second, 8);
+}
+
+// The same over all eight lanes that share the columns.
+SENNIT_DEVICE float column_sum(const float (&x)[4]) {
+  const float sum = half_column_sum(x);
   return sum + shuffle_xor(sum, 4);
 }
 

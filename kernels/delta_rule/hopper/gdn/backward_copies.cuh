@@ -12,8 +12,6 @@ constexpr int kMatrixBytes = sizeof(ChunkHistory::state) + sizeof(ChunkHistory::
 
 SENNIT_DEVICE void load_history(const GdnScanParams& p, const BackwardTurn& turn) {
   if (elect_lane()) {
-    mbarrier_arrive_expecting(turn.barriers().values, sizeof(Tile));
-    load_tile(turn.x(), p.x, turn.place(), turn.barriers().values);
     mbarrier_arrive_expecting(turn.barriers().history, kMatrixBytes);
     bulk_load(shared_address(turn.shared.state), &turn.history(p), kMatrixBytes, turn.barriers().history);
   }
@@ -29,7 +27,7 @@ SENNIT_DEVICE void exchange_values(const GdnScanParams& p, const BackwardTurn& t
     earlier.wait(&BackwardBarriers::multiplied);
     store_wait<0>();
   }
-  if (turn.count < turn.shared.turns) load_history(p, turn);
+  if (turn.count < turn.shared.turns) load_values(p, turn), load_history(p, turn);
 }
 
 // Adds a panel's first rows to a tensor's, or stores them.

@@ -14,10 +14,7 @@ SENNIT_DEVICE void store_column_sums(float* slots, int first_block, const float 
 #pragma unroll
   for (int j = 0; j < 4; ++j)
     kept[j] = (lane & 4 ? shares[1][j] : shares[0][j]) + shuffle_xor(lane & 4 ? shares[0][j] : shares[1][j], 4);
-  const float first = (lane & 16 ? kept[2] : kept[0]) + shuffle_xor(lane & 16 ? kept[0] : kept[2], 16);
-  const float second = (lane & 16 ? kept[3] : kept[1]) + shuffle_xor(lane & 16 ? kept[1] : kept[3], 16);
-  slots[16 * first_block + lane % 8 * 4 + lane / 8] =
-      (lane & 8 ? second : first) + shuffle_xor(lane & 8 ? first : second, 8);
+  slots[16 * first_block + lane % 8 * 4 + lane / 8] = half_column_sum(kept);
 }
 
 // Weighs E dO^T or E dV^T into the gradient of the plain scores, which it replaces. A path's two ends get the same fp32

@@ -39,7 +39,7 @@ template <Job J, class RunState>
 SENNIT_DEVICE void run_scan(Shared<J>& shared, const GdnScanParams& p, RunState run_state) {
   constexpr int kState = J == kSummary ? 208 : 184, kScores = J == kSummary ? 64 : 96;
   const int warp = warp_index();
-  const uint32_t turns = shuffle(shared.walk.chunks(), 0);
+  const uint32_t turns = shuffle(shared.turns, 0);
   if (warp < 8) {
     grow_registers<kState>();
     run_state(turns, warp & 7);
