@@ -92,6 +92,13 @@ def test_weak_decay_keeps_the_first_tokens_over_16k(route):
     assert_close(run(arguments, do, dstate), exact(arguments, do, dstate, blocked=True))
 
 
+def test_packed_sequences_of_like_lengths_keep_the_bits_that_each_has_alone(route):
+    case = gdn(lengths=(600, 530, 700), heads=1, group=1, state=False, regime="slow")
+    arguments, _, _ = case.make(route.device)
+    first = {name: arguments[name][:, :600] for name in PER_TOKEN} | {"cu_seqlens": None}
+    assert_same_bits({"o": run(arguments)["o"][:, :600]}, only(run(arguments | first), "o"))
+
+
 @pytest.mark.parametrize("regime", ["slow", "usual", "resets"])
 def test_later_tokens_change_no_bit_of_earlier_outputs_at_any_decay(regime, route):
     arguments, other = (gdn(regime=regime, seed=seed).make(route.device)[0] for seed in range(2))

@@ -64,6 +64,9 @@ RAGGED = (1300, 547, 2048, 963, 271, 3063)
         "GDN, batch": gdn(batch=2, tokens=4100, group=3, **LASTING),
         "GDN, resets": gdn(tokens=4096, regime="resets"),
         "GDN, packed": gdn(lengths=RAGGED, **LASTING),
+        "GDN, short pieces": gdn(tokens=1030, heads=16, group=1, **LASTING),
+        "GDN, packed, alone": gdn(lengths=(1900,), spare=150, heads=16, group=3, **LASTING),
+        "GDN, packed, left whole": gdn(lengths=(700, 0, 530, 900), spare=9, **LASTING),
         "GDN, packed, one long": gdn(lengths=(5, 0, 12001, 70), spare=300, **LASTING),
     }
 )

@@ -15,7 +15,7 @@ constexpr int kScanSharedBytes = 227 * 1024;
 constexpr int kRecordBytes = 65 * 1024 + 768;  // of a ChunkRecord
 
 constexpr int kHelperThreads = 256;
-constexpr int kScheduleSharedBytes = 36 * 1024;
+constexpr int kScheduleSharedBytes = 37 * 1024;
 constexpr int kChainColumns = 16;
 constexpr int kChainSharedBytes = 16 * 1024;
 
@@ -90,6 +90,7 @@ struct ScheduleParams {
   int sequences;
   int tokens;
   int piece_chunks;   // a sequence of more chunks is cut
+  int worth_cutting;  // if the longest has at least this many
   Segment* segments;  // longest first
   int max_segments;
   Segment* cuts;  // the pieces of sequences that were cut, in order

@@ -10,6 +10,7 @@ constexpr int kMostSorted = 1024;
 
 struct Counts {
   int chunks, segments, cuts;
+  int longest;  // sequence, in chunks
 };
 
 struct ScheduleShared {
@@ -22,19 +23,20 @@ static_assert(sizeof(ScheduleShared) <= kScheduleSharedBytes);
 // Calls visit(segment, index) for the segments of sequences `first` to before `end`. Returns `counts` advanced past
 // them.
 template <class Visit>
-SENNIT_DEVICE Counts for_segments(const ScheduleParams& p, int first, int end, int begin, Counts counts, Visit visit) {
+SENNIT_DEVICE Counts for_segments(const ScheduleParams& p, int first, int end, int begin, bool cuts, Counts counts,
+                                  Visit visit) {
   for (int sequence = first; sequence < end; ++sequence) {
     const int stop =
         p.offsets.data ? max(begin, load_offset(p.offsets.data, sequence + 1, p.offsets.dtype, p.tokens)) : p.tokens;
     const int chunks = (stop - begin + kChunk - 1) / kChunk;
-    const int pieces = max((chunks + p.piece_chunks - 1) / p.piece_chunks, 1);
+    const int pieces = cuts ? max((chunks + p.piece_chunks - 1) / p.piece_chunks, 1) : 1;
     const int each = chunks / pieces, longer = chunks % pieces;
     for (int piece = 0; piece < pieces; ++piece) {
       const int from = begin + (piece * each + min(piece, longer)) * kChunk, own = each + (piece < longer);
       const int length = min(own * kChunk, stop - from);
       visit(Segment{sequence, p.offsets.data ? 0 : sequence, from, length, counts.chunks, piece, pieces, counts.cuts},
             counts.segments);
-      counts = {counts.chunks + own, counts.segments + 1, counts.cuts + (pieces > 1)};
+      counts = {counts.chunks + own, counts.segments + 1, counts.cuts + (pieces > 1), max(counts.longest, chunks)};
     }
     if (p.offsets.data) begin = stop;
   }
@@ -60,17 +62,20 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParam
     if (thread == busy - 1) *p.coverage = {start, max(begin, largest)};
   }
 
-  shared.counts[thread] = for_segments(p, first, end, begin, {}, [](const Segment&, int) {});
+  shared.counts[thread] = for_segments(p, first, end, begin, true, {}, [](const Segment&, int) {});
   sync_block();
   Counts before = {}, total = {};
   for (int other = 0; other < busy; ++other) {
     if (other == thread) before = total;
     const Counts more = shared.counts[other];
-    total = {total.chunks + more.chunks, total.segments + more.segments, total.cuts + more.cuts};
+    total = {total.chunks + more.chunks, total.segments + more.segments, total.cuts + more.cuts,
+             max(total.longest, more.longest)};
   }
+  const bool cuts = total.longest >= p.worth_cutting;
+  if (!cuts) before.segments = first, total.segments = p.sequences, before.cuts = total.cuts = 0;
 
   const bool sorted = total.segments <= kMostSorted;
-  for_segments(p, first, end, begin, before, [&](const Segment& segment, int index) {
+  for_segments(p, first, end, begin, cuts, before, [&](const Segment& segment, int index) {
     (sorted ? shared.unsorted : p.segments)[index] = segment;
     if (segment.pieces > 1) p.cuts[segment.cut] = segment;
   });

@@ -76,3 +76,20 @@ fn long_sequences_are_cut_and_joined() {
     check(Case { multiprocessors: 5, ..packed });
     check(Case { group: 2, multiprocessors: 10, ..packed });
 }
+
+/// It has several heads, because the one sum that is a head's dA_log may cancel.
+fn lasting() -> Case {
+    Case { regime: Regime::SLOW, heads: 2, group: 2, ..slow() }
+}
+
+#[test]
+fn the_shortest_pieces_are_joined() {
+    check(Case { batch: Batch::Dense(1, 840), ..lasting() });
+    check(Case { batch: Batch::Packed(&[1030], 70), multiprocessors: 16, ..lasting() });
+}
+
+/// Each is longer than a piece, and none as long as two.
+#[test]
+fn sequences_of_like_lengths_stay_whole() {
+    check(Case { batch: Batch::Packed(&[530, 0, 600, 520], 3), multiprocessors: 20, ..lasting() });
+}

@@ -68,6 +68,7 @@ impl<'a> Pass<'a> {
             sequences: self.shape.sequences as i32,
             tokens: self.shape.tokens as i32,
             piece_chunks: self.cutting.piece_chunks as i32,
+            worth_cutting: self.cutting.worth_cutting as i32,
             segments: self.tables.segments,
             max_segments: self.cutting.max_segments as i32,
             cuts: self.tables.cuts,

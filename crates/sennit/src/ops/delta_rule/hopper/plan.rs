@@ -6,8 +6,8 @@ use crate::kernels::delta_rule::hopper::{Coverage, HEAD_SIZE, RECORD_BYTES, STAT
 use crate::tensor::Arena;
 use crate::{DeviceProperties, DevicePtr};
 
-/// A shorter piece would spend more on its summary and on filling the pipeline than it saves.
-const SHORTEST_PIECE: usize = 8;
+/// What a cut's extra launches and their filling of the pipeline cost, as chunks of a scan.
+const LAUNCH_CHUNKS: usize = 8;
 
 /// The gated delta rule adds dq and dk of this many value heads in place. Each addition rounds to bf16.
 const MOST_SHARING: usize = 4;
@@ -17,9 +17,28 @@ const MOST_SHARING: usize = 4;
 pub(super) struct Cutting {
     /// A sequence of more chunks is cut into pieces of at most this many.
     pub piece_chunks: usize,
+    /// Nothing is cut unless the longest sequence has this many chunks.
+    pub worth_cutting: usize,
     pub max_segments: usize,
     /// The pieces of all sequences that are cut. If it is 0, the passes that find and join summaries are left out.
     pub max_cuts: usize,
+}
+
+/// The most chunks that a piece has, if cutting may pay. The GPU has room for `rooms` pieces of every head at once.
+fn piece_chunks(shape: &Shape, chunks: usize, rooms: usize) -> Option<usize> {
+    // Pieces are joined one after another, so more of them than the square root gain nothing.
+    let share = |pieces| chunks.div_ceil(pieces).max(chunks.isqrt());
+    if !shape.scalar_gate {
+        return (rooms >= 2 && chunks >= 2 * LAUNCH_CHUNKS).then_some(share(rooms).max(LAUNCH_CHUNKS));
+    }
+    // Each of the two passes leaves one piece out, so there is room for one more. A summary costs as much as the scan.
+    let piece = share(rooms + 1);
+    if shape.packed && shape.sequences > 1 {
+        // Such a batch may well fill the GPU as it is, so it is cut less readily.
+        (rooms >= 4 && chunks >= 3 * LAUNCH_CHUNKS).then_some(piece.max(LAUNCH_CHUNKS))
+    } else {
+        (chunks >= 2 * piece + LAUNCH_CHUNKS).then_some(piece)
+    }
 }
 
 impl Cutting {
@@ -27,23 +46,19 @@ impl Cutting {
     pub fn choose(shape: &Shape, gpu: &DeviceProperties) -> Self {
         let chunks = shape.tokens.div_ceil(CHUNK);
         let rooms = (gpu.multiprocessors / (shape.batch * shape.value_heads)).max(1);
-        // With a scalar gate each of the two passes leaves one piece out, so there is room for one more. A summary
-        // then costs as much as the scan, and a packed batch, which may well fill the GPU as it is, is cut less readily.
-        let spare = usize::from(shape.scalar_gate);
-        let least_rooms = if shape.scalar_gate && shape.packed { 4 } else { 2 };
-        // Pieces are joined one after another, so more of them than the square root gain nothing.
-        let piece_chunks = chunks.div_ceil(rooms + spare).max(chunks.isqrt()).max(SHORTEST_PIECE);
-        if rooms < least_rooms || chunks < (2 + spare) * SHORTEST_PIECE {
-            return Self { piece_chunks: chunks, max_segments: shape.sequences, max_cuts: 0 };
-        }
+        let Some(piece_chunks) = piece_chunks(shape, chunks, rooms) else {
+            return Self { piece_chunks: chunks, worth_cutting: 0, max_segments: shape.sequences, max_cuts: 0 };
+        };
         let pieces = chunks.div_ceil(piece_chunks);
-        if shape.packed {
+        let (max_segments, max_cuts) = if shape.packed {
             // A sequence has one piece more than the whole pieces that end before its last token.
             let more = pieces - 1;
-            Self { piece_chunks, max_segments: shape.sequences + more, max_cuts: more + more.min(shape.sequences) }
+            (shape.sequences + more, more + more.min(shape.sequences))
         } else {
-            Self { piece_chunks, max_segments: shape.batch * pieces, max_cuts: shape.batch * pieces }
-        }
+            (shape.batch * pieces, shape.batch * pieces)
+        };
+        let worth_cutting = if shape.scalar_gate { 2 * piece_chunks } else { 0 };
+        Self { piece_chunks, worth_cutting, max_segments, max_cuts }
     }
 
     fn take_states(&self, arena: &mut Arena, shape: &Shape) -> DevicePtr {
@@ -169,8 +184,8 @@ mod tests {
     use super::*;
     use crate::DType;
 
-    fn cutting(tokens: usize, heads: usize, packed: Option<usize>) -> Cutting {
-        let shape = Shape {
+    fn shape(tokens: usize, heads: usize, packed: Option<usize>) -> Shape {
+        Shape {
             batch: 1,
             tokens,
             sequences: packed.unwrap_or(1),
@@ -182,15 +197,39 @@ mod tests {
             dtype: DType::BF16,
             gate_dtype: DType::BF16,
             scalar_gate: false,
-        };
-        Cutting::choose(&shape, &DeviceProperties::h100())
+        }
+    }
+
+    fn cutting(tokens: usize, heads: usize, packed: Option<usize>) -> Cutting {
+        Cutting::choose(&shape(tokens, heads, packed), &DeviceProperties::h100())
     }
 
     #[test]
     fn only_few_heads_on_a_long_sequence_are_cut() {
         assert_eq!(cutting(8192, 96, None).max_cuts, 0);
         assert_eq!(cutting(512, 1, None).max_cuts, 0);
-        assert_eq!(cutting(32768, 16, None), Cutting { piece_chunks: 64, max_segments: 8, max_cuts: 8 });
+        assert_eq!(
+            cutting(32768, 16, None),
+            Cutting { piece_chunks: 64, worth_cutting: 0, max_segments: 8, max_cuts: 8 }
+        );
+    }
+
+    #[test]
+    fn a_scalar_gate_cuts_one_sequence_more_readily_than_several() {
+        let segments = |tokens, heads, packed| {
+            let shape = Shape { scalar_gate: true, ..shape(tokens, heads, packed) };
+            Cutting::choose(&shape, &DeviceProperties::h100()).max_segments
+        };
+        for packed in [None, Some(1)] {
+            assert_eq!(segments(512, 16, packed), 1);
+            assert_eq!(segments(1024, 16, packed), 4);
+            assert_eq!(segments(1024, 48, packed), 1);
+            assert_eq!(segments(8192, 48, packed), 3);
+            assert_eq!(segments(8192, 96, packed), 1);
+        }
+        assert_eq!(segments(1024, 16, Some(2)), 2);
+        assert_eq!(segments(8192, 48, Some(2)), 2);
+        assert_eq!(segments(8192, 32, Some(2)), 6);
     }
 
     #[test]
