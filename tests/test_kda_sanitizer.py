@@ -1,6 +1,6 @@
 """Small cases that together launch every KDA kernel. Their reference stays on the CPU.
 
-docs/adding-a-kernel.md says how to run them under compute-sanitizer.
+docs/internals/adding-a-kernel.md says how to run them under compute-sanitizer.
 """
 
 from dataclasses import replace

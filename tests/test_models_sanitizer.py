@@ -1,6 +1,6 @@
 """Small cases that together launch every kernel of the decoder, alone and in a step's graph.
 
-docs/adding-a-kernel.md says how to run them under compute-sanitizer.
+docs/internals/adding-a-kernel.md says how to run them under compute-sanitizer.
 """
 
 import pytest

@@ -1,4 +1,4 @@
-//! Runs sennit's kernel sources on the host, in the driver's place. `docs/emulator.md` is the guide.
+//! Runs sennit's kernel sources on the host, in the driver's place. `docs/internals/emulator.md` is the guide.
 
 pub mod array;
 pub mod attention;
