@@ -9,7 +9,7 @@ import torch
 import sennit
 from checks import assert_within, moved, named, offsets, only, poisoned_allocations, with_gradients
 from reference import kda as reference
-from sennit._bench.reference import blocked_scan
+from sennit._cli.bench.reference import blocked_scan
 
 INPUTS = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state")
 PER_TOKEN = ("q", "k", "v", "g", "beta")

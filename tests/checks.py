@@ -7,7 +7,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from sennit._bench.reference import relative_error
+from sennit._cli.bench.reference import relative_error
 
 
 def offsets(lengths, dtype=torch.int32):

@@ -8,7 +8,7 @@ import torch
 
 from checks import assert_within, poisoned_allocations
 from model_cases import buffers_of, checkpoint, logits_of, tokens
-from sennit._bench.reference import relative_error
+from sennit._cli.bench.reference import relative_error
 from sennit.models import Qwen35
 
 # Relative L2 errors against transformers in fp32. In 16 bits, a few roundings for each layer.

@@ -14,12 +14,12 @@ import torch
 
 import sennit
 from cases import LIMITS, assert_close, exact
-from sennit import _bench
-from sennit._bench import attention, kda, model, reference, runner, ssd, timing
-from sennit._bench.results import Measurement, Results
-from sennit._bench.sections import PEERS, SECTIONS
-from sennit._bench.worker import Worker
-from sennit._bench.workloads import Workload
+from sennit._cli import bench as _bench
+from sennit._cli.bench import attention, kda, model, reference, runner, ssd, timing
+from sennit._cli.bench.results import Measurement, Results
+from sennit._cli.bench.sections import PEERS, SECTIONS
+from sennit._cli.bench.worker import Worker
+from sennit._cli.bench.workloads import Workload
 
 TINY = kda.Scan("tiny", batch=1, tokens=70, heads=4, dtype=torch.float32)
 

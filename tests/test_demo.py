@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from sennit import __main__ as cli
-from sennit._demo._model import Model
-from sennit._demo._text import Text, printable
-from sennit._demo._training import RECIPES
+from sennit._cli.demo._model import Model
+from sennit._cli.demo._text import Text, printable
+from sennit._cli.demo._training import RECIPES
 
 SCANS = {
     "kda": "chunk_kda",

@@ -7,7 +7,7 @@ import torch
 
 import sennit.hf
 from hf_cases import MODELS, operations
-from sennit._bench import training
+from sennit._cli.bench import training
 
 # The kernel by which a call stages a tensor that its route cannot take.
 COPY = "tensor_copy"

@@ -24,7 +24,7 @@ from hf_cases import (
     tokens,
     train,
 )
-from sennit._bench.reference import relative_error
+from sennit._cli.bench.reference import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 

@@ -19,8 +19,8 @@ from checks import (
     require_memory,
 )
 from layer_cases import assert_close, conv, ids, norm, normal
-from sennit._bench import layer
-from sennit._bench.workloads import Workload
+from sennit._cli.bench import layer
+from sennit._cli.bench.workloads import Workload
 
 both = named({"conv": conv, "norm": norm})
 

@@ -9,7 +9,6 @@ from typing import NoReturn
 
 from . import __version__
 
-# Command `name` lives in the module `sennit._name`, which has `add_arguments` and `main`.
 _COMMANDS = {
     "info": "show the devices, the driver and the routes that they can run",
     "demo": "train a small byte-level hybrid language model and write a sample",
@@ -33,7 +32,7 @@ def _run(argv: Sequence[str]) -> int:
         command = commands.add_parser(name, help=summary, description=summary)
         # Only the chosen command is imported, since torch takes seconds to load.
         if argv and argv[0] == name:
-            module = importlib.import_module(f"sennit._{name}")
+            module = importlib.import_module(f"sennit._cli.{name}")
             module.add_arguments(command)
             command.set_defaults(_main=module.main)
     args = parser.parse_args(argv or ["--help"])

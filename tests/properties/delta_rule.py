@@ -8,7 +8,7 @@ import sennit
 from cases import INPUTS, LIMITS, REGIMES, Case
 from reference import kda as reference
 from sennit import kda_training
-from sennit._bench.reference import blocked_scan
+from sennit._cli.bench.reference import blocked_scan
 
 from .calls import FLOATS, INDICES, Call, flag, length, lengths, pooled, usually
 

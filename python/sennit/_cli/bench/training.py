@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 import sennit
+from sennit.hf import patch
+from sennit.hf._families import FAMILIES
 
-from ..hf import patch
-from ..hf._families import FAMILIES
 from . import timing
 from .implementations import OURS, Implementation
 from .measure import Floor, WrongResultError, judge

@@ -12,7 +12,8 @@ from unittest import mock
 
 import torch
 
-from .. import __version__
+from sennit import __version__
+
 from .implementations import OURS, Implementation, installed_version
 from .measure import Floor, WrongResultError
 from .results import FLOOR, Measurement, Results

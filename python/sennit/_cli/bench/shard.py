@@ -44,7 +44,7 @@ class KdaScan(kda.Scan):
 
 
 def _scan(case: Case, device: str, *, sharded: bool) -> Call:
-    from ..distributed import Context
+    from sennit.distributed import Context
 
     context = Context(check=False) if sharded else None
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-from . import __version__, _native
+from sennit import __version__, _native
 
 if TYPE_CHECKING:
-    from ._native import Gpu
+    from sennit._native import Gpu
 
 _GPU_ROUTES = ("hopper", "portable")
 

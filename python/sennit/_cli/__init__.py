@@ -1,0 +1,1 @@
+"""The commands of `python -m sennit`. Each module has `add_arguments` and `main`."""
