@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import sennit.hf
-from checks import assert_within
 from sennit.hf._families import FAMILIES
+from support.checks import assert_within
 
 VOCABULARY = 128
 

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import sennit
-from checks import offsets
 from hf_cases import MODELS, assert_equal_in_fp32, operations, padding, patched, tokens, train
+from support.checks import offsets
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 

@@ -5,7 +5,6 @@ import torch
 import transformers
 
 import sennit.hf
-from checks import assert_within
 from hf_cases import (
     MODELS,
     WITHOUT_OUR_ATTENTION,
@@ -21,6 +20,7 @@ from hf_cases import (
     train,
 )
 from sennit._cli.bench.reference import relative_error
+from support.checks import assert_within
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 

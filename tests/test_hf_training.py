@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import sennit.hf
-from checks import assert_within, offsets
 from hf_cases import (
     MODELS,
     WITHOUT_OUR_ATTENTION,
@@ -25,6 +24,7 @@ from hf_cases import (
     train,
 )
 from sennit._cli.bench.reference import relative_error
+from support.checks import assert_within, offsets
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 

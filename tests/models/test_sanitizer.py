@@ -1,0 +1,29 @@
+"""Small cases that together launch every kernel of the decoder, alone and in a step's graph.
+
+docs/internals/adding-a-kernel.md says how to run them under compute-sanitizer.
+"""
+
+import pytest
+import torch
+
+from models.checks import check_buffers, check_logits
+
+pytestmark = pytest.mark.sanitizer
+
+SIZES = 9, 1, 1
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["linear", "full"])
+def test_a_layer_stays_within_each_buffer(route, index):
+    check_buffers("every row length", index, route.device, torch.bfloat16, SIZES)
+
+
+@pytest.mark.untuned
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_small_heads_stay_within_each_buffer(route, dtype):
+    for index in 0, 1:
+        check_buffers("untied", index, route.device, dtype, SIZES)
+
+
+def test_a_model_stays_in_bounds(route):
+    check_logits("real heads", route.device, torch.bfloat16, SIZES)

@@ -1,0 +1,205 @@
+"""`flash_attn_with_kvcache`. Unused slots always hold NaN, and the caches are compared too."""
+
+import numpy as np
+import pytest
+import torch
+
+import sennit
+from ops.attention.cases import (
+    CACHES,
+    HALVES,
+    TUNED_SIZES,
+    CacheCase,
+    Case,
+    assert_close,
+    check,
+    exact,
+    run,
+)
+from support.checks import LAYOUTS, assert_same_bits, moved, named, only
+
+
+@named(
+    {
+        "one token": CacheCase(),
+        "no append": CacheCase(new=0),
+        "fills the last slot": CacheCase(spare=0),
+        "several tokens": CacheCase(queries=5, new=5, causal=True),
+        "several tokens, full": CacheCase(queries=5, new=5),
+        "more new keys than queries": CacheCase(queries=2, new=70, causal=True),
+        "more queries than keys": CacheCase(queries=70, new=2, causal=True),
+        "a chunk of prefill": CacheCase(queries=140, new=140, causal=True),
+        "window": CacheCase(queries=3, new=3, window=(40, 0)),
+        "window on both sides": CacheCase(queries=9, new=9, window=(3, 2)),
+        "softcap and scale": CacheCase(softcap=3.0, scale=0.2),
+        "indexed": CacheCase(indexed=True),
+        "left pad": CacheCase(leftpad=(77, 0, 63), queries=2, new=2, causal=True),
+        "left pad over all keys": CacheCase(leftpad=(3, 0, 63), new=0, indexed=True),
+        "pages of 256": CacheCase(page=256, filled=(600, 255, 256, 0), queries=2, new=2),
+        "pages of 16": CacheCase(page=16, queries=20, new=20, causal=True),
+        "pages of 1": CacheCase(page=1),
+        "pages of 48, window": CacheCase(page=48, window=(60, 0)),
+        "no splits": CacheCase(filled=(700, 5), splits=1),
+        "3 splits": CacheCase(filled=(700, 5), splits=3, queries=2, causal=True),
+        "more splits than keys": CacheCase(splits=1000),
+        "no groups": CacheCase(heads=3, key_heads=3),
+        "9 heads on 3": CacheCase(heads=9, key_heads=3, queries=7, new=7, causal=True),
+        "24 heads on 1": CacheCase(heads=24, key_heads=1),
+    }
+)
+def test_every_option_is_accurate(case, route):
+    check(case, route)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("sizes", TUNED_SIZES, ids=str)
+def test_tuned_sizes_are_accurate(sizes, dtype, route):
+    check(CacheCase(filled=(300, 17), sizes=sizes, dtype=dtype), route)
+
+
+@pytest.mark.untuned
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("sizes", [(8, 8), (24, 40), (136, 256)], ids=str)
+def test_other_sizes_are_accurate(sizes, dtype, route):
+    check(CacheCase(queries=3, new=3, causal=True, sizes=sizes, dtype=dtype), route)
+
+
+@pytest.mark.parametrize("count", [70, np.int64(70)], ids=["int", "numpy"])
+def test_one_number_counts_for_all_sequences(count, route):
+    arguments = CacheCase(filled=(70, 70)).make(route.device)
+    want = exact(arguments)
+    assert_close(run(arguments | {"cache_seqlens": count}), want)
+
+
+@pytest.mark.parametrize("page", [None, 16])
+def test_without_lengths_the_whole_cache_counts(page, route):
+    arguments = CacheCase(filled=(80, 80), new=0, spare=0, page=page).make(route.device)
+    assert_close(run(arguments | {"cache_seqlens": None}), exact(arguments))
+
+
+def test_a_cache_may_have_more_rows_than_the_batch(route):
+    arguments = CacheCase().make(route.device)
+    arguments |= {name: arguments[name][:2] for name in ("q", "k", "v", "cache_seqlens")}
+    want = exact(arguments)
+    assert_close(run(arguments), want)
+
+
+def test_sequences_may_share_a_row_that_they_only_read(route):
+    arguments = CacheCase(filled=(90, 90), new=0, indexed=True).make(route.device)
+    arguments["cache_batch_idx"][1] = arguments["cache_batch_idx"][0]
+    arguments["cache_seqlens"][1] = 40
+    assert_close(run(arguments), exact(arguments))
+
+
+def test_keys_are_stored_even_without_queries(route):
+    arguments = CacheCase(new=3).make(route.device)
+    want = only(exact(arguments), *CACHES)
+    got = run(arguments | {"q": arguments["q"][:, :0]})
+    assert got["out"].shape == (3, 0, 4, 64)
+    assert_same_bits(only(got, *CACHES), want)
+
+
+@pytest.mark.parametrize("batch", [0, 2])
+def test_an_empty_cache_gives_zeros(batch, route):
+    q = torch.ones(batch, 1, 2, 64, dtype=torch.bfloat16, device=route.device)
+    got = run({"q": q, "k_cache": q[:, :0], "v_cache": q[:, :0]})
+    assert got["blind"].all()
+    assert torch.equal(got["out"], torch.zeros_like(q))
+
+
+@pytest.mark.parametrize("layout", ["aligned slice", "heads before tokens", "tokens before batch"])
+def test_strided_caches_are_updated_in_place(layout, route):
+    arguments = CacheCase(queries=2, new=2, causal=True).make(route.device)
+    want = exact(arguments)
+    arguments |= {name: LAYOUTS[layout](arguments[name]) for name in CACHES}
+    arguments |= {name: LAYOUTS["odd offset and pitch"](arguments[name]) for name in "qkv"}
+    assert_close(run(arguments), want)
+
+
+@pytest.mark.untuned
+def test_caches_at_an_odd_offset_are_updated_in_place(route):
+    arguments = CacheCase(queries=2, new=2, causal=True).make(route.device)
+    want = exact(arguments)
+    arguments |= {name: LAYOUTS["odd offset and pitch"](arguments[name]) for name in CACHES}
+    assert_close(run(arguments), want)
+
+
+def test_keys_and_values_may_interleave_in_one_buffer(route):
+    arguments = CacheCase(page=16).make(route.device)
+    want = exact(arguments)
+    halves = torch.stack([arguments[name] for name in CACHES], 1).unbind(1)
+    arguments["block_table"] = arguments["block_table"].T.contiguous().T
+    assert_close(run(arguments | dict(zip(CACHES, halves, strict=True))), want)
+
+
+def test_prefill_then_decode_equals_one_pass(route):
+    arguments, _ = Case(batch=2, queries=120, causal=True).make(route.device)
+    q, k, v = (arguments[name] for name in "qkv")
+    caches = [torch.full_like(x, torch.nan) for x in (k, v)]
+    filled, outputs = torch.zeros(2, dtype=torch.int32, device=route.device), []
+    for step in [slice(0, 80), *(slice(t, t + 1) for t in range(80, 120))]:
+        new = (k[:, step], v[:, step])
+        outputs.append(
+            sennit.flash_attn_with_kvcache(
+                q[:, step], *caches, *new, cache_seqlens=filled, causal=True
+            )
+        )
+        filled += step.stop - step.start
+    assert filled.tolist() == [120, 120]
+    got = {"out": torch.cat(outputs, 1), "k_cache": caches[0], "v_cache": caches[1]}
+    assert_close(got, {"out": exact(arguments)["out"], "k_cache": k, "v_cache": v})
+
+
+def test_the_same_call_gives_the_same_bits(route):
+    arguments = CacheCase(filled=(900, 3), splits=5).make(route.device)
+    assert_same_bits(run(arguments), run(arguments))
+
+
+def test_a_backward_is_refused_and_never_zero():
+    arguments = CacheCase().make()
+    arguments["q"].requires_grad_()
+    out = sennit.flash_attn_with_kvcache(**arguments)
+    with pytest.raises(NotImplementedError, match="flash_attn_with_kvcache has no backward"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("new", [0, 1])
+def test_autograd_sees_a_write_to_the_cache_and_only_a_write(new):
+    arguments = CacheCase(new=new).make()
+    before = [arguments[name]._version for name in CACHES]
+    sennit.flash_attn_with_kvcache(**arguments)
+    after = [arguments[name]._version for name in CACHES]
+    assert [b > a for a, b in zip(before, after, strict=True)] == [bool(new)] * 2
+
+
+@pytest.mark.sanitizer
+def test_invalid_lengths_and_rows_on_a_gpu_are_clamped_or_skipped(route):
+    case = CacheCase(filled=(40, 0, 9, 9, 5), spare=0, indexed=True, leftpad=(0,) * 5)
+    valid = case.make()
+    for name in CACHES:
+        valid[name].nan_to_num_()
+    arguments = moved(valid, route.device)
+    arguments["cache_seqlens"][:2] = torch.tensor([2**31 - 1, -3])
+    arguments["cache_batch_idx"][2:4] = torch.tensor([-1, 7])
+    arguments["cache_leftpad"][4] = -2
+    got = run(arguments)
+
+    # The first sequence is full, so it stores nothing, as if its last key came again.
+    for name, cache in zip("kv", CACHES, strict=True):
+        valid[name][0] = valid[cache][valid["cache_batch_idx"][0], 40]
+    rows = [0, 1, 4]
+    per_row = ("q", "k", "v", "cache_seqlens", "cache_batch_idx", "cache_leftpad")
+    want = exact(valid | {name: valid[name][rows] for name in per_row})
+    assert not got["out"][2:4].any()
+    assert_close(got | {name: got[name][rows] for name in ("out", "lse", "blind")}, want)
+
+
+@pytest.mark.sanitizer
+def test_invalid_pages_on_a_gpu_harm_no_other_sequence(route):
+    case = CacheCase(filled=(40, 40, 40), page=16)
+    valid, arguments = case.make(), case.make(route.device)
+    arguments["block_table"][1], arguments["block_table"][2] = -1, 2**31 - 1
+    got = run(arguments)
+    per_row = ("q", "k", "v", "cache_seqlens", "block_table")
+    want = exact(valid | {name: valid[name][:1] for name in per_row})
+    assert_close(got | {name: got[name][:1] for name in ("out", "lse", "blind")}, want)

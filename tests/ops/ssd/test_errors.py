@@ -1,0 +1,182 @@
+"""Bad calls to Mamba-2's functions raise an error that names the cause, and write nothing."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ops.ssd.cases import (
+    CHUNK_STATE,
+    CUMSUM,
+    OPERATIONS,
+    SCAN,
+    UPDATE,
+    VARLEN,
+    VARLEN_STATE,
+    Case,
+    every_operation,
+)
+from support.checks import assert_same_bits, only
+
+CASE = Case(batch=2, lengths=(5, 4, 3), heads=4, P=8, N=16, chunk_size=4, z=True)
+
+pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
+
+
+def assert_refused(operation, arguments, cause, error=ValueError):
+    __tracebackhide__ = True
+    written = [name for name in operation.written if torch.is_tensor(arguments[name])]
+    before = {name: arguments[name].float().nan_to_num(7) for name in written}
+    with pytest.raises(error, match=rf"\b{cause}\b"):
+        operation.function(**arguments)
+    assert_same_bits({name: arguments[name].float().nan_to_num(7) for name in written}, before)
+
+
+def every_tensor(operation, device):
+    arguments = operation.make(CASE, device)
+    return [(arguments, name, x) for name, x in arguments.items() if torch.is_tensor(x)]
+
+
+SPOILERS = {
+    "one dimension more": lambda x: x[None],
+    "integers for floats and floats for integers": lambda x: (
+        x.int() if x.is_floating_point() else x.float()
+    ),
+    "booleans": lambda x: x.bool(),
+}
+
+
+@every_operation
+@pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
+def test_a_bad_rank_or_dtype_is_named(spoil, operation, device):
+    for arguments, name, x in every_tensor(operation, device):
+        assert_refused(operation, arguments | {name: spoil(x)}, name)
+
+
+@every_operation
+def test_something_that_is_no_tensor_is_named(operation):
+    for arguments, name, _ in every_tensor(operation, "cpu"):
+        assert_refused(operation, arguments | {name: [1.0]}, name, TypeError)
+
+
+@pytest.mark.gpu
+@every_operation
+def test_a_tensor_on_another_device_is_named(operation):
+    first = "dt" if operation is CUMSUM else "x"
+    uploaded = ("last_chunk_indices", "cu_chunk_seqlens") if operation is VARLEN_STATE else ()
+    for arguments, name, x in every_tensor(operation, "cuda"):
+        if name not in (first, *uploaded):
+            assert_refused(operation, arguments | {name: x.cpu()}, name)
+
+
+# Each axis of these has a size that other arguments settle.
+SETTLED = {
+    "scan": ("dt", "A", "C", "D", "z", "dt_bias", "initial_states", "seq_idx"),
+    "varlen": ("dt", "A", "C", "D", "z", "dt_bias", "seq_idx", "out"),
+    "update": ("state", "dt", "A", "C", "D", "z", "dt_bias"),
+    "cumsum": ("A", "dt_bias"),
+    "chunk state": ("dA_cumsum", "cu_chunk_seqlens"),
+    "varlen state": ("dA_cumsum", "chunk_states", "initial_states", "last_chunk_indices"),
+}
+
+
+@pytest.mark.parametrize("kind", SETTLED)
+def test_a_short_axis_is_named(kind, device):
+    operation = OPERATIONS[kind]
+    arguments = operation.make(CASE, device)
+    for name, x in only(arguments, *SETTLED[kind]).items():
+        for axis, size in enumerate(x.shape):
+            assert_refused(operation, arguments | {name: x.narrow(axis, 0, size - 1)}, name)
+
+
+@pytest.mark.parametrize("kind", ["scan", "varlen", "update", "chunk state", "varlen state"])
+def test_sizes_outside_the_limits_are_refused(kind):
+    operation = OPERATIONS[kind]
+    assert_refused(operation, operation.make(replace(CASE, heads=5)), "groups")
+    assert_refused(operation, operation.make(replace(CASE, N=264)), "264")
+    if operation is not UPDATE:
+        assert_refused(operation, operation.make(replace(CASE, P=264)), "264")
+
+
+def test_a_scan_of_too_many_tokens_is_refused_before_anything_is_allocated():
+    arguments = Case(tokens=1, P=8, N=8).scan()
+    for name in ("x", "dt", "B", "C"):
+        arguments[name] = arguments[name].expand(-1, 2**30 + 1, *arguments[name].shape[2:])
+    assert_refused(SCAN, arguments, "limit")
+
+
+BAD_OPTIONS = {
+    "chunks of 0": ("chunk_size", 0, ValueError),
+    "negative chunks": ("chunk_size", -4, ValueError),
+    "a float for chunk_size": ("chunk_size", 4.0, TypeError),
+    "no chunk_size": ("chunk_size", None, TypeError),
+    "limits in the wrong order": ("dt_limit", (1.0, 0.5), ValueError),
+    "a limit of NaN": ("dt_limit", (0.0, math.nan), ValueError),
+    "one limit": ("dt_limit", 1.0, TypeError),
+    "three limits": ("dt_limit", (0.0, 1.0, 2.0), TypeError),
+    "an unknown keyword": ("softplus", True, TypeError),
+}
+
+
+@pytest.mark.parametrize("kind", ["scan", "varlen", "cumsum"])
+@pytest.mark.parametrize(("name", "value", "error"), BAD_OPTIONS.values(), ids=BAD_OPTIONS)
+def test_a_bad_option_is_named(name, value, error, kind):
+    operation = OPERATIONS[kind]
+    assert_refused(operation, operation.make(CASE) | {name: value}, name, error)
+
+
+def test_limits_may_be_a_list_as_in_the_config_of_a_model():
+    arguments = CASE.scan()
+    listed, paired = (SCAN.run(arguments | {"dt_limit": x}) for x in ([0, 0.01], (0.0, 0.01)))
+    assert_same_bits(listed, paired)
+
+
+BAD_CALLS = {
+    "varlen states without offsets": (SCAN, {"return_varlen_states": True}, "cu_seqlens"),
+    "varlen states of two rows": (
+        SCAN,
+        {"return_varlen_states": True, "cu_seqlens": torch.tensor([0, 12])},
+        "cu_seqlens",
+    ),
+    "no power of two": (VARLEN, {"chunk_size": 6}, "chunk_size"),
+    "no ids": (VARLEN, {"seq_idx": None}, "seq_idx"),
+    "integer states": (VARLEN, {"state_dtype": torch.int32}, "state_dtype"),
+    "chunks past the limit": (CUMSUM, {"chunk_size": 2**40}, "chunk_size"),
+    "no offsets at all": (CUMSUM, {"cu_chunk_seqlens": torch.zeros(0).int()}, "cu_chunk_seqlens"),
+    "too few given states": (CHUNK_STATE, {"states": torch.zeros(1, 4, 8, 16)}, "states"),
+    "too few slots": (UPDATE, {"state_batch_indices": torch.tensor([0])}, "state_batch_indices"),
+}
+
+
+@pytest.mark.parametrize(("operation", "changes", "cause"), BAD_CALLS.values(), ids=BAD_CALLS)
+def test_arguments_that_do_not_fit_together_are_named(operation, changes, cause):
+    assert_refused(operation, operation.make(CASE) | changes, cause)
+
+
+BAD_INDICES = {
+    "ids that decrease": (SCAN, "seq_idx", [[0] * 12, [1] * 11 + [0]]),
+    "negative ids": (SCAN, "seq_idx", [[-1] * 12] * 2),
+    "an id without a state": (VARLEN, "seq_idx", [0, 0, 1, 1, 3]),
+    "a last chunk that is none": (VARLEN, "last_chunk_indices", [1, 3, 5]),
+    "a pick that is none": (VARLEN, "intermediate_chunk_indices", [-6]),
+    "chunks that decrease": (VARLEN, "cu_chunk_seqlens", [0, 4, 3, 8, 9, 12]),
+    "chunks past the end": (CUMSUM, "cu_chunk_seqlens", [0, 4, 5, 8, 9, 13]),
+    "a chunk that is too long": (CHUNK_STATE, "cu_chunk_seqlens", [0, 5, 5, 8, 9, 12]),
+    "a negative offset": (VARLEN_STATE, "cu_seqlens", [-1, 5, 9, 12]),
+    "the wrong last chunk": (VARLEN_STATE, "last_chunk_indices", [0, 3, 4]),
+    "a slot past the pool": (UPDATE, "state_batch_indices", [0, 2]),
+    "a slot twice": (UPDATE, "state_batch_indices", [1, 1]),
+}
+
+
+@pytest.mark.parametrize(("operation", "name", "values"), BAD_INDICES.values(), ids=BAD_INDICES)
+def test_the_cpu_refuses_invalid_indices(operation, name, values):
+    assert_refused(operation, operation.make(CASE) | {name: torch.tensor(values)}, name)
+
+
+def test_an_output_needs_writable_memory_of_its_own(device):
+    varlen, update = CASE.varlen(device), CASE.update(device)
+    assert_refused(VARLEN, varlen | {"out": varlen["x"]}, "overlaps x")
+    assert_refused(UPDATE, update | {"state": update["state"][:1].expand(2, -1, -1, -1)}, "overlap")
+    assert_refused(UPDATE, update | {"state": torch._neg_view(update["state"])}, "negated")

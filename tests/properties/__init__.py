@@ -1,1 +1,0 @@
-"""Seeded random calls of every public operation, valid and not."""

@@ -1,1 +1,0 @@
-"""The float64 recurrences that every route is compared with."""
