@@ -1,6 +1,5 @@
 """The benchmark checks before it times, survives its peers, and reports what it measured."""
 
-import argparse
 import contextlib
 import json
 import os
@@ -13,21 +12,15 @@ import pytest
 import torch
 
 import sennit
+from cli.commands import bench
 from ops.delta_rule.cases import LIMITS, assert_close, exact
-from sennit._cli import bench as _bench
 from sennit._cli.bench import attention, kda, model, reference, runner, ssd, timing
-from sennit._cli.bench.results import Measurement, Results
+from sennit._cli.bench.results import Results
 from sennit._cli.bench.sections import PEERS, SECTIONS
 from sennit._cli.bench.worker import Worker
 from sennit._cli.bench.workloads import Workload
 
 TINY = kda.Scan("tiny", batch=1, tokens=70, heads=4, dtype=torch.float32)
-
-
-def bench(*words):
-    parser = argparse.ArgumentParser()
-    _bench.add_arguments(parser)
-    return _bench.main(parser.parse_args([str(word) for word in words]))
 
 
 @pytest.fixture
@@ -52,7 +45,7 @@ def test_a_run_prints_markdown_and_writes_json(path, monkeypatch, capsys):
     assert ours["errors"].keys() == LIMITS.keys()
     printed = capsys.readouterr().out
     assert "- transformers: absent" in printed
-    assert "| train, ms | sennit |" in printed
+    assert "| tiny | sennit | " in printed
     assert bench("--from-json", path) == 0
     assert capsys.readouterr().out == printed
 
@@ -245,52 +238,50 @@ def test_the_worker_goes_on_after_a_crash_and_a_hang():
         assert worker.run(os.getpid, 120) != first
 
 
-def save_invented_run(path, card):
-    def row(case, who, forward, train, section="kda"):
-        return Measurement(
-            section, case, who, {"forward_ms": forward, "train_ms": train, "memory_mib": 9}
-        )
-
-    measurements = [
-        row("1x8192x96", "sennit", 1.0, 2.0),
-        row("packed-6x96", "sennit", 1.5, 4.0),
-        row("1x8192x96", "fla", 2.0, 4.0),
-        row("packed-6x96", "fla", 3.0, 32.0),
-        row("1x8192x128/8", "sennit", 0.5, 1.0, "ssd"),
-        row("2x8192x32/8x128", "sennit", 2.0, 8.0, "attention"),
-    ]
-    Results({"GPU": card}, measurements).save(path)
+def test_earlier_results_are_kept_under_a_number(path, capsys):
+    runs = []
+    for _ in range(3):
+        assert bench("--sections", "cpu", "--peers", "--json", path) == 0
+        runs.append(path.read_text())
+    kept = {file.name: file.read_text() for file in path.parent.iterdir()}
+    assert kept == dict(zip(["results.1.json", "results.2.json", path.name], runs, strict=True))
+    assert "is kept as" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("card", ["NVIDIA H100 80GB HBM3", "NVIDIA L4"])
-def test_tables_give_ratios_and_label_recorded_figures(card, path, capsys):
-    save_invented_run(path, card)
-    assert bench("--from-json", path) == 0
-    printed = capsys.readouterr().out
-    assert "| packed-6x96 | 4.00 | 32.0 (8.00x) |" in printed
-    assert "| geometric mean |  | 4.00x |" in printed
-    assert "| packed-6x96 over 1x8192x96 | 1.50x | 2.00x | 1.00x |" in printed
-    assert ("flashkda (recorded)" in printed) == ("H100" in card)
-    assert "fla (recorded)" not in printed
+def test_results_go_through_a_link_and_into_an_empty_file(path):
+    path.touch()
+    link = path.with_name("link.json")
+    link.symlink_to(path)
+    assert bench("--sections", "cpu", "--peers", "--json", link) == 0
+    assert link.is_symlink()
+    assert len(Results.load(path).measurements) == 1
+    assert sorted(path.parent.iterdir()) == [link, path]
 
 
-def test_the_chart_is_drawn_from_a_file(path):
-    pytest.importorskip("matplotlib")
-    save_invented_run(path, "NVIDIA H100 80GB HBM3")
-    assert bench("--from-json", path, "--chart", path.with_suffix(".svg")) == 0
-    drawn = path.with_suffix(".svg").read_text()
-    assert all(f"{peer} (recorded)" in drawn for peer in ("flashkda", "mamba_ssm", "torch-cudnn"))
-
-
-def test_requests_that_cannot_be_met_are_explained(path, monkeypatch, capsys):
+def test_sections_that_are_left_out_are_named(path, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    path.write_text("[]")
+    assert bench("--families", "kda", "--peers", "--json", path) == 0
+    assert "left out: torch sees no GPU, which these sections need: kda," in capsys.readouterr().err
+
+
+def test_requests_that_cannot_be_met_are_explained_and_write_nothing(path, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setitem(SECTIONS, "gdn-cpu", replace(SECTIONS["gdn-cpu"], needs="absent"))
+    monkeypatch.chdir(path.parent)
+    files = {path: "[]", path.with_name("sennit-bench.json"): "my notes"}
+    for file, text in files.items():
+        file.write_text(text)
     for words, cause in [
-        (["--sections", "decode"], "no GPU"),
+        (["--sections", "cpu", "decode"], "no GPU, which these sections need: decode"),
+        (["--families", "model"], "nothing was measured: torch sees no GPU"),
+        (["--families", "gdn"], "there is no absent package, which these sections need: gdn-cpu"),
+        (["--sections", "cpu", "--rows", "1x8192x96"], "no such row in the chosen sections"),
         (["--timeout", "nan"], "--timeout must be above 0"),
         (["--chart", "chart.txt"], ".svg or .png"),
         (["--from-json", path], "does not hold benchmark results"),
+        (["--sections", "cpu"], "sennit-bench.json does not hold benchmark results"),
         (["--json", path / "below-a-file.json"], "below-a-file.json"),
     ]:
         assert bench(*words) == 2
         assert cause in capsys.readouterr().err
+        assert {file: file.read_text() for file in path.parent.iterdir()} == files

@@ -3,14 +3,14 @@
 import argparse
 import importlib.util
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from . import report, runner
-from .recorded import with_recorded
 from .results import Results
-from .sections import FAMILIES, PEERS, ROWS, SECTIONS
+from .sections import FAMILIES, PEERS, ROWS, SECTIONS, Section
 
 _LONGEST_TIMEOUT_SECONDS = 7 * 24 * 3600
 
@@ -61,7 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path("sennit-bench.json"),
         metavar="FILE",
-        help="where to write the results, after every case (default: %(default)s)",
+        help="where to write the results, after every case; earlier ones there get a numbered "
+        "name (default: %(default)s)",
     )
     files.add_argument(
         "--from-json", type=Path, metavar="FILE", help="report an earlier run, and measure nothing"
@@ -79,7 +80,7 @@ def main(args: argparse.Namespace) -> int:
     try:
         if args.chart is not None:
             _check_chart(args.chart)
-        results = with_recorded(Results.load(args.from_json) if args.from_json else _run(args))
+        results = Results.load(args.from_json) if args.from_json else _run(args)
         print(report.markdown(results), flush=True)
         if args.chart is not None:
             from .chart import draw
@@ -104,19 +105,36 @@ def _run(args: argparse.Namespace) -> Results:
     if not 0 < args.timeout <= _LONGEST_TIMEOUT_SECONDS:
         limits = f"above 0 and at most {_LONGEST_TIMEOUT_SECONDS}"
         raise ValueError(f"--timeout must be {limits} seconds, got {args.timeout:g}")
-    gpu = torch.cuda.is_available()
-    possible = [name for name, section in SECTIONS.items() if gpu or section.device == "cpu"]
-    lacking = {name for name in possible if importlib.util.find_spec(SECTIONS[name].needs) is None}
-    sections = args.sections or [
-        name
-        for family in args.families
-        for name in FAMILIES[family]
-        if name in possible and name not in lacking
-    ]
-    for name in lacking.intersection(sections):
-        raise ValueError(f"the {name} section needs {SECTIONS[name].needs}, which is not installed")
-    if impossible := [name for name in sections if name not in possible]:
-        raise ValueError(f"torch sees no GPU, which these sections need: {', '.join(impossible)}")
+    asked = args.sections or [name for family in args.families for name in FAMILIES[family]]
+    rows = {case.name for name in asked if name in FAMILIES for case in SECTIONS[name].cases}
+    if stray := [row for row in args.rows if row not in rows]:
+        raise ValueError(f"--rows {' '.join(stray)}: no such row in the chosen sections")
+    sections = _possible(asked, all_needed=args.sections is not None)
     if args.chart is not None and FAMILIES.keys().isdisjoint(sections):
         raise ValueError("--chart needs the kda, gdn, ssd or attention section, on a GPU")
     return runner.run(sections, args.rows, args.peers, args.json, args.timeout)
+
+
+def _possible(asked: Sequence[str], *, all_needed: bool) -> list[str]:
+    """Those of the sections that this machine can run. It says why the others cannot."""
+    by_obstacle: dict[str | None, list[str]] = {}
+    for name in asked:
+        by_obstacle.setdefault(_obstacle(SECTIONS[name]), []).append(name)
+    possible = by_obstacle.pop(None, [])
+    reasons = "; ".join(
+        f"{obstacle}, which these sections need: {', '.join(names)}"
+        for obstacle, names in by_obstacle.items()
+    )
+    if reasons and (all_needed or not possible):
+        raise ValueError(f"nothing was measured: {reasons}")
+    if reasons:
+        print(f"left out: {reasons}", file=sys.stderr)
+    return possible
+
+
+def _obstacle(section: Section) -> str | None:
+    if section.device != "cpu" and not torch.cuda.is_available():
+        return "torch sees no GPU"
+    if importlib.util.find_spec(section.needs) is None:
+        return f"there is no {section.needs} package"
+    return None

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .files import keep_copy
 from .implementations import OURS
 from .report import QUANTITIES, figure
 from .results import FLOOR, Results
@@ -21,6 +23,7 @@ _AXES = {
 }
 
 
+@rc_context({"text.parse_math": False})
 def draw(results: Results, path: Path) -> None:
     rows = {name: list(results.table(name, "forward_ms").get(OURS, ())) for name in FAMILIES}
     rows = {name: cases for name, cases in rows.items() if cases}
@@ -34,41 +37,33 @@ def draw(results: Results, path: Path) -> None:
             _panel(axes, cases, results.table(name, quantity))
             axes.set_xlabel(QUANTITIES[quantity])
         panels[0].set_title(SECTIONS[name].title, loc="left", fontweight="bold")
-        panels[0].set_yticks(range(len(cases)), cases, parse_math=False)
+        panels[0].set_yticks(range(len(cases)), cases)
         panels[0].set_ylabel(_AXES[name], fontsize=8)
         panels[0].invert_yaxis()
         panels[1].legend(
             loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False, fontsize=8
         ).set_in_layout(False)
     card = results.environment.get("GPU")
-    chart.suptitle(f"Time in bf16 on {card} (shorter is better)", parse_math=False)
+    chart.suptitle(f"Time in bf16 on {card} (shorter is better)")
+    keep_copy(path)
     chart.savefig(path, dpi=160)
 
 
 def _panel(axes: Axes, cases: list[str], columns: dict[str, dict[str, float]]) -> None:
     bars = {label: column for label, column in columns.items() if label != FLOOR}
-    # A peer's recorded and measured figures never share a case, so they share a place.
-    places = list(dict.fromkeys(label.split()[0] for label in bars))
-    height = 0.8 / max(len(places), 1)
-    ours = columns.get(OURS, {})
-    for label, column in bars.items():
-        name = label.split()[0]
+    height = 0.8 / max(len(bars), 1)
+    for place, (label, column) in enumerate(bars.items()):
         shown = [case for case in cases if case in column]
-        shift = (places.index(name) + 0.5) * height - 0.4
         drawn = axes.barh(
-            [cases.index(case) + shift for case in shown],
+            [cases.index(case) + (place + 0.5) * height - 0.4 for case in shown],
             [column[case] for case in shown],
             height,
             label=label,
-            color=_COLOURS.get(name, _PEER_COLOUR),
+            color=_COLOURS.get(label, _PEER_COLOUR),
             edgecolor="white",
-            hatch=None if label == name else "///",
         )
-        texts = [
-            figure(column[case])
-            + (f" ({column[case] / ours[case]:.2f}x)" if name != OURS and case in ours else "")
-            for case in shown
-        ]
+        ours = {} if label == OURS else columns.get(OURS, {})
+        texts = [figure(column[case], ours.get(case)) for case in shown]
         axes.bar_label(drawn, texts, padding=3, fontsize=8)
     floors = {cases.index(case): ms for case, ms in columns.get(FLOOR, {}).items() if case in cases}
     axes.vlines(

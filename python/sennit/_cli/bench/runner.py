@@ -14,6 +14,7 @@ import torch
 
 from sennit import __version__
 
+from .files import has_content, keep_copy
 from .implementations import OURS, Implementation, installed_version
 from .measure import Floor, WrongResultError
 from .results import FLOOR, Measurement, Results
@@ -29,6 +30,9 @@ def run(
     path: Path,
     timeout: float,
 ) -> Results:
+    if has_content(path):
+        Results.load(path)  # any other file was named by mistake, and is refused
+    keep_copy(path)
     results = Results(_environment(peers))
     results.save(path)
     with contextlib.closing(Worker()) as worker:
