@@ -18,7 +18,8 @@ mod tensor;
 mod torch;
 mod trace;
 
-#[pyo3::pymodule]
+// Torch's C interface is called under the GIL, so a free-threaded Python must turn it on.
+#[pyo3::pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
     use crate::{

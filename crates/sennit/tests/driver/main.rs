@@ -2,6 +2,8 @@
 //! and the parent reads the fake's log.
 #![cfg(all(feature = "cuda", target_os = "linux"))]
 
+mod libraries;
+
 use std::{env, fs, path::Path, process::Command, ptr, sync::Once, thread};
 
 use sennit::ops::delta_rule::{self, Inputs, Options, OutputGradients, RecurrentOutputs, RecurrentPlan, StatePool};
@@ -10,20 +12,29 @@ use sennit::{DType, Device, Error, Result, Route, Stream, Tensor};
 const GPU: Device = Device::Cuda(0);
 const FOLDER: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/fake-cuda");
 
+fn is_child() -> bool {
+    env::var_os("FAKE_CUDA_VERSION").is_some()
+}
+
+/// Builds a library that calls itself `name`, as each of `files` under [`FOLDER`].
+fn compile(source: &str, name: &str, files: &[&str]) {
+    for file in files.iter().map(|file| Path::new(FOLDER).join(file)) {
+        fs::create_dir_all(file.parent().unwrap()).unwrap();
+        let mut nvcc = Command::new(env!("SENNIT_NVCC"));
+        nvcc.args(["-shared", "-Xcompiler=-fPIC", "-cudart=none", "-cudadevrt=none", "--no-device-link", "-ldl"]);
+        nvcc.arg(format!("-Xlinker=-soname={name}")).arg("-o").arg(file).arg(Path::new("tests/driver").join(source));
+        assert!(nvcc.status().unwrap().success());
+    }
+}
+
 /// In the child, runs `scenario` and returns `None`. In the parent, returns the child's log.
 fn with_fake(variables: &[(&str, &str)], scenario: fn() -> Result<()>) -> Option<String> {
-    if env::var_os("FAKE_CUDA_VERSION").is_some() {
+    if is_child() {
         scenario().unwrap();
         return None;
     }
     static BUILD: Once = Once::new();
-    BUILD.call_once(|| {
-        fs::create_dir_all(FOLDER).unwrap();
-        let mut nvcc = Command::new(env!("SENNIT_NVCC"));
-        nvcc.args(["-shared", "-Xcompiler=-fPIC", "-cudart=none", "-cudadevrt=none", "--no-device-link", "-o"]);
-        let status = nvcc.arg(Path::new(FOLDER).join("libcuda.so")).arg("tests/driver/fake_cuda.cpp").status();
-        assert!(status.unwrap().success());
-    });
+    BUILD.call_once(|| compile("fake_cuda.cpp", "libcuda.so.1", &["libcuda.so.1"]));
     let mut child = Command::new(env::current_exe().unwrap());
     child.args([thread::current().name().unwrap(), "--exact", "--nocapture"]).env_remove("SENNIT_ROUTE");
     child.env("LD_LIBRARY_PATH", FOLDER).env("FAKE_CUDA_VERSION", "13000").envs(variables.iter().copied());

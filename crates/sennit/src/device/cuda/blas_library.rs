@@ -1,26 +1,37 @@
 //! Finds cuBLASLt, which comes with the CUDA toolkit and with torch, but not with the driver.
 
 use std::path::{Path, PathBuf};
-use std::{env, fs, mem};
+use std::sync::OnceLock;
+use std::{env, fs, iter};
 
-use cudarc::cublaslt::sys;
 use libloading::Library;
+use libloading::os::unix;
 
 use crate::{Error, Result};
 
+/// The newer first.
 const NAMES: [&str; 2] = ["libcublasLt.so.13", "libcublasLt.so.12"];
 /// Under `site-packages`: NVIDIA's wheels for CUDA 13 and 12, and torch builds that bring their own copy.
 const IN_PACKAGES: [&str; 3] = ["nvidia/cu13/lib", "nvidia/cublas/lib", "torch/lib"];
 
-/// After this succeeds, cudarc finds the library by its name. It would panic otherwise.
+static LIBRARY: OnceLock<Library> = OnceLock::new();
+
+/// It is there once [`load`] has succeeded.
+pub(super) fn library() -> Option<&'static Library> {
+    LIBRARY.get()
+}
+
+/// Takes the copy that the process already has, such as torch's, or else the newest version that it finds.
 pub(super) fn load() -> Result<()> {
-    // SAFETY: these open NVIDIA's library, whose initialisers ask nothing of us.
-    let (open, is_present) =
-        (|path: PathBuf| unsafe { Library::new(path) }.ok(), || unsafe { sys::is_culib_present() });
-    let in_folders = || folders().into_iter().flat_map(|folder| NAMES.map(|name| folder.join(name))).find_map(open);
-    // It stays loaded for good.
-    mem::forget(NAMES.map(PathBuf::from).into_iter().find_map(open).or_else(in_folders));
-    if is_present() {
+    // SAFETY: this opens NVIDIA's library, whose initialisers ask nothing of us.
+    let open = |path: PathBuf, flags| unsafe { unix::Library::open(Some(path), libc::RTLD_LAZY | flags) }.ok();
+    let search = |name| {
+        // With no folder, the system's loader looks for it.
+        iter::once(PathBuf::new()).chain(folders()).find_map(|folder| open(folder.join(name), libc::RTLD_LOCAL))
+    };
+    let loaded = NAMES.into_iter().find_map(|name| open(name.into(), libc::RTLD_NOLOAD));
+    if let Some(found) = loaded.or_else(|| NAMES.into_iter().find_map(search)) {
+        LIBRARY.get_or_init(|| found.into());
         return Ok(());
     }
     Err(Error::Runtime(format!(

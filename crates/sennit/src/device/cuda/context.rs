@@ -2,9 +2,8 @@
 
 use std::{ptr, sync::OnceLock};
 
-use cudarc::driver::sys;
-
 use super::check;
+use super::sys;
 use crate::Result;
 
 /// It is retained on first use, so that reading a GPU's properties takes none of its memory, and never released.

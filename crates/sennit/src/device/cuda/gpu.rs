@@ -2,8 +2,7 @@
 
 use std::{ffi::CStr, ptr};
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUtensorMapDataType as MapType};
-
+use super::sys::{self, CUdevice_attribute as Attribute, CUtensorMapDataType as MapType};
 use super::{blas::Blas, check, context::Context, graph, modules::Modules};
 use crate::device::driver::{Driver, Gemm, GraphHandle, StreamHandle};
 use crate::device::{DeviceProperties, KernelEntry, Launch, Swizzle, TensorMap, TensorMapSpec};

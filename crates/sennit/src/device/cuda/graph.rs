@@ -2,9 +2,8 @@
 
 use std::ptr;
 
-use cudarc::driver::sys;
-
 use super::check;
+use super::sys;
 use crate::Result;
 
 const DOING: &str = "capturing a graph";

@@ -1,35 +1,49 @@
 //! The CUDA driver, loaded at run time.
 //!
-//! This uses cudarc's plain bindings. Its safe types own their streams and record events, and ours are borrowed.
+//! This calls its C functions. cudarc's safe types own their streams and record events, and ours are borrowed.
 
 mod blas;
 mod blas_library;
+mod blas_sys;
 mod context;
+mod functions;
 mod gpu;
 mod graph;
 mod modules;
+mod sys;
 
+use std::ffi::{CStr, c_char};
+use std::ptr;
 use std::sync::{Arc, OnceLock};
-
-use cudarc::driver::{DriverError, sys, sys::CUresult};
 
 use super::driver::Driver;
 use crate::{Error, Result};
 use gpu::Gpu;
+use sys::CUresult;
+
+/// What one of the driver's two functions for it says of a status.
+fn describe(status: CUresult, ask: unsafe fn(CUresult, *mut *const c_char) -> CUresult) -> Option<&'static str> {
+    let mut text = ptr::null();
+    // SAFETY: it writes one pointer, and if it succeeds, that is to a static C string.
+    unsafe { (ask(status, &mut text) == CUresult::CUDA_SUCCESS).then(|| CStr::from_ptr(text)) }?.to_str().ok()
+}
 
 /// Turns a driver's status into an error that says what we were `doing`.
 fn check(status: CUresult, doing: impl std::fmt::Display) -> Result<()> {
     if status == CUresult::CUDA_SUCCESS {
         return Ok(());
     }
-    let error = DriverError(status);
-    let name = error.error_name().unwrap_or(c"an unknown error").to_string_lossy();
-    let meaning = error.error_string().unwrap_or(c"no description").to_string_lossy();
+    let name = describe(status, sys::cuGetErrorName).unwrap_or("an unknown error");
+    let meaning = describe(status, sys::cuGetErrorString).unwrap_or("no description");
     let message = format!("CUDA failed while {doing}: {name} ({meaning})");
     Err(match status {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => Error::Memory(message),
         CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => Error::Runtime(format!(
             "{message}. The NVIDIA driver is older than the nvcc that built sennit: update it, or rebuild with an older nvcc"
+        )),
+        CUresult::CUDA_ERROR_STUB_LIBRARY => Error::Runtime(format!(
+            "{} is a CUDA toolkit's stub, not the driver: take the stubs folder out of LD_LIBRARY_PATH",
+            sys::NAME
         )),
         CUresult::CUDA_ERROR_NOT_INITIALIZED => Error::Runtime(format!(
             "{message}. A forked process cannot use a GPU that its parent has used: start it with the spawn method"
@@ -39,10 +53,8 @@ fn check(status: CUresult, doing: impl std::fmt::Display) -> Result<()> {
 }
 
 pub(super) fn driver_version() -> Result<(u32, u32)> {
-    static PRESENT: OnceLock<bool> = OnceLock::new();
-    // SAFETY: this opens the system's driver library and no other. Any other call would panic without it.
-    if !PRESENT.get_or_init(|| unsafe { sys::is_culib_present() }) {
-        return Err(Error::Runtime("no NVIDIA driver is installed (libcuda.so.1 was not found)".into()));
+    if sys::library().is_none() {
+        return Err(Error::Runtime(format!("no NVIDIA driver is installed ({} was not found)", sys::NAME)));
     }
     let mut version = 0;
     // SAFETY: it writes one integer, and needs no cuInit.
@@ -57,7 +69,6 @@ type Slot = OnceLock<Arc<Gpu>>;
 fn slots() -> Result<&'static [Slot]> {
     static SLOTS: OnceLock<Result<Vec<Slot>>> = OnceLock::new();
     let start = || {
-        // An old driver also lacks functions that we call, for which cudarc would panic.
         let ((major, minor), needed) = (driver_version()?, env!("SENNIT_CUDA_MAJOR"));
         if needed.parse().is_ok_and(|needed: u32| major < needed) {
             return Err(Error::Runtime(format!(

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError, RwLock};
 use std::{borrow::Cow, env, ffi::CString, fs, io, path::Path, ptr};
 
-use cudarc::driver::sys::{self, CUfunction_attribute, CUstreamCaptureMode};
-
 use super::check;
+use super::sys::{self, CUfunction_attribute, CUstreamCaptureMode};
 use crate::device::{KernelEntry, Module};
 use crate::{Error, Result};
 
