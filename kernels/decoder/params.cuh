@@ -67,6 +67,7 @@ struct RotaryParams {
   int32_t head_size;
   int32_t pairs;
   int32_t dtype;
+  float magnitude;  // of every sine and cosine
   FrequencyBank frequencies[4];
 };
 
@@ -140,6 +141,7 @@ struct GreedyParams {
   int32_t count;
   int32_t dtype;
   bool aligned;
+  bool only_finite;  // a largest logit that is NaN or infinite gives token -1
 };
 
 }  // namespace sennit::decoder

@@ -45,6 +45,7 @@ SENNIT_DEVICE void rotate_heads(const RotaryParams& p) {
   if (rotates) {
     float sine, cosine;
     rotation(position, frequency, sine, cosine);
+    sine *= p.magnitude, cosine *= p.magnitude;
     const float across = rounded(partner.value(p.dtype) * scale * other_weight, p.dtype);
     result = fmaf(across, is_second ? sine : -sine, result * cosine);
   }

@@ -37,6 +37,9 @@ SENNIT_DEVICE uint64_t rank_of(float logit, int index) {
 
 SENNIT_DEVICE int index_of(uint64_t rank) { return static_cast<int32_t>(~rank); }
 
+// The orders of finite logits lie between those of the two infinities.
+SENNIT_DEVICE bool is_finite(uint64_t rank) { return rank >> 32 > 0x007fffffu && rank >> 32 < 0xff800000u; }
+
 SENNIT_DEVICE uint64_t best_in_warp(uint64_t rank) {
 #pragma unroll
   for (int bit = 1; bit < 32; bit *= 2) rank = max(rank, shuffle_xor(rank, bit));
@@ -78,7 +81,7 @@ SENNIT_KERNEL(kGreedyThreads, 1) decoder_greedy(SENNIT_PARAMS(GreedyParams) p) {
   sync_block();
   best = best_in_warp(shares[threadIdx.x % 32]);
   if (threadIdx.x != 0) return;
-  *p.token = index_of(best);
+  *p.token = p.only_finite && !is_finite(best) ? -1 : index_of(best);
   if (p.position) ++*p.position;
 }
 

@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import SupportsIndex, TypeAlias
 
@@ -13,8 +14,8 @@ from . import _native
 
 __all__ = ["Config", "Layer", "Qwen35", "Sequence"]
 
-# A list of token ids, or a tensor or an array of shape [T] or [1, T].
-_Ids: TypeAlias = Iterable[SupportsIndex]
+# A token id, a list of them, or a tensor or an array of shape [], [T] or [1, T].
+_Ids: TypeAlias = Iterable[SupportsIndex] | SupportsIndex
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Qwen35:
         """The tokens that follow a prompt, chosen greedily.
 
         They end with one of `stop`, by default `config.eos_token_ids`, or at `max_new_tokens`.
+        Logits that are NaN raise RuntimeError.
         """
         return list(self.stream(ids, max_new_tokens, stop=stop))
 
@@ -95,7 +97,10 @@ class Sequence:
         return len(self._sequence)
 
     def feed(self, ids: _Ids, *, all_logits: bool = False) -> torch.Tensor:
-        """Appends tokens. Returns the logits after the last, [vocab_size], or after each."""
+        """Appends tokens. Returns the logits after the last, [vocab_size], or after each.
+
+        Ctrl-C stops a prompt between its pieces, and `len` then says how many tokens were taken.
+        """
         tokens, model = _tokens("ids", ids), self.model
         shape = len(tokens) if all_logits else 1, model.config.vocab_size
         logits = torch.empty(shape, dtype=model.dtype, device=model.device)
@@ -103,16 +108,20 @@ class Sequence:
         return logits if all_logits else logits[0]
 
     def stream(self, max_new_tokens: int, *, stop: _Ids | None = None) -> Iterator[int]:
-        """Appends and yields greedy tokens, as `Qwen35.stream`, or until the sequence is full."""
+        """Appends and yields greedy tokens, as `Qwen35.stream`.
+
+        A token for which there is no room raises ValueError. After that, or after Ctrl-C, the
+        sequence ends with the last token that was yielded.
+        """
         return self._continue(_count("max_new_tokens", max_new_tokens), self.model._ends(stop))
 
     def _continue(self, count: int, ends: list[int]) -> Iterator[int]:
-        for _ in range(min(count, self.capacity - len(self))):
-            token = self._sequence.greedy()
-            self._sequence.feed([token], None)
+        # Python handles signals after a call, but not between an iterator's item and its yield.
+        for token in islice(iter(self._sequence.append_greedy, None), count):
             yield token
             if token in ends:
-                return
+                break
+        self._sequence.settle()
 
     def reset(self) -> None:
         """Forgets the text, and keeps the memory and the CUDA graph."""
@@ -172,9 +181,11 @@ def _count(name: str, given: SupportsIndex) -> int:
 def _tokens(name: str, ids: _Ids) -> list[int]:
     if hasattr(ids, "shape") and hasattr(ids, "tolist"):
         shape = list(ids.shape)
-        if not shape or shape[:-1] not in ([], [1]):
+        if shape[:-1] not in ([], [1]):
             raise ValueError(f"{name} has shape {shape}: expected [T] or [1, T], a single text")
         ids = ids.tolist()[0] if len(shape) == 2 else ids.tolist()
+    if isinstance(ids, int):
+        ids = [ids]
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
         raise TypeError(f"{name} has type {type(ids).__name__}: expected a list of token ids")
     return [

@@ -37,6 +37,11 @@ SMALL_HEADS = REAL_HEADS | {
     "rms_norm_eps": 1e-2,
     "rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5},
 }
+YARN = SMALL_HEADS["rope_parameters"] | {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 48,
+}
 VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
 
 # The options of `write`.
@@ -47,6 +52,7 @@ CHECKPOINTS = {
     "sharded": {"max_shard_size": "200KB"},
     "multimodal": {"multimodal": True, "tied": True, "max_shard_size": "400KB"},
     "mixed dtypes": {"dtypes": (torch.bfloat16, torch.float32, torch.float16, torch.float64)},
+    "yarn": {"sizes": SMALL_HEADS | {"rope_parameters": YARN, "max_position_embeddings": 192}},
     "only linear": {"sizes": SMALL_HEADS | {"layer_types": ["linear_attention"] * 4}},
     "only full": {"sizes": SMALL_HEADS | {"layer_types": ["full_attention"] * 4}},
 }

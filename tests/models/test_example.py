@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
 from transformers import Qwen3_5Tokenizer
 
 from models.cases import checkpoint, greedy_of
@@ -53,6 +54,16 @@ def test_it_prints_the_text_of_transformers_in_whole_characters(program, folder,
     )
     assert done.stdout.decode().removesuffix("\n").rstrip("\ufffd") == text.rstrip("\ufffd")
     assert f"float32 on {device}" in done.stderr.decode()
+
+
+def test_it_ignores_what_a_tokenizer_stores_of_its_latest_call(program, folder):
+    want, path = run(program, folder, PROMPT, "--max-tokens", "9"), folder / "tokenizer.json"
+    tokenizer = Tokenizer.from_file(str(path))
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=50)
+    path.write_text(tokenizer.to_str(), encoding="utf-8-sig")
+    got = run(program, folder, PROMPT, "--max-tokens", "9")
+    assert (got.returncode, got.stdout) == (0, want.stdout)
 
 
 def test_it_stops_at_an_end_token(program, folder, trained):

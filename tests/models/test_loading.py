@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -10,46 +9,26 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from models.cases import checkpoint, logits_of, tokens, write
+from models.cases import checkpoint, logits_of, write
+from models.folders import (
+    WEIGHTS,
+    assert_loads_as_before,
+    assert_refused,
+    changed,
+    copy_of,
+    edit,
+    rewrite_tensors,
+)
 from sennit.models import Qwen35
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 KEY = "model.layers.1.linear_attn.A_log"
-
-
-def copy_of(name, tmp_path):
-    return Path(shutil.copytree(checkpoint(name)[0], tmp_path / "a földer"))
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return copy_of("untied", tmp_path)
 
 
 @pytest.fixture
 def sharded(tmp_path):
     return copy_of("sharded", tmp_path)
-
-
-def changed(entries, changes):
-    """`...` removes a key."""
-    return {key: value for key, value in (entries | changes).items() if value is not ...}
-
-
-def edit(path, changes):
-    path.write_text(json.dumps(changed(json.loads(path.read_text()), changes)))
-
-
-def assert_loads_as_before(folder):
-    want = Qwen35(checkpoint("untied")[0], "cpu")(tokens(5))
-    assert torch.equal(Qwen35(folder, "cpu")(tokens(5)), want)
-
-
-def assert_refused(folder, *words, error=ValueError):
-    with pytest.raises(error, match=".*".join(re.escape(str(word)) for word in words)):
-        Qwen35(folder, "cpu")
 
 
 def test_json_may_have_a_byte_order_mark_and_crlf(sharded):
@@ -72,37 +51,37 @@ def test_the_towers_that_are_not_read_may_be_absent(sharded):
 
 
 @pytest.mark.parametrize(
-    "changes",
+    ("everything", "decoder"),
     [
-        {"rope_parameters": ..., "rope_theta": 50, "partial_rotary_factor": 0.5},
-        {
-            "rope_parameters": {"rope_theta": 50, "mrope_section": [3, 3, 2]},
-            "partial_rotary_factor": 0.5,
-        },
-        {"rope_parameters": {}, "rope_scaling": {"rope_theta": 50, "partial_rotary_factor": 0.5}},
-        {"rope_scaling": None, "rope_theta": 7, "quantization_config": None},
-        {"tie_word_embeddings": True},
+        ("", ""),
+        ("", "language_model.model."),
+        ("", "model.language_model.language_model.language_model."),
+        ("_orig_mod.", "model."),
+        ("module.base_model.model.", "model.language_model."),
     ],
-    ids=["beside", "both places", "older name", "nulls", "a stored head wins"],
 )
-def test_other_spellings_of_a_config_give_the_same_model(folder, changes):
-    edit(folder / "config.json", changes)
+def test_keys_may_have_the_prefixes_of_wrappers(folder, everything, decoder):
+    def renamed(key):
+        key = key.replace("layers.1.", "layers.1._checkpoint_wrapped_module.")
+        return everything + key.replace("model.", decoder)
+
+    tower = {f"{decoder}visual.norm.weight": torch.ones(1)}
+    rewrite_tensors(folder, lambda tensors: {renamed(key): x for key, x in tensors.items()} | tower)
     assert_loads_as_before(folder)
 
 
-def test_layer_types_follow_the_interval_if_they_are_not_listed(tmp_path):
-    folder = copy_of("real heads", tmp_path)
-    edit(folder / "config.json", {"layer_types": ..., "full_attention_interval": 2})
-    want = ["linear_attention", "full_attention", "linear_attention"]
-    assert Qwen35(folder, "cpu").config.layer_types == want
+@pytest.mark.parametrize("both", [False, True], ids=["as the head", "twice"])
+def test_tied_weights_are_read_once_under_either_name(tmp_path, both):
+    folder, key = copy_of("tied", tmp_path), "model.embed_tokens.weight"
+    rewrite_tensors(folder, lambda tensors: tensors | {"lm_head.weight": tensors[key]})
+    if not both:
+        rewrite_tensors(folder, lambda tensors: changed(tensors, {key: ...}))
+    assert_loads_as_before(folder, "tied")
 
 
-def test_the_generation_config_says_what_ends_a_text(folder):
-    text = Qwen35(folder, "cpu").generate([1], 6)
-    edit(folder / "generation_config.json", {"eos_token_id": [299, text[1]]})
-    assert Qwen35(folder, "cpu").generate([1], 6) == text[:2]
-    (folder / "generation_config.json").unlink()
-    assert Qwen35(folder, "cpu").config.eos_token_ids == [300]
+def test_an_adapter_beside_the_weights_is_refused(folder):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert_refused(folder, folder / "adapter_config.json", "merge", error=NotImplementedError)
 
 
 def test_a_tensor_of_several_pieces_is_read_and_converted_whole(tmp_path):
@@ -113,51 +92,6 @@ def test_a_tensor_of_several_pieces_is_read_and_converted_whole(tmp_path):
     torch.testing.assert_close(
         model([15000, 0]), logits_of(reference, [15000, 0]), rtol=0, atol=1e-4
     )
-
-
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
-        ("hidden_size", ...),
-        ("hidden_size", "72"),
-        ("hidden_size", 72.5),
-        ("hidden_size", 0),
-        ("vocab_size", -1),
-        ("vocab_size", 2**62),
-        ("num_hidden_layers", 10**9),
-        ("num_attention_heads", 3),
-        ("linear_num_value_heads", 3),
-        ("layer_types", ["full_attention"]),
-        ("layer_types", ["sliding_attention"] * 4),
-        ("rms_norm_eps", -1),
-        ("rope_parameters", {"rope_theta": 0}),
-        ("text_config", []),
-        ("eos_token_id", "end"),
-    ],
-)
-def test_a_bad_value_in_the_config_is_named(folder, key, value):
-    edit(folder / "config.json", {key: value})
-    assert_refused(folder, folder / "config.json", key, "expected")
-
-
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
-        ("model_type", "qwen3_5_moe"),
-        ("hidden_act", "gelu"),
-        ("attention_bias", True),
-        ("quantization_config", {"quant_method": "fp8"}),
-        ("rope_parameters", {"rope_type": "yarn"}),
-        ("rope_scaling", {"type": "linear"}),
-        ("rope_parameters", {"partial_rotary_factor": 0.1}),
-        ("head_dim", 512),
-        ("linear_key_head_dim", 12),
-        ("linear_conv_kernel_dim", 5),
-    ],
-)
-def test_another_kind_of_model_is_refused_by_key(folder, key, value):
-    edit(folder / "config.json", {key: value})
-    assert_refused(folder, folder / "config.json", key, error=NotImplementedError)
 
 
 def test_sizes_that_the_weights_do_not_have_are_refused_before_any_allocation(folder):
@@ -173,14 +107,25 @@ def test_sizes_that_the_weights_do_not_have_are_refused_before_any_allocation(fo
         (KEY, torch.ones(5), "has shape [5], but config.json implies [4]"),
         ("model.layers.0.mlp.up_proj.weight", torch.ones(72, 104), "has shape [72, 104]"),
         ("model.layers.0.mlp.up_proj.bias", torch.ones(104), "has no place"),
+        ("lm_head.bias", torch.ones(301), "has no place"),
+        ("model.embed_tokens.lora_embedding_A.default", torch.ones(2, 301), "has no place"),
+        ("norm.weight", torch.ones(72), "name the same tensor"),
         (KEY, torch.ones(4, dtype=torch.int8), "has dtype I8"),
     ],
 )
 def test_a_bad_tensor_is_named_with_its_file(folder, key, tensor, problem):
-    tensors = {name: x.clone() for name, x in load_file(folder / WEIGHTS).items()}
-    save_file(changed(tensors, {key: tensor}), folder / WEIGHTS)
+    rewrite_tensors(folder, lambda tensors: changed(tensors, {key: tensor}))
     error = NotImplementedError if "dtype" in problem else ValueError
-    assert_refused(folder, f"{folder / WEIGHTS}: {key} {problem}", error=error)
+    assert_refused(folder, folder / WEIGHTS, key, problem, error=error)
+
+
+@pytest.mark.parametrize("name", ["untied", "sharded"])
+def test_a_download_that_resumed_too_early_is_refused(tmp_path, name):
+    folder = copy_of(name, tmp_path)
+    path = max(folder.glob("*.safetensors"))
+    data = path.read_bytes()
+    path.write_bytes(data[:-64] + data[-128:])
+    assert_refused(folder, path, "too long")
 
 
 def test_a_truncated_shard_names_the_tensor_that_is_cut(sharded):
@@ -201,6 +146,7 @@ def test_a_truncated_shard_names_the_tensor_that_is_cut(sharded):
         ("generation_config.json", b"{", "expected a JSON object"),
         (WEIGHTS, None, f"nor {INDEX}"),
         (WEIGHTS, b"", "no safetensors header"),
+        (WEIGHTS, b"\2" + bytes(7) + b"[]", "header is not valid"),
         (WEIGHTS, b"\xff" * 16, "header claims"),
         (WEIGHTS, b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (WEIGHTS, "pipe", "not a regular file"),

@@ -98,19 +98,21 @@ class TestInterface:
         tied = Qwen35(checkpoint("tied")[0], model.device)
         assert tied.weight_bytes == model.weight_bytes - 4 * 301 * 72
 
-    def test_generation_ends_at_a_stop_token_the_count_or_the_capacity(self, model):
+    def test_generation_ends_at_a_stop_token_or_the_count(self, model):
         text = model.generate([1, 2], 12, stop=[])
         assert len(text) == 12
         assert model.generate([1, 2], 12, stop=[text[5]]) == text[: text.index(text[5]) + 1]
         assert model.generate([1, 2], 0) == []
         sequence = model.sequence(10)
         sequence.feed([1, 2])
-        assert [*sequence.stream(3, stop=[]), *sequence.stream(99, stop=[])] == text[:8]
+        assert [*sequence.stream(3, stop=[]), *sequence.stream(5, stop=[])] == text[:8]
 
     def test_ids_may_be_tensors_or_arrays(self, model):
         want = model([4, 5, 6])
         for ids in torch.tensor([[4, 5, 6]], device=model.device), np.arange(4, 7), range(4, 7):
             assert torch.equal(model(ids), want)
+        for token in 4, np.int64(4), np.array(4), torch.tensor(4, device=model.device):
+            assert torch.equal(model.sequence(1).feed(token), model([4])[0])
 
     @pytest.mark.parametrize(
         ("ids", "error", "message"),

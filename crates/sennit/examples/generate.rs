@@ -4,8 +4,9 @@
 
 use std::error::Error;
 use std::ffi::OsString;
+use std::fs;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -21,9 +22,6 @@ const USAGE: &str = "usage: generate FOLDER PROMPT [--max-tokens N] [--device cp
   --device      default: the first GPU, or the CPU if there is none
   --dtype       bfloat16, float16 or float32 (default: that of the weights)
   --            takes what follows as it is, for a prompt that looks like an option";
-
-/// Qwen's configs may name only one of the two tokens that end its texts.
-const END_OF_TEXT: [&str; 2] = ["<|endoftext|>", "<|im_end|>"];
 
 struct Request {
     folder: PathBuf,
@@ -91,18 +89,24 @@ fn best_device() -> Device {
     })
 }
 
+/// transformers saves the truncation and padding of a tokenizer's latest call with it, and ignores them when it loads.
+fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
+    let mut tokenizer: Tokenizer = fs::read_to_string(path)?.trim_start_matches('\u{feff}').parse()?;
+    tokenizer.with_truncation(None)?.with_padding(None);
+    Ok(tokenizer)
+}
+
 fn generate(request: &Request, out: &mut impl Write) -> Result<()> {
     let stream = Stream::new(request.device.unwrap_or_else(best_device))?;
     let model = Qwen35::load(&stream, &request.folder, request.dtype)?;
     let path = request.folder.join("tokenizer.json");
-    let tokenizer = Tokenizer::from_file(&path).map_err(|error| format!("{}: {error}", path.display()))?;
+    let tokenizer = read_tokenizer(&path).map_err(|error| format!("{}: {error}", path.display()))?;
     let encoding = tokenizer.encode_fast(request.prompt.as_str(), true)?;
     let prompt = encoding.get_ids();
     if prompt.is_empty() {
         return Err("the prompt is empty: the model needs a token to continue from".into());
     }
-    let mut stop = model.config().eos_token_ids.clone();
-    stop.extend(END_OF_TEXT.iter().filter_map(|name| tokenizer.token_to_id(name)));
+    let stop = &model.config().eos_token_ids;
 
     let mut sequence = model.sequence(prompt.len() + request.max_tokens as usize)?;
     let began = Instant::now();
@@ -111,7 +115,7 @@ fn generate(request: &Request, out: &mut impl Write) -> Result<()> {
     let prefill = began.elapsed();
     // A token may hold part of a character, so the decoder keeps bytes back until they are whole.
     let mut decoder = tokenizer.decode_stream(false);
-    for token in sequence.generate(&stop) {
+    for token in sequence.generate(stop) {
         let token = token?;
         if !stop.contains(&token)
             && let Some(text) = decoder.step(token)?

@@ -60,7 +60,7 @@ impl Model {
 
     fn sequence(&self, py: Python<'_>, capacity: usize, piece_tokens: Option<usize>) -> Result<ModelSequence> {
         let piece_tokens = piece_tokens.unwrap_or(Qwen35::PIECE_TOKENS);
-        guard(|| Ok(ModelSequence(py.detach(|| Sequence::new(&self.0, capacity, piece_tokens))?)))
+        guard(|| Ok(ModelSequence::new(py.detach(|| Sequence::new(&self.0, capacity, piece_tokens))?)))
     }
 
     fn cache_specs(&self, index: usize, capacity: usize) -> Result<[Described; 2]> {

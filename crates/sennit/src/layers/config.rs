@@ -92,12 +92,6 @@ impl FullAttentionConfig {
         checks::size("the cache's capacity", capacity, MAX_CAPACITY)?;
         TensorSpec::new(dtype, &[capacity, self.key_value_heads, self.head_dim])
     }
-
-    /// The angle by which a pair turns from one position to the next, with the roundings that the models trained with.
-    pub(super) fn frequency(&self, pair: usize) -> f32 {
-        let exponent = (2 * pair) as f32 / self.rotary_dim as f32;
-        1.0 / f64::from(self.rope_theta).powf(exponent.into()) as f32
-    }
 }
 
 impl LinearAttentionConfig {

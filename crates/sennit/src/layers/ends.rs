@@ -83,6 +83,26 @@ pub fn greedy(
     token: &mut ViewMut<'_>,
     position: Option<&mut ViewMut<'_>>,
 ) -> Result<()> {
+    choose(stream, logits, token, position, false)
+}
+
+/// Like [`greedy`], but the token is -1 if a logit is NaN or the largest is infinite.
+pub fn greedy_if_finite(
+    stream: &Stream,
+    logits: View<'_>,
+    token: &mut ViewMut<'_>,
+    position: Option<&mut ViewMut<'_>>,
+) -> Result<()> {
+    choose(stream, logits, token, position, true)
+}
+
+fn choose(
+    stream: &Stream,
+    logits: View<'_>,
+    token: &mut ViewMut<'_>,
+    position: Option<&mut ViewMut<'_>>,
+    only_finite: bool,
+) -> Result<()> {
     let (&[count @ 1..=checks::MAX_SIZE] | &[1, count @ 1..=checks::MAX_SIZE]) = logits.shape() else {
         let shape = logits.shape();
         return Err(Error::Value(format!("logits has shape {shape:?}: expected [V] or [1, V], with V from 1 to 2^24")));
@@ -99,8 +119,8 @@ pub fn greedy(
     // SAFETY: the views are borrowed, and passed the checks.
     unsafe {
         match stream.device() {
-            Device::Cpu => cpu::greedy(logits, token.raw, position),
-            Device::Cuda(_) => gpu::greedy(stream, logits, token.raw, position)?,
+            Device::Cpu => cpu::greedy(logits, token.raw, position, only_finite),
+            Device::Cuda(_) => gpu::greedy(stream, logits, token.raw, position, only_finite)?,
         }
     }
     Ok(())

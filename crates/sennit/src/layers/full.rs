@@ -1,6 +1,7 @@
 //! The full-attention decoder layer.
 
 use super::pass::{Combine, Finish, MlpSpace, Norm, Pass, Space, Workspace};
+use super::rope::{Rope, Yarn};
 use super::{FullAttentionConfig, FullAttentionScratch, FullAttentionWeights, LayerOutput, checks, cpu, gpu};
 use crate::ops::attention::{CachePlan, CacheSeqlens, ForwardOutputs, Inputs, KvCache, Options, Plan};
 use crate::ops::check;
@@ -36,11 +37,14 @@ pub struct FullAttentionLayer<'a> {
     weights: FullAttentionWeights<'a>,
     /// The route to take, or else fail. `None` leaves it to `SENNIT_ROUTE` and then to each step.
     pub route: Option<Route>,
+    /// What lengthens the context. A new layer has none.
+    pub yarn: Option<Yarn>,
 }
 
 /// Splits `q_full`, and gives queries and keys their norm and their rotation.
 pub(super) struct Rotary<'a> {
     pub config: &'a FullAttentionConfig,
+    pub rope: Rope,
     pub past: Past<'a>,
     pub q_full: RawView,
     pub q_split: RawView,
@@ -54,7 +58,7 @@ impl<'a> FullAttentionLayer<'a> {
     /// Checks the sizes and the weights.
     pub fn new(config: &FullAttentionConfig, weights: &FullAttentionWeights<'a>) -> Result<Self> {
         weights.check(config)?;
-        Ok(Self { config: *config, weights: *weights, route: None })
+        Ok(Self { config: *config, weights: *weights, route: None, yarn: None })
     }
 
     /// Queues the layer for x, `[T, E]`, and stores its keys and values after the `past` ones.
@@ -77,6 +81,8 @@ impl<'a> FullAttentionLayer<'a> {
         workspace: Option<ViewMut<'_>>,
     ) -> Result<LayerOutput<'s>> {
         let (config, weights, x, dtype) = (&self.config, &self.weights, x.raw, self.weights.q_proj.dtype());
+        let rope = Rope { width: config.rotary_dim, theta: config.rope_theta, yarn: self.yarn };
+        rope.check_yarn()?;
         let counter = if let Past::Device(counter) = &past { Some(&counter.raw) } else { None };
         let mut read = [("past", counter); 12];
         read[1..].copy_from_slice(&weights.named());
@@ -100,7 +106,7 @@ impl<'a> FullAttentionLayer<'a> {
         let norm = |weight: View<'_>, out| Norm { weight: weight.raw, out, eps: config.eps };
         let projections = [(weights.q_proj, q_full), (weights.k_proj, k), (weights.v_proj, v)];
         let (q_norm, k_norm) = (norm(weights.q_norm, q), norm(weights.k_norm, rotated_k));
-        let rotary = Rotary { config, past, q_full, q_split, gate_split, k, q_norm, k_norm };
+        let rotary = Rotary { config, rope, past, q_full, q_split, gate_split, k, q_norm, k_norm };
         // SAFETY: the caller vouches for the scratch, the rest is borrowed, and all passed the checks of device, shape
         // and overlap.
         unsafe {

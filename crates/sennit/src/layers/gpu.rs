@@ -158,10 +158,12 @@ pub(super) unsafe fn rotate(pass: &Pass<'_>, rotary: &Rotary<'_>) -> Result<()> 
         head_size: config.head_dim as i32,
         pairs: pairs as i32,
         dtype: pass.dtype.tag(),
+        magnitude: rotary.rope.magnitude(),
         frequencies: Default::default(),
     };
-    for (place, pair) in params.frequencies.iter_mut().flat_map(|bank| &mut bank.at).zip(0..pairs) {
-        *place = config.frequency(pair);
+    for (place, frequency) in params.frequencies.iter_mut().flat_map(|bank| &mut bank.at).zip(rotary.rope.frequencies())
+    {
+        *place = frequency;
     }
     let grid = [pass.tokens, config.heads + config.key_value_heads, 1];
     let geometry = Launch { grid, block: [HEAD_THREADS as usize, 1, 1], shared_bytes: SHARES_BYTES };
@@ -200,7 +202,13 @@ pub(super) unsafe fn embed(stream: &Stream, table: RawView, ids: RawView, out: R
     unsafe { stream.launch(&DECODER_EMBED, Launch::linear(ids.shape()[0], ROW_THREADS as usize, 0), &params) }
 }
 
-pub(super) unsafe fn greedy(stream: &Stream, logits: RawView, token: RawView, position: Option<RawView>) -> Result<()> {
+pub(super) unsafe fn greedy(
+    stream: &Stream,
+    logits: RawView,
+    token: RawView,
+    position: Option<RawView>,
+    only_finite: bool,
+) -> Result<()> {
     let params = GreedyParams {
         logits: logits.ptr,
         token: token.ptr,
@@ -208,6 +216,7 @@ pub(super) unsafe fn greedy(stream: &Stream, logits: RawView, token: RawView, po
         count: logits.shape()[0] as i32,
         dtype: logits.dtype().tag(),
         aligned: logits.ptr.is_aligned_to(16),
+        only_finite,
     };
     // SAFETY: the caller's promise.
     unsafe { stream.launch(&DECODER_GREEDY, Launch::linear(1, GREEDY_THREADS as usize, SHARES_BYTES), &params) }

@@ -5,7 +5,7 @@
 //! | ids to vectors | [`embed`] |
 //! | a layer | [`FullAttentionLayer::forward`], [`LinearAttentionLayer::forward`] |
 //! | vectors to logits | [`Head::forward`] |
-//! | logits to an id | [`greedy`] |
+//! | logits to an id | [`greedy`], [`greedy_if_finite`] |
 //!
 //! A layer borrows its weights, advances a cache, and leaves every step's result in a scratch struct. One [`Scratch`]
 //! serves all layers. With its workspace and [`Past::Device`], a decode step allocates nothing on the GPU and depends on
@@ -59,14 +59,18 @@ mod gpu;
 mod linear;
 mod pass;
 mod recurrence;
+mod rope;
 mod scratch;
 mod storage;
 mod weights;
 
 pub use config::{FullAttentionConfig, LinearAttentionConfig};
-pub use ends::{Head, embed, greedy};
+pub use ends::{Head, embed, greedy, greedy_if_finite};
 pub use full::{FullAttentionCache, FullAttentionLayer, Past};
 pub use linear::{LinearAttentionCache, LinearAttentionLayer};
+#[cfg(feature = "models")]
+pub(crate) use rope::Rope;
+pub use rope::Yarn;
 pub use scratch::{FullAttentionScratch, LinearAttentionScratch};
 pub use storage::Scratch;
 pub use weights::{FullAttentionWeights, LinearAttentionWeights, MlpWeights};

@@ -1,96 +1,126 @@
-//! The tensors of a Hugging Face folder, in one file or in shards.
+//! The decoder's tensors in a Hugging Face folder, in one file or in shards.
+//!
+//! A tensor's name is its key without the modules that only wrap others, such as `layers.0.mlp.up_proj.weight`.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
 use super::files::{self, Object, brief, broken};
-use super::shard::Shard;
-use crate::{DType, Result, Stream, ViewMut};
+use super::shard::{Shard, Stored};
+use crate::{DType, Result};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+
+/// The modules of the decoder. A key of any other, such as the vision tower, is passed over.
+const MODULES: [&str; 4] = ["embed_tokens.", "layers.", "norm.", "lm_head."];
+/// Those of transformers, PEFT, data parallelism, `torch.compile`, FSDP and activation checkpointing.
+const WRAPPERS: [&str; 7] = [
+    "model",
+    "language_model",
+    "base_model",
+    "module",
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+];
 
 pub(super) struct Checkpoint {
     /// The file that says which tensors there are.
     listing: PathBuf,
     shards: Vec<Shard>,
-    /// The shard of each key. The shard has it.
-    homes: BTreeMap<String, usize>,
+    /// The shard and the key of each name. The shard has that key.
+    homes: BTreeMap<String, (usize, String)>,
 }
 
 impl Checkpoint {
-    /// Reads the headers of the files that hold `wanted` keys. As in transformers, a single file wins over an index.
-    pub(super) fn open(folder: &Path, wanted: impl Fn(&str) -> bool) -> Result<Self> {
-        let [single, index] = [SINGLE, INDEX].map(|name| folder.join(name));
-        if single.symlink_metadata().is_ok() {
-            let shard = Shard::open(single.clone())?;
-            let homes = shard.tensors.keys().filter(|key| wanted(key)).map(|key| (key.clone(), 0)).collect();
-            Ok(Self { listing: single, shards: vec![shard], homes })
-        } else if index.symlink_metadata().is_ok() {
-            Self::open_shards(folder, index, wanted)
+    /// Reads the headers of the files that hold the decoder. As in transformers, a single file wins over an index.
+    pub(super) fn open(folder: &Path) -> Result<Self> {
+        let listing = [SINGLE, INDEX].map(|name| folder.join(name)).into_iter().find(|path| files::is_present(path));
+        let listing = listing.ok_or_else(|| broken(folder, format_args!("there is neither {SINGLE} nor {INDEX}")))?;
+        let mut checkpoint = Self { listing, shards: Vec::new(), homes: BTreeMap::new() };
+        if checkpoint.listing.ends_with(SINGLE) {
+            let shard = Shard::open(checkpoint.listing.clone())?;
+            shard.keys().iter().try_for_each(|key| checkpoint.add(key, 0))?;
+            checkpoint.shards.push(shard);
         } else {
-            Err(broken(folder, format_args!("there is neither {SINGLE} nor {INDEX}")))
+            checkpoint.open_shards(folder)?;
         }
+        Ok(checkpoint)
     }
 
-    fn open_shards(folder: &Path, index: PathBuf, wanted: impl Fn(&str) -> bool) -> Result<Self> {
-        let entries = files::read_json(&index)?;
+    fn open_shards(&mut self, folder: &Path) -> Result<()> {
+        let (index, entries) = (self.listing.clone(), files::read_json(&self.listing)?);
         let top = Object::new(&index, &entries);
         let map = top.object("weight_map")?.ok_or_else(|| top.invalid("weight_map", "an object"))?;
-        let (mut shards, mut homes, mut places) = (Vec::<Shard>::new(), BTreeMap::new(), BTreeMap::new());
-        for key in map.entries.keys().filter(|key| wanted(key)) {
-            let name = map.text(key)?.map(Path::new).filter(|name| stays_inside(name));
-            let name = name.ok_or_else(|| map.invalid(key, "the name of a file inside the folder"))?;
-            let place = *places.entry(name).or_insert(shards.len());
-            if place == shards.len() {
-                let path = folder.join(name);
+        let mut places = BTreeMap::new();
+        for key in map.entries.keys().filter(|key| name_of(key).is_some()) {
+            let file = map.text(key)?.map(Path::new).filter(|file| stays_inside(file));
+            let file = file.ok_or_else(|| map.invalid(key, "the name of a file inside the folder"))?;
+            let place = *places.entry(file).or_insert(self.shards.len());
+            if place == self.shards.len() {
+                let path = folder.join(file);
                 if !path.is_file() {
                     return Err(map.invalid(key, "a file that is in the folder"));
                 }
-                shards.push(Shard::open(path)?);
+                self.shards.push(Shard::open(path)?);
             }
-            if !shards[place].tensors.contains_key(key) {
-                return Err(shards[place].broken(key, format_args!("is missing, though {INDEX} puts it here")));
+            if self.shards[place].get(key).is_none() {
+                return Err(self.shards[place].broken(key, format_args!("is missing, though {INDEX} puts it here")));
             }
-            homes.insert(key.clone(), place);
+            self.add(key, place)?;
         }
-        Ok(Self { listing: index, shards, homes })
+        Ok(())
     }
 
-    pub(super) fn has(&self, key: &str) -> bool {
-        self.homes.contains_key(key)
+    fn add(&mut self, key: &str, place: usize) -> Result<()> {
+        match name_of(key).and_then(|name| self.homes.insert(name, (place, key.into()))) {
+            Some((_, other)) => {
+                Err(broken(&self.listing, format_args!("{} and {} name the same tensor", brief(other), brief(key))))
+            }
+            None => Ok(()),
+        }
     }
 
-    pub(super) fn keys_under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
-        self.homes
-            .range(prefix.to_owned()..)
-            .map(|(key, _)| key.as_str())
-            .take_while(move |key| key.starts_with(prefix))
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.homes.contains_key(name)
     }
 
-    /// The file that holds a tensor.
-    pub(super) fn home(&self, key: &str) -> Result<&Shard> {
-        let place = self.homes.get(key).ok_or_else(|| broken(&self.listing, format_args!("{key} is missing")))?;
-        Ok(&self.shards[*place])
+    pub(super) fn names_under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
+        let names = self.homes.range(prefix.to_owned()..).map(|(name, _)| name.as_str());
+        names.take_while(move |name| name.starts_with(prefix))
+    }
+
+    pub(super) fn get(&self, name: &str) -> Result<Stored<'_>> {
+        let found = self.homes.get(name).and_then(|(place, key)| self.shards[*place].get(key));
+        found.ok_or_else(|| broken(&self.listing, format_args!("{} is missing", self.likely_key(name))))
+    }
+
+    /// The key that a missing tensor would have, to judge by the layers'.
+    fn likely_key(&self, name: &str) -> String {
+        let prefix = self.names_under("layers.").next().and_then(|first| self.homes[first].1.split_once("layers."));
+        let prefix = if name.starts_with("lm_head.") { "" } else { prefix.map_or("model.", |(prefix, _)| prefix) };
+        brief(format_args!("{prefix}{name}"))
     }
 
     /// The stored dtype of a float tensor that must have this shape.
-    pub(super) fn check(&self, key: &str, shape: &[usize]) -> Result<DType> {
-        let shard = self.home(key)?;
-        let (dtype, found) = (shard.dtype(key)?, &shard.tensors[key].shape);
-        if found != shape {
-            let found = brief(format_args!("{found:?}"));
-            return Err(shard.broken(key, format_args!("has shape {found}, but config.json implies {shape:?}")));
+    pub(super) fn check(&self, name: &str, shape: &[usize]) -> Result<DType> {
+        let stored = self.get(name)?;
+        let dtype = stored.dtype()?;
+        if stored.shape() != shape {
+            let found = brief(format_args!("{:?}", stored.shape()));
+            return Err(stored.broken(format_args!("has shape {found}, but config.json implies {shape:?}")));
         }
         Ok(dtype)
     }
-
-    /// Fills a dense tensor that has as many elements as the stored one.
-    pub(super) fn read(&self, key: &str, stream: &Stream, target: ViewMut<'_>) -> Result<()> {
-        self.home(key)?.read(key, stream, target)
-    }
 }
 
-fn stays_inside(name: &Path) -> bool {
-    name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+/// `None` for a tensor that is not the decoder's.
+fn name_of(key: &str) -> Option<String> {
+    let name = key.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".");
+    MODULES.iter().any(|module| name.starts_with(module)).then_some(name)
+}
+
+fn stays_inside(file: &Path) -> bool {
+    file.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }

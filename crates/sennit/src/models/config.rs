@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::files::{self, Object, broken};
-use crate::Result;
-use crate::layers::{FullAttentionConfig, LinearAttentionConfig};
+use super::{end_tokens, rope};
+use crate::layers::{FullAttentionConfig, LinearAttentionConfig, Yarn};
+use crate::{Error, Result};
 
 const MAX_LAYERS: usize = 1 << 10;
 const MAX_VOCABULARY: usize = 1 << 24;
@@ -25,6 +26,8 @@ pub enum LayerType {
 }
 
 impl LayerType {
+    pub(super) const ALL: [Self; 2] = [Self::FullAttention, Self::LinearAttention];
+
     /// Its name in `config.json`, such as `"full_attention"`.
     pub fn name(self) -> &'static str {
         match self {
@@ -48,29 +51,33 @@ pub struct Qwen35Config {
     pub layer_types: Vec<LayerType>,
     /// The sizes of the full-attention layers.
     pub full_attention: FullAttentionConfig,
+    /// What lengthens their context, if anything does. [`Qwen35::layer`](super::Qwen35::layer) applies it.
+    pub yarn: Option<Yarn>,
     /// The sizes of the linear-attention layers.
     pub linear_attention: LinearAttentionConfig,
-    /// Whether the embedding serves as the head in a checkpoint that has none.
+    /// Whether the embedding and the head are one matrix in a checkpoint that stores only one of them.
     pub tie_word_embeddings: bool,
-    /// The tokens that end a text: those of `generation_config.json`, or else those of `config.json`.
+    /// The tokens that end a text or a turn: those of `generation_config.json`, or else those of `config.json`, and then
+    /// the tokenizer's.
     pub eos_token_ids: Vec<u32>,
 }
 
 impl Qwen35Config {
-    /// Reads a folder's `config.json`, and its `generation_config.json` if it has one.
+    /// Reads a folder's `config.json`, and the end tokens in its generation config and tokenizer if it has them.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         if !folder.is_dir() {
             return Err(broken(folder, "expected a folder that holds config.json and the weights"));
         }
+        let path = folder.join("adapter_config.json");
+        if files::is_present(&path) {
+            let advice =
+                "sennit runs no adapter: merge it with PEFT's merge_and_unload(), and save that to a new folder";
+            return Err(Error::NotImplemented(broken(&path, advice).to_string()));
+        }
         let path = folder.join("config.json");
         let mut config = Self::parse(&Object::new(&path, &files::read_json(&path)?))?;
-        let path = folder.join("generation_config.json");
-        if path.exists()
-            && let Some(ids) = end_tokens(&Object::new(&path, &files::read_json(&path)?))?
-        {
-            config.eos_token_ids = ids;
-        }
+        config.eos_token_ids = end_tokens::load(folder, config.eos_token_ids)?;
         Ok(config)
     }
 
@@ -81,7 +88,7 @@ impl Qwen35Config {
         let intermediate_size = text.size("intermediate_size", None, MAX_INTERMEDIATE)?;
         let eps = text.number("rms_norm_eps", 0.0..=1.0)?.unwrap_or(1e-6) as f32;
         let head_dim = head_size(&text, "head_dim", 256)?;
-        let (rotary_dim, rope_theta) = rope(&text, head_dim)?;
+        let rope = rope::parse(&text, head_dim)?;
         let (key_value_heads, heads) =
             head_counts(&text, ("num_key_value_heads", None), ("num_attention_heads", None))?;
         let (key_heads, value_heads) =
@@ -97,10 +104,11 @@ impl Qwen35Config {
                 heads,
                 key_value_heads,
                 head_dim,
-                rotary_dim,
-                rope_theta,
+                rotary_dim: rope.width,
+                rope_theta: rope.theta,
                 eps,
             },
+            yarn: rope.yarn,
             linear_attention: LinearAttentionConfig {
                 hidden_size,
                 intermediate_size,
@@ -112,7 +120,7 @@ impl Qwen35Config {
                 eps,
             },
             tie_word_embeddings: top.flag("tie_word_embeddings")? || text.flag("tie_word_embeddings")?,
-            eos_token_ids: end_tokens(top)?.or(end_tokens(&text)?).unwrap_or_default(),
+            eos_token_ids: end_tokens::listed(top)?.or(end_tokens::listed(&text)?).unwrap_or_default(),
         })
     }
 
@@ -126,19 +134,27 @@ impl Qwen35Config {
     }
 }
 
+/// Every key that changes what transformers computes is parsed above, or is here with the values that we run.
 fn refuse_other_models(top: &Object<'_>, text: &Object<'_>) -> Result<()> {
-    match top.text("model_type")? {
-        Some("qwen3_5" | "qwen3_5_text") => {}
-        _ => return Err(top.unsupported("model_type", "qwen3_5 and qwen3_5_text")),
+    if !matches!(top.text("model_type")?, Some("qwen3_5" | "qwen3_5_text")) {
+        return Err(top.unsupported("model_type", "qwen3_5 and qwen3_5_text"));
     }
-    if let Some(object) = [top, text].into_iter().find(|object| object.get("quantization_config").is_some()) {
-        return Err(object.unsupported("quantization_config", "models that are not quantized"));
-    }
-    if text.text("hidden_act")?.is_some_and(|name| name != "silu") {
-        return Err(text.unsupported("hidden_act", "silu"));
-    }
-    if text.flag("attention_bias")? {
-        return Err(text.unsupported("attention_bias", "layers with no bias"));
+    let allowed: [(&str, &[Value], &str); 9] = [
+        ("hidden_act", &[json!("silu"), json!("swish")], "silu"),
+        ("attention_bias", &[json!(false), Value::Null], "layers with no bias"),
+        ("is_causal", &[json!(true)], "causal attention"),
+        ("is_encoder_decoder", &[json!(false), Value::Null], "decoders"),
+        ("quantization_config", &[Value::Null], "models that are not quantized"),
+        ("per_layer_config", &[json!({}), Value::Null], "layers that share one config"),
+        ("kv_sharing_modes", &[Value::Null], "layers that each have a cache"),
+        ("configuration_files", &[Value::Null], "the model that config.json itself describes"),
+        ("transformers_weights", &[json!("model.safetensors"), Value::Null], "weights under their usual names"),
+    ];
+    for (key, values, supported) in allowed {
+        let differs = |object: &&Object<'_>| object.entries.get(key).is_some_and(|value| !values.contains(value));
+        if let Some(object) = [top, text].into_iter().find(differs) {
+            return Err(object.unsupported(key, supported));
+        }
     }
     Ok(())
 }
@@ -166,30 +182,10 @@ fn head_counts(text: &Object<'_>, few: (&str, Option<usize>), many: (&str, Optio
     Ok((shared, sharing))
 }
 
-/// The features of a head that rotate, and θ.
-fn rope(text: &Object<'_>, head_dim: usize) -> Result<(usize, f32)> {
-    let older = text.object("rope_scaling")?.filter(|object| !object.entries.is_empty());
-    let inner = older.or(text.object("rope_parameters")?);
-    if let Some(inner) = &inner {
-        let key = if inner.get("rope_type").is_some() { "rope_type" } else { "type" };
-        if inner.text(key)?.is_some_and(|name| name != "default") {
-            return Err(inner.unsupported(key, "default"));
-        }
-    }
-    let holder = |key| inner.as_ref().filter(|inner| inner.get(key).is_some()).unwrap_or(text);
-    let theta = holder("rope_theta").number("rope_theta", 1.0..=1e30)?.unwrap_or(1e4);
-    let key = "partial_rotary_factor";
-    let rotary_dim = (head_dim as f64 * holder(key).number(key, 0.0..=1.0)?.unwrap_or(0.25)) as usize;
-    if !rotary_dim.is_multiple_of(2) {
-        return Err(holder(key).unsupported(key, format_args!("factors that rotate an even part of {head_dim}")));
-    }
-    Ok((rotary_dim, theta as f32))
-}
-
 fn layer_types(text: &Object<'_>) -> Result<Vec<LayerType>> {
     use LayerType::{FullAttention, LinearAttention};
     let count = text.size("num_hidden_layers", None, MAX_LAYERS)?;
-    let named = |name: &Value| [FullAttention, LinearAttention].into_iter().find(|kind| name == kind.name());
+    let named = |name: &Value| LayerType::ALL.into_iter().find(|kind| name == kind.name());
     let expected = format!("num_hidden_layers ({count}) names, each \"full_attention\" or \"linear_attention\"");
     let listed = |list: &Value| list.as_array().filter(|list| list.len() == count)?.iter().map(named).collect();
     if let Some(types) = text.read("layer_types", expected, listed)? {
@@ -197,11 +193,4 @@ fn layer_types(text: &Object<'_>) -> Result<Vec<LayerType>> {
     }
     let interval = text.size("full_attention_interval", Some(4), MAX_VOCABULARY)?;
     Ok((1..=count).map(|place| if place.is_multiple_of(interval) { FullAttention } else { LinearAttention }).collect())
-}
-
-fn end_tokens(object: &Object<'_>) -> Result<Option<Vec<u32>>> {
-    object.read("eos_token_id", "a token id, or a list of them", |value| {
-        let ids = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        ids.iter().map(|id| id.as_u64()?.try_into().ok()).collect()
-    })
 }

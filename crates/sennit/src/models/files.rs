@@ -6,6 +6,7 @@ use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::{Error, Result};
@@ -27,14 +28,47 @@ pub(super) fn open(path: &Path) -> Result<(File, u64)> {
     Ok((File::open(path).map_err(|error| broken(path, error))?, metadata.len()))
 }
 
+/// A link that leads nowhere counts, so that reading it fails by name.
+pub(super) fn is_present(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
 pub(super) fn read_json(path: &Path) -> Result<Map<String, Value>> {
+    read_as(path, MAX_JSON_BYTES)
+}
+
+/// An absent file has no entries.
+pub(super) fn read_json_if_present(path: &Path) -> Result<Map<String, Value>> {
+    if is_present(path) { read_json(path) } else { Ok(Map::new()) }
+}
+
+pub(super) fn read_as<T: DeserializeOwned>(path: &Path, most_bytes: u64) -> Result<T> {
     let mut bytes = Vec::new();
-    open(path)?.0.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes).map_err(|error| broken(path, error))?;
-    if bytes.len() as u64 > MAX_JSON_BYTES {
-        return Err(broken(path, format_args!("the file is larger than the limit of {MAX_JSON_BYTES} bytes")));
+    open(path)?.0.take(most_bytes + 1).read_to_end(&mut bytes).map_err(|error| broken(path, error))?;
+    if bytes.len() as u64 > most_bytes {
+        return Err(broken(path, format_args!("the file is larger than the limit of {most_bytes} bytes")));
     }
-    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    serde_json::from_slice(text).map_err(|error| broken(path, format_args!("expected a JSON object in UTF-8: {error}")))
+    let text = quote_infinities(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
+    serde_json::from_slice(&text)
+        .map_err(|error| broken(path, format_args!("expected a JSON object in UTF-8: {}", brief(error))))
+}
+
+/// Python writes three numbers that JSON lacks. As strings they pass in a key that we ignore, and fail in one that we read.
+fn quote_infinities(mut text: &[u8]) -> Vec<u8> {
+    let (mut quoted, mut in_string) = (Vec::with_capacity(text.len()), false);
+    while let [first, ..] = text {
+        let words = ["Infinity", "-Infinity", "NaN"].map(str::as_bytes);
+        if !in_string && let Some(word) = words.into_iter().find(|word| text.starts_with(word)) {
+            quoted.extend([b"\"", word, b"\""].concat());
+            text = &text[word.len()..];
+            continue;
+        }
+        in_string ^= *first == b'"';
+        let (taken, rest) = text.split_at(if *first == b'\\' { text.len().min(2) } else { 1 });
+        quoted.extend_from_slice(taken);
+        text = rest;
+    }
+    quoted
 }
 
 /// The start of something that a file says, for a message.
@@ -46,7 +80,7 @@ pub(super) fn brief(text: impl Display) -> String {
     }
 }
 
-/// A JSON object that knows where it is. A null counts as absent.
+/// A JSON object that knows where it is. A null counts as absent, except where a method says otherwise.
 #[derive(Clone)]
 pub(super) struct Object<'a> {
     path: &'a Path,
@@ -62,6 +96,11 @@ impl<'a> Object<'a> {
 
     pub(super) fn get(&self, key: &str) -> Option<&'a Value> {
         self.entries.get(key).filter(|value| !value.is_null())
+    }
+
+    /// Whether the key is there, be it with a null.
+    pub(super) fn has(&self, key: &str) -> bool {
+        self.entries.contains_key(key)
     }
 
     fn describe(&self, key: &str) -> String {
@@ -103,6 +142,11 @@ impl<'a> Object<'a> {
     pub(super) fn number(&self, key: &str, range: RangeInclusive<f64>) -> Result<Option<f64>> {
         let expected = format!("a number from {:?} to {:?}", range.start(), range.end());
         self.read(key, expected, |value| value.as_f64().filter(|number| range.contains(number)))
+    }
+
+    /// The default stands for a key that is not there. A null is an error.
+    pub(super) fn number_or(&self, key: &str, range: RangeInclusive<f64>, default: f64) -> Result<f64> {
+        self.number(key, range)?.or((!self.has(key)).then_some(default)).ok_or_else(|| self.invalid(key, "a number"))
     }
 
     /// A whole number from 1 to `most`.

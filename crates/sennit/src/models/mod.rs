@@ -15,9 +15,11 @@
 
 mod checkpoint;
 mod config;
+mod end_tokens;
 mod files;
 mod pass;
 mod qwen35;
+mod rope;
 mod sequence;
 mod shard;
 mod weights;

@@ -56,12 +56,12 @@ impl Buffers {
         upload(&mut self.position, &[position as u32])
     }
 
-    /// Waits for the device.
-    pub(super) fn likeliest(&self) -> Result<u32> {
+    /// Waits for the device. `None` if the largest logit is not finite.
+    pub(super) fn likeliest(&self) -> Result<Option<u32>> {
         let mut bytes = [0; 4];
         // SAFETY: there is at least one id.
         unsafe { self.ids.stream().download(&mut bytes, self.ids.ptr()) }?;
-        Ok(u32::from_ne_bytes(bytes))
+        Ok(i32::from_ne_bytes(bytes).try_into().ok())
     }
 
     /// Runs the first `tokens` ids through every layer. Without `past`, the position is read on the device.
@@ -108,7 +108,7 @@ impl Buffers {
         let x = View::new(self.hidden(model, row..row + 1));
         model.head().forward(stream, x, &mut self.logits.view_mut(), Some(self.scratch.workspace()))?;
         let mut token = ViewMut::new(self.ids.view_mut().raw.narrowed(0, 0..1));
-        layers::greedy(stream, self.logits.view(), &mut token, Some(&mut self.position.view_mut()))
+        layers::greedy_if_finite(stream, self.logits.view(), &mut token, Some(&mut self.position.view_mut()))
     }
 
     pub(super) fn copy_logits(&self, target: ViewMut<'_>) -> Result<()> {

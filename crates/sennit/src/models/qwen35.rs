@@ -81,7 +81,9 @@ impl Qwen35 {
         let weights = &self.weights().layers[index];
         match kind {
             LayerType::FullAttention => {
-                FullAttentionLayer::new(&config.full_attention, &weights.full_attention()).map(Layer::FullAttention)
+                let mut layer = FullAttentionLayer::new(&config.full_attention, &weights.full_attention())?;
+                layer.yarn = config.yarn;
+                Ok(Layer::FullAttention(layer))
             }
             LayerType::LinearAttention => {
                 let weights = weights.linear_attention();

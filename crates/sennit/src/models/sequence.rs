@@ -4,6 +4,7 @@ use std::{fmt, iter};
 
 use super::Qwen35;
 use super::pass::{Buffers, Choices};
+use crate::tensor::RawView;
 use crate::{Choice, Device, Error, Graph, Result, View, ViewMut, error::ensure};
 
 /// Positions are exact in fp32 up to here.
@@ -82,14 +83,42 @@ impl Sequence {
 
     /// Appends tokens: a prompt, or a single one to decode. On a GPU the work is only queued.
     pub fn feed(&mut self, ids: &[u32]) -> Result<()> {
-        self.check(ids)?;
-        self.advance(ids, None)
+        self.feed_while(ids, None, || true)
     }
 
     /// Like [`Self::feed`], and fills a dense `[n, vocabulary]` in the model's dtype for the last n of the tokens.
     pub fn feed_with_logits(&mut self, ids: &[u32], logits: &mut ViewMut<'_>) -> Result<()> {
+        self.feed_while(ids, Some(logits), || true)
+    }
+
+    /// Like either of those, but asks `go_on` between the pieces of a prompt.
+    ///
+    /// If that says no, the sequence keeps the pieces so far, as its length shows, and `logits` is not complete.
+    pub fn feed_while(
+        &mut self,
+        ids: &[u32],
+        logits: Option<&mut ViewMut<'_>>,
+        go_on: impl FnMut() -> bool,
+    ) -> Result<()> {
         self.check(ids)?;
-        let (own, tokens) = (&self.buffers.logits, ids.len());
+        let logits = logits.map(|logits| self.check_logits(logits, ids.len()).map(|()| logits.raw)).transpose()?;
+        self.broken = true;
+        let taken = match ids {
+            &[id] if self.model.stream().device() != Device::Cpu => self.replay(id).map(|()| 1),
+            _ => self.prefill(ids, logits, go_on),
+        }?;
+        (self.length, self.likeliest, self.broken) = (self.length + taken, None, false);
+        match logits {
+            Some(logits) if taken == ids.len() => {
+                let rows = logits.shape()[0];
+                self.buffers.copy_logits(ViewMut::new(logits.narrowed(0, rows - 1..rows)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_logits(&self, logits: &ViewMut<'_>, tokens: usize) -> Result<()> {
+        let own = &self.buffers.logits;
         let (dtype, device, vocabulary) = (own.dtype(), own.device(), own.shape()[1]);
         let fits = matches!(*logits.shape(), [rows, width] if (1..=tokens).contains(&rows) && width == vocabulary);
         ensure!(
@@ -100,9 +129,7 @@ impl Sequence {
         );
         let raw = logits.raw;
         ensure!(raw.is_dense() && raw.is_aligned(), "logits has gaps or is not aligned: expected a dense tensor");
-        self.advance(ids, Some(logits))?;
-        let rows = raw.shape()[0];
-        self.buffers.copy_logits(ViewMut::new(raw.narrowed(0, rows - 1..rows)))
+        Ok(())
     }
 
     /// The logits of the token that comes next, `[1, vocabulary]`, in the order of the model's stream.
@@ -112,10 +139,19 @@ impl Sequence {
     }
 
     /// Waits for the device, and returns the token with the largest logit. It is not appended.
+    ///
+    /// It is an error if a logit is NaN, or the largest is infinite.
     pub fn greedy(&mut self) -> Result<u32> {
         self.check_started()?;
-        let token = self.likeliest.map_or_else(|| self.buffers.likeliest(), Ok)?;
-        Ok(*self.likeliest.insert(token))
+        if self.likeliest.is_none() {
+            self.likeliest = self.buffers.likeliest()?;
+        }
+        self.likeliest.ok_or_else(|| {
+            let (length, dtype) = (self.length, self.model.dtype());
+            Error::Runtime(format!(
+                "the logits after {length} tokens are NaN or infinite: a weight is not finite, or {dtype} overflowed"
+            ))
+        })
     }
 
     /// Continues the text greedily. It ends after one of `stop`, after an error, or when the sequence is full.
@@ -159,32 +195,29 @@ impl Sequence {
         Ok(())
     }
 
-    /// Fills all rows of `logits` but the last.
-    fn advance(&mut self, ids: &[u32], logits: Option<&mut ViewMut<'_>>) -> Result<()> {
-        self.broken = true;
-        match ids {
-            &[id] if self.model.stream().device() != Device::Cpu => self.replay(id),
-            _ => self.prefill(ids, logits),
-        }?;
-        (self.length, self.likeliest, self.broken) = (self.length + ids.len(), None, false);
-        Ok(())
-    }
-
-    fn prefill(&mut self, ids: &[u32], logits: Option<&mut ViewMut<'_>>) -> Result<()> {
+    /// Returns how many tokens it ran. It fills all rows of `logits` but the last.
+    fn prefill(&mut self, ids: &[u32], logits: Option<RawView>, mut go_on: impl FnMut() -> bool) -> Result<usize> {
         let Self { model, buffers, .. } = self;
-        for (start, piece) in (0..).step_by(self.piece).zip(ids.chunks(self.piece)) {
+        let mut taken = 0;
+        for piece in ids.chunks(self.piece) {
+            // This waits for the piece before, so the answer is a fresh one.
             buffers.set_ids(piece)?;
+            if taken > 0 && !go_on() {
+                break;
+            }
+            let start = taken;
             self.choices = buffers.run(model, model.stream(), piece.len(), Some(self.length + start))?;
-            let Some(logits) = &logits else { continue };
+            taken += piece.len();
+            let Some(logits) = logits else { continue };
             let skipped = ids.len() - logits.shape()[0];
-            let (first, end) = (start.max(skipped), (start + piece.len()).min(ids.len() - 1));
+            let (first, end) = (start.max(skipped), taken.min(ids.len() - 1));
             if first < end {
-                let mut rows = ViewMut::new(logits.raw.narrowed(0, first - skipped..end - skipped));
+                let mut rows = ViewMut::new(logits.narrowed(0, first - skipped..end - skipped));
                 buffers.project(model, first - start..end - start, &mut rows)?;
             }
         }
-        buffers.set_position(self.length + ids.len() - 1)?;
-        buffers.choose(model, model.stream(), (ids.len() - 1) % self.piece)
+        buffers.set_position(self.length + taken - 1)?;
+        buffers.choose(model, model.stream(), (taken - 1) % self.piece).map(|()| taken)
     }
 
     /// A step reads its token and position on the device, and leaves those of the next step there.

@@ -1,12 +1,11 @@
 //! One safetensors file. Its tensors are read in pieces, so that loading needs little more memory than the model.
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
-use serde_json::{Map, Value};
 
 use super::files::{self, MAX_JSON_BYTES, brief, broken};
 use crate::tensor::{HostView, RawView};
@@ -16,80 +15,81 @@ use crate::{DType, Device, DevicePtr, Error, Result, Stream, TensorSpec, ViewMut
 const PIECE: usize = 1 << 20;
 
 pub(super) struct Shard {
-    pub(super) path: PathBuf,
-    /// Each lies within the file, apart from the others, and has the bytes that its shape and dtype need.
-    pub(super) tensors: BTreeMap<String, TensorInfo>,
+    path: PathBuf,
+    /// Its tensors fill the rest of the file, each with the bytes that its shape and dtype need.
+    header: Metadata,
     data_start: u64,
 }
 
+/// One of a shard's tensors.
+pub(super) struct Stored<'a> {
+    shard: &'a Shard,
+    key: &'a str,
+    info: &'a TensorInfo,
+}
+
 impl Shard {
-    /// Reads and checks the header.
+    /// Reads the header, which safetensors checks as it parses it, and compares it with the file's length.
     pub(super) fn open(path: PathBuf) -> Result<Self> {
-        let (header, data_bytes) = read_header(&path)?;
-        let mut entries: Map<String, Value> = serde_json::from_slice(&header)
-            .map_err(|error| broken(&path, format_args!("the header is not a JSON object: {}", brief(error))))?;
-        entries.remove("__metadata__");
-        let mut shard = Self { path, tensors: BTreeMap::new(), data_start: 8 + header.len() as u64 };
-        let mut tensors = Vec::new();
-        for (key, entry) in entries {
-            let info: TensorInfo = serde_json::from_value(entry)
-                .map_err(|error| shard.broken(&key, format_args!("has a bad header: {}", brief(error))))?;
-            tensors.push((key, info));
+        let (text, data_bytes) = read_header(&path)?;
+        let header: Metadata = serde_json::from_slice(&text)
+            .map_err(|error| broken(&path, format_args!("the safetensors header is not valid: {}", brief(error))))?;
+        let (listed, shard) = (header.data_len() as u64, Self { path, header, data_start: 8 + text.len() as u64 });
+        if listed == data_bytes {
+            return Ok(shard);
         }
-        tensors.sort_by_key(|(_, info)| info.data_offsets);
-        for (key, info) in &tensors {
-            shard.check_extent(key, info, data_bytes)?;
-        }
-        Metadata::new(None, tensors.clone()).map_err(|error| broken(&shard.path, brief(error)))?;
-        shard.tensors = tensors.into_iter().collect();
-        Ok(shard)
+        let sizes = format!("the header lists {listed} bytes of data, and the file has {data_bytes}");
+        let is_cut = |key: &String| shard.get(key).is_some_and(|it| it.info.data_offsets.1 as u64 > data_bytes);
+        Err(match shard.keys().into_iter().find(is_cut) {
+            Some(key) => shard.broken(&key, format_args!("is cut short: {sizes}")),
+            None => broken(&shard.path, format_args!("the file is too long, as after a damaged download: {sizes}")),
+        })
+    }
+
+    /// In the order of their data.
+    pub(super) fn keys(&self) -> Vec<String> {
+        self.header.offset_keys()
+    }
+
+    pub(super) fn get<'a>(&'a self, key: &'a str) -> Option<Stored<'a>> {
+        self.header.info(key).map(|info| Stored { shard: self, key, info })
     }
 
     pub(super) fn broken(&self, key: &str, problem: impl Display) -> Error {
         broken(&self.path, format_args!("{} {problem}", brief(key)))
     }
+}
 
-    /// `Metadata` checks sizes too, but does not say whose is wrong.
-    fn check_extent(&self, key: &str, info: &TensorInfo, data_bytes: u64) -> Result<()> {
-        let TensorInfo { dtype, shape, data_offsets: (start, end) } = info;
-        let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &size| bits.checked_mul(size));
-        if bits.is_none_or(|bits| end.checked_sub(*start) != Some(bits / 8)) {
-            let shape = brief(format_args!("{shape:?}"));
-            return Err(self.broken(key, format_args!("is {dtype} {shape}, which bytes {start} to {end} do not fit")));
-        }
-        if *end as u64 > data_bytes {
-            let problem = format!("is cut short: it ends at byte {end} of the data, and the file has {data_bytes}");
-            return Err(self.broken(key, problem));
-        }
-        Ok(())
+impl Stored<'_> {
+    pub(super) fn broken(&self, problem: impl Display) -> Error {
+        self.shard.broken(self.key, problem)
     }
 
-    /// The stored dtype of one of this file's tensors.
-    pub(super) fn dtype(&self, key: &str) -> Result<DType> {
-        match self.tensors[key].dtype {
+    pub(super) fn shape(&self) -> &[usize] {
+        &self.info.shape
+    }
+
+    pub(super) fn dtype(&self) -> Result<DType> {
+        match self.info.dtype {
             Dtype::BF16 => Ok(DType::BF16),
             Dtype::F16 => Ok(DType::F16),
             Dtype::F32 => Ok(DType::F32),
             Dtype::F64 => Ok(DType::F64),
             other => Err(Error::NotImplemented(
-                self.broken(key, format_args!("has dtype {other}: expected BF16, F16, F32 or F64")).to_string(),
+                self.broken(format_args!("has dtype {other}: expected BF16, F16, F32 or F64")).to_string(),
             )),
         }
     }
 
-    /// Fills a dense float tensor on the stream's device with one of this file's, which has as many elements.
-    pub(super) fn read(&self, key: &str, stream: &Stream, target: ViewMut<'_>) -> Result<()> {
-        let (info, from, to) = (&self.tensors[key], self.dtype(key)?, target.dtype());
-        let elements = target.spec().elements();
+    /// Fills a dense float tensor on the stream's device, which has as many elements.
+    pub(super) fn read(&self, stream: &Stream, target: ViewMut<'_>) -> Result<()> {
+        let (from, to, elements) = (self.dtype()?, target.dtype(), target.spec().elements());
         assert!(target.raw.is_dense() && target.device() == stream.device());
-        assert_eq!(elements, info.shape.iter().product::<usize>());
-        let unreadable = |error| self.broken(key, format_args!("cannot be read: {error}"));
-        let mut file = files::open(&self.path)?.0;
-        file.seek(SeekFrom::Start(self.data_start + info.data_offsets.0 as u64)).map_err(unreadable)?;
-        let mut piece = Piece::new(elements.min(PIECE));
+        assert_eq!(elements, self.shape().iter().product::<usize>());
+        let (mut file, mut piece) = (self.open()?, Piece::new(elements.min(PIECE)));
         for first in (0..elements).step_by(PIECE) {
             let count = PIECE.min(elements - first);
-            file.read_exact(piece.bytes(from, count)).map_err(unreadable)?;
+            self.fill(&mut file, piece.bytes(from, count))?;
             if from != to {
                 piece.convert(from, to, count);
             }
@@ -97,6 +97,38 @@ impl Shard {
             unsafe { stream.upload(target.ptr().add_bytes(first * to.size()), piece.bytes(to, count)) }?;
         }
         Ok(())
+    }
+
+    /// Whether the other has the same dtype, shape and bytes.
+    pub(super) fn equals(&self, other: &Self) -> Result<bool> {
+        if (self.info.dtype, self.shape()) != (other.info.dtype, other.shape()) {
+            return Ok(false);
+        }
+        let ((start, end), mut files) = (self.info.data_offsets, [self.open()?, other.open()?]);
+        for first in (start..end).step_by(PIECE) {
+            let [mut ours, mut theirs] = [(); 2].map(|()| vec![0; PIECE.min(end - first)]);
+            self.fill(&mut files[0], &mut ours)?;
+            other.fill(&mut files[1], &mut theirs)?;
+            if ours != theirs {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The file, at this tensor's first byte.
+    fn open(&self) -> Result<File> {
+        let (mut file, start) = (files::open(&self.shard.path)?.0, self.info.data_offsets.0 as u64);
+        file.seek(SeekFrom::Start(self.shard.data_start + start)).map_err(|error| self.unreadable(error))?;
+        Ok(file)
+    }
+
+    fn fill(&self, file: &mut File, bytes: &mut [u8]) -> Result<()> {
+        file.read_exact(bytes).map_err(|error| self.unreadable(error))
+    }
+
+    fn unreadable(&self, error: impl Display) -> Error {
+        self.broken(format_args!("cannot be read: {error}"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The tensors of a Qwen3.5 checkpoint: their keys and shapes, and their copies on a device.
+//! The tensors of a Qwen3.5 checkpoint: their names and shapes, and their copies on a device.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,7 +9,8 @@ use crate::layers::{FullAttentionWeights, LinearAttentionWeights, MlpWeights};
 use crate::{DType, Result, Stream, Tensor, TensorSpec, View};
 
 const HEAD: &str = "lm_head.weight";
-const MULTIMODAL_PREFIX: &str = "model.language_model.";
+const EMBEDDING: &str = "embed_tokens.weight";
+const NORM: &str = "norm.weight";
 
 /// Matrices have the model's dtype. The rest are small and stay in fp32, which loses nothing that a file holds.
 pub(super) struct Weights {
@@ -23,35 +24,39 @@ pub(super) struct Weights {
 impl Weights {
     /// Checks every tensor before it allocates any. Without a `dtype`, the model takes that of its embedding.
     pub(super) fn load(stream: &Stream, folder: &Path, config: &Qwen35Config, dtype: Option<DType>) -> Result<Self> {
-        let checkpoint = Checkpoint::open(folder, |key| !key.starts_with("model.visual.") && !key.starts_with("mtp."))?;
-        let prefix = checkpoint.keys_under(MULTIMODAL_PREFIX).next().map_or("model.", |_| MULTIMODAL_PREFIX);
-        let [embedding, norm] = ["embed_tokens.weight", "norm.weight"].map(|name| format!("{prefix}{name}"));
-        let layer_prefix = |index: usize| format!("{prefix}layers.{index}.");
+        let (checkpoint, tied) = (Checkpoint::open(folder)?, config.tie_word_embeddings);
+        let layer_prefix = |index: usize| format!("layers.{index}.");
         let (table, width) = ([config.vocab_size, config.hidden_size], [config.hidden_size]);
-        let has_head = checkpoint.has(HEAD) || !config.tie_word_embeddings;
+        // Of a tied pair, either may be stored, or both.
+        let embedding = if tied && !checkpoint.has(EMBEDDING) && checkpoint.has(HEAD) { HEAD } else { EMBEDDING };
+        let head = if tied && !checkpoint.has(HEAD) { EMBEDDING } else { HEAD };
 
-        let stored = checkpoint.check(&embedding, &table)?;
-        checkpoint.check(&norm, &width)?;
-        has_head.then(|| checkpoint.check(HEAD, &table)).transpose()?;
+        let stored = checkpoint.check(embedding, &table)?;
+        checkpoint.check(NORM, &width)?;
+        checkpoint.check(head, &table)?;
+        for module in [EMBEDDING, NORM, HEAD].map(|name| name.trim_end_matches("weight")) {
+            refuse_others(&checkpoint, module, |name| name == "weight", "this model")?;
+        }
         for (index, &kind) in config.layer_types.iter().enumerate() {
             check_layer(&checkpoint, &layer_prefix(index), config, kind)?;
         }
 
+        let shared = embedding == head || tied && checkpoint.get(embedding)?.equals(&checkpoint.get(head)?)?;
         let dtype = dtype.unwrap_or(if stored == DType::F64 { DType::F32 } else { stored });
-        let read = |key: &str, shape: &[usize]| {
+        let read = |name: &str, shape: &[usize]| {
             let dtype = if shape.len() == 2 { dtype } else { DType::F32 };
             let mut tensor = Tensor::empty(stream, TensorSpec::new(dtype, shape)?)?;
-            checkpoint.read(key, stream, tensor.view_mut()).map(|()| tensor)
+            checkpoint.get(name)?.read(stream, tensor.view_mut()).map(|()| tensor)
         };
         let layers = config.layer_types.iter().enumerate().map(|(index, &kind)| {
             let named = |(name, shape): (_, Vec<_>)| Ok((name, read(&(layer_prefix(index) + name), &shape)?));
             layer_shapes(config, kind).into_iter().map(named).collect::<Result<_>>().map(LayerWeights)
         });
         Ok(Self {
-            embedding: read(&embedding, &table)?,
+            embedding: read(embedding, &table)?,
             layers: layers.collect::<Result<_>>()?,
-            norm: read(&norm, &width)?,
-            head: has_head.then(|| read(HEAD, &table)).transpose()?,
+            norm: read(NORM, &width)?,
+            head: (!shared).then(|| read(head, &table)).transpose()?,
         })
     }
 
@@ -61,14 +66,19 @@ impl Weights {
     }
 }
 
-/// A tensor that the layer would ignore, such as a bias or a scale, means that this is some other model.
 fn check_layer(checkpoint: &Checkpoint, prefix: &str, config: &Qwen35Config, kind: LayerType) -> Result<()> {
     let shapes = layer_shapes(config, kind);
     for (name, shape) in &shapes {
         checkpoint.check(&format!("{prefix}{name}"), shape)?;
     }
-    match checkpoint.keys_under(prefix).find(|key| shapes.iter().all(|(name, _)| key[prefix.len()..] != **name)) {
-        Some(key) => Err(checkpoint.home(key)?.broken(key, format_args!("has no place in a {} layer", kind.name()))),
+    let known = |name: &str| shapes.iter().any(|(listed, _)| name == *listed);
+    refuse_others(checkpoint, prefix, known, &format!("a {} layer", kind.name()))
+}
+
+/// A tensor that a module would ignore, such as a bias, a scale or an adapter's, means that this is some other model.
+fn refuse_others(checkpoint: &Checkpoint, module: &str, known: impl Fn(&str) -> bool, place: &str) -> Result<()> {
+    match checkpoint.names_under(module).find(|name| !known(&name[module.len()..])) {
+        Some(name) => Err(checkpoint.get(name)?.broken(format_args!("has no place in {place}"))),
         None => Ok(()),
     }
 }

@@ -6,7 +6,7 @@ mod steps;
 
 use fastrand::Rng;
 use model::{Model, Sizes};
-use sennit::layers::{FullAttentionScratch, LinearAttentionScratch, Past};
+use sennit::layers::{FullAttentionScratch, LinearAttentionScratch, Past, Yarn};
 use sennit::{DType, Device, Result, Route, Stream, Tensor, TensorSpec};
 use sennit_emulator::array::{Array, Results};
 use sennit_emulator::{Emulator, compare};
@@ -73,6 +73,12 @@ fn check_dtypes(stream: &Stream) {
     }
 }
 
+fn check_yarn(stream: &Stream) {
+    let (factor, original_positions, attention_factor) = (4.0, 48.0, 1.3);
+    let yarn = Yarn { factor, original_positions, beta_fast: 32.0, beta_slow: 1.0, truncate: true, attention_factor };
+    check(stream, Sizes { yarn: Some(yarn), ..Sizes::new(DType::F32, 8, 8) }, Route::Portable, &[3, 1]);
+}
+
 /// Long rows take slabs of 8, 4 and 2 rows, and each thread several runs of them.
 fn check_long_rows(stream: &Stream) {
     for (hidden_size, intermediate_size) in [(1032, 8), (8, 2568)] {
@@ -105,6 +111,11 @@ fn the_portable_layers_do_so_in_every_dtype() {
 }
 
 #[test]
+fn yarn_turns_and_scales_as_on_the_cpu() {
+    check_yarn(&Emulator::h100_with(2, 9));
+}
+
+#[test]
 fn one_token_is_projected_through_long_rows() {
     check_long_rows(&Emulator::h100_with(2, 3));
 }
@@ -126,6 +137,7 @@ fn the_layers_match_the_cpu_on_a_gpu() {
     for check in [
         check_tuned,
         check_dtypes,
+        check_yarn,
         check_long_rows,
         check_unfused,
         check_long_prompt,

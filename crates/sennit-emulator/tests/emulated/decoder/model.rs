@@ -11,6 +11,7 @@ pub struct Sizes {
     /// The dtype of the weights that are not matrices.
     pub vectors: DType,
     pub full: FullAttentionConfig,
+    pub yarn: Option<Yarn>,
     pub linear: LinearAttentionConfig,
     pub capacity: usize,
 }
@@ -31,6 +32,7 @@ impl Sizes {
                 rope_theta,
                 eps,
             },
+            yarn: None,
             linear: LinearAttentionConfig {
                 hidden_size,
                 intermediate_size,
@@ -58,7 +60,7 @@ pub struct Model {
 
 impl Model {
     pub fn new(stream: &Stream, sizes: Sizes, route: Option<Route>) -> Result<Self> {
-        let Sizes { dtype, vectors, full, linear, capacity } = sizes;
+        let Sizes { dtype, vectors, full, linear, capacity, .. } = sizes;
         let mut rng = Rng::with_seed(5);
         let mut weights = |shapes: &[&[usize]]| -> Result<Vec<Tensor>> {
             let weight = |shape: &&[usize]| match shape {
@@ -107,7 +109,7 @@ impl Model {
             (views(&self.full), mlp(&self.mlp));
         let weights = FullAttentionWeights { input_layernorm, q_proj, k_proj, v_proj, o_proj, q_norm, k_norm, mlp };
         let mut layer = FullAttentionLayer::new(&self.sizes.full, &weights)?;
-        layer.route = self.route;
+        (layer.route, layer.yarn) = (self.route, self.sizes.yarn);
         let [keys, values, ..] = self.caches.each_mut().map(Tensor::view_mut);
         // SAFETY: the caller's promise.
         unsafe { layer.forward(stream, x, &mut FullAttentionCache { keys, values }, past, scratch, workspace) }

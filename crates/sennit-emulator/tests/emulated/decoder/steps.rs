@@ -1,7 +1,7 @@
 //! Whole decode steps, and their two ends.
 
 use fastrand::Rng;
-use sennit::layers::{Head, Past, Scratch, embed, greedy};
+use sennit::layers::{Head, Past, Scratch, embed, greedy, greedy_if_finite};
 use sennit::{DType, Graph, Result, Stream, Tensor};
 use sennit_emulator::array::Array;
 use sennit_emulator::{Emulator, compare};
@@ -50,11 +50,14 @@ pub fn check_graph(stream: &Stream) {
 }
 
 pub fn check_greedy(stream: &Stream) {
-    let cases: [(&[(usize, f32)], i32); 5] = [
+    let cases: [(&[(usize, f32)], i32); 8] = [
         (&[(8200, 2.0), (77, 2.0), (5, 1.0)], 77),
         (&[(8202, -0.5)], 8202),
         (&[(3, -0.0), (9, 0.0)], 3),
         (&[(1, f32::INFINITY), (4000, f32::NAN), (4100, f32::NAN)], 4000),
+        (&[(8, 1.0), (8201, f32::INFINITY)], 8201),
+        (&[(6, 3.38e38)], 6),
+        (&[(6, -3.38e38)], 6),
         (&[], 0),
     ];
     for (peaks, best) in cases {
@@ -62,6 +65,9 @@ pub fn check_greedy(stream: &Stream) {
         let logits = Array::new(DType::BF16, &[8203], value).upload(stream).unwrap();
         let mut token = Tensor::from_slice(stream, &[-1], &[1]).unwrap();
         greedy(stream, logits.view(), &mut token.view_mut(), None).unwrap();
+        assert_eq!(token.to_vec::<i32>().unwrap(), [best], "{peaks:?}");
+        greedy_if_finite(stream, logits.view(), &mut token.view_mut(), None).unwrap();
+        let best = if value(best as usize).is_finite() { best } else { -1 };
         assert_eq!(token.to_vec::<i32>().unwrap(), [best], "{peaks:?}");
     }
 }

@@ -104,14 +104,14 @@ pub(super) unsafe fn rotate(rotary: &Rotary<'_>, past: usize) -> Result<()> {
     // SAFETY: the caller's promise, and each token has one task.
     let ([q_full, q_split, gate_split, k], q_norm, k_norm) =
         unsafe { (views.map(|view| HostView::new(view)), RowNorm::new(rotary.q_norm), RowNorm::new(rotary.k_norm)) };
-    let frequencies: Vec<f32> = (0..pairs).map(|pair| config.frequency(pair)).collect();
+    let (frequencies, magnitude) = (Vec::from_iter(rotary.rope.frequencies()), rotary.rope.magnitude());
     pool::for_each(
         0..tokens,
         tokens,
         || vec![0.0; 2 * size],
         |row, token| {
-            let turns: Vec<_> =
-                frequencies.iter().map(|frequency| ((past + token) as f32 * frequency).sin_cos()).collect();
+            let turns = frequencies.iter().map(|frequency| ((past + token) as f32 * frequency).sin_cos());
+            let turns: Vec<_> = turns.map(|(sine, cosine)| (sine * magnitude, cosine * magnitude)).collect();
             let finish = |norm: &RowNorm, head: usize, row: &mut [f32]| {
                 norm.apply(row);
                 for (i, (sine, cosine)) in turns.iter().enumerate() {
@@ -144,7 +144,7 @@ pub(super) unsafe fn embed(table: RawView, ids: &View<'_>, out: RawView) {
     }
 }
 
-pub(super) unsafe fn greedy(logits: RawView, token: RawView, position: Option<RawView>) {
+pub(super) unsafe fn greedy(logits: RawView, token: RawView, position: Option<RawView>, only_finite: bool) {
     let mut values = vec![0.0; logits.shape()[0]];
     // SAFETY: the caller's promise.
     unsafe { HostView::new(logits) }.flat().read(&mut values);
@@ -152,7 +152,7 @@ pub(super) unsafe fn greedy(logits: RawView, token: RawView, position: Option<Ra
     let best = values.iter().position(|value| value.is_nan()).unwrap_or_else(largest);
     // SAFETY: the caller's promise: each is one int32.
     unsafe {
-        token.ptr.as_ptr::<i32>().write(best as i32);
+        token.ptr.as_ptr::<i32>().write(if only_finite && !values[best].is_finite() { -1 } else { best as i32 });
         if let Some(position) = position.map(|view| view.ptr.as_ptr::<i32>()) {
             position.write(position.read().wrapping_add(1));
         }
