@@ -41,7 +41,7 @@ HARMLESS = """
     transformers_version use_cache vision_aspect_ratio vision_feature_layer
     vision_feature_select_strategy name_or_path sub_configs sub_configs_defaults default_rope_type
     default_theta ignore_keys_at_rope_validation base_model_ep_plan base_model_fsdp_plan
-    base_model_pp_plan base_model_tp_plan
+    base_model_pp_plan base_model_tp_plan has_no_defaults_at_init
 """
 
 
