@@ -11,17 +11,17 @@ from ._attention import (
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
+from ._core.trace import trace
 from ._gdn import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from ._kda import chunk_kda, fused_recurrent_kda
-from ._layer import causal_conv1d_fn, causal_conv1d_update, rmsnorm_fn
 from ._native import VERSION as __version__
 from ._native import Tensor
+from ._ops.layer import causal_conv1d_fn, causal_conv1d_update, rmsnorm_fn
 from ._ssd import (
     mamba_chunk_scan_combined,
     mamba_chunk_scan_combined_varlen,
     selective_state_update,
 )
-from ._trace import trace
 
 __all__ = [
     "FlashAttention",

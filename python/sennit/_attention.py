@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from . import _native
-from ._across_ranks import across_ranks
-from ._tracing import is_compiling, is_traced
-from ._types import Array, AttentionOptions, Inputs, Result
+from ._core.op import across_ranks
+from ._core.tracing import is_compiling, is_traced
+from ._core.types import Array, AttentionOptions, Inputs, Result
 
 
 def flash_attn_func(

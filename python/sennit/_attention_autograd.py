@@ -6,7 +6,7 @@ import torch
 
 from . import _native
 from ._autograd import gradient_requests, refuse_second_derivative, require_torch
-from ._types import AttentionOptions, Inputs, Result
+from ._core.types import AttentionOptions, Inputs, Result
 
 _NAMES = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k")
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ._types import Inputs, Result
+from ._core.types import Inputs, Result
 
 
 def require_torch(names: Sequence[str], inputs: Inputs) -> None:

@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 from . import _native
-from ._tracing import is_traced
-from ._types import Array, DeltaRuleOptions, Inputs, Result
+from ._core.tracing import is_traced
+from ._core.types import Array, DeltaRuleOptions, Inputs, Result
 
 CHUNK = 64
 

@@ -6,7 +6,7 @@ import torch
 
 from . import _native
 from ._autograd import gradient_requests, refuse_second_derivative, require_torch
-from ._types import DELTA_RULE_INPUT_NAMES, DeltaRuleOptions, Inputs, Result
+from ._core.types import DELTA_RULE_INPUT_NAMES, DeltaRuleOptions, Inputs, Result
 
 
 class ChunkDeltaRule(torch.autograd.Function):

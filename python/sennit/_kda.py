@@ -2,9 +2,9 @@
 
 from typing import Any, cast
 
-from ._across_ranks import across_ranks
+from ._core.op import across_ranks
+from ._core.types import Array, Result
 from ._delta_rule import read_keywords, run_chunks, run_tokens
-from ._types import Array, Result
 
 
 def chunk_kda(

@@ -6,14 +6,16 @@ from typing import Any, TypeAlias, TypedDict, final, type_check_only
 import numpy.typing as npt
 from typing_extensions import CapsuleType, NotRequired
 
-from ._types import (
+from ._core.types import (
+    Arguments,
     Array,
     AttentionOptions,
+    Buffers,
     DeltaRuleOptions,
     Inputs,
-    NormOptions,
     Outline,
     Result,
+    Results,
     SsdOptions,
 )
 
@@ -52,6 +54,27 @@ class Gpu(TypedDict):
     multiprocessors: NotRequired[int]
     total_memory: NotRequired[int]
 
+@final
+class Operation:
+    @property
+    def first(self) -> int: ...
+    def signature(self) -> tuple[Any, ...]: ...
+    def plain(self, arguments: Arguments, buffers: Buffers | None, /) -> Results | None: ...
+    def forward(
+        self, arguments: Arguments, buffers: Buffers | None = None, name: str | None = None
+    ) -> Results: ...
+    def backward(
+        self,
+        arguments: Arguments,
+        incoming: Results,
+        wanted: Arguments,
+        route: str | None = None,
+        name: str | None = None,
+        widen: bool = False,
+    ) -> Results: ...
+    def tape_bytes(self, gpu: int | None, arguments: Arguments) -> int: ...
+
+def operations() -> list[Operation]: ...
 def attention_forward(
     op: str, inputs: Inputs, options: AttentionOptions, wants_lse: bool
 ) -> tuple[Result, Result, str]: ...
@@ -137,21 +160,6 @@ def ssd_varlen_state(
     initial_states: Array | None,
     indexed: tuple[Array, Array] | None,
 ) -> Result: ...
-def conv_forward(
-    inputs: Inputs, silu: bool, final_states: _Request
-) -> tuple[Result, Result, str]: ...
-def conv_backward(
-    inputs: Inputs,
-    silu: bool,
-    route: str | None,
-    incoming: tuple[Array, Array | None],
-    wanted: Sequence[bool],
-) -> tuple[Result, ...]: ...
-def conv_update(conv_state: Array, inputs: Inputs, silu: bool) -> Result: ...
-def norm_forward(inputs: Inputs, options: NormOptions) -> tuple[Result, str]: ...
-def norm_backward(
-    inputs: Inputs, options: NormOptions, route: str | None, d_out: Array, wanted: Sequence[bool]
-) -> tuple[Result, ...]: ...
 def current_stream(name: str, first: Array) -> int: ...
 def describe(name: str, tensor: Array) -> str: ...
 def records_gradients(tensor: Array | None) -> bool: ...

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from . import _native
-from ._across_ranks import across_ranks
-from ._tracing import is_traced
-from ._types import Array, Inputs, Result, SsdOptions
+from ._core.op import across_ranks
+from ._core.tracing import is_traced
+from ._core.types import Array, Inputs, Result, SsdOptions
 
 
 def mamba_chunk_scan_combined(

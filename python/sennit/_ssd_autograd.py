@@ -6,7 +6,7 @@ import torch
 
 from . import _native
 from ._autograd import refuse_second_derivative, require_torch
-from ._types import SSD_INPUT_NAMES, Inputs, Result, SsdOptions
+from ._core.types import SSD_INPUT_NAMES, Inputs, Result, SsdOptions
 
 
 class MambaChunkScan(torch.autograd.Function):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._types import DELTA_RULE_INPUT_NAMES, Array, DeltaRuleOptions, Inputs, Result
+from ._core.types import DELTA_RULE_INPUT_NAMES, Array, DeltaRuleOptions, Inputs, Result
 
 __all__ = [
     "RecurrentKDATrainingContext",

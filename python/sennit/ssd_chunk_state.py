@@ -4,8 +4,8 @@ There are K chunks of at most Q tokens. Below, a is `dA_cumsum` and E(u) = exp(m
 """
 
 from . import _native
-from ._tracing import is_traced
-from ._types import Array, Result
+from ._core.tracing import is_traced
+from ._core.types import Array, Result
 
 __all__ = [
     "_chunk_cumsum_fwd",

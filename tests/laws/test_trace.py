@@ -8,7 +8,7 @@ import torch
 
 import sennit
 from ops.delta_rule.cases import Case, run
-from sennit import _trace
+from sennit._core import trace as _trace
 
 TUNED = Case(tokens=3, heads=1)
 UNTUNED = Case(tokens=3, heads=1, K=16, V=16)

@@ -11,7 +11,6 @@ pub struct Allocator {
     on_host: Py<PyAny>,
     /// It allocates on the current GPU, which the second function tells. A torch without CUDA lacks that.
     on_gpu: Option<(Py<PyAny>, Py<PyAny>)>,
-    is_deterministic: Py<PyAny>,
 }
 
 impl Allocator {
@@ -22,11 +21,10 @@ impl Allocator {
         Ok(Self {
             on_host: guards.getattr("_empty_strided_cpu")?.unbind(),
             on_gpu: on_gpu.map(|(allocate, current)| (allocate.unbind(), current.unbind())),
-            is_deterministic: core.getattr("_get_deterministic_algorithms")?.unbind(),
         })
     }
 
-    /// A row-major tensor, or `None` where `torch.empty` would do more: change the GPU, or in deterministic mode fill it.
+    /// A row-major tensor, or `None` where the GPU is not the current one. It is never filled, as in deterministic mode.
     pub fn empty<'py>(
         &self,
         shape: &[usize],
@@ -41,9 +39,6 @@ impl Allocator {
             }
             _ => return Ok(None),
         };
-        if self.is_deterministic.bind(py).call0()?.is_truthy()? {
-            return Ok(None);
-        }
         let strides = (0..shape.len()).map(|axis| shape[axis + 1..].iter().map(|&size| size.max(1)).product::<usize>());
         allocate.bind(py).call1((PyTuple::new(py, shape)?, PyTuple::new(py, strides)?, dtype)).map(Some)
     }

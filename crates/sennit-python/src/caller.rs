@@ -4,9 +4,9 @@ use pyo3::prelude::*;
 use sennit::{Choice, DType, Device, Stream, TensorSpec, ViewMut};
 
 use crate::dlpack::{self, Borrowed};
-use crate::error::{Error, Result, guard};
+use crate::error::{Result, guard};
 use crate::tensor::Tensor;
-use crate::torch::{self, Torch};
+use crate::torch::{self, Access, Torch};
 use crate::trace;
 
 pub type Object<'py> = Bound<'py, PyAny>;
@@ -73,7 +73,7 @@ impl<'py> Caller<'py> {
     pub fn of(name: &str, first: &Bound<'py, PyAny>) -> Result<Self> {
         let py = first.py();
         let (library, device, handle) = if let Some(torch) = Torch::of(first)? {
-            let device = torch.borrow(name, first)?.view().device();
+            let device = torch.device(name, first)?;
             (Library::Torch { torch, first: first.clone() }, device, torch.current_stream(py, device)?)
         } else {
             let device = dlpack::device_of(name, first)?;
@@ -93,12 +93,25 @@ impl<'py> Caller<'py> {
 
     /// Borrows a tensor for reading on the call's stream.
     pub fn input(&self, name: &str, object: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
-        match Torch::of(object)? {
-            Some(torch) if torch::is_negated(object)? => {
-                self.torch_tensor(torch, name, &object.call_method0("resolve_neg")?)
-            }
-            Some(torch) => self.torch_tensor(torch, name, object),
-            None => Borrowed::from_protocol(name, object, &self.stream),
+        self.borrow(name, object, Access::Read)
+    }
+
+    /// Borrows a tensor of the user's for writing.
+    pub fn writable(&self, name: &str, object: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
+        let memory = self.borrow(name, object, Access::Write)?;
+        memory.require_writable(name).map(|()| memory)
+    }
+
+    /// Tells autograd that a tensor of the user's was written in place.
+    pub fn mark_written(&self, object: &Bound<'py, PyAny>) -> PyResult<()> {
+        Torch::of(object)?.map_or(Ok(()), |torch| torch.mark_written(object))
+    }
+
+    /// Whether torch makes this call, and was told to use deterministic algorithms.
+    pub fn is_deterministic(&self) -> PyResult<bool> {
+        match self.library {
+            Library::Torch { torch, .. } => torch.is_deterministic(self.py),
+            Library::Other { .. } => Ok(false),
         }
     }
 
@@ -121,51 +134,47 @@ impl<'py> Caller<'py> {
         }
     }
 
-    fn torch_tensor(&self, torch: &Torch, name: &str, tensor: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
-        match self.library {
-            Library::Torch { .. } => torch.borrow(name, tensor),
-            // The call is not on torch's stream, so torch must order the two.
-            Library::Other { .. } => Borrowed::from_protocol(name, &tensor.call_method0("detach")?, &self.stream),
+    fn borrow(&self, name: &str, object: &Bound<'py, PyAny>, access: Access) -> Result<Borrowed<'py>> {
+        match &self.library {
+            Library::Torch { torch, .. } if torch.owns(object) => torch.borrow(name, object, access),
+            Library::Other { .. } if Torch::of(object)?.is_some() => {
+                // The call is not on torch's stream, so torch must order the two.
+                let tensor = torch::in_plain_memory(name, object, access)?.call_method0("detach")?;
+                Borrowed::from_protocol(name, &tensor, &self.stream)
+            }
+            _ => Borrowed::from_protocol(name, object, &self.stream),
         }
     }
 
     /// Borrows a tensor of the user's for writing.
     pub fn given(&self, name: &'static str, object: &Bound<'py, PyAny>) -> Result<Output<'py>> {
-        let memory = match Torch::of(object)? {
-            Some(_) if torch::is_negated(object)? => {
-                return Err(Error::value(format!("{name} is a lazily negated view, which cannot be written")));
-            }
-            Some(torch) => self.torch_tensor(torch, name, object)?,
-            None => Borrowed::from_protocol(name, object, &self.stream)?,
-        };
-        Ok(Output { name, object: object.clone(), memory, given: true })
+        Ok(Output { name, object: object.clone(), memory: self.writable(name, object)?, given: true })
     }
 
-    pub fn allocate(&self, name: &'static str, spec: TensorSpec) -> Result<Output<'py>> {
-        let (memory, object) = match &self.library {
-            Library::Torch { torch, first } => {
-                let object = torch.empty(spec, first, self.stream.device())?;
-                (torch.borrow(name, &object)?, object)
-            }
+    /// A dense tensor and its memory. Torch gives it the order of axes of `model`, which has the same spec.
+    pub fn new_tensor(
+        &self,
+        name: &str,
+        spec: TensorSpec,
+        model: Option<&Object<'py>>,
+    ) -> Result<(Object<'py>, Borrowed<'py>)> {
+        match &self.library {
+            Library::Torch { torch, first } => match model.filter(|model| torch.owns(model)) {
+                Some(model) => torch.empty_like(name, spec, model),
+                None => torch.empty(name, spec, first, self.stream.device()),
+            },
             Library::Other { stream_owner } => {
                 let tensor = sennit::Tensor::empty(&self.stream, spec)?;
                 let tensor = Tensor::new(tensor, stream_owner.clone().map(Bound::unbind));
                 let object = Bound::new(self.py, tensor)?.into_any();
-                (Borrowed::from_protocol(name, &object, &self.stream)?, object)
+                Borrowed::from_protocol(name, &object, &self.stream).map(|memory| (object, memory))
             }
-        };
-        Ok(Output { name, object, memory, given: false })
+        }
     }
 
-    /// A new tensor with the spec of `model`. Torch also gives it that tensor's order of axes in memory.
-    pub fn allocate_in_order_of(&self, name: &'static str, model: &Borrowed<'py>) -> Result<Output<'py>> {
-        match &self.library {
-            Library::Torch { torch, .. } if torch.owns(model.owner()) && !model.is_dense() => {
-                let object = torch.empty_like(model.owner())?;
-                Ok(Output { name, memory: torch.borrow(name, &object)?, object, given: false })
-            }
-            _ => self.allocate(name, model.view().spec()),
-        }
+    pub fn allocate(&self, name: &'static str, spec: TensorSpec) -> Result<Output<'py>> {
+        let (object, memory) = self.new_tensor(name, spec, None)?;
+        Ok(Output { name, object, memory, given: false })
     }
 
     /// The user's tensor, or a new one where Python passed `...`.

@@ -9,8 +9,8 @@ mod delta_rule;
 mod dlpack;
 mod error;
 mod info;
-mod layer;
 mod models;
+mod operation;
 mod options;
 mod outline;
 mod ssd;
@@ -29,9 +29,8 @@ mod _native {
         caller::{current_stream, describe},
         delta_rule::{chunk_backward, chunk_forward, chunk_tape_bytes, recurrent},
         info::{driver_version, gpus},
-        layer::conv::{conv_backward, conv_forward, conv_update},
-        layer::norm::{norm_backward, norm_forward},
         models::{Model, sequence::ModelSequence},
+        operation::{Operation, operations},
         ssd::chunks::{ssd_chunk_state, ssd_cumsum, ssd_varlen_state},
         ssd::scan::{ssd_backward, ssd_forward, ssd_tape_bytes, ssd_varlen},
         ssd::update::ssd_update,

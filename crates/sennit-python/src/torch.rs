@@ -11,11 +11,21 @@ use sennit::{Device, TensorSpec};
 
 use crate::allocator::Allocator;
 use crate::dlpack::{self, Borrowed, DTYPES, ffi};
-use crate::error::Result;
+use crate::error::{Error, Result};
+
+/// A tensor without memory shows its offset as its address. No offset is this large.
+const MOST_OFFSET_BYTES: u64 = 1 << 44;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
 
 pub struct Torch {
     module: Py<PyAny>,
     tensor_type: Py<PyType>,
+    parameter_type: Py<PyAny>,
     /// DLPack's table of C functions, which torch has from 2.10 on.
     exchange: Option<&'static ffi::ExchangeApi>,
     /// In the order of [`DTYPES`].
@@ -24,6 +34,10 @@ pub struct Torch {
     allocator: Option<Allocator>,
     increment_version: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
+    is_deterministic: Py<PyAny>,
+    has_autocast: Py<PyAny>,
+    /// Each is true or positive under some tracer.
+    signs_of_tracing: Vec<Py<PyAny>>,
     forward_ad: Py<PyModule>,
 }
 
@@ -41,7 +55,7 @@ fn exchange_table(tensor_type: &Bound<'_, PyType>) -> Option<&'static ffi::Excha
 }
 
 impl Torch {
-    fn get(py: Python<'_>) -> PyResult<Option<&'static Self>> {
+    pub fn get(py: Python<'_>) -> PyResult<Option<&'static Self>> {
         static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
         if TORCH.get(py).is_none() && imported(py, "torch")?.is_none() {
             return Ok(None);
@@ -54,13 +68,22 @@ impl Torch {
         let module = py.import("torch")?;
         let tensor_type = module.getattr("Tensor")?.cast_into::<PyType>()?;
         let dtypes = DTYPES.iter().map(|(dtype, _)| module.getattr(dtype.name()).map(Bound::unbind));
+        let core = module.getattr("_C")?;
+        let mut signs_of_tracing = Vec::new();
+        for name in ["_len_torch_dispatch_stack", "_is_torch_function_mode_enabled", "_is_tracing"] {
+            signs_of_tracing.extend(core.getattr_opt(name)?.map(Bound::unbind));
+        }
         Ok(Self {
+            signs_of_tracing,
+            parameter_type: module.getattr("nn")?.getattr("Parameter")?.unbind(),
+            is_deterministic: core.getattr("_get_deterministic_algorithms")?.unbind(),
+            has_autocast: core.getattr("_is_any_autocast_enabled")?.unbind(),
             exchange: exchange_table(&tensor_type),
             tensor_type: tensor_type.unbind(),
             dtypes: dtypes.collect::<PyResult<_>>()?,
             empty_like: module.getattr("empty_like")?.unbind(),
             allocator: Allocator::find(&module).ok(),
-            increment_version: module.getattr("_C")?.getattr("_increment_version")?.unbind(),
+            increment_version: core.getattr("_increment_version")?.unbind(),
             is_grad_enabled: module.getattr("is_grad_enabled")?.unbind(),
             forward_ad: py.import("torch.autograd.forward_ad")?.unbind(),
             module: module.into_any().unbind(),
@@ -77,8 +100,34 @@ impl Torch {
         unsafe { pyo3::ffi::PyType_IsSubtype(object.get_type_ptr(), self.tensor_type.as_ptr().cast()) != 0 }
     }
 
-    /// Borrows one of torch's tensors as it lies in memory, with no ordering of streams.
-    pub fn borrow<'py>(&self, name: &str, tensor: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
+    /// Borrows one of torch's tensors, with no ordering of streams.
+    pub fn borrow<'py>(&self, name: &str, tensor: &Bound<'py, PyAny>, access: Access) -> Result<Borrowed<'py>> {
+        let py = tensor.py();
+        if self.has_plain_type(tensor)
+            && !tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
+            && let Ok(memory) = self.describe(name, tensor)
+        {
+            let (address, size) = (memory.view().ptr().address(), memory.view().dtype().size() as u64);
+            let offset = || tensor.call_method0(intern!(py, "storage_offset"))?.extract::<u64>();
+            if address >= MOST_OFFSET_BYTES || address > offset()? * size {
+                return Ok(memory);
+            }
+        }
+        self.describe(name, &in_plain_memory(name, tensor, access)?)
+    }
+
+    /// Where one of torch's tensors lives.
+    pub fn device(&self, name: &str, tensor: &Bound<'_, PyAny>) -> Result<Device> {
+        let described = self.has_plain_type(tensor).then(|| self.describe(name, tensor).ok()).flatten();
+        Ok(described.map_or_else(|| self.borrow(name, tensor, Access::Read), Ok)?.view().device())
+    }
+
+    fn has_plain_type(&self, tensor: &Bound<'_, PyAny>) -> bool {
+        [self.tensor_type.as_ptr(), self.parameter_type.as_ptr()].contains(&tensor.get_type_ptr().cast())
+    }
+
+    /// What DLPack says of a tensor. Only for one in plain memory is that the truth.
+    fn describe<'py>(&self, name: &str, tensor: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
         let py = tensor.py();
         let Some(describe) = self.exchange.and_then(|table| table.describe).filter(|_| self.owns(tensor)) else {
             let capsule = self.module.bind(py).call_method1(intern!(py, "to_dlpack"), (tensor,));
@@ -114,28 +163,49 @@ impl Torch {
     /// `record_stream` and cannot be resized, and it does not raise `torch.OutOfMemoryError`.
     pub fn empty<'py>(
         &self,
+        name: &str,
         spec: TensorSpec,
         beside: &Bound<'py, PyAny>,
         device: Device,
-    ) -> PyResult<Bound<'py, PyAny>> {
+    ) -> Result<(Bound<'py, PyAny>, Borrowed<'py>)> {
         let (py, dtype) = (beside.py(), &self.dtypes[dlpack::dtype_index(spec.dtype())]);
         // A subclass decides the type of its results.
         if let Some(allocator) = &self.allocator
-            && beside.get_type_ptr().cast() == self.tensor_type.as_ptr()
+            && self.has_plain_type(beside)
+            && !self.is_deterministic(py)?
             && let Some(tensor) = allocator.empty(spec.shape(), dtype.bind(py), device)?
         {
-            return Ok(tensor);
+            return self.describe(name, &tensor).map(|memory| (tensor, memory));
         }
         let keywords = PyDict::new(py);
         // By keyword, since torch first tries a positional size as one integer, which takes a third of the call.
         keywords.set_item(intern!(py, "size"), PyTuple::new(py, spec.shape())?)?;
         keywords.set_item(intern!(py, "dtype"), dtype)?;
-        beside.call_method(intern!(py, "new_empty"), (), Some(&keywords))
+        self.lend_new(name, spec, beside.call_method(intern!(py, "new_empty"), (), Some(&keywords))?)
     }
 
-    /// A new dense tensor with the device, dtype, shape and order of axes of another.
-    pub fn empty_like<'py>(&self, model: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        self.empty_like.bind(model.py()).call1((model,))
+    /// A new dense tensor with the device, the order of axes and the `spec` of another.
+    pub fn empty_like<'py>(
+        &self,
+        name: &str,
+        spec: TensorSpec,
+        model: &Bound<'py, PyAny>,
+    ) -> Result<(Bound<'py, PyAny>, Borrowed<'py>)> {
+        self.lend_new(name, spec, self.empty_like.bind(model.py()).call1((model,))?)
+    }
+
+    /// Trusts no mode or subclass to have made what it was asked for.
+    fn lend_new<'py>(
+        &self,
+        name: &str,
+        spec: TensorSpec,
+        tensor: Bound<'py, PyAny>,
+    ) -> Result<(Bound<'py, PyAny>, Borrowed<'py>)> {
+        let memory = self.borrow(name, &tensor, Access::Write)?;
+        match memory.view().spec() {
+            made if made == spec => Ok((tensor, memory)),
+            made => Err(Error::value(format!("torch allocated {name} as {made:?}: expected {spec:?}"))),
+        }
     }
 
     /// A tensor or an array as a tensor on the device of `beside`.
@@ -149,6 +219,34 @@ impl Torch {
         self.increment_version.bind(tensor.py()).call1(((tensor,),)).map(drop)
     }
 
+    pub fn is_deterministic(&self, py: Python<'_>) -> PyResult<bool> {
+        self.is_deterministic.bind(py).call0()?.is_truthy()
+    }
+
+    pub fn has_autocast(&self, py: Python<'_>) -> PyResult<bool> {
+        self.has_autocast.bind(py).call0()?.is_truthy()
+    }
+
+    /// False only if `sennit._core.tracing` would find no tracer, torch.compile apart.
+    pub fn may_be_tracing(&self, py: Python<'_>) -> PyResult<bool> {
+        self.signs_of_tracing.iter().try_fold(false, |seen, sign| Ok(seen || sign.bind(py).call0()?.is_truthy()?))
+    }
+
+    /// Whether autograd must record a call with these arguments.
+    pub fn wants_gradient<'py>(
+        &self,
+        py: Python<'py>,
+        arguments: impl Iterator<Item = Bound<'py, PyAny>>,
+    ) -> PyResult<bool> {
+        let mut tensors = arguments.filter(|argument| self.owns(argument));
+        if self.has_dual_level(py)? {
+            return Ok(tensors.next().is_some());
+        }
+        let requires_grad = |tensor: Bound<'py, PyAny>| tensor.getattr(intern!(py, "requires_grad"))?.is_truthy();
+        Ok(self.is_grad_enabled(py)?
+            && tensors.try_fold(false, |seen, x| if seen { Ok(true) } else { requires_grad(x) })?)
+    }
+
     fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {
         self.is_grad_enabled.bind(py).call0()?.is_truthy()
     }
@@ -160,9 +258,14 @@ impl Torch {
     }
 }
 
-/// Whether a tensor of torch's is a view whose sign is a flag, which DLPack cannot carry.
-pub fn is_negated(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-    tensor.call_method0(intern!(tensor.py(), "is_neg"))?.is_truthy()
+/// A tensor of torch's that may be a wrapper, or have its values in flags, as one whose memory holds them.
+pub fn in_plain_memory<'py>(name: &str, tensor: &Bound<'py, PyAny>, access: Access) -> PyResult<Bound<'py, PyAny>> {
+    static RESOLVE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    RESOLVE.import(tensor.py(), "sennit._core.memory", "in_plain_memory")?.call1((
+        name,
+        tensor,
+        access == Access::Write,
+    ))
 }
 
 /// Whether this is a torch tensor and autograd is on.
@@ -175,13 +278,5 @@ pub fn records_gradients(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
 #[pyfunction]
 pub fn wants_gradient(arguments: &Bound<'_, PyTuple>) -> PyResult<bool> {
     let py = arguments.py();
-    let Some(torch) = Torch::get(py)? else { return Ok(false) };
-    if torch.is_grad_enabled(py)? {
-        for argument in arguments {
-            if torch.owns(&argument) && argument.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
-                return Ok(true);
-            }
-        }
-    }
-    Ok(torch.has_dual_level(py)? && arguments.iter().any(|argument| torch.owns(&argument)))
+    Torch::get(py)?.map_or(Ok(false), |torch| torch.wants_gradient(py, arguments.iter()))
 }

@@ -11,6 +11,7 @@ mod kernels;
 pub mod layers;
 #[cfg(feature = "models")]
 pub mod models;
+pub mod op;
 pub mod ops;
 mod route;
 mod tensor;

@@ -4,8 +4,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from ._context import Context
 from ._layout import Layout
+from ._ranks import Ranks
 
 # All of a call's arguments by name, without `cp_context`.
 Arguments: TypeAlias = dict[str, Any]
@@ -20,7 +20,7 @@ def tensor(arguments: Arguments, name: str, dimensions: int) -> Tensor:
     return x
 
 
-def shard_layout(context: Context, arguments: Arguments, **dimensions: int) -> Layout:
+def shard_layout(context: Ranks, arguments: Arguments, **dimensions: int) -> Layout:
     """The layout of tensors [B, T, ...] with these names and numbers of dimensions."""
     leader = next(iter(dimensions))
     first = tensor(arguments, leader, dimensions[leader])

@@ -11,10 +11,10 @@ from torch.nn.functional import pad
 from .._attention import flash_attn_varlen_func
 from ._arguments import Arguments, refuse_flag, shard_layout
 from ._collectives import all_to_all
-from ._context import Context
+from ._ranks import Ranks
 
 
-def attention(context: Context, function: Callable[..., Any], arguments: Arguments) -> Tensor:
+def attention(context: Ranks, function: Callable[..., Any], arguments: Arguments) -> Tensor:
     with context.agree(function.__name__, **arguments):
         refuse_flag(arguments, "return_attn_probs")
         layout = shard_layout(context, arguments, q=4, k=4, v=4)
@@ -92,14 +92,14 @@ def _trim(x: Tensor, heads: int) -> Tensor:
     return x if x.shape[-2] == heads else x[..., :heads, :]
 
 
-def _to_heads(x: Tensor, context: Context) -> Tensor:
+def _to_heads(x: Tensor, context: Ranks) -> Tensor:
     """From [B, T, size * h, D] to [B, size * T, h, D]."""
     batch, length, heads, size = x.shape
     parts = x.view(batch, length, context.size, heads // context.size, size).movedim(2, 0)
     return all_to_all(parts, context.group).movedim(0, 1).flatten(1, 2)
 
 
-def _to_tokens(x: Tensor, context: Context) -> Tensor:
+def _to_tokens(x: Tensor, context: Ranks) -> Tensor:
     """The inverse of `_to_heads`."""
     batch, length, heads, size = x.shape
     parts = x.view(batch, context.size, length // context.size, heads, size).movedim(1, 0)

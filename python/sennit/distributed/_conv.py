@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._types import Result
+from .._core.types import Result
 from ._arguments import Arguments, refuse_packing, tensor, whole_states
 from ._collectives import Group, all_gather, sum_scatter
-from ._context import Context
 from ._layout import Layout
+from ._ranks import Ranks
 
 
-def conv(context: Context, function: Callable[..., Any], arguments: Arguments) -> Result:
+def conv(context: Ranks, function: Callable[..., Any], arguments: Arguments) -> Result:
     with context.agree(function.__name__, **arguments):
         layout, initial = _check(context, arguments)
     reach = initial.shape[2]
@@ -41,7 +41,7 @@ def conv(context: Context, function: Callable[..., Any], arguments: Arguments) -
     return out, final.clone() if buffer is None else buffer.copy_(final)
 
 
-def _check(context: Context, arguments: Arguments) -> tuple[Layout, Tensor]:
+def _check(context: Ranks, arguments: Arguments) -> tuple[Layout, Tensor]:
     """Returns the layout and the initial states, which are zeros unless they are given."""
     refuse_packing(arguments, "seq_idx")
     x, weight = tensor(arguments, "x", 3), tensor(arguments, "weight", 2)

@@ -9,8 +9,8 @@ from torch import Tensor
 from .._delta_rule import read_keywords
 from ._arguments import Arguments, refuse_flag, refuse_packing, shard_layout, whole_states
 from ._chunks import CHUNK, cut, outer_sums
-from ._context import Context
 from ._layout import Piece
+from ._ranks import Ranks
 from ._relay import carry
 from ._scan import Kept, scan
 
@@ -19,7 +19,7 @@ _MOST_PARTS = 8
 
 
 def delta_rule(
-    context: Context, function: Callable[..., Any], arguments: Arguments
+    context: Ranks, function: Callable[..., Any], arguments: Arguments
 ) -> tuple[Tensor, Tensor | None]:
     with context._sharing_errors():
         keywords, v_first = arguments["kwargs"], arguments["state_v_first"]
@@ -36,7 +36,7 @@ class _DeltaRule:
     The operation would divide it too, but by finding summaries of its own before each pass.
     """
 
-    def __init__(self, context: Context, function: Callable[..., Any], arguments: Arguments):
+    def __init__(self, context: Ranks, function: Callable[..., Any], arguments: Arguments):
         refuse_packing(arguments, "cu_seqlens", "cu_seqlens_cpu")
         refuse_flag(arguments, "return_intermediate_states")
         gates = {"g": 4 if function.__name__ == "chunk_kda" else 3, "beta": 3}

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from ._arguments import Arguments
 from ._collectives import Group
-from ._context import Context
 from ._layout import Crossings, Layout, Piece
+from ._ranks import Ranks
 from ._relay import carry, deal, relay
 
 Kept = tuple[Tensor | None, ...]
@@ -49,7 +49,7 @@ class Rule(Protocol):
 
 
 def scan(
-    context: Context, name: str, arguments: Arguments, make_rule: Callable[[], Rule]
+    context: Ranks, name: str, arguments: Arguments, make_rule: Callable[[], Rule]
 ) -> tuple[Tensor, Tensor | None]:
     """Returns this shard's output, and the whole batch's final states if they are wanted."""
     with context.agree(name, **arguments):

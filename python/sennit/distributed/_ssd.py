@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from .._types import Result
+from .._core.types import Result
 from ._arguments import Arguments, refuse_flag, refuse_packing, shard_layout, whole_states
 from ._chunks import decays, outer_sums
-from ._context import Context
 from ._layout import Piece
+from ._ranks import Ranks
 from ._scan import Kept, scan
 
 
-def ssd(context: Context, function: Callable[..., Any], arguments: Arguments) -> Result:
+def ssd(context: Ranks, function: Callable[..., Any], arguments: Arguments) -> Result:
     out, final = scan(
         context, function.__name__, arguments, lambda: _Ssd(context, function, arguments)
     )
@@ -23,7 +23,7 @@ def ssd(context: Context, function: Callable[..., Any], arguments: Arguments) ->
 
 
 class _Ssd:
-    def __init__(self, context: Context, function: Callable[..., Any], arguments: Arguments):
+    def __init__(self, context: Ranks, function: Callable[..., Any], arguments: Arguments):
         refuse_packing(arguments, "seq_idx", "cu_seqlens")
         refuse_flag(arguments, "return_varlen_states")
         gate = {} if arguments["z"] is None else {"z": 4}

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._tracing import is_traced
+from .._core.tracing import is_traced
 from ._cache import AttentionCache, RecurrentCache
 
 CacheT = TypeVar("CacheT", RecurrentCache, AttentionCache)

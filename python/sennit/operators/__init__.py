@@ -4,6 +4,7 @@ The public functions import this module when torch first traces them. Import it 
 you load a program that `torch.export` saved.
 """
 
-from . import _attention, _delta_rule, _layer, _ssd, _ssd_chunks  # noqa: F401
+from .._core import library as _registered  # noqa: F401
+from . import _attention, _delta_rule, _ssd, _ssd_chunks  # noqa: F401
 
 __all__: list[str] = []

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _native
 from .._autograd import require_writable
-from .._types import AttentionOptions
+from .._core.types import AttentionOptions
 from ._library import fake_gradients, operator, present, sizes, spread
 from ._refusal import without_backward
 

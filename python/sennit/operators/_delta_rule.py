@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .. import _native
 from .._autograd import require_writable
+from .._core.types import DeltaRuleOptions
 from .._delta_rule import CHUNK, count_chunks, no_backward, require_no_gradients
-from .._types import DeltaRuleOptions
 from . import _tape
 from ._library import (
     composite,

@@ -16,7 +16,7 @@ from .._autograd import refuse_second_derivative
 Kernel: TypeAlias = Callable[..., Any]
 Tensors: TypeAlias = Sequence[Tensor | None]
 
-_LIBRARY: Any = torch.library.Library("sennit", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY: Any = torch.library.Library("sennit", "FRAGMENT")  # type: ignore[no-untyped-call]
 # Some results take their order of axes from an input, so the compiler must not change that.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 

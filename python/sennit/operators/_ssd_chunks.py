@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._types import SsdOptions
+from .._core.types import SsdOptions
 from ._library import count, operator, sizes
 from ._ssd import OPTIONS, typed
 

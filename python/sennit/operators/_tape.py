@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._types import Outline
+from .._core.types import Outline
 from ._library import Tensors
 
 T = TypeVar("T")

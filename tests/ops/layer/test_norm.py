@@ -63,7 +63,10 @@ def test_nan_stays_in_its_group(size, route):
 @named(
     {
         "scalar": ({"x": torch.ones(())}, r"x has shape \[\]"),
-        "no channels": ({"x": torch.ones(3, 0)}, "x has 0 channels"),
+        "no channels": (
+            {"x": torch.ones(3, 0), "weight": torch.ones(0), "bias": None, "z": None},
+            "x has 0 channels",
+        ),
         "weight": ({"weight": torch.ones(8)}, r"weight has shape \[8\]"),
         "gate": ({"z": torch.ones(384)}, r"z has shape \[384\]"),
         "negative eps": ({"eps": -1.0}, "eps is -1"),

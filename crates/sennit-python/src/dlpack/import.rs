@@ -106,11 +106,15 @@ impl<'py> Borrowed<'py> {
         &self.owner
     }
 
-    /// Whether it is row-major, with elements and no gaps.
-    pub fn is_dense(&self) -> bool {
-        let mut dimensions = self.view.shape().iter().zip(self.view.strides()).rev();
-        let elements = dimensions.try_fold(1, |pitch, (&size, &stride)| (stride == pitch).then(|| pitch * size as i64));
-        elements.is_some_and(|count| count > 0)
+    /// # Safety
+    /// The view is used only while its owner lives.
+    pub unsafe fn unbounded_view(&self) -> View<'static> {
+        self.view
+    }
+
+    pub fn require_writable(&self, name: &str) -> Result<()> {
+        let refusal = || Error::value(format!("{name} is read-only: expected a tensor that can be written"));
+        self.writable.then_some(()).ok_or_else(refusal)
     }
 
     pub fn optional_view(borrowed: &Option<Self>) -> Option<View<'_>> {
@@ -118,9 +122,7 @@ impl<'py> Borrowed<'py> {
     }
 
     pub fn view_mut(&mut self, name: &str) -> Result<ViewMut<'_>> {
-        if !self.writable {
-            return Err(Error::value(format!("{name} is read-only: expected a tensor that can be written")));
-        }
+        self.require_writable(name)?;
         let view = &self.view;
         // SAFETY: as in `new`, and the producer allows writes. An operation refuses outputs that overlap its arguments.
         Ok(unsafe { ViewMut::from_raw(view.device(), view.ptr(), view.dtype(), view.shape(), Some(view.strides())) }?)

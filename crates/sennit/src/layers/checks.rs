@@ -1,6 +1,6 @@
 //! Checks that the layers share.
 
-use crate::ops::check::{self, Named};
+use crate::op::check::{self, Named};
 use crate::tensor::RawView;
 use crate::{DType, Device, DevicePtr, Error, Result, TensorSpec, error::ensure};
 

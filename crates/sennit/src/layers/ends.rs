@@ -2,7 +2,7 @@
 
 use super::pass::{Finish, Norm, Pass, Space, Workspace, reshaped};
 use super::{checks, cpu, gpu};
-use crate::ops::check;
+use crate::op::check;
 use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 /// Copies the rows of `table`, `[vocabulary, E]`, that the int32 `ids`, `[T]`, name to `out`, `[T, E]`.

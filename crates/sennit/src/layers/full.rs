@@ -3,8 +3,8 @@
 use super::pass::{Combine, Finish, MlpSpace, Norm, Pass, Space, Workspace};
 use super::rope::{Rope, Yarn};
 use super::{FullAttentionConfig, FullAttentionScratch, FullAttentionWeights, LayerOutput, checks, cpu, gpu};
+use crate::op::check;
 use crate::ops::attention::{CachePlan, CacheSeqlens, ForwardOutputs, Inputs, KvCache, Options, Plan};
-use crate::ops::check;
 use crate::tensor::{RawView, Source, copy};
 use crate::{Choice, DType, Device, Error, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
 

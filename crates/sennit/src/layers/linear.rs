@@ -3,7 +3,7 @@
 use super::pass::{Finish, MlpSpace, Norm, Pass, Workspace};
 use super::recurrence::Recurrence;
 use super::{LayerOutput, LinearAttentionConfig, LinearAttentionScratch, LinearAttentionWeights, checks, gpu};
-use crate::ops::check;
+use crate::op::check;
 use crate::{Result, Route, Stream, View, ViewMut};
 
 /// All that a layer remembers of the tokens so far. Both are zeros before the first.

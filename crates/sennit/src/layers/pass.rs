@@ -6,7 +6,7 @@
 use super::{MlpWeights, cpu, gpu};
 use crate::device::Gemm;
 use crate::kernels::decoder::{ADD, SIGMOID_GATE, SILU_GATE};
-use crate::ops::choose::{self, Forced};
+use crate::op::choose::{self, Forced};
 use crate::tensor::{Arena, RawView};
 use crate::{
     Choice, DType, Device, DevicePtr, Result, Route, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure,

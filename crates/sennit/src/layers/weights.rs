@@ -1,7 +1,7 @@
 //! Borrowed weights, under their names in a checkpoint. Matrices are `[out, in]`. On a GPU each is aligned to 16 bytes.
 
 use super::{FullAttentionConfig, LinearAttentionConfig, checks};
-use crate::ops::check::Named;
+use crate::op::check::Named;
 use crate::{DType, Result, TensorSpec, View};
 
 /// The second half of either layer.

@@ -1,11 +1,25 @@
 //! The operations, one module for each family.
 
 pub mod attention;
-pub(crate) mod check;
-pub(crate) mod choose;
 pub(crate) mod cpu;
 pub mod delta_rule;
 pub mod layer;
 mod params;
 pub mod ssd;
-mod stage;
+
+use crate::op::Operation;
+
+/// Every operation as a binding to another language sees it. Not a stable interface.
+#[doc(hidden)]
+pub static ALL: &[Operation] = &[
+    // The delta rules.
+
+    // Mamba-2.
+
+    // Attention.
+
+    // The small operations of a layer.
+    layer::Conv::OPERATION,
+    layer::ConvUpdate::OPERATION,
+    layer::Norm::OPERATION,
+];

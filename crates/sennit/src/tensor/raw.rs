@@ -143,6 +143,19 @@ impl RawView {
         self
     }
 
+    /// `[..., M]` as `[rows, M]`, if its rows are evenly spaced.
+    pub(crate) fn as_matrix(&self) -> Option<Self> {
+        let (last, mut rows, mut pitch) = (self.shape().len() - 1, 1, None);
+        for (&size, &stride) in self.shape()[..last].iter().zip(self.strides()).rev().filter(|&(&size, _)| size != 1) {
+            if rows > 0 && stride != *pitch.get_or_insert(stride) * rows as i64 {
+                return None;
+            }
+            rows *= size;
+        }
+        let spec = TensorSpec::of(self.dtype(), &[rows, self.shape()[last]]);
+        Self::strided(self.device, self.ptr, spec, &[pitch.unwrap_or(0), self.strides()[last]]).ok()
+    }
+
     /// The elements whose index along `axis` is in `range`, which lies within that dimension.
     pub(crate) fn narrowed(mut self, axis: usize, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.shape()[axis]);

@@ -8,7 +8,7 @@ pub(super) use project::project;
 use super::full::Rotary;
 use super::pass::{Combine, Norm};
 use crate::device::pool;
-use crate::ops::check::host_indices;
+use crate::op::check::host_indices;
 use crate::ops::cpu::{math::sigmoid, pieces};
 use crate::tensor::{HostView, RawView, vectorized};
 use crate::{DType, Result, View};

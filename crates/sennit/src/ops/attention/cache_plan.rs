@@ -3,9 +3,9 @@
 use super::call::{Cache, Call, Filled, ForwardCall, Shape};
 use super::problem::{Layout, Problem, check_int32, check_rows, check_shape};
 use super::{CacheSeqlens, ForwardOutputs, KvCache, Options, cache, cpu};
-use crate::ops::check::{self, Named};
-use crate::ops::choose::{self, Forced};
-use crate::ops::stage::{Need, Staging};
+use crate::op::check::{self, Named};
+use crate::op::choose::{self, Forced};
+use crate::op::stage::{Need, Staging};
 use crate::{Choice, Device, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 const CACHES: [&str; 2] = ["k_cache", "v_cache"];

@@ -3,9 +3,9 @@
 use super::call::{BackwardCall, Call, ForwardCall};
 use super::problem::{Layout, Problem, named};
 use super::{BackwardInputs, ForwardOutputs, GradientOutputs, Inputs, Options, cpu, hopper, portable};
-use crate::ops::check::{self, Named, raw};
-use crate::ops::choose::{self, Forced, Target};
-use crate::ops::stage::{Need, Staging};
+use crate::op::check::{self, Named, raw};
+use crate::op::choose::{self, Forced, Target};
+use crate::op::stage::{Need, Staging};
 use crate::tensor::{Source, copy};
 use crate::{Choice, Result, Stream, TensorSpec, View, ViewMut};
 

@@ -2,8 +2,8 @@
 
 use super::call::{Call, ForwardCall, Rule, Shape};
 use super::{ForwardOutputs, Inputs, Options, Packing};
-use crate::ops::check::{self, Named, raw};
-use crate::ops::stage::{Need, Staging};
+use crate::op::check::{self, Named, raw};
+use crate::op::stage::{Need, Staging};
 use crate::tensor::{RawView, Source, copy};
 use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 

@@ -1,7 +1,7 @@
 //! Picks the route: a pure function of shapes, dtypes and device properties.
 
 use super::call::Shape;
-use crate::ops::choose::{self, Forced};
+use crate::op::choose::{self, Forced};
 use crate::{Choice, DType, DeviceProperties, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

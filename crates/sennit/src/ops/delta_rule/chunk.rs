@@ -4,9 +4,9 @@ use super::call::{BackwardCall, CHUNK, Call, ForwardCall, Gate};
 use super::choose::{Pass, choose};
 use super::problem::Problem;
 use super::{ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients, cpu, hopper, portable};
-use crate::ops::check::{self, Named, raw};
-use crate::ops::choose::{Forced, Target};
-use crate::ops::stage::{Need, Staging, pass_state};
+use crate::op::check::{self, Named, raw};
+use crate::op::choose::{Forced, Target};
+use crate::op::stage::{Need, Staging, pass_state};
 use crate::tensor::RawView;
 use crate::{Choice, DType, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 

@@ -2,8 +2,8 @@
 
 use super::call::{Beta, Call, Gate, Rule, Shape};
 use super::{Inputs, Options};
-use crate::ops::check::{self, Named, raw};
-use crate::ops::stage::{Need, Staging};
+use crate::op::check::{self, Named, raw};
+use crate::op::stage::{Need, Staging};
 use crate::tensor::RawView;
 use crate::{DType, Device, Error, Result, TensorSpec, View, error::ensure};
 

@@ -4,9 +4,9 @@ use super::call::{Call, RecurrentCall};
 use super::choose::{Pass, choose};
 use super::problem::Problem;
 use super::{Inputs, Options, RecurrentOutputs, StatePool, cpu, decode};
-use crate::ops::check;
-use crate::ops::choose::Forced;
-use crate::ops::stage::{Need, Staging};
+use crate::op::check;
+use crate::op::choose::Forced;
+use crate::op::stage::{Need, Staging};
 use crate::tensor::{Source, copy};
 use crate::{Choice, Device, Error, Result, Stream, TensorSpec, ViewMut, error::ensure};
 

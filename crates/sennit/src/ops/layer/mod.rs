@@ -6,8 +6,6 @@
 //! | convolution, for decode | [`conv_update()`] | [`ConvUpdatePlan::run`] |
 //! | gated RMS norm | [`norm()`], [`norm_backward`] | [`NormPlan::forward`], [`NormPlan::backward`] |
 //!
-//! A `workspace` is any dense tensor with the bytes that the plan asks for. Without one, a call allocates what it needs.
-//!
 //! ```
 //! use sennit::ops::layer::{ConvInputs, ConvOptions, ConvOutputs, ConvPlan};
 //! use sennit::{Stream, View, ViewMut};
@@ -23,21 +21,11 @@
 //! # Ok::<(), sennit::Error>(())
 //! ```
 
-mod allocating;
-mod arguments;
-mod call;
-mod checks;
 mod conv;
-mod conv_update;
-mod cpu;
-mod gpu;
 mod norm;
+mod rows;
+mod total;
 
-pub use allocating::{ConvBackward, ConvForward, NormBackward, conv, conv_backward, conv_update, norm, norm_backward};
-pub use arguments::{
-    ConvGradients, ConvInputs, ConvOptions, ConvOutputGradients, ConvOutputs, ConvUpdateInputs, ConvUpdateOutputs,
-    NormGradients, NormInputs, NormOptions,
-};
-pub use conv::ConvPlan;
-pub use conv_update::ConvUpdatePlan;
-pub use norm::NormPlan;
+pub use conv::update::*;
+pub use conv::*;
+pub use norm::*;

@@ -5,9 +5,9 @@ use super::problem::STATE_LAYOUT;
 use super::scanner::stage_states;
 use super::sizes::{self, MAX_CHUNK_SIZE, MAX_COUNT, MAX_ROWS, MAX_SIZE};
 use super::{Options, chunk_state, cpu};
-use crate::ops::check::{self, Named, host_indices, raw};
-use crate::ops::choose::{self, Forced};
-use crate::ops::stage::{Need, Staging};
+use crate::op::check::{self, Named, host_indices, raw};
+use crate::op::choose::{self, Forced};
+use crate::op::stage::{Need, Staging};
 use crate::{Choice, DType, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 /// The tokens and steps of K chunks of at most Q tokens, all on one device and with any strides.

@@ -3,9 +3,9 @@
 use super::call::{CumsumCall, Rule};
 use super::sizes::{self, MAX_CHUNK_SIZE, MAX_HEADS, MAX_ROWS};
 use super::{Options, chunk_state, cpu};
-use crate::ops::check::{self, Named, raw};
-use crate::ops::choose::{self, Forced};
-use crate::ops::stage::{Need, Staging};
+use crate::op::check::{self, Named, raw};
+use crate::op::choose::{self, Forced};
+use crate::op::stage::{Need, Staging};
 use crate::{Choice, DType, Device, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 /// What a [`CumsumPlan`] reads, all on one device and with any strides.

@@ -3,8 +3,8 @@
 use super::call::{Call, Rule, Shape};
 use super::sizes::{self, MAX_COUNT, MAX_ROWS, MAX_SIZE};
 use super::{Inputs, Options};
-use crate::ops::check::{self, Named, raw};
-use crate::ops::stage::{Need, Staging};
+use crate::op::check::{self, Named, raw};
+use crate::op::stage::{Need, Staging};
 use crate::{DType, Device, Error, Result, TensorSpec, View, error::ensure};
 
 pub(super) const STATES: Need = Need::Dense(DType::F32);

@@ -4,8 +4,8 @@ use super::call::SpanRequest;
 use super::problem::Problem;
 use super::scanner::{Scanner, StagedForward, stage_states};
 use super::{ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients};
-use crate::ops::check::{self, Named, raw};
-use crate::ops::stage::{Need, Staging, pass_state};
+use crate::op::check::{self, Named, raw};
+use crate::op::stage::{Need, Staging, pass_state};
 use crate::tensor::RawView;
 use crate::{Choice, DType, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 

@@ -3,9 +3,9 @@
 use super::call::{BackwardCall, Call, ForwardCall, SpanRequest, Spans};
 use super::problem::{Problem, STATES};
 use super::{GradientOutputs, Options, OutputGradients, cpu, hopper, portable, sizes, span_table};
-use crate::ops::check::raw;
-use crate::ops::choose::{self, Forced, Target};
-use crate::ops::stage::{Need, Staging};
+use crate::op::check::raw;
+use crate::op::choose::{self, Forced, Target};
+use crate::op::stage::{Need, Staging};
 use crate::tensor::RawView;
 use crate::{Choice, DType, DevicePtr, Result, Stream, View, ViewMut};
 

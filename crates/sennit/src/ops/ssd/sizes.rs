@@ -2,7 +2,7 @@
 
 use super::Options;
 use super::call::Rule;
-use crate::ops::check;
+use crate::op::check;
 use crate::{DType, Error, Result, View, error::ensure};
 
 pub(super) const MAX_ROWS: usize = 1 << 30;

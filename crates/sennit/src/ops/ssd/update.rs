@@ -3,9 +3,9 @@
 use super::call::UpdateCall;
 use super::sizes::{self, MAX_COUNT};
 use super::{Options, cpu, decode};
-use crate::ops::check::{self, Named, raw};
-use crate::ops::choose::{self, Forced};
-use crate::ops::stage::{Need, Staging};
+use crate::op::check::{self, Named, raw};
+use crate::op::choose::{self, Forced};
+use crate::op::stage::{Need, Staging};
 use crate::tensor::RawView;
 use crate::{Choice, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 

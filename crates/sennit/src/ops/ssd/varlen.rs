@@ -4,8 +4,8 @@ use super::call::{Pick, SpanRequest};
 use super::problem::Problem;
 use super::scanner::{Scanner, StagedForward, stage_states};
 use super::{Chunking, Inputs, Options, VarlenOutputs, sizes};
-use crate::ops::check::{self, Named, raw};
-use crate::ops::stage::{Need, Staging, pass_state};
+use crate::op::check::{self, Named, raw};
+use crate::op::stage::{Need, Staging, pass_state};
 use crate::{Choice, DType, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 /// Checked inputs and the route that will scan them, for sequences that are packed in chunks and each have an initial

@@ -1,0 +1,167 @@
+//! The types that a declaration may name, and how a binding's values become them.
+
+use std::marker::PhantomData;
+
+use super::check::Named;
+use super::{Call, Declared, Field, Kind, Rule, Setting};
+use crate::tensor::RawView;
+use crate::{DType, Error, Result, Tensor, View, ViewMut};
+
+/// One argument of a binding, or a struct of several.
+pub(crate) trait Argument: Sized {
+    const KIND: Kind = Kind::Group;
+    const OPTIONAL: bool = false;
+
+    /// Adds its fields to a signature. `own` is how it was declared.
+    fn describe(own: Field, list: &mut Vec<Field>) {
+        list.push(own);
+    }
+
+    /// Takes the next of a call's arguments.
+    fn read(call: &mut Call<'_>) -> Result<Self>;
+}
+
+/// A field of a struct of tensors.
+pub(crate) trait Slot {
+    fn get(&self) -> Option<&RawView>;
+
+    /// The view must be given unless the slot is optional.
+    fn filled(view: Option<RawView>) -> Self;
+}
+
+/// Tensors in the order of their declaration.
+pub(crate) trait Tensors: Sized {
+    /// It is empty for a bare view, whose operation declares it.
+    const FIELDS: &'static [Field] = &[];
+
+    fn views(&self) -> impl Iterator<Item = Option<&RawView>> + Clone;
+
+    /// From one call of `next` for each field. The caller picks a lifetime for which the views are borrowed.
+    fn build(next: impl FnMut() -> Result<Option<RawView>>) -> Result<Self>;
+
+    /// Each view with its name in errors.
+    fn named(&self) -> impl Iterator<Item = Named<'_>> + Clone {
+        Self::FIELDS.iter().map(|field| field.label).zip(self.views())
+    }
+
+    /// The view of this name, if it is given.
+    fn find(&self, name: &str) -> Option<&RawView> {
+        self.views().nth(Self::FIELDS.iter().position(|field| field.name == name)?)?
+    }
+}
+
+/// A struct of new tensors.
+pub(crate) trait Owned {
+    /// There is an entry for each field, which is `None` only for an optional one.
+    fn collect(tensors: impl Iterator<Item = Option<Tensor>>) -> Self;
+}
+
+macro_rules! views {
+    ($($view:ident: $kind:ident),*) => {$(
+        impl Argument for $view<'_> {
+            const KIND: Kind = Kind::$kind;
+
+            fn read(call: &mut Call<'_>) -> Result<Self> {
+                call.next_tensor().map(Self::filled)
+            }
+        }
+
+        impl Slot for $view<'_> {
+            fn get(&self) -> Option<&RawView> {
+                Some(&self.raw)
+            }
+
+            fn filled(view: Option<RawView>) -> Self {
+                Self::new(view.expect("a tensor that is not optional is given"))
+            }
+        }
+
+        impl Tensors for $view<'_> {
+            fn views(&self) -> impl Iterator<Item = Option<&RawView>> + Clone {
+                std::iter::once(self.get())
+            }
+
+            fn build(mut next: impl FnMut() -> Result<Option<RawView>>) -> Result<Self> {
+                next().map(Self::filled)
+            }
+        }
+    )*};
+}
+views!(View: Read, ViewMut: Written);
+
+impl<T: Slot> Slot for Option<T> {
+    fn get(&self) -> Option<&RawView> {
+        self.as_ref()?.get()
+    }
+
+    fn filled(view: Option<RawView>) -> Self {
+        view.is_some().then(|| T::filled(view))
+    }
+}
+
+impl<T: Argument> Argument for Option<T> {
+    const KIND: Kind = T::KIND;
+    const OPTIONAL: bool = true;
+
+    fn read(call: &mut Call<'_>) -> Result<Self> {
+        if call.skip_if_absent() { Ok(None) } else { T::read(call).map(Some) }
+    }
+}
+
+macro_rules! settings {
+    ($($type:ty: $kind:ident, $setting:pat => $value:expr;)*) => {$(
+        impl Argument for $type {
+            const KIND: Kind = Kind::$kind;
+
+            fn read(call: &mut Call<'_>) -> Result<Self> {
+                match call.next_setting()? {
+                    $setting => Ok($value),
+                    other => Err(Error::Runtime(format!("a binding passed {other:?} for {:?}", Self::KIND))),
+                }
+            }
+        }
+    )*};
+}
+settings! {
+    bool: Flag, Setting::Flag(flag) => flag;
+    f32: Number, Setting::Number(number) => number;
+    i64: Integer, Setting::Integer(integer) => integer;
+    usize: Size, Setting::Size(size) => size;
+    (f32, f32): Numbers, Setting::Numbers(numbers) => numbers.into();
+    [i64; 2]: Integers, Setting::Integers(integers) => integers;
+    DType: DType, Setting::DType(dtype) => dtype;
+}
+
+/// An argument that is not needed to make the plan. It becomes the output of the same name, or asks for a result.
+#[allow(dead_code)]
+pub(crate) struct Passed<T>(PhantomData<T>);
+
+impl<T: Argument> Argument for Passed<T> {
+    const KIND: Kind = T::KIND;
+    const OPTIONAL: bool = T::OPTIONAL;
+
+    fn read(call: &mut Call<'_>) -> Result<Self> {
+        call.skip(1);
+        Ok(Self(PhantomData))
+    }
+}
+
+/// The same for all of an operation's outputs that are updated in place.
+pub(crate) struct Updates<O>(PhantomData<O>);
+
+impl<O: Declared> Updates<O> {
+    fn fields() -> impl Iterator<Item = &'static Field> {
+        O::OUTPUTS.iter().filter(|output| output.rule == Rule::Updated)
+    }
+}
+
+impl<O: Declared> Argument for Updates<O> {
+    fn describe(_: Field, list: &mut Vec<Field>) {
+        list.extend(Self::fields());
+    }
+
+    fn read(call: &mut Call<'_>) -> Result<Self> {
+        call.skip(Self::fields().count());
+        Ok(Self(PhantomData))
+    }
+}

@@ -1,0 +1,35 @@
+//! What all operations share.
+//!
+//! An operation is declared once, with `operation!`. Its structs of arguments, its checks and its [`Plan`] follow from
+//! that, and so does its binding to Python.
+// The traits that a family implements name the crate's own types, so they are private, though they bound `Plan`.
+#![allow(private_bounds)]
+
+mod allocate;
+mod argument;
+mod backward;
+mod binding;
+pub(crate) mod check;
+pub(crate) mod choose;
+mod declare;
+mod plan;
+mod shapes;
+mod signature;
+pub(crate) mod stage;
+mod traits;
+mod work;
+
+#[allow(unused_imports)]
+pub(crate) use argument::Passed;
+pub(crate) use argument::{Argument, Owned, Slot, Tensors, Updates};
+pub(crate) use declare::{field, form, gradients, operation, options, tensors};
+pub use plan::Plan;
+pub(crate) use traits::{Backward, Op, Routed, Step, Untaped};
+pub use traits::{Declared, Differentiable};
+pub(crate) use work::Work;
+// For bindings to other languages. Not a stable interface.
+#[doc(hidden)]
+pub use {
+    binding::{Call, Host, Operation, Setting},
+    signature::{Dim, Field, Kind, Rule, Signature},
+};

@@ -1,0 +1,230 @@
+//! Copies what a route cannot take into the workspace, and its results back out.
+
+use super::{Kind, Rule, Tensors};
+use crate::tensor::{Arena, RawView, Source, copy};
+use crate::{DType, DevicePtr, Result, Stream, Tensor, TensorSpec, ViewMut, error::ensure};
+
+/// What a GPU route needs of a tensor. The CPU route takes any strides and float dtype, except where it needs `Flat`.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Need {
+    /// Aligned elements.
+    Any,
+    /// Aligned elements with no gaps.
+    Flat,
+    /// This dtype, in rows of stride 1 whose address and pitches are positive multiples of 16 bytes.
+    Rows(DType),
+    /// This dtype, with no gaps and from a multiple of 16 bytes.
+    Dense(DType),
+    /// Aligned elements, which on a GPU are not fp64.
+    Weight,
+    /// `[..., M]` shown as `[rows, M]`. If `in_pieces`, these are `Rows` of the tensor's own dtype.
+    Matrix { in_pieces: bool },
+}
+
+impl Need {
+    pub(crate) fn is_met(self, view: &RawView) -> bool {
+        let is_pitch = |&stride: &i64| {
+            let bytes = stride * view.dtype().size() as i64;
+            bytes % 16 == 0 && (1..1 << 40).contains(&bytes)
+        };
+        match self {
+            Self::Weight if view.dtype() == DType::F64 => Self::Dense(DType::F32).is_met(view),
+            Self::Matrix { in_pieces } => view
+                .as_matrix()
+                .is_some_and(|rows| if in_pieces { Self::Rows(view.dtype()).is_met(&rows) } else { rows.is_aligned() }),
+            Self::Any | Self::Weight => view.is_aligned(),
+            Self::Flat => view.is_aligned() && view.is_dense(),
+            Self::Rows(_) | Self::Dense(_) if view.device == crate::Device::Cpu => view.is_aligned(),
+            Self::Rows(dtype) | Self::Dense(dtype) if view.dtype() != dtype || !view.ptr.is_aligned_to(16) => false,
+            Self::Rows(_) => matches!(view.strides(), [pitches @ .., 1] if pitches.iter().all(is_pitch)),
+            Self::Dense(_) => view.is_dense(),
+        }
+    }
+
+    fn applied_to(self, spec: TensorSpec) -> TensorSpec {
+        match self {
+            Self::Weight if spec.dtype() == DType::F64 => spec.with_dtype(DType::F32),
+            Self::Any | Self::Flat | Self::Weight | Self::Matrix { .. } => spec,
+            Self::Rows(dtype) | Self::Dense(dtype) => spec.with_dtype(dtype),
+        }
+    }
+
+    /// A view that meets the need, as the route sees it.
+    fn shown(self, view: RawView) -> RawView {
+        match self {
+            Self::Matrix { .. } => view.as_matrix().expect("its rows are evenly spaced"),
+            _ => view,
+        }
+    }
+}
+
+/// The workspace of one call, and the copies around it.
+///
+/// An operation describes its tensors to it once to measure the workspace, and once more to place them in it.
+pub(crate) struct Staging<'a> {
+    stream: &'a Stream,
+    arena: Arena,
+    before: Vec<(Source, RawView)>,
+    after: Vec<(Source, RawView)>,
+}
+
+impl<'a> Staging<'a> {
+    /// The workspace starts at `start`, or is only being measured.
+    pub(super) fn new(stream: &'a Stream, start: DevicePtr) -> Self {
+        let base = DevicePtr::new(start.address().next_multiple_of(Arena::ALIGNMENT as u64));
+        Self { stream, arena: Arena::new(base), before: Vec::new(), after: Vec::new() }
+    }
+
+    /// Copies inputs in, runs `route`, and copies outputs back.
+    ///
+    /// # Safety
+    /// The tensors and the workspace are alive on the stream's device, and what is written overlaps nothing.
+    pub(super) unsafe fn around(&self, route: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: each copy is between a tensor that the caller vouches for and its own piece of the workspace.
+        let copy_all = |copies: &[_]| copies.iter().try_for_each(|&(from, to)| unsafe { copy(self.stream, from, to) });
+        copy_all(&self.before)?;
+        route()?;
+        copy_all(&self.after)
+    }
+
+    /// The bytes of workspace that a call needs, wherever they start.
+    pub(crate) fn measure<T>(stream: &'a Stream, describe: impl Fn(&mut Self) -> T) -> usize {
+        let mut staging = Self::new(stream, DevicePtr::NULL);
+        describe(&mut staging);
+        staging.bytes()
+    }
+
+    /// Copies inputs in, runs `route` on what `describe` returned, and copies outputs back. Without a `workspace`, it
+    /// allocates one if any is needed.
+    ///
+    /// # Safety
+    /// What `describe` names is alive on the stream's device. Its outputs and the workspace overlap nothing.
+    pub(crate) unsafe fn run<T>(
+        stream: &'a Stream,
+        workspace: Option<ViewMut<'_>>,
+        describe: impl Fn(&mut Self) -> T,
+        route: impl FnOnce(&T) -> Result<()>,
+    ) -> Result<()> {
+        let mut staging = Self::new(stream, DevicePtr::NULL);
+        let call = describe(&mut staging);
+        let bytes = staging.bytes();
+        if bytes == 0 {
+            return route(&call);
+        }
+        let owned;
+        let start = match workspace {
+            Some(workspace) => {
+                let given = workspace.spec().bytes();
+                ensure!(workspace.raw.is_dense(), "workspace has strides {:?}: expected no gaps", workspace.strides());
+                ensure!(given >= bytes, "workspace has {given} bytes, but this call needs {bytes}");
+                workspace.ptr()
+            }
+            None => {
+                owned = Tensor::empty(stream, TensorSpec::new(DType::U8, &[bytes])?)?;
+                owned.ptr()
+            }
+        };
+        staging = Self::new(stream, start);
+        let call = describe(&mut staging);
+        // SAFETY: the caller's promises.
+        unsafe { staging.around(|| route(&call)) }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        match self.arena.used() {
+            0 => 0,
+            used => used + Arena::ALIGNMENT,
+        }
+    }
+
+    /// Bytes for the route itself.
+    pub(crate) fn reserve(&mut self, bytes: usize) -> DevicePtr {
+        self.arena.take_bytes(bytes)
+    }
+
+    /// A dense tensor for a result that nobody asked for.
+    pub(crate) fn scratch(&mut self, spec: TensorSpec) -> RawView {
+        RawView::dense(self.stream.device(), self.reserve(spec.bytes()), spec)
+    }
+
+    /// A dense tensor of one value.
+    pub(crate) fn constant(&mut self, spec: TensorSpec, value: f32) -> RawView {
+        let filled = self.scratch(spec);
+        self.before.push((Source::Constant(value), filled));
+        filled
+    }
+
+    /// The view itself if it meets the need, and else a dense copy.
+    pub(crate) fn input(&mut self, view: RawView, need: Need) -> RawView {
+        if need.is_met(&view) {
+            return need.shown(view);
+        }
+        let staged = self.scratch(need.applied_to(view.spec()));
+        self.before.push((Source::View(view), staged));
+        need.shown(staged)
+    }
+
+    /// The view itself if it meets the need, and else a dense tensor that will be copied into it.
+    pub(crate) fn output(&mut self, view: RawView, need: Need) -> RawView {
+        if need.is_met(&view) {
+            return need.shown(view);
+        }
+        let staged = self.scratch(need.applied_to(view.spec()));
+        self.after.push((Source::View(staged), view));
+        need.shown(staged)
+    }
+
+    /// Every tensor of a struct, as an input or an output. `need` is given its name, or a gradient's input's.
+    pub(crate) fn all<T: Tensors>(&mut self, tensors: &T, need: impl Fn(&str) -> Need) -> T {
+        let mut staged = T::FIELDS.iter().zip(tensors.views()).map(|(field, view)| {
+            let is_gradient = matches!(field.rule, Rule::GradientOf(_) | Rule::WideGradientOf(_));
+            let need = need(field.source().filter(|_| is_gradient).unwrap_or(field.name));
+            view.map(|&view| if field.kind == Kind::Read { self.input(view, need) } else { self.output(view, need) })
+        });
+        T::build(|| Ok(staged.next().flatten())).expect("nothing here fails")
+    }
+}
+
+/// All that happens without tokens: a state, or its gradient, goes from one end to the other, and the rest is zero.
+///
+/// # Safety
+/// The views are alive on the stream's device, and those that are written overlap nothing.
+pub(crate) unsafe fn pass_state(
+    stream: &Stream,
+    from: Option<RawView>,
+    to: Option<&RawView>,
+    zeros: &[Option<&RawView>],
+) -> Result<()> {
+    let zeros = zeros.iter().flatten().map(|&view| (Source::ZERO, view));
+    let mut copies = zeros.chain(to.map(|to| (Source::or_zero(from), to)));
+    // SAFETY: the caller's promise.
+    copies.try_for_each(|(source, target)| unsafe { copy(stream, source, *target) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Device;
+
+    fn is_taken(need: Need, address: u64, strides: [i64; 3]) -> bool {
+        let spec = TensorSpec::of(DType::BF16, &[4, 2, 8]);
+        need.is_met(&RawView::strided(Device::Cuda(0), DevicePtr::new(address), spec, &strides).unwrap())
+    }
+
+    #[test]
+    fn slices_of_a_projection_are_taken_without_a_copy() {
+        assert!(is_taken(Need::Rows(DType::BF16), 4096 + 32, [48, 8, 1]));
+        assert!(is_taken(Need::Rows(DType::BF16), 4096, [8, 32, 1]));
+        assert!(!is_taken(Need::Dense(DType::BF16), 4096, [48, 8, 1]));
+    }
+
+    #[test]
+    fn rows_that_the_copy_engine_cannot_read_are_staged() {
+        for strides in [[17, 8, 1], [0, 8, 1], [-16, 8, 1], [32, 16, 2], [1 << 39, 8, 1]] {
+            assert!(!is_taken(Need::Rows(DType::BF16), 1 << 20, strides), "{strides:?}");
+        }
+        assert!(!is_taken(Need::Rows(DType::BF16), 4098, [16, 8, 1]));
+        assert!(!is_taken(Need::Rows(DType::F32), 4096, [16, 8, 1]));
+        assert!(!is_taken(Need::Any, 4097, [16, 8, 1]));
+    }
+}

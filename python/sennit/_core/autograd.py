@@ -1,0 +1,113 @@
+"""How any operation saves for its backward and goes back, in the eager node and in the operator."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .signature import Signature
+from .types import Arguments, Buffers, Result, Results
+
+# From the context, the arguments, what comes in and which gradients are wanted, to the gradients.
+Backward: TypeAlias = Callable[[Any, Arguments, Results, Arguments], Results]
+
+
+def save(ctx: Any, signature: Signature, arguments: Arguments, results: Results, tape: Any) -> None:
+    ctx.settings = settings = list(arguments)
+    saved = []
+    for place in signature.tensors:
+        saved.append(settings[place])
+        settings[place] = None
+    if signature.has_tape:
+        saved.append(tape)
+    for place in signature.saved:
+        saved.append(results[place])
+    ctx.save_for_backward(*saved)
+
+    ctx.constant = [
+        place
+        for place, result in enumerate(results)
+        if result is not None
+        and not (place in signature.arriving and signature.is_asked(place, arguments))
+    ]
+    if ctx.constant:
+        ctx.mark_non_differentiable(*(results[place] for place in ctx.constant))
+    ctx.set_materialize_grads(signature.needs_zeros)
+
+
+def go_back(ctx: Any, signature: Signature, arriving: Results, run: Backward) -> Results:
+    """Returns a gradient or None for each argument, from those of the results."""
+    needed = ctx.needs_input_grad
+    spread: list[Result] = [None] * len(needed)
+    arrived = [None if place in ctx.constant else x for place, x in enumerate(arriving)]
+    if all(x is None for x in arrived):
+        return tuple(spread)
+
+    filled, saved = ctx.settings.copy(), iter(ctx.saved_tensors)
+    for place in signature.tensors:
+        filled[place] = next(saved)
+    arguments = tuple(filled)
+    incoming = tuple([next(saved) if i is None else arrived[i] for i in signature.arriving])
+    gradients = run(ctx, arguments, incoming, tuple([needed[i] for i in signature.differentiable]))
+    if torch.is_grad_enabled():
+        # With create_graph=True, a second derivative must fail and not count as zero.
+        message = f"{signature.function_of(arguments)} has no second derivative"
+        gradients = tuple(refuse_backward(message, x, (*arguments, *arrived)) for x in gradients)
+    for place, gradient in zip(signature.differentiable, gradients, strict=True):
+        spread[place] = gradient
+    return tuple(spread)
+
+
+def require_torch(name: str, x: object) -> None:
+    """Autograd can save torch's tensors only, and sees only their changes."""
+    if x is not None and not isinstance(x, Tensor):
+        raise TypeError(
+            f"{name} has type {type(x).__name__}: expected a torch tensor, "
+            "since the call is traced or another argument requires a gradient"
+        )
+
+
+def require_writable(signature: Signature, arguments: Arguments, buffers: Buffers) -> None:
+    """Autograd refuses a write to a leaf too, but only once it has happened."""
+    written = [(signature.arguments[i].label, arguments[i]) for i in signature.written]
+    if buffers:
+        written += [(f.label, buffers[f.name]) for f in signature.results if f.name in buffers]
+    for name, x in written:
+        if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
+            base = x if x._base is None else x._base
+            if base.is_leaf:
+                raise ValueError(
+                    f"{name} is written in place, but belongs to a leaf that requires a gradient: "
+                    "detach it, or call under torch.no_grad()"
+                )
+
+
+def no_backward(signature: Signature, arguments: Arguments) -> str:
+    return f"{signature.function_of(arguments)} has no backward{signature.advice}"
+
+
+class RefuseBackward(torch.autograd.Function):
+    """Makes a result that is already computed depend on its sources, through a node that raises."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, message: str, *sources: object) -> Tensor:
+        ctx.message = message
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> NoReturn:
+        raise NotImplementedError(ctx.message)
+
+
+def refuse_backward(message: str, result: Result, sources: Arguments) -> Result:
+    """Makes a backward through a tensor that a call has just written raise."""
+    if not isinstance(result, Tensor) or result.is_inference():
+        return result
+    core: Any = torch._C._autograd
+    if result._is_view() and core._get_creation_meta(result) != core.CreationMeta.DEFAULT:
+        # Torch lets no node into the history of such a view: one of several from `unbind`, say.
+        return result
+    apply: Any = RefuseBackward.apply
+    return apply(result, message, *(x for x in sources if x is not result))

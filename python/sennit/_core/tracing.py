@@ -1,0 +1,42 @@
+"""What a call needs to know of torch's modes, without importing torch."""
+
+import sys
+from typing import Any
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile is reading this code."""
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return compiler is not None and compiler.is_dynamo_compiling()
+
+
+def is_traced(first: Any) -> bool:
+    """Whether a call with this first tensor must go through an operator, as nothing is computed yet
+    or a tracer must see it.
+
+    That holds for meta tensors, and under torch.compile, torch.jit.trace and any dispatch mode:
+    fake tensors, make_fx, torch.export and selective checkpointing.
+    """
+    torch = sys.modules.get("torch") if hasattr(first, "requires_grad_") else None
+    if torch is None:
+        return False
+    core = torch._C
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or core._len_torch_dispatch_stack()
+        or getattr(core, "_is_tracing", bool)()
+        or first.is_meta
+        or (
+            core._is_torch_function_mode_enabled()
+            and core._dispatch_tls_is_dispatch_key_included(core.DispatchKey.PreDispatch)
+        )
+    )
+
+
+def autocast_dtype(first: Any) -> Any:
+    """The dtype to which autocast now lowers tensors on this one's device, or None."""
+    torch = sys.modules.get("torch") if hasattr(first, "requires_grad_") else None
+    if torch is None or not (first.is_cuda or first.is_cpu):
+        return None
+    kind = "cuda" if first.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

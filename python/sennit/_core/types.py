@@ -1,0 +1,54 @@
+"""Names for what the annotations accept and return."""
+
+from typing import Any, Protocol, TypeAlias
+
+
+class Array(Protocol):
+    """A tensor of torch, NumPy, CuPy, JAX or sennit: anything that exports DLPack."""
+
+    def __dlpack__(self) -> Any: ...
+
+
+# A torch.Tensor if the call's first tensor is one, and otherwise a sennit.Tensor. A buffer that was
+# passed in is returned as it is.
+Result: TypeAlias = Any
+
+# A call's arguments and results, in the order of its signature.
+Arguments: TypeAlias = tuple[Any, ...]
+Results: TypeAlias = tuple[Result, ...]
+
+# For outputs by name: a tensor to fill, or `...` for a new one.
+Buffers: TypeAlias = dict[str, Any]
+
+# A call's tensors, in the order in which the extension reads them.
+Inputs: TypeAlias = tuple[Array | None, ...]
+
+# A tensor that has no memory yet: its dtype's name, and its shape.
+Outline: TypeAlias = tuple[str, tuple[int, ...]]
+
+# softmax_scale, causal, window_size and softcap. Without a cache deterministic follows, and for a
+# packed batch max_seqlen_q and max_seqlen_k. For FlashAttention they are its three fields instead.
+AttentionOptions: TypeAlias = tuple[object, ...]
+
+# scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
+# safe_gate, lower_bound, state_v_first, and whether the gate is scalar (GDN).
+DeltaRuleOptions: TypeAlias = tuple[
+    float | None, bool, bool, bool, bool, bool, float | None, bool, bool
+]
+
+DELTA_RULE_INPUT_NAMES = (
+    "q",
+    "k",
+    "v",
+    "g",
+    "beta",
+    "A_log",
+    "dt_bias",
+    "initial_state",
+    "cu_seqlens",
+)
+
+# chunk_size, dt_softplus and dt_limit.
+SsdOptions: TypeAlias = tuple[int, bool, tuple[float, float]]
+
+SSD_INPUT_NAMES = ("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_states", "seq_idx")

@@ -1,0 +1,119 @@
+"""A call that torch has a part in: one that is autocast, traced or differentiated."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from . import autograd, tape
+from .memory import is_wrapper
+from .signature import Signature
+from .tracing import autocast_dtype, is_traced
+from .types import Arguments, Buffers, Results
+
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+
+
+def call(signature: Signature, arguments: Arguments, into: Buffers | None) -> Results:
+    first = arguments[signature.first]
+    buffers = {name: x for name, x in into.items() if x is not ...} if into else {}
+    # As in torch, a call that fills a buffer keeps its dtypes.
+    if signature.lowered and not buffers and (dtype := autocast_dtype(first)) is not None:
+        arguments = tuple(
+            lowered(x, dtype) if i in signature.lowered else x for i, x in enumerate(arguments)
+        )
+    traced = is_traced(first)
+    is_plain = traced or {type(arguments[i]) for i in signature.tensors} <= _PLAIN
+    if traced or (not is_plain and isinstance(first, Tensor) and any(map(is_wrapper, arguments))):
+        from . import library
+
+        return _filled(signature, library.call(signature, arguments, buffers), buffers)
+    if not _native.wants_gradient((*arguments, *buffers.values())):
+        return signature.native.forward(arguments, into)
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            f"{signature.function_of(arguments)} does not work under the transforms of torch.func"
+        )
+    autograd.require_writable(signature, arguments, buffers)
+    if not signature.gradients:
+        return _without_backward(signature, arguments, into, (*arguments, *buffers.values()))
+    if not is_plain:
+        for i in signature.tensors:
+            autograd.require_torch(signature.arguments[i].label, arguments[i])
+    return _filled(signature, _node(signature)(*arguments), buffers)
+
+
+def lowered(x: Any, dtype: torch.dtype) -> Any:
+    """What autocast makes of an argument of torch's attention."""
+    is_lowered = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+    return x.to(dtype) if is_lowered and x.dtype != dtype else x
+
+
+def _filled(signature: Signature, results: Results, buffers: Buffers) -> Results:
+    """A node with two results may not write into a view, and a cache's slot usually is one."""
+    if not buffers:
+        return results
+    return tuple(
+        _fill(field.label, buffers[field.name], result) if field.name in buffers else result
+        for field, result in zip(signature.results, results, strict=True)
+    )
+
+
+def _fill(name: str, buffer: Any, result: Tensor) -> Any:
+    """`copy_` alone would broadcast and convert."""
+    autograd.require_torch(name, buffer)
+    if (buffer.dtype, buffer.device) != (result.dtype, result.device) or (
+        buffer.shape != result.shape
+    ):
+        raise ValueError(
+            f"{name} is {buffer.dtype} {list(buffer.shape)} on {buffer.device}: "
+            f"expected {result.dtype} {list(result.shape)} on {result.device}"
+        )
+    return buffer.copy_(result)
+
+
+def _without_backward(
+    signature: Signature, arguments: Arguments, into: Buffers | None, sources: Arguments
+) -> Results:
+    message = autograd.no_backward(signature, arguments)
+    results = tuple(
+        x if field.name in signature.detached else autograd.refuse_backward(message, x, sources)
+        for field, x in zip(
+            signature.results, signature.native.forward(arguments, into), strict=True
+        )
+    )
+    for i in signature.written:
+        autograd.refuse_backward(message, arguments[i], sources)
+    return results
+
+
+@functools.cache
+def _node(signature: Signature) -> Any:
+    """The `apply` of an operation's node in eager autograd."""
+    native = signature.native
+    kept = dict.fromkeys(signature.always_kept + ("tape",) * signature.has_tape, ...)
+
+    def forward(ctx: Any, *arguments: Any) -> Results:
+        outputs: Buffers = kept.copy()
+        results = native.forward(arguments, outputs)
+        ctx.route = outputs["route"]
+        ctx.route_setting = tape.route_setting() if signature.has_tape else ""
+        autograd.save(ctx, signature, arguments, results, outputs.get("tape"))
+        return results
+
+    def run(ctx: Any, arguments: Arguments, incoming: Results, wanted: Arguments) -> Results:
+        if not is_traced(arguments[signature.first]):
+            return native.backward(arguments, incoming, wanted, ctx.route)
+        from . import library
+
+        return library.backward(signature, arguments, incoming, wanted, ctx.route_setting)
+
+    def backward(ctx: Any, *arriving: Any) -> Results:
+        return autograd.go_back(ctx, signature, arriving, run)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    node = type(signature.operator.title().replace("_", ""), (torch.autograd.Function,), methods)
+    # Function.apply would only add its support of torch.func, for several microseconds.
+    return super(torch.autograd.Function, node).apply  # type: ignore[attr-defined, misc, unused-ignore]

@@ -1,0 +1,111 @@
+"""The convolution and the norm of a layer, under the signatures of causal-conv1d and mamba_ssm."""
+
+from .._core.op import across_ranks, declared
+from .._core.signature import Signature
+from .._core.types import Array, Result
+
+_conv = declared(Signature("causal_conv1d", lambda _, sizes: {"history": sizes["W"] - 1}))
+_conv_update = declared(Signature("causal_conv1d_update", advice=": train with causal_conv1d_fn"))
+_norm = declared(Signature("rms_norm"))
+
+
+def _is_silu(activation: str | None) -> bool:
+    if activation not in (None, "silu", "swish"):
+        raise NotImplementedError(f"activation is {activation!r}: expected None, 'silu' or 'swish'")
+    return activation is not None
+
+
+def causal_conv1d_fn(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    seq_idx: Array | None = None,
+    initial_states: Array | None = None,
+    return_final_states: bool = False,
+    final_states_out: Array | None = None,
+    activation: str | None = None,
+    *,
+    cp_context: object = None,
+) -> Result:
+    """A short causal convolution of each channel, for training and prefill, with autograd.
+
+        out[t] = activation(bias + sum_k weight[k] x[t - W + 1 + k])
+
+    Args:
+        x: [b, dim, T]. It is fastest with stride 1 along dim, as a transposed projection has.
+        weight: [dim, W], with W from 2 to 4.
+        bias: [dim].
+        seq_idx: [b, T]. A token reads only those with its own id, and one with a negative id
+            gives 0. It excludes initial and final states.
+        initial_states: [b, dim, W - 1] in x's dtype, oldest first. Zeros if None.
+        return_final_states: Adds the last W - 1 inputs, in the same form.
+        final_states_out: Where those are written, instead of a new tensor.
+        activation: None, or "silu", which is also called "swish".
+        cp_context: A `sennit.distributed.Context`, if the tokens are one rank's shard.
+
+    Returns:
+        out in x's shape and dtype: alone, or in a tuple with the final states.
+    """
+    if cp_context is not None:
+        return across_ranks(causal_conv1d_fn, locals())
+    arguments = (x, weight, bias, initial_states, seq_idx, _is_silu(activation))
+    if not return_final_states:
+        return _conv(*arguments, False)[0]
+    into = None if final_states_out is None else {"final_states": final_states_out}
+    return _conv(*arguments, True, into=into)
+
+
+def causal_conv1d_update(
+    x: Array,
+    conv_state: Array,
+    weight: Array,
+    bias: Array | None = None,
+    activation: str | None = None,
+    cache_seqlens: Array | None = None,
+    conv_state_indices: Array | None = None,
+) -> Result:
+    """The same convolution of a few new tokens, for decoding. It has no backward.
+
+    Args:
+        x: [b, dim] or [b, dim, T].
+        conv_state: [slots, dim, L] with L >= W - 1. In place, it becomes the last L entries of
+            itself followed by x.
+        weight: [dim, W], with W from 2 to 4.
+        bias: [dim].
+        activation: None, or "silu", which is also called "swish".
+        cache_seqlens: [b]. It makes each state a ring, in which token t goes to
+            (cache_seqlens[i] + t) mod L. It is not changed.
+        conv_state_indices: [b], the distinct slots of the rows. A negative one is padding, whose
+            output is 0. Without it row i has slot i.
+
+    Returns:
+        The output, in x's shape and dtype.
+    """
+    silu = _is_silu(activation)
+    return _conv_update(x, weight, bias, cache_seqlens, conv_state_indices, conv_state, silu)
+
+
+def rmsnorm_fn(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    z: Array | None = None,
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+) -> Result:
+    """The RMS norm with an optional gate, with autograd.
+
+        norm(u) = u rsqrt(mean(u^2) + eps) weight + bias
+
+    Args:
+        x, z: [..., M].
+        weight, bias: [M]. The bias may be None.
+        eps: Added to the mean square.
+        group_size: The channels that share a mean. It divides M, which is the default.
+        norm_before_gate: With z, the result is norm(x) silu(z) if true, and else norm(x silu(z)).
+
+    Returns:
+        The output, in x's shape and dtype.
+    """
+    return _norm(x, weight, bias, z, eps, group_size, norm_before_gate)
