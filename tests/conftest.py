@@ -9,7 +9,7 @@ import torch
 
 import sennit
 
-pytest.register_assert_rewrite("ops", "support")
+pytest.register_assert_rewrite("laws", "ops", "support")
 
 MARKERS = {
     "gpu": "needs a GPU",

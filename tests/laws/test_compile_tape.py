@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 
-from laws.traced_cases import CASES, Maker, run
 from sennit.operators import _delta_rule, _ssd, _tape
 from support.checks import assert_same_bits
+from support.records import Example
+from support.tracing import compiled
 
 
 def delta_rule(device, heads, scalar_gate, packed):
@@ -49,12 +50,11 @@ def test_the_bound_holds_at_every_size_and_is_close_at_real_ones(
         assert room(1, 8192, 1) <= 1.15 * scan.bytes(1, 8192, 1) + (32 << 20)
 
 
-@pytest.mark.parametrize("name", ["kda", "mamba"])
+@pytest.mark.parametrize("name", ["chunk_kda", "mamba_chunk_scan_combined"])
 def test_too_little_room_costs_a_second_forward_and_a_warning(name, route, monkeypatch):
-    function, inputs = CASES[name]
+    call = Example(name, "dense")(route.device, tokens=200)
     monkeypatch.setattr(_tape, "tape_bytes", lambda *_: 16)
     torch.compiler.reset()
-    compiled = torch.compile(function, backend="eager", fullgraph=True)
     with pytest.warns(RuntimeWarning, match="repeats the forward"):
-        got = run(compiled, inputs(Maker(route.device, 200)))
-    assert_same_bits(got, run(function, inputs(Maker(route.device, 200))))
+        got = compiled(call, "eager").run()
+    assert_same_bits(got, call.run())

@@ -1,35 +1,42 @@
 """The CPU route's thread count, which a process reads once."""
 
+import multiprocessing
 import os
-import subprocess
-import sys
 
-DIGEST_OF_A_TRAINING_STEP = """
-import hashlib, torch, sennit
-torch.manual_seed(0)
-shapes = [(1, 300, 2, 24)] * 2 + [(1, 300, 6, 24)] * 2 + [(1, 300, 6), (6,), (6, 24)]
-*rows, A_log, dt_bias = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-o, _ = sennit.chunk_kda(
-    *rows, A_log=A_log, dt_bias=dt_bias, cu_seqlens=torch.tensor([0, 1, 70, 70, 200, 300]),
-    use_qk_l2norm_in_kernel=True, use_gate_in_kernel=True, use_beta_sigmoid_in_kernel=True,
-)
-results = [o.detach(), *torch.autograd.grad(o, inputs, torch.randn_like(o))]
-assert all(result.isfinite().all() for result in results)
-print(hashlib.sha256(b"".join(result.numpy().tobytes() for result in results)).hexdigest())
-"""
+import pytest
+import torch
+
+from support.checks import assert_same_bits, run_python
+from support.records import examples
 
 
-def run(threads):
-    command = [sys.executable, "-c", DIGEST_OF_A_TRAINING_STEP]
-    environment = {**os.environ, "SENNIT_NUM_THREADS": threads}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+def results(threads):
+    os.environ["SENNIT_NUM_THREADS"] = threads
+    calls = {example: example(tokens=600, dtype=torch.float32) for example in examples()}
+    return {
+        f"{example}: {name}": x.numpy()
+        for example, call in calls.items()
+        for name, x in call.run().items()
+    }
+
+
+def compare_one_thread_with_five():
+    """Runs in a process that has made no call yet, so each of its forks reads the count anew."""
+    torch.set_num_threads(1)
+    examples()
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        runs = pool.map_async(results, "15", chunksize=1).get(240)
+    assert_same_bits(*({name: torch.from_numpy(x) for name, x in run.items()} for run in runs))
 
 
 def test_the_number_of_threads_changes_no_bit():
-    one, five = run("1"), run("5")
-    assert one.returncode == 0, one.stderr
-    assert one.stdout == five.stdout
+    code = "import laws.test_cpu_threads as law; law.compare_one_thread_with_five()"
+    run_python(code, CUDA_VISIBLE_DEVICES="")
 
 
 def test_a_bad_number_of_threads_is_refused():
-    assert 'ValueError: SENNIT_NUM_THREADS is "0"' in run("0").stderr
+    code = (
+        "import numpy, sennit; x = numpy.ones((1, 1, 1, 8), 'f'); sennit.flash_attn_func(x, x, x)"
+    )
+    with pytest.raises(AssertionError, match='ValueError: SENNIT_NUM_THREADS is "0"'):
+        run_python(code, SENNIT_NUM_THREADS="0")

@@ -1,19 +1,15 @@
 """Tensors of any library go in, and results come back with the right owner and stream."""
 
 import gc
-import subprocess
-import sys
 import weakref
 
 import numpy as np
 import pytest
 import torch
-from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
 
 import sennit
 from ops.delta_rule.cases import INPUTS, Case, run
-from support.checks import assert_same_bits, converted
+from support.checks import assert_same_bits, converted, run_python
 
 CASE = Case(lengths=(5, 0, 9), heads=2, K=16, V=24, dtype=torch.float32)
 
@@ -27,13 +23,6 @@ def numpy_arguments():
 
 def as_torch(results):
     return dict(zip(("o", "final_state"), map(torch.from_dlpack, results), strict=True))
-
-
-def run_python(code):
-    """In a new process, since the extension looks at torch once."""
-    prelude = f"import sys; sys.path[:] = {sys.path!r}\n"
-    done = subprocess.run([sys.executable, "-c", prelude + code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
 
 
 class Producer:
@@ -90,13 +79,6 @@ def test_the_library_of_q_gets_the_results():
     assert_same_bits(as_torch(results), run(arguments))
 
 
-def test_autograd_refuses_to_mix_libraries():
-    arguments = CASE.make()[0]
-    arguments["k"].requires_grad_()
-    with pytest.raises(TypeError, match="q has type ndarray"):
-        sennit.chunk_kda(**arguments | {"q": arguments["q"].numpy()})
-
-
 def test_a_result_describes_itself():
     o, _ = sennit.chunk_kda(**numpy_arguments())
     assert (o.shape, o.dtype, o.device) == ((1, 14, 2, 24), "float32", "cpu")
@@ -147,16 +129,12 @@ def test_a_result_is_an_input_and_a_pool():
     assert_same_bits(as_torch(results), as_torch(want))
 
 
-@pytest.mark.parametrize("refused", [False, True])
 @pytest.mark.parametrize("convert", [torch.clone, lambda x: x.numpy().copy()])
-def test_no_input_is_held_after_a_call(convert, refused):
+def test_no_input_is_held_after_a_refusal(convert):
     arguments = converted(CASE.make()[0], convert)
     references = [weakref.ref(arguments[name]) for name in INPUTS]
-    if refused:
-        with pytest.raises(ValueError, match="lower_bound"):
-            sennit.chunk_kda(**arguments | {"lower_bound": 1.0})
-    else:
-        sennit.chunk_kda(**arguments)
+    with pytest.raises(ValueError, match="lower_bound"):
+        sennit.chunk_kda(**arguments | {"lower_bound": 1.0})
     del arguments
     gc.collect()
     assert not any(reference() is not None for reference in references)
@@ -174,7 +152,6 @@ class NoCapsule(Producer):
 
 UNREADABLE = {
     "sparse": lambda x: x.to_sparse(),
-    "meta": lambda x: x.to("meta"),
     "float8": lambda x: x.to(torch.float8_e4m3fn),
     "objects": lambda x: x.numpy().astype(object),
     "swapped bytes": lambda x: x.numpy().astype(x.numpy().dtype.newbyteorder()),
@@ -208,48 +185,6 @@ def test_a_buffer_that_cannot_be_written_is_refused(protect):
 def test_a_number_must_be_one(name, value):
     with pytest.raises(TypeError, match=f"^{name} has type"):
         sennit.chunk_kda(**CASE.make()[0] | {name: value})
-
-
-def test_autograd_sees_a_write_in_place():
-    arguments = CASE.make()[0]
-    weight = torch.ones((), requires_grad=True)
-    loss = (weight * arguments["initial_state"]).sum()
-    sennit.fused_recurrent_kda(**arguments, inplace_final_state=True)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
-def test_a_second_derivative_fails_and_does_not_count_as_zero():
-    arguments = CASE.make()[0]
-    k = arguments["k"].requires_grad_()
-    (dk,) = torch.autograd.grad(sennit.chunk_kda(**arguments)[0].sum(), k, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        (dk.square().sum() + k.sum()).backward()
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("function", [sennit.chunk_kda, sennit.fused_recurrent_kda])
-def test_a_forward_mode_tangent_fails_and_is_not_dropped(function):
-    arguments = CASE.make()[0]
-    with forward_ad.dual_level():
-        v = forward_ad.make_dual(arguments["v"], torch.ones_like(arguments["v"]))
-        with pytest.raises(NotImplementedError, match="forward mode"):
-            function(**arguments | {"v": v})
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_recomputes_the_tape(reentrant):
-    arguments, do, _ = CASE.make()
-    want = run(arguments, do)["dk"]
-    k = arguments["k"].requires_grad_()
-
-    def forward(k):
-        return sennit.chunk_kda(**arguments | {"k": k})[0]
-
-    with sennit.trace() as calls:
-        checkpoint(forward, k, use_reentrant=reentrant).backward(do)
-    assert [call.op for call in calls] == ["chunk_kda", "chunk_kda", "chunk_kda_backward"]
-    assert torch.equal(k.grad, want)
 
 
 def test_results_for_torch_are_its_own(device):
@@ -292,7 +227,7 @@ def cupy():
 
 
 @pytest.mark.gpu
-def test_cupy_gets_the_bits_that_torch_gets(cupy):
+def test_cupy_takes_the_results_back(cupy):
     arguments = CASE.make("cuda")[0]
     results = sennit.chunk_kda(**converted(arguments, cupy.from_dlpack))
     assert results[0].device == f"cuda:{torch.cuda.current_device()}"

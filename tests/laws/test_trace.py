@@ -4,7 +4,6 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 import sennit
 from ops.delta_rule.cases import Case, run
@@ -22,14 +21,6 @@ def _fresh_process(monkeypatch):
 
 def ops(calls):
     return [call.op for call in calls]
-
-
-def test_forward_and_backward_are_recorded(route):
-    with sennit.trace() as calls:
-        run(*TUNED.make(route.device))
-    assert ops(calls) == ["chunk_kda", "chunk_kda_backward"]
-    assert [call.route for call in calls] == [route.name] * 2
-    assert all(isinstance(call.reason, str) and call.reason for call in calls)
 
 
 def test_traces_nest_and_each_sees_only_its_own_time():
@@ -96,18 +87,6 @@ def test_a_forced_route_does_not_warn(monkeypatch):
         sennit.chunk_kda(**TUNED.make("cuda")[0])
     assert calls[0].route == "portable"
     assert "SENNIT_ROUTE" in calls[0].reason
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:sennit")
-def test_autograd_follows_the_route_of_its_forward(monkeypatch):
-    arguments, do, _ = TUNED.make("cuda")
-    with sennit.trace() as calls:
-        monkeypatch.setenv("SENNIT_ROUTE", "portable")
-        o, _ = sennit.chunk_kda(**arguments | {"q": arguments["q"].requires_grad_()})
-        monkeypatch.delenv("SENNIT_ROUTE")
-        torch.autograd.backward(o, do)
-    assert [call.route for call in calls] == ["portable", "portable"]
 
 
 def test_a_warning_comes_once_for_each_reason():

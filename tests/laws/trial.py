@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import torch
 
-from support.checks import moved, poisoned_allocations
+from support.checks import REFUSALS, moved, poisoned_allocations
 from support.placement import place
 
-_ERRORS = ValueError, TypeError, NotImplementedError
 _WILD_INDICES = [-(2**31), -(2**20), -2, -1, 0, 1, 3, 63, 64, 1000, 2**20, 2**31 - 1]
 # Where the exact result is 0, such as dq for a single key, fp32 sums of terms near 1 leave this.
 _RESIDUE = 2e-6
@@ -24,9 +23,8 @@ def misshapen(call, random, device):
     """One tensor is changed. The call is refused, or else still means something and is right."""
     name = random.choice(_tensors(call))
     changed = _changed(call.arguments[name], random)
-    incoming = dict.fromkeys(call.incoming)
-    call = replace(call, arguments=call.arguments | {name: changed}, incoming=incoming)
-    got = _attempt(call, random, device, allowed=_ERRORS)
+    call = call.changed(**{name: changed}).without_gradients()
+    got = _attempt(call, random, device, allowed=REFUSALS)
     if got is not None and (device == "cpu" or not _has_bad_indices(call)):
         _assert_right(call, got)
 
@@ -35,7 +33,7 @@ def _has_bad_indices(call):
     """Whether the CPU refuses the values of an index tensor, which a GPU call cannot look at."""
     indices = {name for name in _tensors(call) if not call.arguments[name].is_floating_point()}
     try:
-        call.results(call.function, deepcopy(call.arguments), call.incoming)
+        replace(call, arguments=deepcopy(call.arguments)).run()
     except ValueError as error:
         return bool(indices & set(re.findall(r"\w+", str(error))))
     return False
@@ -91,7 +89,7 @@ def _attempt(call, random, device, allowed):
     got, message = None, None
     try:
         with poisoned_allocations():
-            got = moved(call.results(call.function, arguments, incoming), "cpu")
+            got = moved(replace(call, arguments=arguments, incoming=incoming).run(), "cpu")
     except allowed as error:
         message = str(error)
     if got is None:
@@ -106,17 +104,14 @@ def _exact(call, noise=None):
     """With `noise`, a generator, each input is first moved by about one rounding."""
 
     def widen(x):
-        if not torch.is_tensor(x) or not x.is_floating_point():
+        if not x.is_floating_point():
             return x
         x = x.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
         if noise is None:
             return x
         return x * (1 + torch.finfo(call.dtype).eps / 2 * torch.randn(x.shape, generator=noise))
 
-    arguments, incoming = (
-        {name: widen(x) for name, x in given.items()} for given in (call.arguments, call.incoming)
-    )
-    return call.results(call.reference, arguments, incoming)
+    return replace(call.converted(widen), function=call.reference).run()
 
 
 def _assert_right(call, got):
@@ -124,9 +119,10 @@ def _assert_right(call, got):
     inputs moves it by more than that. It may then be off by as much as such a rounding does."""
     want = _exact(call)
     assert {n: x.shape for n, x in got.items()} == {n: x.shape for n, x in want.items()}
+    limits = {name: call.limit(name, x) for name, x in got.items()}
     errors = {name: (got[name].double() - x).norm() for name, x in want.items()}
     allowed = {
-        name: call.limits[name] * x.norm() + _RESIDUE * x.numel() ** 0.5 * (call.limits[name] > 0)
+        name: limits[name] * x.norm() + _RESIDUE * x.numel() ** 0.5 * (limits[name] > 0)
         for name, x in want.items()
     }
     for seed in range(8):
@@ -135,7 +131,7 @@ def _assert_right(call, got):
             return
         shaken = _exact(call, torch.Generator().manual_seed(seed))
         for name in over:
-            if call.limits[name]:
+            if limits[name]:
                 allowed[name] = max(allowed[name], (shaken[name] - want[name]).norm())
     figures = (f"{n} {errors[n]:.1e} > {allowed[n]:.1e} of {want[n].norm():.1e}" for n in over)
     raise AssertionError(f"wrong: {', '.join(figures)}")

@@ -1,7 +1,9 @@
 """What the tests of every family share: running a call with gradients, and comparing results."""
 
 import contextlib
-import multiprocessing
+import os
+import subprocess
+import sys
 from itertools import accumulate
 
 import pytest
@@ -9,13 +11,22 @@ import torch
 
 from sennit._cli.bench.reference import relative_error
 
+REFUSALS = ValueError, TypeError, NotImplementedError
+
 
 def offsets(lengths, dtype=torch.int32):
     return torch.tensor([0, *accumulate(lengths)], dtype=dtype)
 
 
+def ids(*lengths, dtype=torch.int32):
+    return torch.repeat_interleave(torch.tensor(lengths))[None].to(dtype)
+
+
 def moved(arguments, device):
     return {name: x.to(device) if torch.is_tensor(x) else x for name, x in arguments.items()}
+
+
+DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
 
 
 def named(cases):
@@ -104,18 +115,6 @@ def assert_repeats_under_load(function):
     assert [name for name, flag in differing.items() if flag] == []
 
 
-def assert_a_fork_gets_the_same_bits(function):
-    want = function()
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: assert_same_bits(function(), want)
-    )
-    child.start()
-    child.join(60)
-    exit_code = child.exitcode
-    child.kill()
-    assert exit_code == 0
-
-
 def captured(function):
     """A graph of `function` and its results. Capture fails on any host synchronisation."""
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -157,5 +156,36 @@ LAYOUTS = {
 }
 
 
+def laid_out(x, layout):
+    """Floats get one of `LAYOUTS`, with their innermost axis as channels. Integers get gaps."""
+    if not x.is_floating_point():
+        return torch.stack([x, x], -1)[..., 0]
+    if x.dim() > 1 and x.stride(-2) == 1 and x.stride(-1) > 1:
+        return LAYOUTS[layout](x.mT).mT
+    return LAYOUTS[layout](x)
+
+
 def converted(arguments, convert):
     return {name: convert(x) if torch.is_tensor(x) else x for name, x in arguments.items()}
+
+
+def widened(arguments):
+    return converted(arguments, lambda x: x.double() if x.is_floating_point() else x)
+
+
+def assert_last_rows_are_close(call, axis, names):
+    """For a call too large for its reference, whose rows along `axis` read only near ones."""
+    rows = next(iter(call.tensors.values())).shape[axis]
+
+    def last(count):
+        return lambda x: x.narrow(axis, -count, count) if rows in x.shape else x
+
+    got, want = call.run(), call.converted(last(64)).exact()
+    call.assert_close(*({n: x[n].narrow(axis, -40, 40) for n in names} for x in (got, want)))
+
+
+def run_python(code, **environment):
+    """In a new process, which imports what this one does."""
+    command = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}\n{code}"]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -13,10 +13,11 @@ from ops.attention.cases import (
     Case,
     assert_close,
     check,
+    differentiate,
     exact,
     run,
 )
-from support.checks import LAYOUTS, assert_same_bits, moved, named, only
+from support.checks import LAYOUTS, assert_same_bits, captured, converted, moved, named, only
 
 
 @named(
@@ -155,23 +156,6 @@ def test_the_same_call_gives_the_same_bits(route):
     assert_same_bits(run(arguments), run(arguments))
 
 
-def test_a_backward_is_refused_and_never_zero():
-    arguments = CacheCase().make()
-    arguments["q"].requires_grad_()
-    out = sennit.flash_attn_with_kvcache(**arguments)
-    with pytest.raises(NotImplementedError, match="flash_attn_with_kvcache has no backward"):
-        out.sum().backward()
-
-
-@pytest.mark.parametrize("new", [0, 1])
-def test_autograd_sees_a_write_to_the_cache_and_only_a_write(new):
-    arguments = CacheCase(new=new).make()
-    before = [arguments[name]._version for name in CACHES]
-    sennit.flash_attn_with_kvcache(**arguments)
-    after = [arguments[name]._version for name in CACHES]
-    assert [b > a for a, b in zip(before, after, strict=True)] == [bool(new)] * 2
-
-
 @pytest.mark.sanitizer
 def test_invalid_lengths_and_rows_on_a_gpu_are_clamped_or_skipped(route):
     case = CacheCase(filled=(40, 0, 9, 9, 5), spare=0, indexed=True, leftpad=(0,) * 5)
@@ -203,3 +187,24 @@ def test_invalid_pages_on_a_gpu_harm_no_other_sequence(route):
     per_row = ("q", "k", "v", "cache_seqlens", "block_table")
     want = exact(valid | {name: valid[name][:1] for name in per_row})
     assert_close(got | {name: got[name][:1] for name in ("out", "lse", "blind")}, want)
+
+
+def test_a_read_only_cache_is_read_but_never_written():
+    arguments = converted(CacheCase(dtype=torch.float32).make(), torch.Tensor.numpy)
+    arguments["v_cache"].flags.writeable = False
+    with pytest.raises(ValueError, match="v_cache is read-only"):
+        sennit.flash_attn_with_kvcache(**arguments)
+    out = sennit.flash_attn_with_kvcache(**arguments | {"k": None, "v": None})
+    assert np.isfinite(out).all()
+
+
+@pytest.mark.gpu
+def test_a_decode_graph_follows_lengths_changed_in_place(route):
+    arguments = CacheCase(filled=(2000, 2000, 2000), indexed=True).make(route.device)
+    graph, got = captured(lambda: differentiate(arguments))
+    for filled in [(2001, 0, 700), (5, 1, 2001)]:
+        arguments["cache_seqlens"].copy_(torch.tensor(filled))
+        arguments["cache_batch_idx"].copy_(arguments["cache_batch_idx"].roll(1))
+        want = exact(arguments)
+        graph.replay()
+        assert_close(got, want)

@@ -6,12 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 
 import sennit
 from ops.attention import reference
 from ops.attention.cases import HALVES, TUNED_SIZES, Case, assert_close, check, exact, run
-from support.checks import LAYOUTS, assert_same_bits, assert_within, converted, named, only
+from support.checks import assert_same_bits, assert_within, named, only
 
 REPEATABLE = Case(batch=2, queries=70, causal=True, deterministic=True)
 
@@ -172,29 +171,6 @@ def test_a_group_is_summed_before_it_is_rounded(route):
     assert_close(only(got, "out", "dv"), only(want, "out", "dv"))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_views_give_the_bits_of_dense_tensors(layout, route):
-    arguments, do = REPEATABLE.make(route.device)
-    assert_same_bits(run(converted(arguments, layout), layout(do)), run(arguments, do))
-
-
-def test_expanded_inputs_and_gradients_are_as_if_dense(route):
-    arguments, do = REPEATABLE.make(route.device)
-    arguments |= {name: arguments[name][:1].expand(2, -1, -1, -1) for name in "kv"}
-    want = run(converted(arguments, torch.Tensor.contiguous), torch.ones_like(do))
-    leaves = {name: arguments[name].detach().requires_grad_() for name in "qkv"}
-    sennit.flash_attn_func(**arguments | leaves).sum().backward()
-    assert_same_bits({f"d{n}": x.grad for n, x in leaves.items()}, only(want, "dq", "dk", "dv"))
-
-
-@pytest.mark.parametrize("wrt", ["q", "k", "v", "kv"])
-def test_any_inputs_may_be_the_only_ones_with_a_gradient(wrt, route):
-    arguments, do = REPEATABLE.make(route.device)
-    got = run(arguments, do, wrt)
-    assert {name for name in got if name.startswith("d")} == {f"d{name}" for name in wrt}
-    assert_same_bits(got, only(run(arguments, do), *got))
-
-
 def test_one_tensor_may_be_all_three_inputs(route):
     arguments, do = Case(key_heads=4, spread=0.3).make(route.device)
     x = arguments["q"].requires_grad_()
@@ -219,29 +195,10 @@ def test_the_results_are_those_that_were_asked_for(training, route):
         assert sennit.flash_attn_func(**arguments).grad_fn is None
 
 
-def test_checkpointing_and_a_second_backward_give_the_same_bits(route):
-    arguments, do = REPEATABLE.make(route.device)
-    want = run(arguments, do)
-    q = arguments.pop("q").requires_grad_()
-    out = checkpoint(lambda q: sennit.flash_attn_func(q, **arguments), q, use_reentrant=False)
-    for _ in range(2):
-        (dq,) = torch.autograd.grad(out, q, do, retain_graph=True)
-        assert_same_bits({"dq": dq}, only(want, "dq"))
-
-
-@pytest.mark.parametrize("name", ["k", "out"])
-def test_a_backward_refuses_a_tensor_that_changed_since_the_forward(name):
-    arguments, do = Case(queries=5).make()
-    arguments["q"].requires_grad_()
-    tensors = arguments | {"out": sennit.flash_attn_func(**arguments)}
-    tensors[name].detach().mul_(2)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        tensors["out"].backward(do)
-
-
-def test_a_second_derivative_is_refused():
-    arguments, do = Case(queries=5).make()
-    q = arguments["q"].requires_grad_()
-    (dq,) = torch.autograd.grad(sennit.flash_attn_func(**arguments), q, do, create_graph=True)
-    with pytest.raises(NotImplementedError, match="flash_attn_func has no second derivative"):
-        dq.sum().backward()
+@pytest.mark.gpu
+def test_leaving_the_tuned_route_warns_and_the_backward_follows(monkeypatch):
+    monkeypatch.delenv("SENNIT_ROUTE", raising=False)
+    monkeypatch.setattr(sennit._core.trace, "_reasons_warned_of", set())
+    with sennit.trace() as calls, pytest.warns(RuntimeWarning, match="flash_attn_func"):
+        run(*Case(sizes=(24, 24)).make("cuda"))
+    assert [call.route for call in calls] == ["portable", "portable"]

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import sennit
 from ops.attention.cases import CACHES, CacheCase, Case, function_for
 from support.checks import assert_same_bits
 
@@ -151,19 +150,3 @@ def test_inconsistent_arguments_are_refused(case, changes, message, device):
 @mistakes(BAD_INDICES)
 def test_invalid_indices_on_the_cpu_are_refused(case, changes, message):
     assert_refused(ValueError, case, changes, message, "cpu")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("case", "name"),
-    [(DENSE, "v"), (PACKED, "cu_seqlens_k"), (CACHED, "k_cache"), (CACHED, "cache_seqlens")],
-)
-def test_a_tensor_on_another_device_is_refused(case, name):
-    assert_refused(ValueError, case, changed(name, torch.Tensor.cpu), f"{name} is on", "cuda")
-
-
-def test_autograd_refuses_to_mix_libraries():
-    arguments, _ = Case(queries=3, dtype=torch.float32).make()
-    arguments["k"].requires_grad_()
-    with pytest.raises(TypeError, match="q has type ndarray"):
-        sennit.flash_attn_func(**arguments | {"q": arguments["q"].numpy()})

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-import sennit
-from ops.attention.cases import Case, assert_close, check, exact, run
-from support.checks import assert_same_bits, named, offsets
+from ops.attention.cases import Case, assert_close, check, differentiate, exact, run
+from support.checks import assert_same_bits, captured, named, offsets
 
 RAGGED = (70, 0, 0, 130, 1, 9, 0)
 UNEQUAL = ((5, 200), (0, 9), (140, 30), (7, 0), (0, 0), (64, 65))
@@ -79,15 +78,6 @@ def test_slices_of_one_projection_and_strided_offsets_are_taken(route):
     assert_same_bits(run(views, do), run(arguments, do))
 
 
-def test_a_backward_refuses_offsets_that_changed_since_the_forward():
-    arguments, do = Case(lengths=(2, 3)).make()
-    arguments["q"].requires_grad_()
-    out = sennit.flash_attn_varlen_func(**arguments)
-    arguments["cu_seqlens_k"][1] = 3
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        out.backward(do)
-
-
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("keys", [140, 2048])
 def test_invalid_offsets_on_a_gpu_do_no_harm(keys, route):
@@ -103,3 +93,17 @@ def test_invalid_offsets_on_a_gpu_do_no_harm(keys, route):
     for changes in ({"max_seqlen_q": 1}, {"max_seqlen_k": 1}, {"cu_seqlens_k": whole}):
         run(arguments | changes, do)
     assert_close(run(arguments, do), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_training_graph_follows_offsets_changed_in_place(deterministic, route):
+    arguments, do = Case(lengths=(70, 0, 300, 9), causal=True, deterministic=deterministic).make(
+        route.device
+    )
+    graph, got = captured(lambda: differentiate(arguments, do))
+    for queries, keys in [((1, 65, 65, 200), (9, 65, 300, 0)), ((0, 0, 100, 0), (0, 0, 100, 0))]:
+        arguments["cu_seqlens_q"].copy_(offsets(queries))
+        arguments["cu_seqlens_k"].copy_(offsets(keys))
+        graph.replay()
+        assert_close(got, exact(arguments, do))

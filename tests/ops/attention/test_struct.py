@@ -8,7 +8,7 @@ import torch
 
 import sennit
 from ops.attention.cases import Case, assert_close, exact
-from support.checks import LAYOUTS, assert_same_bits, only, poisoned_allocations
+from support.checks import only, poisoned_allocations
 
 NAMES = ("out", "dq", "dk", "dv")
 
@@ -36,24 +36,6 @@ def test_keys_may_have_fewer_heads_and_another_length(route):
     arguments, do = Case(queries=40, keys=90, causal=True).make(route.device)
     tensors = (arguments["q"], arguments["k"], arguments["v"], do)
     got = both_passes(sennit.FlashAttention(256, 4, True), *tensors)
-    assert_close(got, only(exact(arguments, do), *NAMES))
-
-
-@pytest.mark.parametrize("layout", ["aligned slice", "odd offset and pitch", "channels not last"])
-def test_views_give_the_bits_of_dense_tensors(layout, route):
-    arguments, do = Case(batch=2, queries=70, key_heads=4).make(route.device)
-    tensors = [x.flatten(2) for x in (arguments["q"], arguments["k"], arguments["v"], do)]
-    layer = sennit.FlashAttention(256, 4, True)
-    views = map(LAYOUTS[layout], tensors)
-    assert_same_bits(both_passes(layer, *views), both_passes(layer, *tensors))
-
-
-def test_autograd_can_differentiate_the_forward(route):
-    arguments, do = Case(key_heads=4, causal=True).make(route.device)
-    leaves = [arguments[name].flatten(2).requires_grad_() for name in "qkv"]
-    out = sennit.FlashAttention(256, 4, True).forward(*leaves)
-    results = (out.detach(), *torch.autograd.grad(out, leaves, do.flatten(2)))
-    got = {name: x.view(do.shape) for name, x in zip(NAMES, results, strict=True)}
     assert_close(got, only(exact(arguments, do), *NAMES))
 
 

@@ -15,8 +15,10 @@ from ops.delta_rule.cases import (
     assert_close,
     assert_matches_recurrence,
     both_rules,
+    chunked,
     exact,
     expected,
+    rows,
     run,
 )
 from support.checks import assert_same_bits, named, only
@@ -251,3 +253,34 @@ def test_weak_decay_keeps_the_first_tokens_over_16k(route):
     ends = want["final_state"].flatten(), arguments["initial_state"].flatten().double()
     assert torch.cosine_similarity(*ends, dim=0) > 0.5
     assert_close(run(arguments, do, dstate), want)
+
+
+@pytest.mark.gpu
+@both_rules(Case(tokens=512, heads=4))
+def test_no_grad_wastes_no_tape(case, route):
+    arguments, _, _ = case.make(route.device)
+    arguments["q"].requires_grad_()
+
+    def held_and_peak():
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        outputs = chunked(**arguments)
+        before += sum(x.nbytes for x in outputs)
+        return torch.cuda.memory_allocated() - before, torch.cuda.max_memory_allocated() - before
+
+    _, training_peak = held_and_peak()
+    with torch.no_grad():
+        held, peak = held_and_peak()
+    assert held <= 0
+    assert peak < training_peak
+
+
+@pytest.mark.parametrize("cut", [0, 1, 64, 77, 199])
+@both_rules(Case(tokens=200, regime="slow"))
+def test_cut_and_continue_equals_one_pass(case, cut, route):
+    def in_two_calls(**arguments):
+        head, state = chunked(**rows(arguments, 0, cut))
+        tail, state = chunked(**rows(arguments, cut, None) | {"initial_state": state})
+        return torch.cat([head, tail], 1), state
+
+    assert_close(run(*case.make(route.device), function=in_two_calls), expected(case))

@@ -256,22 +256,6 @@ def test_a_given_output_is_filled_and_returned(case, step, route):
     assert_close({"o": out, "final_state": state}, expected(case, gradients=False))
 
 
-@pytest.mark.parametrize("name", ["initial_state", "out"])
-@pytest.mark.parametrize("view", [False, True], ids=["leaf", "view"])
-def test_a_leaf_that_requires_a_gradient_is_refused_before_any_write(name, view):
-    arguments, do, _ = STEP.make()
-    arguments |= {"out": do, "inplace_final_state": True}
-    leaf = arguments[name].requires_grad_()
-    before = leaf.detach().clone()
-    arguments[name] = leaf[:] if view else leaf
-    with pytest.raises(ValueError, match=f"^{name} is written in place"):
-        sennit.fused_recurrent_kda(**arguments)
-    assert torch.equal(leaf, before)
-    with torch.no_grad():
-        sennit.fused_recurrent_kda(**arguments)
-    assert not torch.equal(leaf, before)
-
-
 def test_a_scale_in_the_place_of_A_log_is_refused():
     arguments, _, _ = STEP.make()
     with pytest.raises(TypeError, match=r"A_log is 0\.25.*scale"):

@@ -15,7 +15,6 @@ from ops.delta_rule.cases import (
     exact,
     expected,
     gdn,
-    recurrent,
     run,
 )
 from support.checks import assert_same_bits, named, only
@@ -131,15 +130,6 @@ def test_positional_arguments_and_defaults_follow_fla(route):
         assert_close({"o": o, "final_state": final_state}, expected(PLAIN, gradients=False))
     assert CHUNKED(q, k, v, g, beta)[1] is None
     assert RECURRENT(q, k, v)[1] is None
-
-
-def test_a_trace_names_each_pass(route):
-    arguments, do, dstate = PLAIN.make(route.device)
-    with sennit.trace() as calls:
-        run(arguments, do, dstate)
-        recurrent(**arguments)
-    names = [CHUNKED.__name__, f"{CHUNKED.__name__}_backward", RECURRENT.__name__]
-    assert [call.op for call in calls] == names
 
 
 BAD_CALLS = {

@@ -73,15 +73,6 @@ def test_offsets_need_a_batch_of_one(function, device):
         function(**arguments, cu_seqlens=torch.tensor([0, 2, 5], device=device))
 
 
-@pytest.mark.gpu
-@both_functions
-@pytest.mark.parametrize("name", ["k", "dt_bias", "initial_state", "cu_seqlens"])
-def test_a_tensor_on_another_device_is_named(function, name):
-    arguments, _, _ = Case(lengths=(2, 3)).make("cuda")
-    with pytest.raises(ValueError, match=rf"\b{name}\b"):
-        function(**arguments | {name: arguments[name].cpu()})
-
-
 BAD_OPTIONS = {
     "both layout names": (
         {"state_v_first": True, "transpose_state_layout": True},

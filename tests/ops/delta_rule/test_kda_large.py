@@ -12,12 +12,21 @@ from ops.delta_rule.cases import (
     Case,
     assert_close,
     both_rules,
+    chunked,
+    differentiate,
     exact,
     gdn,
     recurrent,
     run,
 )
-from support.checks import assert_same_bits, named, offsets, only, require_memory
+from support.checks import (
+    assert_repeats_under_load,
+    assert_same_bits,
+    named,
+    offsets,
+    only,
+    require_memory,
+)
 
 # Slow decay and small writes: the state carries over thousands of tokens, so over any cut.
 LASTING = {"regime": "slow", "beta_mean": -3.0}
@@ -225,3 +234,17 @@ def test_a_pool_past_2_to_the_31_elements_is_right(route):
         **arguments | {"initial_state": pool}, ssm_state_indices=indices
     )
     assert_close({"o": o, "final_state": pool[last:]}, exact(arguments))
+
+
+@pytest.mark.large
+@named(
+    {
+        "many pairs": Case(lengths=(200, 0, 65, 130, 31), heads=16, group=2, regime="mixed paths"),
+        "few pairs": Case(tokens=2048, heads=2, regime="slow"),
+        "GDN, many pairs": gdn(lengths=(200, 0, 65, 130, 31), heads=16),
+        "GDN, few pairs": gdn(tokens=2048, heads=1, regime="slow"),
+    }
+)
+def test_100_calls_under_load_give_the_same_bits(case, route):
+    call = case.make(route.device)
+    assert_repeats_under_load(lambda: differentiate(chunked, *call))

@@ -4,12 +4,11 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
 import sennit
-from ops.delta_rule.cases import CPU_FLOAT32_LIMITS, INPUTS, Case, assert_close, expected
+from ops.delta_rule.cases import INPUTS, Case, assert_close, expected
 from sennit.kda_training import RecurrentKDATrainingContext
 from sennit.kda_training import recurrent_kda_training_backward as backward
 from sennit.kda_training import recurrent_kda_training_forward as forward
@@ -186,32 +185,3 @@ def test_a_bad_backward_is_named():
     ]:
         with pytest.raises(error, match=cause):
             backward(*call)
-
-
-def step_through(library, case, device):
-    """A training step on another library's arrays, with the results back as torch tensors."""
-    arguments, do, dstate = make(case, device)
-    arrays = {n: library.from_dlpack(x) if torch.is_tensor(x) else x for n, x in arguments.items()}
-    results = step(arrays, library.from_dlpack(do), library.from_dlpack(dstate))
-    assert all(isinstance(x, sennit.Tensor) for x in results.values())
-    return {name: torch.from_dlpack(library.from_dlpack(x)) for name, x in results.items()}
-
-
-def test_numpy_arrays_train_on_the_cpu():
-    case = replace(PACKED, dtype=torch.float32)
-    assert_close(step_through(np, case, "cpu"), expected(case), CPU_FLOAT32_LIMITS)
-
-
-@pytest.mark.gpu
-@pytest.mark.untuned
-def test_cupy_arrays_train_on_the_gpu(route):
-    case = replace(PACKED, dtype=torch.float16)
-    assert_close(step_through(pytest.importorskip("cupy"), case, route.device), expected(case))
-
-
-@pytest.mark.parametrize("function", ["chunk_kda", "fused_recurrent_kda"])
-def test_numpy_arrays_run_the_forward_functions(function):
-    case = replace(PACKED, dtype=torch.float16)
-    arrays = {n: x.numpy() if torch.is_tensor(x) else x for n, x in case.make()[0].items()}
-    o, state = (torch.from_dlpack(x) for x in getattr(sennit, function)(**arrays))
-    assert_close({"o": o, "final_state": state}, expected(case, gradients=False))

@@ -1,18 +1,178 @@
 """The causal convolution and its update, against float64."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
+from torch.nn.functional import pad, silu
 
 import sennit
-from ops.layer import reference
-from ops.layer.cases import DTYPES, assert_close, conv, ids, normal, widened
-from support.checks import LAYOUTS, assert_same_bits, moved, named, only, with_gradients
+from support.calls import ROUNDED_ONCE, Call
+from support.checks import (
+    DTYPES,
+    LAYOUTS,
+    assert_last_rows_are_close,
+    assert_repeats_under_load,
+    assert_same_bits,
+    ids,
+    moved,
+    named,
+    only,
+    require_memory,
+    widened,
+    with_gradients,
+)
+from support.draws import (
+    FLOATS,
+    INDICES,
+    channels,
+    flag,
+    length,
+    lengths,
+    normal,
+    other_parameters,
+    pooled,
+    usually,
+)
+from support.records import Record
+
+
+def reference(
+    x,
+    weight,
+    bias=None,
+    seq_idx=None,
+    initial_states=None,
+    return_final_states=False,
+    activation=None,
+):
+    tokens, history = x.shape[2], weight.shape[1] - 1
+    inputs = pad(x, (history, 0)) if initial_states is None else torch.cat([initial_states, x], 2)
+    out = 0 if bias is None else bias[:, None]
+    for k in range(history + 1):
+        tap = inputs[..., k : k + tokens]
+        if seq_idx is not None:
+            tap = tap.where((pad(seq_idx, (history, 0))[:, k : k + tokens] == seq_idx)[:, None], 0)
+        out = out + weight[:, k, None] * tap
+    out = silu(out) if activation else out
+    out = out if seq_idx is None else out.where(seq_idx[:, None] >= 0, 0)
+    return (out, inputs[..., tokens:]) if return_final_states else out
+
+
+def update_reference(x, conv_state, weight, bias, activation, cache_seqlens=None, **paging):
+    tokens, outputs, size = x.reshape(*x.shape[:2], -1), [], conv_state.shape[2]
+    for row, new in enumerate(tokens):
+        state = conv_state[int(paging["conv_state_indices"][row]) if paging else row]
+        oldest = 0 if cache_seqlens is None else int(cache_seqlens[row])
+        seen = torch.cat([state.roll(-oldest, 1), new], 1)
+        outputs.append(reference(seen[None], weight, bias, activation=activation)[..., size:])
+        turn = 0 if cache_seqlens is None else oldest + new.shape[1]
+        state.copy_(seen[:, -size:].roll(turn, 1))
+    return torch.cat(outputs).view(x.shape)
+
+
+def conv(
+    batch=2, tokens=70, dim=40, width=4, *, dtype=torch.bfloat16, device="cpu", seed=0, **options
+):
+    """With states unless `seq_idx` is given. `options` replace arguments."""
+    draw, states = normal(device, dtype, seed), "seq_idx" not in options
+    arguments = {
+        "x": draw(batch, tokens, dim).mT,
+        "weight": draw(dim, width),
+        "bias": draw(dim),
+        "initial_states": draw(batch, dim, width - 1) if states else None,
+        "return_final_states": states,
+        "activation": "silu",
+    } | options
+    incoming = {"out": draw(batch, tokens, dim).mT}
+    if arguments["return_final_states"]:
+        incoming["final_states"] = draw(batch, dim, width - 1)
+    wrt = "x", "weight", "bias", "initial_states"
+    return Call(sennit.causal_conv1d_fn, reference, arguments, incoming, ROUNDED_ONCE, dtype, wrt)
+
+
+def update(**arguments):
+    functions, dtype = (sennit.causal_conv1d_update, update_reference), arguments["x"].dtype
+    more = {"written": ("conv_state",), "varies_with": ("strides",)}
+    return Call(*functions, arguments, {"out": None}, ROUNDED_ONCE, dtype, **more)
+
+
+def draw_conv(random):
+    dtype, options = random.choice(FLOATS), {"activation": random.choice([None, "silu"])}
+    batch, tokens = random.randint(1, 3), length(random)
+    if flag(random):
+        options["seq_idx"] = ids(*lengths(random), dtype=random.choice(INDICES))
+        batch, tokens = options["seq_idx"].shape
+    elif flag(random):
+        options |= {"initial_states": None, "return_final_states": flag(random)}
+    sizes = batch, tokens, channels(random), random.randint(2, 4)
+    return other_parameters(random, conv(*sizes, dtype=dtype, **options))
+
+
+def draw_update(random):
+    dtype = random.choice(FLOATS)
+    batch, dim, width = random.randint(1, 5), channels(random), random.randint(2, 4)
+    draw, tokens = normal("cpu", dtype), usually(random, (), [(1,), (2,), (9,)])
+    arguments = {
+        "x": draw(batch, dim, *tokens),
+        "conv_state": draw(batch, dim, width - 1 + random.choice([0, 1, 6])),
+        "weight": draw(dim, width),
+        "bias": draw(dim) if flag(random) else None,
+        "activation": random.choice([None, "silu"]),
+    }
+    if flag(random, 0.3):
+        counts = [random.randrange(50) for _ in range(batch)]
+        arguments["cache_seqlens"] = torch.tensor(counts, dtype=random.choice(INDICES))
+    if flag(random):
+        pool, arguments["conv_state_indices"] = pooled(random, arguments["conv_state"])
+        arguments["conv_state"] = pool
+    return update(**arguments)
+
+
+def with_states(size):
+    return conv(2, size.tokens, dtype=size.dtype, seed=size.seed)
+
+
+def with_a_buffer(size):
+    def exact(final_states_out, **arguments):
+        out, states = reference(**arguments)
+        return out, final_states_out.copy_(states)
+
+    call = with_states(size).changed(final_states_out=torch.zeros(2, 40, 3, dtype=size.dtype))
+    return replace(call, reference=exact, written=("final_states_out",))
+
+
+def packed(size):
+    options = {"seq_idx": ids(*size.lengths), "bias": None, "activation": None}
+    return conv(1, size.tokens, width=3, dtype=size.dtype, seed=size.seed, **options)
+
+
+def in_a_pool(size):
+    draw = normal("cpu", size.dtype, size.seed)
+    tensors = {"x": draw(2, size.tokens, 24).mT, "conv_state": draw(4, 24, 5)}
+    tensors |= {"weight": draw(24, 4), "bias": draw(24), "conv_state_indices": size.slots(2)}
+    return update(**tensors, activation="silu")
+
+
+def in_a_ring(size):
+    draw = normal("cpu", size.dtype, size.seed)
+    tensors = {"x": draw(2, 24), "conv_state": draw(2, 24, 5), "weight": draw(24, 4)}
+    return update(**tensors, bias=None, activation=None, cache_seqlens=size.slots(2))
+
+
+RECORDS = {
+    "causal_conv1d_fn": Record(
+        draw_conv, {"states": with_states, "buffer": with_a_buffer, "packed": packed}
+    ),
+    "causal_conv1d_update": Record(draw_update, {"pool": in_a_pool, "ring": in_a_ring}),
+}
 
 
 def test_the_reference_is_torchs_convolution():
     x, weight, bias = only(conv(dtype=torch.float64).arguments, "x", "weight", "bias").values()
     want = torch.conv1d(x, weight[:, None], bias, padding=3, groups=len(bias))[..., :-3]
-    torch.testing.assert_close(reference.conv(x, weight, bias), want)
+    torch.testing.assert_close(reference(x, weight, bias), want)
 
 
 @pytest.mark.parametrize("width", [2, 3, 4])
@@ -38,13 +198,6 @@ def test_every_dtype_and_width_is_exact(case, width, route):
 )
 def test_every_size_and_option_is_exact(case, route):
     conv(**case).check(route.device)
-
-
-@named(LAYOUTS)
-def test_views_are_as_if_contiguous(case, route):
-    call = conv().to(route.device)
-    views = {name: case(call.arguments[name].mT).mT for name in ("x", "weight", "initial_states")}
-    assert_same_bits(call.changed(**views, bias=case(call.arguments["bias"])).run(), call.run())
 
 
 @pytest.mark.parametrize("layout", ["aligned slice", "channels not last"])
@@ -89,7 +242,7 @@ def test_cut_and_continue_is_one_pass(cut, route):
         second, state = call.function(x[..., cut:], initial_states=state, **others)
         return torch.cat([first, second], 2), state
 
-    assert_close(with_gradients(in_two, call.arguments, call.incoming, call.wrt), call.exact())
+    call.assert_close(with_gradients(in_two, call.arguments, call.incoming, call.wrt), call.exact())
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -130,7 +283,7 @@ def test_decode_continues_a_prefill(case, width, length, ring, route):
         outs.append(out.reshape(2, 131, tokens))
         seen += tokens
         assert torch.equal(state, state_after(seen))
-    assert_close({"out": torch.cat(outs, 2)}, {"out": call.exact()["out"][..., 11:]})
+    call.assert_close({"out": torch.cat(outs, 2)}, {"out": call.exact()["out"][..., 11:]})
 
 
 @named({"int32": torch.int32, "int64": torch.int64})
@@ -141,8 +294,8 @@ def test_an_update_touches_only_its_slots(case, route):
     pool[4], pool[1] = history[0], history[2]
     slots = torch.tensor([4, -1, 1], dtype=case, device=route.device)
     out = sennit.causal_conv1d_update(x, pool, weight, conv_state_indices=slots)
-    want = reference.conv(**widened({"x": x, "weight": weight, "initial_states": history}))
-    assert_close({"out": out[::2]}, {"out": want[::2]})
+    want = reference(**widened({"x": x, "weight": weight, "initial_states": history}))
+    call.assert_close({"out": out[::2]}, {"out": want[::2]})
     assert not out[1].any()
     assert torch.equal(pool[[4, 1]], torch.cat([history, x], 2)[::2, :, 1:])
     assert pool[[0, 2, 3]].isnan().all()
@@ -189,3 +342,55 @@ def test_a_bad_update_is_refused_and_writes_nothing(case):
     with pytest.raises(ValueError, match=case[1]):
         sennit.causal_conv1d_update(torch.zeros(2, 8), weight=torch.ones(8, 4), **arguments)
     assert arguments["conv_state"].all()
+
+
+@pytest.mark.sanitizer
+@pytest.mark.untuned
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_training_stays_in_bounds(dtype, route):
+    conv(1, 19, 24, dtype=dtype).check(route.device)
+    conv(1, 19, 8, 2, dtype=dtype, seq_idx=ids(1, 17, 1) - 1).check(route.device)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.untuned
+def test_wild_indices_stay_in_bounds(route):
+    x, weight, pool = (torch.ones(shape).to(route.device) for shape in ((3, 9), (9, 4), (2, 9, 5)))
+    lengths = torch.tensor([2**63 - 1, 0, -(2**63)]).to(route.device)
+    slots = torch.tensor([2, 2**32, 1]).to(route.device)
+    out = sennit.causal_conv1d_update(x, pool, weight, None, None, lengths, slots)
+    assert out.cpu()[:, 0].tolist() == [0, 0, 4]
+    assert (pool.cpu() == 1).all()
+
+
+@pytest.mark.large
+@pytest.mark.untuned
+@named(
+    {
+        "dense": partial(conv, 2, 2050, 5376),
+        "packed": partial(conv, 1, 4100, 6144, seq_idx=ids(1300, 1, 2799)),
+    }
+)
+def test_real_sizes_are_exact_and_repeat_under_load(case, route):
+    call = case(device="cuda").to("cuda")
+    call.check("cuda")
+    assert_repeats_under_load(call.run)
+
+
+@pytest.mark.gpu
+@pytest.mark.untuned
+def test_more_rows_than_a_grid_has(route):
+    call = conv(66000, 2, 8).to("cuda")
+    call.check("cuda")
+    arguments = only(call.arguments, "x", "weight", "bias", "activation")
+    state = call.arguments["initial_states"].clone()
+    got = {"out": sennit.causal_conv1d_update(conv_state=state, **arguments), "final_states": state}
+    call.assert_close(got, only(call.exact(), *got))
+
+
+@pytest.mark.large(alone=True)
+@pytest.mark.untuned
+def test_more_than_2_31_elements(route):
+    require_memory(40)
+    call = conv(1, 2**18 + 64, 8192, device="cuda", seq_idx=None)
+    assert_last_rows_are_close(call, 2, ("out", "dx"))

@@ -1,19 +1,71 @@
 """The gated RMS norm, against float64."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.nn.functional import silu
 
-from ops.layer import reference
-from ops.layer.cases import DTYPES, norm, normal
-from support.checks import LAYOUTS, assert_same_bits, converted, named, only
+import sennit
+from support.calls import ROUNDED_ONCE, Call
+from support.checks import (
+    DTYPES,
+    assert_last_rows_are_close,
+    assert_repeats_under_load,
+    named,
+    only,
+    require_memory,
+)
+from support.draws import (
+    FLOATS,
+    channels,
+    flag,
+    length,
+    normal,
+    other_parameters,
+)
+from support.records import Record
 
 GATES = {"no gate": {"z": None}, "gate last": {}, "gate first": {"norm_before_gate": False}}
+
+
+def reference(x, weight, bias, z=None, eps=1e-6, group_size=None, norm_before_gate=True):
+    gate = 1 if z is None else silu(z)
+    u = (x if norm_before_gate else x * gate).unflatten(-1, (-1, group_size or x.shape[-1]))
+    out = (u * (u.square().mean(-1, keepdim=True) + eps).rsqrt()).flatten(-2) * weight
+    out = out if bias is None else out + bias
+    return out * gate if norm_before_gate else out
+
+
+def norm(*shape, dtype=torch.bfloat16, device="cpu", seed=0, **options):
+    """`options` replace arguments."""
+    draw, shape = normal(device, dtype, seed), shape or (2, 35, 384)
+    arguments = {"x": draw(*shape), "weight": draw(shape[-1]), "bias": draw(shape[-1])}
+    arguments |= {"z": draw(*shape)} | options
+    incoming, wrt = {"out": draw(*shape)}, ("x", "weight", "bias", "z")
+    return Call(sennit.rmsnorm_fn, reference, arguments, incoming, ROUNDED_ONCE, dtype, wrt)
+
+
+def draw_norm(random):
+    dtype, groups, size = random.choice(FLOATS), random.randint(1, 4), channels(random)
+    options = {"group_size": None if groups == 1 else size, "norm_before_gate": flag(random)}
+    options |= {"z": None} if flag(random, 0.3) else {}
+    rows = [random.randint(1, 3)] * random.randint(0, 2) + [length(random, 1, 70)]
+    return other_parameters(random, norm(*rows, groups * size, dtype=dtype, **options))
+
+
+def in_groups(size):
+    options = {"eps": 1e-2, "group_size": size.head // 2, "norm_before_gate": False}
+    return norm(2, size.tokens, 3, size.head, dtype=size.dtype, seed=size.seed, **options)
+
+
+RECORDS = {"rmsnorm_fn": Record(draw_norm, {"in groups": in_groups})}
 
 
 def test_the_reference_is_torchs_norm():
     x, weight = only(norm(dtype=torch.float64).arguments, "x", "weight").values()
     want = torch.rms_norm(x, weight.shape, weight, 1e-6)
-    torch.testing.assert_close(reference.norm(x, weight, None), want)
+    torch.testing.assert_close(reference(x, weight, None), want)
 
 
 @pytest.mark.parametrize("gate", GATES)
@@ -44,12 +96,6 @@ def test_every_size_and_option_is_exact(case, route):
     norm(*case[0], **case[1]).check(route.device)
 
 
-@named(LAYOUTS)
-def test_views_are_as_if_contiguous(case, route):
-    call = norm(2, 9, 3, 128).to(route.device)
-    assert_same_bits(call.changed(**converted(call.arguments, case)).run(), call.run())
-
-
 @pytest.mark.parametrize("size", [8, 75, 128, 1024])
 def test_nan_stays_in_its_group(size, route):
     call = norm(5, 3 * size, group_size=size).to(route.device)
@@ -77,3 +123,33 @@ def test_nan_stays_in_its_group(size, route):
 def test_a_bad_call_is_refused(case):
     with pytest.raises(ValueError, match=case[1]):
         norm().changed(**case[0]).forward()
+
+
+@pytest.mark.sanitizer
+@pytest.mark.untuned
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_training_stays_in_bounds(dtype, route):
+    norm(3, 136, dtype=dtype).check(route.device)
+    norm(3, 1048, dtype=dtype, z=None).check(route.device)
+
+
+@pytest.mark.large
+@pytest.mark.untuned
+@named(
+    {
+        "heads": partial(norm, 2050, 32, 128, bias=None),
+        "groups": partial(norm, 2050, 8192, group_size=1024, norm_before_gate=False),
+        "rows": partial(norm, 2050, 5120, norm_before_gate=False),
+    }
+)
+def test_real_sizes_are_exact_and_repeat_under_load(case, route):
+    call = case(device="cuda")
+    call.check("cuda")
+    assert_repeats_under_load(call.run)
+
+
+@pytest.mark.large(alone=True)
+@pytest.mark.untuned
+def test_more_than_2_31_elements(route):
+    require_memory(40)
+    assert_last_rows_are_close(norm(2**18 + 64, 8192, device="cuda"), 0, ("out", "dx", "dz"))

@@ -6,13 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import pytest
 import torch
 
 import sennit
 from ops.ssd import reference
 from sennit import ssd_chunk_state
-from support.checks import assert_within, moved, offsets, only, poisoned_allocations, with_gradients
+from support.checks import (
+    assert_within,
+    moved,
+    offsets,
+    only,
+    poisoned_allocations,
+    widened,
+    with_gradients,
+)
 
 INPUTS = ("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_states")
 PER_TOKEN = ("x", "dt", "B", "C", "z")
@@ -188,10 +195,6 @@ def widen(x):
     return x.double() if torch.is_tensor(x) and x.is_floating_point() else x
 
 
-def widened(arguments):
-    return {name: widen(x) for name, x in arguments.items()}
-
-
 def differentiate(function, arguments, dout=None, dstates=None, wrt=INPUTS):
     incoming = {"out": dout} | (
         {"final_states": dstates} if arguments["return_final_states"] else {}
@@ -305,4 +308,3 @@ OPERATIONS = {
     "chunk state": CHUNK_STATE,
     "varlen state": VARLEN_STATE,
 }
-every_operation = pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)

@@ -15,7 +15,6 @@ from ops.ssd.cases import (
     VARLEN,
     VARLEN_STATE,
     Case,
-    every_operation,
 )
 from support.checks import assert_same_bits, only
 
@@ -33,41 +32,12 @@ def assert_refused(operation, arguments, cause, error=ValueError):
     assert_same_bits({name: arguments[name].float().nan_to_num(7) for name in written}, before)
 
 
-def every_tensor(operation, device):
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_one_dimension_too_many_is_named(operation, device):
     arguments = operation.make(CASE, device)
-    return [(arguments, name, x) for name, x in arguments.items() if torch.is_tensor(x)]
-
-
-SPOILERS = {
-    "one dimension more": lambda x: x[None],
-    "integers for floats and floats for integers": lambda x: (
-        x.int() if x.is_floating_point() else x.float()
-    ),
-    "booleans": lambda x: x.bool(),
-}
-
-
-@every_operation
-@pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
-def test_a_bad_rank_or_dtype_is_named(spoil, operation, device):
-    for arguments, name, x in every_tensor(operation, device):
-        assert_refused(operation, arguments | {name: spoil(x)}, name)
-
-
-@every_operation
-def test_something_that_is_no_tensor_is_named(operation):
-    for arguments, name, _ in every_tensor(operation, "cpu"):
-        assert_refused(operation, arguments | {name: [1.0]}, name, TypeError)
-
-
-@pytest.mark.gpu
-@every_operation
-def test_a_tensor_on_another_device_is_named(operation):
-    first = "dt" if operation is CUMSUM else "x"
-    uploaded = ("last_chunk_indices", "cu_chunk_seqlens") if operation is VARLEN_STATE else ()
-    for arguments, name, x in every_tensor(operation, "cuda"):
-        if name not in (first, *uploaded):
-            assert_refused(operation, arguments | {name: x.cpu()}, name)
+    for name, x in arguments.items():
+        if torch.is_tensor(x):
+            assert_refused(operation, arguments | {name: x[None]}, name)
 
 
 # Each axis of these has a size that other arguments settle.

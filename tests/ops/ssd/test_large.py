@@ -8,15 +8,24 @@ import torch
 from ops.ssd.cases import (
     OPERATIONS,
     PER_TOKEN,
+    SCAN,
     UPDATE,
     VARLEN,
     Case,
     assert_close,
     assert_trains_and_infers,
+    differentiate,
     exact,
     run,
 )
-from support.checks import assert_same_bits, named, offsets, only, require_memory
+from support.checks import (
+    assert_repeats_under_load,
+    assert_same_bits,
+    named,
+    offsets,
+    only,
+    require_memory,
+)
 
 # The state carries over thousands of tokens, so over any cut.
 LASTING = {"rates": (1e-4, 2e-3), "groups": 1}
@@ -204,3 +213,15 @@ def test_a_pool_past_2_to_the_31_elements_and_65535_rows_is_right(route):
     arguments["dt"] = repeated(arguments["dt"][..., :1], count).expand_as(arguments["x"])
     arguments["state_batch_indices"] = torch.arange(3 * count, device=route.device).int()
     assert_ends_match(UPDATE.run(arguments), want)
+
+
+@pytest.mark.large
+@named(
+    {
+        "many heads": Case(batch=2, lengths=(200, 65, 130, 31), heads=80, groups=8, z=True),
+        "few heads": Case(tokens=4096, heads=4, groups=1, rates=(1e-3, 1e-2)),
+    }
+)
+def test_100_calls_under_load_give_the_same_bits(case, route):
+    call = case.training(route.device)
+    assert_repeats_under_load(lambda: differentiate(SCAN.function, *call))

@@ -8,14 +8,9 @@ from random import Random
 
 import pytest
 
-import sennit
 from laws import trial
-from ops.attention import draws as attention
-from ops.delta_rule import draws as delta_rule
-from ops.layer import draws as layer
-from ops.ssd import draws as ssd
+from support.records import records
 
-DRAWS = delta_rule.DRAWS | ssd.DRAWS | attention.DRAWS | layer.DRAWS
 TRIALS = [trial.valid, trial.misshapen, trial.valid, trial.wild_indices, trial.valid]
 GPU_SEEDS = 150
 
@@ -28,25 +23,20 @@ def assert_holds(name, seeds, device, monkeypatch):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                check(DRAWS[name](random), random, device)
+                check(records()[name].draw(random), random, device)
         except Exception as error:
             failures.append(f"seed {seed}, {check.__name__}: {type(error).__name__}: {error}")
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
 
 
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("name", records())
 def test_random_calls_on_the_cpu(name, monkeypatch):
     assert_holds(name, range(10), "cpu", monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("name", records())
 @pytest.mark.parametrize("first", range(0, GPU_SEEDS, 30))
 def test_random_calls_on_a_gpu(name, first, monkeypatch):
     assert_holds(name, range(first, first + 30), "cuda", monkeypatch)
-
-
-def test_every_operation_is_drawn():
-    functions = {name for name in sennit.__all__ if callable(getattr(sennit, name))}
-    assert functions - DRAWS.keys() == {"FlashAttentionGrads", "Tensor", "trace"}

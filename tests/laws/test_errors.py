@@ -1,0 +1,44 @@
+"""A bad tensor is refused by its name, before anything is written."""
+
+import pytest
+
+from support.checks import assert_same_bits
+from support.records import each_example
+
+pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
+
+SPOILERS = {
+    "integers for floats and floats for integers": lambda x: (
+        x.int() if x.is_floating_point() else x.float()
+    ),
+    "booleans": lambda x: x.bool(),
+}
+
+
+def assert_each_is_refused(call, names, spoil, error=ValueError):
+    before = call.writes()
+    for name in names:
+        with pytest.raises(error, match=rf"\b{name.removesuffix('_out')}(_out)?\b"):
+            call.changed(**{name: spoil(call.tensors[name])}).forward()
+        assert_same_bits(call.writes(), before)
+
+
+@pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
+@each_example()
+def test_a_bad_dtype_is_named(example, spoil, device):
+    call = example(device)
+    assert_each_is_refused(call, call.tensors, spoil)
+
+
+@each_example()
+def test_something_that_is_no_tensor_is_named(example):
+    call = example()
+    assert_each_is_refused(call, call.tensors, lambda _: [1.0], TypeError)
+
+
+@pytest.mark.gpu
+@each_example()
+def test_a_tensor_on_another_device_is_named(example):
+    call = example("cuda")
+    _, *others = (name for name in call.tensors if name not in call.from_host)
+    assert_each_is_refused(call, others, lambda x: x.cpu())

@@ -1,0 +1,49 @@
+"""Every operation has a record, and each of its forms is right on every route."""
+
+import torch
+
+import sennit
+from sennit import ssd_chunk_state
+from support.checks import assert_same_bits, poisoned_allocations
+from support.records import each_example, records
+
+
+def test_every_public_function_has_a_record():
+    public = [
+        getattr(module, name) for module in (sennit, ssd_chunk_state) for name in module.__all__
+    ]
+    functions = {each.__name__ for each in public if callable(each)}
+    assert functions - records().keys() == {"FlashAttentionGrads", "Tensor", "trace"}
+
+
+@each_example()
+def test_results_are_accurate_and_leave_no_memory_unwritten(example, route):
+    call = example(route.device)
+    want = call.exact()
+    with poisoned_allocations():
+        got = call.run()
+    call.assert_close(got, want)
+    for name in call.trained:
+        assert got[f"d{name}"].dtype == call.tensors[name].dtype, name
+
+
+@each_example(lambda call: call.compiles)
+def test_a_trace_names_each_pass(example, route):
+    call = example(route.device)
+    call.run()
+    passes = [call.op or example.name, *[f"{example.name}_backward"] * bool(call.wrt)]
+    assert [each.op for each in route.calls] == passes
+    assert all(isinstance(each.reason, str) and each.reason for each in route.calls)
+
+
+@each_example()
+def test_another_seed_changes_values_and_no_shape_or_option(example):
+    """The laws of streams, graphs and tracers rest on this."""
+    call = example(tokens=200)
+    before = call.to("cpu").run()
+    for seed in (1, 2):
+        other = example(tokens=200, seed=seed)
+        call.load(other)
+        got = call.run()
+        assert_same_bits(got, other.run())
+        assert not all(torch.equal(got[name], x) for name, x in before.items())
