@@ -12,10 +12,14 @@ from ._attention import (
     flash_attn_with_kvcache,
 )
 from ._core.trace import trace
-from ._gdn import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from ._kda import chunk_kda, fused_recurrent_kda
 from ._native import VERSION as __version__
 from ._native import Tensor
+from ._ops.delta_rule import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
 from ._ops.layer import causal_conv1d_fn, causal_conv1d_update, rmsnorm_fn
 from ._ssd import (
     mamba_chunk_scan_combined,

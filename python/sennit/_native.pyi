@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, TypeAlias, TypedDict, final, type_check_only
@@ -11,7 +11,6 @@ from ._core.types import (
     Array,
     AttentionOptions,
     Buffers,
-    DeltaRuleOptions,
     Inputs,
     Outline,
     Result,
@@ -95,32 +94,6 @@ def attention_with_cache(
 ) -> tuple[Result, Result]: ...
 def attention_check_layer(fields: AttentionOptions) -> None: ...
 def attention_empty_mask(q: Array) -> Result: ...
-def chunk_forward(
-    op: str,
-    inputs: Inputs,
-    options: DeltaRuleOptions,
-    requests: tuple[_Request, _Request, _Request, _Request],
-    count_chunks: Callable[[], int | None] | None = None,
-) -> tuple[Result, Result, Result, Result, Result, str]: ...
-def chunk_tape_bytes(
-    gpu: int | None, inputs: Sequence[Outline | None], options: DeltaRuleOptions
-) -> int: ...
-def chunk_backward(
-    op: str,
-    inputs: Inputs,
-    options: DeltaRuleOptions,
-    recorded: tuple[Array, str | None],
-    incoming: tuple[Array | None, Array | None],
-    requests: Sequence[_Request],
-    widen: bool,
-) -> tuple[Result, ...]: ...
-def recurrent(
-    inputs: Inputs,
-    options: DeltaRuleOptions,
-    requests: tuple[_Request, _Request],
-    pool: Array | None,
-    indices: Array | None,
-) -> tuple[Result, Result]: ...
 def ssd_forward(
     inputs: Inputs,
     options: SsdOptions,
@@ -162,7 +135,6 @@ def ssd_varlen_state(
 ) -> Result: ...
 def current_stream(name: str, first: Array) -> int: ...
 def describe(name: str, tensor: Array) -> str: ...
-def records_gradients(tensor: Array | None) -> bool: ...
 def wants_gradient(arguments: tuple[object, ...]) -> bool: ...
 def driver_version() -> tuple[int, int]: ...
 def gpus() -> list[Gpu]: ...

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._core.types import DELTA_RULE_INPUT_NAMES, Array, DeltaRuleOptions, Inputs, Result
+from ._core.tracing import is_compiling, is_traced
+from ._core.types import Arguments, Array, Buffers, Result
+from ._ops.delta_rule import CHUNKED
 
 __all__ = [
     "RecurrentKDATrainingContext",
@@ -23,15 +25,14 @@ __all__ = [
 class _Forward:
     """What one forward read and left."""
 
-    inputs: Inputs
-    options: DeltaRuleOptions
+    arguments: Arguments
     state_checkpoints: Result
     beta_active: Result
     route: str
     stream: int
 
     def tensors(self) -> Iterator[tuple[str, Array | None]]:
-        yield from zip(DELTA_RULE_INPUT_NAMES, self.inputs, strict=True)
+        yield from _tensors(self.arguments).items()
         yield "state_checkpoints", self.state_checkpoints
         yield "beta_active", self.beta_active
 
@@ -78,7 +79,8 @@ class RecurrentKDATrainingContext:
             if _version(x) != self._versions[name]:
                 raise RuntimeError(f"{name} was modified in place since the forward: run it again")
 
-    def _require_stream(self, q: Any) -> None:
+    def _require_stream(self, arguments: Arguments) -> None:
+        q = arguments[CHUNKED.first]
         stream, expected = _native.current_stream("q", q), self._forward.stream
         if stream != expected:
             raise RuntimeError(
@@ -86,8 +88,10 @@ class RecurrentKDATrainingContext:
                 f"{expected:#x}, on which its forward ran"
             )
 
-    def _require_like(self, inputs: Inputs) -> None:
-        for name, *pair in zip(DELTA_RULE_INPUT_NAMES, self._forward.inputs, inputs, strict=True):
+    def _require_like(self, arguments: Arguments) -> None:
+        earlier = _tensors(self._forward.arguments)
+        for name, tensor in _tensors(arguments).items():
+            pair = earlier[name], tensor
             old, new = ("None" if x is None else _native.describe(name, x) for x in pair)
             if old != new:
                 raise ValueError(f"{name} is {new}, but context_out was made for {old}")
@@ -133,16 +137,16 @@ def recurrent_kda_training_forward(
         o, the final state and the context.
     """
     inputs = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
-    options = (scale, True, True, True, False, False, lower_bound, True, False)
-    _require_fused(inputs, options)
+    arguments = (*inputs, scale, True, True, True, False, False, lower_bound, True, False, True)
+    _require_fused(CHUNKED.by_name(arguments))
+    _refuse_tracing(q)
 
     def run(beta_active: Any, tape: Any) -> tuple[Result, Result, _Forward]:
-        requests = (_or_new(out), _or_new(final_state_out), beta_active, tape)
-        o, final_state, beta_active, tape, _, route = _native.chunk_forward(
-            "recurrent_kda_training_forward", inputs, options, requests
-        )
-        stream = _native.current_stream("q", q)
-        return o, final_state, _Forward(inputs, options, tape, beta_active, route, stream)
+        kept: Buffers = {"o": _or_new(out), "final_state": _or_new(final_state_out)}
+        kept |= {"beta_active": beta_active, "tape": tape}
+        o, final_state = CHUNKED.native.forward(arguments, kept, "recurrent_kda_training_forward")
+        left = kept["tape"], kept["beta_active"], kept["route"], _native.current_stream("q", q)
+        return o, final_state, _Forward(arguments, *left)
 
     if context_out is None:
         context = object.__new__(RecurrentKDATrainingContext)
@@ -153,8 +157,8 @@ def recurrent_kda_training_forward(
 
     context = _require_context("context_out", context_out)
     with context._lock:
-        context._require_like(inputs)
-        context._require_stream(q)
+        context._require_like(arguments)
+        context._require_stream(arguments)
         o, final_state, context._forward = run(context.beta_active, context.state_checkpoints)
         context._note_versions()
     return o, final_state, context
@@ -179,19 +183,15 @@ def recurrent_kda_training_backward(
         in fp32.
     """
     _require_context("context", context)
-    requests = [...] * 8 if out is None else _require_buffers(out)
+    wanted = (True,) * 8 if out is None else _require_buffers(out)
     with context._lock:
         forward = context._forward
-        context._require_stream(forward.inputs[0])
+        context._require_stream(forward.arguments)
         context._require_unchanged()
-        gradients = _native.chunk_backward(
-            "recurrent_kda_training_backward",
-            forward.inputs,
-            forward.options,
-            (forward.state_checkpoints, forward.route),
-            (do, dfinal_state),
-            requests,
-            True,
+        _refuse_tracing(forward.arguments[CHUNKED.first])
+        incoming = (forward.state_checkpoints, do, dfinal_state)
+        gradients = CHUNKED.native.backward(
+            forward.arguments, incoming, wanted, forward.route, "recurrent_kda_training", widen=True
         )
         if out is not None:
             # A buffer that is cut from the same storage as an input shares its version counter.
@@ -208,15 +208,25 @@ def _version(x: Any) -> int | None:
     return x._version if hasattr(x, "is_inference") and not x.is_inference() else None
 
 
-def _require_fused(inputs: Inputs, options: DeltaRuleOptions) -> None:
+def _tensors(arguments: Arguments) -> dict[str, Any]:
+    return {CHUNKED.arguments[i].name: arguments[i] for i in CHUNKED.tensors}
+
+
+def _refuse_tracing(q: Array) -> None:
+    """torch.compile breaks its graph here, but another tracer would record constants."""
+    if not is_compiling() and is_traced(q):
+        raise NotImplementedError("kda_training cannot be traced: call chunk_kda")
+
+
+def _require_fused(given: dict[str, Any]) -> None:
     """Refuses what `chunk_kda` would take, but this pair does not."""
-    for name, x in zip(DELTA_RULE_INPUT_NAMES[:7], inputs, strict=False):
-        if x is None:
+    for name in ("q", "k", "v", "g", "beta", "A_log", "dt_bias"):
+        if given[name] is None:
             raise TypeError(f"{name} is None: expected a tensor")
-    if options[6] is None:
+    if given["lower_bound"] is None:
         raise ValueError("lower_bound is None: expected a negative number")
-    if inputs[7] is not None:
-        state = _native.describe("initial_state", inputs[7])
+    if given["initial_state"] is not None:
+        state = _native.describe("initial_state", given["initial_state"])
         if not state.startswith("float32"):
             raise ValueError(f"initial_state is {state}: expected float32")
 
@@ -230,11 +240,11 @@ def _require_context(name: str, context: object) -> RecurrentKDATrainingContext:
     return context
 
 
-def _require_buffers(out: object) -> Sequence[Any]:
+def _require_buffers(out: object) -> Arguments:
     if not isinstance(out, Sequence):
         raise TypeError(f"out has type {type(out).__name__}: expected a sequence of 8 tensors")
     if len(out) != 8:
         raise ValueError(f"out has {len(out)} entries: expected a tensor for each of 8 gradients")
-    if any(buffer is None for buffer in out):
-        raise TypeError("out holds None: expected a tensor for each of 8 gradients")
-    return list(out)
+    if not all(hasattr(buffer, "__dlpack__") for buffer in out):
+        raise TypeError("out holds something else: expected a tensor for each of 8 gradients")
+    return tuple(out)

@@ -5,7 +5,9 @@ import random
 import pytest
 import torch
 
-from sennit.operators import _delta_rule, _ssd, _tape
+from sennit._core import tape as _tape
+from sennit._core.signature import DECLARED
+from sennit.operators import _ssd
 from support.checks import assert_same_bits
 from support.records import Example
 from support.tracing import compiled
@@ -15,7 +17,8 @@ def delta_rule(device, heads, scalar_gate, packed):
     q, k, v = torch.empty(3, 1, 1, heads, 128, dtype=torch.bfloat16, device=device)
     g, cu_seqlens = v[..., 0] if scalar_gate else v, torch.zeros(2, dtype=torch.int32)
     inputs = (q, k, v, g, v[..., 0], None, None, None, cu_seqlens if packed else None)
-    return _delta_rule.describe(inputs, (None, *[False] * 5, None, False, scalar_gate))
+    options = (None, *[False] * 5, None, False, scalar_gate)
+    return _tape.describe(DECLARED["chunk_delta_rule"], (*inputs, *options, False))
 
 
 def mamba(device, heads, gated, packed):

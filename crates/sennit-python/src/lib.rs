@@ -5,7 +5,6 @@
 mod allocator;
 mod attention;
 mod caller;
-mod delta_rule;
 mod dlpack;
 mod error;
 mod info;
@@ -27,7 +26,6 @@ mod _native {
             attention_backward, attention_check_layer, attention_empty_mask, attention_forward, attention_with_cache,
         },
         caller::{current_stream, describe},
-        delta_rule::{chunk_backward, chunk_forward, chunk_tape_bytes, recurrent},
         info::{driver_version, gpus},
         models::{Model, sequence::ModelSequence},
         operation::{Operation, operations},
@@ -35,7 +33,7 @@ mod _native {
         ssd::scan::{ssd_backward, ssd_forward, ssd_tape_bytes, ssd_varlen},
         ssd::update::ssd_update,
         tensor::Tensor,
-        torch::{records_gradients, wants_gradient},
+        torch::wants_gradient,
     };
 
     #[pymodule_export]

@@ -268,12 +268,6 @@ pub fn in_plain_memory<'py>(name: &str, tensor: &Bound<'py, PyAny>, access: Acce
     ))
 }
 
-/// Whether this is a torch tensor and autograd is on.
-#[pyfunction]
-pub fn records_gradients(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-    Torch::of(tensor)?.map_or(Ok(false), |torch| torch.is_grad_enabled(tensor.py()))
-}
-
 /// Whether autograd must record a call with these arguments.
 #[pyfunction]
 pub fn wants_gradient(arguments: &Bound<'_, PyTuple>) -> PyResult<bool> {

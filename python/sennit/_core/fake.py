@@ -33,7 +33,7 @@ def _shown_sizes(signature: Signature, arguments: Arguments) -> dict[str, Any]:
 
 def results(signature: Signature, arguments: Arguments) -> list[Tensor | None]:
     """With None for a result that was not asked for."""
-    named = {field.name: x for field, x in zip(signature.arguments, arguments, strict=True)}
+    named = signature.by_name(arguments)
     sizes, first = _shown_sizes(signature, arguments), arguments[signature.first]
     if signature.derive is not None:
         sizes |= signature.derive(named, sizes)

@@ -47,7 +47,7 @@ class Signature:
         self,
         operator: str,
         derive: Derive | None = None,
-        named: Callable[[Arguments], str] | None = None,
+        named: Callable[[dict[str, Any]], str] | None = None,
         advice: str = "",
         detached: tuple[str, ...] = (),
         lengths: Mapping[str, tuple[str, ...]] | None = None,
@@ -99,8 +99,11 @@ class Signature:
         self.flags = len({i for i in self.asked_by if i is not None and i not in self.tensors})
         self.differentiable = tuple(names.index(f.source or "") for f in self.gradients)
 
+    def by_name(self, arguments: Arguments) -> dict[str, Any]:
+        return {field.name: x for field, x in zip(self.arguments, arguments, strict=False)}
+
     def function_of(self, arguments: Arguments) -> str:
-        return self.function if self.named is None else self.named(arguments)
+        return self.function if self.named is None else self.named(self.by_name(arguments))
 
     def is_asked(self, result: int, arguments: Arguments) -> bool:
         place = self.asked_by[result]

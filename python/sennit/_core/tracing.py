@@ -4,6 +4,10 @@ import sys
 from typing import Any
 
 
+def _torch_of(first: object) -> Any:
+    return sys.modules.get("torch") if hasattr(first, "requires_grad_") else None
+
+
 def is_compiling() -> bool:
     """Whether torch.compile is reading this code."""
     compiler = getattr(sys.modules.get("torch"), "compiler", None)
@@ -17,7 +21,7 @@ def is_traced(first: Any) -> bool:
     That holds for meta tensors, and under torch.compile, torch.jit.trace and any dispatch mode:
     fake tensors, make_fx, torch.export and selective checkpointing.
     """
-    torch = sys.modules.get("torch") if hasattr(first, "requires_grad_") else None
+    torch = _torch_of(first)
     if torch is None:
         return False
     core = torch._C
@@ -33,9 +37,15 @@ def is_traced(first: Any) -> bool:
     )
 
 
+def records_gradients(first: Any) -> bool:
+    """Whether this is a torch tensor and autograd is on."""
+    torch = _torch_of(first)
+    return torch is not None and bool(torch.is_grad_enabled())
+
+
 def autocast_dtype(first: Any) -> Any:
     """The dtype to which autocast now lowers tensors on this one's device, or None."""
-    torch = sys.modules.get("torch") if hasattr(first, "requires_grad_") else None
+    torch = _torch_of(first)
     if torch is None or not (first.is_cuda or first.is_cpu):
         return None
     kind = "cuda" if first.is_cuda else "cpu"

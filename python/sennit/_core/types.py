@@ -30,24 +30,6 @@ Outline: TypeAlias = tuple[str, tuple[int, ...]]
 # packed batch max_seqlen_q and max_seqlen_k. For FlashAttention they are its three fields instead.
 AttentionOptions: TypeAlias = tuple[object, ...]
 
-# scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
-# safe_gate, lower_bound, state_v_first, and whether the gate is scalar (GDN).
-DeltaRuleOptions: TypeAlias = tuple[
-    float | None, bool, bool, bool, bool, bool, float | None, bool, bool
-]
-
-DELTA_RULE_INPUT_NAMES = (
-    "q",
-    "k",
-    "v",
-    "g",
-    "beta",
-    "A_log",
-    "dt_bias",
-    "initial_state",
-    "cu_seqlens",
-)
-
 # chunk_size, dt_softplus and dt_limit.
 SsdOptions: TypeAlias = tuple[int, bool, tuple[float, float]]
 

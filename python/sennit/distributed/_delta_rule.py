@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._delta_rule import read_keywords
+from .._ops.delta_rule import read_keywords
 from ._arguments import Arguments, refuse_flag, refuse_packing, shard_layout, whole_states
 from ._chunks import CHUNK, cut, outer_sums
 from ._layout import Piece

@@ -7,8 +7,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from .._gdn import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from .._kda import chunk_kda, fused_recurrent_kda
+from .._ops.delta_rule import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
 from ._cache import RecurrentCache
 from ._mixer import Mixer, Packing, require_groups, require_head_sizes, require_positive
 from ._parts import RmsNorm, ShortConvolution, reset_decay

@@ -133,7 +133,6 @@ settings! {
 }
 
 /// An argument that is not needed to make the plan. It becomes the output of the same name, or asks for a result.
-#[allow(dead_code)]
 pub(crate) struct Passed<T>(PhantomData<T>);
 
 impl<T: Argument> Argument for Passed<T> {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::{self, Display};
 
 use crate::tensor::{Arena, RawView};
-use crate::{DType, Device, Error, Result, Route, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, Device, DevicePtr, Error, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 /// An argument's name, and the argument if it was given.
 pub(crate) type Named<'a> = (&'static str, Option<&'a RawView>);
@@ -153,6 +153,21 @@ pub(crate) fn slots(name: &str, indices: &View<'_>, owner: &str, slots: usize) -
         ensure!(taken.insert(slot), "{name}[{i}] is {slot} again: each sequence needs a slot of its own");
     }
     Ok(())
+}
+
+/// The values of an int32 or int64 tensor on the CPU or on the stream's device, for which it then waits.
+pub(crate) fn downloaded_indices(name: &str, stream: &Stream, view: &View<'_>) -> Result<Vec<i64>> {
+    if view.device() == Device::Cpu {
+        return Ok(host_indices(view).collect());
+    }
+    device(name, &view.raw, stream.device())?;
+    let (extent, mut copy) = (view.raw.extent(), view.raw);
+    let mut bytes = vec![0; (extent.end - extent.start) as usize];
+    // SAFETY: the view is borrowed, and all that lies between its elements belongs to the same allocation.
+    unsafe { stream.download(&mut bytes, DevicePtr::new(extent.start)) }?;
+    let first = (view.ptr().address() - extent.start) as usize;
+    (copy.device, copy.ptr) = (Device::Cpu, DevicePtr::from_host(bytes.as_ptr()).add_bytes(first));
+    Ok(host_indices(&View::new(copy)).collect())
 }
 
 /// The values of an int32 or int64 tensor in row-major order if it is on the CPU, and else none.

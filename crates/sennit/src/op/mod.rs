@@ -19,9 +19,7 @@ pub(crate) mod stage;
 mod traits;
 mod work;
 
-#[allow(unused_imports)]
-pub(crate) use argument::Passed;
-pub(crate) use argument::{Argument, Owned, Slot, Tensors, Updates};
+pub(crate) use argument::{Argument, Owned, Passed, Slot, Tensors, Updates};
 pub(crate) use declare::{field, form, gradients, operation, options, tensors};
 pub use plan::Plan;
 pub(crate) use traits::{Backward, Op, Routed, Step, Untaped};

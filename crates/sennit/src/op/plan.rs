@@ -77,7 +77,6 @@ impl<'a, O: Op> Plan<'a, O> {
         self.spec(name).expect("the checks bound this result")
     }
 
-    #[allow(dead_code)]
     pub(crate) fn target(&self) -> Target<'a> {
         Target::new(self.stream, self.choice.route)
     }

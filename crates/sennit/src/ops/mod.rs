@@ -13,7 +13,10 @@ use crate::op::Operation;
 #[doc(hidden)]
 pub static ALL: &[Operation] = &[
     // The delta rules.
-
+    delta_rule::CHUNK_WITH_BACKWARD,
+    delta_rule::CHUNK_WITH_STATES,
+    delta_rule::RECURRENT,
+    delta_rule::RECURRENT_IN_PLACE,
     // Mamba-2.
 
     // Attention.

@@ -43,8 +43,8 @@ mod recurrence;
 mod recurrent;
 
 pub use allocating::{
-    Forward, Gradients, RecurrentKdaTrainingContext, decode, forward, recurrent, training_backward, training_forward,
+    Forward, RecurrentKdaTrainingContext, decode, forward, recurrent, training_backward, training_forward,
 };
-pub use arguments::{ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients, RecurrentOutputs, StatePool};
-pub use chunk::ChunkPlan;
-pub use recurrent::RecurrentPlan;
+pub use arguments::{Inputs, Options};
+pub use chunk::*;
+pub use recurrent::*;

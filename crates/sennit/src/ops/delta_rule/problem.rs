@@ -2,31 +2,30 @@
 
 use super::call::{Beta, Call, Gate, Rule, Shape};
 use super::{Inputs, Options};
-use crate::op::check::{self, Named, raw};
+use crate::op::check;
 use crate::op::stage::{Need, Staging};
 use crate::tensor::RawView;
-use crate::{DType, Device, Error, Result, TensorSpec, View, error::ensure};
+use crate::{DType, Error, Result, TensorSpec, View, error::ensure};
 
 const MAX_ROWS: usize = 1 << 30;
 const MAX_SEQUENCES: usize = 1 << 24;
 const MAX_HEADS: usize = 1 << 15;
 const MAX_HEAD_SIZE: usize = 256;
 
-/// Inputs and options that passed their checks.
+/// What the checks of the inputs and options found.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Problem<'a> {
-    pub inputs: Inputs<'a>,
-    pub shape: Shape,
-    pub rule: Rule,
+pub(crate) struct Problem {
+    pub(super) shape: Shape,
+    pub(super) rule: Rule,
+    /// How many intermediate states a packed batch is to have, once that is decided.
+    pub(super) chunks: Option<usize>,
     v_first: bool,
 }
 
-impl<'a> Problem<'a> {
-    pub(super) fn check(device: Device, inputs: &Inputs<'a>, options: &Options) -> Result<Self> {
-        check::devices(&named(inputs), device)?;
+impl Problem {
+    pub(super) fn check(inputs: &Inputs<'_>, options: &Options) -> Result<Self> {
         let shape = check_shape(inputs, options.scalar_gate)?;
-        let problem =
-            Self { inputs: *inputs, shape, rule: check_rule(options, &shape)?, v_first: options.state_v_first };
+        let problem = Self { shape, rule: check_rule(options, &shape)?, chunks: None, v_first: options.state_v_first };
         if problem.rule.gate != Gate::Given {
             check_gate_parameters(inputs, &shape)?;
         }
@@ -44,29 +43,30 @@ impl<'a> Problem<'a> {
         self.shape.rows() == 0 || self.shape.sequences == 0
     }
 
-    pub(super) fn named_inputs(&self) -> [Named<'_>; 9] {
-        named(&self.inputs)
-    }
-
     /// The last three dimensions of a state, in the caller's layout.
-    pub(super) fn state_dimensions(&self) -> [usize; 3] {
+    fn state_dimensions(&self) -> [usize; 3] {
         let Shape { value_heads, key_size, value_size, .. } = self.shape;
         if self.v_first { [value_heads, value_size, key_size] } else { [value_heads, key_size, value_size] }
     }
 
-    pub(super) fn state_spec(&self) -> TensorSpec {
-        let [heads, rows, columns] = self.state_dimensions();
-        TensorSpec::of(DType::F32, &[self.shape.sequences, heads, rows, columns])
+    /// The `sequences`, `rows` or `columns` of states.
+    pub(super) fn state_size(&self, name: &str) -> Option<usize> {
+        let [_, rows, columns] = self.state_dimensions();
+        match name {
+            "sequences" => Some(self.shape.sequences),
+            "rows" => Some(rows),
+            "columns" => Some(columns),
+            _ => None,
+        }
     }
 
-    /// `count` states of any float dtype.
+    /// The shape of `count` states.
     pub(super) fn check_states(&self, name: &str, states: &RawView, count: usize) -> Result<()> {
         let [heads, rows, columns] = self.state_dimensions();
         let because = match self.v_first {
             true => "states are [N, HV, V, K] with state_v_first",
             false => "states are [N, HV, K, V] without state_v_first",
         };
-        check::float(name, states)?;
         check::shape(name, states, &[count, heads, rows, columns], because)
     }
 
@@ -76,20 +76,20 @@ impl<'a> Problem<'a> {
     }
 
     /// Of g, as routes take it.
-    pub(super) fn gate_spec(&self) -> TensorSpec {
+    fn gate_spec(&self) -> TensorSpec {
         let Shape { batch, tokens, value_heads, key_size, gate_dtype, .. } = self.shape;
         let rank = if self.shape.scalar_gate { 3 } else { 4 };
         TensorSpec::of(gate_dtype, &[batch, tokens, value_heads, key_size][..rank])
     }
 
     /// Of beta in fp32.
-    pub(super) fn beta_spec(&self) -> TensorSpec {
+    fn beta_spec(&self) -> TensorSpec {
         TensorSpec::of(DType::F32, &[self.shape.batch, self.shape.tokens, self.shape.value_heads])
     }
 
     /// The inputs as a route takes them. `state` is what it needs of the initial state.
-    pub(super) fn stage(&self, staging: &mut Staging<'_>, state: Need) -> Call {
-        let Self { inputs, shape, rule, .. } = self;
+    pub(super) fn stage(&self, staging: &mut Staging<'_>, inputs: &Inputs<'_>, state: Need) -> Call {
+        let Self { shape, rule, .. } = self;
         let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|view| staging.input(view.raw, Need::Rows(shape.dtype)));
         let mut optional = |view: &Option<View<'_>>, need| view.as_ref().map(|view| staging.input(view.raw, need));
         let (a_log, dt_bias) = match rule.gate {
@@ -106,27 +106,10 @@ impl<'a> Problem<'a> {
     }
 }
 
-fn named<'a>(inputs: &'a Inputs<'_>) -> [Named<'a>; 9] {
-    [
-        ("q", Some(&inputs.q.raw)),
-        ("k", Some(&inputs.k.raw)),
-        ("v", Some(&inputs.v.raw)),
-        ("g", raw(&inputs.g)),
-        ("beta", raw(&inputs.beta)),
-        ("A_log", raw(&inputs.a_log)),
-        ("dt_bias", raw(&inputs.dt_bias)),
-        ("initial_state", raw(&inputs.initial_state)),
-        ("cu_seqlens", raw(&inputs.cu_seqlens)),
-    ]
-}
-
 /// Returns the four sizes of q, k or v.
-fn check_rows(name: &str, view: &View<'_>, layout: &str) -> Result<[usize; 4]> {
-    let (shape, dtype) = (view.shape(), view.dtype());
-    let &[batch, tokens, heads, size] = shape else {
-        return Err(Error::Value(format!("{name} has shape {shape:?}: expected four dimensions, {layout}")));
-    };
-    ensure!(dtype.is_float() && dtype != DType::F64, "{name} has dtype {dtype}: expected bfloat16, float16 or float32");
+fn check_rows(name: &str, view: &View<'_>) -> Result<[usize; 4]> {
+    let [batch, tokens, heads, size] = std::array::from_fn(|axis| view.shape()[axis]);
+    ensure!(view.dtype() != DType::F64, "{name} has dtype float64: expected bfloat16, float16 or float32");
     ensure!((1..=MAX_HEADS).contains(&heads), "{name} has {heads} heads: expected 1 to {MAX_HEADS}");
     ensure!(
         size.is_multiple_of(8) && (8..=MAX_HEAD_SIZE).contains(&size),
@@ -137,12 +120,9 @@ fn check_rows(name: &str, view: &View<'_>, layout: &str) -> Result<[usize; 4]> {
 
 fn check_shape(inputs: &Inputs<'_>, scalar_gate: bool) -> Result<Shape> {
     let Inputs { q, k, v, g, beta, cu_seqlens, .. } = inputs;
-    let [batch, tokens, key_heads, key_size] = check_rows("q", q, "[B, T, H, K]")?;
-    check::shape("k", &k.raw, q.shape(), "it must match q")?;
-    check_rows("k", k, "[B, T, H, K]")?;
-    let [.., value_heads, value_size] = check_rows("v", v, "[B, T, HV, V]")?;
-    let expected = [batch, tokens, value_heads, value_size];
-    check::shape("v", &v.raw, &expected, format_args!("q has a batch of {batch} with {tokens} tokens"))?;
+    let [batch, tokens, key_heads, key_size] = check_rows("q", q)?;
+    check_rows("k", k)?;
+    let [.., value_heads, value_size] = check_rows("v", v)?;
     ensure!(
         value_heads.is_multiple_of(key_heads),
         "v has {value_heads} heads, but q and k have {key_heads}: expected a multiple of {key_heads}"
@@ -151,7 +131,6 @@ fn check_shape(inputs: &Inputs<'_>, scalar_gate: bool) -> Result<Shape> {
 
     if let Some(g) = g {
         let expected = [batch, tokens, value_heads, key_size];
-        check::float("g", &g.raw)?;
         if scalar_gate {
             let because = format_args!("v has {value_heads} heads, each with one decay for a token");
             check::shape("g", &g.raw, &expected[..3], because)?;
@@ -165,14 +144,13 @@ fn check_shape(inputs: &Inputs<'_>, scalar_gate: bool) -> Result<Shape> {
             let message = "beta has the shape of v, but a beta for each channel is not supported: pass [B, T, HV]";
             return Err(Error::NotImplemented(message.into()));
         }
-        check::float("beta", &beta.raw)?;
         let because = format_args!("v has {batch} x {tokens} tokens and {value_heads} heads");
         check::shape("beta", &beta.raw, &[batch, tokens, value_heads], because)?;
     }
 
     let mut sequences = batch;
     if let Some(offsets) = cu_seqlens {
-        let count = check::indices("cu_seqlens", &offsets.raw)?;
+        let count = offsets.shape()[0];
         ensure!(count > 0, "cu_seqlens is empty: expected N + 1 offsets for N sequences");
         ensure!(batch == 1, "cu_seqlens needs all sequences packed into a batch of 1, but q has a batch of {batch}");
         sequences = count - 1;
@@ -243,7 +221,6 @@ fn check_gate_parameters(inputs: &Inputs<'_>, shape: &Shape) -> Result<()> {
         ensure!(inputs.a_log.is_some(), "use_gate_in_kernel needs A_log, but none is given");
     }
     if let Some(a_log) = &inputs.a_log {
-        check::float("A_log", &a_log.raw)?;
         ensure!(
             a_log.spec().elements() == heads,
             "A_log has shape {:?}, but v has {heads} heads: expected {heads} elements",
@@ -252,7 +229,6 @@ fn check_gate_parameters(inputs: &Inputs<'_>, shape: &Shape) -> Result<()> {
     }
     if let Some(dt_bias) = &inputs.dt_bias {
         let (given, flat) = (dt_bias.shape(), heads * size);
-        check::float("dt_bias", &dt_bias.raw)?;
         if shape.scalar_gate {
             return check::shape("dt_bias", &dt_bias.raw, &[heads], format_args!("v has {heads} heads"));
         }

@@ -1,136 +1,176 @@
-//! The token-by-token pass, into the caller's buffers.
+//! The token-by-token pass.
 
-use super::call::{Call, RecurrentCall};
-use super::choose::{Pass, choose};
+use super::call::RecurrentCall;
 use super::problem::Problem;
-use super::{Inputs, Options, RecurrentOutputs, StatePool, cpu, decode};
-use crate::op::check;
-use crate::op::choose::Forced;
-use crate::op::stage::{Need, Staging};
-use crate::tensor::{Source, copy};
-use crate::{Choice, Device, Error, Result, Stream, TensorSpec, ViewMut, error::ensure};
+use super::{Inputs, Options, cpu, decode};
+use crate::op::check::{self, raw};
+use crate::op::stage::{Need, Staging, pass_state};
+use crate::op::{Field, Op, Operation, Passed, Slot, Tensors, Work, field, form, operation};
+use crate::tensor::RawView;
+use crate::{Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
-/// Checked inputs and the route that will run them token by token: for decode. There is no backward.
-///
-/// Where rows are aligned to 16 bytes, a step on a GPU is one launch, and allocates nothing on either side.
-#[derive(Debug, Clone)]
-pub struct RecurrentPlan<'a> {
-    stream: &'a Stream,
-    problem: Problem<'a>,
-    choice: Choice,
+operation! {
+    /// The delta rule token by token: for decode. For a [`StatePool`], leave the initial state out.
+    ///
+    /// Where rows are aligned to 16 bytes, a step on a GPU is one launch, and needs no workspace.
+    pub struct Recurrent, plan RecurrentPlan, function "fused_recurrent_kda";
+    inputs Inputs;
+    options Options;
+    outputs RecurrentOutputs;
 }
 
-impl<'a> RecurrentPlan<'a> {
-    /// Checks the inputs and picks the route. For a [`StatePool`], leave the initial state out.
-    pub fn new(stream: &'a Stream, inputs: &Inputs<'a>, options: &Options) -> Result<Self> {
-        let problem = Problem::check(stream.device(), inputs, options)?;
-        let choice = choose(Pass::Recurrent, &problem.shape, stream.properties(), Forced::read(options.route)?)?;
-        Ok(Self { stream, problem, choice })
+pub(crate) const RECURRENT: Operation = form!(
+    Recurrent, operator "recurrent_delta_rule", function "fused_recurrent_kda", results [o, final_state];
+    |call, inputs: Inputs<'_>, options: Options| RecurrentPlan::new(call.stream(), &inputs, &options)
+);
+
+pub(crate) const RECURRENT_IN_PLACE: Operation = form!(
+    Recurrent, operator "recurrent_delta_rule_in_place", function "fused_recurrent_kda", results [o];
+    |call, inputs: Inputs<'_>, options: Options, pool as "pool" / "initial_state": Passed<ViewMut<'_>> = Updated,
+     indices as "indices" / "ssm_state_indices": Passed<Option<View<'_>>> = Index|
+    RecurrentPlan::new(call.stream(), &inputs, &options)
+);
+
+/// States that the token-by-token pass updates in place, in their own float dtype and strides.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct StatePool<'a> {
+    /// `[slots, HV, K, V]`, or V first.
+    pub states: ViewMut<'a>,
+    /// The slot of each sequence: N distinct int32 or int64 indices, where a negative one marks padding.
+    /// Without it sequence i has slot i.
+    pub indices: Option<View<'a>>,
+}
+
+impl<'a> StatePool<'a> {
+    /// The states, and which of them the sequences use.
+    pub fn new(states: ViewMut<'a>, indices: impl Into<Option<View<'a>>>) -> Self {
+        Self { states, indices: indices.into() }
+    }
+}
+
+/// Where the token-by-token pass writes. [`RecurrentPlan`] gives each one's shape and dtype.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct RecurrentOutputs<'a> {
+    /// The output.
+    pub o: ViewMut<'a>,
+    /// The state after each sequence's last token.
+    pub final_state: Option<ViewMut<'a>>,
+    /// States to start from and to update. It takes the place of both the initial and the final state.
+    pub pool: Option<StatePool<'a>>,
+}
+
+impl<'a> RecurrentOutputs<'a> {
+    /// The output alone.
+    pub fn new(o: ViewMut<'a>) -> Self {
+        Self { o, final_state: None, pool: None }
+    }
+}
+
+impl Tensors for RecurrentOutputs<'_> {
+    const FIELDS: &'static [Field] = &[
+        field!(o as "o" / "out": ViewMut<'_> = Like(v)[B, T, HV, V]),
+        field!(final_state as "final_state" / "final_state_out": Option<ViewMut<'_>>
+            = F32[sequences, HV, rows, columns] if output_final_state),
+        field!(pool as "pool" / "initial_state": Option<ViewMut<'_>> = Updated),
+        field!(indices as "indices" / "ssm_state_indices": Option<View<'_>> = Index),
+    ];
+
+    fn views(&self) -> impl Iterator<Item = Option<&RawView>> + Clone {
+        let pool = self.pool.as_ref();
+        let (states, indices) = (pool.map(|pool| &pool.states.raw), pool.and_then(|pool| raw(&pool.indices)));
+        [self.o.get(), self.final_state.get(), states, indices].into_iter()
     }
 
-    /// The route, and why it was taken.
-    pub fn choice(&self) -> Choice {
-        self.choice
+    fn build(mut next: impl FnMut() -> Result<Option<RawView>>) -> Result<Self> {
+        let (o, final_state, states, indices) = (Slot::filled(next()?), Slot::filled(next()?), next()?, next()?);
+        Ok(Self {
+            o,
+            final_state,
+            pool: states.map(|states| StatePool::new(ViewMut::new(states), indices.map(View::new))),
+        })
+    }
+}
+
+impl Op for Recurrent {
+    type Problem<'a> = Problem;
+
+    fn check(_: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Problem> {
+        Problem::check(inputs, options)
     }
 
-    /// The output: v's shape and dtype.
-    pub fn o_spec(&self) -> TensorSpec {
-        self.problem.inputs.v.spec()
+    fn function(problem: &Problem) -> &'static str {
+        if problem.shape.scalar_gate { "fused_recurrent_gated_delta_rule" } else { "fused_recurrent_kda" }
     }
 
-    /// The final state: fp32 `[N, HV, K, V]`, or V first.
-    pub fn final_state_spec(&self) -> TensorSpec {
-        self.problem.state_spec()
+    fn why_untuned(problem: &Problem) -> Option<&'static str> {
+        super::choose::why_untuned(&problem.shape)
     }
 
-    /// The workspace that [`Self::run`] needs for these outputs. It is 0 unless a tensor must be copied.
-    pub fn workspace_bytes(&self, outputs: &RecurrentOutputs<'_>) -> Result<usize> {
-        self.check_shapes(outputs)?;
-        if self.problem.is_empty() {
-            return Ok(0);
+    fn size(plan: &RecurrentPlan<'_>, name: &str) -> Option<usize> {
+        plan.problem.state_size(name)
+    }
+
+    fn check_outputs(plan: &RecurrentPlan<'_>, outputs: &RecurrentOutputs<'_>) -> Result<()> {
+        let Some(StatePool { states, indices }) = &outputs.pool else { return Ok(()) };
+        ensure!(
+            plan.inputs.initial_state.is_none() && outputs.final_state.is_none(),
+            "a pool is both the initial and the final state, so neither may be given with it"
+        );
+        let sequences = plan.problem.shape.sequences;
+        let slots = states.shape().first().copied().unwrap_or(sequences);
+        let Some(indices) = indices else {
+            return plan.problem.check_states("initial_state", &states.raw, slots.max(sequences));
+        };
+        if indices.shape().len() == 2 {
+            let message = "ssm_state_indices has two dimensions, but a slot for each token is not supported";
+            return Err(Error::NotImplemented(message.into()));
         }
-        Ok(Staging::measure(self.stream, |staging| self.stage(staging, outputs)))
+        check::shape("ssm_state_indices", &indices.raw, &[sequences], "it holds a slot for each sequence")?;
+        plan.problem.check_states("initial_state", &states.raw, slots)?;
+        check::slots("ssm_state_indices", indices, "initial_state", slots)
     }
 
-    /// Queues the pass. A `workspace` is any dense tensor with enough bytes; without one, it allocates what it needs.
-    pub fn run(&self, outputs: &mut RecurrentOutputs<'_>, workspace: Option<ViewMut<'_>>) -> Result<()> {
-        self.check_shapes(outputs)?;
-        self.check_memory(outputs, &workspace)?;
-        let stream = self.stream;
-        // SAFETY: every view is borrowed, and passed the checks of device, shape and overlap. Staging then keeps the
-        // promises that routes rely on.
-        unsafe {
-            if self.problem.is_empty() {
-                if let Some(state) = &outputs.final_state {
-                    copy(stream, Source::or_zero(self.problem.inputs.initial_state.map(|state| state.raw)), state.raw)?;
-                }
-                return copy(stream, Source::ZERO, outputs.o.raw);
+    unsafe fn forward(plan: &RecurrentPlan<'_>, outputs: &RecurrentOutputs<'_>, work: Work<'_>) -> Result<()> {
+        let (stream, problem, final_state) = (plan.stream, &plan.problem, raw(&outputs.final_state));
+        if problem.is_empty() {
+            let first = raw(&plan.inputs.initial_state).copied();
+            // SAFETY: the caller's promises.
+            return work.direct(|| unsafe { pass_state(stream, first, final_state, &[Some(&outputs.o.raw)]) });
+        }
+        let describe = |staging: &mut Staging<'_>| {
+            let mut call = problem.stage(staging, &plan.inputs, Need::Any);
+            let mut out = RecurrentCall {
+                o: staging.output(outputs.o.raw, Need::Dense(problem.shape.dtype)),
+                final_state: final_state.map(|&view| problem.keys_first(staging.output(view, Need::Any))),
+                slots: None,
+            };
+            if let Some(pool) = &outputs.pool {
+                call.initial_state = Some(problem.keys_first(pool.states.raw));
+                out.final_state = call.initial_state;
+                out.slots = pool.indices.as_ref().map(|view| staging.input(view.raw, Need::Flat));
             }
-            let describe = |staging: &mut Staging<'_>| self.stage(staging, outputs);
-            Staging::run(stream, workspace, describe, |(call, out)| match stream.device() {
+            (call, out)
+        };
+        // SAFETY: the caller's promises, and staging keeps those that routes rely on.
+        unsafe {
+            work.run(describe, |(call, out)| match stream.device() {
                 Device::Cuda(_) => decode::recurrent(stream, call, out),
                 Device::Cpu => cpu::recurrent(call, out),
             })
         }
     }
+}
 
-    fn check_shapes(&self, outputs: &RecurrentOutputs<'_>) -> Result<()> {
-        check::spec(("out", Some(&outputs.o.raw)), self.o_spec())?;
-        check::spec(("final_state_out", outputs.final_state.as_ref().map(|view| &view.raw)), self.final_state_spec())?;
-        let Some(StatePool { states, indices }) = &outputs.pool else { return Ok(()) };
-        ensure!(
-            self.problem.inputs.initial_state.is_none() && outputs.final_state.is_none(),
-            "a pool is both the initial and the final state, so neither may be given with it"
-        );
-        let sequences = self.problem.shape.sequences;
-        let mut slots = states.shape().first().copied().unwrap_or(sequences);
-        if let Some(indices) = indices {
-            if indices.shape().len() == 2 {
-                let message = "ssm_state_indices has two dimensions, but a slot for each token is not supported";
-                return Err(Error::NotImplemented(message.into()));
-            }
-            check::indices("ssm_state_indices", &indices.raw)?;
-            check::shape("ssm_state_indices", &indices.raw, &[sequences], "it holds a slot for each sequence")?;
-        } else {
-            slots = slots.max(sequences);
-        }
-        self.problem.check_states("initial_state", &states.raw, slots)?;
-        ensure!(states.raw.is_aligned(), "initial_state is updated in place, so it must be aligned to its elements");
-        Ok(())
+impl RecurrentPlan<'_> {
+    /// The output: v's shape and dtype.
+    pub fn o_spec(&self) -> TensorSpec {
+        self.checked_spec("o")
     }
 
-    fn check_memory(&self, outputs: &RecurrentOutputs<'_>, workspace: &Option<ViewMut<'_>>) -> Result<()> {
-        let (device, pool) = (self.stream.device(), outputs.pool.as_ref());
-        let indices = pool.and_then(|pool| pool.indices.as_ref());
-        let read = [("ssm_state_indices", indices.map(|view| &view.raw))];
-        let written = [
-            ("initial_state", pool.map(|pool| &pool.states.raw)),
-            ("out", Some(&outputs.o.raw)),
-            ("final_state_out", outputs.final_state.as_ref().map(|view| &view.raw)),
-            ("workspace", workspace.as_ref().map(|view| &view.raw)),
-        ];
-        check::devices(&read, device)?;
-        check::writable(&written, &[&self.problem.named_inputs(), &read], device)?;
-        let Some((pool, indices)) = pool.zip(indices) else { return Ok(()) };
-        check::slots("ssm_state_indices", indices, "initial_state", pool.states.shape()[0])
-    }
-
-    fn stage(&self, staging: &mut Staging<'_>, outputs: &RecurrentOutputs<'_>) -> (Call, RecurrentCall) {
-        let problem = &self.problem;
-        let mut call = problem.stage(staging, Need::Any);
-        let mut out = RecurrentCall {
-            o: staging.output(outputs.o.raw, Need::Dense(problem.shape.dtype)),
-            final_state: outputs
-                .final_state
-                .as_ref()
-                .map(|view| problem.keys_first(staging.output(view.raw, Need::Any))),
-            slots: None,
-        };
-        if let Some(pool) = &outputs.pool {
-            call.initial_state = Some(problem.keys_first(pool.states.raw));
-            out.final_state = call.initial_state;
-            out.slots = pool.indices.as_ref().map(|view| staging.input(view.raw, Need::Flat));
-        }
-        (call, out)
+    /// The final state: fp32 `[N, HV, K, V]`, or V first.
+    pub fn final_state_spec(&self) -> TensorSpec {
+        self.checked_spec("final_state")
     }
 }

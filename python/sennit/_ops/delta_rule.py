@@ -1,0 +1,378 @@
+"""Kimi Delta Attention and the gated delta rule, under the signatures of flash-linear-attention."""
+
+import warnings
+from typing import Any, cast
+
+from .._core.op import across_ranks, declared
+from .._core.signature import Signature
+from .._core.tracing import records_gradients
+from .._core.types import Arguments, Array, Result, Results
+
+CHUNK = 64
+
+# Keywords that other libraries take. We may ignore the hints, and refuse the rest unless None.
+_HINTS = frozenset(
+    (
+        "chunk_indices",
+        "chunk_size",
+        "cu_seqlens_cpu",
+        "disable_recompute",
+        "max_num_seqs",
+        "safe_gate",
+        "use_graph",
+    )
+)
+_NOT_IMPLEMENTED = frozenset(("cp_context", "gk", "gv", "num_accepted_tokens"))
+
+
+def _state_sizes(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    sequences = sizes["B"] if given["cu_seqlens"] is None else max(sizes["OFFSETS"] - 1, 0)
+    rows, columns = ("V", "K") if given["state_v_first"] else ("K", "V")
+    return {"sequences": sequences, "rows": sizes[rows], "columns": sizes[columns]}
+
+
+def _chunk_sizes(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    derived, chunks = _state_sizes(given, sizes), (sizes["T"] + CHUNK - 1) // CHUNK
+    if given["cu_seqlens"] is not None and given["use_graph"]:
+        chunks = torch.sym_max(chunks + derived["sequences"] - 1, 0)  # type: ignore[no-untyped-call]
+    elif given["cu_seqlens"] is not None:
+        chunks = torch.library.get_ctx().new_dynamic_size()
+    return derived | {"chunks": chunks}
+
+
+def _chunk_name(given: dict[str, Any]) -> str:
+    return "chunk_gated_delta_rule" if given["scalar_gate"] else "chunk_kda"
+
+
+def _step_name(given: dict[str, Any]) -> str:
+    return _chunk_name(given).replace("chunk", "fused_recurrent")
+
+
+_LENGTHS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("q", "k", "v", "g", "beta"), ("batch", "tokens")),
+    "initial_state": ("sequences",),
+    "cu_seqlens": ("offsets",),
+}
+_ADVICE = ": train with chunk_kda or chunk_gated_delta_rule"
+
+CHUNKED = Signature("chunk_delta_rule", _state_sizes, _chunk_name, lengths=_LENGTHS)
+_chunk = declared(CHUNKED)
+_with_states = declared(Signature("chunk_delta_rule_with_states", _chunk_sizes, _chunk_name))
+_recurrent = declared(Signature("recurrent_delta_rule", _state_sizes, _step_name, _ADVICE))
+_in_place = declared(Signature("recurrent_delta_rule_in_place", None, _step_name, _ADVICE))
+
+
+def chunk_kda(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array | None,
+    beta: Array | None,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Array | None = None,
+    cu_seqlens_cpu: Array | None = None,
+    cp_context: object = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    chunk_size: int = 64,
+    **kwargs: Any,
+) -> Results:
+    """Kimi Delta Attention over whole sequences, for training and prefill, with autograd.
+
+    With the state S as [V, K], a log decay a and a step size b, each token computes
+
+        S <- S diag(exp(a));    S <- S + b (v - S k) k^T;    o = scale S q
+
+    Args:
+        q, k: [B, T, H, K]. The head sizes K and V are multiples of 8 up to 256.
+        v: [B, T, HV, V], where HV is a multiple of H.
+        g: [B, T, HV, K]. It is a, or with `use_gate_in_kernel` the gate's input.
+        beta: [B, T, HV]. It is b, or with `use_beta_sigmoid_in_kernel` its logit.
+        scale: K ** -0.5 if None.
+        initial_state: [N, HV, K, V], or [N, HV, V, K] with `state_v_first`. Zeros if None.
+        output_final_state: Whether to return the state after each sequence, in fp32.
+        use_qk_l2norm_in_kernel: Scales q and k to unit length.
+        use_gate_in_kernel: a = -exp(A_log) softplus(g + dt_bias), or if `lower_bound` is given,
+            a = lower_bound sigmoid(exp(A_log) (g + dt_bias)).
+        use_beta_sigmoid_in_kernel: b = sigmoid(beta), doubled with `allow_neg_eigval`.
+        return_intermediate_states: Adds a third result, the state entering each chunk of 64 tokens.
+            Gradients must be disabled.
+        cu_seqlens: The N + 1 offsets of sequences that are packed into B = 1. Without it N = B.
+        cp_context: A `sennit.distributed.Context`, if the tokens are one rank's shard.
+        A_log: [HV].
+        dt_bias: [HV, K] or [HV * K].
+
+    The other arguments are hints, and change no result.
+
+    Returns:
+        o in v's shape and q's dtype, and the final state or None. They are torch tensors if q is
+        one, and otherwise `sennit.Tensor`s.
+    """
+    if cp_context is not None:
+        return cast("Results", across_ranks(chunk_kda, locals()))
+    if kwargs:
+        state_v_first = read_keywords("chunk_kda", kwargs, state_v_first)
+    if not use_gate_in_kernel:
+        A_log = dt_bias = None
+    inputs = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
+    fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
+    call = (*inputs, scale, *fused, allow_neg_eigval, safe_gate, lower_bound, state_v_first, False)
+    counting = (chunk_size, None if cu_seqlens is None else cu_seqlens_cpu, use_graph)
+    return _run_chunks(call, output_final_state, return_intermediate_states, *counting)
+
+
+def fused_recurrent_kda(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array | None,
+    beta: Array | None,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Array | None = None,
+    *,
+    ssm_state_indices: Array | None = None,
+    inplace_final_state: bool | None = None,
+    out: Array | None = None,
+    **kwargs: Any,
+) -> tuple[Result, Result]:
+    """Kimi Delta Attention token by token, for decoding. It has no backward.
+
+    The arguments are those of `chunk_kda`, and three more.
+
+    Args:
+        ssm_state_indices: [N], distinct. Makes `initial_state` a pool [slots, HV, K, V], in which
+            each sequence reads and updates its slot. A negative index is padding: its o is 0.
+        inplace_final_state: Without indices, sequence i updates slot i of `initial_state`.
+        out: A tensor like v, which is filled and returned as o.
+
+    Returns:
+        o in v's shape and dtype, and the final state: the pool, or else a new fp32 tensor if
+        `output_final_state` is set, or else None.
+    """
+    safe_gate = False
+    if kwargs:
+        state_v_first = read_keywords("fused_recurrent_kda", kwargs, state_v_first)
+        safe_gate = kwargs.get("safe_gate", False)
+    if not use_gate_in_kernel:
+        # In chunk_kda's order of arguments this place is the scale's, which must not be dropped.
+        if isinstance(A_log, (int, float)):
+            raise TypeError(f"A_log is {A_log}: expected a tensor or None. Pass scale by keyword")
+        A_log = dt_bias = None
+
+    tensors = (q, k, v, g, beta, A_log, dt_bias)
+    fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
+    rest = (
+        cu_seqlens,
+        scale,
+        *fused,
+        allow_neg_eigval,
+        safe_gate,
+        lower_bound,
+        state_v_first,
+        False,
+    )
+    return _run_tokens(
+        tensors,
+        initial_state,
+        rest,
+        output_final_state,
+        ssm_state_indices,
+        inplace_final_state,
+        out,
+    )
+
+
+def chunk_gated_delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array | None,
+    beta: Array | None,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Array | None = None,
+    cu_seqlens_cpu: Array | None = None,
+    chunk_indices: Array | None = None,
+    cp_context: object = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    chunk_size: int = 64,
+    **kwargs: Any,
+) -> Results:
+    """The gated delta rule over whole sequences, for training and prefill, with autograd.
+
+    With the state S as [V, K], and one log decay a and step size b for each head, a token computes
+
+        S <- exp(a) S;    S <- S + b (v - S k) k^T;    o = scale S q
+
+    The arguments and results are those of `chunk_kda`, except for the gate's.
+
+    Args:
+        g: [B, T, HV]. It is a, or with `use_gate_in_kernel` the gate's input.
+        use_gate_in_kernel: a = -exp(A_log) softplus(g + dt_bias). It needs g and A_log.
+        A_log: [HV].
+        dt_bias: [HV].
+    """
+    if cp_context is not None:
+        return cast("Results", across_ranks(chunk_gated_delta_rule, locals()))
+    if kwargs:
+        state_v_first = read_keywords("chunk_gated_delta_rule", kwargs, state_v_first)
+    if not use_gate_in_kernel:
+        A_log = dt_bias = None
+    inputs = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
+    fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
+    call = (*inputs, scale, *fused, allow_neg_eigval, False, None, state_v_first, True)
+    counting = (chunk_size, None if cu_seqlens is None else cu_seqlens_cpu, use_graph)
+    return _run_chunks(call, output_final_state, return_intermediate_states, *counting)
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array | None = None,
+    gk: None = None,
+    gv: None = None,
+    beta: Array | None = None,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Array | None = None,
+    *,
+    ssm_state_indices: Array | None = None,
+    inplace_final_state: bool | None = None,
+    out: Array | None = None,
+    **kwargs: Any,
+) -> tuple[Result, Result]:
+    """The gated delta rule token by token, for decoding. It has no backward.
+
+    The gate's arguments are those of `chunk_gated_delta_rule`. The others, and the results, are
+    those of `fused_recurrent_kda`. `gk` and `gv` must be None, so pass beta by keyword.
+    """
+    if kwargs or gk is not None or gv is not None:
+        kwargs |= {"gk": gk, "gv": gv}
+        state_v_first = read_keywords("fused_recurrent_gated_delta_rule", kwargs, state_v_first)
+    if not use_gate_in_kernel:
+        A_log = dt_bias = None
+    tensors = (q, k, v, g, beta, A_log, dt_bias)
+    fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
+    rest = (cu_seqlens, scale, *fused, allow_neg_eigval, False, None, state_v_first, True)
+    return _run_tokens(
+        tensors,
+        initial_state,
+        rest,
+        output_final_state,
+        ssm_state_indices,
+        inplace_final_state,
+        out,
+    )
+
+
+def _run_chunks(
+    call: Arguments,
+    output_final_state: bool,
+    return_intermediate_states: bool,
+    chunk_size: int,
+    cu_seqlens_cpu: Array | None,
+    use_graph: bool,
+) -> Results:
+    if not return_intermediate_states:
+        return cast("Results", _chunk(*call, output_final_state))
+    if chunk_size != CHUNK:
+        raise NotImplementedError(
+            f"chunk_size is {chunk_size!r}: return_intermediate_states needs {CHUNK}"
+        )
+    if records_gradients(call[CHUNKED.first]):
+        raise ValueError(
+            "return_intermediate_states needs gradients disabled: "
+            "call under torch.no_grad() or torch.inference_mode()"
+        )
+    rest = (output_final_state, None if use_graph else cu_seqlens_cpu, use_graph)
+    return cast("Results", _with_states(*call, *rest, into={"intermediate_states": ...}))
+
+
+def _run_tokens(
+    tensors: Arguments,
+    state: Array | None,
+    rest: Arguments,
+    output_final_state: bool,
+    indices: Array | None,
+    in_place: bool | None,
+    out: Array | None,
+) -> tuple[Result, Result]:
+    """`tensors` and `rest` are the arguments before and after the initial state."""
+    into = None if out is None else {"o": out}
+    if not in_place and indices is None:
+        o, state = _recurrent(*tensors, state, *rest, output_final_state, into=into)
+        return o, state
+    if not in_place and in_place is not None:
+        raise NotImplementedError(
+            "ssm_state_indices updates the pool in place: inplace_final_state cannot be False"
+        )
+    if state is None:
+        raise ValueError(
+            "initial_state is None: ssm_state_indices and inplace_final_state need the pool "
+            "of states to update"
+        )
+    return _in_place(*tensors, None, *rest, state, indices, into=into), state
+
+
+def read_keywords(function: str, keywords: dict[str, Any], state_v_first: bool) -> bool:
+    """Checks the keywords that are not in the signature, and returns `state_v_first`."""
+    for name, value in keywords.items():
+        if name == "transpose_state_layout":
+            if state_v_first:
+                raise ValueError(f"{name} is the old name of state_v_first: pass only the new one")
+            message = f"{name} is deprecated: pass state_v_first"
+            warnings.warn(message, DeprecationWarning, stacklevel=3)
+            state_v_first = value
+        elif name in _NOT_IMPLEMENTED:
+            if value is not None:
+                raise NotImplementedError(f"{function} does not support {name}: expected None")
+        elif name not in _HINTS:
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+    return state_v_first
