@@ -1,9 +1,13 @@
 //! What comes before the first layer and after the last.
 
-use super::pass::{Finish, Norm, Pass, Space, Workspace, reshaped};
-use super::{checks, cpu, gpu};
+use super::checks;
+use super::matvec::Finish;
+use super::pass::Pass;
+use super::space::{Space, Workspace};
 use crate::op::check;
-use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::ops::layer::greedy::{self, Greedy};
+use crate::ops::layer::{embed, offset_norm::Norm};
+use crate::{DType, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 /// Copies the rows of `table`, `[vocabulary, E]`, that the int32 `ids`, `[T]`, name to `out`, `[T, E]`.
 ///
@@ -20,13 +24,7 @@ pub fn embed(stream: &Stream, table: View<'_>, ids: View<'_>, out: &mut ViewMut<
         ensure!((0..vocabulary as i64).contains(&id), "ids[{i}] is {id}, but the vocabulary has {vocabulary} tokens");
     }
     // SAFETY: the views are borrowed, and passed the checks.
-    unsafe {
-        match stream.device() {
-            Device::Cpu => cpu::embed(table.raw, &ids, out.raw),
-            Device::Cuda(_) => gpu::embed(stream, table.raw, ids.raw, out.raw)?,
-        }
-    }
-    Ok(())
+    unsafe { embed::forward(stream, table.raw, &ids, out.raw) }
 }
 
 /// The last norm and the projection to the vocabulary.
@@ -115,13 +113,7 @@ fn choose(
     checks::dense("token", &token.raw, counter)?;
     position.map_or(Ok(()), |position| checks::dense("position", &position, counter))?;
     check::writable(&[("token", Some(&token.raw)), ("position", position.as_ref())], &[&read], stream.device())?;
-    let logits = reshaped(logits.raw, &[count]);
+    let logits = logits.raw.reshaped(&[count]);
     // SAFETY: the views are borrowed, and passed the checks.
-    unsafe {
-        match stream.device() {
-            Device::Cpu => cpu::greedy(logits, token.raw, position, only_finite),
-            Device::Cuda(_) => gpu::greedy(stream, logits, token.raw, position, only_finite)?,
-        }
-    }
-    Ok(())
+    unsafe { greedy::forward(stream, Greedy { logits, token: token.raw, position, only_finite }) }
 }

@@ -1,10 +1,14 @@
 //! The full-attention decoder layer.
 
-use super::pass::{Combine, Finish, MlpSpace, Norm, Pass, Space, Workspace};
-use super::rope::{Rope, Yarn};
-use super::{FullAttentionConfig, FullAttentionScratch, FullAttentionWeights, LayerOutput, checks, cpu, gpu};
+use super::matvec::Finish;
+use super::pass::{MlpSpace, Pass};
+use super::space::{Space, Workspace};
+use super::{FullAttentionConfig, FullAttentionScratch, FullAttentionWeights, LayerOutput, checks};
 use crate::op::check;
 use crate::ops::attention::{CachePlan, CacheSeqlens, ForwardOutputs, Inputs, KvCache, Options, Plan};
+use crate::ops::layer::glu::{self, Combine};
+use crate::ops::layer::offset_norm::Norm;
+use crate::ops::layer::rotary::{self, Past, Rope, Rotary, Yarn};
 use crate::tensor::{RawView, Source, copy};
 use crate::{Choice, DType, Device, Error, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
 
@@ -20,16 +24,6 @@ pub struct FullAttentionCache<'a> {
     pub values: ViewMut<'a>,
 }
 
-/// How many tokens a cache holds before a call, which is also the position of the call's first.
-#[derive(Debug, Clone, Copy)]
-pub enum Past<'a> {
-    /// A number that the host knows.
-    Host(usize),
-    /// An int32 `[1]` on the layer's device. A GPU cannot report that it is too large: tokens past the cache's end are
-    /// not stored, and their results are unspecified.
-    Device(View<'a>),
-}
-
 /// Gated softmax attention with rotary positions, and an MLP. Making one is cheap.
 #[derive(Debug, Clone, Copy)]
 pub struct FullAttentionLayer<'a> {
@@ -39,19 +33,6 @@ pub struct FullAttentionLayer<'a> {
     pub route: Option<Route>,
     /// What lengthens the context. A new layer has none.
     pub yarn: Option<Yarn>,
-}
-
-/// Splits `q_full`, and gives queries and keys their norm and their rotation.
-pub(super) struct Rotary<'a> {
-    pub config: &'a FullAttentionConfig,
-    pub rope: Rope,
-    pub past: Past<'a>,
-    pub q_full: RawView,
-    pub q_split: RawView,
-    pub gate_split: RawView,
-    pub k: RawView,
-    pub q_norm: Norm,
-    pub k_norm: Norm,
 }
 
 impl<'a> FullAttentionLayer<'a> {
@@ -106,17 +87,14 @@ impl<'a> FullAttentionLayer<'a> {
         let norm = |weight: View<'_>, out| Norm { weight: weight.raw, out, eps: config.eps };
         let projections = [(weights.q_proj, q_full), (weights.k_proj, k), (weights.v_proj, v)];
         let (q_norm, k_norm) = (norm(weights.q_norm, q), norm(weights.k_norm, rotated_k));
-        let rotary = Rotary { config, rope, past, q_full, q_split, gate_split, k, q_norm, k_norm };
+        let rotary = Rotary { rope, past, q_full, q_split, gate_split, k, q_norm, k_norm };
         // SAFETY: the caller vouches for the scratch, the rest is borrowed, and all passed the checks of device, shape
         // and overlap.
         unsafe {
             pass.project(x, Some(norm(weights.input_layernorm, x_norm)), &projections, Finish::Nothing, space.gemm)?;
-            match past {
-                Past::Host(past) if stream.device() == Device::Cpu => cpu::rotate(&rotary, past)?,
-                _ => gpu::rotate(&pass, &rotary)?,
-            }
+            rotary::forward(stream, pass.choice.route, &rotary)?;
             let choice = attention.run(&pass, &mut workspace.space())?;
-            pass.combine(Combine::SigmoidGate, gate_split, attn_out, gated_attn)?;
+            glu::forward(stream, pass.choice.route, Combine::SigmoidGate, [gate_split, attn_out, gated_attn])?;
             pass.finish_layer(x, (weights.o_proj, &weights.mlp, config.eps), rest, space)?;
             Ok(LayerOutput { x: View::new(x_out), choice })
         }
@@ -186,7 +164,7 @@ impl Attention<'_> {
     }
 
     /// # Safety
-    /// If the space is real, the views keep the promises of [`super::pass`].
+    /// If the space is real, the views keep the promises of [`crate::ops::layer::decoder`].
     unsafe fn run(&self, pass: &Pass<'_>, space: &mut Space) -> Result<Choice> {
         let [q, k, v, keys, values, out] =
             [self.q, self.k, self.v, self.keys, self.values, self.out].map(|view| view.with_unit_dimension(0));

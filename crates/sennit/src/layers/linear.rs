@@ -1,9 +1,12 @@
 //! The linear-attention decoder layer.
 
-use super::pass::{Finish, MlpSpace, Norm, Pass, Workspace};
+use super::matvec::{Finish, Matvec};
+use super::pass::{MlpSpace, Pass};
 use super::recurrence::Recurrence;
-use super::{LayerOutput, LinearAttentionConfig, LinearAttentionScratch, LinearAttentionWeights, checks, gpu};
+use super::space::Workspace;
+use super::{LayerOutput, LinearAttentionConfig, LinearAttentionScratch, LinearAttentionWeights, checks, delta_step};
 use crate::op::check;
+use crate::ops::layer::offset_norm::Norm;
 use crate::{Result, Route, Stream, View, ViewMut};
 
 /// All that a layer remembers of the tokens so far. Both are zeros before the first.
@@ -75,10 +78,10 @@ impl<'a> LinearAttentionLayer<'a> {
         // SAFETY: the caller vouches for the scratch, the rest is borrowed, and all passed the checks of device, shape
         // and overlap.
         unsafe {
-            let choice = match gpu::Matvec::new(&pass, x, norm, &projections) {
-                Some(matvec) if gpu::has_delta_step(config) => {
-                    matvec.convolved(&recurrence).run(&pass)?;
-                    gpu::delta_step(&pass, &recurrence)?;
+            let choice = match Matvec::new(stream, x, norm, &projections) {
+                Some(matvec) if delta_step::fits(config) => {
+                    matvec.convolved(filter, history, c).run(stream, pass.choice.route)?;
+                    delta_step::run(&pass, &recurrence)?;
                     pass.choice
                 }
                 _ => {

@@ -52,37 +52,24 @@
 
 mod checks;
 mod config;
-mod cpu;
+mod delta_step;
 mod ends;
 mod full;
-mod gpu;
 mod linear;
+mod matvec;
 mod pass;
 mod recurrence;
-mod rope;
 mod scratch;
+mod space;
 mod storage;
 mod weights;
 
 pub use config::{FullAttentionConfig, LinearAttentionConfig};
 pub use ends::{Head, embed, greedy, greedy_if_finite};
-pub use full::{FullAttentionCache, FullAttentionLayer, Past};
+pub use full::{FullAttentionCache, FullAttentionLayer};
 pub use linear::{LinearAttentionCache, LinearAttentionLayer};
-#[cfg(feature = "models")]
-pub(crate) use rope::Rope;
-pub use rope::Yarn;
-pub use scratch::{FullAttentionScratch, LinearAttentionScratch};
+pub use scratch::{FullAttentionScratch, LayerOutput, LinearAttentionScratch};
 pub use storage::Scratch;
 pub use weights::{FullAttentionWeights, LinearAttentionWeights, MlpWeights};
 
-use crate::{Choice, View};
-
-/// What a layer's forward returns.
-#[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
-pub struct LayerOutput<'a> {
-    /// The scratch's `x_out`, `[T, E]`. The next layer may take it as its input, and overwrites it.
-    pub x: View<'a>,
-    /// The route that the mixer took.
-    pub choice: Choice,
-}
+pub use crate::ops::layer::rotary::{Past, Yarn};

@@ -1,53 +1,16 @@
 //! The steps between the mixers, on whichever device the call runs.
 //!
-//! Every unsafe function here asks the same: its views are alive on the pass's device, dense, and of the shapes that the
-//! step implies, and those that it writes overlap no others.
+//! The unsafe functions ask for the promises of [`crate::ops::layer::decoder`].
 
-use super::{MlpWeights, cpu, gpu};
-use crate::device::Gemm;
-use crate::kernels::decoder::{ADD, SIGMOID_GATE, SILU_GATE};
+use super::MlpWeights;
+use super::matvec::{Finish, Matvec};
+use super::space::Space;
 use crate::op::choose::{self, Forced};
-use crate::tensor::{Arena, RawView};
-use crate::{
-    Choice, DType, Device, DevicePtr, Result, Route, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure,
-};
-
-/// `out = N(x, weight)`.
-#[derive(Clone, Copy)]
-pub(super) struct Norm {
-    pub weight: RawView,
-    pub out: RawView,
-    pub eps: f32,
-}
-
-/// A weight, and where its product goes.
-pub(super) type Projection<'a> = (View<'a>, RawView);
-
-/// The step after some projections.
-#[derive(Clone, Copy)]
-pub(super) enum Finish {
-    Nothing,
-    /// `sum` is the first result plus x. It may be that result's own buffer.
-    Residual {
-        x: RawView,
-        sum: RawView,
-    },
-    /// [`Combine::SiluGate`] of the first two results.
-    Gated {
-        product: RawView,
-    },
-}
-
-/// A function of a and b, element by element.
-#[derive(Clone, Copy)]
-pub(super) enum Combine {
-    /// `a + b`, which may overwrite a.
-    Add = ADD as isize,
-    /// `sigmoid(a) b`.
-    SigmoidGate = SIGMOID_GATE as isize,
-    /// a becomes `silu(a)`, and the result is then `a b`.
-    SiluGate = SILU_GATE as isize,
-}
+use crate::ops::layer::glu::{self, Combine};
+use crate::ops::layer::offset_norm::{self, Norm};
+use crate::ops::layer::project::{self, Projection};
+use crate::tensor::RawView;
+use crate::{Choice, DType, DevicePtr, Result, Route, Stream, TensorSpec, View};
 
 /// What all steps of one call share.
 #[derive(Clone, Copy)]
@@ -75,7 +38,7 @@ impl<'a> Pass<'a> {
 
     /// The workspace of [`Self::project`].
     pub fn gemm_space(&self, space: &mut Space) -> DevicePtr {
-        space.bytes(if self.stream.device() == Device::Cpu { 0 } else { Gemm::WORKSPACE_BYTES }).ptr
+        space.bytes(project::workspace_bytes(self.stream)).ptr
     }
 
     /// Projects x, or its norm, with each weight.
@@ -87,43 +50,20 @@ impl<'a> Pass<'a> {
         finish: Finish,
         workspace: DevicePtr,
     ) -> Result<()> {
-        let on_cpu = self.stream.device() == Device::Cpu;
+        let (stream, route, result) = (self.stream, self.choice.route, |index: usize| projections[index].1);
         // SAFETY: the caller's promise.
         unsafe {
-            if let Some(matvec) = gpu::Matvec::new(self, x, norm, projections) {
-                return matvec.finished_by(finish).run(self);
+            if let Some(matvec) = Matvec::new(stream, x, norm, projections) {
+                return matvec.finished_by(finish).run(stream, route);
             }
-            match norm {
-                Some(norm) if on_cpu => cpu::norm(x, norm)?,
-                Some(norm) => gpu::norm(self.stream, x, norm)?,
-                None => {}
-            }
-            let x = norm.map_or(x, |norm| norm.out);
-            if on_cpu {
-                cpu::project(x, projections)?;
-            } else {
-                for (weight, out) in projections {
-                    let sizes = [self.tokens, weight.shape()[0], weight.shape()[1]];
-                    let (x, weight, out) = (x.ptr, weight.ptr(), out.ptr);
-                    self.stream.gemm(&Gemm { x, weight, out, sizes, dtype: self.dtype, workspace })?;
-                }
-            }
+            norm.map_or(Ok(()), |norm| offset_norm::forward(stream, x, norm))?;
+            project::forward(stream, norm.map_or(x, |norm| norm.out), projections, workspace)?;
             match finish {
                 Finish::Nothing => Ok(()),
-                Finish::Residual { x, sum } => self.combine(Combine::Add, projections[0].1, x, sum),
+                Finish::Residual { x, sum } => glu::forward(stream, route, Combine::Add, [result(0), x, sum]),
                 Finish::Gated { product } => {
-                    self.combine(Combine::SiluGate, projections[0].1, projections[1].1, product)
+                    glu::forward(stream, route, Combine::SiluGate, [result(0), result(1), product])
                 }
-            }
-        }
-    }
-
-    pub unsafe fn combine(&self, operation: Combine, a: RawView, b: RawView, out: RawView) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.stream.device() {
-                Device::Cpu => cpu::combine(operation, a, b, out),
-                Device::Cuda(_) => gpu::combine(self, operation, a, b, out),
             }
         }
     }
@@ -165,73 +105,4 @@ impl MlpSpace {
         Self::carve(pass, &mut space, intermediate_size);
         space.needed().max(mixer_bytes)
     }
-}
-
-/// A workspace that is being carved. In an imagined one a step only takes its pieces, and does not run.
-pub(super) struct Space {
-    arena: Arena,
-    device: Device,
-    pub is_real: bool,
-}
-
-impl Space {
-    /// At an address that no real tensor has.
-    pub fn imagined(stream: &Stream) -> Self {
-        Self { arena: Arena::new(DevicePtr::new(1 << 62)), device: stream.device(), is_real: false }
-    }
-
-    /// Somewhere else again, for the arguments of an imagined call.
-    pub fn imagined_arguments(stream: &Stream) -> Self {
-        Self { arena: Arena::new(DevicePtr::new(1 << 61)), ..Self::imagined(stream) }
-    }
-
-    pub fn take(&mut self, spec: TensorSpec) -> RawView {
-        RawView::dense(self.device, self.arena.take_bytes(spec.bytes()), spec)
-    }
-
-    pub fn bytes(&mut self, bytes: usize) -> RawView {
-        self.take(TensorSpec::of(DType::U8, &[bytes]))
-    }
-
-    /// Calls `run` with a workspace of `bytes`, if this one is real.
-    pub fn lend(&mut self, bytes: usize, run: impl FnOnce(Option<ViewMut<'_>>) -> Result<()>) -> Result<()> {
-        let workspace = ViewMut::new(self.bytes(bytes));
-        if self.is_real { run(Some(workspace)) } else { Ok(()) }
-    }
-
-    /// The bytes that hold what was taken, wherever they start.
-    pub fn needed(&self) -> usize {
-        self.arena.used() + Arena::ALIGNMENT
-    }
-}
-
-/// The caller's workspace if it is large enough, and else one that is allocated in stream order.
-pub(super) struct Workspace<'a> {
-    stream: &'a Stream,
-    start: DevicePtr,
-    _owned: Option<Tensor>,
-}
-
-impl<'a> Workspace<'a> {
-    pub fn new(stream: &'a Stream, given: Option<ViewMut<'a>>, bytes: usize) -> Result<Self> {
-        if let Some(given) = given {
-            ensure!(given.raw.is_dense(), "workspace has strides {:?}: expected no gaps", given.strides());
-            if given.spec().bytes() >= bytes {
-                return Ok(Self { stream, start: given.ptr(), _owned: None });
-            }
-        }
-        let owned = Tensor::empty(stream, TensorSpec::new(DType::U8, &[bytes])?)?;
-        Ok(Self { stream, start: owned.ptr(), _owned: Some(owned) })
-    }
-
-    /// All of it, from its start.
-    pub fn space(&self) -> Space {
-        let start = DevicePtr::new(self.start.address().next_multiple_of(Arena::ALIGNMENT as u64));
-        Space { arena: Arena::new(start), device: self.stream.device(), is_real: true }
-    }
-}
-
-/// A dense tensor in another shape of as many elements.
-pub(super) fn reshaped(view: RawView, shape: &[usize]) -> RawView {
-    RawView::dense(view.device, view.ptr, TensorSpec::of(view.dtype(), shape))
 }

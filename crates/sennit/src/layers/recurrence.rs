@@ -1,6 +1,7 @@
 //! The mixer of a linear-attention layer, built from the operations: convolution, delta rule and gated norm.
 
-use super::pass::{MlpSpace, Pass, Space, reshaped};
+use super::pass::{MlpSpace, Pass};
+use super::space::Space;
 use super::{LinearAttentionConfig, LinearAttentionScratch};
 use crate::ops::delta_rule::{ChunkPlan, ForwardOutputs, Inputs, Options, RecurrentOutputs, RecurrentPlan, StatePool};
 use crate::ops::layer::{ConvInputs, ConvOptions, ConvOutputs, ConvPlan, NormInputs, NormOptions, NormPlan};
@@ -52,7 +53,7 @@ impl Recurrence<'_> {
     }
 
     /// # Safety
-    /// If the space is real, the views keep the promises of [`super::pass`].
+    /// If the space is real, the views keep the promises of [`crate::ops::layer::decoder`].
     pub unsafe fn run(&self, pass: &Pass<'_>, space: &mut Space) -> Result<Choice> {
         // SAFETY: the caller's promise.
         let choice = unsafe { self.convolve(pass, space).and_then(|()| self.delta_rule(pass, space)) }?;
@@ -60,14 +61,14 @@ impl Recurrence<'_> {
         inputs.z = Some(View::new(self.z));
         let options = NormOptions { eps: self.config.eps, route: pass.forced, ..NormOptions::default() };
         let plan = NormPlan::new(pass.stream, &inputs, &options)?;
-        let mut out = ViewMut::new(reshaped(self.gated, self.y.shape()));
+        let mut out = ViewMut::new(self.gated.reshaped(self.y.shape()));
         space.lend(plan.forward_workspace_bytes(&out)?, |workspace| plan.forward(&mut out, workspace))?;
         Ok(choice)
     }
 
     unsafe fn convolve(&self, pass: &Pass<'_>, space: &mut Space) -> Result<()> {
         let channels_first = |view: RawView| view.with_unit_dimension(0).transposed();
-        let filter = reshaped(self.filter, &[self.config.channels(), self.config.conv_width]);
+        let filter = self.filter.reshaped(&[self.config.channels(), self.config.conv_width]);
         let mut inputs = ConvInputs::new(View::new(channels_first(self.u)), View::new(filter));
         inputs.initial_states = Some(View::new(channels_first(self.history)));
         let plan = ConvPlan::new(pass.stream, &inputs, &ConvOptions { silu: true, route: pass.forced })?;

@@ -1,7 +1,17 @@
 //! The buffers in which a layer leaves each step's result.
 
 use super::{FullAttentionConfig, LinearAttentionConfig, checks};
-use crate::{DType, DevicePtr, Result, TensorSpec};
+use crate::{Choice, DType, DevicePtr, Result, TensorSpec, View};
+
+/// What a layer's forward returns.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct LayerOutput<'a> {
+    /// The scratch's `x_out`, `[T, E]`. The next layer may take it as its input, and overwrites it.
+    pub x: View<'a>,
+    /// The route that the mixer took.
+    pub choice: Choice,
+}
 
 /// The per-call scratch buffers of the full-attention forward. After a call each holds the value given here.
 ///

@@ -26,8 +26,6 @@ pub enum LayerType {
 }
 
 impl LayerType {
-    pub(super) const ALL: [Self; 2] = [Self::FullAttention, Self::LinearAttention];
-
     /// Its name in `config.json`, such as `"full_attention"`.
     pub fn name(self) -> &'static str {
         match self {
@@ -185,7 +183,7 @@ fn head_counts(text: &Object<'_>, few: (&str, Option<usize>), many: (&str, Optio
 fn layer_types(text: &Object<'_>) -> Result<Vec<LayerType>> {
     use LayerType::{FullAttention, LinearAttention};
     let count = text.size("num_hidden_layers", None, MAX_LAYERS)?;
-    let named = |name: &Value| LayerType::ALL.into_iter().find(|kind| name == kind.name());
+    let named = |name: &Value| [FullAttention, LinearAttention].into_iter().find(|kind| name == kind.name());
     let expected = format!("num_hidden_layers ({count}) names, each \"full_attention\" or \"linear_attention\"");
     let listed = |list: &Value| list.as_array().filter(|list| list.len() == count)?.iter().map(named).collect();
     if let Some(types) = text.read("layer_types", expected, listed)? {

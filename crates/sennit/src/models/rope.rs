@@ -2,10 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use super::LayerType;
 use super::files::Object;
 use crate::Result;
-use crate::layers::{Rope, Yarn};
+use crate::ops::layer::rotary::{Rope, Yarn};
 
 const POSITIVE: RangeInclusive<f64> = 1e-6..=1e12;
 
@@ -30,7 +29,7 @@ pub(super) fn parse(text: &Object<'_>, head_dim: usize) -> Result<Rope> {
 }
 
 fn scaling(text: &Object<'_>, inner: &Object<'_>) -> Result<Option<Yarn>> {
-    if let Some(key) = LayerType::ALL.map(LayerType::name).into_iter().find(|key| inner.has(key)) {
+    if let Some(key) = inner.entries.keys().find(|key| key.ends_with("_attention")) {
         return Err(inner.unsupported(key, "one set of rotary parameters for all layers"));
     }
     let key = if inner.get("rope_type").is_some() { "rope_type" } else { "type" };

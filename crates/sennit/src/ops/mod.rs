@@ -4,7 +4,7 @@ pub mod attention;
 pub(crate) mod cpu;
 pub mod delta_rule;
 pub mod layer;
-mod params;
+pub(crate) mod params;
 pub mod ssd;
 
 use crate::op::Operation;

@@ -16,7 +16,7 @@ pub(super) fn token_rows(view: &RawView) -> TokenRows {
     }
 }
 
-pub(super) fn dense_array(view: &Option<RawView>) -> DenseArray {
+pub(crate) fn dense_array(view: &Option<RawView>) -> DenseArray {
     view.map_or_else(DenseArray::default, |view| DenseArray { data: view.ptr, dtype: view.dtype().tag() })
 }
 

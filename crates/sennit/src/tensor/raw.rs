@@ -156,6 +156,11 @@ impl RawView {
         Self::strided(self.device, self.ptr, spec, &[pitch.unwrap_or(0), self.strides()[last]]).ok()
     }
 
+    /// A dense view in another shape of as many elements.
+    pub(crate) fn reshaped(self, shape: &[usize]) -> Self {
+        Self::dense(self.device, self.ptr, TensorSpec::of(self.dtype(), shape))
+    }
+
     /// The elements whose index along `axis` is in `range`, which lies within that dimension.
     pub(crate) fn narrowed(mut self, axis: usize, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.shape()[axis]);

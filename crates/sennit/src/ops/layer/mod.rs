@@ -22,7 +22,14 @@
 //! ```
 
 mod conv;
+pub(crate) mod decoder;
+pub(crate) mod embed;
+pub(crate) mod glu;
+pub(crate) mod greedy;
 mod norm;
+pub(crate) mod offset_norm;
+pub(crate) mod project;
+pub(crate) mod rotary;
 mod rows;
 mod total;
 

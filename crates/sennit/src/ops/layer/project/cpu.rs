@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use gemm_common::Parallelism;
 
+use super::Projection;
 use crate::Result;
 use crate::device::pool;
-use crate::layers::pass::{Projection, reshaped};
 use crate::ops::cpu::matrix::{dot, padded};
 use crate::ops::cpu::pieces;
 use crate::tensor::{HostView, RawView};
@@ -22,13 +22,11 @@ struct Input {
     pitch: usize,
 }
 
-/// # Safety
-/// The promises of [`crate::layers::pass`].
-pub(in crate::layers) unsafe fn project(x: RawView, projections: &[Projection<'_>]) -> Result<()> {
+pub(super) unsafe fn forward(x: RawView, projections: &[Projection<'_>]) -> Result<()> {
     let tokens = x.shape()[0];
     // SAFETY: the caller's promise, and each band of an output has one task.
     let as_matrix =
-        |view: RawView, rows| unsafe { HostView::new(reshaped(view, &[rows, view.spec().elements() / rows])) };
+        |view: RawView, rows| unsafe { HostView::new(view.reshaped(&[rows, view.spec().elements() / rows])) };
     let x = as_matrix(x, tokens);
     let pitch = padded(x.shape()[1]);
     let mut input = Input { values: vec![0.0; tokens * pitch], tokens, pitch };

@@ -1,0 +1,58 @@
+//! Splits the queries from their gates, and gives queries and keys their norm and their rotation.
+//!
+//! The unsafe functions ask for the promises of [`super::decoder`].
+
+mod angles;
+mod cpu;
+mod gpu;
+
+pub(crate) use angles::Rope;
+pub use angles::Yarn;
+
+use super::offset_norm::Norm;
+use crate::tensor::RawView;
+use crate::{Result, Route, Stream, View};
+
+/// How many tokens a cache holds before a call, which is also the position of the call's first.
+#[derive(Debug, Clone, Copy)]
+pub enum Past<'a> {
+    /// A number that the host knows.
+    Host(usize),
+    /// An int32 `[1]` on the layer's device. A GPU cannot report that it is too large: tokens past the cache's end are
+    /// not stored, and their results are unspecified.
+    Device(View<'a>),
+}
+
+/// The results are the two norms' `out`.
+pub(crate) struct Rotary<'a> {
+    pub rope: Rope,
+    pub past: Past<'a>,
+    /// `[T, H, 2D]`.
+    pub q_full: RawView,
+    /// `[T, H, D]`, like `gate_split`.
+    pub q_split: RawView,
+    pub gate_split: RawView,
+    /// `[T, Hk, D]`.
+    pub k: RawView,
+    pub q_norm: Norm,
+    pub k_norm: Norm,
+}
+
+impl Rotary<'_> {
+    /// T, H, Hk and D.
+    fn sizes(&self) -> [usize; 4] {
+        let keys = self.k.shape();
+        [keys[0], self.q_full.shape()[1], keys[1], keys[2]]
+    }
+}
+
+/// `route` was chosen for the stream's device and the tensors' dtype. On the CPU, `past` is the host's.
+pub(crate) unsafe fn forward(stream: &Stream, route: Route, rotary: &Rotary<'_>) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match rotary.past {
+            Past::Host(past) if route == Route::Cpu => cpu::forward(rotary, past),
+            _ => gpu::forward(stream, route, rotary),
+        }
+    }
+}
