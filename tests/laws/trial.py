@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from support.checks import REFUSALS, moved, poisoned_allocations
+from support.checks import REFUSALS, moved
 from support.placement import place
 
 _WILD_INDICES = [-(2**31), -(2**20), -2, -1, 0, 1, 3, 63, 64, 1000, 2**20, 2**31 - 1]
@@ -88,8 +88,7 @@ def _attempt(call, random, device, allowed):
     }
     got, message = None, None
     try:
-        with poisoned_allocations():
-            got = moved(replace(call, arguments=arguments, incoming=incoming).run(), "cpu")
+        got = moved(replace(call, arguments=arguments, incoming=incoming).run_poisoned(), "cpu")
     except allowed as error:
         message = str(error)
     if got is None:

@@ -11,6 +11,7 @@ from support.checks import (
     converted,
     moved,
     poisoned_allocations,
+    poisoning,
     widened,
     with_gradients,
 )
@@ -37,6 +38,7 @@ class Call:
     wrt: tuple = ()  # arguments that have a gradient
     written: tuple = ()  # arguments that change in place
     _: KW_ONLY
+    lowered: tuple = ()  # arguments that autocast lowers
     dense_rows: tuple = ()  # arguments that need a last stride of 1
     from_host: tuple = ()  # arguments that may be on the CPU in a call on a GPU
     varies_with: tuple = ()  # what may change last bits: "strides", or the gradients "wanted"
@@ -102,6 +104,13 @@ class Call:
         arguments = self.arguments | {name: self.arguments[name].detach() for name in used}
         return with_gradients(self.function, arguments, self.incoming, self.wrt) | self.writes()
 
+    def run_poisoned(self):
+        """With NaN in all new memory, so that what the call leaves unwritten shows."""
+        if self.arguments.get("deterministic") is False:
+            return replace(self, function=poisoning(self.function)).run()
+        with poisoned_allocations():
+            return self.run()
+
     def exact(self):
         """What `run` should give. It writes to no argument, so call it first."""
         arguments = widened(self.arguments)
@@ -119,8 +128,7 @@ class Call:
     def check(self, device):
         """Runs a copy on `device`, and compares it with float64 computed where this one is."""
         __tracebackhide__ = True
-        with poisoned_allocations():
-            got = self.to(device).run()
+        got = self.to(device).run_poisoned()
         self.assert_close(got, self.exact())
 
     def assert_like(self, change, *others):
@@ -129,8 +137,7 @@ class Call:
         varies = change in self.varies_with
         want = self.exact() if varies else self.run()
         for other in others:
-            with poisoned_allocations():
-                got = other.run()
+            got = other.run_poisoned()
             absent = {f"d{name}" for name in self.wrt if name not in other.wrt}
             compare = self.assert_close if varies else assert_same_bits
             compare(got, {name: x for name, x in want.items() if name not in absent})

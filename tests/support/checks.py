@@ -45,6 +45,22 @@ def poisoned_allocations():
         torch.set_deterministic_debug_mode(before)
 
 
+class _Poisoning(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def new_empty(self, *arguments, **options):
+        with poisoned_allocations():
+            return super().new_empty(*arguments, **options)
+
+
+def poisoning(function):
+    """The same for attention, which would obey the mode and never run its faster backward.
+
+    What a call allocates comes from the `new_empty` of a subclass, if q is one.
+    """
+    return lambda q, **arguments: function(q=q.as_subclass(_Poisoning), **arguments)
+
+
 def with_gradients(function, arguments, incoming, wrt):
     """The outputs by name and, given a gradient of any, those of the inputs in `wrt` as "d" + name.
 

@@ -7,7 +7,7 @@ import torch
 
 import sennit
 from ops.attention import reference
-from support.checks import assert_within, moved, offsets, poisoned_allocations, with_gradients
+from support.checks import assert_within, moved, offsets, poisoning, with_gradients
 
 TUNED_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]
 HALVES = [torch.bfloat16, torch.float16]
@@ -140,16 +140,14 @@ def collect(function, arguments, do, wrt):
     return results | {name: arguments[name].nan_to_num() for name in CACHES if name in arguments}
 
 
-def differentiate(arguments, do=None, wrt="qkv"):
-    """Unlike `run`, this touches no global setting, so threads and graphs may call it."""
+def differentiate(arguments, do=None, wrt="qkv", wrap=lambda function: function):
     flag = "return_softmax_lse" if "k_cache" in arguments else "return_attn_probs"
-    function = function_for(arguments)
+    function = wrap(function_for(arguments))
     return collect(lambda **given: function(**given, **{flag: True})[:2], arguments, do, wrt)
 
 
 def run(arguments, do=None, wrt="qkv"):
-    with poisoned_allocations():
-        return differentiate(arguments, do, wrt)
+    return differentiate(arguments, do, wrt, poisoning)
 
 
 def exact(arguments, do=None):

@@ -120,15 +120,15 @@ def _case(size, kind=Case, **changes):
 
 
 def _dense(size):
-    options = {"window": (20, -1), "softcap": 9.0, "deterministic": True}
-    call = _training(_case(size, batch=2, queries=size.tokens, **options))
+    call = _training(_case(size, batch=2, queries=size.tokens, deterministic=True))
     arguments = call.arguments | {"return_attn_probs": True}
     incoming = call.incoming | {"lse": None, "mask": None}
     return _call(call.function, reference.dense, arguments, incoming, wrt=call.wrt)
 
 
 def _packed(size):
-    call = _training(_case(size, lengths=size.lengths, scale=0.1, deterministic=True))
+    options = {"window": (50, -1), "softcap": 9.0, "scale": 0.1, "deterministic": True}
+    call = _training(_case(size, lengths=size.lengths, **options))
     return call.changed(max_seqlen_q=size.tokens, max_seqlen_k=size.tokens)
 
 

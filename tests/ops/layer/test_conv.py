@@ -89,12 +89,13 @@ def conv(
     if arguments["return_final_states"]:
         incoming["final_states"] = draw(batch, dim, width - 1)
     wrt = "x", "weight", "bias", "initial_states"
-    return Call(sennit.causal_conv1d_fn, reference, arguments, incoming, ROUNDED_ONCE, dtype, wrt)
+    functions, lowered = (sennit.causal_conv1d_fn, reference), ("x", "initial_states")
+    return Call(*functions, arguments, incoming, ROUNDED_ONCE, dtype, wrt, lowered=lowered)
 
 
 def update(**arguments):
     functions, dtype = (sennit.causal_conv1d_update, update_reference), arguments["x"].dtype
-    more = {"written": ("conv_state",), "varies_with": ("strides",)}
+    more = {"written": ("conv_state",), "lowered": ("x",), "varies_with": ("strides",)}
     return Call(*functions, arguments, {"out": None}, ROUNDED_ONCE, dtype, **more)
 
 
@@ -140,7 +141,7 @@ def with_a_buffer(size):
         return out, final_states_out.copy_(states)
 
     call = with_states(size).changed(final_states_out=torch.zeros(2, 40, 3, dtype=size.dtype))
-    return replace(call, reference=exact, written=("final_states_out",))
+    return replace(call, reference=exact, written=("final_states_out",), lowered=())
 
 
 def packed(size):
