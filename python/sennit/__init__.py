@@ -4,16 +4,16 @@ import importlib as _importlib
 import typing as _typing
 
 from . import kda_training, ssd_chunk_state
-from ._attention import (
+from ._core.trace import trace
+from ._native import VERSION as __version__
+from ._native import Tensor
+from ._ops.attention import (
     FlashAttention,
     FlashAttentionGrads,
     flash_attn_func,
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
 )
-from ._core.trace import trace
-from ._native import VERSION as __version__
-from ._native import Tensor
 from ._ops.delta_rule import (
     chunk_gated_delta_rule,
     chunk_kda,

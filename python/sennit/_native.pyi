@@ -9,7 +9,6 @@ from typing_extensions import CapsuleType, NotRequired
 from ._core.types import (
     Arguments,
     Array,
-    AttentionOptions,
     Buffers,
     Inputs,
     Outline,
@@ -74,26 +73,8 @@ class Operation:
     def tape_bytes(self, gpu: int | None, arguments: Arguments) -> int: ...
 
 def operations() -> list[Operation]: ...
-def attention_forward(
-    op: str, inputs: Inputs, options: AttentionOptions, wants_lse: bool
-) -> tuple[Result, Result, str]: ...
-def attention_backward(
-    op: str,
-    inputs: Inputs,
-    options: AttentionOptions,
-    given: Sequence[Array | None],
-    requests: Sequence[_Request],
-    route: str | None,
-) -> tuple[Result, Result, Result]: ...
-def attention_with_cache(
-    inputs: Inputs,
-    places: tuple[Array | int | None, Array | None, Array | None, Array | None],
-    options: AttentionOptions,
-    num_splits: int,
-    wants_lse: bool,
-) -> tuple[Result, Result]: ...
-def attention_check_layer(fields: AttentionOptions) -> None: ...
-def attention_empty_mask(q: Array) -> Result: ...
+def check_flash_attention(dim: int, num_heads: int) -> None: ...
+def empty_mask(out: Array) -> Result: ...
 def ssd_forward(
     inputs: Inputs,
     options: SsdOptions,

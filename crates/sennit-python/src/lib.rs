@@ -22,9 +22,7 @@ mod trace;
 mod _native {
     #[pymodule_export]
     use crate::{
-        attention::{
-            attention_backward, attention_check_layer, attention_empty_mask, attention_forward, attention_with_cache,
-        },
+        attention::{check_flash_attention, empty_mask},
         caller::{current_stream, describe},
         info::{driver_version, gpus},
         models::{Model, sequence::ModelSequence},

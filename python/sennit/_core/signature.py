@@ -51,6 +51,7 @@ class Signature:
         advice: str = "",
         detached: tuple[str, ...] = (),
         lengths: Mapping[str, tuple[str, ...]] | None = None,
+        dtype_of: str | None = None,
     ) -> None:
         """
         Args:
@@ -62,6 +63,7 @@ class Signature:
                 have no gradient, so a backward need not raise for them.
             lengths: For an operation with a tape, the inputs' leading dimensions that a compiled
                 graph leaves free: "batch", "tokens", "sequences" or "offsets".
+            dtype_of: A cache, which is never copied. Autocast gives the activations its dtype.
         """
         self.native = NATIVE[operator]
         self.operator, self.function, self.gradients_in_order, *lists = self.native.signature()
@@ -82,6 +84,7 @@ class Signature:
             for i, field in enumerate(self.arguments)
             if field.kind == "Read" and activations & {field.name, field.source}
         )
+        self.dtype_of = None if dtype_of is None else names.index(dtype_of)
         self.asked_by = tuple(None if f.when is None else names.index(f.when) for f in self.results)
         self.always_kept = tuple(f.name for f in self.results if f.optional and f.when is None)
         self.has_tape = any(field.rule == "Tape" for field in self.incoming)

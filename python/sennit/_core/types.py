@@ -26,10 +26,6 @@ Inputs: TypeAlias = tuple[Array | None, ...]
 # A tensor that has no memory yet: its dtype's name, and its shape.
 Outline: TypeAlias = tuple[str, tuple[int, ...]]
 
-# softmax_scale, causal, window_size and softcap. Without a cache deterministic follows, and for a
-# packed batch max_seqlen_q and max_seqlen_k. For FlashAttention they are its three fields instead.
-AttentionOptions: TypeAlias = tuple[object, ...]
-
 # chunk_size, dt_softplus and dt_limit.
 SsdOptions: TypeAlias = tuple[int, bool, tuple[float, float]]
 

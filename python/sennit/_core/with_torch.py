@@ -21,6 +21,8 @@ def call(signature: Signature, arguments: Arguments, into: Buffers | None) -> Re
     buffers = {name: x for name, x in into.items() if x is not ...} if into else {}
     # As in torch, a call that fills a buffer keeps its dtypes.
     if signature.lowered and not buffers and (dtype := autocast_dtype(first)) is not None:
+        if signature.dtype_of is not None and isinstance(arguments[signature.dtype_of], Tensor):
+            dtype = arguments[signature.dtype_of].dtype
         arguments = tuple(
             lowered(x, dtype) if i in signature.lowered else x for i, x in enumerate(arguments)
         )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._attention import flash_attn_varlen_func
+from .._ops.attention import flash_attn_varlen_func
 from ._arguments import Arguments, refuse_flag, shard_layout
 from ._collectives import all_to_all
 from ._ranks import Ranks

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from .._ops.attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._cache import AttentionCache
 from ._mixer import Mixer, Packing, require_groups, require_head_sizes, require_positive
 from ._parts import RmsNorm, require_cache_dtype

@@ -2,7 +2,7 @@
 
 mod outline;
 mod request;
-mod setting;
+pub mod setting;
 
 use pyo3::exceptions::{PyNotImplementedError, PyTypeError};
 use pyo3::prelude::*;

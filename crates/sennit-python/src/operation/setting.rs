@@ -22,10 +22,7 @@ pub fn read(field: &Field, object: &Object<'_>) -> Result<Setting> {
     Ok(match field.kind {
         Kind::Flag => Setting::Flag(object.is_truthy()?),
         Kind::Integer => Setting::Integer(integer()?),
-        Kind::Size => {
-            let size = integer()?;
-            Setting::Size(size.try_into().map_err(|_| Error::value(format!("{name} is {size}: expected 0 or more")))?)
-        }
+        Kind::Size => Setting::Size(not_negative(name, integer()?)?),
         Kind::Number => {
             Setting::Number(is_plain()?.then(|| object.extract().ok()).flatten().ok_or_else(|| refusal("a number"))?)
         }
@@ -42,6 +39,15 @@ pub fn read(field: &Field, object: &Object<'_>) -> Result<Setting> {
         Kind::DType => Setting::DType(dtype(name, object)?),
         Kind::Read | Kind::Written | Kind::Group => unreachable!("{name} is no setting"),
     })
+}
+
+fn not_negative(name: &str, size: i64) -> Result<usize> {
+    size.try_into().map_err(|_| Error::value(format!("{name} is {size}: expected 0 or more")))
+}
+
+/// A size that belongs to no signature.
+pub fn size(name: &str, object: &Object<'_>) -> Result<usize> {
+    not_negative(name, object.extract().map_err(|_| Error::wrong_type(name, object, "an integer of 64 bits"))?)
 }
 
 /// A float dtype of torch or NumPy, or its name.

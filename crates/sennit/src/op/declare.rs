@@ -36,6 +36,7 @@ macro_rules! tensors {
 
         impl<'a> $name<'a> {
             /// These tensors, and none of the others.
+            #[allow(dead_code)] // a struct that only groups a form's arguments is never made by hand
             $vis fn new($($field: impl Into<$type>),+) -> Self {
                 Self { $($field: $field.into(),)+ $($($field2: None),+)? }
             }

@@ -20,7 +20,11 @@ pub static ALL: &[Operation] = &[
     // Mamba-2.
 
     // Attention.
-
+    attention::forms::WHOLE,
+    attention::forms::PACKED,
+    attention::forms::MULTIHEAD,
+    attention::forms::CACHE_READ,
+    attention::forms::CACHE_APPEND,
     // The small operations of a layer.
     layer::Conv::OPERATION,
     layer::ConvUpdate::OPERATION,

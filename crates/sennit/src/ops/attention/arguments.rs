@@ -1,6 +1,8 @@
-//! What a caller passes. Start from a constructor and set fields, as later releases may add more.
+//! What a caller passes and gets. Start from a constructor and set fields, as later releases may add more.
 
-use crate::{Route, View, ViewMut};
+use crate::op::{Field, Owned, Routed, Slot, Tensors, field, tensors};
+use crate::tensor::RawView;
+use crate::{Result, Route, Tensor, View, ViewMut};
 
 /// Queries, keys and values, on one device, in one dtype (bf16, fp16 or fp32) and with any strides.
 ///
@@ -27,6 +29,29 @@ impl<'a> Inputs<'a> {
     /// Sequences of any lengths, one after another.
     pub fn packed(q: View<'a>, k: View<'a>, v: View<'a>, packing: Packing<'a>) -> Self {
         Self { q, k, v, packing: Some(packing) }
+    }
+}
+
+impl Tensors for Inputs<'_> {
+    const FIELDS: &'static [Field] = &[
+        field!(q: View),
+        field!(k: View),
+        field!(v: View),
+        field!(cu_seqlens_q: Option<View>),
+        field!(cu_seqlens_k: Option<View>),
+    ];
+
+    fn views(&self) -> impl Iterator<Item = Option<&RawView>> + Clone {
+        let offsets = self.packing.as_ref().map(|packing| (&packing.cu_seqlens_q.raw, &packing.cu_seqlens_k.raw));
+        let (of_q, of_k) = offsets.unzip();
+        [self.q.get(), self.k.get(), self.v.get(), of_q, of_k].into_iter()
+    }
+
+    /// Tensors say nothing of the longest sequence, so its bounds are the loosest.
+    fn build(mut next: impl FnMut() -> Result<Option<RawView>>) -> Result<Self> {
+        let (q, k, v) = (Slot::filled(next()?), Slot::filled(next()?), Slot::filled(next()?));
+        let offsets = next()?.map(View::new).zip(next()?.map(View::new));
+        Ok(Self { q, k, v, packing: offsets.map(|(of_q, of_k)| Packing::new(of_q, of_k, usize::MAX, usize::MAX)) })
     }
 }
 
@@ -80,50 +105,48 @@ impl Options {
     }
 }
 
-/// Where a forward writes. The plan gives each one's shape and dtype.
+impl Routed for Options {
+    fn route(&self) -> Option<Route> {
+        self.route
+    }
+}
+
+/// The results of a forward pass.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct ForwardOutputs<'a> {
-    /// The output. It is 0 for a query that sees no key.
-    pub o: ViewMut<'a>,
-    /// The logarithm of each query's sum of exponentials. It is +inf for a query that sees no key.
-    pub lse: Option<ViewMut<'a>>,
+pub struct Forward {
+    /// The output: q's shape and dtype, with v's head size.
+    pub o: Tensor,
+    /// The log-sum-exp: fp32 `[B, H, Tq]`, or `[H, Nq]` if packed.
+    pub lse: Tensor,
+    /// The route that ran.
+    pub route: Route,
 }
 
-impl<'a> ForwardOutputs<'a> {
-    /// The output, and the log-sum-exp if it is wanted.
-    pub fn new(o: ViewMut<'a>, lse: impl Into<Option<ViewMut<'a>>>) -> Self {
-        Self { o, lse: lse.into() }
+tensors! {
+    /// Where the backward writes the gradients that are wanted. Each has its input's shape and dtype.
+    #[derive(Default)]
+    #[allow(missing_docs)]
+    pub struct GradientOutputs {
+        q: Option<ViewMut<'a>> = GradientOf(q), k: Option<ViewMut<'a>> = GradientOf(k),
+        v: Option<ViewMut<'a>> = GradientOf(v),
     }
 }
 
-/// What the backward reads besides q, k and v.
-#[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
-pub struct BackwardInputs<'a> {
-    /// The forward's output.
-    pub o: View<'a>,
-    /// The forward's log-sum-exp. Without it the backward computes it again, which costs a forward.
-    pub lse: Option<View<'a>>,
-    /// The gradient of the output, in its shape and dtype.
-    pub d_o: View<'a>,
-}
-
-impl<'a> BackwardInputs<'a> {
-    /// The forward's results, and the gradient of its output.
-    pub fn new(o: View<'a>, lse: impl Into<Option<View<'a>>>, d_o: View<'a>) -> Self {
-        Self { o, lse: lse.into(), d_o }
-    }
-}
-
-/// Where the backward writes the gradients that are wanted. Each has its input's shape and dtype.
-#[derive(Debug, Default)]
-#[non_exhaustive]
+/// The gradients of q, k and v, each in its input's shape and dtype.
+#[derive(Debug)]
 #[allow(missing_docs)]
-pub struct GradientOutputs<'a> {
-    pub q: Option<ViewMut<'a>>,
-    pub k: Option<ViewMut<'a>>,
-    pub v: Option<ViewMut<'a>>,
+pub struct FlashAttentionGrads {
+    pub grad_q: Tensor,
+    pub grad_k: Tensor,
+    pub grad_v: Tensor,
+}
+
+impl Owned for FlashAttentionGrads {
+    fn collect(mut tensors: impl Iterator<Item = Option<Tensor>>) -> Self {
+        let mut next = || tensors.next().flatten().expect("no input is optional");
+        Self { grad_q: next(), grad_k: next(), grad_v: next() }
+    }
 }
 
 /// How many slots of each sequence are filled before the call.

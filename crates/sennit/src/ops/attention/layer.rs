@@ -1,8 +1,8 @@
 //! Attention as a struct that knows its width and its heads.
 
-use super::problem::{Layout, check_heads};
-use super::{BackwardInputs, FlashAttentionGrads, ForwardOutputs, Inputs, Options, Plan, allocating};
-use crate::{Result, Stream, Tensor, View, error::ensure};
+use super::problem::{Layout, Problem, check_heads};
+use super::{BackwardInputs, FlashAttentionGrads, Inputs, Options, Plan};
+use crate::{Result, Route, Stream, Tensor, View, error::ensure};
 
 /// Multi-head attention with the scale `D^-0.5`, where `D = dim / num_heads`. It holds no weights, and keeps nothing
 /// between calls.
@@ -44,10 +44,7 @@ impl FlashAttention {
 
     /// Returns a tensor shaped like q.
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-        let plan = self.plan(q.stream(), q.view(), k.view(), v.view())?;
-        let mut output = Tensor::empty(q.stream(), plan.o_spec())?;
-        plan.forward(&mut ForwardOutputs::new(output.view_mut(), None), None)?;
-        Ok(output)
+        self.plan(q.stream(), q.view(), k.view(), v.view())?.results(["out"]).map(|[output]| output)
     }
 
     /// It computes the log-sum-exp again, so it needs no earlier call. It gives the same bits every time.
@@ -60,13 +57,22 @@ impl FlashAttention {
         grad_output: &Tensor,
     ) -> Result<FlashAttentionGrads> {
         let plan = self.plan(q.stream(), q.view(), k.view(), v.view())?;
-        allocating::gradients(&plan, &BackwardInputs::new(output.view(), None, grad_output.view()))
+        plan.gradients(&BackwardInputs::new(output.view(), None, grad_output.view()))
     }
 
     /// The same two passes for borrowed tensors and the caller's buffers.
     pub fn plan<'a>(&self, stream: &'a Stream, q: View<'a>, k: View<'a>, v: View<'a>) -> Result<Plan<'a>> {
+        self.plan_on(None, stream, &Inputs::new(q, k, v))
+    }
+
+    pub(super) fn plan_on<'a>(
+        &self,
+        route: Option<Route>,
+        stream: &'a Stream,
+        inputs: &Inputs<'a>,
+    ) -> Result<Plan<'a>> {
         let (dim, heads, size) = (self.dim, self.num_heads, self.dim / self.num_heads);
-        for (name, view) in [("q", &q), ("k", &k), ("v", &v)] {
+        for (name, view) in [("q", &inputs.q), ("k", &inputs.k), ("v", &inputs.v)] {
             let fits = match *view.shape() {
                 [_, _, width] => width == dim,
                 [_, _, given_heads, given_size] => given_size == size && (name != "q" || given_heads == heads),
@@ -75,6 +81,6 @@ impl FlashAttention {
             ensure!(fits, "{name} has shape {:?}: expected [B, T, {dim}] or [B, T, {heads}, {size}]", view.shape());
         }
         let options = Options { causal: self.causal, deterministic: true, ..Options::default() };
-        Plan::named("FlashAttention", Layout::Merged(size), stream, &Inputs::new(q, k, v), &options)
+        Plan::checked_by(stream, inputs, route, || Problem::check(Layout::Merged(size), inputs, &options))
     }
 }

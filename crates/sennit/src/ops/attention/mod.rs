@@ -25,20 +25,19 @@
 //! # Ok::<(), sennit::Error>(())
 //! ```
 
-mod allocating;
 mod arguments;
 mod cache;
-mod cache_plan;
+mod cached;
 mod call;
 mod cpu;
+pub(super) mod forms;
 mod hopper;
 mod layer;
-mod plan;
 mod portable;
 mod problem;
+mod whole;
 
-pub use allocating::{FlashAttentionGrads, Forward, backward, decode, forward};
-pub use arguments::{BackwardInputs, CacheSeqlens, ForwardOutputs, GradientOutputs, Inputs, KvCache, Options, Packing};
-pub use cache_plan::CachePlan;
+pub use arguments::{CacheSeqlens, FlashAttentionGrads, Forward, GradientOutputs, Inputs, KvCache, Options, Packing};
+pub use cached::{CachePlan, decode};
 pub use layer::FlashAttention;
-pub use plan::Plan;
+pub use whole::{Attention, BackwardInputs, ForwardOutputs, Plan, backward, forward};

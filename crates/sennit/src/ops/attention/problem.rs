@@ -2,10 +2,10 @@
 
 use super::call::{Call, ForwardCall, Rule, Shape};
 use super::{ForwardOutputs, Inputs, Options, Packing};
-use crate::op::check::{self, Named, raw};
+use crate::op::check::{self, raw};
 use crate::op::stage::{Need, Staging};
 use crate::tensor::{RawView, Source, copy};
-use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 const MAX_ROWS: usize = 1 << 30;
 const MAX_SEQUENCES: usize = 1 << 24;
@@ -14,7 +14,7 @@ const MAX_HEAD_SIZE: usize = 256;
 
 /// How the caller lays out tokens and heads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Layout {
+pub(crate) enum Layout {
     /// `[B, T, H, D]`.
     Batched,
     /// `[N, H, D]`.
@@ -119,17 +119,17 @@ pub(super) fn check_shape(layout: Layout, q: &View<'_>, kv: [(&str, &View<'_>); 
 
 /// Sizes and options that passed their checks, and the results that follow from them.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Problem {
+pub(crate) struct Problem {
     pub layout: Layout,
     pub shape: Shape,
     pub rule: Rule,
     pub o_spec: TensorSpec,
+    pub deterministic: bool,
 }
 
 impl Problem {
     /// For a call without a cache.
-    pub(super) fn check(device: Device, layout: Layout, inputs: &Inputs<'_>, options: &Options) -> Result<Self> {
-        check::devices(&named(inputs), device)?;
+    pub(super) fn check(layout: Layout, inputs: &Inputs<'_>, options: &Options) -> Result<Self> {
         let (mut shape, key_batch) = check_shape(layout, &inputs.q, [("k", &inputs.k), ("v", &inputs.v)])?;
         ensure!(key_batch == shape.batch, "k has a batch of {key_batch}, but q has {}: expected the same", shape.batch);
         check_rows("k", key_batch, shape.keys)?;
@@ -164,7 +164,7 @@ impl Problem {
             Layout::Packed => TensorSpec::of(shape.dtype, &[shape.queries, shape.heads, shape.value_size]),
             Layout::Merged(_) => q.spec(),
         };
-        Ok(Self { layout, shape, rule, o_spec })
+        Ok(Self { layout, shape, rule, o_spec, deterministic: options.deterministic })
     }
 
     /// What keeps any pass from the tuned kernels, which take each row's maximum before they scale it.
@@ -188,17 +188,9 @@ impl Problem {
         RawView::dense(lse.device, lse.ptr, TensorSpec::of(DType::F32, &[batch, heads, queries]))
     }
 
-    /// Returns all that a forward writes, for the check of overlaps.
-    pub(super) fn check_outputs<'a>(
-        &self,
-        outputs: &'a ForwardOutputs<'_>,
-        workspace: &'a Option<ViewMut<'_>>,
-    ) -> Result<[Named<'a>; 3]> {
-        let named @ [o, lse, _] =
-            [("out", Some(&outputs.o.raw)), ("softmax_lse", raw(&outputs.lse)), ("workspace", raw(workspace))];
-        check::spec(o, self.o_spec)?;
-        check::spec(lse, self.lse_spec())?;
-        Ok(named)
+    /// The result of this name.
+    pub(super) fn spec(&self, name: &str) -> TensorSpec {
+        if name == "lse" { self.lse_spec() } else { self.o_spec }
     }
 
     /// Gives every query the results of one that sees no key.
@@ -244,17 +236,6 @@ impl Problem {
             workspace: staging.reserve(bytes),
         }
     }
-}
-
-pub(super) fn named<'a>(inputs: &'a Inputs<'_>) -> [Named<'a>; 5] {
-    let packing = inputs.packing.as_ref();
-    [
-        ("q", Some(&inputs.q.raw)),
-        ("k", Some(&inputs.k.raw)),
-        ("v", Some(&inputs.v.raw)),
-        ("cu_seqlens_q", packing.map(|packing| &packing.cu_seqlens_q.raw)),
-        ("cu_seqlens_k", packing.map(|packing| &packing.cu_seqlens_k.raw)),
-    ]
 }
 
 /// Returns the number of sequences. The values of offsets on a GPU are left to the kernels.

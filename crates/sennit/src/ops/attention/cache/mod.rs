@@ -8,7 +8,7 @@ use crate::kernels::CACHE_APPEND;
 use crate::kernels::attention::cache::{APPEND_THREADS, CacheAppend, CacheAppendParams, CacheSlots};
 use crate::ops::params::token_rows;
 use crate::tensor::RawView;
-use crate::{DType, DeviceProperties, DevicePtr, Result, Route, Stream};
+use crate::{DType, DeviceProperties, DevicePtr, Result, Stream};
 
 /// The most new tokens that a decode kernel stores itself. Each costs it a wait for memory, where a launch costs a few.
 const FEW_TOKENS: usize = 4;
@@ -59,7 +59,7 @@ fn slots(call: &Call, cache: &Cache) -> CacheSlots {
 }
 
 /// The addresses in `call` and `cache` must not be followed.
-pub(super) fn workspace_bytes(gpu: &DeviceProperties, _: Route, call: &Call, cache: &Cache) -> usize {
+pub(super) fn workspace_bytes(gpu: &DeviceProperties, call: &Call, cache: &Cache) -> usize {
     plan(gpu, call, cache).map_or(0, |plan| plan.workspace_bytes())
 }
 
@@ -68,7 +68,6 @@ pub(super) fn workspace_bytes(gpu: &DeviceProperties, _: Route, call: &Call, cac
 pub(super) unsafe fn forward(
     stream: &Stream,
     gpu: &DeviceProperties,
-    _: Route,
     call: &Call,
     cache: &Cache,
     out: &ForwardCall,

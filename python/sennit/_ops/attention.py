@@ -1,11 +1,52 @@
 """Softmax attention under the signatures of flash-attn, and as a struct."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from . import _native
-from ._core.op import across_ranks
-from ._core.tracing import is_compiling, is_traced
-from ._core.types import Array, AttentionOptions, Inputs, Result
+from .. import _native
+from .._core.op import across_ranks, declared
+from .._core.signature import Derive, Signature
+from .._core.tracing import autocast_dtype, is_compiling, is_traced
+from .._core.types import Array, Result
+
+
+def _sizes(x: Any, rank: int) -> tuple[Any, ...]:
+    """The first sizes of a tensor, even of one with too few."""
+    return (*x.shape, *[1] * rank)[:rank]
+
+
+def _results(rank: int, values: str) -> Derive:
+    """For a q of this rank, and the argument that has the values."""
+
+    def derive(given: dict[str, Any], _: object) -> dict[str, Any]:
+        import torch
+
+        *batch, queries, heads, _ = _sizes(given["q"], rank)
+        out = (*batch, queries, heads, _sizes(given[values], rank)[-1])
+        return {"out": (out, given["q"].dtype), "lse": ((*batch, heads, queries), torch.float32)}
+
+    return derive
+
+
+def _merged_results(given: dict[str, Any], _: object) -> dict[str, Any]:
+    import torch
+
+    q, (batch, queries) = given["q"], _sizes(given["q"], 2)
+    return {"out": (q.shape, q.dtype), "lse": ((batch, given["num_heads"], queries), torch.float32)}
+
+
+def _cached(operator: str) -> Signature:
+    advice = ": train with flash_attn_func"
+    derive = _results(4, "v_cache")
+    return Signature(operator, derive, advice=advice, detached=("lse",), dtype_of="k_cache")
+
+
+_MULTIHEAD = Signature("multihead_attention", _merged_results)
+_multihead = declared(_MULTIHEAD)
+_whole = declared(Signature("attention", _results(4, "v")))
+_packed = declared(Signature("varlen_attention", _results(3, "v")))
+_read_cache = declared(_cached("cache_attention"))
+_append_to_cache = declared(_cached("cache_attention_append"))
 
 
 def flash_attn_func(
@@ -51,8 +92,10 @@ def flash_attn_func(
         return across_ranks(flash_attn_func, locals())
     if dropout_p != 0 or alibi_slopes is not None:
         _refuse(dropout_p, alibi_slopes=alibi_slopes)
-    options = (softmax_scale, causal, window_size, softcap, deterministic)
-    return _attend("flash_attn_func", (q, k, v), options, bool(return_attn_probs))
+    arguments = (q, k, v, softmax_scale, causal, window_size, softcap, deterministic)
+    if return_attn_probs:
+        return _with_mask(*_whole(*arguments, into={"lse": ...}))
+    return _whole(*arguments)[0]
 
 
 def flash_attn_varlen_func(
@@ -88,17 +131,11 @@ def flash_attn_varlen_func(
     """
     if dropout_p != 0 or alibi_slopes is not None or block_table is not None:
         _refuse(dropout_p, alibi_slopes=alibi_slopes, block_table=block_table)
-    inputs = (q, k, v, cu_seqlens_q, cu_seqlens_k)
-    options = (
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        deterministic,
-        max_seqlen_q,
-        max_seqlen_k,
-    )
-    return _attend("flash_attn_varlen_func", inputs, options, bool(return_attn_probs))
+    options = (softmax_scale, causal, window_size, softcap, deterministic)
+    arguments = (q, k, v, cu_seqlens_q, cu_seqlens_k, *options, max_seqlen_q, max_seqlen_k)
+    if return_attn_probs:
+        return _with_mask(*_packed(*arguments, into={"lse": ...}))
+    return _packed(*arguments)[0]
 
 
 def flash_attn_with_kvcache(
@@ -145,24 +182,16 @@ def flash_attn_with_kvcache(
     """
     if rotary_cos is not None or rotary_sin is not None or alibi_slopes is not None:
         _refuse(0.0, rotary_cos=rotary_cos, rotary_sin=rotary_sin, alibi_slopes=alibi_slopes)
-    inputs = (q, k_cache, v_cache, k, v)
-    places = (cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
-    options, wants_lse = (softmax_scale, causal, window_size, softcap), bool(return_softmax_lse)
-    message = "flash_attn_with_kvcache has no backward: train with flash_attn_func"
-    if is_traced(q):
-        from .operators import _attention as operators
-
-        out, lse = operators.attend_with_cache(inputs, places, options, num_splits, message)
-    elif not _native.wants_gradient(inputs):
-        out, lse = _native.attention_with_cache(inputs, places, options, num_splits, wants_lse)
+    is_tensor = type(cache_seqlens) is not int and hasattr(cache_seqlens, "__dlpack__")
+    filled = (cache_seqlens, None) if is_tensor else (None, cache_seqlens)
+    places = (*filled, cache_batch_idx, cache_leftpad, block_table)
+    rest = (*places, softmax_scale, causal, window_size, softcap, num_splits)
+    into = {"lse": ...} if return_softmax_lse else None
+    if k is None and v is None:
+        results = _read_cache(q, k_cache, v_cache, *rest, into=into)
     else:
-        from . import _autograd
-
-        if k is not None:
-            _autograd.require_writable(k_cache=k_cache, v_cache=v_cache)
-        out, lse = _native.attention_with_cache(inputs, places, options, num_splits, wants_lse)
-        (out,) = _autograd.refuse_backward(message, (out,), inputs)
-    return (out, lse) if wants_lse else out
+        results = _append_to_cache(q, k_cache, v_cache, k, v, *rest, into=into)
+    return results if return_softmax_lse else results[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,45 +217,38 @@ class FlashAttention:
 
     def __post_init__(self) -> None:
         if not is_compiling():  # every call checks the fields again
-            _native.attention_check_layer(self._fields())
-
-    def _fields(self) -> AttentionOptions:
-        return self.dim, self.num_heads, self.causal
+            _native.check_flash_attention(self.dim, self.num_heads)
 
     def forward(self, q: Array, k: Array, v: Array) -> Result:
         """Returns a tensor shaped like q. Torch's autograd can differentiate it."""
-        return _attend("FlashAttention", (q, k, v), self._fields(), False)
+        return _multihead(q, k, v, self.dim, self.num_heads, self.causal)[0]
 
     def backward(
         self, q: Array, k: Array, v: Array, output: Array, grad_output: Array
     ) -> FlashAttentionGrads:
         """Needs no earlier call and no autograd, and gives the same bits every time."""
-        if is_traced(q):
-            from .operators import _attention as operators
+        given: tuple[Any, ...] = (q, k, v, output, grad_output)
+        if (dtype := autocast_dtype(q)) is None:
+            return FlashAttentionGrads(*self._gradients(*given))
+        from .._core.with_torch import lowered
 
-            return FlashAttentionGrads(
-                *operators.differentiate_struct((q, k, v), self._fields(), output, grad_output)
-            )
-        given, requests = (output, None, grad_output), (..., ..., ...)
-        gradients = _native.attention_backward(
-            "FlashAttention_backward", (q, k, v), self._fields(), given, requests, None
+        gradients = self._gradients(*(lowered(x, dtype) for x in given))
+        return FlashAttentionGrads(
+            *(lowered(d, x.dtype) for d, x in zip(gradients, given, strict=False))
         )
-        return FlashAttentionGrads(*gradients)
+
+    def _gradients(self, q: Any, k: Any, v: Any, output: Any, grad_output: Any) -> Any:
+        arguments = (q, k, v, self.dim, self.num_heads, self.causal)
+        incoming, wanted = (output, None, grad_output), (True, True, True)
+        if not is_traced(q):
+            return _MULTIHEAD.native.backward(arguments, incoming, wanted)
+        from .._core import library
+
+        return library.backward(_MULTIHEAD, arguments, incoming, wanted)
 
 
-def _attend(op: str, inputs: Inputs, options: AttentionOptions, with_lse: bool) -> Result:
-    if is_traced(inputs[0]):
-        from .operators import _attention as operators
-
-        out, lse = operators.attend(op, inputs, options)
-        return (out, lse, out.new_empty(0)) if with_lse else out
-    if _native.wants_gradient(inputs):
-        from . import _attention_autograd
-
-        out, lse = _attention_autograd.attend(op, inputs, options)
-    else:
-        out, lse, _ = _native.attention_forward(op, inputs, options, with_lse)
-    return (out, lse, _native.attention_empty_mask(out)) if with_lse else out
+def _with_mask(out: Result, lse: Result) -> Result:
+    return out, lse, out.new_empty(0) if hasattr(out, "new_empty") else _native.empty_mask(out)
 
 
 def _refuse(dropout_p: float, **unsupported: object) -> None:

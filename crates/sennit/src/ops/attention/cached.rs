@@ -1,0 +1,267 @@
+//! The forward over a cache.
+
+use super::call::{Cache, Call, Filled, ForwardCall, Shape};
+use super::problem::{Layout, Problem, check_int32, check_rows, check_shape};
+use super::{CacheSeqlens, Forward, ForwardOutputs, KvCache, Options, cache, cpu};
+use crate::op::stage::{Need, Staging};
+use crate::op::{Op, Routed, Tensors, Work, check, operation};
+use crate::{Choice, Device, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
+
+const CACHES: [&str; 2] = ["k_cache", "v_cache"];
+
+operation! {
+    /// Attention over a cache, for decoding.
+    pub(crate) struct Cached, plan CachedPlan, function "flash_attn_with_kvcache";
+    /// The tensors of a [`KvCache`]. With `k` and `v`, the caches were lent for writing.
+    inputs CacheInputs {
+        q: View<'a> = Any, k_cache: View<'a> = Any, v_cache: View<'a> = Any;
+        k: Option<View<'a>> = Any, v: Option<View<'a>> = Any, cache_seqlens: Option<View<'a>> = Any,
+        cache_batch_idx: Option<View<'a>> = Any, cache_leftpad: Option<View<'a>> = Any,
+        block_table: Option<View<'a>> = Any,
+    };
+    options CacheOptions;
+    outputs ForwardOutputs;
+}
+
+/// The options, and the rest of a [`KvCache`].
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct CacheOptions {
+    scores: Options,
+    /// The filled slots of every sequence, if they are one number.
+    filled: Option<usize>,
+    num_splits: usize,
+}
+
+impl Routed for CacheOptions {
+    fn route(&self) -> Option<Route> {
+        self.scores.route
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct CacheProblem {
+    attention: Problem,
+    options: CacheOptions,
+    aligned: bool,
+}
+
+impl CacheInputs<'_> {
+    fn new_tokens(&self) -> usize {
+        self.k.map_or(0, |k| k.shape()[1])
+    }
+}
+
+impl Op for Cached {
+    type Problem<'a> = CacheProblem;
+
+    fn check(stream: &Stream, inputs: &CacheInputs<'_>, options: &CacheOptions) -> Result<CacheProblem> {
+        let shape = check_cache(inputs, options.filled)?;
+        if inputs.k.is_some() {
+            let is_cache = |(name, _): &check::Named<'_>| CACHES.contains(name);
+            check::exclusive(inputs.named().filter(is_cache), inputs.named().filter(|named| !is_cache(named)))?;
+        }
+        if stream.device() == Device::Cpu {
+            check_index_values(inputs, options.filled, &shape)?;
+        }
+        let attention = Problem::new(Layout::Batched, shape, &inputs.q, &options.scores)?;
+        let aligned = [&inputs.k_cache, &inputs.v_cache].iter().all(|view| Need::Rows(shape.dtype).is_met(&view.raw));
+        Ok(CacheProblem { attention, options: *options, aligned })
+    }
+
+    fn why_untuned(CacheProblem { attention, aligned, .. }: &CacheProblem) -> Option<&'static str> {
+        attention.why_untuned().or_else(|| cache::why_untuned(&attention.shape, *aligned))
+    }
+
+    fn spec(plan: &CachedPlan<'_>, name: &str) -> Result<Option<TensorSpec>> {
+        Ok(Some(plan.problem.attention.spec(name)))
+    }
+
+    unsafe fn forward(plan: &CachedPlan<'_>, outputs: &ForwardOutputs<'_>, work: Work<'_>) -> Result<()> {
+        let (stream, problem) = (plan.stream, &plan.problem.attention);
+        let describe = |staging: &mut Staging<'_>| stage(plan, staging, outputs);
+        // SAFETY: the caller's promises. With new keys the caches were lent for writing, and overlap nothing. Staging
+        // keeps the promises that routes rely on.
+        unsafe {
+            if problem.shape.batch == 0 || problem.is_empty() && plan.inputs.new_tokens() == 0 {
+                return work.direct(|| Problem::clear(stream, outputs));
+            }
+            work.run(describe, |(call, cache, out)| match stream.properties() {
+                Some(gpu) => cache::forward(stream, gpu, call, cache, out),
+                None => cpu::forward(call, Some(cache), out),
+            })
+        }
+    }
+}
+
+fn stage(plan: &CachedPlan<'_>, staging: &mut Staging<'_>, outputs: &ForwardOutputs<'_>) -> (Call, Cache, ForwardCall) {
+    let (CacheProblem { attention: problem, options, aligned }, given) = (&plan.problem, &plan.inputs);
+    let (Problem { shape, rule, .. }, k, v) = (*problem, given.k_cache.raw, given.v_cache.raw);
+    let q = problem.stage_rows(staging, &given.q);
+    let call = Call { shape, rule, q, k, v, cu_seqlens_q: None, cu_seqlens_k: None };
+    let new = given.k.as_ref().zip(given.v.as_ref()).filter(|_| given.new_tokens() > 0);
+    let new = new.map(|(k, v)| (problem.stage_rows(staging, k), problem.stage_rows(staging, v)));
+    let mut indices = |view: &Option<View<'_>>| view.as_ref().map(|view| staging.input(view.raw, Need::Flat));
+    let cache = Cache {
+        aligned: *aligned,
+        new,
+        filled: indices(&given.cache_seqlens).map_or(Filled::Each(options.filled.unwrap_or(shape.keys)), Filled::Given),
+        entries: indices(&given.cache_batch_idx),
+        leftpad: indices(&given.cache_leftpad),
+        block_table: indices(&given.block_table),
+        splits: (options.num_splits > 0).then_some(options.num_splits),
+    };
+    let bytes = plan.stream.properties().map_or(0, |gpu| cache::workspace_bytes(gpu, &call, &cache));
+    (call, cache, problem.stage_outputs(staging, outputs, bytes))
+}
+
+/// Checked queries and caches, and the route that will run them: for decoding.
+///
+/// Like [`Plan`](super::Plan), it is cheap to make and tells the size of every result and workspace.
+#[derive(Debug)]
+pub struct CachePlan<'a>(pub(super) CachedPlan<'a>);
+
+impl<'a> CachePlan<'a> {
+    /// Checks q, `[B, Tq, H, D]`, and the cache, and picks the route.
+    pub fn new(stream: &'a Stream, q: View<'a>, cache: KvCache<'a>, options: &Options) -> Result<Self> {
+        let KvCache { caches: [k_cache, v_cache], new, seqlens, batch_idx, leftpad, block_table, num_splits } = cache;
+        let (cache_seqlens, filled) = match seqlens {
+            Some(CacheSeqlens::Given(counts)) => (Some(counts), None),
+            Some(CacheSeqlens::Each(count)) => (None, Some(count)),
+            None => (None, None),
+        };
+        let mut inputs = CacheInputs::new(q, k_cache, v_cache);
+        (inputs.k, inputs.v) = new.map(|[k, v]| (k, v)).unzip();
+        let inputs =
+            CacheInputs { cache_seqlens, cache_batch_idx: batch_idx, cache_leftpad: leftpad, block_table, ..inputs };
+        CachedPlan::new(stream, &inputs, &CacheOptions { scores: *options, filled, num_splits }).map(Self)
+    }
+
+    /// The route, and why it was taken.
+    pub fn choice(&self) -> Choice {
+        self.0.choice()
+    }
+
+    /// The output: `[B, Tq, H, Dv]` in q's dtype.
+    pub fn o_spec(&self) -> TensorSpec {
+        self.0.checked_spec("out")
+    }
+
+    /// The log-sum-exp: fp32 `[B, H, Tq]`.
+    pub fn lse_spec(&self) -> TensorSpec {
+        self.0.checked_spec("lse")
+    }
+
+    /// The workspace that [`Self::run`] needs for these outputs.
+    pub fn workspace_bytes(&self, outputs: &ForwardOutputs<'_>) -> Result<usize> {
+        self.0.workspace_bytes(outputs)
+    }
+
+    /// Queues the append, if there is one, and the attention. A `workspace` is any dense tensor with enough bytes;
+    /// without one, it allocates its own.
+    pub fn run(&mut self, outputs: &mut ForwardOutputs<'_>, workspace: Option<ViewMut<'_>>) -> Result<()> {
+        self.0.run(outputs, workspace)
+    }
+}
+
+/// Attention over a cache, after storing the new keys and values if there are any.
+pub fn decode(stream: &Stream, q: View<'_>, cache: KvCache<'_>, options: &Options) -> Result<Forward> {
+    let CachePlan(plan) = CachePlan::new(stream, q, cache, options)?;
+    plan.results(["out", "lse"]).map(|[o, lse]| Forward { o, lse, route: plan.choice().route })
+}
+
+fn check_cache(cache: &CacheInputs<'_>, filled: Option<usize>) -> Result<Shape> {
+    let caches = [(CACHES[0], &cache.k_cache), (CACHES[1], &cache.v_cache)];
+    let (shape, entries) = check_shape(Layout::Batched, &cache.q, caches)?;
+    let batch = shape.batch;
+    for (name, view) in caches {
+        let strides = view.strides();
+        ensure!(strides[3] == 1, "{name} has strides {strides:?}, but is never copied: expected a last stride of 1");
+        ensure!(
+            view.raw.is_aligned(),
+            "{name} is never copied: expected an address that is a multiple of its elements' size"
+        );
+    }
+    let (batch_idx, leftpad) =
+        (("cache_batch_idx", cache.cache_batch_idx.as_ref()), ("cache_leftpad", cache.cache_leftpad.as_ref()));
+    for (name, view) in [("cache_seqlens", cache.cache_seqlens.as_ref()), batch_idx, leftpad] {
+        let Some(view) = view else { continue };
+        check_int32(name, view)?;
+        check::shape(name, &view.raw, &[batch], format_args!("q has a batch of {batch}"))?;
+    }
+
+    let mut room = shape.keys;
+    if let Some(table) = &cache.block_table {
+        for (name, view) in [batch_idx, leftpad] {
+            ensure!(view.is_none(), "{name} cannot be given together with block_table");
+        }
+        check_int32("block_table", table)?;
+        let given = table.shape();
+        ensure!(
+            given.len() == 2 && given[0] == batch,
+            "block_table has shape {given:?}, but q has a batch of {batch}: expected [{batch}, pages]"
+        );
+        ensure!(table.spec().elements() <= 1 << 30, "block_table has shape {given:?}: the limit is 2^30 entries");
+        room = room.saturating_mul(given[1]);
+    } else if cache.cache_batch_idx.is_none() {
+        ensure!(entries >= batch, "k_cache has a batch of {entries}, but q has {batch}: expected at least as many");
+    }
+    check_rows("a sequence of k_cache", 1, room)?;
+    if entries == 0 {
+        room = 0;
+    }
+
+    if let (Some(k), Some(v)) = (&cache.k, &cache.v) {
+        ensure!(
+            cache.cache_seqlens.is_some() || filled.is_some(),
+            "k and v need cache_seqlens, which says where they are stored"
+        );
+        let [_, tokens, ..] = Layout::Batched.check("k", k)?;
+        check_rows("k", k.shape()[0], tokens)?;
+        for (name, view, size) in [("k", k, shape.key_size), ("v", v, shape.value_size)] {
+            check::spec((name, Some(&view.raw)), TensorSpec::of(shape.dtype, &[batch, tokens, shape.key_heads, size]))?;
+        }
+        ensure!(batch == 0 || tokens <= room, "k has {tokens} tokens, but k_cache has room for {room}");
+    }
+    if let Some(count) = filled.filter(|_| batch > 0) {
+        check_room(format_args!("cache_seqlens"), count as i128, cache.new_tokens(), room)?;
+    }
+    Ok(Shape { keys: room, max_keys: room, ..shape })
+}
+
+fn check_room(name: std::fmt::Arguments<'_>, filled: i128, new: usize, room: usize) -> Result<()> {
+    let most = room - new;
+    ensure!(
+        (0..=most as i128).contains(&filled),
+        "{name} is {filled}: expected 0 to {most}, as a sequence has {room} slots and the call adds {new}"
+    );
+    Ok(())
+}
+
+/// For indices on the CPU. Those on a GPU are left to the kernels.
+fn check_index_values(cache: &CacheInputs<'_>, filled: Option<usize>, shape: &Shape) -> Result<()> {
+    let values = |view: Option<&View<'_>>| view.into_iter().flat_map(check::host_indices).collect::<Vec<_>>();
+    let (entries, slots) = (cache.k_cache.shape()[0] as i64, cache.k_cache.shape()[1]);
+    for (b, entry) in values(cache.cache_batch_idx.as_ref()).into_iter().enumerate() {
+        ensure!((0..entries).contains(&entry), "cache_batch_idx[{b}] is {entry}, but k_cache has a batch of {entries}");
+    }
+    for (b, pad) in values(cache.cache_leftpad.as_ref()).into_iter().enumerate() {
+        ensure!(pad >= 0, "cache_leftpad[{b}] is {pad}: expected 0 or more");
+    }
+    let filled = match &cache.cache_seqlens {
+        Some(counts) => values(Some(counts)),
+        None => vec![filled.unwrap_or(shape.keys) as i64; shape.batch],
+    };
+    let new = cache.new_tokens();
+    for (b, &filled) in filled.iter().enumerate() {
+        check_room(format_args!("cache_seqlens[{b}]"), filled.into(), new, shape.keys)?;
+    }
+    let Some(table) = &cache.block_table else { return Ok(()) };
+    for (at, page) in check::host_indices(table).enumerate() {
+        let (b, i) = (at / table.shape()[1], at % table.shape()[1]);
+        ensure!(
+            (0..entries).contains(&page) || i * slots >= filled[b] as usize + new,
+            "block_table[{b}, {i}] is {page}, but k_cache has {entries} pages"
+        );
+    }
+    Ok(())
+}
