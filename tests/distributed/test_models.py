@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-import hf_cases
 import sennit
 from distributed.cases import Batch
+from hf import cases as hf_cases
 from sennit.distributed import Context
 from support.checks import assert_within, named
 from support.hybrid import HIDDEN, Hybrid
@@ -150,6 +150,21 @@ def test_a_patched_model_with_packed_rows_matches_one_process(device, name):
 @pytest.mark.parametrize("kind", ["rows", "ids", "padding"])
 def test_a_patched_model_takes_every_kind_of_batch(device, name, kind):
     check_patched(name, kind, device)
+
+
+@on_ranks(TWO)
+@pytest.mark.parametrize("kind", ["rows", "positions"])
+@pytest.mark.parametrize("name", ["qwen3_5", "mamba2", "lfm2"])
+def test_plain_labels_lose_no_target_and_weigh_all_alike(device, name, kind):
+    ids, inputs, ranks = hf_cases.tokens(2, WIDTH), model_inputs(kind, device), Context()
+    inputs |= {"input_ids": ids, "labels": ids.masked_fill(torch.arange(WIDTH) < 20, -100)}
+    whole = hf_cases.patched(name)
+    (want := whole(**inputs).loss).backward()
+    model = sennit.hf.patch(hf_cases.plain(name), context_parallel=dist.group.WORLD)
+    (loss := model(**{key: ranks.shard(x) for key, x in inputs.items()}).loss).backward()
+    got = gradients(model, lambda gradient: summed(gradient) / ranks.size)
+    got["loss"] = summed(loss.detach()) / ranks.size
+    assert_close(got, gradients(whole) | {"loss": want.detach()}, device)
 
 
 @on_ranks(TWO)

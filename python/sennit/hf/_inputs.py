@@ -1,125 +1,230 @@
 """What happens to the arguments of a patched model before its layers run."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from . import _attention
-from ._batch import KEYWORD, Batch, find_batch, find_shared_batch
-from ._families import Parts
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-Hook = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Arguments]
-
-_PACKING = "seq_idx", "cu_seq_lens_q", "position_ids"
+from . import _attention, _cache, _ranks
+from ._batch import KEYWORD, Batch, find_batch, settle
+from ._checks import forbid, may_wait
+from ._forward import Replacement, by_name, positional_names, runs_ours, was_displaced
+from ._mask import Carrier, prepared_mask_error
+from ._mixers import Mixer
+from ._packing import KEYWORDS, find_restarts, inner_padding, positions_of, read_marks
+from ._parts import Parts, foreign_mixer
 
 
 class _Carried(NamedTuple):
-    """Takes the place of `use_cache` through Mamba2ForCausalLM, which drops all extra keywords."""
+    """Takes the place of `use_cache` through a model that drops all extra keywords."""
 
     use_cache: bool | None
     keywords: dict[str, Any]
 
 
-class _Hook:
-    def __init__(self, module: nn.Module) -> None:
-        parameters = inspect.signature(module.forward).parameters.values()
-        self.names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-
-    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        if len(args) > len(self.names):
-            raise TypeError(f"forward takes {len(self.names)} arguments by position, not more")
-        return dict(**dict(zip(self.names, args, strict=False)), **kwargs)
+def tokens_of(keywords: dict[str, Any]) -> Tensor | None:
+    """None for a call to which the model has its own answer."""
+    tokens = keywords.get("input_ids")
+    tokens = keywords.get("inputs_embeds") if tokens is None else tokens
+    return tokens if isinstance(tokens, Tensor) and tokens.ndim >= 2 and tokens.numel() else None
 
 
-class Carry(_Hook):
-    def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Arguments:
-        kwargs = self.by_name(args, kwargs)
-        packing = {name: kwargs.get(name) for name in _PACKING}
-        return (), kwargs | {"use_cache": _Carried(kwargs.get("use_cache"), packing)}
+class Outer:
+    """The forward of a model around the backbone, which sees the labels and the images."""
+
+    def __init__(self, module: Any, parts: Parts, group: Any) -> None:
+        self.names, self.group = positional_names(module), group
+        self.backbone = parts.backbone
+        self.predicts_tokens = module.can_generate() and "labels" in self.names
+        self.has_planes = hasattr(module, "get_rope_index")
+        self.carries = parts.family is not None and parts.family.carrier == "use_cache"
+
+    def __call__(self, model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kwargs = by_name(self.names, args, kwargs)
+        tokens = tokens_of(kwargs)
+        labelled = self.predicts_tokens and kwargs.get("labels") is not None
+        if tokens is not None and self.group is not None and labelled:
+            kwargs |= _ranks.shared_targets(self.group, tokens, kwargs)
+        elif tokens is not None and self.group is None and tokens.shape[1] > 1:
+            kwargs |= self._for_packed_rows(tokens, kwargs, labelled)
+        if self.carries:
+            packing = {name: kwargs.get(name) for name in KEYWORDS}
+            kwargs["use_cache"] = _Carried(kwargs.get("use_cache"), packing)
+        return forward(**kwargs)
+
+    def _for_packed_rows(
+        self, tokens: Tensor, kwargs: dict[str, Any], labelled: bool
+    ) -> dict[str, Any]:
+        mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+        numbered = _is_numbered(mask)
+        labelled = labelled and kwargs["labels"].shape == tokens.shape[:2]
+        images = any(kwargs.get(f"{kind}_grid_thw") is not None for kind in ("image", "video"))
+        flat_images = self.has_planes and images and positions is not None and positions.ndim < 3
+        if not (numbered or labelled or flat_images):
+            return {}
+        marks = read_marks(kwargs, tokens, _cache.will_cache(self.backbone, kwargs))
+        if (restarts := find_restarts(marks, *tokens.shape[:2])) is None:
+            return {}
+
+        changes: dict[str, Any] = {}
+        if flat_images:
+            forbid(
+                restarts,
+                NotImplementedError,
+                "the row is packed and has images, but position_ids has one plane, with which "
+                "images lose their rows and columns: pass [4, batch, tokens] positions, or "
+                "seq_idx or cu_seq_lens_q without position_ids",
+            )
+        if labelled:  # No sequence predicts the first token of the next.
+            labels, ignored = kwargs["labels"], kwargs.get("ignore_index", -100)
+            changes["labels"] = labels.masked_fill(restarts.to(labels.device), ignored)
+        if numbered:  # The model reads the mask too, as for its router's loss.
+            changes |= {"attention_mask": mask != 0, "seq_idx": restarts.cumsum(1).int()}
+        return changes
 
 
-class Prepare(_Hook):
-    """Adds the `Batch` to the backbone's keywords."""
+class Inner:
+    """The forward of the backbone. It adds the `Batch` to the keywords of the layers.
 
-    def __init__(self, parts: Parts, group: Any, witness: _attention.Witness) -> None:
-        super().__init__(parts.backbone)
-        self.group, self.witness = group, witness
-        self.has_attention = parts.family is None or parts.family.name != "mamba2"
+    Attributes:
+        layers: The modules whose forward is ours.
+        leak: Why the model is known to mix the sequences of a row, if it is.
+    """
+
+    def __init__(self, parts: Parts, group: Any) -> None:
+        self.names, self.group, self.family = positional_names(parts.backbone), group, parts.family
         self.recurrent_layer = parts.mixers[0].layer_idx if parts.mixers else None
+        read = _attention.keywords_of_others() | parts.keywords_of_functions()
+        self.read = frozenset(read | set(self.names))
+        self.foreign = foreign_mixer(parts.backbone, parts.family)
+        self.layers: list[tuple[nn.Module, Replacement]] = []
+        self.leak: str | None = None
+        rotary = getattr(parts.backbone.config, "rope_parameters", None) is not None
+        self.counts_from_zero = rotary or parts.family is not None
 
-    def __call__(self, backbone: Any, args: Any, kwargs: dict[str, Any]) -> Arguments:
-        kwargs = inputs = self.by_name(args, kwargs)
+    def __call__(self, backbone: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for module, replacement in self.layers:
+            if was_displaced(module):
+                replacement.install(module)
+        kwargs = by_name(self.names, args, kwargs)
+        inputs = dict(kwargs)
         if isinstance(carried := kwargs.get("use_cache"), _Carried):
-            kwargs["use_cache"] = carried.use_cache
-            inputs = kwargs | carried.keywords
-        tokens = kwargs.get("input_ids")
-        tokens = kwargs.get("inputs_embeds") if tokens is None else tokens
-        if tokens is None or tokens.ndim < 2:  # The model has its own answer to this.
-            return (), kwargs | {KEYWORD: Batch()}
-
+            kwargs["use_cache"] = inputs["use_cache"] = carried.use_cache
+            inputs |= carried.keywords
+        if (tokens := tokens_of(kwargs)) is None:
+            return forward(**kwargs)
+        strays = tuple(name for name in kwargs if name not in self.read)
         ours = backbone.config._attn_implementation == _attention.NAME
         mask = kwargs.get("attention_mask")
         if ours and isinstance(mask, Tensor) and mask.ndim > 2:
-            raise _attention.prepared_mask_error(mask)
+            raise prepared_mask_error(mask)
+
         rows, length = tokens.shape[:2]
+        packed: bool | Tensor = False
         if self.group is None:
-            batch = find_batch(rows, length, tokens.device, inputs)
+            batch, positions, packed = self._alone(backbone, tokens, inputs)
         else:
-            batch = find_shared_batch(self.group, rows, length, tokens.device, inputs)
-            kwargs["use_cache"] = False
+            if obstacle := self.obstacle(backbone, tokens.device):
+                raise NotImplementedError(f"context parallelism is on, but {obstacle}")
+            batch, kwargs["use_cache"] = _ranks.find_shared_batch(self.group, tokens, inputs), False
+            positions = batch.context and batch.context.positions(rows, length, tokens.device)
+        if kwargs.get("position_ids") is None and "position_ids" in self.names:
+            kwargs["position_ids"] = positions
 
-        self.witness.saw_boundaries = batch.offsets is not None or batch.context is not None
-        if self.witness.saw_boundaries:
-            if self.has_attention and not ours:
-                raise NotImplementedError(
-                    "packed rows and context parallelism need sennit's attention, but this model "
-                    f"runs {backbone.config._attn_implementation!r}"
-                )
-            if self._has_past(kwargs):
-                raise NotImplementedError(
-                    "the rows are packed, but the cache is not empty: pass a new one, or none"
-                )
-            if kwargs.get("position_ids") is None and "position_ids" in self.names:
-                kwargs["position_ids"] = batch.positions(rows, length, tokens.device)
-        return (), kwargs | {KEYWORD: batch}
+        kwargs[KEYWORD] = batch = batch._replace(strays=strays)
+        if self.family is not None and self.family.carrier == "seq_idx":
+            kwargs["seq_idx"] = batch
+        else:
+            kwargs.pop("seq_idx", None)
+        apart = batch.offsets is not None or batch.context is not None
+        if ours and apart and (mask is None or isinstance(mask, Tensor)):
+            kwargs["attention_mask"] = Carrier(batch, (rows, 1, length, length))
+        elif isinstance(mask, Tensor) and mask.ndim == 2 and length > 1:
+            kwargs["attention_mask"] = (mask != 0).to(mask.dtype)
 
-    def _has_past(self, kwargs: dict[str, Any]) -> bool:
-        cache = kwargs.get("past_key_values" if self.has_attention else "cache_params")
-        if cache is None:
+        output = forward(**kwargs)
+        cache = _cache.given_cache(kwargs)
+        if cache is None and packed is not False:
+            cache = _cache.returned_cache(output)
+        _cache.mark_packed(cache, packed)
+        return output
+
+    def obstacle(self, backbone: Any, device: torch.device) -> str | None:
+        """Why the model cannot keep the sequences of a row apart."""
+        attention = "ours" if self.family is None else self.family.attention
+        if attention == "sparse":
+            return "this model's sparse attention is not sennit's"
+        if attention == "ours" and backbone.config._attn_implementation != _attention.NAME:
+            return f"this model runs {backbone.config._attn_implementation!r} attention, not ours"
+        foreign = self.foreign
+        if may_wait(device):  # The model may have changed since. A graph is spared the search.
+            foreign = foreign_mixer(backbone, self.family)
+            for module, replacement in self.layers:
+                if isinstance(replacement.function, Mixer) and not runs_ours(module):
+                    return f"the forward of {type(module).__name__} was replaced after the patch"
+        if foreign is not None:
+            return f"{foreign} is a convolution or recurrence that sennit does not run"
+        return self.leak
+
+    def _alone(
+        self, backbone: Any, tokens: Tensor, inputs: dict[str, Any]
+    ) -> tuple[Batch, Tensor | None, bool | Tensor]:
+        """The batch, the positions that it implies, and whether it is packed."""
+        cache, cached = _cache.given_cache(inputs), _cache.will_cache(backbone, inputs)
+        (rows, length), waits = tokens.shape[:2], may_wait(tokens.device)
+        past = _cache.has_past(cache, self.recurrent_layer)
+        _cache.refuse_after_packed(cache, past)
+        if length == 1 and self.family is None:
+            return Batch(), None, False
+        marks = read_marks(inputs, tokens, cached)
+        real, restarts = settle(marks, find_restarts(marks, rows, length) if length > 1 else None)
+
+        if restarts is not None:
+            past = bool(past) if waits else past
+            obstacle = self.obstacle(backbone, tokens.device)
+            if past is not False:
+                obstacle = "the cache is not empty: pass a new one, or none"
+            elif not (waits or self.counts_from_zero or marks.positions is not None):
+                obstacle = "a graph of this model needs position_ids for that"
+            if obstacle is not None:
+                forbid(restarts, NotImplementedError, f"the rows are packed, but {obstacle}")
+                restarts = None
+
+        shifted = self.family is not None and self._needs_shift(real, restarts, past, cached)
+        if self.family is not None and self.foreign is not None:
+            self._refuse_inner_padding(inputs.get("attention_mask"))
+        batch = find_batch(real, restarts, marks.offsets, shifted)
+        if restarts is None:
+            return batch, None, False
+        packed, positions = True if waits else restarts.any(), positions_of(restarts, real)
+        if isinstance(packed, Tensor):
+            positions = positions.where(packed, torch.arange(length, device=tokens.device))
+        return batch, positions, packed
+
+    @staticmethod
+    def _needs_shift(
+        real: Tensor | None, restarts: Tensor | None, past: bool | Tensor, cached: bool
+    ) -> bool:
+        """Zeros are enough for pads before all real tokens, and after them if no state is kept."""
+        if real is None:
             return False
-        if self.recurrent_layer is None:
-            return bool(cache.get_seq_length())
-        return bool(cache.has_previous_state(self.recurrent_layer))
+        if past is not False or not may_wait(real.device):
+            return True
+        if restarts is not None and not real[:, 0].all():  # The mask does not reach these layers.
+            return True
+        return bool((real[:, :-1] & ~real[:, 1:] if cached else inner_padding(real)).any())
+
+    def _refuse_inner_padding(self, mask: Any) -> None:
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            forbid(
+                inner_padding(mask != 0),
+                NotImplementedError,
+                f"attention_mask has padding inside a sequence, which {self.foreign} cannot skip",
+            )
 
 
-class WrappedForward:
-    """A hook that also runs when `forward` is called directly, as PEFT does to the outermost model.
-
-    It keeps the signature, which `generate` and `Trainer` inspect.
-    """
-
-    def __init__(self, module: nn.Module, hook: Hook) -> None:
-        self.module, self.inner = module, module.forward
-        self.hook: Hook | None = hook
-        self.was_set = "forward" in vars(module)
-        module.forward = functools.update_wrapper(
-            functools.partial(WrappedForward.run, self), self.inner, assigned=("__name__",)
-        )
-        self.wrapper = module.forward
-
-    def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.hook is not None:
-            args, kwargs = self.hook(self.module, args, kwargs)
-        return self.inner(*args, **kwargs)
-
-    def remove(self) -> None:
-        """If another library has wrapped this wrapper since, it stays and does nothing."""
-        self.hook = None
-        if vars(self.module).get("forward") is self.wrapper:
-            del self.module.forward
-            if self.was_set:
-                self.module.forward = self.inner
+def _is_numbered(mask: Any) -> bool:
+    """Under a graph the backbone alone reads the numbers."""
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.dtype == torch.bool:
+        return False
+    return may_wait(mask.device) and bool((mask > 1).any())

@@ -3,15 +3,19 @@
 import threading
 import warnings
 import weakref
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
 
-from . import _attention, _binding
-from ._families import Parts, find_parts, refusal
-from ._inputs import Carry, Prepare, WrappedForward
+from . import _attention, _prompts
+from ._cache import is_tested_version
+from ._forward import Forward, Replacement, has_own_forward
+from ._inputs import Inner, Outer
+from ._parts import Parts, find_parts, foreign_mixer, refusal
 from ._probe import slow_mixers
+from ._proof import find_leak, prove
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,9 +28,9 @@ _patches: "weakref.WeakSet[_Patch]" = weakref.WeakSet()
 def patch(model: Model, context_parallel: "torch.distributed.ProcessGroup | None" = None) -> Model:
     """Runs the model's convolutions, recurrences and attention on sennit's kernels.
 
-    Weights, modules and the state dict stay as they are, and other models are not affected. A row
-    that `position_ids`, `seq_idx` or `cu_seq_lens_q` mark as packed runs as separate sequences.
-    Patching again replaces the earlier patch.
+    Weights, modules and the state dict stay as they are, and other models are not affected. Each
+    sequence of a packed or padded row gets the results that it would get alone. Patching again
+    replaces the earlier patch.
 
     Args:
         model: A transformers model, or a module that holds one, such as PEFT's. If it is on a GPU,
@@ -41,6 +45,7 @@ def patch(model: Model, context_parallel: "torch.distributed.ProcessGroup | None
             model is left as it was.
     """
     parts = find_parts(model)
+    tested = is_tested_version()
     if context_parallel is not None:
         _check_group(parts, context_parallel)
     if reasons := slow_mixers(parts):
@@ -50,8 +55,15 @@ def patch(model: Model, context_parallel: "torch.distributed.ProcessGroup | None
             message += ". It is in float32: load it in bfloat16, or run it under autocast"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     with _lock:
+        if not tested:
+            prove(parts, _install)
         unpatch(parts.backbone)
-        setattr(parts.backbone, _ATTRIBUTE, _Patch(parts, context_parallel))
+        inner = _Patch(parts, context_parallel).inner
+        inner.group = None
+        inner.leak, inner.group = find_leak(parts, _install), context_parallel
+        _prompts.adopt_later_wrappers()
+        for module in model.modules():
+            _prompts.adopt(module)
     return model
 
 
@@ -61,9 +73,15 @@ def unpatch(model: Model) -> Model:
         raise TypeError(f"model has type {type(model).__name__}: expected a torch module")
     with _lock:
         for module in model.modules():
+            _prompts.release(module)
             if (found := vars(module).pop(_ATTRIBUTE, None)) is not None:
                 found.undo(module)
     return model
+
+
+def _install(twin: Model) -> Model:
+    _Patch(find_parts(twin), None)
+    return twin
 
 
 def _check_group(parts: Parts, group: object) -> None:
@@ -72,43 +90,72 @@ def _check_group(parts: Parts, group: object) -> None:
             f"context_parallel has type {type(group).__name__}: expected a process group that "
             "this rank belongs to, such as torch.distributed.group.WORLD"
         )
-    if parts.family is not None and parts.family.name == "glm5_next":
+    if parts.family is not None and parts.family.attention == "sparse":
         raise refusal(parts.top, "its sparse attention does not support context parallelism")
+    if (foreign := foreign_mixer(parts.backbone, parts.family)) is not None:
+        raise refusal(parts.top, f"its {foreign} does not support context parallelism")
+
+
+def _layer_forwards(parts: Parts) -> Iterator[tuple[nn.Module, Forward]]:
+    if parts.family is None:
+        return
+    ours = parts.family.mixer
+    for mixer in parts.mixers:
+        yield mixer, ours
+        norm = ours.norm and getattr(mixer, ours.norm[0], None)
+        if ours.norm and norm is not None and not has_own_forward(norm):
+            yield norm, ours.norm[1]
+
+
+def _refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        "continuous batching needs transformers' paged attention: call sennit.hf.unpatch(model) "
+        "first, or use generate"
+    )
 
 
 class _Patch:
     """What was done to one model. It is copied and pickled along with that model."""
 
     def __init__(self, parts: Parts, group: object) -> None:
-        top, backbone, self.family = parts.top, parts.backbone, parts.family
+        backbone = parts.backbone
         self.config, self.previous_attention = backbone.config, None
+        self.inner = Inner(parts, group)
         self._enlist()
         if parts.attentions:
             shared = [each.previous_attention for each in self._sharing_config()]
             self.previous_attention = shared[0] if shared else self.config._attn_implementation
             backbone.set_attn_implementation(_attention.NAME)
 
-        witness = _attention.Witness(parts.attentions)
-        prepare = Prepare(parts, group, witness)
-        self.handles: list[Any] = [witness]
-        if top is backbone:
-            self.handles.append(WrappedForward(top, prepare))
-        else:
-            self.handles.append(backbone.register_forward_pre_hook(prepare, with_kwargs=True))
-            if self.family is not None and self.family.name == "mamba2":
-                self.handles.append(WrappedForward(top, Carry(top)))
-        for mixer in parts.mixers:
-            self.handles += _binding.mark_decoding(mixer)
+        # While they are on, each `train()` and `eval()` would set the mixers' forwards again.
+        self.had_hub_kernels = None
+        if parts.mixers and getattr(parts.top, "use_kernels", False):
+            self.had_hub_kernels = parts.top
+            parts.top.use_kernels = False
+
+        forwards: list[tuple[nn.Module, Forward]] = [(backbone, self.inner)]
+        forwards += [(each, Outer(each, parts, group)) for each in parts.wrappers]
+        self.inner.layers = [(each, Replacement(each, f)) for each, f in _layer_forwards(parts)]
+        self.replaced = [(each, Replacement(each, f)) for each, f in forwards] + self.inner.layers
+
+        self.added: list[tuple[nn.Module, str]] = []
+        for layer in parts.attentions:
+            self._add(layer, _attention.PATCHED, True)
+        if hasattr(parts.top, "init_continuous_batching"):
+            self._add(parts.top, "init_continuous_batching", _refuse_continuous_batching)
+        setattr(backbone, _ATTRIBUTE, self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._enlist()
 
+    def _add(self, module: nn.Module, name: str, value: Any) -> None:
+        setattr(module, name, value)
+        self.added.append((module, name))
+
     def _enlist(self) -> None:
         with _lock:
             _attention.register()
-            if self.family is not None:
-                _binding.bind(self.family)
             _patches.add(self)
 
     def _sharing_config(self) -> "list[_Patch]":
@@ -116,10 +163,12 @@ class _Patch:
 
     def undo(self, backbone: Any) -> None:
         _patches.discard(self)
-        for handle in self.handles:
-            handle.remove()
+        for module, replacement in self.replaced:
+            replacement.remove(module)
+        for module, name in self.added:
+            vars(module).pop(name, None)
         ours = self.config._attn_implementation == _attention.NAME
         if ours and self.previous_attention is not None and not self._sharing_config():
             backbone.set_attn_implementation(self.previous_attention)
-        if self.family is not None and all(each.family != self.family for each in _patches):
-            _binding.unbind(self.family)
+        if self.had_hub_kernels is not None:
+            self.had_hub_kernels.use_kernels = True

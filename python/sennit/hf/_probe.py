@@ -2,52 +2,46 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .. import flash_attn_func, trace
-from . import _mixers
-from ._families import Parts, refusal
+import sennit
+
+from ._parts import Parts, refusal
 
 _TOKENS = 2
 
-# A kind of mixer, its sizes, and the device and dtype of its activations.
-_Probe = tuple[str, tuple[Any, ...], torch.device, torch.dtype]
+Zeros = Callable[..., Tensor]
 
 
 def slow_mixers(parts: Parts) -> list[str]:
     """Why mixers on a GPU will leave the tuned route. Raises if one cannot run at all."""
     reasons = []
-    for probe in dict.fromkeys(_probes(parts)):
+    for kind, layer, probe in _probes(parts):
+        device, dtype = _placement(layer)
         try:
-            with torch.no_grad(), warnings.catch_warnings(), trace() as calls:
+            with torch.no_grad(), warnings.catch_warnings(), sennit.trace() as calls:
                 warnings.filterwarnings("ignore", "sennit runs")
-                _run(*probe)
+                probe(layer, partial(torch.zeros, 1, _TOKENS, device=device, dtype=dtype))
         except (NotImplementedError, ValueError) as error:
-            raise refusal(parts.top, f"in its {probe[0]}, {error}") from error
+            raise refusal(parts.top, f"in its {kind}, {error}") from error
         reasons += [f"{call.op}: {call.reason}" for call in calls if call.route == "portable"]
     return [] if os.environ.get("SENNIT_ROUTE") else list(dict.fromkeys(reasons))
 
 
-def _probes(parts: Parts) -> Iterator[_Probe]:
-    rule = parts.family and parts.family.rule
-    for mixer in parts.mixers:
-        where = _placement(mixer)
-        yield "convolution", (mixer.conv_kernel_size, mixer.activation), *where
-        if rule == "gdn":
-            yield "gated delta rule", (mixer.head_k_dim, mixer.head_v_dim), *where
-        elif rule == "kda":
-            yield "KDA", (mixer.head_dim, mixer.head_dim), *where
-        else:
-            yield "Mamba-2 scan", (mixer.head_dim, mixer.ssm_state_size), *where
+def _probes(parts: Parts) -> Iterator[tuple[str, nn.Module, Callable[[Any, Zeros], Any]]]:
+    if parts.family is not None:
+        mixer = parts.family.mixer
+        for layer in parts.mixers:
+            yield "convolution", layer, partial(_convolve, mixer.conv)
+            if mixer.probe is not None:
+                yield "scan", layer, mixer.probe
     for layer in parts.attentions:
-        names = "qk_head_dim", "head_dim", "head_size"
-        if size := next((getattr(layer, name) for name in names if hasattr(layer, name)), None):
-            yield "attention", (size, getattr(layer, "v_head_dim", size)), *_placement(layer)
+        yield "attention", layer, _attend
 
 
 def _placement(layer: nn.Module) -> tuple[torch.device, torch.dtype]:
@@ -59,18 +53,14 @@ def _placement(layer: nn.Module) -> tuple[torch.device, torch.dtype]:
     return device, torch.get_autocast_dtype(device.type) if autocast else weight.dtype
 
 
-def _run(kind: str, sizes: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> None:
-    zeros = partial(torch.zeros, device=device, dtype=dtype)
-    if kind == "convolution":
-        _mixers.convolve(zeros(1, _TOKENS, 8).mT, zeros(8, sizes[0]), activation=sizes[1])
-        return
-    first, second = (zeros(1, _TOKENS, 1, size) for size in sizes)
-    each_head = zeros(1, _TOKENS, 1)
-    if kind == "gated delta rule":
-        _mixers.gdn_scan(first, first, second, each_head.float(), each_head)
-    elif kind == "KDA":
-        _mixers.kda_scan(first, first, second, first.float(), each_head)
-    elif kind == "Mamba-2 scan":
-        _mixers.ssd_scan(first, each_head, zeros(1).float(), second, second, _TOKENS)
-    else:
-        flash_attn_func(first, first, second, causal=True)
+def _convolve(name: str, mixer: Any, zeros: Zeros) -> Any:
+    conv, x = getattr(mixer, name), zeros(8)
+    weight = x.new_zeros(8, getattr(conv, "base_layer", conv).kernel_size[0])
+    return sennit.causal_conv1d_fn(x.mT, weight, activation=getattr(mixer, "activation", None))
+
+
+def _attend(layer: Any, zeros: Zeros) -> None:
+    names = "qk_head_dim", "head_dim", "head_size"
+    if size := next((getattr(layer, name) for name in names if hasattr(layer, name)), None):
+        k, v = zeros(1, size), zeros(1, getattr(layer, "v_head_dim", size))
+        sennit.flash_attn_func(k, k, v, causal=True)

@@ -21,7 +21,6 @@ from torch import Tensor
 
 import sennit
 from sennit.hf import patch
-from sennit.hf._families import FAMILIES
 
 from . import timing
 from .implementations import OURS, Implementation
@@ -63,7 +62,7 @@ class Step(Case):
 
     def reference(self, x: Tensors) -> Sequence[Tensor]:
         """In fp32, on transformers' own PyTorch code."""
-        with _path(self.family, None):
+        with on_path(self.family, None):
             return _differentiate(self.model(x["input_ids"].device.type).float(), x)
 
     def model(self, device: str) -> Any:
@@ -132,22 +131,31 @@ NEMOTRON_SHORT = replace(NEMOTRON, name="Nemotron-H 8B, 2048 tokens", tokens=204
 
 
 @contextlib.contextmanager
-def _path(family_name: str, package: str | None) -> Iterator[None]:
+def on_path(family: str, package: str | None) -> Iterator[None]:
     """Has the family's scan run on `package`, or with None all of it on transformers' own code."""
-    (family,) = (each for each in FAMILIES if each.name == family_name)
-    module = importlib.import_module(family.module)
-    functions = {name: getattr(module, name) for name in family.functions}
+    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    choices = {name: found for name, f in vars(module).items() if (found := _choice(f))}
     if package is not None:
-        scan = functions[family.functions[2]]
-        while "implementation" not in (chosen := inspect.getclosurevars(scan).nonlocals):
-            scan = scan.__wrapped__
-        if chosen["implementation"].__module__.partition(".")[0] != package:
+        scan = next(found for name, found in choices.items() if "chunk" in name)
+        if scan["implementation"].__module__.partition(".")[0] != package:
             raise ImportError(f"transformers could not import its scan from {package}")
         # mamba_ssm's fused block cannot run without causal_conv1d.
         lacking = importlib.util.find_spec("causal_conv1d") is None
-        functions = {name: f for name, f in functions.items() if lacking and "split" in name}
-    with mock.patch.dict(vars(module), {name: inspect.unwrap(f) for name, f in functions.items()}):
+        choices = {name: found for name, found in choices.items() if lacking and "split" in name}
+    own = {name: found["torch_function"] for name, found in choices.items()}
+    with mock.patch.dict(vars(module), own):
         yield
+
+
+def _choice(function: Any) -> Mapping[str, Any] | None:
+    """What transformers chose between, if this is a function that a peer may serve."""
+    if isinstance(function, torch.nn.Module):  # So is one that a hub kernel may serve.
+        function = inspect.getclosurevars(function.forward).nonlocals.get("func")
+    while inspect.isfunction(function) and hasattr(function, "__wrapped__"):
+        if "implementation" in (found := inspect.getclosurevars(function).nonlocals):
+            return {**found, "torch_function": function.__wrapped__}
+        function = function.__wrapped__
+    return None
 
 
 def _differentiate(model: Any, x: Tensors) -> tuple[Tensor, Tensor]:
@@ -163,7 +171,7 @@ def _stepper(case: Step, device: str, *, package: str | None) -> Call:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
     def step(x: Tensors) -> Sequence[Tensor]:
-        with contextlib.nullcontext() if package == OURS else _path(case.family, package):
+        with contextlib.nullcontext() if package == OURS else on_path(case.family, package):
             results = _differentiate(model, x)
         optimizer.step()
         optimizer.zero_grad()

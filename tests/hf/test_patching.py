@@ -1,26 +1,33 @@
 """A patch touches one model, can be undone, and refuses what it cannot serve."""
 
 import copy
+import functools
 import importlib
 import inspect
 import pickle
 import warnings
 
+import accelerate
 import pytest
 import torch
 import transformers
 
 import sennit.hf
-from hf_cases import (
+from hf.cases import (
+    alone,
     assert_equal_in_fp32,
+    assert_same_logits,
     build,
     configure,
-    one_of_each,
+    describe,
     operations,
+    outsider,
+    padding,
     patched,
     plain,
     tokens,
     train,
+    with_vision,
 )
 from sennit.hf import _patch
 
@@ -31,8 +38,6 @@ PACKED = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])}
 def _no_other_patches(monkeypatch):
     """Models of earlier tests may not have been collected yet."""
     monkeypatch.setattr(_patch, "_patches", type(_patch._patches)())
-    for family in list(_patch._binding._originals):
-        _patch._binding.unbind(family)
 
 
 def snapshot(model):
@@ -129,37 +134,95 @@ def test_a_backbone_is_patched_even_if_its_forward_is_called_directly():
 
 
 def test_a_vision_tower_keeps_its_attention():
-    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32}
-    vision |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 16}
-    config = transformers.Qwen3_5Config(
-        text_config=configure("qwen3_5").to_dict(), vision_config=vision, image_token_id=2
-    )
-    model, input_ids = transformers.Qwen3_5ForConditionalGeneration(config), tokens(1, 12)
+    (model, image), input_ids = with_vision(), tokens(1, 12)
     input_ids[0, 3:7] = 2
-    image = {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
     image["mm_token_type_ids"] = (input_ids == 2).int()
     want = model(input_ids, **image).logits
     sennit.hf.patch(model)
     with sennit.trace() as calls:
-        torch.testing.assert_close(model(input_ids, **image).logits, want, atol=1e-4, rtol=1e-4)
+        assert_same_logits(model(input_ids, **image).logits, want)
     assert [call.op for call in calls].count("flash_attn_func") == 1
 
 
-def outsider(kind, **changes):
-    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "pad_token_id": 0}
-    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(kind, **sizes | changes)
-    return transformers.AutoModel.from_config(config)
+@pytest.mark.parametrize("whole", [True, False], ids=["the model", "its language model"])
+def test_text_through_gemma_3(whole):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+    text = configure("mistral", layer_types=["sliding_attention", "full_attention"]).to_dict()
+    text = {name: x for name, x in text.items() if name not in ("model_type", "rope_parameters")}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=16, image_token_index=2
+    )
+    before, input_ids = transformers.Gemma3ForConditionalGeneration(config).eval(), tokens(1, 20)
+    model, kinds = copy.deepcopy(before), torch.zeros_like(input_ids)
+    sennit.hf.patch(model if whole else model.model.language_model)
+    for inputs in {}, {"attention_mask": padding([(3, 0)], 20)}:
+        got, want = (m(input_ids, token_type_ids=kinds, **inputs).logits for m in (model, before))
+        assert_same_logits(got[:, 3:], want[:, 3:])
+    for use_cache in False, True:
+        inputs = describe([[11, 9]], "position_ids") | {"use_cache": use_cache}
+        got = model(input_ids, token_type_ids=kinds, **inputs).logits
+        assert_same_logits(got, alone(before, input_ids, [11, 9]))
+    options = {"token_type_ids": kinds, "max_new_tokens": 3, "do_sample": False}
+    assert torch.equal(model.generate(input_ids, **options), before.generate(input_ids, **options))
+
+    kinds[:, 2:18], input_ids[:, 2:18] = 1, 2
+    for inputs in {}, describe([[19, 1]], "position_ids") | {"use_cache": False}:
+        with pytest.raises(NotImplementedError, match="pattern of its own"):
+            model(input_ids, torch.randn(1, 3, 16, 16), token_type_ids=kinds, **inputs)
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["the model", "its backbone"])
+def test_a_loaded_model_stays_patched_when_its_mode_changes(whole, tmp_path):
+    """transformers then loads its hub kernels again, which sets the forward of each mixer."""
+    plain("qwen3_5").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    hub_kernels = model.use_kernels
+    sennit.hf.patch(model if whole else model.model)
+    want = alone(plain("qwen3_5"), tokens(1, 8), [3, 5])
+    for training in True, False:
+        assert_same_logits(model.train(training)(tokens(1, 8), **PACKED).logits, want)
+    assert not calls_of(sennit.hf.unpatch(model))
+    assert model.use_kernels == hub_kernels
+
+
+@pytest.mark.parametrize("patch_first", [True, False], ids=["patch, offload", "offload, patch"])
+@pytest.mark.parametrize("name", ["kimi_linear", "mamba2"])
+def test_offloaded_weights_are_fetched(name, patch_first):
+    model = accelerate.cpu_offload(patched(name) if patch_first else plain(name), "cpu")
+    model = model if patch_first else sennit.hf.patch(model)
+    assert all(p.is_meta for p in model.parameters())
+    with torch.no_grad():
+        assert_same_logits(
+            model(tokens(1, 8), **PACKED).logits, alone(plain(name), tokens(1, 8), [3, 5])
+        )
+    assert not calls_of(sennit.hf.unpatch(model))
+
+
+def test_a_replica_of_data_parallel_runs_its_own_weights():
+    mixer = patched("lfm2").model.layers[0].conv
+    replica = mixer._replicate_for_data_parallel()
+    replica.out_proj = torch.nn.Linear(64, 3)
+    with sennit.trace() as calls:
+        assert replica(torch.randn(1, 4, 64)).shape == (1, 4, 3)
+    assert calls
+
+
+def test_continuous_batching_says_what_to_do():
+    with pytest.raises(NotImplementedError, match=r"call sennit\.hf\.unpatch"):
+        patched("llama").generate_batch(
+            [[5, 6, 7]], transformers.GenerationConfig(max_new_tokens=2)
+        )
 
 
 REFUSED = {
     "has recurrent layers|linear_attention layers": lambda: outsider("mamba"),
-    "has conv layers": lambda: outsider("lfm2", layer_types=["conv"]),
+    "has linear_attention layers": lambda: outsider("jamba"),
     "not a causal decoder": lambda: outsider("bert"),
     "sinks": lambda: outsider("gpt_oss", num_local_experts=4),
     "cannot be replaced": lambda: outsider("bloom"),
     "in its attention": lambda: build("llama", head_dim=12),
-    "in its gated delta rule": lambda: build("qwen3_5", linear_key_head_dim=264),
+    "in its scan": lambda: build("qwen3_5", linear_key_head_dim=264),
     "in its convolution": lambda: build("mamba2", conv_kernel=5),
     "activation is 'gelu'": lambda: build("mamba2", hidden_act="gelu"),
 }
@@ -176,19 +239,41 @@ def test_a_model_that_cannot_be_served_is_left_as_it_was(reason):
     assert snapshot(model) == before
 
 
-@pytest.mark.parametrize("version", ["4.57.1", "5.16.2", "6.0.0.dev0"])
-def test_other_versions_of_transformers_are_refused(version, monkeypatch):
-    model = plain("llama")
-    monkeypatch.setattr("transformers.__version__", version)
-    with pytest.raises(NotImplementedError, match=f"version {version}: sennit.hf needs 5.17"):
-        sennit.hf.patch(model)
-
-
-def test_a_mixer_that_calls_other_functions_is_refused(monkeypatch):
+def test_a_mixer_with_another_forward_is_refused(monkeypatch):
     model = plain("qwen3_5")
-    monkeypatch.setattr(type(model.model.layers[0].linear_attn), "forward", lambda self, x: x)
-    with pytest.raises(NotImplementedError, match="does not call causal_conv1d_fn"):
+    kind = type(model.model.layers[0].linear_attn)
+    doubled = functools.wraps(kind.forward)(lambda *args, **kwargs: 2 * forward(*args, **kwargs))
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", doubled)
+    with pytest.raises(NotImplementedError, match="forward that is not transformers' own"):
         sennit.hf.patch(model)
+
+
+def test_a_mixer_that_lacks_an_attribute_or_dilates_is_refused():
+    model = plain("qwen3_5")
+    model.model.layers[0].linear_attn.conv1d.dilation = (2,)
+    with pytest.raises(NotImplementedError, match=r"has dilation \(2,\)"):
+        sennit.hf.patch(model)
+    del model.model.layers[0].linear_attn.key_dim
+    with pytest.raises(NotImplementedError, match="no attribute key_dim"):
+        sennit.hf.patch(model)
+
+
+@pytest.mark.parametrize(("layer", "keyword"), [(0, "dilation"), (1, "sinks"), (1, "brand_new")])
+def test_a_keyword_from_the_models_own_code_is_never_dropped(layer, keyword):
+    model = patched("qwen3_5")
+    model.model.layers[layer].register_forward_pre_hook(
+        lambda module, args, kwargs: (args, kwargs | {keyword: 2}), with_kwargs=True
+    )
+    with pytest.raises(NotImplementedError, match=f"got the keyword {keyword}"):
+        model(tokens(1, 8))
+
+
+def test_a_callers_keyword_is_ignored_only_if_transformers_would_ignore_it():
+    model, input_ids = patched("qwen3_5"), tokens(1, 8)
+    assert torch.equal(model(input_ids, example_id=7).logits, model(input_ids).logits)
+    with pytest.raises(NotImplementedError, match="got the keyword position_bias"):
+        model(input_ids, position_bias=torch.ones(8, 8))
 
 
 def test_bad_arguments():
@@ -200,35 +285,9 @@ def test_bad_arguments():
         sennit.hf.patch(torch.nn.ModuleList([plain("llama"), plain("llama")]))
 
 
-@pytest.mark.parametrize(
-    ("name", "inputs", "error", "message"),
-    [
-        ("llama", {"attention_mask": torch.zeros(1, 1, 8, 8)}, NotImplementedError, "prepared"),
-        ("glm5_next", PACKED, NotImplementedError, "packed rows"),
-        ("mamba2", {"seq_idx": torch.zeros(1, 9)}, ValueError, r"seq_idx has shape \[1, 9\]"),
-        ("llama", {"cu_seq_lens_q": torch.tensor([0, 9])}, ValueError, "ends at 9"),
-        ("llama", {"cu_seq_lens_q": torch.tensor([0, 5, 3, 8])}, ValueError, "never decrease"),
-    ],
-)
-def test_inputs_that_cannot_be_served(name, inputs, error, message):
-    with pytest.raises(error, match=message):
-        patched(name)(tokens(1, 8), **inputs)
-
-
-@one_of_each
-def test_packing_on_a_filled_cache_is_refused(name):
-    model = patched(name)
-    cache = model(tokens(1, 4)).past_key_values
-    with pytest.raises(NotImplementedError, match="cache is not empty"):
-        model(tokens(1, 8), past_key_values=cache, **PACKED)
-    assert cache.get_seq_length() == 4
-
-
-def test_packing_is_refused_if_the_model_drops_keywords():
-    model = sennit.hf.patch(outsider("stablelm"))
-    model(tokens(1, 8) % 32)
-    with pytest.raises(NotImplementedError, match="does not pass its keywords on to StableLm"):
-        model(tokens(1, 8) % 32, **PACKED)
+def test_a_prepared_mask_is_refused():
+    with pytest.raises(NotImplementedError, match="prepared mask"):
+        patched("llama")(tokens(1, 8), attention_mask=torch.zeros(1, 1, 8, 8))
 
 
 def test_dropout_is_refused_in_training_only():

@@ -1,18 +1,20 @@
 """Tiny transformers models of every family, whose linear heads have real sizes."""
 
+import contextlib
 import copy
 import functools
-import importlib
 import importlib.util
-import inspect
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 import sennit.hf
+from sennit._cli.bench.training import on_path
+from sennit.hf._cache import keyword_of, returned_cache
 from sennit.hf._families import FAMILIES
-from support.checks import assert_within
+from support.checks import assert_within, offsets
 
 VOCABULARY = 128
 
@@ -27,6 +29,13 @@ _KDA |= {"mlp_layer_types": ["dense", "dense"]}
 _SSD = {"mamba_n_heads": 2, "mamba_d_head": 64, "mamba_d_state": 128, "mamba_chunk_size": 16}
 _GPT2 = {"n_layer": 2, "n_head": 1, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 _EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 32}
+_WINDOW = {"sliding_window": 7}
+_LFM2 = _ATT | {"layer_types": ["conv", "full_attention"], "num_attention_heads": 1}
+_QWEN4 = _GDN | {"hc_count": 2, "hc_lowrank": 8, "indexer_n_heads": 2, "indexer_kv_heads": 1}
+_QWEN4 |= {"indexer_head_dim": 256, "indexer_budget": 512, "indexer_compress_ratio": 4}
+_N_GRAMS = _SHARED | {"ple_layer_ids": [1], "ple_embed_dim": 32, "heads_per_ngram": 2}
+_N_GRAMS |= {"ngram_vocab_size_base": 128}
 
 _GATED = "chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"
 _KIMI = "chunk_kda", "fused_recurrent_kda"
@@ -35,15 +44,23 @@ _MAMBA = "mamba_chunk_scan_combined", "selective_state_update"
 # A name's config class, its arguments, and our functions for its scan and its decode step.
 MODELS = {
     "qwen3_5": ("Qwen3_5TextConfig", _GDN, _GATED),
-    "qwen3_5_moe": (
-        "Qwen3_5MoeTextConfig",
-        _GDN | _EXPERTS | {"shared_expert_intermediate_size": 32},
-        _GATED,
-    ),
+    "qwen3_5_moe": ("Qwen3_5MoeTextConfig", _GDN | _SHARED, _GATED),
     "qwen3_next": ("Qwen3NextConfig", _GDN | {"mlp_only_layers": [0, 1]}, _GATED),
     "olmo_hybrid": (
         "OlmoHybridConfig",
         _GDN | {"linear_key_head_dim": 96, "linear_value_head_dim": 192},
+        _GATED,
+    ),
+    "qwen4": ("Qwen4TextConfig", _QWEN4, _GATED),
+    "qwen4_moe": ("Qwen4MoeTextConfig", _QWEN4 | _N_GRAMS, _GATED),
+    "qwen4_exp": (
+        "Qwen4ExpTextConfig",
+        _QWEN4 | _N_GRAMS | {"output_gate_type": "sigmoid"},
+        _GATED,
+    ),
+    "lara_mini": (
+        "LaraMiniConfig",
+        _GDN | _SHARED | {"layer_types": ["linear_attention", "sliding_attention"], **_WINDOW},
         _GATED,
     ),
     "kimi_linear": ("KimiLinearConfig", _KDA, _KIMI),
@@ -52,6 +69,7 @@ MODELS = {
         _KDA | {"q_lora_rank": 32, "index_n_heads": 2, "index_topk": 128},
         _KIMI,
     ),
+    "bailing_hybrid": ("BailingHybridConfig", _KDA | {"num_nextn_predict_layers": 0}, _KIMI),
     "mamba2": (
         "Mamba2Config",
         {"num_hidden_layers": 2, "num_heads": 2, "n_groups": 2, "chunk_size": 16},
@@ -71,6 +89,15 @@ MODELS = {
         | {"mamba_num_heads": 4, "n_groups": 2, "chunk_size": 16},
         _MAMBA,
     ),
+    "zamba2": (
+        "Zamba2Config",
+        _ATT
+        | {"layers_block_type": ["linear_attention", "hybrid"], "n_mamba_heads": 2}
+        | {"num_key_value_heads": 2, "mamba_d_state": 128, "chunk_size": 16, "use_mem_rope": True},
+        _MAMBA,
+    ),
+    "lfm2": ("Lfm2Config", _LFM2 | {"block_auto_adjust_ff_dim": False}, ()),
+    "lfm2_moe": ("Lfm2MoeConfig", _LFM2 | _EXPERTS | {"num_dense_layers": 1}, ()),
     "gpt2": ("GPT2Config", _GPT2, ()),
     "llama": ("LlamaConfig", _ATT | {"head_dim": 64}, ()),
     "mistral": ("MistralConfig", _ATT | {"head_dim": 64, "sliding_window": 7}, ()),
@@ -80,23 +107,23 @@ MODELS = {
         (),
     ),
 }
-WITHOUT_OUR_ATTENTION = "glm5_next", "mamba2"
+# Older versions of transformers lack some.
+MODELS = {name: model for name, model in MODELS.items() if hasattr(transformers, model[0])}
+HYBRIDS = [family.name for family in FAMILIES if family.name in MODELS]
+SPARSE = [family.name for family in FAMILIES if family.attention == "sparse"]
+WITHOUT_OUR_ATTENTION = *SPARSE, "mamba2"
+PACKING = [name for name in MODELS if name not in SPARSE]
 ONE_OF_EACH = "qwen3_5", "kimi_linear", "nemotron_h", "llama"
 
 every_model = pytest.mark.parametrize("name", MODELS)
 one_of_each = pytest.mark.parametrize("name", ONE_OF_EACH)
 
 
-def _use_the_plain_path():
-    """transformers calls a peer's kernels if it finds them, but its own code is the reference."""
-    if any(map(importlib.util.find_spec, ("fla", "mamba_ssm", "causal_conv1d"))):
-        for family in FAMILIES:
-            module = importlib.import_module(family.module)
-            for name in family.functions:
-                setattr(module, name, inspect.unwrap(getattr(module, name)))
-
-
-_use_the_plain_path()
+# transformers calls a peer's kernels if it finds them, but its own code is the reference.
+_PLAIN_PATHS = contextlib.ExitStack()
+if any(map(importlib.util.find_spec, ("fla", "mamba_ssm", "causal_conv1d"))):
+    for _name in HYBRIDS:
+        _PLAIN_PATHS.enter_context(on_path(_name, None))
 
 
 def configure(name, **changes):
@@ -175,3 +202,68 @@ def assert_equal_in_fp32(got, want):
 
 def operations(calls):
     return {call.op for call in calls}
+
+
+def describe(rows, way, device="cpu"):
+    """The model's inputs that say that rows hold sequences of these lengths."""
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows]).to(device)
+    if way == "position_ids":
+        return {"position_ids": positions}
+    if way == "seq_idx":
+        return {"seq_idx": (positions == 0).cumsum(1).int() - 1}
+    if way == "attention_mask":
+        return {"attention_mask": (positions == 0).cumsum(1)}
+    ends = offsets([n for row in rows for n in row]).to(device)
+    return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": 99, "max_length_k": 99}
+
+
+def alone(model, input_ids, lengths):
+    """The logits [tokens, vocabulary] of sequences that each run by themselves."""
+    pieces = input_ids.flatten().split(lengths)
+    return torch.cat([model(input_ids=piece[None]).logits[0] for piece in pieces])
+
+
+def separately(model, input_ids, lengths):
+    return results(model, alone(model, input_ids, lengths), input_ids.flatten())
+
+
+def assert_same_logits(got, want):
+    __tracebackhide__ = True
+    got, want = ({"logits": x.detach().flatten(0, -2)} for x in (got, want))
+    assert_equal_in_fp32(got, want)
+
+
+def on_cache(model, cache, input_ids, **inputs):
+    """The logits and the cache, under whichever name this version of transformers gives it."""
+    output = model(input_ids, use_cache=True, **{keyword_of(model): cache}, **inputs)
+    return output.logits, returned_cache(output)
+
+
+def with_vision(name="qwen3_5"):
+    """A model, and the inputs of an image that takes the place of four tokens with the id 2."""
+    torch.manual_seed(0)
+    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32}
+    vision |= {"out_hidden_size": 64, "patch_size": 2, "num_position_embeddings": 16}
+    config = transformers.Qwen3_5Config(
+        text_config=configure(name).to_dict(), vision_config=vision, image_token_id=2
+    )
+    image = {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    return transformers.Qwen3_5ForConditionalGeneration(config).eval(), image
+
+
+def outsider(kind, **changes):
+    """A tiny model of any type that transformers has."""
+    torch.manual_seed(0)
+    sizes = _COMMON | _ATT | {"num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes | changes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def letter_tokenizer():
+    letters = tokenizers.Tokenizer(
+        tokenizers.models.BPE({chr(code): code for code in range(VOCABULARY)}, [])
+    )
+    letters.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=letters, pad_token=chr(0), eos_token=chr(2)
+    )

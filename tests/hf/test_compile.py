@@ -5,7 +5,19 @@ import torch
 import transformers
 
 import sennit
-from hf_cases import MODELS, assert_equal_in_fp32, operations, padding, patched, tokens, train
+from hf.cases import (
+    MODELS,
+    assert_equal_in_fp32,
+    assert_same_logits,
+    describe,
+    on_cache,
+    operations,
+    padding,
+    patched,
+    tokens,
+    train,
+)
+from sennit.hf._cache import returned_cache
 from support.checks import offsets
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
@@ -27,12 +39,52 @@ def test_a_packed_step_with_checkpoints_is_one_graph(name, device):
     assert_equal_in_fp32(train(model, input_ids, **inputs), want)
 
 
-def test_a_padded_step_is_one_graph(device):
-    model, input_ids = patched("llama", device), tokens(2, 20, device)
+@pytest.mark.parametrize("name", ["llama", "bamba"])
+def test_a_padded_step_is_one_graph(name, device):
+    model, input_ids = patched(name, device), tokens(2, 20, device)
     inputs = {"attention_mask": padding([(5, 0), (0, 8)], 20, device), "use_cache": False}
     want = train(model, input_ids, **inputs)
     model.compile(backend="aot_eager", fullgraph=True)
     assert_equal_in_fp32(train(model, input_ids, **inputs), want)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "nemotron_h", "lfm2"])
+def test_one_graph_serves_all_positions_and_masks(name, device):
+    model, input_ids, graphs = patched(name, device), tokens(2, 20, device), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    for rows, pads in ([[20], [20]], 0), ([[7, 1, 12], [9, 11]], 0), ([[20], [3, 17]], 4):
+        inputs = describe(rows, "position_ids", device) | {"use_cache": False}
+        inputs["attention_mask"] = padding([(pads, 0), (0, pads)], 20, device)
+        want = train(model, input_ids, **inputs)
+        got = train(compiled, input_ids, **inputs)
+        assert_equal_in_fp32({n.removeprefix("_orig_mod."): x for n, x in got.items()}, want)
+    assert len(graphs) == 1
+
+
+def test_an_exported_model_follows_its_positions():
+    model, input_ids = patched("qwen3_5").eval().requires_grad_(False), tokens(1, 20)
+    whole, packed = (describe([x], "position_ids") | {"use_cache": False} for x in ([20], [9, 11]))
+    exported = torch.export.export(model, (input_ids,), whole).module()
+    for inputs in whole, packed:
+        assert_same_logits(exported(input_ids, **inputs).logits, model(input_ids, **inputs).logits)
+
+
+def test_a_graph_checks_its_offsets():
+    model = torch.compile(patched("llama"), backend="eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="cu_seq_lens_q does not fit"):
+        model(tokens(1, 20), cu_seq_lens_q=offsets([9, 8]), use_cache=False)
+
+
+def test_a_step_after_a_graph_is_refused_only_if_its_row_was_packed():
+    model = patched("llama").eval().requires_grad_(False)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    whole, packed = (
+        returned_cache(compiled(tokens(1, 8), **describe([lengths], "position_ids")))
+        for lengths in ([8], [3, 5])
+    )
+    on_cache(model, whole, tokens(1, 1))
+    with pytest.raises(NotImplementedError, match="filled by a packed row"):
+        on_cache(model, packed, tokens(1, 1))
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "bamba"])

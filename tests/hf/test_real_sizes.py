@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sennit.hf
-from hf_cases import MODELS, operations
+from hf.cases import MODELS, operations
 from sennit._cli.bench import training
 
 # The kernel by which a call stages a tensor that its route cannot take.

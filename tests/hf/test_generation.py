@@ -1,15 +1,23 @@
 """A patched model generates what the plain one does."""
 
+import inspect
+from collections import Counter
+
 import pytest
 import torch
 import transformers
 
 import sennit.hf
-from hf_cases import (
+from hf.cases import (
+    HYBRIDS,
     MODELS,
+    SPARSE,
+    VOCABULARY,
     WITHOUT_OUR_ATTENTION,
     assert_equal_in_fp32,
+    assert_same_logits,
     every_model,
+    on_cache,
     one_of_each,
     operations,
     padding,
@@ -20,11 +28,12 @@ from hf_cases import (
     train,
 )
 from sennit._cli.bench.reference import relative_error
+from sennit.hf._families import FAMILIES
 from support.checks import assert_within
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 
-STATIC = [name for name in MODELS if name not in ("falcon_h1", "glm5_next", "mamba2")]
+STATIC = [name for name in MODELS if name not in ("falcon_h1", "zamba2", "mamba2", *SPARSE)]
 
 
 def generate(model, input_ids, **options):
@@ -50,10 +59,24 @@ def assert_generates_the_same(name, device, input_ids, **options):
 @every_model
 def test_greedy_tokens_equal_the_plain_model(name, device):
     mask = padding([(0, 0), (7, 0)], 9, device)
-    ran = assert_generates_the_same(name, device, tokens(2, 9, device), attention_mask=mask)
-    if MODELS[name][2]:
-        assert {"causal_conv1d_update", *MODELS[name][2]} <= ran
-    assert ("flash_attn_with_kvcache" in ran) == (name not in WITHOUT_OUR_ATTENTION)
+    assert_generates_the_same(name, device, tokens(2, 9, device), attention_mask=mask)
+
+
+@every_model
+def test_each_call_of_a_mixer_is_ours(name):
+    model = patched(name)
+    with sennit.trace() as calls:
+        generate(model, tokens(1, 9))
+    counts = Counter(call.op for call in calls)
+    mixers = sum(type(each).__name__ in {f.layer for f in FAMILIES} for each in model.modules())
+    attentions = sum(hasattr(each, "is_causal") for each in model.modules())
+    pairs = {("causal_conv1d_fn", "causal_conv1d_update"): mixers, MODELS[name][2]: mixers}
+    pairs["flash_attn_func", "flash_attn_with_kvcache"] = attentions
+    if name in WITHOUT_OUR_ATTENTION:
+        pairs["flash_attn_func", "flash_attn_with_kvcache"] = 0
+    assert bool(mixers) == (name in HYBRIDS)
+    for ops, layers in pairs.items():
+        assert [counts[op] for op in ops] == [layers, 5 * layers][: len(ops)], ops
 
 
 @pytest.mark.parametrize("name", STATIC)
@@ -66,24 +89,66 @@ def test_a_static_cache(name, device):
 
 @one_of_each
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("mask", [[[1, 1]], [[1, 0, 1], [1, 1, 1]]], ids=["whole", "with a gap"])
-def test_a_short_prompt(name, cache, mask, device):
-    mask = torch.tensor(mask, device=device)
+def test_a_short_prompt(name, cache, device):
+    assert_generates_the_same(name, device, tokens(1, 2, device), cache_implementation=cache)
+
+
+@one_of_each
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_prompt_with_a_gap_generates_as_it_would_without(name, cache, device):
+    input_ids = tokens(2, 4, device)
+    mask = torch.tensor([[1, 0, 0, 1], [1, 1, 1, 1]], device=device)
     options = {"attention_mask": mask, "cache_implementation": cache}
-    assert_generates_the_same(name, device, tokens(*mask.shape, device), **options)
+    _, got = generate(patched(name, device), input_ids, **options)
+    _, want = generate(plain(name, device), input_ids[:1, ::3])
+    assert_same_logits(got["logits"][:1], want["logits"])
 
 
-def test_beam_search(device):
-    assert_generates_the_same("qwen3_5", device, tokens(1, 5, device), num_beams=2)
+@every_model
+def test_beam_search(name, device):
+    assert_generates_the_same(name, device, tokens(1, 5, device), num_beams=2, max_new_tokens=4)
+
+
+@every_model
+def test_prompt_lookup(name, device):
+    input_ids = tokens(1, VOCABULARY, device).argsort().clamp(min=3)  # any token has a sequel
+    options = {"prompt_lookup_num_tokens": 3, "max_matching_ngram_size": 1}
+    try:
+        generate(plain(name, device), input_ids[:, :4], max_new_tokens=1, **options)
+    except ValueError as error:
+        pytest.skip(f"the plain model cannot: {error}")
+    assert_generates_the_same(name, device, input_ids, **options)
+
+
+@every_model
+def test_a_cache_that_records_its_past_is_cropped(name, device):
+    input_ids = tokens(2, 16, device)
+
+    @torch.no_grad()
+    def run(model):
+        cache = transformers.DynamicCache(config=model.config)
+        if "recurrent_states_to_keep" in inspect.getsource(transformers.cache_utils):
+            cache.activate_past_recording(recurrent_states_to_keep=3)
+        else:
+            cache.activate_past_recording()
+        logits = []
+        for start, end, cropped in (0, 7, 0), (7, 11, 2), (9, 10, 1), (9, 12, 3), (9, 16, 0):
+            logits.append(on_cache(model.eval(), cache, input_ids[:, start:end])[0])
+            if not cache.is_croppable:
+                pytest.skip("the plain model's cache cannot be cropped")
+            cache.crop(-cropped)
+        return torch.cat(logits, 1), int(cache.get_seq_length())
+
+    (want, length), got = run(plain(name, device)), run(patched(name, device))
+    assert_same_logits(got[0], want)
+    assert got[1] == length
 
 
 def in_pieces(model, input_ids, lengths, cache):
-    name = "cache_params" if model.config.model_type == "mamba2" else "past_key_values"
-    pieces = input_ids.split(lengths, 1)
-    return torch.cat([model(x, use_cache=True, **{name: cache}).logits for x in pieces], 1)
+    return torch.cat([on_cache(model, cache, x)[0] for x in input_ids.split(lengths, 1)], 1)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "nemotron_h", "mistral"])
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "nemotron_h", "lfm2", "mistral"])
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
 def test_prefill_in_pieces_equals_one_pass(name, static, device):
     model, input_ids = patched(name, device).eval(), tokens(2, 20, device)

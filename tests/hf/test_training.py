@@ -1,18 +1,20 @@
-"""A patched model trains as the plain one does, and a packed row as its sequences would alone."""
+"""A patched model trains as the plain one does."""
 
 from functools import partial
-from itertools import accumulate
+from unittest import mock
 
 import peft
 import pytest
 import torch
 
 import sennit.hf
-from hf_cases import (
+from hf.cases import (
+    HYBRIDS,
     MODELS,
     WITHOUT_OUR_ATTENTION,
     assert_equal_in_fp32,
     build,
+    describe,
     every_model,
     one_of_each,
     operations,
@@ -20,19 +22,23 @@ from hf_cases import (
     patched,
     plain,
     results,
+    separately,
     tokens,
     train,
 )
 from sennit._cli.bench.reference import relative_error
-from support.checks import assert_within, offsets
+from support.checks import assert_within
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 
-PACKING = [name for name in MODELS if name != "glm5_next"]
+
+# Their norms have a sigmoid for a gate, or are absent.
+WITHOUT_OUR_NORM = "kimi_linear", "glm5_next", "bailing_hybrid", "qwen4_exp", "falcon_h1"
 
 
 def expected_operations(name, attention="flash_attn_func"):
-    forward = {"causal_conv1d_fn", MODELS[name][2][0]} if MODELS[name][2] else set()
+    forward = {"causal_conv1d_fn", *MODELS[name][2][:1]} if name in HYBRIDS else set()
+    forward |= {"rmsnorm_fn"} if MODELS[name][2] and name not in WITHOUT_OUR_NORM else set()
     forward |= set() if name in WITHOUT_OUR_ATTENTION else {attention}
     return forward | {f"{op}_backward" for op in forward}
 
@@ -125,35 +131,6 @@ def test_attention_that_is_not_causal(device):
     assert_equal_in_fp32(got, train(plain("mistral", device), input_ids, **inputs))
 
 
-def describe(rows, way, device):
-    """The model's inputs that say that rows hold sequences of these lengths."""
-    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows]).to(device)
-    if way == "position_ids":
-        return {"position_ids": positions}
-    if way == "seq_idx":
-        return {"seq_idx": (positions == 0).cumsum(1).int() - 1}
-    ends = offsets([n for row in rows for n in row]).to(device)
-    return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": 99, "max_length_k": 99}
-
-
-def separately(model, input_ids, lengths):
-    pieces = input_ids.flatten().split(lengths)
-    logits = torch.cat([model(input_ids=piece[None]).logits[0] for piece in pieces])
-    return results(model, logits, input_ids.flatten())
-
-
-@pytest.mark.parametrize("name", PACKING)
-def test_a_packed_row_equals_separate_runs(name, device):
-    lengths = [17, 1, 2, 30]
-    input_ids = tokens(1, sum(lengths), device)
-    want = separately(plain(name, device), input_ids, lengths)
-    for way, checkpoints in ("position_ids", True), ("seq_idx", False), ("cu_seq_lens", False):
-        model = patched(name, device)
-        if checkpoints:
-            model.gradient_checkpointing_enable({"use_reentrant": name == "qwen3_next"})
-        assert_equal_in_fp32(train(model, input_ids, **describe([lengths], way, device)), want)
-
-
 @pytest.mark.gpu
 @one_of_each
 def test_a_packed_row_in_bf16(name):
@@ -164,51 +141,6 @@ def test_a_packed_row_in_bf16(name):
     got = pooled(packed, patched(name, "cuda").bfloat16(), batches)
     rounded = pooled(alone, plain(name, "cuda").bfloat16(), batches)
     assert_within_rounding(got, rounded, pooled(alone, plain(name, "cuda"), batches))
-
-
-@one_of_each
-@pytest.mark.parametrize("rows", [[[5, 7], [12], [3, 3, 6]], [[1, 2]]], ids=["three rows", "short"])
-def test_packed_rows_of_other_shapes(name, rows, device):
-    input_ids = tokens(len(rows), sum(rows[0]), device)
-    want = separately(plain(name, device), input_ids, [n for row in rows for n in row])
-    got = train(patched(name, device), input_ids, **describe(rows, "position_ids", device))
-    assert_equal_in_fp32(got, want)
-
-
-@one_of_each
-def test_packed_rows_with_padding(name, device):
-    mask = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 1, 1, 0, 0]], device=device)
-    positions = torch.tensor([[1, 1, 0, 1, 0, 1, 2, 3], [0, 1, 2, 0, 0, 1, 0, 0]], device=device)
-    input_ids = tokens(2, 8, device)
-    got = train(patched(name, device), input_ids, attention_mask=mask, position_ids=positions)
-    want = separately(plain(name, device), input_ids[mask.bool()], [2, 4, 3, 2])
-    assert_equal_in_fp32(got, want)
-
-
-def test_only_the_text_plane_of_positions_packs():
-    input_ids, model = tokens(1, 12), patched("qwen3_5")
-    positions = describe([[5, 7]], "position_ids", "cpu")["position_ids"]
-    want = separately(plain("qwen3_5"), input_ids, [5, 7])
-    assert_equal_in_fp32(train(model, input_ids, position_ids=positions.expand(4, 1, 12)), want)
-    image = {"position_ids": positions.expand(3, 1, 12)}
-    assert_equal_in_fp32(
-        train(model, input_ids, **image), train(plain("qwen3_5"), input_ids, **image)
-    )
-
-
-@pytest.mark.parametrize("name", ["qwen3_5", "mamba2"])
-def test_the_cache_gets_the_state_of_the_last_sequence(name):
-    rows, model = [[5, 7], [8, 4]], patched(name).eval()
-    input_ids = tokens(2, 12)
-
-    def states(input_ids, **inputs):
-        output = model(input_ids, use_cache=True, **inputs)
-        cache = output.cache_params if name == "mamba2" else output.past_key_values
-        return cache.layers[0].recurrent_states[0]
-
-    got = states(input_ids, **describe(rows, "seq_idx", "cpu"))
-    alone = [states(input_ids[[i], start:]) for i, (start, _) in enumerate(map(accumulate, rows))]
-    torch.testing.assert_close(got, torch.cat(alone), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "mamba2", "llama"])
@@ -235,7 +167,39 @@ def test_the_output_projection_of_mamba_is_still_called():
     assert seen
 
 
-def test_falcon_h1_with_its_norm():
-    models = [build("falcon_h1", mamba_rms_norm=True) for _ in range(2)]
-    got = train(sennit.hf.patch(models[0]), tokens(1, 20))
-    assert_equal_in_fp32(got, train(models[1], tokens(1, 20)))
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("falcon_h1", {"mamba_rms_norm": True, "mamba_n_groups": 2}),
+        ("falcon_h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": False}),
+        ("falcon_h1", {"ssm_in_multiplier": 0.5, "ssm_multipliers": [0.5, 2.0, 0.7, 1.3, 0.9]}),
+        ("bamba", {"mamba_n_groups": 2, "mamba_proj_bias": True}),
+        ("mamba2", {"time_step_limit": [0.02, 0.04]}),
+        ("qwen3_next", {"linear_num_key_heads": 2, "linear_num_value_heads": 6}),
+        ("olmo_hybrid", {"linear_allow_neg_eigval": False}),
+        ("glm5_next", {"linear_lower_bound": -2.0}),
+        ("bailing_hybrid", {"kda_safe_gate": False}),
+        ("lfm2", {"conv_bias": True}),
+    ],
+)
+def test_other_configurations(name, changes):
+    if name not in MODELS:
+        pytest.skip(f"this transformers has no {name}")
+    got = train(sennit.hf.patch(build(name, **changes)), tokens(2, 20))
+    assert_equal_in_fp32(got, train(build(name, **changes), tokens(2, 20)))
+
+
+def test_hooks_on_the_gate_and_the_norm_still_run():
+    def hooked(model, part):
+        mixer = next(each for each in model.modules() if hasattr(each, "conv1d"))
+        getattr(mixer, part).register_forward_hook(lambda module, inputs, output: 0.5 * output)
+        return train(model, tokens(1, 12))
+
+    for name, part in ("kimi_linear", "forget_gate"), ("qwen3_5", "norm"), ("mamba2", "norm"):
+        assert_equal_in_fp32(hooked(patched(name), part), hooked(plain(name), part))
+
+
+def test_the_scan_gets_each_key_head_once():
+    with mock.patch("sennit.chunk_gated_delta_rule", wraps=sennit.chunk_gated_delta_rule) as scan:
+        patched("qwen3_5")(tokens(1, 8))
+    assert [x.shape[2] for x in scan.call_args.args[:3]] == [1, 1, 2]

@@ -1,0 +1,151 @@
+"""transformers' versions and its cache. No other file knows the cache's keyword or its methods."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._checks import forbid
+
+OLDEST, NEWEST = (5, 17, 0), (5, 27, 1)
+
+# It has been `cache` since 5.24.
+KEYWORDS = "cache", "past_key_values", "cache_params"
+
+_PACKED = "sennit_packed"
+
+# From tokens, the state before them and whether they are a decode step, which may overwrite that
+# state, to the output and the state after them.
+Scan = Callable[[Sequence[Tensor], Tensor | None, bool], tuple[Tensor, Any]]
+
+
+def is_tested_version() -> bool:
+    """Raises for a transformers that is too old."""
+    import transformers
+
+    text = transformers.__version__
+    version = tuple(int(part) for part in re.findall(r"\d+", text)[:3])
+    if version < OLDEST:
+        raise NotImplementedError(
+            f"transformers is version {text}: sennit.hf needs {OLDEST[0]}.{OLDEST[1]} or later"
+        )
+    return version <= NEWEST and text.replace(".", "").isdigit()
+
+
+def given_cache(keywords: dict[str, Any]) -> Any:
+    for name in KEYWORDS:
+        if keywords.get(name) is not None:
+            return keywords[name]
+    return None
+
+
+def keyword_of(model: Any) -> str:
+    parameters = inspect.signature(type(model).forward).parameters
+    return next(name for name in KEYWORDS if name in parameters)
+
+
+def returned_cache(output: Any) -> Any:
+    from transformers import Cache
+
+    values: Iterable[Any] = output.values() if isinstance(output, dict) else output
+    for value in values:
+        if isinstance(value, Cache):
+            return value
+    return None
+
+
+def will_cache(model: Any, keywords: dict[str, Any]) -> bool:
+    """Whether a forward with these keywords has a cache, or makes one."""
+    if given_cache(keywords) is not None:
+        return True
+    wanted = keywords.get("use_cache")
+    if wanted is None:
+        wanted = getattr(model.config, "use_cache", False)
+    checkpoints = getattr(model, "gradient_checkpointing", False) and model.training
+    return bool(wanted) and not (checkpoints and torch.is_grad_enabled())
+
+
+def has_past(cache: Any, recurrent_layer: int | None) -> bool | Tensor:
+    """A static cache of keys alone counts its tokens on the device."""
+    if cache is None:
+        return False
+    if recurrent_layer is not None:
+        return bool(cache.has_previous_state(recurrent_layer, state_idx=0))
+    past: bool | Tensor = cache.get_seq_length() > 0
+    return past
+
+
+def mark_packed(cache: Any, packed: bool | Tensor) -> None:
+    if cache is not None and (packed is not False or hasattr(cache, _PACKED)):
+        setattr(cache, _PACKED, packed)
+
+
+def refuse_after_packed(cache: Any, past: bool | Tensor) -> None:
+    if (packed := getattr(cache, _PACKED, False)) is not False:
+        forbid(
+            packed & past,
+            NotImplementedError,
+            "the cache was filled by a packed row, so it holds several sequences and cannot be "
+            "continued: give each sequence a row of its own",
+        )
+
+
+class Memory(NamedTuple):
+    """One recurrent layer's part of a cache, and whether that held tokens before this forward."""
+
+    cache: Any
+    index: int
+    past: bool
+
+    @staticmethod
+    def of(cache: Any, layer: int) -> "Memory | None":
+        return None if cache is None else Memory(cache, layer, has_past(cache, layer) is True)
+
+    @property
+    def in_place(self) -> bool:
+        """Whether a step may overwrite the states. A cache that is to be cropped keeps each."""
+        return self.past and not self.cache.layers[self.index].record_past
+
+    def columns(self) -> Tensor:
+        """The convolution's last inputs, [B, channels, L]."""
+        columns: Tensor = self.cache.layers[self.index].conv_states[0]
+        return columns
+
+    def append(self, x: Tensor, width: int) -> None:
+        self.cache.update_conv_state(x, self.index, conv_kernel_size=width)
+
+    def count_step(self) -> None:
+        """For a step that changed the columns in place."""
+        if hasattr(self.cache, "increase_count"):
+            self.cache.increase_count(self.index, 0)
+
+    def recur(self, scan: Scan, tokens: Sequence[Tensor], differentiable: bool) -> Tensor:
+        """Runs `scan` from the cached state, and stores the states that the cache wants."""
+        length = tokens[0].shape[1]
+        state = self.cache.layers[self.index].recurrent_states[0] if self.past else None
+        differentiable |= torch.is_grad_enabled() and state is not None and state.requires_grad
+        if length == 1 and self.in_place and not differentiable:
+            return scan(tokens, state, True)[0]
+
+        kept = 0
+        if hasattr(self.cache, "get_recurrent_states_to_keep"):
+            kept = min(self.cache.get_recurrent_states_to_keep(self.index), length - 1)
+        pieces = (
+            zip(*(x.split([length - kept] + kept * [1], 1) for x in tokens), strict=True)
+            if kept
+            else [tokens]
+        )
+        outputs, states = [], []
+        for piece in pieces:
+            step = piece[0].shape[1] == 1 and state is not None and not differentiable
+            # A step overwrites its state, and the cache overwrites the one that a backward needs.
+            if state is not None and (step or differentiable):
+                state = state.clone()
+            output, state = scan(piece, state, step)
+            outputs.append(output)
+            states.append(state)
+        self.cache.update_recurrent_state(states if kept else state, self.index)
+        return torch.cat(outputs, 1) if kept else outputs[0]

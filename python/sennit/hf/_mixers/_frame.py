@@ -1,0 +1,92 @@
+"""What every kind of mixer does around its own arithmetic."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _cache
+from .._batch import KEYWORD, Batch
+from .._checks import refuse_unknown
+
+
+class Call(NamedTuple):
+    """One call of a mixer.
+
+    Attributes:
+        real: [B, T], which is 0 for padding. It is None if there is none, or none that matters.
+    """
+
+    batch: Batch
+    memory: _cache.Memory | None
+    real: Tensor | None
+
+    @property
+    def idle(self) -> Tensor | None:
+        """bool [B, T]: the pads that must leave a cached state as it is."""
+        shift = self.batch.shift
+        return None if shift is None or not (self.memory and self.memory.past) else ~shift.real
+
+    def masked(self, x: Tensor) -> Tensor:
+        return x if self.real is None else (x * self.real[..., None]).to(x.dtype)
+
+    def recur(
+        self, scan: _cache.Scan, tokens: Sequence[Tensor], weights: Sequence[Tensor | None]
+    ) -> Tensor:
+        """The decode kernels have no backward, so a step that needs one takes the whole scan's."""
+        if self.memory is None:
+            return scan(tokens, None, False)[0]
+        return self.memory.recur(scan, tokens, wants_gradient(*tokens, *weights))
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """A kind of mixer. It is called in place of such a module's forward.
+
+    Attributes:
+        run: Its arithmetic, from the module, the hidden states and a `Call`.
+        reads: The attributes that `run` needs.
+        probe: Runs its scan on a few zeros, given the module and a function that makes them.
+        conv: The attribute that holds its convolution.
+        norm: That of its gated norm, and our forward for the norm.
+    """
+
+    run: Callable[[Any, Tensor, Call], Tensor]
+    reads: tuple[str, ...]
+    probe: Callable[[Any, Callable[..., Tensor]], Any] | None = None
+    conv: str = "conv1d"
+    norm: tuple[str, Callable[..., Tensor]] | None = None
+
+    def __call__(
+        self,
+        module: Any,
+        earlier: Any,
+        /,
+        hidden_states: Tensor,
+        cache: Any = None,
+        attention_mask: Any = None,
+        **keywords: Any,
+    ) -> Tensor:
+        # The layers of some LFM2 pass on no keyword but seq_idx.
+        batch = keywords.get(KEYWORD, keywords.get("seq_idx"))
+        if not isinstance(batch, Batch):
+            if batch is not None or keywords.get("cu_seq_lens_q") is not None:
+                raise NotImplementedError(
+                    f"{type(module).__name__} got a packed row, but not through the patched model"
+                )
+            batch = Batch()
+        refuse_unknown(module, keywords, (KEYWORD, *_cache.KEYWORDS, *batch.strays))
+        cache = _cache.given_cache(keywords) if cache is None else cache
+        memory, shift = _cache.Memory.of(cache, module.layer_idx), batch.shift
+        if shift is not None:
+            return shift.undo(
+                self.run(module, shift.apply(hidden_states), Call(batch, memory, shift.real))
+            )
+        call = Call(batch, memory, attention_mask if isinstance(attention_mask, Tensor) else None)
+        return self.run(module, hidden_states, call)
+
+
+def wants_gradient(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
