@@ -95,6 +95,13 @@ def pytest_runtest_call(item):
 
 
 @pytest.fixture(autouse=True)
+def _leave_no_fault():
+    """A fault that a kernel reported fails its own test, and not the next."""
+    yield
+    sennit.synchronize()
+
+
+@pytest.fixture(autouse=True)
 def _share_gpu_memory(request, tmp_path_factory):
     """Keeps parallel workers within one card: large tests give their memory back, and take turns
     with those that need it all."""

@@ -68,7 +68,7 @@ struct Walker {
     };
     const int64_t own = id(t);
 #pragma unroll
-    for (int k = 1; k < kTaps; ++k) mask &= ~(int{id(max(t - k, 0)) != own} << k);
+    for (int k = 1; k < kTaps; ++k) mask &= id(max(t - k, 0)) == own ? ~0 : (1 << k) - 1;
     return own < 0 ? 0 : mask;
   }
 

@@ -1,22 +1,23 @@
 // The causal convolution of a few new tokens, with its history in a state that is updated in place.
 // A thread owns one channel (x) of one row of the batch (z). It has all that the first token needs in flight at once.
+#include "faults/checks.cuh"
 #include "layer/channels.cuh"
 #include "tiles/activations.cuh"
 
 namespace sennit::layer {
 
-SENNIT_KERNEL(kConvThreads, 1) layer_conv_update(SENNIT_PARAMS(ConvUpdateParams) p) {
+SENNIT_KERNEL(kConvUpdateThreads, 1) layer_conv_update(SENNIT_PARAMS(ConvUpdateParams) p) {
   const ConvFilter& filter = p.filter;
-  const int channel = blockIdx.x * kConvThreads + threadIdx.x, row = p.first_row + blockIdx.z;
+  const int channel = blockIdx.x * blockDim.x + threadIdx.x, row = p.first_row + blockIdx.z;
+  const int64_t slot = checked_slot(p.faults, p.slots, p.rows, row, p.slot_count, blockIdx.x == 0);
   if (channel >= filter.channels) return;
-  const uint64_t slot = p.slots.data ? load_index(p.slots.data, row, p.slots.dtype) : row;
   const auto index = [&](const ChannelRows& of, int64_t batch, int t) { return Singles::index(of, batch, t, channel); };
   const auto write = [&](const ChannelRows& of, int64_t batch, int t, float value) {
     store_float(of.data, index(of, batch, t), of.dtype, value);
   };
-  if (slot >= p.slot_count) {
+  if (slot < 0) {
 #pragma unroll 1
-    for (int t = 0; t < p.tokens; ++t) write(p.out, row, t, 0.0f);
+    for (int t = 0; t < p.tokens; ++t) write(p.out, row, t, result_without(slot));
     return;
   }
   const bool ring = p.cache_seqlens.data;

@@ -1,7 +1,7 @@
 // Parameters of the kernels around a mixer: the causal convolution and the gated norm.
 #pragma once
 
-#include "tiles/params.cuh"
+#include "faults/params.cuh"
 
 namespace sennit::layer {
 
@@ -9,7 +9,8 @@ constexpr int kPieceChannels = 8;  // in 16 bytes of bf16 or fp16
 
 constexpr int kTaps = 4;
 constexpr int kConvThreads = 128;
-constexpr int kConvForwardBlocks = 4;  // that share a multiprocessor
+constexpr int kConvUpdateThreads = 512;  // at most
+constexpr int kConvForwardBlocks = 4;    // that share a multiprocessor
 constexpr int kConvBackwardBlocks = 2;
 constexpr int kConvSingleBlocks = 8;
 constexpr int kConvTileTokens = 512;  // at most
@@ -67,7 +68,9 @@ struct ConvUpdateParams {
   ChannelRows out;
   DenseArray cache_seqlens;
   DenseArray slots;
-  uint64_t slot_count;
+  FaultSite faults;
+  int64_t slot_count;
+  int32_t rows;
   int32_t first_row;  // of the batch, for the blocks with z = 0
   int32_t tokens;
   int32_t length;  // of a state

@@ -6,7 +6,7 @@ import typing as _typing
 from . import kda_training, ssd_chunk_state
 from ._core.trace import trace
 from ._native import VERSION as __version__
-from ._native import Tensor
+from ._native import Tensor, synchronize
 from ._ops.attention import (
     FlashAttention,
     FlashAttentionGrads,
@@ -47,6 +47,7 @@ __all__ = [
     "rmsnorm_fn",
     "selective_state_update",
     "ssd_chunk_state",
+    "synchronize",
     "trace",
 ]
 

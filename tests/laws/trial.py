@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from support.checks import REFUSALS, moved
+from support.faults import faults_raised
 from support.placement import place
 
 _WILD_INDICES = [-(2**31), -(2**20), -2, -1, 0, 1, 3, 63, 64, 1000, 2**20, 2**31 - 1]
@@ -40,7 +41,7 @@ def _has_bad_indices(call):
 
 
 def wild_indices(call, random, device):
-    """Offsets, ids and slots hold anything. Only the CPU can refuse them, and nothing strays."""
+    """Offsets, ids and slots hold anything. They may be refused, and nothing strays."""
     names = [name for name in _tensors(call) if not call.arguments[name].is_floating_point()]
     if not names:
         return valid(call, random, device)
@@ -50,8 +51,7 @@ def wild_indices(call, random, device):
         wild = _WILD_INDICES + [-(2**63), 2**32 + 1, 2**63 - 1] * (x.dtype == torch.int64)
         for _ in range(random.choice([1, 3, x.numel()])):
             x.view(-1)[random.randrange(x.numel())] = random.choice(wild)
-    allowed = ValueError if device == "cpu" else ()
-    _attempt(replace(call, arguments=arguments), random, device, allowed=allowed)
+    _attempt(replace(call, arguments=arguments), random, device, allowed=ValueError)
     return valid(call, random, device)
 
 
@@ -88,13 +88,15 @@ def _attempt(call, random, device, allowed):
     }
     got, message = None, None
     try:
-        got = moved(replace(call, arguments=arguments, incoming=incoming).run_poisoned(), "cpu")
+        with faults_raised():
+            got = replace(call, arguments=arguments, incoming=incoming).run_poisoned()
+        got = moved(got, "cpu")
     except allowed as error:
-        message = str(error)
+        got, message = None, str(error)
     if got is None:
         assert set(re.findall(r"\w+", message)) & arguments.keys(), f"names nothing: {message}"
     for name, each in placed.items():
-        may_change = got is not None and name in call.written
+        may_change = (got is not None or "an earlier call" in message) and name in call.written
         assert each.is_untouched(outside_only=may_change), f"a stray write to {name}"
     return got
 

@@ -1,6 +1,7 @@
 // The block's barrier and the named ones.
 #include "primitives/barrier.cuh"
 
+#include "primitives/vote.cuh"
 #include "races.h"
 
 namespace emulator {
@@ -14,6 +15,8 @@ struct Barrier {
 };
 
 thread_local Barrier barriers[16];
+// Of the threads that have arrived at the block's barrier, and of those for which it opened last.
+thread_local bool votes, outcome;
 
 void open(Barrier& barrier) {
   for (int w = 0; w < block->warp_count; ++w) {
@@ -29,8 +32,17 @@ bool open_block_barrier() {
   if (barrier.arrived == 0 || barrier.arrived < block->live_threads) return false;
   for (int w = 0; w < block->warp_count; ++w) release(w, barrier.clock);
   barrier.waiting_warps = ~0u;
+  outcome = votes;
+  votes = false;
   open(barrier);
   return true;
+}
+
+bool meet_block(const char* where, bool vote) {
+  votes |= vote;
+  ++barriers[0].arrived;
+  if (!open_block_barrier()) sleep(barriers[0].sleepers, [&] { return where; });
+  return outcome;
 }
 
 struct Arrival {
@@ -68,6 +80,7 @@ void arrive(const char* instruction, Arrival mine, bool wait) {
 
 void reset_barriers() {
   for (Barrier& barrier : barriers) barrier = {};
+  votes = false;
 }
 
 void thread_left_barriers() { open_block_barrier(); }
@@ -78,8 +91,12 @@ using namespace emulator;
 
 void sennit::sync_block() {
   ENTER();
-  ++barriers[0].arrived;
-  if (!open_block_barrier()) sleep(barriers[0].sleepers, [] { return "at sync_block"; });
+  meet_block("at sync_block", false);
+}
+
+bool sennit::any_in_block(bool vote) {
+  ENTER();
+  return meet_block("at any_in_block", vote);
 }
 
 void sennit::sync_named(int barrier, int threads) {

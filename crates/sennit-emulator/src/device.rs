@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{env, ptr};
 
-use sennit::hook::{Driver, Gemm, GraphHandle, KERNELS, KernelEntry, Launch, StreamHandle, TensorMap, TensorMapSpec};
+use sennit::hook::{
+    Driver, Faults, Gemm, GraphHandle, KERNELS, KernelEntry, Launch, Mapped, StreamHandle, TensorMap, TensorMapSpec,
+};
 use sennit::{DeviceProperties, DevicePtr, Error, Result, Stream};
 
 use crate::recording::{Command, Recordings};
@@ -32,6 +34,7 @@ pub struct Emulator {
     /// Sizes by address.
     allocations: Mutex<BTreeMap<usize, usize>>,
     recordings: Mutex<Recordings>,
+    faults: Faults,
 }
 
 impl Emulator {
@@ -44,6 +47,7 @@ impl Emulator {
             seed: seed.wrapping_add(shift),
             allocations: Mutex::default(),
             recordings: Mutex::default(),
+            faults: Faults::default(),
         }))
     }
 
@@ -92,6 +96,16 @@ impl Driver for Emulator {
         unsafe { start.write_bytes(POISON, bytes) };
         lock(&self.allocations).insert(start.addr(), bytes);
         Ok(DevicePtr::from_host(start))
+    }
+
+    fn map_host_memory(&self, bytes: usize) -> Result<Mapped> {
+        let memory = self.allocate(0, bytes)?;
+        // SAFETY: these bytes were just allocated.
+        unsafe { self.memset(0, memory, 0, bytes) }.map(|()| Mapped { host: memory, device: memory })
+    }
+
+    fn faults(&self) -> Result<&Faults> {
+        Ok(&self.faults)
     }
 
     unsafe fn free(&self, _: StreamHandle, ptr: DevicePtr) -> Result<()> {
@@ -203,6 +217,10 @@ impl Driver for Emulator {
     }
 
     fn synchronize(&self, _: StreamHandle) -> Result<()> {
+        Ok(())
+    }
+
+    fn synchronize_device(&self) -> Result<()> {
         Ok(())
     }
 }

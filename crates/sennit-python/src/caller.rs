@@ -224,3 +224,12 @@ pub fn describe(name: &str, tensor: &Bound<'_, PyAny>) -> Result<String> {
         Ok(format!("{:?} on {}", tensor.view().spec(), tensor.view().device()))
     })
 }
+
+/// Waits for every GPU that sennit has used, and raises the error of a fault that a kernel found.
+///
+/// Offsets, slots and a cache's room can be checked only on the GPU, and a call does not wait for that. So without this,
+/// their ValueError comes from the next sennit call on that device.
+#[pyfunction]
+pub fn synchronize(py: Python<'_>) -> Result<()> {
+    guard(|| Ok(py.detach(sennit::synchronize)?))
+}

@@ -4,7 +4,8 @@
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// An argument has a bad shape, dtype, device or value.
+    /// An argument has a bad shape, dtype, device or value. A value in a GPU's memory is checked by the kernel, so its
+    /// error comes from the next call on that device, or from [`Stream::synchronize`](crate::Stream::synchronize).
     #[error("{0}")]
     Value(String),
     /// The request makes sense, but sennit does not serve it.

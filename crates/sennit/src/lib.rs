@@ -16,7 +16,7 @@ pub mod ops;
 mod route;
 mod tensor;
 
-pub use device::{Device, DeviceProperties, Graph, Stream};
+pub use device::{Device, DeviceProperties, Graph, Stream, synchronize};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use layers::FullAttentionScratch;

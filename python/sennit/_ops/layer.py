@@ -35,8 +35,8 @@ def causal_conv1d_fn(
         x: [b, dim, T]. It is fastest with stride 1 along dim, as a transposed projection has.
         weight: [dim, W], with W from 2 to 4.
         bias: [dim].
-        seq_idx: [b, T]. A token reads only those with its own id, and one with a negative id
-            gives 0. It excludes initial and final states.
+        seq_idx: [b, T]. A sequence is a run of tokens with one id, and a token with a negative
+            id gives 0. It excludes initial and final states.
         initial_states: [b, dim, W - 1] in x's dtype, oldest first. Zeros if None.
         return_final_states: Adds the last W - 1 inputs, in the same form.
         final_states_out: Where those are written, instead of a new tensor.

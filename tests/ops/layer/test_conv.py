@@ -50,10 +50,11 @@ def reference(
     tokens, history = x.shape[2], weight.shape[1] - 1
     inputs = pad(x, (history, 0)) if initial_states is None else torch.cat([initial_states, x], 2)
     out = 0 if bias is None else bias[:, None]
+    runs = None if seq_idx is None else pad(seq_idx.diff() != 0, (1, 0)).cumsum(1)
     for k in range(history + 1):
         tap = inputs[..., k : k + tokens]
         if seq_idx is not None:
-            tap = tap.where((pad(seq_idx, (history, 0))[:, k : k + tokens] == seq_idx)[:, None], 0)
+            tap = tap.where((pad(runs, (history, 0))[:, k : k + tokens] == runs)[:, None], 0)
         out = out + weight[:, k, None] * tap
     out = silu(out) if activation else out
     out = out if seq_idx is None else out.where(seq_idx[:, None] >= 0, 0)
@@ -194,6 +195,7 @@ def test_every_dtype_and_width_is_exact(case, width, route):
         "nothing optional": dict.fromkeys(("bias", "activation", "seq_idx")),
         "packed": {"batch": 1, "seq_idx": ids(16, 1, 0, 2, 14, 37)},
         "padded": {"seq_idx": ids(3, 30, 1, 40, 66).view(2, 70) % 3 - 1},
+        "ids that come back": {"batch": 1, "seq_idx": ids(4, 1, 4, 2, 1, 58) % 2},
         "ids that differ in their high bits": {"batch": 1, "seq_idx": ids(9, 61).long() << 32},
     }
 )
@@ -360,7 +362,10 @@ def test_wild_indices_stay_in_bounds(route):
     lengths = torch.tensor([2**63 - 1, 0, -(2**63)]).to(route.device)
     slots = torch.tensor([2, 2**32, 1]).to(route.device)
     out = sennit.causal_conv1d_update(x, pool, weight, None, None, lengths, slots)
-    assert out.cpu()[:, 0].tolist() == [0, 0, 4]
+    with pytest.raises(ValueError, match="conv_state has 2 slots"):
+        sennit.synchronize()
+    assert out[:2].isnan().all()
+    assert (out[2] == 4).all()
     assert (pool.cpu() == 1).all()
 
 

@@ -17,6 +17,7 @@ mod layer_allocating;
 mod portable;
 mod portable_chunked;
 mod probe;
+mod reports;
 mod ssd_chunks;
 mod ssd_cpu;
 mod ssd_hopper;

@@ -1,6 +1,6 @@
 //! The few things that sennit asks of a GPU.
 
-use super::{DeviceProperties, TensorMap, TensorMapSpec, kernel::KernelEntry};
+use super::{DeviceProperties, TensorMap, TensorMapSpec, faults::Faults, kernel::KernelEntry};
 use crate::{DType, DevicePtr, Result};
 
 /// A `CUstream` as a number. 0 is the legacy default stream.
@@ -49,6 +49,15 @@ impl Gemm {
     pub const WORKSPACE_BYTES: usize = 4 << 20;
 }
 
+/// Host memory that kernels can reach.
+#[derive(Debug, Clone, Copy)]
+pub struct Mapped {
+    /// Its address for the host.
+    pub host: DevicePtr,
+    /// Its address for kernels.
+    pub device: DevicePtr,
+}
+
 /// One GPU: the real one through the CUDA driver, or an emulator. No size that it is given is 0.
 pub trait Driver: Send + Sync {
     /// What plans know about the device.
@@ -56,6 +65,12 @@ pub trait Driver: Send + Sync {
 
     /// Uninitialised memory, aligned to 256 bytes, that later work on `stream` may use.
     fn allocate(&self, stream: StreamHandle, bytes: usize) -> Result<DevicePtr>;
+
+    /// Zeroed memory that lasts as long as the driver. It may be asked for while a graph is captured.
+    fn map_host_memory(&self, bytes: usize) -> Result<Mapped>;
+
+    /// The same value each time. It fails where mapped memory can no longer be read.
+    fn faults(&self) -> Result<&Faults>;
 
     /// Frees memory once the earlier work on `stream` is done.
     ///
@@ -137,4 +152,7 @@ pub trait Driver: Send + Sync {
 
     /// Waits until the work on `stream` is done.
     fn synchronize(&self, stream: StreamHandle) -> Result<()>;
+
+    /// Waits for every stream.
+    fn synchronize_device(&self) -> Result<()>;
 }

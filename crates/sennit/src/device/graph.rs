@@ -34,6 +34,7 @@ impl Graph {
 
     /// Queues the recorded work on the stream that [`Self::capture`] was given.
     pub fn launch(&self) -> Result<()> {
+        self.stream.raise_fault()?;
         let handle = self.handle.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the promise made to `capture`, and the lock is held.
         unsafe { self.stream.gpu()?.launch_graph(self.stream.handle, *handle) }

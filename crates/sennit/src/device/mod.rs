@@ -6,6 +6,7 @@
 mod cuda;
 mod denormals;
 mod driver;
+mod faults;
 mod graph;
 mod host;
 mod kernel;
@@ -16,6 +17,7 @@ mod tensor_map;
 use std::fmt;
 
 pub(crate) use driver::{Gemm, Launch};
+pub use faults::synchronize;
 pub use graph::Graph;
 pub(crate) use kernel::{Kernel, KernelEntry, Module};
 pub use stream::Stream;
@@ -88,7 +90,8 @@ impl DeviceProperties {
 #[cfg(feature = "driver-hook")]
 #[allow(missing_docs)]
 pub mod hook {
-    pub use super::driver::{Driver, Gemm, GraphHandle, Launch, StreamHandle};
+    pub use super::driver::{Driver, Gemm, GraphHandle, Launch, Mapped, StreamHandle};
+    pub use super::faults::Faults;
     pub use super::kernel::{KernelEntry, Module};
     pub use super::tensor_map::{Swizzle, TensorMap, TensorMapSpec};
     pub use crate::kernels::KERNELS;

@@ -20,3 +20,7 @@ pub(super) fn driver_version() -> Result<(u32, u32)> {
 pub(super) fn open(_ordinal: u32) -> Result<Arc<dyn Driver>> {
     absent()
 }
+
+pub(super) fn opened() -> Vec<(u32, Arc<dyn Driver>)> {
+    Vec::new()
+}

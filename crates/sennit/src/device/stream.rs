@@ -14,7 +14,7 @@ pub struct Stream {
     device: Device,
     pub(super) handle: StreamHandle,
     /// `None` on the CPU.
-    driver: Option<Arc<dyn Driver>>,
+    pub(super) driver: Option<Arc<dyn Driver>>,
 }
 
 impl Stream {
@@ -73,9 +73,11 @@ impl Stream {
         self.driver.as_deref().map(Driver::properties)
     }
 
-    /// Waits until all queued work is done.
+    /// Waits until all queued work is done. It then fails if a kernel on this device found bad offsets or slots, or
+    /// another fault that only it could see.
     pub fn synchronize(&self) -> Result<()> {
-        self.driver.as_ref().map_or(Ok(()), |driver| driver.synchronize(self.handle))
+        self.driver.as_ref().map_or(Ok(()), |driver| driver.synchronize(self.handle))?;
+        self.raise_fault()
     }
 
     /// Makes later work on this stream wait for what is now queued on `other`. The host does not wait.
@@ -210,7 +212,7 @@ impl Stream {
             // SAFETY: the caller's promise, and `target` is borrowed exclusively.
             None => unsafe { target.as_mut_ptr().copy_from_nonoverlapping(source.as_ptr(), target.len()) },
         }
-        Ok(())
+        self.raise_fault()
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::{self, Display};
 
+use crate::kernels::faults::{FAULT_OFFSET, FAULT_SLOT, Fault};
 use crate::tensor::{Arena, RawView};
 use crate::{DType, Device, DevicePtr, Error, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
 
@@ -129,28 +130,38 @@ pub(crate) fn tape(tape: Option<&RawView>, needed: TensorSpec, route: Route) -> 
     Ok(())
 }
 
-/// Offsets on the CPU never decrease, and lie among the `tokens` of `owner`. Those on a GPU are clamped by the kernels.
+/// Offsets on the CPU start at 0, never decrease, and lie among the `tokens` of `owner`. On a GPU, `check_offsets` of
+/// `faults/checks.cuh` sees to that.
+#[allow(dead_code)]
+pub(crate) fn sequences(name: &str, offsets: &View<'_>, owner: &str, tokens: usize) -> Result<()> {
+    ascending(name, offsets, owner, tokens, 0)
+}
+
+/// The same for offsets that may start anywhere.
 pub(crate) fn offsets(name: &str, offsets: &View<'_>, owner: &str, tokens: usize) -> Result<()> {
-    let mut previous = 0;
-    for (i, offset) in host_indices(offsets).enumerate() {
-        ensure!(
-            (previous..=tokens as i64).contains(&offset),
-            "{name}[{i}] is {offset}: expected {previous} to {tokens}, as offsets never decrease and {owner} has {tokens} tokens"
-        );
-        previous = offset;
+    ascending(name, offsets, owner, tokens, tokens)
+}
+
+fn ascending(name: &str, offsets: &View<'_>, owner: &str, tokens: usize, latest_start: usize) -> Result<()> {
+    let (mut low, mut high) = (0, latest_start as i64);
+    for (index, value) in (0..).zip(host_indices(offsets)) {
+        let fault = Fault { kind: FAULT_OFFSET, index, value, low, high };
+        ensure!((low..=high).contains(&value), "{}", fault.of_offsets(name, owner));
+        (low, high) = (value, tokens as i64);
     }
     Ok(())
 }
 
-/// Indices on the CPU are negative or distinct slots of `owner`, because two threads must never get one slot.
+/// Indices on the CPU are negative or distinct slots of `owner`, because two threads must never get one slot. On a GPU,
+/// `checked_slot` sees to that.
 pub(crate) fn slots(name: &str, indices: &View<'_>, owner: &str, slots: usize) -> Result<()> {
     if indices.device() != Device::Cpu {
         return Ok(());
     }
     let mut taken = HashSet::new();
-    for (i, slot) in host_indices(indices).enumerate().filter(|&(_, slot)| slot >= 0) {
-        ensure!(slot < slots as i64, "{name}[{i}] is {slot}, but {owner} has {slots} slots");
-        ensure!(taken.insert(slot), "{name}[{i}] is {slot} again: each sequence needs a slot of its own");
+    for (index, value) in (0..).zip(host_indices(indices)).filter(|&(_, slot)| slot >= 0) {
+        let fault = Fault { kind: FAULT_SLOT, index, value, low: 0, high: slots as i64 };
+        ensure!(value < fault.high && taken.insert(value), "{}", fault.of_slots(name, owner));
     }
     Ok(())
 }

@@ -12,6 +12,7 @@ mod binding;
 pub(crate) mod check;
 pub(crate) mod choose;
 mod declare;
+mod fault;
 mod plan;
 mod shapes;
 mod signature;

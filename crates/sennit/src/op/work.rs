@@ -79,12 +79,12 @@ impl<'w> Work<'w> {
         self.direct(|| unsafe { staging.around(|| route(&call)) })
     }
 
-    /// Runs a pass that needs no workspace and no copies.
+    /// Runs a pass that needs no workspace and no copies. An earlier kernel's fault is raised in its place.
     pub(crate) fn direct(self, pass: impl Fn() -> Result<()> + Sync) -> Result<()> {
         match self.mode {
             Mode::Measure(_) => Ok(()),
-            Mode::Own(_) => pass(),
-            Mode::Hosted(host, choice) => host.queue(choice, &pass),
+            Mode::Own(_) => self.stream.raise_fault().and_then(|()| pass()),
+            Mode::Hosted(host, choice) => self.stream.raise_fault().and_then(|()| host.queue(choice, &pass)),
         }
     }
 }

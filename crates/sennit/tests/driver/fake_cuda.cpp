@@ -63,6 +63,13 @@ CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream) {
   LOG("allocate\n");
   return CUDA_SUCCESS;
 }
+CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned flags) {
+  REQUIRE(!contexts.empty() && capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED && flags & CU_MEMHOSTALLOC_DEVICEMAP);
+  *address = std::memset(std::malloc(bytes), 0xff, bytes);
+  return CUDA_SUCCESS;
+}
+IN_CONTEXT(cuMemHostGetDevicePointer, (CUdeviceptr * address, void* host, unsigned flags), REQUIRE(flags == 0);
+           *address = (CUdeviceptr)host)
 IN_CONTEXT(cuMemFreeAsync, (CUdeviceptr address, CUstream), std::free((void*)address); LOG("free\n"))
 IN_CONTEXT(cuMemsetD8Async, (CUdeviceptr to, unsigned char x, size_t n, CUstream), std::memset((void*)to, x, n))
 IN_CONTEXT(cuMemcpyHtoDAsync, (CUdeviceptr to, const void* from, size_t n, CUstream), std::memcpy((void*)to, from, n))
@@ -70,6 +77,7 @@ IN_CONTEXT(cuMemcpyDtoDAsync, (CUdeviceptr to, CUdeviceptr from, size_t n, CUstr
            std::memcpy((void*)to, (void*)from, n))
 IN_CONTEXT(cuMemcpyDtoHAsync, (void* to, CUdeviceptr from, size_t n, CUstream), std::memcpy(to, (void*)from, n))
 IN_CONTEXT(cuStreamSynchronize, (CUstream), LOG("synchronize\n"))
+IN_CONTEXT(cuCtxSynchronize, (), LOG("synchronize all\n"))
 IN_CONTEXT(cuEventCreate, (CUevent * event, unsigned), *event = new CUevent_st)
 IN_CONTEXT(cuEventRecord, (CUevent, CUstream stream), LOG("record on %zu\n", (size_t)stream))
 IN_CONTEXT(cuStreamWaitEvent, (CUstream stream, CUevent, unsigned), LOG("wait on %zu\n", (size_t)stream))

@@ -7,6 +7,7 @@ mod libraries;
 use std::{env, fs, path::Path, process::Command, ptr, sync::Once, thread};
 
 use sennit::ops::delta_rule::{self, Inputs, Options, OutputGradients, RecurrentOutputs, RecurrentPlan, StatePool};
+use sennit::ops::layer::{ConvOptions, ConvUpdateInputs, conv_update};
 use sennit::{DType, Device, Error, Result, Route, Stream, Tensor};
 
 const GPU: Device = Device::Cuda(0);
@@ -148,6 +149,21 @@ fn memory_and_streams_reach_the_driver() {
     };
     let Some(log) = with_fake(&[], scenario) else { return };
     assert!(log.contains("record on 0\nwait on 7\n"), "{log}");
+}
+
+#[test]
+fn synchronize_waits_only_for_a_gpu_that_was_used() {
+    let scenario = || {
+        let stream = Stream::new(GPU)?;
+        sennit::synchronize()?;
+        let zeros = || Tensor::zeros(&stream, DType::F32, &[1, 4, 4]);
+        let (x, weight) = (zeros()?, Tensor::zeros(&stream, DType::F32, &[4, 4])?);
+        let inputs = ConvUpdateInputs::new(x.view(), weight.view());
+        conv_update(&stream, &inputs, &ConvOptions::default(), zeros()?.view_mut())?;
+        sennit::synchronize()
+    };
+    let Some(log) = with_fake(&[], scenario) else { return };
+    assert_eq!(log.matches("synchronize all").count(), 1, "{log}");
 }
 
 #[test]

@@ -23,6 +23,10 @@ impl Context {
         Self { device, handle: OnceLock::new() }
     }
 
+    pub(super) fn was_used(&self) -> bool {
+        self.handle.get().is_some()
+    }
+
     fn handle(&self) -> Result<sys::CUcontext> {
         if let Some(&handle) = self.handle.get() {
             return Ok(handle as sys::CUcontext);

@@ -3,8 +3,9 @@
 use std::{ffi::CStr, ptr};
 
 use super::sys::{self, CUdevice_attribute as Attribute, CUtensorMapDataType as MapType};
-use super::{blas::Blas, check, context::Context, graph, modules::Modules};
-use crate::device::driver::{Driver, Gemm, GraphHandle, StreamHandle};
+use super::{blas::Blas, check, context::Context, graph, mapped, modules::Modules};
+use crate::device::driver::{Driver, Gemm, GraphHandle, Mapped, StreamHandle};
+use crate::device::faults::Faults;
 use crate::device::{DeviceProperties, KernelEntry, Launch, Swizzle, TensorMap, TensorMapSpec};
 use crate::{DType, DevicePtr, Result};
 
@@ -15,6 +16,7 @@ pub(super) struct Gpu {
     context: Context,
     modules: Modules,
     blas: Blas,
+    faults: Faults,
 }
 
 impl Gpu {
@@ -50,6 +52,7 @@ impl Gpu {
             context: Context::new(device),
             modules: Modules::default(),
             blas: Blas::default(),
+            faults: Faults::default(),
         })
     }
 }
@@ -77,6 +80,15 @@ impl Driver for Gpu {
         };
         check(status, format_args!("allocating {bytes} bytes"))?;
         Ok(DevicePtr::new(address))
+    }
+
+    fn map_host_memory(&self, bytes: usize) -> Result<Mapped> {
+        let _context = self.context.enter()?;
+        mapped::allocate(bytes)
+    }
+
+    fn faults(&self) -> Result<&Faults> {
+        mapped::check_reachable().map(|()| &self.faults)
     }
 
     unsafe fn free(&self, stream: StreamHandle, ptr: DevicePtr) -> Result<()> {
@@ -264,5 +276,14 @@ impl Driver for Gpu {
         let _context = self.context.enter()?;
         // SAFETY: the stream is alive.
         check(unsafe { sys::cuStreamSynchronize(raw(stream)) }, "waiting for a stream")
+    }
+
+    fn synchronize_device(&self) -> Result<()> {
+        if !self.context.was_used() {
+            return Ok(());
+        }
+        let _context = self.context.enter()?;
+        // SAFETY: it takes no arguments.
+        check(unsafe { sys::cuCtxSynchronize() }, "waiting for the GPU")
     }
 }

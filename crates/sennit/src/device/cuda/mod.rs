@@ -9,6 +9,7 @@ mod context;
 mod functions;
 mod gpu;
 mod graph;
+mod mapped;
 mod modules;
 mod sys;
 
@@ -65,9 +66,10 @@ pub(super) fn driver_version() -> Result<(u32, u32)> {
 /// A GPU, which is opened on first use and stays open.
 type Slot = OnceLock<Arc<Gpu>>;
 
+static SLOTS: OnceLock<Result<Vec<Slot>>> = OnceLock::new();
+
 /// Starts the driver once. There is a slot for each GPU.
 fn slots() -> Result<&'static [Slot]> {
-    static SLOTS: OnceLock<Result<Vec<Slot>>> = OnceLock::new();
     let start = || {
         let ((major, minor), needed) = (driver_version()?, env!("SENNIT_CUDA_MAJOR"));
         if needed.parse().is_ok_and(|needed: u32| major < needed) {
@@ -104,4 +106,10 @@ pub(super) fn open(ordinal: u32) -> Result<Arc<dyn Driver>> {
         }
     };
     Ok(gpu.clone())
+}
+
+/// The GPUs that were opened so far, with their ordinals. It does not start the driver.
+pub(super) fn opened() -> Vec<(u32, Arc<dyn Driver>)> {
+    let slots = SLOTS.get().and_then(|slots| slots.as_deref().ok()).unwrap_or_default();
+    (0..).zip(slots).filter_map(|(ordinal, slot)| Some((ordinal, slot.get()?.clone() as _))).collect()
 }

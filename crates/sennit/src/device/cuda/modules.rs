@@ -112,11 +112,11 @@ fn prepare(module: sys::CUmodule, name: &str, shared_bytes: usize) -> Result<sys
     Ok(function)
 }
 
-/// While it lives, this thread may load code even if a graph is being captured. Loading is not part of any graph.
-struct RelaxedCapture(CUstreamCaptureMode);
+/// While it lives, this thread may load code and map memory even if a graph is being captured. Neither is part of it.
+pub(super) struct RelaxedCapture(CUstreamCaptureMode);
 
 impl RelaxedCapture {
-    fn begin() -> Result<Self> {
+    pub(super) fn begin() -> Result<Self> {
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: it swaps the thread's mode with ours.
         check(unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }, "setting the capture mode")?;

@@ -84,7 +84,7 @@ impl Walker {
     #[inline(always)]
     fn taps(&self, ids: Option<HostRow>, t: usize) -> impl Iterator<Item = usize> + Clone + use<> {
         let counts = move |ids: HostRow, back| ids.index(t) >= 0 && ids.index(t.saturating_sub(back)) == ids.index(t);
-        (0..self.shape.width).filter(move |&back| ids.is_none_or(|ids| counts(ids, back)))
+        (0..self.shape.width).take_while(move |&back| ids.is_none_or(|ids| counts(ids, back)))
     }
 
     /// The output before its activation.

@@ -3,15 +3,18 @@
 //! Each launcher is `unsafe` on the same terms: its arguments keep the promises of [`super::call`].
 
 use super::call::{BackwardCall, ConvCall, ConvShape, ConvUpdateCall, Weights};
+use super::update::ConvUpdate;
 use crate::device::Launch;
 use crate::kernels::layer::{
     CONV_BACKWARD_BLOCKS, CONV_FORWARD_BLOCKS, CONV_MASK_BYTES, CONV_RING_BYTES, CONV_SINGLE_BLOCKS, CONV_THREADS,
-    CONV_TILE_TOKENS, CONV_WEIGHT_BYTES, ConvFilter, ConvParams, ConvUpdateParams, PIECE_CHANNELS, TAPS,
+    CONV_TILE_TOKENS, CONV_UPDATE_THREADS, CONV_WEIGHT_BYTES, ConvFilter, ConvParams, ConvUpdateParams, PIECE_CHANNELS,
+    TAPS,
 };
 use crate::kernels::{
     LAYER_CONV_BACKWARD_ANY, LAYER_CONV_BACKWARD_BF16, LAYER_CONV_BACKWARD_FP16, LAYER_CONV_FORWARD_ANY,
     LAYER_CONV_FORWARD_BF16, LAYER_CONV_FORWARD_FP16, LAYER_CONV_UPDATE,
 };
+use crate::op::Declared;
 use crate::ops::layer::rows::{kernel_for, rows, rows_or_null};
 use crate::ops::layer::total::Parts;
 use crate::ops::params::{dense_array, in_grid_layers};
@@ -118,6 +121,10 @@ pub unsafe fn backward(stream: &Stream, device: &DeviceProperties, call: &ConvCa
 }
 
 pub unsafe fn update(stream: &Stream, call: &ConvUpdateCall) -> Result<()> {
+    let faults = stream.fault_site(ConvUpdate::FUNCTION, |fault| fault.of_slots("conv_state_indices", "conv_state"))?;
+    // Each block compares its slot with all others, which a larger block does in fewer steps.
+    let compared = call.slots.map_or(0, |_| call.shape.batch.min(call.shape.channels));
+    let threads = compared.next_power_of_two().clamp(THREADS, CONV_UPDATE_THREADS as usize);
     in_grid_layers(call.shape.batch, |first_row, count| {
         let params = ConvUpdateParams {
             filter: filter(&call.shape, &call.weights),
@@ -126,14 +133,16 @@ pub unsafe fn update(stream: &Stream, call: &ConvUpdateCall) -> Result<()> {
             out: rows(call.out),
             cache_seqlens: dense_array(&call.cache_seqlens),
             slots: dense_array(&call.slots),
-            slot_count: call.state.shape()[0] as u64,
+            faults,
+            slot_count: call.state.shape()[0] as i64,
+            rows: call.shape.batch as i32,
             first_row,
             tokens: call.shape.tokens as i32,
             length: call.state.shape()[1] as i32,
         };
         let launch =
-            Launch { grid: [call.shape.channels.div_ceil(THREADS), 1, count], block: [THREADS, 1, 1], shared_bytes: 0 };
-        // SAFETY: the caller's promises. The kernel skips slots outside the states, and takes places modulo L.
+            Launch { grid: [call.shape.channels.div_ceil(threads), 1, count], block: [threads, 1, 1], shared_bytes: 0 };
+        // SAFETY: the caller's promises. The kernel skips slots that are not valid, and takes places modulo L.
         unsafe { stream.launch(&LAYER_CONV_UPDATE, launch, &params) }
     })
 }

@@ -25,8 +25,8 @@ operation! {
         bias: Option<View<'a>> = Float[D],
         /// The inputs before the first token, oldest first, in x's dtype. Zeros without it.
         initial_states: Option<View<'a>> = Like(x)[B, D, history],
-        /// int32 or int64. A token reads only those with its own id, and one with a negative id gives 0. It excludes
-        /// initial and final states.
+        /// int32 or int64. A sequence is a run of tokens with one id, and a token with a negative id gives 0. It
+        /// excludes initial and final states.
         seq_idx: Option<View<'a>> = Index[B, T],
     };
     /// The options of a convolution.
