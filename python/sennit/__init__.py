@@ -21,7 +21,7 @@ from ._ops.delta_rule import (
     fused_recurrent_kda,
 )
 from ._ops.layer import causal_conv1d_fn, causal_conv1d_update, rmsnorm_fn
-from ._ssd import (
+from ._ops.ssd import (
     mamba_chunk_scan_combined,
     mamba_chunk_scan_combined_varlen,
     selective_state_update,

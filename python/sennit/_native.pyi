@@ -10,11 +10,8 @@ from ._core.types import (
     Arguments,
     Array,
     Buffers,
-    Inputs,
-    Outline,
     Result,
     Results,
-    SsdOptions,
 )
 
 VERSION: str
@@ -75,45 +72,6 @@ class Operation:
 def operations() -> list[Operation]: ...
 def check_flash_attention(dim: int, num_heads: int) -> None: ...
 def empty_mask(out: Array) -> Result: ...
-def ssd_forward(
-    inputs: Inputs,
-    options: SsdOptions,
-    cu_seqlens: Array | None,
-    with_final_states: bool,
-    tape: _Request,
-) -> tuple[Result, Result, Result, Result, str]: ...
-def ssd_tape_bytes(
-    gpu: int | None, inputs: Sequence[Outline | None], options: SsdOptions
-) -> int: ...
-def ssd_backward(
-    inputs: Inputs,
-    options: SsdOptions,
-    recorded: tuple[Array, str | None],
-    incoming: tuple[Array | None, Array | None],
-    wanted: Sequence[bool],
-) -> tuple[Result, ...]: ...
-def ssd_varlen(
-    inputs: Inputs,
-    options: SsdOptions,
-    chunks: tuple[Array, Array, Array | None],
-    out: Array,
-    every_state: bool,
-    state_dtype: object,
-) -> tuple[Result, Result]: ...
-def ssd_update(state: Array, inputs: Inputs, dt_softplus: bool) -> Result: ...
-def ssd_cumsum(
-    dt: Array, a: Array, cu_chunk_seqlens: Array, dt_bias: Array | None, options: SsdOptions
-) -> tuple[Result, Result]: ...
-def ssd_chunk_state(
-    tokens: Sequence[Array], cu_chunk_seqlens: Array, states: _Request, in_fp32: bool
-) -> Result: ...
-def ssd_varlen_state(
-    tokens: Sequence[Array],
-    cu_seqlens: Array,
-    chunk_states: Array,
-    initial_states: Array | None,
-    indexed: tuple[Array, Array] | None,
-) -> Result: ...
 def current_stream(name: str, first: Array) -> int: ...
 def describe(name: str, tensor: Array) -> str: ...
 def wants_gradient(arguments: tuple[object, ...]) -> bool: ...

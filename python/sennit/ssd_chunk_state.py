@@ -1,10 +1,12 @@
-"""Mamba-2's chunk functions, as in `megatron.core.ssm.ops.ssd_chunk_state`. They have no autograd.
+"""Mamba-2's chunk functions, as in `megatron.core.ssm.ops.ssd_chunk_state`. They have no backward.
 
 There are K chunks of at most Q tokens. Below, a is `dA_cumsum` and E(u) = exp(min(u, 0)).
 """
 
-from . import _native
-from ._core.tracing import is_traced
+from typing import Any
+
+from ._core.op import declared
+from ._core.signature import Signature
 from ._core.types import Array, Result
 
 __all__ = [
@@ -14,6 +16,27 @@ __all__ = [
     "chunk_state_fwd",
     "chunk_state_varlen",
 ]
+
+
+def _cumsum_sizes(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    return {"chunks": max(sizes["OFFSETS"] - 1, 0), "chunk_size": max(given["chunk_size"], 0)}
+
+
+def _new_states(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    dtype = torch.float32 if given["states_in_fp32"] else given["B"].dtype
+    return {"states": ([sizes[name] for name in "KHPN"], dtype)}
+
+
+def _sequences(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    return {"sequences": max(sizes["OFFSETS"] - 1, 0)}
+
+
+_cumsum = declared(Signature("ssd_chunk_cumsum", _cumsum_sizes))
+_chunk_state = declared(Signature("ssd_chunk_state", _new_states))
+_chunk_state_into = declared(Signature("ssd_chunk_state_into"))
+_varlen_state = declared(Signature("ssd_varlen_state", _sequences))
 
 
 def chunk_cumsum_fwd(
@@ -37,12 +60,8 @@ def chunk_cumsum_fwd(
     Returns:
         The sums `dA_cumsum` and the steps, both fp32 [H, K, Q]. Past a chunk's end the steps are 0.
     """
-    options = (chunk_size, dt_softplus, dt_limit)
-    if is_traced(dt):
-        from .operators import _ssd_chunks as operators
-
-        return operators.cumsum(dt, A, cu_chunk_seqlens, dt_bias, options)
-    return _native.ssd_cumsum(dt, A, cu_chunk_seqlens, dt_bias, options)
+    sums, steps = _cumsum(dt, A, cu_chunk_seqlens, dt_bias, chunk_size, dt_softplus, dt_limit)
+    return sums, steps
 
 
 def chunk_state_fwd(
@@ -67,13 +86,10 @@ def chunk_state_fwd(
     Returns:
         [K, H, P, N].
     """
-    tokens = (B, x, dt, dA_cumsum)
-    if is_traced(x):
-        from .operators import _ssd_chunks as operators
-
-        return operators.chunk_state(tokens, cu_chunk_seqlens, states, bool(states_in_fp32))
-    request = ... if states is None else states
-    return _native.ssd_chunk_state(tokens, cu_chunk_seqlens, request, bool(states_in_fp32))
+    if states is None:
+        return _chunk_state(B, x, dt, dA_cumsum, cu_chunk_seqlens, states_in_fp32)
+    _chunk_state_into(B, x, dt, dA_cumsum, cu_chunk_seqlens, states)
+    return states
 
 
 def chunk_state_varlen(
@@ -94,22 +110,14 @@ def chunk_state_varlen(
         cu_seqlens: The S + 1 offsets of the sequences. Any number may share a chunk.
         chunk_states: [K, H, P, N], the state that enters each chunk.
         initial_states: [S, H, P, N], for sequences that start in their last chunk. Zeros if None.
-        last_chunk_indices, cu_chunk_seqlens: [S] and [K + 1], which may be on the CPU. Unless both
-            are given, chunk c starts at token c Q.
+        last_chunk_indices, cu_chunk_seqlens: [S] and [K + 1], which may be on the CPU. They go
+            together. Without them chunk c starts at token c Q.
 
     Returns:
         [S, H, P, N] in the dtype of `chunk_states`.
     """
-    indexed = None
-    if last_chunk_indices is not None and cu_chunk_seqlens is not None:
-        indexed = (last_chunk_indices, cu_chunk_seqlens)
-    tokens = (B, x, dt, dA_cumsum)
-    if is_traced(x):
-        from .operators import _ssd_chunks as operators
-
-        sequences = (cu_seqlens, chunk_states, initial_states)
-        return operators.varlen_state(*tokens, *sequences, *(indexed or (None, None)))
-    return _native.ssd_varlen_state(tokens, cu_seqlens, chunk_states, initial_states, indexed)
+    sequences = (cu_seqlens, chunk_states, initial_states, last_chunk_indices, cu_chunk_seqlens)
+    return _varlen_state(B, x, dt, dA_cumsum, *sequences)
 
 
 # Megatron's names.

@@ -7,7 +7,6 @@ import torch
 
 from sennit._core import tape as _tape
 from sennit._core.signature import DECLARED
-from sennit.operators import _ssd
 from support.checks import assert_same_bits
 from support.records import Example
 from support.tracing import compiled
@@ -27,7 +26,7 @@ def mamba(device, heads, gated, packed):
     )
     ids = torch.zeros(1, 1, dtype=torch.int32) if packed else None
     inputs = (x, x[..., 0], x[0, 0, :, 0], B, B, None, x if gated else None, None, None, ids)
-    return _ssd.describe(inputs, (64, False, [0.0, 1.0]))
+    return _tape.describe(DECLARED["ssd_scan"], (*inputs, 64, False, [0.0, 1.0], False))
 
 
 @pytest.mark.parametrize("setting", ["", "portable"])

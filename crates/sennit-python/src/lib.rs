@@ -12,7 +12,6 @@ mod models;
 mod operation;
 mod options;
 mod outline;
-mod ssd;
 mod tensor;
 mod torch;
 mod trace;
@@ -27,9 +26,6 @@ mod _native {
         info::{driver_version, gpus},
         models::{Model, sequence::ModelSequence},
         operation::{Operation, operations},
-        ssd::chunks::{ssd_chunk_state, ssd_cumsum, ssd_varlen_state},
-        ssd::scan::{ssd_backward, ssd_forward, ssd_tape_bytes, ssd_varlen},
-        ssd::update::ssd_update,
         tensor::Tensor,
         torch::wants_gradient,
     };

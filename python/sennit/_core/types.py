@@ -25,8 +25,3 @@ Inputs: TypeAlias = tuple[Array | None, ...]
 
 # A tensor that has no memory yet: its dtype's name, and its shape.
 Outline: TypeAlias = tuple[str, tuple[int, ...]]
-
-# chunk_size, dt_softplus and dt_limit.
-SsdOptions: TypeAlias = tuple[int, bool, tuple[float, float]]
-
-SSD_INPUT_NAMES = ("x", "dt", "A", "B", "C", "D", "z", "dt_bias", "initial_states", "seq_idx")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._ssd import mamba_chunk_scan_combined, selective_state_update
+from .._ops.ssd import mamba_chunk_scan_combined, selective_state_update
 from ._cache import RecurrentCache
 from ._mixer import Mixer, Packing, require_groups, require_positive
 from ._parts import RmsNorm, ShortConvolution, reset_decay

@@ -5,6 +5,5 @@ you load a program that `torch.export` saved.
 """
 
 from .._core import library as _registered  # noqa: F401
-from . import _ssd, _ssd_chunks  # noqa: F401
 
 __all__: list[str] = []

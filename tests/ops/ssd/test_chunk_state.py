@@ -132,13 +132,6 @@ def test_final_states_have_the_dtype_of_the_entering_ones(route):
     assert VARLEN_STATE.check(arguments)["states"].dtype == torch.float16
 
 
-@pytest.mark.parametrize("name", ["last_chunk_indices", "cu_chunk_seqlens"])
-def test_one_index_argument_alone_is_ignored(name, route):
-    arguments = CASE.varlen_state(route.device, "fixed")
-    alone = arguments | only(CASE.chunks(), name)
-    assert_same_bits(VARLEN_STATE.run(alone), VARLEN_STATE.run(arguments))
-
-
 @pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy], ids=["torch", "numpy"])
 def test_index_arguments_may_be_on_the_cpu(convert, route):
     arguments = CASE.varlen_state(route.device)

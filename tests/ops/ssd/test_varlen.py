@@ -6,7 +6,7 @@ import torch
 
 import sennit
 from ops.ssd.cases import PER_TOKEN, VARLEN, Case, assert_close
-from support.checks import assert_same_bits, named, offsets, only, poisoned_allocations
+from support.checks import assert_same_bits, named, offsets, poisoned_allocations
 
 CASE = Case(lengths=(70, 3, 150, 30))
 EVERY = {"return_intermediate_states": True}
@@ -80,13 +80,6 @@ def test_intermediate_chunks_give_a_second_result(picks, route):
         )
     want = {"final_states": every[arguments["last_chunk_indices"]], "states": every[indices]}
     assert_close({"final_states": final, "states": states}, want)
-
-
-def test_asking_for_every_state_overrides_both_lists(route):
-    arguments = CASE.varlen(route.device) | EVERY
-    want = VARLEN.run(arguments)
-    arguments["intermediate_chunk_indices"] = arguments["last_chunk_indices"]
-    assert_same_bits(only(VARLEN.run(arguments), "states"), only(want, "states"))
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,32 @@ pub(crate) trait Tensors: Sized {
     }
 }
 
+/// The most fields that a pair of structs has.
+const MOST_FIELDS: usize = 24;
+
+/// The fields of both, and then filler.
+const fn joined(first: &[Field], second: &[Field]) -> [Field; MOST_FIELDS] {
+    let mut all = [first[0]; MOST_FIELDS];
+    let (front, back) = all.split_at_mut(first.len());
+    front.copy_from_slice(first);
+    back.split_at_mut(second.len()).0.copy_from_slice(second);
+    all
+}
+
+/// The inputs of an operation that takes two structs.
+impl<A: Tensors, B: Tensors> Tensors for (A, B) {
+    const FIELDS: &'static [Field] =
+        const { &joined(A::FIELDS, B::FIELDS) }.split_at(A::FIELDS.len() + B::FIELDS.len()).0;
+
+    fn views(&self) -> impl Iterator<Item = Option<&RawView>> + Clone {
+        self.0.views().chain(self.1.views())
+    }
+
+    fn build(mut next: impl FnMut() -> Result<Option<RawView>>) -> Result<Self> {
+        Ok((A::build(&mut next)?, B::build(&mut next)?))
+    }
+}
+
 /// A struct of new tensors.
 pub(crate) trait Owned {
     /// There is an entry for each field, which is `None` only for an optional one.

@@ -18,6 +18,14 @@ pub static ALL: &[Operation] = &[
     delta_rule::RECURRENT,
     delta_rule::RECURRENT_IN_PLACE,
     // Mamba-2.
+    ssd::SCAN,
+    ssd::SCAN_WITH_VARLEN_STATES,
+    ssd::VARLEN_SCAN,
+    ssd::UPDATE,
+    ssd::ChunkCumsum::OPERATION,
+    ssd::CHUNK_STATE,
+    ssd::CHUNK_STATE_INTO,
+    ssd::VARLEN_STATE,
 
     // Attention.
     attention::forms::WHOLE,

@@ -1,9 +1,8 @@
 //! The operations as functions that allocate their results.
 
 use super::{
-    ChunkInputs, ChunkStatePlan, Chunking, CumsumInputs, CumsumOutputs, CumsumPlan, ForwardOutputs, GradientOutputs,
-    Inputs, Options, OutputGradients, ScanPlan, Sequences, UpdateInputs, UpdateOutputs, UpdatePlan, VarlenOutputs,
-    VarlenPlan, VarlenStatePlan,
+    ChunkInputs, ChunkStatePlan, Chunking, CumsumInputs, CumsumPlan, Gradients, Inputs, Options, OutputGradients,
+    ScanPlan, Sequences, UpdateInputs, UpdateOutputs, UpdatePlan, VarlenOutputs, VarlenPlan, VarlenStatePlan,
 };
 use crate::{DType, Result, Route, Stream, Tensor, View, ViewMut};
 
@@ -19,23 +18,6 @@ pub struct Forward {
     pub varlen_states: Option<Tensor>,
     /// The route that ran.
     pub route: Route,
-}
-
-/// The gradient of each input that was given, in its shape. Those of `a`, `d`, `dt_bias` and `initial_states` are fp32,
-/// and the others have their input's dtype.
-#[derive(Debug)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub struct Gradients {
-    pub x: Tensor,
-    pub dt: Tensor,
-    pub a: Tensor,
-    pub b: Tensor,
-    pub c: Tensor,
-    pub d: Option<Tensor>,
-    pub z: Option<Tensor>,
-    pub dt_bias: Option<Tensor>,
-    pub initial_states: Option<Tensor>,
 }
 
 /// The tape of a [`training_forward`], tagged with its route, for [`training_backward`].
@@ -80,7 +62,14 @@ pub struct Cumsum {
 
 /// Scans the rows, and keeps nothing for a backward.
 pub fn forward(stream: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Forward> {
-    scan(&ScanPlan::new(stream, inputs, options)?, None)
+    let plan = ScanPlan::new(stream, inputs, options)?;
+    let route = plan.choice().route;
+    if inputs.cu_seqlens.is_none() {
+        let [out, final_states] = plan.results(["out", "final_states"])?;
+        return Ok(Forward { out, final_states, varlen_states: None, route });
+    }
+    let [out, final_states, varlen_states] = plan.results(["out", "final_states", "varlen_states"])?;
+    Ok(Forward { out, final_states, varlen_states: Some(varlen_states), route })
 }
 
 /// Scans the rows, and keeps what [`training_backward`] needs.
@@ -90,54 +79,15 @@ pub fn training_forward<'a>(
     options: &Options,
 ) -> Result<(Forward, TrainingContext<'a>)> {
     let plan = ScanPlan::new(stream, inputs, options)?;
-    let mut tape = Tensor::empty(stream, plan.tape_spec())?;
-    Ok((scan(&plan, Some(tape.view_mut()))?, TrainingContext { plan, tape }))
-}
-
-fn scan(plan: &ScanPlan<'_>, tape: Option<ViewMut<'_>>) -> Result<Forward> {
-    let empty = |spec| Tensor::empty(plan.stream(), spec);
-    let (mut out, mut final_states) = (empty(plan.out_spec())?, empty(plan.final_states_spec())?);
-    let mut varlen_states = plan.0.problem.inputs.cu_seqlens.map(|_| empty(plan.varlen_states_spec()?)).transpose()?;
-    let mut outputs = ForwardOutputs {
-        out: out.view_mut(),
-        final_states: Some(final_states.view_mut()),
-        varlen_states: varlen_states.as_mut().map(Tensor::view_mut),
-        tape,
-    };
-    plan.forward(&mut outputs, None)?;
-    Ok(Forward { out, final_states, varlen_states, route: plan.choice().route })
+    let [out, final_states, tape] = plan.results(["out", "final_states", "tape"])?;
+    let forward = Forward { out, final_states, varlen_states: None, route: plan.choice().route };
+    Ok((forward, TrainingContext { plan, tape }))
 }
 
 /// The gradients of the inputs of a [`training_forward`], on its stream. It may be repeated, and gives the same bits.
 pub fn training_backward(context: &TrainingContext<'_>, incoming: &OutputGradients<'_>) -> Result<Gradients> {
-    let (plan, inputs) = (&context.plan, &context.plan.0.problem.inputs);
-    let like = |input: View<'_>| Tensor::empty(plan.stream(), input.spec());
-    let in_fp32 = |input: View<'_>| Tensor::empty(plan.stream(), input.spec().with_dtype(DType::F32));
-    let mut gradients = Gradients {
-        x: like(inputs.x)?,
-        dt: like(inputs.dt)?,
-        a: in_fp32(inputs.a)?,
-        b: like(inputs.b)?,
-        c: like(inputs.c)?,
-        d: inputs.d.map(in_fp32).transpose()?,
-        z: inputs.z.map(like).transpose()?,
-        dt_bias: inputs.dt_bias.map(in_fp32).transpose()?,
-        initial_states: inputs.initial_states.map(in_fp32).transpose()?,
-    };
-    let mut outputs = GradientOutputs {
-        x: Some(gradients.x.view_mut()),
-        dt: Some(gradients.dt.view_mut()),
-        a: Some(gradients.a.view_mut()),
-        b: Some(gradients.b.view_mut()),
-        c: Some(gradients.c.view_mut()),
-        d: gradients.d.as_mut().map(Tensor::view_mut),
-        z: gradients.z.as_mut().map(Tensor::view_mut),
-        dt_bias: gradients.dt_bias.as_mut().map(Tensor::view_mut),
-        initial_states: gradients.initial_states.as_mut().map(Tensor::view_mut),
-    };
     // SAFETY: this plan wrote the tape, and the context has kept both the tape and the inputs from being written since.
-    unsafe { plan.backward(context.tape.view(), incoming, &mut outputs, None) }?;
-    Ok(gradients)
+    unsafe { context.plan.gradients_from(Some(&context.tape.view().raw), incoming) }
 }
 
 /// Scans packed chunks. The states come in `state_dtype`, or else in C's.
@@ -173,9 +123,7 @@ pub fn state_update(
 
 /// The steps of each chunk, and the running sums of their log decays.
 pub fn chunk_cumsum(stream: &Stream, inputs: &CumsumInputs<'_>, options: &Options) -> Result<Cumsum> {
-    let plan = CumsumPlan::new(stream, inputs, options)?;
-    let (mut da_cumsum, mut dt_out) = (Tensor::empty(stream, plan.spec())?, Tensor::empty(stream, plan.spec())?);
-    plan.run(&mut CumsumOutputs::new(da_cumsum.view_mut(), dt_out.view_mut()), None)?;
+    let [da_cumsum, dt_out] = CumsumPlan::new(stream, inputs, options)?.0.results(["dA_cumsum", "dt_out"])?;
     Ok(Cumsum { da_cumsum, dt_out })
 }
 
@@ -199,8 +147,6 @@ pub fn chunk_state_varlen(
     sequences: &Sequences<'_>,
     options: &Options,
 ) -> Result<Tensor> {
-    let plan = VarlenStatePlan::new(stream, inputs, sequences, options)?;
-    let mut states = Tensor::empty(stream, plan.states_spec())?;
-    plan.run(&mut states.view_mut(), None)?;
+    let [states] = VarlenStatePlan::new(stream, inputs, sequences, options)?.0.results(["states"])?;
     Ok(states)
 }

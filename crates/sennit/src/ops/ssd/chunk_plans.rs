@@ -1,63 +1,49 @@
-//! The two functions that turn a chunk's tokens into a state, into the caller's buffers.
+//! The two functions that turn a chunk's tokens into a state.
 
 use super::call::{ChunkStateCall, Chunks, VarlenStateCall};
-use super::problem::STATE_LAYOUT;
 use super::scanner::stage_states;
 use super::sizes::{self, MAX_CHUNK_SIZE, MAX_COUNT, MAX_ROWS, MAX_SIZE};
+use super::wrapped::wrapped_plan;
 use super::{Options, chunk_state, cpu};
-use crate::op::check::{self, Named, host_indices, raw};
-use crate::op::choose::{self, Forced};
+use crate::op::check::{self, host_indices};
 use crate::op::stage::{Need, Staging};
-use crate::{Choice, DType, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::op::{Call, Op, Operation, Passed, Work, form, operation, tensors};
+use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
-/// The tokens and steps of K chunks of at most Q tokens, all on one device and with any strides.
-#[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
-pub struct ChunkInputs<'a> {
-    /// `[T, G, N]`, in bf16, fp16 or fp32.
-    pub b: View<'a>,
-    /// `[T, H, P]`, in bf16, fp16 or fp32.
-    pub x: View<'a>,
-    /// The activated steps, `[H, K, Q]`: [`CumsumOutputs::dt_out`](super::CumsumOutputs::dt_out).
-    pub dt: View<'a>,
-    /// The running sums of the log decays, `[H, K, Q]`.
-    pub da_cumsum: View<'a>,
+tensors! {
+    /// The tokens and steps of K chunks of at most Q tokens, all on one device and with any strides.
+    #[derive(Clone, Copy)]
+    pub struct ChunkInputs {
+        /// bf16, fp16 or fp32.
+        b as "B": View<'a> = Activation[T, G, N],
+        /// bf16, fp16 or fp32.
+        x: View<'a> = Activation[T, H, P],
+        /// The activated steps: [`CumsumOutputs::dt_out`](super::CumsumOutputs::dt_out).
+        dt: View<'a> = Float[H, K, Q],
+        /// The running sums of the log decays.
+        da_cumsum as "dA_cumsum": View<'a> = Float[H, K, Q],
+    }
 }
 
-impl<'a> ChunkInputs<'a> {
-    /// All four.
-    pub fn new(b: View<'a>, x: View<'a>, dt: View<'a>, da_cumsum: View<'a>) -> Self {
-        Self { b, x, dt, da_cumsum }
-    }
-
-    fn named(&self) -> [Named<'_>; 4] {
-        [("B", &self.b), ("x", &self.x), ("dt", &self.dt), ("dA_cumsum", &self.da_cumsum)]
-            .map(|(name, view)| (name, Some(&view.raw)))
-    }
-
+impl ChunkInputs<'_> {
     /// Returns the sizes, with the tensors not yet staged.
-    fn check(&self, device: Device) -> Result<Chunks> {
+    fn check(&self) -> Result<Chunks> {
         let Self { b, x, dt, da_cumsum } = self;
-        check::devices(&self.named(), device)?;
-        let [tokens, heads, head_size] = sizes::dimensions("x", x, "[tokens, heads, head size]")?;
-        let [_, groups, state_size] = sizes::dimensions("B", b, "[tokens, groups, state size]")?;
-        let [_, chunks, chunk_size] = sizes::dimensions("dt", dt, "[heads, chunks, chunk size]")?;
+        let [[tokens, heads, head_size], [_, groups, state_size], [_, chunks, chunk_size]] =
+            [x, b, dt].map(|view| [0, 1, 2].map(|axis| view.shape()[axis]));
         let dtype = sizes::operand_dtype(&[("x", Some(x)), ("B", Some(b))])?;
         sizes::heads([heads, head_size], [groups, state_size], MAX_SIZE)?;
         sizes::within("dt", "tokens in a chunk", chunk_size, MAX_CHUNK_SIZE)?;
         ensure!(tokens <= MAX_ROWS, "x has {tokens} tokens: the limit is 2^30");
         ensure!(chunks <= MAX_COUNT, "dt has {chunks} chunks: the limit is 2^24");
-        check::shape("B", &b.raw, &[tokens, groups, state_size], format_args!("x has {tokens} tokens"))?;
-        check::shape("dt", &dt.raw, &[heads, chunks, chunk_size], format_args!("x has {heads} heads"))?;
-        sizes::floats("dA_cumsum", Some(da_cumsum), dt.shape(), "it must match dt")?;
         let [b, x, dt, da_cumsum] = [b, x, dt, da_cumsum].map(|view| view.raw);
         Ok(Chunks { tokens, heads, head_size, groups, state_size, chunks, chunk_size, dtype, x, b, dt, da_cumsum })
     }
 }
 
 impl Chunks {
-    fn states_shape(&self, count: usize) -> [usize; 4] {
-        [count, self.heads, self.head_size, self.state_size]
+    fn states_spec(&self, dtype: DType, count: usize) -> Result<TensorSpec> {
+        TensorSpec::new(dtype, &[count, self.heads, self.head_size, self.state_size])
     }
 
     fn staged(&self, staging: &mut Staging<'_>) -> Self {
@@ -67,14 +53,77 @@ impl Chunks {
     }
 }
 
-/// Checked inputs and the route that will find what each chunk adds to the state. Nothing passes between chunks.
-#[derive(Debug, Clone)]
-pub struct ChunkStatePlan<'a> {
-    stream: &'a Stream,
-    inputs: ChunkInputs<'a>,
-    offsets: View<'a>,
-    chunks: Chunks,
-    choice: Choice,
+/// The options of a form that has none but the route.
+fn routed(call: &Call<'_>) -> Options {
+    Options { route: call.route(), ..Options::default() }
+}
+
+tensors! {
+    #[derive(Clone, Copy)]
+    pub(super) struct Offsets {
+        cu_chunk_seqlens: View<'a> = Index[OFFSETS],
+    }
+}
+
+type ChunkStateInputs<'a> = (ChunkInputs<'a>, Offsets<'a>);
+
+operation! {
+    pub(super) struct ChunkState, plan PlannedChunks, function "chunk_state_fwd";
+    inputs ChunkStateInputs;
+    options Options;
+    outputs ViewMut(states: ViewMut<'_> = Float[K, H, P, N]);
+}
+
+wrapped_plan! {
+    /// Checked inputs and the route that will find what each chunk adds to the state. Nothing passes between chunks.
+    pub struct ChunkStatePlan(PlannedChunks), outputs ViewMut
+}
+
+pub(crate) const CHUNK_STATE: Operation = form!(
+    ChunkState, operator "ssd_chunk_state", function "chunk_state_fwd";
+    |call, inputs: ChunkInputs<'_>, offsets: Offsets<'_>, states_in_fp32: bool| {
+        let mut plan = PlannedChunks::new(call.stream(), &(inputs, offsets), &routed(call))?;
+        plan.problem.1 = Some(if states_in_fp32 { DType::F32 } else { inputs.b.dtype() });
+        Ok(plan)
+    }
+);
+
+pub(crate) const CHUNK_STATE_INTO: Operation = form!(
+    ChunkState, operator "ssd_chunk_state_into", function "chunk_state_fwd";
+    |call, inputs: ChunkInputs<'_>, offsets: Offsets<'_>, states: Passed<ViewMut<'_>> = Float|
+    PlannedChunks::new(call.stream(), &(inputs, offsets), &routed(call))
+);
+
+impl Op for ChunkState {
+    /// With the dtype of new states. Given ones may have any.
+    type Problem<'a> = (Chunks, Option<DType>);
+
+    fn check(_: &Stream, (inputs, offsets): &ChunkStateInputs<'_>, _: &Options) -> Result<(Chunks, Option<DType>)> {
+        let chunks = inputs.check()?;
+        check_chunk_offsets(&offsets.cu_chunk_seqlens, &chunks)?;
+        Ok((chunks, None))
+    }
+
+    fn spec(plan: &PlannedChunks<'_>, _states: &str) -> Result<Option<TensorSpec>> {
+        let (chunks, dtype) = &plan.problem;
+        dtype.map(|dtype| chunks.states_spec(dtype, chunks.chunks)).transpose()
+    }
+
+    unsafe fn forward(plan: &PlannedChunks<'_>, states: &ViewMut<'_>, work: Work<'_>) -> Result<()> {
+        let describe = |staging: &mut Staging<'_>| ChunkStateCall {
+            inputs: plan.problem.0.staged(staging),
+            offsets: staging.input(plan.inputs.1.cu_chunk_seqlens.raw, Need::Flat),
+            states: stage_states(staging, states),
+        };
+        // SAFETY: the caller's promises, and staging keeps those that routes rely on.
+        unsafe {
+            work.run(describe, |call| match plan.stream.device() {
+                _ if call.inputs.chunks == 0 => Ok(()),
+                Device::Cuda(_) => chunk_state::chunk_state(plan.stream, call),
+                Device::Cpu => cpu::chunk_state(call),
+            })
+        }
+    }
 }
 
 impl<'a> ChunkStatePlan<'a> {
@@ -85,105 +134,47 @@ impl<'a> ChunkStatePlan<'a> {
         cu_chunk_seqlens: View<'a>,
         options: &Options,
     ) -> Result<Self> {
-        let chunks = inputs.check(stream.device())?;
-        check::devices(&[("cu_chunk_seqlens", Some(&cu_chunk_seqlens.raw))], stream.device())?;
-        check_chunk_offsets(&cu_chunk_seqlens, &chunks)?;
-        let choice = choose::route("chunk_state_fwd", stream.properties(), Forced::read(options.route)?, None)?;
-        Ok(Self { stream, inputs: *inputs, offsets: cu_chunk_seqlens, chunks, choice })
-    }
-
-    /// The route, and why it was taken.
-    pub fn choice(&self) -> Choice {
-        self.choice
+        PlannedChunks::new(stream, &(*inputs, Offsets::new(cu_chunk_seqlens)), options).map(Self)
     }
 
     /// The result: `[K, H, P, N]` in a float dtype of the caller's choice.
     pub fn states_spec(&self, dtype: DType) -> Result<TensorSpec> {
-        TensorSpec::new(sizes::state_dtype(dtype)?, &self.chunks.states_shape(self.chunks.chunks))
-    }
-
-    /// The workspace that [`Self::run`] needs for these states. It is 0 unless a tensor must be copied.
-    pub fn workspace_bytes(&self, states: &ViewMut<'_>) -> Result<usize> {
-        self.check(states, &None)?;
-        Ok(Staging::measure(self.stream, |staging| self.stage(staging, states)))
-    }
-
-    /// Queues the work. A `workspace` is any dense tensor with enough bytes; without one, it allocates what it needs.
-    pub fn run(&self, states: &mut ViewMut<'_>, workspace: Option<ViewMut<'_>>) -> Result<()> {
-        self.check(states, &workspace)?;
-        let (stream, describe) = (self.stream, |staging: &mut Staging<'_>| self.stage(staging, states));
-        // SAFETY: every view is borrowed, and passed the checks of device, shape and overlap. Staging then keeps the
-        // promises that routes rely on.
-        unsafe {
-            Staging::run(stream, workspace, describe, |call| match stream.device() {
-                _ if call.inputs.chunks == 0 => Ok(()),
-                Device::Cuda(_) => chunk_state::chunk_state(stream, call),
-                Device::Cpu => cpu::chunk_state(call),
-            })
-        }
-    }
-
-    fn check(&self, states: &ViewMut<'_>, workspace: &Option<ViewMut<'_>>) -> Result<()> {
-        let written = [("states", Some(&states.raw)), ("workspace", raw(workspace))];
-        check::spec(written[0], self.states_spec(states.dtype())?)?;
-        let offsets = [("cu_chunk_seqlens", Some(&self.offsets.raw))];
-        check::writable(&written, &[&self.inputs.named(), &offsets], self.stream.device())
-    }
-
-    fn stage(&self, staging: &mut Staging<'_>, states: &ViewMut<'_>) -> ChunkStateCall {
-        ChunkStateCall {
-            inputs: self.chunks.staged(staging),
-            offsets: staging.input(self.offsets.raw, Need::Flat),
-            states: stage_states(staging, states),
-        }
+        let (chunks, _) = &self.0.problem;
+        chunks.states_spec(sizes::state_dtype(dtype)?, chunks.chunks)
     }
 }
 
-/// The S sequences whose final states a [`VarlenStatePlan`] finds. Indices are int32 or int64.
-///
-/// Chunk c starts at token `c Q`, unless both `last_chunk_indices` and `cu_chunk_seqlens` are given.
-#[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
-pub struct Sequences<'a> {
-    /// S + 1 offsets. Any number of sequences may share a chunk.
-    pub cu_seqlens: View<'a>,
-    /// The state that enters each chunk, `[K, H, P, N]`, for the sequence that is running there.
-    pub chunk_states: View<'a>,
-    /// `[S, H, P, N]`. `None` means 0.
-    pub initial_states: Option<View<'a>>,
-    /// The chunk in which each sequence ends.
-    pub last_chunk_indices: Option<View<'a>>,
-    /// The K + 1 offsets of the chunks.
-    pub cu_chunk_seqlens: Option<View<'a>>,
+tensors! {
+    /// The S sequences whose final states a [`VarlenStatePlan`] finds. Indices are int32 or int64.
+    ///
+    /// `last_chunk_indices` and `cu_chunk_seqlens` go together. Without them chunk c starts at token `c Q`.
+    #[derive(Clone, Copy)]
+    pub struct Sequences {
+        /// S + 1 offsets. Any number of sequences may share a chunk.
+        cu_seqlens: View<'a> = Index[OFFSETS],
+        /// The state that enters each chunk, for the sequence that is running there.
+        chunk_states: View<'a> = Float[K, H, P, N];
+        /// `None` means 0.
+        initial_states: Option<View<'a>> = Float[sequences, H, P, N],
+        /// The chunk in which each sequence ends.
+        last_chunk_indices: Option<View<'a>> = Uploaded[sequences],
+        /// The K + 1 offsets of the chunks.
+        cu_chunk_seqlens: Option<View<'a>> = Uploaded,
+    }
 }
 
 impl<'a> Sequences<'a> {
-    /// Sequences in chunks of a fixed size, which start from zero.
-    pub fn new(cu_seqlens: View<'a>, chunk_states: View<'a>) -> Self {
-        Self { cu_seqlens, chunk_states, initial_states: None, last_chunk_indices: None, cu_chunk_seqlens: None }
-    }
-
     fn indexed(&self) -> Option<[View<'a>; 2]> {
         Some([self.last_chunk_indices?, self.cu_chunk_seqlens?])
     }
 
-    fn named(&self) -> [Named<'_>; 5] {
-        let is_indexed = |_: &_| self.indexed().is_some();
-        [
-            ("cu_seqlens", Some(&self.cu_seqlens.raw)),
-            ("chunk_states", Some(&self.chunk_states.raw)),
-            ("initial_states", raw(&self.initial_states)),
-            ("last_chunk_indices", raw(&self.last_chunk_indices).filter(is_indexed)),
-            ("cu_chunk_seqlens", raw(&self.cu_chunk_seqlens).filter(is_indexed)),
-        ]
-    }
-
     /// Returns how many there are.
-    fn check(&self, device: Device, chunks: &Chunks) -> Result<usize> {
-        check::devices(&self.named(), device)?;
+    fn check(&self, chunks: &Chunks) -> Result<usize> {
+        ensure!(
+            self.last_chunk_indices.is_some() == self.cu_chunk_seqlens.is_some(),
+            "only one of last_chunk_indices and cu_chunk_seqlens is given: expected both or neither"
+        );
         let count = sizes::offsets("cu_seqlens", &self.cu_seqlens, "x", chunks.tokens)?;
-        sizes::floats("chunk_states", Some(&self.chunk_states), &chunks.states_shape(chunks.chunks), STATE_LAYOUT)?;
-        sizes::floats("initial_states", self.initial_states.as_ref(), &chunks.states_shape(count), STATE_LAYOUT)?;
         let ranges = host_indices(&self.cu_seqlens).zip(host_indices(&self.cu_seqlens).skip(1));
         let Some([last, offsets]) = self.indexed() else {
             let (size, covered) = (chunks.chunk_size, chunks.chunks * chunks.chunk_size);
@@ -196,8 +187,6 @@ impl<'a> Sequences<'a> {
                 None => Ok(count),
             };
         };
-        check::indices("last_chunk_indices", &last.raw)?;
-        check::shape("last_chunk_indices", &last.raw, &[count], "it holds a chunk for each sequence")?;
         check_chunk_offsets(&offsets, chunks)?;
         let offsets: Vec<_> = host_indices(&offsets).collect();
         for (i, ((start, end), chunk)) in ranges.zip(host_indices(&last)).enumerate() {
@@ -212,16 +201,63 @@ impl<'a> Sequences<'a> {
     }
 }
 
-/// Checked inputs and the route that will find each sequence's final state from the state that enters its last chunk.
-/// An empty sequence keeps its initial state.
-#[derive(Debug, Clone)]
-pub struct VarlenStatePlan<'a> {
-    stream: &'a Stream,
-    inputs: ChunkInputs<'a>,
-    sequences: Sequences<'a>,
-    chunks: Chunks,
-    spec: TensorSpec,
-    choice: Choice,
+type VarlenStateInputs<'a> = (ChunkInputs<'a>, Sequences<'a>);
+
+operation! {
+    pub(super) struct VarlenState, plan PlannedSequences, function "chunk_state_varlen";
+    inputs VarlenStateInputs;
+    options Options;
+    outputs ViewMut(states: ViewMut<'_> = Like(chunk_states)[sequences, H, P, N]);
+}
+
+wrapped_plan! {
+    /// Checked inputs and the route that will find each sequence's final state from the state that enters its last
+    /// chunk. An empty sequence keeps its initial state.
+    pub struct VarlenStatePlan(PlannedSequences), outputs ViewMut
+}
+
+pub(crate) const VARLEN_STATE: Operation = form!(
+    VarlenState, operator "ssd_varlen_state", function "chunk_state_varlen";
+    |call, inputs: ChunkInputs<'_>, sequences: Sequences<'_>|
+    PlannedSequences::new(call.stream(), &(inputs, sequences), &routed(call))
+);
+
+impl Op for VarlenState {
+    /// With the spec of the result.
+    type Problem<'a> = (Chunks, TensorSpec);
+
+    fn check(_: &Stream, (inputs, sequences): &VarlenStateInputs<'_>, _: &Options) -> Result<(Chunks, TensorSpec)> {
+        let chunks = inputs.check()?;
+        Ok((chunks, chunks.states_spec(sequences.chunk_states.dtype(), sequences.check(&chunks)?)?))
+    }
+
+    fn size(plan: &PlannedSequences<'_>, _sequences: &str) -> Option<usize> {
+        Some(plan.problem.1.shape()[0])
+    }
+
+    unsafe fn forward(plan: &PlannedSequences<'_>, states: &ViewMut<'_>, work: Work<'_>) -> Result<()> {
+        let (sequences, (chunks, spec)) = (&plan.inputs.1, &plan.problem);
+        let describe = |staging: &mut Staging<'_>| {
+            let mut dense = |view: View<'_>| staging.input(view.raw, Need::Dense(sizes::stored(view.dtype())));
+            VarlenStateCall {
+                chunk_states: dense(sequences.chunk_states),
+                initial_states: sequences.initial_states.map(dense),
+                inputs: chunks.staged(staging),
+                sequences: spec.shape()[0],
+                cu_seqlens: staging.input(sequences.cu_seqlens.raw, Need::Flat),
+                indexed: sequences.indexed().map(|views| views.map(|view| staging.input(view.raw, Need::Flat))),
+                states: stage_states(staging, states),
+            }
+        };
+        // SAFETY: the caller's promises, and staging keeps those that routes rely on.
+        unsafe {
+            work.run(describe, |call| match plan.stream.device() {
+                _ if call.sequences == 0 => Ok(()),
+                Device::Cuda(_) => chunk_state::varlen_state(plan.stream, call),
+                Device::Cpu => cpu::varlen_state(call),
+            })
+        }
+    }
 }
 
 impl<'a> VarlenStatePlan<'a> {
@@ -232,61 +268,12 @@ impl<'a> VarlenStatePlan<'a> {
         sequences: &Sequences<'a>,
         options: &Options,
     ) -> Result<Self> {
-        let chunks = inputs.check(stream.device())?;
-        let count = sequences.check(stream.device(), &chunks)?;
-        let spec = TensorSpec::new(sequences.chunk_states.dtype(), &chunks.states_shape(count))?;
-        let choice = choose::route("chunk_state_varlen", stream.properties(), Forced::read(options.route)?, None)?;
-        Ok(Self { stream, inputs: *inputs, sequences: *sequences, chunks, spec, choice })
-    }
-
-    /// The route, and why it was taken.
-    pub fn choice(&self) -> Choice {
-        self.choice
+        PlannedSequences::new(stream, &(*inputs, *sequences), options).map(Self)
     }
 
     /// The result: `[S, H, P, N]` in the dtype of [`Sequences::chunk_states`].
     pub fn states_spec(&self) -> TensorSpec {
-        self.spec
-    }
-
-    /// The workspace that [`Self::run`] needs for these states. It is 0 unless a tensor must be copied.
-    pub fn workspace_bytes(&self, states: &ViewMut<'_>) -> Result<usize> {
-        self.check(states, &None)?;
-        Ok(Staging::measure(self.stream, |staging| self.stage(staging, states)))
-    }
-
-    /// Queues the work. A `workspace` is any dense tensor with enough bytes; without one, it allocates what it needs.
-    pub fn run(&self, states: &mut ViewMut<'_>, workspace: Option<ViewMut<'_>>) -> Result<()> {
-        self.check(states, &workspace)?;
-        let (stream, describe) = (self.stream, |staging: &mut Staging<'_>| self.stage(staging, states));
-        // SAFETY: as in `ChunkStatePlan::run`.
-        unsafe {
-            Staging::run(stream, workspace, describe, |call| match stream.device() {
-                _ if call.sequences == 0 => Ok(()),
-                Device::Cuda(_) => chunk_state::varlen_state(stream, call),
-                Device::Cpu => cpu::varlen_state(call),
-            })
-        }
-    }
-
-    fn check(&self, states: &ViewMut<'_>, workspace: &Option<ViewMut<'_>>) -> Result<()> {
-        let written = [("states", Some(&states.raw)), ("workspace", raw(workspace))];
-        check::spec(written[0], self.spec)?;
-        check::writable(&written, &[&self.inputs.named(), &self.sequences.named()], self.stream.device())
-    }
-
-    fn stage(&self, staging: &mut Staging<'_>, states: &ViewMut<'_>) -> VarlenStateCall {
-        let sequences = &self.sequences;
-        let mut dense = |view: View<'_>| staging.input(view.raw, Need::Dense(sizes::stored(view.dtype())));
-        VarlenStateCall {
-            chunk_states: dense(sequences.chunk_states),
-            initial_states: sequences.initial_states.map(dense),
-            inputs: self.chunks.staged(staging),
-            sequences: self.spec.shape()[0],
-            cu_seqlens: staging.input(sequences.cu_seqlens.raw, Need::Flat),
-            indexed: sequences.indexed().map(|views| views.map(|view| staging.input(view.raw, Need::Flat))),
-            states: stage_states(staging, states),
-        }
+        self.0.problem.1
     }
 }
 

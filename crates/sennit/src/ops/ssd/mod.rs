@@ -47,14 +47,22 @@ mod sizes;
 mod span_table;
 mod update;
 mod varlen;
+mod wrapped;
 
 pub use allocating::{
-    Cumsum, Forward, Gradients, TrainingContext, VarlenForward, chunk_cumsum, chunk_state, chunk_state_varlen, forward,
+    Cumsum, Forward, TrainingContext, VarlenForward, chunk_cumsum, chunk_state, chunk_state_varlen, forward,
     state_update, training_backward, training_forward, varlen_forward,
 };
-pub use arguments::{Chunking, ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients, VarlenOutputs};
+pub use arguments::{Inputs, Options};
 pub use chunk_plans::{ChunkInputs, ChunkStatePlan, Sequences, VarlenStatePlan};
 pub use cumsum::{CumsumInputs, CumsumOutputs, CumsumPlan};
-pub use scan::ScanPlan;
-pub use update::{UpdateInputs, UpdateOutputs, UpdatePlan};
-pub use varlen::VarlenPlan;
+pub use scan::{ForwardOutputs, GradientOutputs, Gradients, OutputGradients, Scan, ScanPlan};
+pub use update::{Update, UpdateInputs, UpdateOutputs, UpdatePlan};
+pub use varlen::{Chunking, VarlenOutputs, VarlenPlan};
+pub(super) use {
+    chunk_plans::{CHUNK_STATE, CHUNK_STATE_INTO, VARLEN_STATE},
+    cumsum::ChunkCumsum,
+    scan::{SCAN, SCAN_WITH_VARLEN_STATES},
+    update::UPDATE,
+    varlen::VARLEN_SCAN,
+};

@@ -3,29 +3,26 @@
 use super::call::{Call, Rule, Shape};
 use super::sizes::{self, MAX_COUNT, MAX_ROWS, MAX_SIZE};
 use super::{Inputs, Options};
-use crate::op::check::{self, Named, raw};
+use crate::op::check;
 use crate::op::stage::{Need, Staging};
-use crate::{DType, Device, Error, Result, TensorSpec, View, error::ensure};
+use crate::{DType, Error, Result, TensorSpec, View, error::ensure};
 
 pub(super) const STATES: Need = Need::Dense(DType::F32);
 
-/// Inputs and options that passed their checks.
+/// What the checks of inputs and options found.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Problem<'a> {
-    pub inputs: Inputs<'a>,
-    pub shape: Shape,
+pub(crate) struct Problem {
+    pub(super) shape: Shape,
     rule: Rule,
 }
 
-impl<'a> Problem<'a> {
+impl Problem {
     /// Inputs with a batch dimension.
-    pub(super) fn batched(device: Device, inputs: &Inputs<'a>, options: &Options) -> Result<Self> {
-        check::devices(&named(inputs), device)?;
+    pub(super) fn batched(inputs: &Inputs<'_>, options: &Options) -> Result<Self> {
         let x = sizes::dimensions("x", &inputs.x, "[batch, tokens, heads, head size]")?;
         let [_, _, groups, state_size] = sizes::dimensions("B", &inputs.b, "[batch, tokens, groups, state size]")?;
         let mut problem = Self::check(inputs, options, x, [groups, state_size])?;
         let Shape { batch, tokens, .. } = problem.shape;
-        problem.check_initial_states(batch)?;
         if let Some(seq_idx) = &inputs.seq_idx {
             check_seq_idx(seq_idx, batch, tokens)?;
             problem.shape.has_seq_idx = true;
@@ -41,8 +38,7 @@ impl<'a> Problem<'a> {
     }
 
     /// Inputs without a batch dimension, in chunks that each have an id.
-    pub(super) fn packed(device: Device, inputs: &Inputs<'a>, offsets: &View<'_>, options: &Options) -> Result<Self> {
-        check::devices(&named(inputs), device)?;
+    pub(super) fn packed(inputs: &Inputs<'_>, offsets: &View<'_>, options: &Options) -> Result<Self> {
         let [tokens, heads, head_size] = sizes::dimensions("x", &inputs.x, "[tokens, heads, head size]")?;
         let [_, groups, state_size] = sizes::dimensions("B", &inputs.b, "[tokens, groups, state size]")?;
         let mut problem = Self::check(inputs, options, [1, tokens, heads, head_size], [groups, state_size])?;
@@ -50,11 +46,9 @@ impl<'a> Problem<'a> {
         let chunks = sizes::offsets("cu_chunk_seqlens", offsets, "x", tokens)?;
         let ids =
             inputs.seq_idx.ok_or_else(|| Error::Value("seq_idx is missing: expected an id for each chunk".into()))?;
-        check::indices("seq_idx", &ids.raw)?;
         check::shape("seq_idx", &ids.raw, &[chunks], "it holds an id for each chunk, not for each token")?;
         if let Some(states) = &inputs.initial_states {
-            let count = states.shape().first().copied().unwrap_or(1);
-            problem.check_initial_states(count)?;
+            let count = states.shape()[0];
             for (i, id) in check::host_indices(&ids).enumerate() {
                 ensure!((0..count as i64).contains(&id), "seq_idx[{i}] is {id}, but initial_states has {count} states");
             }
@@ -64,8 +58,8 @@ impl<'a> Problem<'a> {
     }
 
     /// All that does not concern sequences, given the sizes of x and the last two of B.
-    fn check(inputs: &Inputs<'a>, options: &Options, of_x: [usize; 4], of_b: [usize; 2]) -> Result<Self> {
-        let Inputs { x, dt, a, b, c, d, z, dt_bias, .. } = inputs;
+    fn check(inputs: &Inputs<'_>, options: &Options, of_x: [usize; 4], of_b: [usize; 2]) -> Result<Self> {
+        let Inputs { x, dt, b, c, d, z, .. } = inputs;
         let ([batch, tokens, heads, head_size], [groups, state_size]) = (of_x, of_b);
         let dtype = sizes::operand_dtype(&[("x", Some(x)), ("B", Some(b)), ("C", Some(c)), ("z", z.as_ref())])?;
         sizes::heads([heads, head_size], of_b, MAX_SIZE)?;
@@ -77,12 +71,9 @@ impl<'a> Problem<'a> {
         let because = format_args!("x has shape {:?}", x.shape());
         check::shape("B", &b.raw, &[batch, tokens, groups, state_size][skipped..], because)?;
         check::shape("C", &c.raw, b.shape(), "it must match B")?;
-        sizes::floats("dt", Some(dt), &of_x[skipped..3], "it holds a step for each token and head of x")?;
-        sizes::floats("z", z.as_ref(), x.shape(), "it must match x")?;
-        sizes::floats("A", Some(a), &[heads], "it holds a number for each head of x")?;
-        sizes::floats("dt_bias", dt_bias.as_ref(), &[heads], "it holds a number for each head of x")?;
+        check::shape("dt", &dt.raw, &of_x[skipped..3], "it holds a step for each token and head of x")?;
+        z.map_or(Ok(()), |z| check::shape("z", &z.raw, x.shape(), "it must match x"))?;
         if let Some(d) = d {
-            check::float("D", &d.raw)?;
             ensure!(
                 d.shape() == [heads] || d.shape() == [heads, head_size],
                 "D has shape {:?}, but {}: expected [{heads}] or [{heads}, {head_size}]",
@@ -105,25 +96,12 @@ impl<'a> Problem<'a> {
             d_per_channel,
             spans,
         };
-        Ok(Self { inputs: *inputs, shape, rule: sizes::rule(options)? })
-    }
-
-    fn check_initial_states(&self, count: usize) -> Result<()> {
-        let expected = self.states_shape(count);
-        sizes::floats("initial_states", self.inputs.initial_states.as_ref(), &expected, STATE_LAYOUT)
-    }
-
-    pub(super) fn states_shape(&self, count: usize) -> [usize; 4] {
-        [count, self.shape.heads, self.shape.head_size, self.shape.state_size]
-    }
-
-    pub(super) fn named_inputs(&self) -> [Named<'_>; 11] {
-        named(&self.inputs)
+        Ok(Self { shape, rule: sizes::rule(options)? })
     }
 
     /// The inputs as a route takes them.
-    pub(super) fn stage(&self, staging: &mut Staging<'_>) -> Call {
-        let Self { inputs, shape, rule } = *self;
+    pub(super) fn stage(&self, staging: &mut Staging<'_>, inputs: &Inputs<'_>) -> Call {
+        let Self { shape, rule } = *self;
         let initial_states = inputs.initial_states.filter(|states| states.spec().elements() > 0);
         let initial_states = initial_states.map(|states| staging.input(states.raw, STATES));
         if shape.tokens == 0 {
@@ -140,8 +118,6 @@ impl<'a> Problem<'a> {
         Call { shape, rule, x, dt, a: flat(inputs.a), b, c, d, z, dt_bias, initial_states, seq_idx }
     }
 }
-
-pub(super) const STATE_LAYOUT: &str = "states are [count, heads, head size, state size]";
 
 /// One token that changes no state. Routes need one, and spans still leave states when there is none.
 fn idle_token(shape: Shape, staging: &mut Staging<'_>) -> Call {
@@ -164,25 +140,7 @@ fn idle_token(shape: Shape, staging: &mut Staging<'_>) -> Call {
     }
 }
 
-fn named<'a>(inputs: &'a Inputs<'_>) -> [Named<'a>; 11] {
-    [
-        ("x", Some(&inputs.x.raw)),
-        ("dt", Some(&inputs.dt.raw)),
-        ("A", Some(&inputs.a.raw)),
-        ("B", Some(&inputs.b.raw)),
-        ("C", Some(&inputs.c.raw)),
-        ("D", raw(&inputs.d)),
-        ("z", raw(&inputs.z)),
-        ("dt_bias", raw(&inputs.dt_bias)),
-        ("initial_states", raw(&inputs.initial_states)),
-        ("seq_idx", raw(&inputs.seq_idx)),
-        ("cu_seqlens", raw(&inputs.cu_seqlens)),
-    ]
-}
-
 fn check_seq_idx(seq_idx: &View<'_>, batch: usize, tokens: usize) -> Result<()> {
-    let dtype = seq_idx.dtype();
-    ensure!(matches!(dtype, DType::I32 | DType::I64), "seq_idx has dtype {dtype}: expected int32 or int64");
     check::shape("seq_idx", &seq_idx.raw, &[batch, tokens], "it holds an id for each token of x")?;
     let mut previous = 0;
     for (i, id) in check::host_indices(seq_idx).enumerate() {

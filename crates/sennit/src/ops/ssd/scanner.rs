@@ -2,18 +2,18 @@
 
 use super::call::{BackwardCall, Call, ForwardCall, SpanRequest, Spans};
 use super::problem::{Problem, STATES};
-use super::{GradientOutputs, Options, OutputGradients, cpu, hopper, portable, sizes, span_table};
+use super::{GradientOutputs, Inputs, OutputGradients, cpu, hopper, portable, sizes, span_table};
 use crate::op::check::raw;
-use crate::op::choose::{self, Forced, Target};
+use crate::op::choose::Target;
 use crate::op::stage::{Need, Staging};
 use crate::tensor::RawView;
-use crate::{Choice, DType, DevicePtr, Result, Stream, View, ViewMut};
+use crate::{DType, DevicePtr, Result, Stream, ViewMut};
 
-#[derive(Debug, Clone)]
 pub(super) struct Scanner<'a> {
     pub stream: &'a Stream,
-    pub problem: Problem<'a>,
-    pub choice: Choice,
+    pub target: Target<'a>,
+    pub inputs: &'a Inputs<'a>,
+    pub problem: &'a Problem,
 }
 
 /// A forward whose tensors are all as its route needs them.
@@ -23,20 +23,10 @@ pub(super) struct StagedForward {
     request: Option<SpanRequest>,
 }
 
-impl<'a> Scanner<'a> {
-    pub(super) fn new(op: &'static str, stream: &'a Stream, problem: Problem<'a>, options: &Options) -> Result<Self> {
-        let forced = Forced::read(options.route)?;
-        let choice = choose::route(op, stream.properties(), forced, hopper::why_untuned(&problem.shape))?;
-        Ok(Self { stream, problem, choice })
-    }
-
-    fn target(&self) -> Target<'a> {
-        Target::new(self.stream, self.choice.route)
-    }
-
+impl Scanner<'_> {
     pub(super) fn tape_bytes(&self) -> usize {
         let shape = &self.problem.shape;
-        match self.target() {
+        match self.target {
             Target::Hopper(gpu) => hopper::tape_bytes(shape, gpu),
             Target::Portable(gpu) => portable::tape_bytes(shape, gpu),
             Target::Cpu => cpu::tape_bytes(shape),
@@ -52,10 +42,10 @@ impl<'a> Scanner<'a> {
         tape: Option<DevicePtr>,
         request: Option<(SpanRequest, DType)>,
     ) -> StagedForward {
-        let call = self.problem.stage(staging);
+        let call = self.problem.stage(staging, self.inputs);
         let (shape, taped) = (&call.shape, tape.is_some());
         let spans = shape.spans.zip(request).map(|(count, (request, dtype))| {
-            let ids = self.problem.inputs.seq_idx.filter(|_| !matches!(request, SpanRequest::Sequences { .. }));
+            let ids = self.inputs.seq_idx.filter(|_| !matches!(request, SpanRequest::Sequences { .. }));
             Spans {
                 count,
                 offsets: staging.reserve((count + 1) * size_of::<i32>()),
@@ -72,7 +62,7 @@ impl<'a> Scanner<'a> {
             final_states: final_states.map(|view| staging.output(*view, STATES)),
             spans,
             tape,
-            workspace: staging.reserve(match self.target() {
+            workspace: staging.reserve(match self.target {
                 Target::Hopper(gpu) => hopper::forward_workspace_bytes(shape, gpu, taped),
                 Target::Portable(gpu) => portable::forward_workspace_bytes(shape, gpu, taped),
                 Target::Cpu => 0,
@@ -87,7 +77,7 @@ impl<'a> Scanner<'a> {
         let (stream, table) = (self.stream, request.as_ref().zip(out.spans.as_ref()));
         // SAFETY: staging kept the promises that routes rely on, and `prepare` keeps those of the spans.
         unsafe {
-            let (route, gpu): (unsafe fn(_, _, _, _) -> _, _) = match self.target() {
+            let (route, gpu): (unsafe fn(_, _, _, _) -> _, _) = match self.target {
                 Target::Hopper(gpu) => (hopper::forward, gpu),
                 Target::Portable(gpu) => (portable::forward, gpu),
                 Target::Cpu => return cpu::forward(call, out, request.as_ref()),
@@ -102,11 +92,11 @@ impl<'a> Scanner<'a> {
     pub(super) fn stage_backward(
         &self,
         staging: &mut Staging<'_>,
-        tape: Option<View<'_>>,
+        tape: DevicePtr,
         incoming: &OutputGradients<'_>,
         gradients: &GradientOutputs<'_>,
     ) -> (Call, BackwardCall) {
-        let (call, shape) = (self.problem.stage(staging), &self.problem.shape);
+        let (call, shape) = (self.problem.stage(staging, self.inputs), &self.problem.shape);
         let [da, dd, d_dt_bias] = [&gradients.a, &gradients.d, &gradients.dt_bias]
             .map(|view| raw(view).map(|view| staging.output(*view, Need::Flat)));
         // Routes always write these, so one that is not wanted goes to the workspace.
@@ -129,8 +119,8 @@ impl<'a> Scanner<'a> {
                 Some(view) => staging.input(view.raw, Need::Rows(shape.dtype)),
                 None => staging.constant(call.x.spec(), 0.0),
             },
-            tape: tape.map(|tape| tape.ptr()).unwrap_or_default(),
-            workspace: staging.reserve(match self.target() {
+            tape,
+            workspace: staging.reserve(match self.target {
                 Target::Hopper(gpu) => hopper::backward_workspace_bytes(shape, gpu),
                 Target::Portable(gpu) => portable::backward_workspace_bytes(shape, gpu),
                 Target::Cpu => cpu::backward_workspace_bytes(shape),
@@ -144,7 +134,7 @@ impl<'a> Scanner<'a> {
     pub(super) unsafe fn backward(&self, (call, out): &(Call, BackwardCall)) -> Result<()> {
         // SAFETY: staging kept the promises that routes rely on, and the caller vouches for the tape.
         unsafe {
-            match self.target() {
+            match self.target {
                 Target::Hopper(gpu) => hopper::backward(self.stream, gpu, call, out),
                 Target::Portable(gpu) => portable::backward(self.stream, gpu, call, out),
                 Target::Cpu => cpu::backward(call, out),

@@ -13,10 +13,9 @@ pub(super) const MAX_HEADS: usize = 1 << 15;
 pub(super) const MAX_SIZE: usize = 256;
 pub(super) const MAX_CHUNK_SIZE: usize = 1 << 16;
 
-/// The sizes of a float tensor that must have `RANK` dimensions.
+/// The sizes of a tensor that must have `RANK` dimensions.
 pub(super) fn dimensions<const RANK: usize>(name: &str, view: &View<'_>, layout: &str) -> Result<[usize; RANK]> {
     let shape = view.shape();
-    check::float(name, &view.raw)?;
     shape.try_into().map_err(|_| Error::Value(format!("{name} has shape {shape:?}: expected {layout}")))
 }
 
@@ -38,14 +37,11 @@ pub(super) fn heads([heads, head_size]: [usize; 2], [groups, state_size]: [usize
     Ok(())
 }
 
-/// The dtype in which routes get tensors that are multiplied with each other: their own if they share it.
+/// The dtype in which routes get float tensors that are multiplied with each other: their own if they share it.
 pub(super) fn operand_dtype(views: &[(&str, Option<&View<'_>>)]) -> Result<DType> {
     let mut shared = None;
     for (name, dtype) in views.iter().filter_map(|&(name, view)| Some((name, view?.dtype()))) {
-        ensure!(
-            dtype.is_float() && dtype != DType::F64,
-            "{name} has dtype {dtype}: expected bfloat16, float16 or float32"
-        );
+        ensure!(dtype != DType::F64, "{name} has dtype {dtype}: expected bfloat16, float16 or float32");
         shared = Some(if shared.is_none_or(|shared| shared == dtype) { dtype } else { DType::F32 });
     }
     Ok(shared.unwrap_or(DType::F32))
@@ -60,20 +56,6 @@ pub(super) fn stored(dtype: DType) -> DType {
 pub(super) fn state_dtype(dtype: DType) -> Result<DType> {
     ensure!(dtype.is_float(), "the states' dtype is {dtype}: expected bfloat16, float16, float32 or float64");
     Ok(dtype)
-}
-
-/// A float tensor of a known shape, if it is given.
-pub(super) fn floats(name: &str, view: Option<&View<'_>>, expected: &[usize], because: &str) -> Result<()> {
-    let Some(view) = view else { return Ok(()) };
-    check::float(name, &view.raw)?;
-    check::shape(name, &view.raw, expected, because)
-}
-
-/// Returns how many indices there are.
-pub(super) fn indices(name: &str, view: &View<'_>) -> Result<usize> {
-    let count = check::indices(name, &view.raw)?;
-    ensure!(count <= MAX_COUNT, "{name} has {count} entries: the limit is 2^24");
-    Ok(count)
 }
 
 /// Returns how many runs of the `tokens` of `owner` the offsets describe.

@@ -1,140 +1,201 @@
-//! The forward over packed chunks, into the caller's buffers.
+//! The forward over packed chunks.
 
+use super::arguments::Leading;
 use super::call::{Pick, SpanRequest};
 use super::problem::Problem;
-use super::scanner::{Scanner, StagedForward, stage_states};
-use super::{Chunking, Inputs, Options, VarlenOutputs, sizes};
-use crate::op::check::{self, Named, raw};
+use super::scanner::{Scanner, stage_states};
+use super::sizes::{self, MAX_COUNT};
+use super::wrapped::wrapped_plan;
+use super::{Inputs, Options, hopper};
 use crate::op::stage::{Need, Staging, pass_state};
-use crate::{Choice, DType, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::op::{Op, Operation, Passed, Tensors, Work, check, form, operation, tensors};
+use crate::{DType, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
-/// Checked inputs and the route that will scan them, for sequences that are packed in chunks and each have an initial
-/// state: the prefill of an inference engine. There is no backward.
+tensors! {
+    /// How a [`VarlenPlan`] cuts its tokens into K chunks, and which states it returns. All are int32 or int64, and a
+    /// negative chunk index counts from the end.
+    #[derive(Clone, Copy)]
+    pub struct Chunking {
+        /// K + 1 offsets. Each chunk lies in one sequence, and may have any length.
+        cu_chunk_seqlens: View<'a> = Index[OFFSETS],
+        /// The chunks whose leaving states go to [`VarlenOutputs::states`]. `None` means all K.
+        last_chunk_indices: Option<View<'a>> = Index[S];
+        /// The same for [`VarlenOutputs::intermediate_states`]. It needs `last_chunk_indices`.
+        intermediate_chunk_indices: Option<View<'a>> = Index[I],
+    }
+}
+
+tensors! {
+    /// Where a [`VarlenPlan`] writes. Both tensors of states have one float dtype, of the caller's choice.
+    pub struct VarlenOutputs {
+        /// The output, in x's shape and any float dtype. Rows outside every chunk get zeros.
+        out: ViewMut<'a> = Float[.., H, P],
+        /// The states that leave the chunks in [`Chunking::last_chunk_indices`].
+        states: ViewMut<'a> = Float[sequences, H, P, n];
+        /// It goes together with [`Chunking::intermediate_chunk_indices`].
+        intermediate_states: Option<ViewMut<'a>> = Float[I, H, P, n] if intermediate_chunk_indices,
+    }
+}
+
+type VarlenInputs<'a> = (Inputs<'a>, Chunking<'a>);
+
+operation! {
+    pub(super) struct Varlen, plan Planned, function "mamba_chunk_scan_combined_varlen";
+    inputs VarlenInputs;
+    options Options;
+    outputs VarlenOutputs;
+}
+
+wrapped_plan! {
+    /// Checked inputs and the route that will scan them, for sequences that are packed in chunks and each have an
+    /// initial state: the prefill of an inference engine. There is no backward.
+    pub struct VarlenPlan(Planned), outputs VarlenOutputs
+}
+
+/// With `every_state`, all chunks take the place of `last_chunk_indices`.
+pub(crate) const VARLEN_SCAN: Operation = form!(
+    Varlen, operator "ssd_varlen_scan", function "mamba_chunk_scan_combined_varlen";
+    |call, leading: Leading<'_>, chunking: Chunking<'_>, out: Passed<ViewMut<'_>> = Float, every_state: bool,
+     state_dtype: Option<DType>| {
+        let Leading { inputs, chunk_size, options } = leading;
+        ensure!(chunk_size.is_power_of_two(), "chunk_size is {chunk_size}: expected a power of two");
+        ensure!(
+            every_state || chunking.last_chunk_indices.is_some(),
+            "last_chunk_indices is None: expected each sequence's last chunk, or return_intermediate_states"
+        );
+        ensure!(
+            !every_state || chunking.intermediate_chunk_indices.is_none(),
+            "intermediate_chunk_indices is given, but return_intermediate_states returns every chunk's state: \
+             expected only one of them"
+        );
+        let chunking = if every_state { Chunking::new(chunking.cu_chunk_seqlens, None) } else { chunking };
+        Planned::new(call.stream(), &(inputs, chunking), &options)?.with_state_dtype(state_dtype)
+    }
+);
+
 #[derive(Debug, Clone)]
-pub struct VarlenPlan<'a> {
-    scanner: Scanner<'a>,
-    chunking: Chunking<'a>,
+pub(super) struct VarlenProblem {
+    scan: Problem,
     chunks: usize,
+    /// Of new states. Given ones may have any.
+    state_dtype: Option<DType>,
+}
+
+impl Op for Varlen {
+    type Problem<'a> = VarlenProblem;
+
+    fn check(_: &Stream, (inputs, chunking): &VarlenInputs<'_>, options: &Options) -> Result<VarlenProblem> {
+        let Chunking { cu_chunk_seqlens, last_chunk_indices: last, intermediate_chunk_indices: others } = chunking;
+        let scan = Problem::packed(inputs, cu_chunk_seqlens, options)?;
+        let chunks = cu_chunk_seqlens.shape()[0] - 1;
+        ensure!(last.is_some() || others.is_none(), "intermediate_chunk_indices is given without last_chunk_indices");
+        check_picks("last_chunk_indices", last, chunks)?;
+        check_picks("intermediate_chunk_indices", others, chunks)?;
+        Ok(VarlenProblem { scan, chunks, state_dtype: None })
+    }
+
+    fn why_untuned(problem: &VarlenProblem) -> Option<&'static str> {
+        hopper::why_untuned(&problem.scan.shape)
+    }
+
+    fn size(plan: &Planned<'_>, name: &str) -> Option<usize> {
+        match name {
+            "n" => Some(plan.problem.scan.shape.state_size),
+            "sequences" => Some(plan.inputs.1.last_chunk_indices.map_or(plan.problem.chunks, |last| last.shape()[0])),
+            _ => None,
+        }
+    }
+
+    fn spec(plan: &Planned<'_>, name: &str) -> Result<Option<TensorSpec>> {
+        let count = match name {
+            "states" => Self::size(plan, "sequences"),
+            "intermediate_states" => plan.inputs.1.intermediate_chunk_indices.map(|indices| indices.shape()[0]),
+            _ => None,
+        };
+        let shape = &plan.problem.scan.shape;
+        let spec = |(dtype, count)| TensorSpec::new(dtype, &[count, shape.heads, shape.head_size, shape.state_size]);
+        plan.problem.state_dtype.zip(count).map(spec).transpose()
+    }
+
+    fn check_outputs(plan: &Planned<'_>, outputs: &VarlenOutputs<'_>) -> Result<()> {
+        let (others, dtype) = (outputs.intermediate_states.as_ref().map(ViewMut::dtype), outputs.states.dtype());
+        ensure!(
+            others.is_some() == plan.inputs.1.intermediate_chunk_indices.is_some(),
+            "only one of intermediate_states and intermediate_chunk_indices is given: expected both or neither"
+        );
+        let others = others.unwrap_or(dtype);
+        ensure!(others == dtype, "intermediate_states has dtype {others}: expected {dtype}");
+        Ok(())
+    }
+
+    unsafe fn forward(plan: &Planned<'_>, outputs: &VarlenOutputs<'_>, work: Work<'_>) -> Result<()> {
+        let (stream, (inputs, chunking)) = (plan.stream, &plan.inputs);
+        if plan.problem.chunks == 0 {
+            let zeros = Vec::from_iter(outputs.views());
+            // SAFETY: the caller's promises.
+            return work.direct(|| unsafe { pass_state(stream, None, None, &zeros) });
+        }
+        let scanner = Scanner { stream, target: plan.target(), inputs, problem: &plan.problem.scan };
+        let describe = |staging: &mut Staging<'_>| {
+            let request = (chunking.request(staging, outputs), outputs.states.dtype());
+            scanner.stage_forward(staging, outputs.out.raw.with_unit_dimension(0), None, None, Some(request))
+        };
+        // SAFETY: the caller's promises, and `work` fills the staged copies first.
+        unsafe { work.run(describe, |staged| scanner.forward(staged)) }
+    }
+}
+
+impl Chunking<'_> {
+    fn request(&self, staging: &mut Staging<'_>, outputs: &VarlenOutputs<'_>) -> SpanRequest {
+        let Self { cu_chunk_seqlens, last_chunk_indices: last, intermediate_chunk_indices: others } = *self;
+        let offsets = staging.input(cu_chunk_seqlens.raw, Need::Flat);
+        if last.is_none() {
+            return SpanRequest::Every { offsets, states: stage_states(staging, &outputs.states) };
+        }
+        let lists = [last.zip(Some(&outputs.states)), others.zip(outputs.intermediate_states.as_ref())];
+        let picks = lists.map(|list| {
+            let (indices, states) = list.filter(|(indices, _)| indices.shape() != [0])?;
+            Some(Pick { indices: staging.input(indices.raw, Need::Flat), states: stage_states(staging, states) })
+        });
+        SpanRequest::Picked { offsets, picks }
+    }
+}
+
+impl Planned<'_> {
+    /// Fixes the dtype of the states. `None` means C's.
+    fn with_state_dtype(mut self, dtype: Option<DType>) -> Result<Self> {
+        self.problem.state_dtype = Some(sizes::state_dtype(dtype.unwrap_or(self.inputs.0.c.dtype()))?);
+        Ok(self)
+    }
 }
 
 impl<'a> VarlenPlan<'a> {
     /// Checks the inputs and picks the route.
     pub fn new(stream: &'a Stream, inputs: &Inputs<'a>, chunking: &Chunking<'a>, options: &Options) -> Result<Self> {
-        let Chunking { cu_chunk_seqlens, last_chunk_indices: last, intermediate_chunk_indices: others } = chunking;
-        check::devices(&named(chunking), stream.device())?;
-        let problem = Problem::packed(stream.device(), inputs, cu_chunk_seqlens, options)?;
-        let chunks = cu_chunk_seqlens.shape()[0] - 1;
-        ensure!(last.is_some() || others.is_none(), "intermediate_chunk_indices is given without last_chunk_indices");
-        check_picks("last_chunk_indices", last, chunks)?;
-        check_picks("intermediate_chunk_indices", others, chunks)?;
-        let scanner = Scanner::new("mamba_chunk_scan_combined_varlen", stream, problem, options)?;
-        Ok(Self { scanner, chunking: *chunking, chunks })
-    }
-
-    /// The route, and why it was taken.
-    pub fn choice(&self) -> Choice {
-        self.scanner.choice
+        Planned::new(stream, &(*inputs, *chunking), options).map(Self)
     }
 
     /// The output: x's shape and dtype.
     pub fn out_spec(&self) -> TensorSpec {
-        self.scanner.problem.inputs.x.spec()
+        self.0.inputs.0.x.spec()
     }
 
     /// A state `[H, P, N]` for each of [`Chunking::last_chunk_indices`], in `dtype` or else C's.
     pub fn states_spec(&self, dtype: Option<DType>) -> Result<TensorSpec> {
-        self.spec(self.chunking.last_chunk_indices.map_or(self.chunks, |indices| indices.shape()[0]), dtype)
+        self.0.clone().with_state_dtype(dtype)?.spec("states")
     }
 
     /// The same for [`Chunking::intermediate_chunk_indices`], if they are given.
     pub fn intermediate_states_spec(&self, dtype: Option<DType>) -> Result<Option<TensorSpec>> {
-        self.chunking.intermediate_chunk_indices.map(|indices| self.spec(indices.shape()[0], dtype)).transpose()
+        Varlen::spec(&self.0.clone().with_state_dtype(dtype)?, "intermediate_states")
     }
-
-    /// The workspace that [`Self::run`] needs for these outputs.
-    pub fn workspace_bytes(&self, outputs: &VarlenOutputs<'_>) -> Result<usize> {
-        self.check(outputs, &None)?;
-        if self.chunks == 0 {
-            return Ok(0);
-        }
-        Ok(Staging::measure(self.scanner.stream, |staging| self.stage(staging, outputs)))
-    }
-
-    /// Queues the scan. A `workspace` is any dense tensor with enough bytes; without one, it allocates its own.
-    pub fn run(&self, outputs: &mut VarlenOutputs<'_>, workspace: Option<ViewMut<'_>>) -> Result<()> {
-        self.check(outputs, &workspace)?;
-        let stream = self.scanner.stream;
-        // SAFETY: every view is borrowed, and passed the checks of device, shape and overlap.
-        unsafe {
-            if self.chunks == 0 {
-                let zeros = [Some(&outputs.out.raw), Some(&outputs.states.raw), raw(&outputs.intermediate_states)];
-                return pass_state(stream, None, None, &zeros);
-            }
-            Staging::run(
-                stream,
-                workspace,
-                |staging| self.stage(staging, outputs),
-                |staged| self.scanner.forward(staged),
-            )
-        }
-    }
-
-    fn spec(&self, count: usize, dtype: Option<DType>) -> Result<TensorSpec> {
-        let problem = &self.scanner.problem;
-        TensorSpec::new(sizes::state_dtype(dtype.unwrap_or(problem.inputs.c.dtype()))?, &problem.states_shape(count))
-    }
-
-    fn check(&self, outputs: &VarlenOutputs<'_>, workspace: &Option<ViewMut<'_>>) -> Result<()> {
-        let written @ [_, states, intermediate_states, _] = [
-            ("out", Some(&outputs.out.raw)),
-            ("states", Some(&outputs.states.raw)),
-            ("intermediate_states", raw(&outputs.intermediate_states)),
-            ("workspace", raw(workspace)),
-        ];
-        let dtype = Some(outputs.states.dtype());
-        sizes::floats("out", Some(&outputs.out.view()), self.out_spec().shape(), "it must match x")?;
-        check::spec(states, self.states_spec(dtype)?)?;
-        let expected = self.intermediate_states_spec(dtype)?;
-        ensure!(
-            expected.is_some() == intermediate_states.1.is_some(),
-            "only one of intermediate_states and intermediate_chunk_indices is given: expected both or neither"
-        );
-        expected.map_or(Ok(()), |expected| check::spec(intermediate_states, expected))?;
-        let Scanner { stream, problem, .. } = &self.scanner;
-        check::writable(&written, &[&problem.named_inputs(), &named(&self.chunking)], stream.device())
-    }
-
-    fn stage(&self, staging: &mut Staging<'_>, outputs: &VarlenOutputs<'_>) -> StagedForward {
-        let Chunking { cu_chunk_seqlens, last_chunk_indices: last, intermediate_chunk_indices: others } = self.chunking;
-        let offsets = staging.input(cu_chunk_seqlens.raw, Need::Flat);
-        let request = if last.is_some() {
-            let lists = [last.zip(Some(&outputs.states)), others.zip(outputs.intermediate_states.as_ref())];
-            let picks = lists.map(|list| {
-                let (indices, states) = list.filter(|(indices, _)| indices.shape() != [0])?;
-                Some(Pick { indices: staging.input(indices.raw, Need::Flat), states: stage_states(staging, states) })
-            });
-            SpanRequest::Picked { offsets, picks }
-        } else {
-            SpanRequest::Every { offsets, states: stage_states(staging, &outputs.states) }
-        };
-        let out = outputs.out.raw.with_unit_dimension(0);
-        self.scanner.stage_forward(staging, out, None, None, Some((request, outputs.states.dtype())))
-    }
-}
-
-fn named<'a>(chunking: &'a Chunking<'_>) -> [Named<'a>; 3] {
-    [
-        ("cu_chunk_seqlens", Some(&chunking.cu_chunk_seqlens.raw)),
-        ("last_chunk_indices", raw(&chunking.last_chunk_indices)),
-        ("intermediate_chunk_indices", raw(&chunking.intermediate_chunk_indices)),
-    ]
 }
 
 fn check_picks(name: &str, indices: &Option<View<'_>>, chunks: usize) -> Result<()> {
     let Some(indices) = indices else { return Ok(()) };
-    sizes::indices(name, indices)?;
+    let (count, chunks) = (indices.shape()[0], chunks as i64);
+    ensure!(count <= MAX_COUNT, "{name} has {count} entries: the limit is 2^24");
     for (i, chunk) in check::host_indices(indices).enumerate() {
-        let chunks = chunks as i64;
         ensure!((-chunks..chunks).contains(&chunk), "{name}[{i}] is {chunk}, but cu_chunk_seqlens has {chunks} chunks");
     }
     Ok(())

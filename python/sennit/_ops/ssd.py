@@ -1,11 +1,43 @@
 """Mamba-2 under the signatures of mamba_ssm and megatron-core."""
 
-from collections.abc import Callable
+from typing import Any
 
-from . import _native
-from ._core.op import across_ranks
-from ._core.tracing import is_traced
-from ._core.types import Array, Inputs, Result, SsdOptions
+from .._core.op import across_ranks, declared
+from .._core.signature import Signature
+from .._core.types import Array, Result
+
+
+def _scan_sizes(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    derived = {"entries": (*sizes[".."], 1)[0], "n": (1, *given["B"].shape)[-1]}
+    return derived | ({"sequences": max(sizes["OFFSETS"] - 1, 0)} if "OFFSETS" in sizes else {})
+
+
+def _varlen_states(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    dtype = getattr(torch, given["state_dtype"] or "", None)
+    dtype = dtype if isinstance(dtype, torch.dtype) else given["C"].dtype
+    derived = _scan_sizes(given, sizes)
+    state = (sizes["H"], sizes["P"], derived["n"])
+    count = derived["sequences"] if given["every_state"] else sizes.get("S", 0)
+    return {
+        "states": ((count, *state), dtype),
+        "intermediate_states": ((sizes.get("I", 0), *state), dtype),
+    }
+
+
+_LENGTHS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("x", "dt", "B", "C", "z", "seq_idx"), ("batch", "tokens")),
+    "initial_states": ("batch",),
+}
+_ADVICE = ": train with mamba_chunk_scan_combined"
+
+_scan = declared(Signature("ssd_scan", _scan_sizes, lengths=_LENGTHS))
+_with_varlen_states = declared(
+    Signature("ssd_scan_with_varlen_states", _scan_sizes, advice=" after return_varlen_states")
+)
+_varlen = declared(Signature("ssd_varlen_scan", _varlen_states, advice=_ADVICE))
+_update = declared(Signature("ssd_update", advice=_ADVICE))
 
 
 def mamba_chunk_scan_combined(
@@ -57,43 +89,13 @@ def mamba_chunk_scan_combined(
     if cp_context is not None:
         return across_ranks(mamba_chunk_scan_combined, locals())
     inputs = (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx)
-    options = (chunk_size, dt_softplus, dt_limit)
-    with_final = bool(return_final_states)
-    if return_varlen_states:
-        return _scan_with_varlen_states(inputs, options, with_final, cu_seqlens)
-
-    if is_traced(x):
-        from .operators import _ssd as operators
-
-        out, final_states = operators.scan(inputs, options, with_final)
-    elif _native.wants_gradient(inputs):
-        from . import _ssd_autograd
-
-        out, final_states = _ssd_autograd.scan(inputs, options, with_final)
-    else:
-        out, final_states, _, _, _ = _native.ssd_forward(inputs, options, None, with_final, None)
-    return (out, final_states) if with_final else out
-
-
-def _scan_with_varlen_states(
-    inputs: Inputs, options: SsdOptions, with_final: bool, cu_seqlens: Array | None
-) -> tuple[Result, ...]:
+    options = (chunk_size, dt_softplus, dt_limit, return_final_states)
+    if not return_varlen_states:
+        out, final_states = _scan(*inputs, *options)
+        return out if final_states is None else (out, final_states)
     if cu_seqlens is None:
         raise ValueError("cu_seqlens is None: return_varlen_states needs the sequences' offsets")
-    message = "mamba_chunk_scan_combined has no backward after return_varlen_states"
-    if is_traced(inputs[0]):
-        from .operators import _ssd as operators
-
-        return operators.scan_with_varlen_states(inputs, options, with_final, cu_seqlens, message)
-
-    results = _native.ssd_forward(inputs, options, cu_seqlens, with_final, None)[:3]
-    returned = tuple(result for result in results if result is not None)
-    if not _native.wants_gradient(inputs):
-        return returned
-
-    from . import _autograd
-
-    return _autograd.refuse_backward(message, returned, inputs)
+    return tuple(r for r in _with_varlen_states(*inputs, *options, cu_seqlens) if r is not None)
 
 
 def mamba_chunk_scan_combined_varlen(
@@ -117,7 +119,7 @@ def mamba_chunk_scan_combined_varlen(
     intermediate_chunk_indices: Array | None = None,
     state_dtype: object = None,
 ) -> Result:
-    """Mamba-2's scan over packed chunks, for an inference engine's prefill. It has no autograd.
+    """Mamba-2's scan over packed chunks, for an inference engine's prefill. It has no backward.
 
     The arguments are those of `mamba_chunk_scan_combined` without the batch dimension, and these.
 
@@ -135,18 +137,11 @@ def mamba_chunk_scan_combined_varlen(
     Returns:
         The states [S, H, P, N], or a pair with `intermediate_chunk_indices`.
     """
-    run: Callable[..., tuple[Result, Result]] = _native.ssd_varlen
-    if is_traced(x):
-        from .operators import _ssd as operators
-
-        run = operators.varlen
-    states, intermediate_states = run(
-        (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx),
-        (chunk_size, dt_softplus, dt_limit),
-        (cu_chunk_seqlens, last_chunk_indices, intermediate_chunk_indices),
-        out,
-        bool(return_intermediate_states),
-        state_dtype,
+    states, intermediate_states = _varlen(
+        *(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx),
+        *(chunk_size, dt_softplus, dt_limit),
+        *(cu_chunk_seqlens, last_chunk_indices, intermediate_chunk_indices),
+        *(out, return_intermediate_states, state_dtype),
     )
     return states if intermediate_states is None else (states, intermediate_states)
 
@@ -164,7 +159,7 @@ def selective_state_update(
     dt_softplus: bool = False,
     state_batch_indices: Array | None = None,
 ) -> Result:
-    """One token of Mamba-2 or Mamba-1, for decoding. It has no autograd, and no clamp of the step.
+    """One token of Mamba-2 or Mamba-1, for decoding. It has no backward, and no clamp of the step.
 
     For Mamba-2, expand dt, A, D and dt_bias from one value for each head, without copying them.
     With a state of three dimensions, every argument lacks its H or G dimension.
@@ -182,9 +177,4 @@ def selective_state_update(
     Returns:
         The output, in x's shape and dtype.
     """
-    inputs = (x, dt, A, B, C, D, z, dt_bias, state_batch_indices)
-    if is_traced(x):
-        from .operators import _ssd as operators
-
-        return operators.update(state, *inputs, bool(dt_softplus))
-    return _native.ssd_update(state, inputs, bool(dt_softplus))
+    return _update(state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus)
