@@ -1,7 +1,7 @@
 //! The library that makes a call. It decides the stream, and who allocates the results.
 
 use pyo3::prelude::*;
-use sennit::{Choice, DType, Device, Stream, TensorSpec, ViewMut};
+use sennit::{Choice, DType, Device, Stream, TensorSpec, View, ViewMut};
 
 use crate::dlpack::{self, Borrowed};
 use crate::error::{Result, guard};
@@ -73,7 +73,7 @@ impl<'py> Caller<'py> {
     pub fn of(name: &str, first: &Bound<'py, PyAny>) -> Result<Self> {
         let py = first.py();
         let (library, device, handle) = if let Some(torch) = Torch::of(first)? {
-            let device = torch.device(name, first)?;
+            let device = torch.borrow(name, first, Access::Read)?.view().device();
             (Library::Torch { torch, first: first.clone() }, device, torch.current_stream(py, device)?)
         } else {
             let device = dlpack::device_of(name, first)?;
@@ -89,6 +89,17 @@ impl<'py> Caller<'py> {
 
     pub fn stream(&self) -> &Stream {
         &self.stream
+    }
+
+    /// The quick way to the elements of a usual tensor of torch's, in a call of torch's. They may be written.
+    ///
+    /// # Safety
+    /// The view is used only while the tensor lives.
+    #[inline]
+    pub unsafe fn plain_view(&self, object: &Bound<'py, PyAny>) -> Option<View<'static>> {
+        let Library::Torch { torch, .. } = self.library else { return None };
+        // SAFETY: the caller's promise.
+        unsafe { torch.plain_view(object) }
     }
 
     /// Borrows a tensor for reading on the call's stream.

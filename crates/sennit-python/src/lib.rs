@@ -2,7 +2,6 @@
 //!
 //! It does no arithmetic, and checks only what that crate cannot see. The public signatures are in `python/sennit`.
 
-mod allocator;
 mod attention;
 mod caller;
 mod dlpack;

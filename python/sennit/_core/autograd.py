@@ -14,49 +14,42 @@ Backward: TypeAlias = Callable[[Any, Arguments, Results, Arguments], Results]
 
 
 def save(ctx: Any, signature: Signature, arguments: Arguments, results: Results, tape: Any) -> None:
-    ctx.settings = settings = list(arguments)
-    saved = []
-    for place in signature.tensors:
-        saved.append(settings[place])
-        settings[place] = None
+    count = len(signature.tensors)
+    ctx.settings, saved = arguments[count:], arguments[:count]
     if signature.has_tape:
-        saved.append(tape)
+        saved += (tape,)
     for place in signature.saved:
-        saved.append(results[place])
+        saved += (results[place],)
     ctx.save_for_backward(*saved)
+    ctx.set_materialize_grads(signature.needs_zeros)
 
-    ctx.constant = [
+    ctx.constant = constant = [
         place
         for place, result in enumerate(results)
         if result is not None
         and not (place in signature.arriving and signature.is_asked(place, arguments))
     ]
-    if ctx.constant:
-        ctx.mark_non_differentiable(*(results[place] for place in ctx.constant))
-    ctx.set_materialize_grads(signature.needs_zeros)
+    if constant:
+        ctx.mark_non_differentiable(*(results[place] for place in constant))
 
 
 def go_back(ctx: Any, signature: Signature, arriving: Results, run: Backward) -> Results:
     """Returns a gradient or None for each argument, from those of the results."""
-    needed = ctx.needs_input_grad
-    spread: list[Result] = [None] * len(needed)
-    arrived = [None if place in ctx.constant else x for place, x in enumerate(arriving)]
-    if all(x is None for x in arrived):
-        return tuple(spread)
+    needed, arrived = ctx.needs_input_grad, list(arriving)
+    for place in ctx.constant:
+        arrived[place] = None
+    if not [x for x in arrived if x is not None]:
+        return (None,) * len(needed)
 
-    filled, saved = ctx.settings.copy(), iter(ctx.saved_tensors)
-    for place in signature.tensors:
-        filled[place] = next(saved)
-    arguments = tuple(filled)
-    incoming = tuple([next(saved) if i is None else arrived[i] for i in signature.arriving])
-    gradients = run(ctx, arguments, incoming, tuple([needed[i] for i in signature.differentiable]))
+    saved, count = ctx.saved_tensors, len(signature.tensors)
+    arguments, kept = saved[:count] + ctx.settings, iter(saved[count:])
+    incoming = tuple([next(kept) if i is None else arrived[i] for i in signature.arriving])
+    gradients = run(ctx, arguments, incoming, needed[: len(signature.gradients)])
     if torch.is_grad_enabled():
         # With create_graph=True, a second derivative must fail and not count as zero.
         message = f"{signature.function_of(arguments)} has no second derivative"
         gradients = tuple(refuse_backward(message, x, (*arguments, *arrived)) for x in gradients)
-    for place, gradient in zip(signature.differentiable, gradients, strict=True):
-        spread[place] = gradient
-    return tuple(spread)
+    return gradients + (None,) * (len(needed) - len(gradients))
 
 
 def require_torch(name: str, x: object) -> None:

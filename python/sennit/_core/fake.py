@@ -58,9 +58,7 @@ def results(signature: Signature, arguments: Arguments) -> list[Tensor | None]:
 
 def gradients(signature: Signature, arguments: Arguments, wanted: Sequence[bool]) -> list[Tensor]:
     """Those that are wanted."""
-    inputs = [
-        arguments[i] for i, needed in zip(signature.differentiable, wanted, strict=True) if needed
-    ]
+    inputs = [x for x, needed in zip(arguments, wanted, strict=False) if needed]
     in_order = signature.gradients_in_order
     return [
         torch.empty_like(x) if in_order else x.new_empty(x.shape) for x in inputs if x is not None

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from .signature import DECLARED, Signature
+from .signature import Signature
 from .tracing import is_compiling
-from .types import Buffers, Result
+from .types import Arguments, Buffers, Result, Results
 
 
 def declared(signature: Signature) -> Callable[..., Result]:
@@ -14,22 +14,26 @@ def declared(signature: Signature) -> Callable[..., Result]:
 
     Its keyword `into` maps names of results to tensors that are filled and returned. A result that
     no argument asks for, such as a statistic, may be None unless it is mapped to `...`.
-
-    A call takes one of three ways. If it is traced it takes the operator, and if a gradient is
-    wanted, a node of autograd. Any other enters the extension once, and never meets the dispatcher.
     """
-    DECLARED[signature.operator] = signature
-    plain, is_single = signature.native.plain, len(signature.results) == 1
+    is_single = len(signature.results) == 1
 
     def call(*arguments: Any, into: Buffers | None = None) -> Result:
-        results = None if is_compiling() else plain(arguments, into)
-        if results is None:
-            from . import with_torch
-
-            results = with_torch.call(signature, arguments, into)
+        results = run(signature, arguments, into)
         return results[0] if is_single else results
 
     return call
+
+
+def run(signature: Signature, arguments: Arguments, into: Buffers | None) -> Results:
+    """Takes one of three ways. A traced call takes the operator, and one that wants a gradient a
+    node of autograd. Any other enters the extension once, and never meets torch's dispatcher.
+    """
+    results = None if is_compiling() else signature.native.plain(arguments, into)
+    if results is not None:
+        return results
+    from . import with_torch
+
+    return with_torch.call(signature, arguments, into)
 
 
 def across_ranks(function: Callable[..., Result], arguments: dict[str, Any]) -> Result:

@@ -13,6 +13,8 @@ from .types import Arguments
 Derive: TypeAlias = Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]
 
 NATIVE = {native.signature()[0]: native for native in _native.operations()}
+# Every `Signature` that has been made, by its operator's name.
+DECLARED: dict[str, "Signature"] = {}
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Signature:
                 graph leaves free: "batch", "tokens", "sequences" or "offsets".
             dtype_of: A cache, which is never copied. Autocast gives the activations its dtype.
         """
-        self.native = NATIVE[operator]
+        DECLARED[operator], self.native = self, NATIVE[operator]
         self.operator, self.function, self.gradients_in_order, *lists = self.native.signature()
         self.arguments, self.results, self.incoming, self.gradients = (
             tuple(Field(*field) for field in fields) for fields in lists
@@ -100,7 +102,14 @@ class Signature:
         self.needs_zeros = len(gradients) > 1 and not all(field.optional for field in gradients)
         # The flags that only ask for results. They come last, and a backward's schema lacks them.
         self.flags = len({i for i in self.asked_by if i is not None and i not in self.tensors})
-        self.differentiable = tuple(names.index(f.source or "") for f in self.gradients)
+        if self.gradients and (
+            [field.source for field in self.gradients] != names[: len(self.gradients)]
+            or self.tensors[-1] >= len(self.tensors)
+        ):
+            raise TypeError(
+                f"{operator} has a backward, so its arguments must be the inputs that have "
+                "gradients, in the order of those, then its other tensors, and then the rest"
+            )
 
     def by_name(self, arguments: Arguments) -> dict[str, Any]:
         return {field.name: x for field, x in zip(self.arguments, arguments, strict=False)}
@@ -114,7 +123,3 @@ class Signature:
             return True
         asking = arguments[place]
         return asking is not None if self.arguments[place].is_tensor else bool(asking)
-
-
-# Every operation that has a public function, by its operator's name.
-DECLARED: dict[str, Signature] = {}

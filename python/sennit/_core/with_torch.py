@@ -14,18 +14,15 @@ from .tracing import autocast_dtype, is_traced
 from .types import Arguments, Buffers, Results
 
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_LOWERED = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def call(signature: Signature, arguments: Arguments, into: Buffers | None) -> Results:
     first = arguments[signature.first]
     buffers = {name: x for name, x in into.items() if x is not ...} if into else {}
     # As in torch, a call that fills a buffer keeps its dtypes.
-    if signature.lowered and not buffers and (dtype := autocast_dtype(first)) is not None:
-        if signature.dtype_of is not None and isinstance(arguments[signature.dtype_of], Tensor):
-            dtype = arguments[signature.dtype_of].dtype
-        arguments = tuple(
-            lowered(x, dtype) if i in signature.lowered else x for i, x in enumerate(arguments)
-        )
+    if not buffers:
+        arguments = autocast(signature, arguments)
     traced = is_traced(first)
     is_plain = traced or {type(arguments[i]) for i in signature.tensors} <= _PLAIN
     if traced or (not is_plain and isinstance(first, Tensor) and any(map(is_wrapper, arguments))):
@@ -38,7 +35,8 @@ def call(signature: Signature, arguments: Arguments, into: Buffers | None) -> Re
         raise NotImplementedError(
             f"{signature.function_of(arguments)} does not work under the transforms of torch.func"
         )
-    autograd.require_writable(signature, arguments, buffers)
+    if buffers or signature.written:
+        autograd.require_writable(signature, arguments, buffers)
     if not signature.gradients:
         return _without_backward(signature, arguments, into, (*arguments, *buffers.values()))
     if not is_plain:
@@ -47,10 +45,21 @@ def call(signature: Signature, arguments: Arguments, into: Buffers | None) -> Re
     return _filled(signature, _node(signature)(*arguments), buffers)
 
 
+def autocast(signature: Signature, arguments: Arguments) -> Arguments:
+    """Lowers the activations as autocast now would those of torch's attention."""
+    dtype = autocast_dtype(arguments[signature.first]) if signature.lowered else None
+    if dtype is None:
+        return arguments
+    if signature.dtype_of is not None and isinstance(arguments[signature.dtype_of], Tensor):
+        dtype = arguments[signature.dtype_of].dtype
+    cast = list(arguments)
+    for i in signature.lowered:
+        cast[i] = lowered(cast[i], dtype)
+    return tuple(cast)
+
+
 def lowered(x: Any, dtype: torch.dtype) -> Any:
-    """What autocast makes of an argument of torch's attention."""
-    is_lowered = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
-    return x.to(dtype) if is_lowered and x.dtype != dtype else x
+    return x.to(dtype) if isinstance(x, Tensor) and x.dtype != dtype and x.dtype in _LOWERED else x
 
 
 def _filled(signature: Signature, results: Results, buffers: Buffers) -> Results:

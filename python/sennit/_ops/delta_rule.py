@@ -3,7 +3,7 @@
 import warnings
 from typing import Any, cast
 
-from .._core.op import across_ranks, declared
+from .._core.op import across_ranks, run
 from .._core.signature import Signature
 from .._core.tracing import records_gradients
 from .._core.types import Arguments, Array, Result, Results
@@ -58,10 +58,9 @@ _LENGTHS: dict[str, tuple[str, ...]] = {
 _ADVICE = ": train with chunk_kda or chunk_gated_delta_rule"
 
 CHUNKED = Signature("chunk_delta_rule", _state_sizes, _chunk_name, lengths=_LENGTHS)
-_chunk = declared(CHUNKED)
-_with_states = declared(Signature("chunk_delta_rule_with_states", _chunk_sizes, _chunk_name))
-_recurrent = declared(Signature("recurrent_delta_rule", _state_sizes, _step_name, _ADVICE))
-_in_place = declared(Signature("recurrent_delta_rule_in_place", None, _step_name, _ADVICE))
+_WITH_STATES = Signature("chunk_delta_rule_with_states", _chunk_sizes, _chunk_name)
+_RECURRENT = Signature("recurrent_delta_rule", _state_sizes, _step_name, _ADVICE)
+_IN_PLACE = Signature("recurrent_delta_rule_in_place", None, _step_name, _ADVICE)
 
 
 def chunk_kda(
@@ -185,27 +184,15 @@ def fused_recurrent_kda(
             raise TypeError(f"A_log is {A_log}: expected a tensor or None. Pass scale by keyword")
         A_log = dt_bias = None
 
-    tensors = (q, k, v, g, beta, A_log, dt_bias)
-    fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
-    rest = (
-        cu_seqlens,
-        scale,
-        *fused,
-        allow_neg_eigval,
-        safe_gate,
-        lower_bound,
-        state_v_first,
-        False,
-    )
-    return _run_tokens(
-        tensors,
-        initial_state,
-        rest,
-        output_final_state,
-        ssm_state_indices,
-        inplace_final_state,
-        out,
-    )
+    pool = None
+    if inplace_final_state or ssm_state_indices is not None:
+        pool, initial_state = _pool(initial_state, inplace_final_state), None
+    call = (
+        q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, scale,
+        use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
+        safe_gate, lower_bound, state_v_first, False,
+    )  # fmt: skip
+    return _run_tokens(call, output_final_state, pool, ssm_state_indices, out)
 
 
 def chunk_gated_delta_rule(
@@ -298,18 +285,15 @@ def fused_recurrent_gated_delta_rule(
         state_v_first = read_keywords("fused_recurrent_gated_delta_rule", kwargs, state_v_first)
     if not use_gate_in_kernel:
         A_log = dt_bias = None
-    tensors = (q, k, v, g, beta, A_log, dt_bias)
-    fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
-    rest = (cu_seqlens, scale, *fused, allow_neg_eigval, False, None, state_v_first, True)
-    return _run_tokens(
-        tensors,
-        initial_state,
-        rest,
-        output_final_state,
-        ssm_state_indices,
-        inplace_final_state,
-        out,
-    )
+    pool = None
+    if inplace_final_state or ssm_state_indices is not None:
+        pool, initial_state = _pool(initial_state, inplace_final_state), None
+    call = (
+        q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, scale,
+        use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
+        False, None, state_v_first, True,
+    )  # fmt: skip
+    return _run_tokens(call, output_final_state, pool, ssm_state_indices, out)
 
 
 def _run_chunks(
@@ -321,7 +305,7 @@ def _run_chunks(
     use_graph: bool,
 ) -> Results:
     if not return_intermediate_states:
-        return cast("Results", _chunk(*call, output_final_state))
+        return run(CHUNKED, (*call, output_final_state), None)
     if chunk_size != CHUNK:
         raise NotImplementedError(
             f"chunk_size is {chunk_size!r}: return_intermediate_states needs {CHUNK}"
@@ -332,33 +316,36 @@ def _run_chunks(
             "call under torch.no_grad() or torch.inference_mode()"
         )
     rest = (output_final_state, None if use_graph else cu_seqlens_cpu, use_graph)
-    return cast("Results", _with_states(*call, *rest, into={"intermediate_states": ...}))
+    return run(_WITH_STATES, call + rest, {"intermediate_states": ...})
 
 
-def _run_tokens(
-    tensors: Arguments,
-    state: Array | None,
-    rest: Arguments,
-    output_final_state: bool,
-    indices: Array | None,
-    in_place: bool | None,
-    out: Array | None,
-) -> tuple[Result, Result]:
-    """`tensors` and `rest` are the arguments before and after the initial state."""
-    into = None if out is None else {"o": out}
-    if not in_place and indices is None:
-        o, state = _recurrent(*tensors, state, *rest, output_final_state, into=into)
-        return o, state
+def _pool(initial_state: Array | None, in_place: bool | None) -> Array:
+    """The states that a call with indices, or one that works in place, updates."""
     if not in_place and in_place is not None:
         raise NotImplementedError(
             "ssm_state_indices updates the pool in place: inplace_final_state cannot be False"
         )
-    if state is None:
+    if initial_state is None:
         raise ValueError(
             "initial_state is None: ssm_state_indices and inplace_final_state need the pool "
             "of states to update"
         )
-    return _in_place(*tensors, None, *rest, state, indices, into=into), state
+    return initial_state
+
+
+def _run_tokens(
+    call: Arguments,
+    output_final_state: bool,
+    pool: Array | None,
+    indices: Array | None,
+    out: Array | None,
+) -> tuple[Result, Result]:
+    into = None if out is None else {"o": out}
+    # Unpacking, in the place of these sums, would show in the time of a step.
+    if pool is not None:
+        return run(_IN_PLACE, call + (pool, indices), into)[0], pool  # noqa: RUF005
+    o, final_state = run(_RECURRENT, call + (output_final_state,), into)  # noqa: RUF005
+    return o, final_state
 
 
 def read_keywords(function: str, keywords: dict[str, Any], state_v_first: bool) -> bool:

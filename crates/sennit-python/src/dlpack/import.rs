@@ -98,6 +98,13 @@ impl<'py> Borrowed<'py> {
         Ok(Self { view, writable, owner })
     }
 
+    /// # Safety
+    ///
+    /// The view's memory may be written, and stays allocated while `owner` lives.
+    pub unsafe fn of(view: View<'static>, owner: Bound<'py, PyAny>) -> Self {
+        Self { view, writable: true, owner }
+    }
+
     pub fn view(&self) -> View<'_> {
         self.view
     }

@@ -201,6 +201,13 @@ unsafe impl Host for Request<'_, '_> {
     }
 
     fn tensor(&mut self, position: usize) -> sennit::Result<Option<View<'static>>> {
+        if self.signature.arguments.get(position).is_some_and(|field| field.kind == Kind::Read && field.rule != Rule::Uploaded)
+            && let Ok(object) = self.arguments.get_borrowed_item(position)
+            // SAFETY: the arguments outlive the pass.
+            && let Some(view) = unsafe { self.caller.plain_view(&object) }
+        {
+            return Ok(Some(view));
+        }
         let view = self.argument(position);
         self.pending.hold(view)
     }

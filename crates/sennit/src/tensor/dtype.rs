@@ -27,6 +27,7 @@ pub enum DType {
 
 impl DType {
     /// Bytes in one element.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::U8 => 1,

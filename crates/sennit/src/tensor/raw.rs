@@ -3,13 +3,13 @@
 use std::{fmt, ops::Range};
 
 use super::{DType, DevicePtr};
-use crate::{Device, Result, error::ensure};
+use crate::{Device, Error, Result};
 
 /// The most dimensions that a tensor has.
 pub(crate) const MAX_RANK: usize = 5;
 
 /// The most bytes that a tensor holds or spans, 256 TiB. Sums of a few thousand such sizes cannot overflow.
-const MAX_BYTES: u128 = 1 << 48;
+const MAX_BYTES: u64 = 1 << 48;
 
 /// The shape and dtype of a tensor, such as one that a plan asks its caller to allocate.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,29 +21,45 @@ pub struct TensorSpec {
 
 impl TensorSpec {
     /// Fails for more than 5 dimensions or 2^48 bytes.
+    #[inline]
     pub fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
-        ensure!(shape.len() <= MAX_RANK, "shape {shape:?} has {} dimensions: expected at most {MAX_RANK}", shape.len());
-        let bytes = shape.iter().fold(dtype.size() as u128, |bytes, &size| bytes.saturating_mul(size.max(1) as u128));
-        ensure!(bytes <= MAX_BYTES, "shape {shape:?} of {dtype} is too large: the limit is 2^48 bytes");
-        Ok(Self::of(dtype, shape))
+        if Self::is_within_limits(dtype, shape) { Ok(Self::of(dtype, shape)) } else { Err(Self::refusal(dtype, shape)) }
+    }
+
+    #[inline]
+    fn is_within_limits(dtype: DType, shape: &[usize]) -> bool {
+        let bytes = shape.iter().fold(dtype.size() as u64, |bytes, &size| bytes.saturating_mul(size.max(1) as u64));
+        shape.len() <= MAX_RANK && bytes <= MAX_BYTES
+    }
+
+    #[cold]
+    fn refusal(dtype: DType, shape: &[usize]) -> Error {
+        Error::Value(match shape.len() {
+            ..=MAX_RANK => format!("shape {shape:?} of {dtype} is too large: the limit is 2^48 bytes"),
+            rank => format!("shape {shape:?} has {rank} dimensions: expected at most {MAX_RANK}"),
+        })
     }
 
     /// For a shape that is known to be within the limits.
+    #[inline]
     pub(crate) fn of(dtype: DType, shape: &[usize]) -> Self {
         Self { dtype, rank: shape.len() as u8, shape: std::array::from_fn(|i| shape.get(i).copied().unwrap_or(1)) }
     }
 
     /// The type of the elements.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
     /// The size of each dimension.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape[..self.rank as usize]
     }
 
     /// The number of elements.
+    #[inline]
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
@@ -76,6 +92,7 @@ pub(crate) struct RawView {
 
 impl RawView {
     /// Row-major with no gaps.
+    #[inline]
     pub(crate) fn dense(device: Device, ptr: DevicePtr, spec: TensorSpec) -> Self {
         let mut strides = [1; MAX_RANK];
         for i in (1..MAX_RANK).rev() {
@@ -85,24 +102,55 @@ impl RawView {
     }
 
     /// A dimension of size 1 gets the stride that it would have if dense, whatever `strides` says.
+    #[inline]
     pub(crate) fn strided(device: Device, ptr: DevicePtr, spec: TensorSpec, strides: &[i64]) -> Result<Self> {
-        let shape = spec.shape();
-        ensure!(strides.len() == shape.len(), "strides {strides:?} do not match shape {shape:?}");
-        let mut view = Self::dense(device, ptr, spec);
-        if spec.elements() == 0 {
-            return Ok(view);
-        }
-        let mut span = 0;
-        for (i, (&size, &stride)) in shape.iter().zip(strides).enumerate() {
-            if size > 1 {
-                view.strides[i] = stride;
-                span += (size as u128 - 1) * stride.unsigned_abs() as u128 * spec.dtype.size() as u128;
-            }
-        }
-        ensure!(span <= MAX_BYTES, "shape {shape:?} with strides {strides:?} spans more than the limit of 2^48 bytes");
-        Ok(view)
+        Self::checked(device, ptr, spec.dtype, spec.shape(), strides)
+            .ok_or_else(|| Self::refusal(spec.dtype, spec.shape(), strides))
     }
 
+    /// The same from a shape, with `None` past the limits. Every tensor of every call passes here, so it is one loop.
+    #[inline(always)]
+    pub(crate) fn checked(
+        device: Device,
+        ptr: DevicePtr,
+        dtype: DType,
+        shape: &[usize],
+        given: &[i64],
+    ) -> Option<Self> {
+        if shape.len() > MAX_RANK || given.len() != shape.len() {
+            return None;
+        }
+        let is_empty = shape.contains(&0);
+        let (mut sizes, mut strides, mut pitch, mut span) = ([1; MAX_RANK], [1; MAX_RANK], 1u64, 0u64);
+        for i in (0..MAX_RANK).rev() {
+            sizes[i] = shape.get(i).copied().unwrap_or(1);
+            strides[i] = if sizes[i] > 1 && !is_empty { given[i] } else { pitch as i64 };
+            let steps = sizes[i].max(1) as u64;
+            span = span.saturating_add(strides[i].unsigned_abs().saturating_mul(steps - 1));
+            pitch = pitch.saturating_mul(steps);
+        }
+        let spec = TensorSpec { dtype, rank: shape.len() as u8, shape: sizes };
+        (pitch.max(span).saturating_mul(dtype.size() as u64) <= MAX_BYTES).then_some(Self {
+            ptr,
+            device,
+            spec,
+            strides,
+        })
+    }
+
+    /// Why [`Self::checked`] gave nothing.
+    #[cold]
+    pub(crate) fn refusal(dtype: DType, shape: &[usize], strides: &[i64]) -> Error {
+        if !TensorSpec::is_within_limits(dtype, shape) {
+            TensorSpec::refusal(dtype, shape)
+        } else if strides.len() != shape.len() {
+            Error::Value(format!("strides {strides:?} do not match shape {shape:?}"))
+        } else {
+            Error::Value(format!("shape {shape:?} with strides {strides:?} spans more than the limit of 2^48 bytes"))
+        }
+    }
+
+    #[inline]
     pub(crate) fn spec(&self) -> TensorSpec {
         self.spec
     }

@@ -29,6 +29,7 @@ macro_rules! shared_methods {
     ($view:ident) => {
         impl $view<'_> {
             /// The caller picks a lifetime for which the memory is borrowed.
+            #[inline]
             pub(crate) fn new(raw: RawView) -> Self {
                 Self { raw, borrow: PhantomData }
             }
@@ -41,6 +42,7 @@ macro_rules! shared_methods {
             /// until the work that was queued with it has run. For that long nothing else may write the elements, nor
             /// read them if this is a [`ViewMut`]. Overlaps among the arguments of one call are allowed: the call
             /// refuses those that matter.
+            #[inline(always)]
             pub unsafe fn from_raw(
                 device: Device,
                 ptr: DevicePtr,
@@ -48,11 +50,16 @@ macro_rules! shared_methods {
                 shape: &[usize],
                 strides: Option<&[i64]>,
             ) -> Result<Self> {
-                let spec = TensorSpec::new(dtype, shape)?;
-                ensure!(ptr != DevicePtr::NULL || spec.elements() == 0, "a tensor of {spec:?} has a null address");
-                match strides {
-                    Some(strides) => RawView::strided(device, ptr, spec, strides).map(Self::new),
-                    None => Ok(Self::new(RawView::dense(device, ptr, spec))),
+                ensure!(
+                    ptr != DevicePtr::NULL || shape.contains(&0),
+                    "a tensor of {dtype} {shape:?} has a null address"
+                );
+                let Some(strides) = strides else {
+                    return Ok(Self::new(RawView::dense(device, ptr, TensorSpec::new(dtype, shape)?)));
+                };
+                match RawView::checked(device, ptr, dtype, shape, strides) {
+                    Some(raw) => Ok(Self::new(raw)),
+                    None => Err(RawView::refusal(dtype, shape, strides)),
                 }
             }
 

@@ -1,5 +1,8 @@
 //! What the bindings ask of torch. The extension never imports it: whoever has a torch tensor has done so.
 
+mod allocator;
+mod reader;
+
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
@@ -7,14 +10,12 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyDict, PyTuple, PyType};
-use sennit::{Device, TensorSpec};
+use sennit::{Device, TensorSpec, View};
 
-use crate::allocator::Allocator;
+use self::allocator::Allocator;
+use self::reader::Reader;
 use crate::dlpack::{self, Borrowed, DTYPES, ffi};
 use crate::error::{Error, Result};
-
-/// A tensor without memory shows its offset as its address. No offset is this large.
-const MOST_OFFSET_BYTES: u64 = 1 << 44;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -32,6 +33,9 @@ pub struct Torch {
     dtypes: Vec<Py<PyAny>>,
     empty_like: Py<PyAny>,
     allocator: Option<Allocator>,
+    /// It is set up with the first tensor that is read.
+    reader: PyOnceLock<Option<Reader>>,
+    core: Py<PyAny>,
     increment_version: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
     is_deterministic: Py<PyAny>,
@@ -75,6 +79,8 @@ impl Torch {
         }
         Ok(Self {
             signs_of_tracing,
+            reader: PyOnceLock::new(),
+            core: core.clone().unbind(),
             parameter_type: module.getattr("nn")?.getattr("Parameter")?.unbind(),
             is_deterministic: core.getattr("_get_deterministic_algorithms")?.unbind(),
             has_autocast: core.getattr("_is_any_autocast_enabled")?.unbind(),
@@ -102,26 +108,29 @@ impl Torch {
 
     /// Borrows one of torch's tensors, with no ordering of streams.
     pub fn borrow<'py>(&self, name: &str, tensor: &Bound<'py, PyAny>, access: Access) -> Result<Borrowed<'py>> {
-        let py = tensor.py();
-        if self.has_plain_type(tensor)
-            && !tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
-            && let Ok(memory) = self.describe(name, tensor)
-        {
-            let (address, size) = (memory.view().ptr().address(), memory.view().dtype().size() as u64);
-            let offset = || tensor.call_method0(intern!(py, "storage_offset"))?.extract::<u64>();
-            if address >= MOST_OFFSET_BYTES || address > offset()? * size {
-                return Ok(memory);
-            }
+        self.borrow_plain(tensor).map_or_else(|| self.describe(name, &in_plain_memory(name, tensor, access)?), Ok)
+    }
+
+    /// The quick way to the elements of a usual tensor.
+    ///
+    /// # Safety
+    /// The view is used only while the tensor lives.
+    #[inline]
+    pub unsafe fn plain_view(&self, tensor: &Bound<'_, PyAny>) -> Option<View<'static>> {
+        if !self.has_plain_type(tensor) {
+            return None;
         }
-        self.describe(name, &in_plain_memory(name, tensor, access)?)
+        let reader = self.reader.get_or_init(tensor.py(), || Reader::find(self.core.bind(tensor.py()), tensor));
+        // SAFETY: the type is checked, and the caller promises the rest.
+        unsafe { reader.as_ref()?.view(tensor) }
     }
 
-    /// Where one of torch's tensors lives.
-    pub fn device(&self, name: &str, tensor: &Bound<'_, PyAny>) -> Result<Device> {
-        let described = self.has_plain_type(tensor).then(|| self.describe(name, tensor).ok()).flatten();
-        Ok(described.map_or_else(|| self.borrow(name, tensor, Access::Read), Ok)?.view().device())
+    fn borrow_plain<'py>(&self, tensor: &Bound<'py, PyAny>) -> Option<Borrowed<'py>> {
+        // SAFETY: the view's owner is the tensor.
+        unsafe { self.plain_view(tensor).map(|view| Borrowed::of(view, tensor.clone())) }
     }
 
+    #[inline]
     fn has_plain_type(&self, tensor: &Bound<'_, PyAny>) -> bool {
         [self.tensor_type.as_ptr(), self.parameter_type.as_ptr()].contains(&tensor.get_type_ptr().cast())
     }
@@ -175,7 +184,7 @@ impl Torch {
             && !self.is_deterministic(py)?
             && let Some(tensor) = allocator.empty(spec.shape(), dtype.bind(py), device)?
         {
-            return self.describe(name, &tensor).map(|memory| (tensor, memory));
+            return self.borrow(name, &tensor, Access::Write).map(|memory| (tensor, memory));
         }
         let keywords = PyDict::new(py);
         // By keyword, since torch first tries a positional size as one integer, which takes a third of the call.
