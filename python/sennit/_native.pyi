@@ -1,23 +1,13 @@
 from collections.abc import Sequence
 from pathlib import Path
-from types import EllipsisType
-from typing import Any, TypeAlias, TypedDict, final, type_check_only
+from typing import Any, TypedDict, final, type_check_only
 
 import numpy.typing as npt
 from typing_extensions import CapsuleType, NotRequired
 
-from ._core.types import (
-    Arguments,
-    Array,
-    Buffers,
-    Result,
-    Results,
-)
+from ._core.types import Arguments, Array, Buffers, Result, Results
 
 VERSION: str
-
-# A tensor to fill, `...` for a new one, or None if the result is not wanted.
-_Request: TypeAlias = Array | EllipsisType | None
 
 @final
 class Tensor:

@@ -158,12 +158,29 @@ def test_attention_keeps_its_options(device):
 
 @on_ranks(FOUR, SHARED_CARD)
 @each_operation
-def test_checkpointing_and_autocast_change_nothing(device, operation):
+def test_checkpointing_changes_nothing(device, operation):
     def wrap(function):
-        autocast = torch.autocast(device, torch.bfloat16)
-        return partial(checkpoint, autocast(function), use_reentrant=False)
+        return partial(checkpoint, function, use_reentrant=False)
 
     check(OPERATIONS[operation](SPANNING, device, states=True), SPANNING, wrap=wrap)
+
+
+@on_ranks(FOUR, SHARED_CARD)
+@each_operation
+def test_autocast_is_as_if_the_activations_were_lowered(device, operation):
+    call, context = OPERATIONS[operation](SPANNING, device), Context(None, SPANNING.cu_seqlens())
+    arguments = sharded(call, context)
+    names = [name for name in call.tokens if name in "qkvxBC"]
+    results = []
+    for dtype in (torch.float32, torch.bfloat16):
+        tokens = {name: arguments[name].to(dtype).detach().requires_grad_() for name in names}
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.float32):
+            out = first(call.function(**arguments | tokens))
+        out.sum().backward()
+        assert out.dtype == torch.bfloat16
+        assert all(x.grad.dtype == dtype for x in tokens.values())
+        results.append(out)
+    assert torch.equal(*results)
 
 
 @on_ranks(FOUR)

@@ -1,13 +1,12 @@
 //! The library that makes a call. It decides the stream, and who allocates the results.
 
 use pyo3::prelude::*;
-use sennit::{Choice, DType, Device, Stream, TensorSpec, View, ViewMut};
+use sennit::{Device, Stream, TensorSpec, View, ViewMut};
 
 use crate::dlpack::{self, Borrowed};
 use crate::error::{Result, guard};
 use crate::tensor::Tensor;
 use crate::torch::{self, Access, Torch};
-use crate::trace;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
@@ -38,10 +37,6 @@ impl<'py> Output<'py> {
         self.memory.view_mut(self.name)
     }
 
-    pub fn optional_view_mut(output: &mut Option<Self>) -> Result<Option<ViewMut<'_>>> {
-        output.as_mut().map(Self::view_mut).transpose()
-    }
-
     /// The Python tensor, once it is written.
     pub fn finish(self) -> PyResult<Bound<'py, PyAny>> {
         if self.given
@@ -50,10 +45,6 @@ impl<'py> Output<'py> {
             torch.mark_written(&self.object)?;
         }
         Ok(self.object)
-    }
-
-    pub fn optional_finish(output: Option<Self>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        output.map(Self::finish).transpose()
     }
 }
 
@@ -126,10 +117,6 @@ impl<'py> Caller<'py> {
         }
     }
 
-    pub fn optional_input(&self, name: &str, object: &Bound<'py, PyAny>) -> Result<Option<Borrowed<'py>>> {
-        (!object.is_none()).then(|| self.input(name, object)).transpose()
-    }
-
     /// Like [`Self::input`]. For a call on a GPU, torch or CuPy first copies a tensor that is on the host.
     pub fn uploaded_input(&self, name: &str, object: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
         let borrowed = self.input(name, object)?;
@@ -186,38 +173,6 @@ impl<'py> Caller<'py> {
     pub fn allocate(&self, name: &'static str, spec: TensorSpec) -> Result<Output<'py>> {
         let (object, memory) = self.new_tensor(name, spec, None)?;
         Ok(Output { name, object, memory, given: false })
-    }
-
-    /// The user's tensor, or a new one where Python passed `...`.
-    pub fn output(&self, name: &'static str, request: &Bound<'py, PyAny>, spec: TensorSpec) -> Result<Output<'py>> {
-        if request.is(self.py.Ellipsis()) { self.allocate(name, spec) } else { self.given(name, request) }
-    }
-
-    /// Like [`Self::output`], where `None` means that it is not wanted.
-    pub fn optional_output(
-        &self,
-        name: &'static str,
-        request: &Bound<'py, PyAny>,
-        spec: TensorSpec,
-    ) -> Result<Option<Output<'py>>> {
-        (!request.is_none()).then(|| self.output(name, request, spec)).transpose()
-    }
-
-    /// Scratch memory. Both allocators free in stream order, so it may be dropped as soon as the work is queued.
-    pub fn workspace(&self, bytes: usize) -> Result<Option<Output<'py>>> {
-        (bytes > 0).then(|| self.allocate("workspace", TensorSpec::new(DType::U8, &[bytes])?)).transpose()
-    }
-
-    /// [`trace::run`] for a pass that takes a workspace of `bytes`.
-    pub fn run(
-        &self,
-        choice: Choice,
-        bytes: usize,
-        pass: impl FnOnce(Option<ViewMut<'_>>) -> sennit::Result<()> + Send,
-    ) -> Result<()> {
-        let mut workspace = self.workspace(bytes)?;
-        let workspace = Output::optional_view_mut(&mut workspace)?;
-        trace::run(self.py, choice.op, choice, || pass(workspace))
     }
 }
 

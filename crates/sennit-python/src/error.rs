@@ -15,11 +15,6 @@ impl Error {
         Self(PyValueError::new_err(message))
     }
 
-    /// Whether it refuses an argument.
-    pub fn is_refusal(&self, py: Python<'_>) -> bool {
-        self.0.is_instance_of::<PyValueError>(py) || self.0.is_instance_of::<PyTypeError>(py)
-    }
-
     /// A TypeError for an argument that is the wrong kind of thing.
     pub fn wrong_type(name: &str, object: &Bound<'_, PyAny>, expected: &str) -> Self {
         match object.get_type().name() {

@@ -9,8 +9,6 @@ mod error;
 mod info;
 mod models;
 mod operation;
-mod options;
-mod outline;
 mod tensor;
 mod torch;
 mod trace;

@@ -23,17 +23,6 @@ pub fn run(
     Ok(record(py, op, choice.route, choice.reason)?)
 }
 
-/// Like [`run`], for a pass that follows the route of its forward.
-pub fn run_backward(
-    py: Python<'_>,
-    op: &str,
-    route: Route,
-    pass: impl FnOnce() -> sennit::Result<()> + Send,
-) -> Result<()> {
-    py.detach(pass)?;
-    Ok(record(py, op, route, "the forward took this route")?)
-}
-
 /// Reports the route of work that is already queued, for a call that learns it only by running.
 pub fn report(py: Python<'_>, choice: Choice) -> Result<()> {
     record(py, choice.op, choice.route, choice.reason)?;

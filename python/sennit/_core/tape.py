@@ -134,11 +134,12 @@ def require_route_setting(traced: str) -> None:
 
 
 def if_it_fits(with_tape: Callable[[], T], without: Callable[[], T]) -> T:
-    """The extension refuses a short tape before it writes. Any other refusal recurs `without`."""
+    """The extension refuses a short tape before it writes."""
     try:
         return with_tape()
-    except ValueError:
-        pass
+    except ValueError as error:
+        if not str(error).startswith("the tape has"):
+            raise
     results = without()
     warnings.warn(
         "a compiled graph has too little room for what a scan of sennit keeps for its backward, "

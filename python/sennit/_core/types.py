@@ -19,9 +19,3 @@ Results: TypeAlias = tuple[Result, ...]
 
 # For outputs by name: a tensor to fill, or `...` for a new one.
 Buffers: TypeAlias = dict[str, Any]
-
-# A call's tensors, in the order in which the extension reads them.
-Inputs: TypeAlias = tuple[Array | None, ...]
-
-# A tensor that has no memory yet: its dtype's name, and its shape.
-Outline: TypeAlias = tuple[str, tuple[int, ...]]

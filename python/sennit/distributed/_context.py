@@ -4,7 +4,10 @@ from collections.abc import Callable
 
 import torch
 
+from .._core.signature import DECLARED
+from .._core.tracing import autocast_dtype
 from .._core.types import Result
+from .._core.with_torch import lowered
 from ._arguments import Arguments
 from ._attention import attention
 from ._conv import conv
@@ -12,12 +15,13 @@ from ._delta_rule import delta_rule
 from ._ranks import Ranks
 from ._ssd import ssd
 
+# For each function, its operator and the code that spreads it.
 _OPERATIONS = {
-    "causal_conv1d_fn": conv,
-    "chunk_gated_delta_rule": delta_rule,
-    "chunk_kda": delta_rule,
-    "flash_attn_func": attention,
-    "mamba_chunk_scan_combined": ssd,
+    "causal_conv1d_fn": ("causal_conv1d", conv),
+    "chunk_gated_delta_rule": ("chunk_delta_rule", delta_rule),
+    "chunk_kda": ("chunk_delta_rule", delta_rule),
+    "flash_attn_func": ("attention", attention),
+    "mamba_chunk_scan_combined": ("ssd_scan", ssd),
 }
 
 
@@ -38,4 +42,11 @@ class Context(Ranks):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run_on_shard(self, function: Callable[..., Result], arguments: Arguments) -> Result:
-        return _OPERATIONS[function.__name__](self, function, arguments)
+        operator, spread = _OPERATIONS[function.__name__]
+        signature = DECLARED[operator]
+        # Autocast acts once, here, so that the ranks exchange what a whole call would compute with.
+        dtype = autocast_dtype(arguments[signature.arguments[signature.first].name])
+        if dtype is not None and arguments.get("final_states_out") is None:
+            for name in (signature.arguments[i].name for i in signature.lowered):
+                arguments[name] = lowered(arguments[name], dtype)
+        return spread(self, function, arguments)

@@ -124,10 +124,6 @@ impl<'py> Borrowed<'py> {
         self.writable.then_some(()).ok_or_else(refusal)
     }
 
-    pub fn optional_view(borrowed: &Option<Self>) -> Option<View<'_>> {
-        borrowed.as_ref().map(Self::view)
-    }
-
     pub fn view_mut(&mut self, name: &str) -> Result<ViewMut<'_>> {
         self.require_writable(name)?;
         let view = &self.view;

@@ -69,17 +69,17 @@ impl Operation {
         Caller::of(self.signature.arguments[self.first].label, &*arguments.get_borrowed_item(self.first)?)
     }
 
-    /// Sets `queued` once anything may have been written.
+    /// Sets `unlent` if it fails because an argument is no tensor that can be lent.
     fn run_forward<'py>(
         &self,
         arguments: &Bound<'py, PyTuple>,
         buffers: Option<&Bound<'py, PyDict>>,
         name: Option<&str>,
-        queued: &mut bool,
+        unlent: &mut bool,
     ) -> Result<Bound<'py, PyTuple>> {
         guard(|| {
-            let caller = self.caller(arguments)?;
-            let mut request = Request::new(&caller, &self.signature, arguments, Wanted::Results(buffers), name, queued);
+            let caller = self.caller(arguments).inspect_err(|_| *unlent = true)?;
+            let mut request = Request::new(&caller, &self.signature, arguments, Wanted::Results(buffers), name, unlent);
             let outcome = (self.passes.forward)(&mut op::Call::new(caller.stream(), &self.signature, &mut request));
             request.finish(outcome)
         })
@@ -99,16 +99,16 @@ impl Operation {
     }
 
     /// [`Self::forward`] for a call that torch has no part in, beyond its memory. Any other writes nothing and returns
-    /// `None`: one that may be traced, autocast or differentiated, or that has a torch tensor and is refused.
+    /// `None`: one that may be traced, autocast or differentiated, or that has a tensor which cannot be lent.
     #[pyo3(signature = (arguments, buffers, /))]
     fn plain<'py>(
         &self,
         arguments: &Bound<'py, PyTuple>,
         buffers: Option<&Bound<'py, PyDict>>,
     ) -> Result<Option<Bound<'py, PyTuple>>> {
-        let (py, mut queued) = (arguments.py(), false);
+        let (py, mut unlent) = (arguments.py(), false);
         let Some(torch) = Torch::get(py)? else {
-            return self.run_forward(arguments, buffers, None, &mut queued).map(Some);
+            return self.run_forward(arguments, buffers, None, &mut unlent).map(Some);
         };
         let is_torchs = torch.owns(&*arguments.get_borrowed_item(self.first)?);
         if is_torchs && (torch.may_be_tracing(py)? || self.has_activations && torch.has_autocast(py)?) {
@@ -118,8 +118,8 @@ impl Operation {
         if torch.wants_gradient(py, tensors.chain(buffers.into_iter().flat_map(|all| all.iter().map(|(_, x)| x))))? {
             return Ok(None);
         }
-        match self.run_forward(arguments, buffers, None, &mut queued) {
-            Err(error) if is_torchs && !queued && error.is_refusal(py) => Ok(None),
+        match self.run_forward(arguments, buffers, None, &mut unlent) {
+            Err(_) if is_torchs && unlent => Ok(None),
             results => results.map(Some),
         }
     }
@@ -153,13 +153,13 @@ impl Operation {
         widen: bool,
     ) -> Result<Bound<'py, PyTuple>> {
         guard(|| {
-            let (signature, queued) = (&self.signature, &mut false);
+            let (signature, unlent) = (&self.signature, &mut false);
             let none = || PyNotImplementedError::new_err(format!("{} has no backward", signature.function));
             let (backward, route) = (self.passes.backward.ok_or_else(none)?, route.map(str::parse).transpose()?);
             require_length("incoming tensors", incoming, &signature.incoming)?;
             require_length("requests for gradients", wanted, &signature.gradients)?;
             let (caller, wanted) = (self.caller(arguments)?, Wanted::Gradients { incoming, wanted, route });
-            let mut request = Request::new(&caller, signature, arguments, wanted, name, queued);
+            let mut request = Request::new(&caller, signature, arguments, wanted, name, unlent);
             let mut call = op::Call::new(caller.stream(), signature, &mut request);
             (call.forced, call.widen) = (route, widen);
             let outcome = backward(&mut call);

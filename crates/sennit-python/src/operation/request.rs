@@ -28,7 +28,8 @@ pub struct Request<'a, 'py> {
     arguments: &'a Bound<'py, PyTuple>,
     wanted: Wanted<'a, 'py>,
     name: Option<&'a str>,
-    queued: &'a mut bool,
+    /// Set if a tensor could not be lent, which is known before anything is written.
+    unlent: &'a mut bool,
     /// In the order of the signature's results or gradients.
     outputs: [Option<Object<'py>>; MOST_OUTPUTS],
     /// The user's tensors that are written.
@@ -50,7 +51,7 @@ impl<'a, 'py> Request<'a, 'py> {
         arguments: &'a Bound<'py, PyTuple>,
         wanted: Wanted<'a, 'py>,
         name: Option<&'a str>,
-        queued: &'a mut bool,
+        unlent: &'a mut bool,
     ) -> Self {
         Self {
             caller,
@@ -58,7 +59,7 @@ impl<'a, 'py> Request<'a, 'py> {
             arguments,
             wanted,
             name,
-            queued,
+            unlent,
             outputs: Default::default(),
             written: Default::default(),
             workspace: None,
@@ -187,7 +188,7 @@ impl<'a, 'py> Request<'a, 'py> {
             }
             Wanted::Gradients { .. } => ("_backward", choice),
         };
-        (*self.queued, self.route) = (true, Some(choice.route));
+        self.route = Some(choice.route);
         trace::run(py, format_args!("{}{suffix}", self.name.unwrap_or(choice.op)), choice, pass)
     }
 }
@@ -209,6 +210,7 @@ unsafe impl Host for Request<'_, '_> {
             return Ok(Some(view));
         }
         let view = self.argument(position);
+        *self.unlent = view.is_err();
         self.pending.hold(view)
     }
 

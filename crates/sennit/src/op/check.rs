@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 
 use crate::kernels::faults::{FAULT_OFFSET, FAULT_SLOT, Fault};
 use crate::tensor::{Arena, RawView};
-use crate::{DType, Device, DevicePtr, Error, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, Device, DevicePtr, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 /// An argument's name, and the argument if it was given.
 pub(crate) type Named<'a> = (&'static str, Option<&'a RawView>);
@@ -107,14 +107,6 @@ pub(crate) fn exclusive<'a, N: Display>(
 pub(crate) fn writable(outputs: &[Named<'_>], inputs: &[&[Named<'_>]], device: Device) -> Result<()> {
     devices(outputs, device)?;
     exclusive(outputs.iter().copied(), inputs.iter().copied().flatten().copied())
-}
-
-/// A gradient, if it is wanted, has its input's spec. One that `may_widen` may also be fp32.
-pub(crate) fn gradient(gradient: Named<'_>, input: &str, of_input: Option<TensorSpec>, may_widen: bool) -> Result<()> {
-    let (name, Some(view)) = gradient else { return Ok(()) };
-    let expected = of_input.ok_or_else(|| Error::Value(format!("{name} is asked for, but {input} is not given")))?;
-    float(name, view)?;
-    spec(gradient, if may_widen && view.dtype() == DType::F32 { expected.with_dtype(DType::F32) } else { expected })
 }
 
 /// Passes a tape that was not given.

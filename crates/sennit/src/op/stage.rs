@@ -2,7 +2,7 @@
 
 use super::{Kind, Rule, Tensors};
 use crate::tensor::{Arena, RawView, Source, copy};
-use crate::{DType, DevicePtr, Result, Stream, Tensor, TensorSpec, ViewMut, error::ensure};
+use crate::{DType, DevicePtr, Result, Stream, TensorSpec};
 
 /// What a GPU route needs of a tensor. The CPU route takes any strides and float dtype, except where it needs `Flat`.
 #[derive(Debug, Clone, Copy)]
@@ -85,49 +85,6 @@ impl<'a> Staging<'a> {
         copy_all(&self.before)?;
         route()?;
         copy_all(&self.after)
-    }
-
-    /// The bytes of workspace that a call needs, wherever they start.
-    pub(crate) fn measure<T>(stream: &'a Stream, describe: impl Fn(&mut Self) -> T) -> usize {
-        let mut staging = Self::new(stream, DevicePtr::NULL);
-        describe(&mut staging);
-        staging.bytes()
-    }
-
-    /// Copies inputs in, runs `route` on what `describe` returned, and copies outputs back. Without a `workspace`, it
-    /// allocates one if any is needed.
-    ///
-    /// # Safety
-    /// What `describe` names is alive on the stream's device. Its outputs and the workspace overlap nothing.
-    pub(crate) unsafe fn run<T>(
-        stream: &'a Stream,
-        workspace: Option<ViewMut<'_>>,
-        describe: impl Fn(&mut Self) -> T,
-        route: impl FnOnce(&T) -> Result<()>,
-    ) -> Result<()> {
-        let mut staging = Self::new(stream, DevicePtr::NULL);
-        let call = describe(&mut staging);
-        let bytes = staging.bytes();
-        if bytes == 0 {
-            return route(&call);
-        }
-        let owned;
-        let start = match workspace {
-            Some(workspace) => {
-                let given = workspace.spec().bytes();
-                ensure!(workspace.raw.is_dense(), "workspace has strides {:?}: expected no gaps", workspace.strides());
-                ensure!(given >= bytes, "workspace has {given} bytes, but this call needs {bytes}");
-                workspace.ptr()
-            }
-            None => {
-                owned = Tensor::empty(stream, TensorSpec::new(DType::U8, &[bytes])?)?;
-                owned.ptr()
-            }
-        };
-        staging = Self::new(stream, start);
-        let call = describe(&mut staging);
-        // SAFETY: the caller's promises.
-        unsafe { staging.around(|| route(&call)) }
     }
 
     pub(super) fn bytes(&self) -> usize {

@@ -26,7 +26,6 @@ pub static ALL: &[Operation] = &[
     ssd::CHUNK_STATE,
     ssd::CHUNK_STATE_INTO,
     ssd::VARLEN_STATE,
-
     // Attention.
     attention::forms::WHOLE,
     attention::forms::PACKED,
