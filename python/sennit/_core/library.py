@@ -175,9 +175,19 @@ def _typed(field: Field, x: Any) -> Any:
     return x
 
 
+def _require_all_meta_or_none(fields: Sequence[Field], given: Arguments) -> None:
+    """One meta tensor selects the fake kernel, which would leave real results unwritten."""
+    tensors = [(f, x) for f, x in zip(fields, given, strict=False) if isinstance(x, Tensor)]
+    meta = [field.label for field, x in tensors if x.is_meta]
+    for field, x in tensors if meta else ():
+        if not x.is_meta and field.rule != "Uploaded":
+            raise ValueError(f"{field.label} is on {x.device}, but {meta[0]} is on meta")
+
+
 def call(signature: Signature, arguments: Arguments, buffers: Buffers) -> Results:
     """Calls the operator. `buffers` are the tensors to which the results will be copied."""
     autograd.require_writable(signature, arguments, buffers)
+    _require_all_meta_or_none(signature.arguments, arguments)
     given = [_typed(field, x) for field, x in zip(signature.arguments, arguments, strict=True)]
     if signature.has_tape:
         given.append(tape.route_setting())
@@ -188,9 +198,9 @@ def call(signature: Signature, arguments: Arguments, buffers: Buffers) -> Result
         message = autograd.no_backward(signature, arguments)
         for i, field in enumerate(signature.results):
             if (result := results[i]) is not None and field.name not in signature.detached:
-                results[i] = _without_backward(result.detach(), sources, message)
+                results[i] = refuse_backward(message, result, sources)
         for i in signature.written:
-            arguments[i].copy_(_without_backward(arguments[i].detach(), sources, message))
+            arguments[i].copy_(refuse_backward(message, arguments[i], sources))
     return tuple(results)
 
 
@@ -202,12 +212,19 @@ def backward(
     route_setting: str = "",
 ) -> Results:
     """Calls the backward's operator, and returns None for each gradient that is not wanted."""
+    _require_all_meta_or_none(signature.arguments + signature.incoming, arguments + incoming)
     given = [_typed(field, x) for field, x in zip(signature.arguments, arguments, strict=True)]
     given = [*given[: len(given) - signature.flags], *incoming, list(wanted)]
     if signature.has_tape:
         given.append(route_setting)
     gradients = iter(_BACKWARD[signature.operator](*given))
     return tuple([next(gradients) if needed else None for needed in wanted])
+
+
+def refuse_backward(message: str, result: Tensor, sources: Arguments) -> Any:
+    """`autograd.refuse_backward` for a traced call. It returns a copy."""
+    wanting = [x for x in sources if _wants_gradient(x)]
+    return _without_backward(result.detach(), wanting, message) if wanting else result
 
 
 # A backward that raises when it runs. The compiler traces it whether or not it ever will.

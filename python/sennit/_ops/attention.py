@@ -240,11 +240,18 @@ class FlashAttention:
     def _gradients(self, q: Any, k: Any, v: Any, output: Any, grad_output: Any) -> Any:
         arguments = (q, k, v, self.dim, self.num_heads, self.causal)
         incoming, wanted = (output, None, grad_output), (True, True, True)
-        if not is_traced(q):
-            return _MULTIHEAD.native.backward(arguments, incoming, wanted)
-        from .._core import library
+        message, sources = "FlashAttention has no second derivative", (q, k, v, output, grad_output)
+        if is_traced(q):
+            from .._core import library
 
-        return library.backward(_MULTIHEAD, arguments, incoming, wanted)
+            gradients = library.backward(_MULTIHEAD, arguments, incoming, wanted)
+            return [library.refuse_backward(message, d, sources) for d in gradients]
+        gradients = _MULTIHEAD.native.backward(arguments, incoming, wanted)
+        if not _native.wants_gradient(sources):
+            return gradients
+        from .._core import autograd
+
+        return [autograd.refuse_backward(message, d, sources) for d in gradients]
 
 
 def _with_mask(out: Result, lse: Result) -> Result:
