@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import sennit
-from support.checks import assert_same_bits, only, poisoned_allocations
+from support.checks import assert_same_bits, only
 from support.records import each_example
 
 each_with_gradients = each_example(lambda call: call.wrt)
@@ -37,8 +38,7 @@ def test_each_output_may_be_the_only_one_that_is_used(example, route):
     for name, d in whole.incoming.items():
         call = replace(whole, incoming=dict.fromkeys(whole.incoming) | {name: d})
         want = call.exact()
-        with poisoned_allocations():
-            got = call.run()
+        got = call.run_poisoned()
         call.assert_close(got, want)
         assert [name for name, x in want.items() if not x.any() and got[name].any()] == []
 
@@ -130,3 +130,44 @@ def test_autograd_sees_a_write_in_place_and_only_a_write(example):
     assert {name for name, x in call.tensors.items() if x._version > before[name]} == {
         *call.written
     }
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@each_example(lambda call: call.compiles)
+def test_a_forward_mode_tangent_fails_and_is_not_dropped(example):
+    call = example().converted(torch.Tensor.contiguous)
+    for name in call.floats.keys() - call.written:
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(call.tensors[name], torch.ones_like(call.tensors[name]))
+            with pytest.raises(NotImplementedError, match="forward mode"):
+                call.changed(**{name: dual}).forward()
+
+
+@pytest.mark.parametrize("view", [False, True], ids=["leaf", "view"])
+@each_example(lambda call: call.written)
+def test_a_leaf_that_requires_a_gradient_is_refused_before_any_write(example, view):
+    for name in example().written:
+        call, before = example(), example().tensors[name].nan_to_num()
+        leaf = call.tensors[name].clone().requires_grad_()
+        call = call.changed(**{name: leaf[:] if view else leaf})
+        with pytest.raises(ValueError, match=f"^{name} is written in place"):
+            call.forward()
+        assert torch.equal(leaf.nan_to_num(), before)
+        with torch.no_grad():
+            call.forward()
+        assert not torch.equal(leaf.nan_to_num(), before)
+
+
+@each_example(lambda call: call.compiles and not call.wrt and not call.no_grad)
+def test_a_backward_through_a_function_without_gradients_raises(example):
+    with torch.no_grad():
+        want = example().outputs()
+    for name in example().floats:
+        call = example()
+        source = call.tensors[name].clone().requires_grad_()
+        call = call.changed(**{name: source.clone()})
+        got = call.outputs()
+        assert_same_bits({n: x.detach() for n, x in got.items()}, want)
+        for x in (x for n, x in got.items() if n != "lse"):
+            with pytest.raises(NotImplementedError, match=f"{example.name}.* has no"):
+                (x.sum() + source.sum()).backward(retain_graph=True)

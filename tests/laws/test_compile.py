@@ -27,8 +27,7 @@ def _forget_graphs():
 
 
 def assert_like_eager(function, call):
-    with poisoned_allocations():
-        got = replace(call.to(call.device), function=function).run()
+    got = replace(call.to(call.device), function=function).run_poisoned()
     assert_same_bits(got, call.run())
 
 
@@ -179,6 +178,14 @@ def test_an_exported_program_takes_any_length():
     assert_like_eager(program.module(), scan(90))
 
 
+def test_the_operators_to_keep_have_their_documented_names():
+    trained = examples(lambda call: call.wrt)
+    names = {next(iter(operator_calls(example()))).name() for example in trained}
+    documented = "chunk_delta_rule_forward", "ssd_scan_forward", "causal_conv1d", "rms_norm"
+    documented += "attention", "varlen_attention", "multihead_attention"
+    assert names >= {f"sennit::{name}" for name in documented}
+
+
 @each_example(lambda call: call.wrt and not call.written)
 def test_selective_checkpointing_can_keep_an_operator(example):
     call = example()
@@ -191,3 +198,13 @@ def test_selective_checkpointing_can_keep_an_operator(example):
         got = replace(call, function=function).run()
     assert [each.op.endswith("_backward") for each in calls] == [False, True]
     assert_same_bits(got, call.run())
+
+
+@each_example(lambda call: call.compiles and not call.wrt and not call.no_grad)
+def test_a_missing_backward_raises_only_when_it_runs(example):
+    call = example()
+    next(iter(call.floats.values())).requires_grad_()
+    out, *_ = compiled(call).outputs().values()
+    assert torch.equal(out, next(iter(example().outputs().values())))
+    with pytest.raises(NotImplementedError, match="has no"):
+        out.sum().backward()

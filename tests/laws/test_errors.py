@@ -18,7 +18,7 @@ SPOILERS = {
 def assert_each_is_refused(call, names, spoil, error=ValueError):
     before = call.writes()
     for name in names:
-        with pytest.raises(error, match=rf"\b{name.removesuffix('_out')}(_out)?\b"):
+        with pytest.raises(error, match=rf"\b{name}\b"):
             call.changed(**{name: spoil(call.tensors[name])}).forward()
         assert_same_bits(call.writes(), before)
 

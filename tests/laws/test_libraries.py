@@ -15,7 +15,9 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.float32], id
 
 def assert_a_library_gets_the_same_bits(library, call, device):
     want = call.to(device).without_gradients().run()
+    on_host = call.tensors.keys() & call.from_host
     arrays = call.changed(**converted(call.tensors, library.from_dlpack))
+    arrays = arrays.changed(**{name: call.tensors[name].cpu().numpy() for name in on_host})
     got = {name: call.tensors[name] for name in call.written}
     for name, x in arrays.outputs().items():
         assert type(x) is sennit.Tensor or any(x is arrays.arguments[n] for n in call.written)

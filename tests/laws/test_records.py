@@ -1,11 +1,14 @@
 """Every operation has a record, and each of its forms is right on every route."""
 
+import pytest
 import torch
 
 import sennit
 from sennit import ssd_chunk_state
-from support.checks import assert_same_bits, poisoned_allocations
-from support.records import each_example, records
+from sennit._core.signature import DECLARED
+from support.checks import assert_same_bits
+from support.records import each_example, examples, records
+from support.tracing import operator_calls
 
 
 def test_every_public_function_has_a_record():
@@ -13,15 +16,14 @@ def test_every_public_function_has_a_record():
         getattr(module, name) for module in (sennit, ssd_chunk_state) for name in module.__all__
     ]
     functions = {each.__name__ for each in public if callable(each)}
-    assert functions - records().keys() == {"FlashAttentionGrads", "Tensor", "trace"}
+    assert functions - records().keys() == {"FlashAttentionGrads", "Tensor", "synchronize", "trace"}
 
 
 @each_example()
 def test_results_are_accurate_and_leave_no_memory_unwritten(example, route):
     call = example(route.device)
     want = call.exact()
-    with poisoned_allocations():
-        got = call.run()
+    got = call.run_poisoned()
     call.assert_close(got, want)
     for name in call.trained:
         assert got[f"d{name}"].dtype == call.tensors[name].dtype, name
@@ -47,3 +49,25 @@ def test_another_seed_changes_values_and_no_shape_or_option(example):
         got = call.run()
         assert_same_bits(got, other.run())
         assert not all(torch.equal(got[name], x) for name, x in before.items())
+
+
+def test_every_declared_operation_is_reached_by_a_record():
+    every = (operator_calls(example()) for example in examples(lambda call: call.compiles))
+    reached = {op.name().removeprefix("sennit::") for calls in every for op in calls}
+    declared = {name + "_forward" * each.has_tape for name, each in DECLARED.items()}
+    assert declared - reached == set()
+
+
+@pytest.mark.parametrize("name", DECLARED)
+def test_a_function_passes_each_tensor_in_its_declared_place(name):
+    """Arguments go by position, so two of one shape could change places unnoticed."""
+    signature, checked = DECLARED[name], 0
+    for example in examples(lambda call: call.compiles):
+        call = example().without_gradients()
+        for op, passed in operator_calls(call).items():
+            if op.name().removeprefix("sennit::").removesuffix("_forward") == name:
+                for field, x in zip(signature.arguments, passed, strict=False):
+                    if field.label in call.tensors and x is not None:
+                        assert x.data_ptr() == call.tensors[field.label].data_ptr(), field.label
+                        checked += 1
+    assert checked

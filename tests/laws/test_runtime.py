@@ -13,7 +13,6 @@ from support.checks import (
     captured,
     moved,
     only,
-    poisoned_allocations,
 )
 from support.records import each_example
 
@@ -26,8 +25,7 @@ def test_the_same_call_gives_the_same_bits_and_leaves_its_inputs_alone(example, 
         return {name: x.nan_to_num() for name, x in tensors.items()}
 
     first, second, untouched = (example(route.device) for _ in range(3))
-    with poisoned_allocations():
-        got = first.run()
+    got = first.run_poisoned()
     assert_same_bits(got, second.run())
     assert_same_bits(read(first), read(untouched))
 

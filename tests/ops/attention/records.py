@@ -35,7 +35,7 @@ def _call(function, exact, arguments, incoming, **more):
         out, lse = exact(**{name: x for name, x in given.items() if name not in HINTS})
         return (out, lse, out.new_empty(0))[: len(incoming)]
 
-    dtype = arguments["q"].dtype
+    dtype, more = arguments["q"].dtype, {"lowered": tuple("qkv")} | more
     limits = dict.fromkeys(("out", "dq", "dk", "dv"), LIMITS[dtype])
     limits |= dict.fromkeys((*CACHES, "mask"), 0) | {"lse": min(1e-3, LIMITS[dtype])}
     return Call(
@@ -169,6 +169,7 @@ def _struct_backward(size):
         reference=lambda output, **given: call.reference(**given)[1:],
         incoming=dict.fromkeys(("dq", "dk", "dv")),
         op="FlashAttention_backward",
+        lowered=(*call.arguments, "output"),
     )
 
 

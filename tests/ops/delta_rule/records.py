@@ -16,7 +16,7 @@ from support.records import Record
 
 _exact = partial(reference.kda, scan=blocked_scan)
 _LIMITS = LIMITS | dict.fromkeys(("initial_state", "out", "states"), LIMITS["o"])
-_call = partial(Call, limits=_LIMITS, dtype=torch.bfloat16)
+_call = partial(Call, limits=_LIMITS, dtype=torch.bfloat16, lowered=("q", "k", "v"))
 
 
 def _chunked(case, output_final_state=True):
@@ -67,7 +67,7 @@ def _explicit(case):
         return *outputs, *torch.autograd.grad(outputs, list(leaves.values()), (do, dfinal_state))
 
     incoming = dict.fromkeys(("o", "final_state", *(f"d{name}" for name in INPUTS)))
-    return _call(both_passes, exact, arguments, incoming, compiles=False)
+    return _call(both_passes, exact, arguments, incoming, compiles=False, lowered=())
 
 
 def _draw_case(random, most, **fixed):
@@ -144,7 +144,9 @@ def _step_in_a_pool(size, scalar_gate):
     call = _recurrent(_case(size, scalar_gate=scalar_gate, batch=3, tokens=1))
     states = call.arguments["initial_state"]
     if scalar_gate:
-        call = replace(call.changed(out=torch.zeros_like(call.arguments["v"])), written=("out",))
+        call = replace(
+            call.changed(out=torch.zeros_like(call.arguments["v"])), written=("out",), lowered=()
+        )
     return _in_a_pool(call, torch.cat([states, -states[:2]]), size.slots(3))
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import sennit
-from ops.delta_rule.cases import INPUTS, Case, assert_close, expected
+from ops.delta_rule.cases import CPU_FLOAT32_LIMITS, INPUTS, Case, assert_close, expected
 from sennit.kda_training import RecurrentKDATrainingContext
 from sennit.kda_training import recurrent_kda_training_backward as backward
 from sennit.kda_training import recurrent_kda_training_forward as forward
@@ -49,6 +49,11 @@ def test_the_pair_is_accurate(case, route):
     got = step(arguments, do, dstate)
     assert_close(got, expected(case))
     assert [got[name].dtype for name in GRADIENTS] == [arguments[name].dtype for name in INPUTS]
+
+
+def test_float32_keeps_its_precision_on_the_cpu():
+    case = replace(PACKED, K=16, V=24, dtype=torch.float32)
+    assert_close(step(*make(case)), expected(case), CPU_FLOAT32_LIMITS)
 
 
 def test_the_context_shows_its_route_and_tapes(route):

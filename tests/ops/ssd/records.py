@@ -25,12 +25,14 @@ from support.checks import offsets, only
 from support.draws import FLOATS, INDICES, flag, length, lengths, pooled, usually
 from support.records import Record
 
+_ACTIVATIONS = ("x", "B", "C", "z")
+
 
 def _scan(case, return_final_states=True):
     arguments, dout, dstates = case.training()
     arguments["return_final_states"] = return_final_states
     incoming = {"out": dout} | ({"final_states": dstates} if return_final_states else {})
-    more = {"wrt": INPUTS, "varies_with": ("wanted",)}
+    more = {"wrt": INPUTS, "lowered": _ACTIVATIONS, "varies_with": ("wanted",)}
     return Call(SCAN.function, SCAN.reference, arguments, incoming, LIMITS, torch.bfloat16, **more)
 
 
@@ -43,6 +45,7 @@ def _call(operation, arguments, exact=None):
         LIMITS,
         torch.bfloat16,
         written=operation.written,
+        lowered=_ACTIVATIONS,
         from_host=("last_chunk_indices", "cu_chunk_seqlens") * (operation is VARLEN_STATE),
         varies_with=("strides",),
     )
