@@ -1,9 +1,9 @@
 //! The convolution and the norm through the functions that allocate, on cases small enough to check by hand.
 
 use sennit::ops::layer::{
-    self, ConvInputs, ConvOptions, ConvOutputGradients, ConvUpdateInputs, NormInputs, NormOptions,
+    self, ConvInputs, ConvOptions, ConvOutputGradients, ConvPlan, ConvUpdateInputs, NormInputs, NormOptions,
 };
-use sennit::{Result, Stream, Tensor};
+use sennit::{Result, Stream, Tensor, View};
 use sennit_emulator::Emulator;
 
 #[test]
@@ -46,5 +46,20 @@ fn a_norm_returns_its_output_and_gradients() -> Result<()> {
         assert_near(&gradients.x, [2.0, 2.0]);
         assert_near(&gradients.weight, [1.0, -1.0]);
     }
+    Ok(())
+}
+
+#[test]
+fn a_plan_allocates_the_results_that_are_named() -> Result<()> {
+    let (stream, x, weight) = (Stream::cpu(), [1.0f32, 4.0, 9.0], [-1.0f32, 1.0]);
+    let inputs = ConvInputs::new(View::from_slice(&x, &[1, 1, 3])?, View::from_slice(&weight, &[1, 2])?);
+    let plan = ConvPlan::new(&stream, &inputs, &ConvOptions::default())?;
+    let [last, out] = plan.results(["final_states", "out"])?;
+    assert_eq!((out.to_vec::<f32>()?, last.to_vec::<f32>()?), (vec![1.0, 3.0, 5.0], vec![9.0]));
+
+    let refusal = |names| plan.results::<2>(names).unwrap_err().to_string();
+    assert!(refusal(["out", "out"]).contains("twice"));
+    assert!(refusal(["out", "states"]).contains("no result named states"));
+    assert!(plan.results(["final_states"]).unwrap_err().to_string().contains("always writes out"));
     Ok(())
 }

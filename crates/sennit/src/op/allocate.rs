@@ -2,7 +2,7 @@
 
 use super::{Backward, Op, Owned, Plan, Tensors, Untaped};
 use crate::tensor::RawView;
-use crate::{Result, Tensor};
+use crate::{Error, Result, Tensor, error::ensure};
 
 fn lend<T: Tensors>(tensors: &[Option<Tensor>]) -> Result<T> {
     let mut views = tensors.iter().map(|tensor| tensor.as_ref().map(|tensor| tensor.view().raw));
@@ -10,8 +10,20 @@ fn lend<T: Tensors>(tensors: &[Option<Tensor>]) -> Result<T> {
 }
 
 impl<O: Op> Plan<'_, O> {
-    /// Runs the forward, and returns the results of these names, among which are all that are not optional.
-    pub(crate) fn results<const N: usize>(&self, names: [&str; N]) -> Result<[Tensor; N]> {
+    /// Queues the forward into new tensors, and returns the results of these names. Each is named once, and only
+    /// optional ones may be left out. An operation that updates a tensor needs the caller's buffers instead.
+    pub fn results<const N: usize>(&self, names: [&str; N]) -> Result<[Tensor; N]> {
+        for (index, name) in names.iter().enumerate() {
+            ensure!(!names[..index].contains(name), "the result {name} is asked for twice");
+            self.spec(name)?;
+        }
+        if let Some(output) = O::OUTPUTS.iter().find(|output| !output.optional && !names.contains(&output.name)) {
+            return Err(Error::Value(format!(
+                "{} always writes {}, but it is not asked for",
+                O::FUNCTION,
+                output.name
+            )));
+        }
         let wanted = O::OUTPUTS.iter().map(|output| names.contains(&output.name).then_some(output));
         let new = |output| Tensor::empty(self.stream, self.spec_of(output)?);
         let mut tensors = wanted.map(|output| output.map(new).transpose()).collect::<Result<Vec<_>>>()?;
@@ -42,8 +54,8 @@ impl<O: Backward> Plan<'_, O> {
 }
 
 impl<O: Untaped> Plan<'_, O> {
-    /// Runs the backward, and returns the gradient of each input that was given.
-    pub(crate) fn gradients(&self, incoming: &O::Incoming<'_>) -> Result<O::Owned> {
+    /// Queues the backward into new tensors, and returns the gradient of each input that was given.
+    pub fn gradients(&self, incoming: &O::Incoming<'_>) -> Result<O::Owned> {
         // SAFETY: this operation has no tape.
         unsafe { self.gradients_from(None, incoming) }
     }
