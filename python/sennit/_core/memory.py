@@ -29,6 +29,6 @@ def in_plain_memory(name: str, x: Tensor, is_written: bool) -> Tensor:
         return x.resolve_neg() if x.is_neg() else torch.zeros_like(x)
     if x.is_meta or x.is_nested or not torch._C._has_storage(x) or not x.numel():
         return x
-    if torch._is_functional_tensor(x) or not x.untyped_storage().data_ptr():  # type: ignore[attr-defined]
+    if torch._is_functional_tensor(x) or not x.untyped_storage().data_ptr():
         raise ValueError(f"{name} has no memory: its storage was freed, or belongs to a transform")
     return x

@@ -78,7 +78,7 @@ def describe(signature: Signature, arguments: Arguments) -> Scan:
         if not isinstance(x, torch.Tensor):
             return tuple(x) if isinstance(x, list) else x
         free = signature.lengths.get(name, ())
-        sizes = (*free, *map(int, x.shape[len(free) :]))
+        sizes: tuple[int | str, ...] = (*free, *map(int, x.shape[len(free) :]))
         return Outline(str(x.dtype).removeprefix("torch."), sizes)
 
     outlines = tuple(fixed(f.name, x) for f, x in zip(signature.arguments, arguments, strict=True))

@@ -36,7 +36,7 @@ def _chunk_sizes(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]
 
     derived, chunks = _state_sizes(given, sizes), (sizes["T"] + CHUNK - 1) // CHUNK
     if given["cu_seqlens"] is not None and given["use_graph"]:
-        chunks = torch.sym_max(chunks + derived["sequences"] - 1, 0)  # type: ignore[no-untyped-call]
+        chunks = torch.sym_max(chunks + derived["sequences"] - 1, 0)
     elif given["cu_seqlens"] is not None:
         chunks = torch.library.get_ctx().new_dynamic_size()
     return derived | {"chunks": chunks}
