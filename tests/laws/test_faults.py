@@ -14,9 +14,18 @@ from support.records import records
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 
 # Each function's argument.
-OFFSETS = {}
+OFFSETS = {
+    "chunk_gated_delta_rule": "cu_seqlens",
+    "chunk_kda": "cu_seqlens",
+    "fused_recurrent_gated_delta_rule": "cu_seqlens",
+    "fused_recurrent_kda": "cu_seqlens",
+}
 # Each function's indices, and the pool that they point into.
-SLOTS = {"causal_conv1d_update": ("conv_state_indices", "conv_state")}
+SLOTS = {
+    "causal_conv1d_update": ("conv_state_indices", "conv_state"),
+    "fused_recurrent_gated_delta_rule": ("ssm_state_indices", "initial_state"),
+    "fused_recurrent_kda": ("ssm_state_indices", "initial_state"),
+}
 DRAWS = 12
 
 

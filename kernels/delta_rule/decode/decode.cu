@@ -5,6 +5,7 @@
 // issues every load, of the token and of its 128 bytes of state, before it waits for any.
 #include "delta_rule/decode/forms.cuh"
 #include "delta_rule/decode/layouts.cuh"
+#include "faults/checks.cuh"
 
 namespace sennit::delta_rule::decode {
 
@@ -23,9 +24,9 @@ struct Decode {
   const DecodeParams& p;
   const Recurrence& in;
   int sequence, head, key_head, first_value, batch, start, end;
-  int64_t entry;
+  int entry;
+  bool valid_offsets = true;
 
-  // Each sequence clamps its own two offsets, which keeps invalid ones in bounds without a pass over the others.
   SENNIT_DEVICE explicit Decode(const DecodeParams& params) : p(params), in(params.inputs) {
     first_value = blockIdx.x * kDecodeValues;
     head = blockIdx.y;
@@ -34,24 +35,20 @@ struct Decode {
     batch = sequence;
     start = 0;
     end = tokens();
-    Integer slot;
-    if (p.slots.data) slot.fetch(p.slots, sequence);
+    Integer first, last;
+    if (packed()) first.fetch(p.offsets, sequence), last.fetch(p.offsets, sequence + 1);
+    const bool reports = blockIdx.x == 0 && head == 0;
+    entry = checked_slot(p.faults, p.slots, in.sequences, sequence, p.slot_count, reports);
     if (packed()) {
-      Integer first, last;
-      first.fetch(p.offsets, sequence);
-      last.fetch(p.offsets, sequence + 1);
+      valid_offsets = check_offsets(p.faults, p.offsets, in.sequences, in.tokens, reports && sequence == 0);
       batch = 0;
-      start = clamp_offset(first.value(p.offsets));
-      end = max(start, clamp_offset(last.value(p.offsets)));
+      start = first.low;
+      end = last.low;
     }
-    entry = p.slots.data ? slot.value(p.slots) : sequence;
   }
 
   SENNIT_DEVICE int tokens() const { return Form::kOneToken ? 1 : in.tokens; }
   SENNIT_DEVICE bool packed() const { return !Form::kOneToken && p.offsets.data; }
-  SENNIT_DEVICE int clamp_offset(int64_t offset) const {
-    return offset < 0 ? 0 : offset > in.tokens ? in.tokens : static_cast<int>(offset);
-  }
   SENNIT_DEVICE bool has_key(int key) const { return Form::kTuned || key < in.key_size; }
   SENNIT_DEVICE bool has_value(int value) const { return Form::kTuned || first_value + value < in.value_size; }
   SENNIT_DEVICE bool inside(int run) const { return has_key(Layout::key(run)) && has_value(Layout::value(run)); }
@@ -168,10 +165,9 @@ struct Decode {
     store_float(p.o, pair * Form::size(in.value_size) + first_value + value, Form::dtype(in), o);
   }
 
-  SENNIT_DEVICE void write_zeros(int from, int to) const {
+  SENNIT_DEVICE void fill_outputs(int from, int to, float o) const {
 #pragma unroll 1
-    for (int token = from + threadIdx.x / 32; token < to; token += Width / 32)
-      write_output(token, threadIdx.x % 32, 0.0f);
+    for (int token = from + threadIdx.x / 32; token < to; token += Width / 32) write_output(token, threadIdx.x % 32, o);
   }
 
   // An absent array reads q instead and gives 0, because a branch here would make later loads wait for this one.
@@ -184,6 +180,8 @@ struct Decode {
   SENNIT_DEVICE void pass_state() const {
     Runs state = {};
     if (p.initial_state.data) load(state);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) state[i / 4][i % 4] = valid_offsets ? state[i / 4][i % 4] : kNaN;
     if (p.final_state.data) store(state);
   }
 
@@ -211,16 +209,20 @@ struct Decode {
   }
 
   SENNIT_DEVICE void run() const {
-    if (static_cast<uint64_t>(entry) >= p.slot_count) {
-      write_zeros(start, end);
-    } else if (start < end) {
+    const bool has_new_state = p.final_state.data != p.initial_state.data;
+    if (!valid_offsets) {
+      if (sequence == 0) fill_outputs(0, in.tokens, kNaN);
+      if (has_new_state) pass_state();
+      return;
+    }
+    if (entry >= 0 && start < end) {
       scan();
-    } else {
+    } else if (entry < 0) {
+      fill_outputs(start, end, result_without(entry));
+    } else if (has_new_state) {
       pass_state();
     }
-    if (!packed()) return;
-    if (sequence == 0) write_zeros(0, start);
-    if (sequence == in.sequences - 1) write_zeros(end, in.tokens);
+    if (packed() && sequence == in.sequences - 1) fill_outputs(end, in.tokens, 0.0f);
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "delta_rule/recurrence/params.cuh"
+#include "faults/params.cuh"
 
 namespace sennit::delta_rule {
 
@@ -30,7 +31,8 @@ struct DecodeParams {
   DenseArray offsets;
   DenseArray slots;
   void* o;
-  uint64_t slot_count;
+  FaultSite faults;
+  int32_t slot_count;
   int32_t first_sequence;  // that of the blocks with z = 0
   int32_t scalar_gate;     // whether all key channels read the same g and dt_bias
 };

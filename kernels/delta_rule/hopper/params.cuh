@@ -31,12 +31,6 @@ struct Segment {
   int cut;     // its place among the pieces of all sequences that were cut
 };
 
-// The first token of the first sequence, and the end of the last.
-struct Coverage {
-  int begin;
-  int end;
-};
-
 // Dense bf16 [batch, tokens, heads, 128].
 struct DenseRows {
   TensorMap map;
@@ -95,7 +89,6 @@ struct ScheduleParams {
   int max_segments;
   Segment* cuts;  // the pieces of sequences that were cut, in order
   int max_cuts;
-  Coverage* coverage;
 };
 
 struct ChainParams {
@@ -104,14 +97,6 @@ struct ChainParams {
   float* boundaries;
   int heads;
   int backward;
-};
-
-// Up to five dense tensors with one row for each token. Each size is even.
-struct ClearParams {
-  const Coverage* coverage;
-  uint16_t* tensors[5];
-  int row_bytes[5];
-  int tokens;
 };
 
 struct GroupSumParams {

@@ -56,10 +56,9 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParam
     for (int i = first; i < end; ++i)
       largest = max(largest, load_offset(p.offsets.data, i + 1, p.offsets.dtype, p.tokens));
     shared.largest_offset[thread] = largest;
-    const int start = begin = load_offset(p.offsets.data, 0, p.offsets.dtype, p.tokens);
+    begin = load_offset(p.offsets.data, 0, p.offsets.dtype, p.tokens);
     sync_block();
     for (int other = 0; other < min(thread, busy); ++other) begin = max(begin, shared.largest_offset[other]);
-    if (thread == busy - 1) *p.coverage = {start, max(begin, largest)};
   }
 
   shared.counts[thread] = for_segments(p, first, end, begin, true, {}, [](const Segment&, int) {});
@@ -87,20 +86,6 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParam
     int rank = 0;
     for (int j = 0; j < total.segments; ++j) rank += shared.unsorted[j].length + (j < i) > shared.unsorted[i].length;
     p.segments[rank] = shared.unsorted[i];
-  }
-}
-
-// Zeroes the rows that no sequence covers.
-SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_clear(SENNIT_PARAMS(ClearParams) p) {
-  const Coverage covered = *p.coverage;
-  const int inside = covered.end - covered.begin;
-  for (int outside = blockIdx.x; outside < p.tokens - inside; outside += gridDim.x) {
-    const int64_t token = outside < covered.begin ? outside : outside + inside;
-#pragma unroll
-    for (int i = 0; i < 5; ++i) {
-      const int halves = p.row_bytes[i] / 2;
-      for (int at = threadIdx.x; at < halves; at += kHelperThreads) p.tensors[i][token * halves + at] = 0;
-    }
   }
 }
 

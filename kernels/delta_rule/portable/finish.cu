@@ -57,23 +57,6 @@ SENNIT_DEVICE void finish_scalar_gate(const PortableGradientParams& p, int64_t p
   }
 }
 
-// For a row that belongs to no sequence. The reverse scan has cleared its dv.
-SENNIT_DEVICE void clear_row(const PortableGradientParams& p, int64_t pair) {
-  const Recurrence& in = p.inputs;
-  const float zeros[4] = {};
-  for (int run = 0; run < 2 && run_start(run) < in.key_size; ++run) {
-    store_run(p.dq, pair * in.key_size + run_start(run), in.q.dtype, zeros);
-    store_run(p.dk, pair * in.key_size + run_start(run), in.q.dtype, zeros);
-#pragma unroll 1
-    for (int64_t value_pair = pair * in.group; value_pair < (pair + 1) * in.group; ++value_pair) {
-      if (!p.gate_shares) store_run(p.dg, value_pair * in.key_size + run_start(run), in.g.dtype, zeros);
-      if (run_start(run) != 0) continue;
-      if (p.gate_shares) store_float(p.dg, value_pair, in.g.dtype, 0.0f);
-      store_float(p.d_beta.data, value_pair, p.d_beta.dtype, 0.0f);
-    }
-  }
-}
-
 }  // namespace sennit::delta_rule::portable
 
 using namespace sennit;
@@ -87,7 +70,7 @@ SENNIT_KERNEL(kPortableFinishThreads, 6) portable_finish_keys(SENNIT_PARAMS(Port
   const int row = static_cast<int>(pair / in.key_heads);
   const int key_head = static_cast<int>(pair - static_cast<int64_t>(row) * in.key_heads);
   if (row >= p.rows) return;
-  if (p.table && (row < p.table[0].token || row >= p.table[in.sequences].token)) return clear_row(p, pair);
+  if (p.table && (row < p.table[0].token || row >= p.table[in.sequences].token)) return;
   finish_row(in, row, key_head, in.q, p.norms[2 * pair], in.scale, p.head_dq, p.dq);
   finish_row(in, row, key_head, in.k, p.norms[2 * pair + 1], 1.0f, p.head_dk, p.dk);
   if (p.gate_shares) finish_scalar_gate(p, pair);

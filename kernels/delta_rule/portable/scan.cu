@@ -146,16 +146,6 @@ struct Scan {
     }
   }
 
-  // For tokens that belong to no sequence.
-  SENNIT_DEVICE void write_zeros(int start, int end) const {
-    if (!has_values()) return;
-    for (int token = start + Stage::token(); token < end; token += kPortableStep) {
-      const float zeros[Stage::kAcross] = {};
-      store_run(p.result, pair(token) * in.value_size + value(), in.q.dtype, zeros);
-      if (p.beta_active && value() == 0) p.beta_active[pair(token)] = 0.0f;
-    }
-  }
-
   SENNIT_DEVICE void run() const {
     constexpr int kStepsInChunk = kPortableChunk / kPortableStep;
     constexpr int kDirection = Reverse ? -1 : 1;
@@ -182,8 +172,6 @@ struct Scan {
     }
 
     if (p.last_state) state.store(p.last_state, state_index(sequence, state_lines()), kFloat32, state_lines());
-    if (sequence == 0) write_zeros(0, span.start);
-    if (sequence == in.sequences - 1) write_zeros(span.end, in.tokens);
   }
 };
 

@@ -112,9 +112,9 @@ def chunk_kda(
         use_beta_sigmoid_in_kernel: b = sigmoid(beta), doubled with `allow_neg_eigval`.
         return_intermediate_states: Adds a third result, the state entering each chunk of 64 tokens.
             Gradients must be disabled.
-        cu_seqlens: The N + 1 offsets of sequences that are packed into B = 1. Without it N = B.
+        cu_seqlens: The N + 1 offsets, from 0, of sequences packed into B = 1. Without it N = B.
         cp_context: A `sennit.distributed.Context`, if the tokens are one rank's shard.
-        A_log: [HV].
+        A_log: [HV]. Like `dt_bias` and `lower_bound`, it needs `use_gate_in_kernel`.
         dt_bias: [HV, K] or [HV * K].
 
     The other arguments are hints, and change no result.
@@ -127,8 +127,6 @@ def chunk_kda(
         return cast("Results", across_ranks(chunk_kda, locals()))
     if kwargs:
         state_v_first = read_keywords("chunk_kda", kwargs, state_v_first)
-    if not use_gate_in_kernel:
-        A_log = dt_bias = None
     inputs = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
     fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
     call = (*inputs, scale, *fused, allow_neg_eigval, safe_gate, lower_bound, state_v_first, False)
@@ -178,12 +176,9 @@ def fused_recurrent_kda(
     if kwargs:
         state_v_first = read_keywords("fused_recurrent_kda", kwargs, state_v_first)
         safe_gate = kwargs.get("safe_gate", False)
-    if not use_gate_in_kernel:
-        # In chunk_kda's order of arguments this place is the scale's, which must not be dropped.
-        if isinstance(A_log, (int, float)):
-            raise TypeError(f"A_log is {A_log}: expected a tensor or None. Pass scale by keyword")
-        A_log = dt_bias = None
-
+    # In chunk_kda's order of arguments this place is the scale's.
+    if not use_gate_in_kernel and isinstance(A_log, (int, float)):
+        raise TypeError(f"A_log is {A_log}: expected a tensor or None. Pass scale by keyword")
     pool = None
     if inplace_final_state or ssm_state_indices is not None:
         pool, initial_state = _pool(initial_state, inplace_final_state), None
@@ -241,8 +236,6 @@ def chunk_gated_delta_rule(
         return cast("Results", across_ranks(chunk_gated_delta_rule, locals()))
     if kwargs:
         state_v_first = read_keywords("chunk_gated_delta_rule", kwargs, state_v_first)
-    if not use_gate_in_kernel:
-        A_log = dt_bias = None
     inputs = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
     fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
     call = (*inputs, scale, *fused, allow_neg_eigval, False, None, state_v_first, True)
@@ -283,8 +276,6 @@ def fused_recurrent_gated_delta_rule(
     if kwargs or gk is not None or gv is not None:
         kwargs |= {"gk": gk, "gv": gv}
         state_v_first = read_keywords("fused_recurrent_gated_delta_rule", kwargs, state_v_first)
-    if not use_gate_in_kernel:
-        A_log = dt_bias = None
     pool = None
     if inplace_final_state or ssm_state_indices is not None:
         pool, initial_state = _pool(initial_state, inplace_final_state), None

@@ -18,6 +18,7 @@ from support.checks import (
     poisoned_allocations,
     with_gradients,
 )
+from support.faults import refused
 
 INPUTS = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state")
 PER_TOKEN = ("q", "k", "v", "g", "beta")
@@ -231,3 +232,17 @@ def assert_training_and_inference(case, route):
         o, state, _ = chunked(**arguments, return_intermediate_states=True)
     assert_close(moved(run(arguments, do, dstate), "cpu"), want)
     assert_close(moved({"o": o, "final_state": state}, "cpu"), only(want, "o", "final_state"))
+
+
+def assert_bad_offsets_give_nan(case, offsets):
+    """On a GPU, in both passes and in decode. The sanitizer sees any stray access."""
+    arguments, do, _ = case.make("cuda")
+    arguments["cu_seqlens"] = torch.tensor(offsets, device="cuda")
+    with refused("cu_seqlens"):
+        decoded = recurrent(**arguments)
+    q = arguments["q"].requires_grad_()
+    with refused("cu_seqlens"):
+        o, state = chunked(**arguments)
+    with refused("cu_seqlens"):
+        o.backward(do)
+    assert all(x.isnan().all() for x in (*decoded, o, state, q.grad))

@@ -194,10 +194,12 @@ def test_gate_parameters_keep_the_shapes_that_models_give_them(route):
     assert_close(run(arguments, do, dstate), exact(arguments, do, dstate))
 
 
-def test_gate_parameters_are_unused_without_the_fused_gate(route):
-    arguments, _, _ = Case(tokens=70, gate=False).make(route.device)
-    unused = only(SMALL.make(route.device)[0], "A_log", "dt_bias", "lower_bound")
-    assert_same_bits(run(arguments | unused), run(arguments))
+@pytest.mark.parametrize("name", ["A_log", "dt_bias", "lower_bound"])
+@pytest.mark.parametrize("function", [sennit.chunk_kda, sennit.fused_recurrent_kda])
+def test_gate_parameters_need_the_fused_gate(function, name):
+    arguments, _, _ = Case(tokens=70, gate=False).make()
+    with pytest.raises(ValueError, match=f"{name} belongs to .* use_gate_in_kernel"):
+        function(**arguments, **only(SMALL.make()[0], name))
 
 
 @both_rules(Case(lengths=(70, 30)))

@@ -11,6 +11,7 @@ import sennit
 from ops.delta_rule.cases import (
     PER_TOKEN,
     Case,
+    assert_bad_offsets_give_nan,
     assert_close,
     assert_matches_recurrence,
     both_rules,
@@ -22,6 +23,7 @@ from ops.delta_rule.cases import (
     run,
 )
 from support.checks import assert_same_bits, named, only, poisoned_allocations
+from support.faults import refused
 
 ROW_RESULTS = ("o", "dq", "dk", "dv", "dg", "dbeta")
 GATES = {"usual": Case(heads=2), "unbounded": Case(heads=2, regime="unbounded"), "GDN": gdn()}
@@ -94,6 +96,8 @@ def test_nan_in_one_sequence_reaches_no_other(packed, case, route):
 
 INVALID_OFFSETS = {
     "negative": [-5, 40, 100],
+    "not from 0": [7, 40, 100],
+    "in the high word": [0, 40, 2**32 + 100],
     "decreasing": [0, 90, 30],
     "past the end": [0, 40, 101],
     "far out": [-(2**31), 2**31 - 1, 50],
@@ -102,23 +106,20 @@ INVALID_OFFSETS = {
 
 @pytest.mark.parametrize("offsets", INVALID_OFFSETS.values(), ids=INVALID_OFFSETS)
 @pytest.mark.parametrize("function", ["chunk_kda", "fused_recurrent_kda"])
-def test_invalid_offsets_are_refused_on_the_cpu(function, offsets):
-    arguments, _, _ = Case(lengths=(40, 60), heads=1).make()
-    with pytest.raises(ValueError, match="cu_seqlens"):
-        getattr(sennit, function)(**arguments | {"cu_seqlens": torch.tensor(offsets)})
+@pytest.mark.parametrize("tokens", [100, 0])
+@pytest.mark.filterwarnings("ignore:sennit runs")
+def test_invalid_offsets_are_refused(function, offsets, tokens, device):
+    arguments = rows(Case(lengths=(40, 60), heads=1).make(device)[0], 0, tokens)
+    arguments["cu_seqlens"] = torch.tensor(offsets, device=device)
+    with refused(r"cu_seqlens\[\d\] is"):
+        getattr(sennit, function)(**arguments)
 
 
 @pytest.mark.sanitizer
-def test_invalid_offsets_are_clamped_on_the_gpu(route):
-    """The sanitizer sees any stray access. Without it, a last offset past T must count as T."""
+def test_invalid_offsets_stay_in_bounds(route):
     case = Case(lengths=(40, 60), heads=1, group=3)
-    arguments, do, dstate = case.make(route.device)
-    for offsets in (*INVALID_OFFSETS.values(), [0, 40, 2**40]):
-        arguments["cu_seqlens"] = torch.tensor(offsets, device=route.device)
-        got = run(arguments, do, dstate)
-        decoded = run(arguments, function=sennit.fused_recurrent_kda)
-    assert_close(got, expected(case))
-    assert_close(decoded, only(expected(case), "o", "final_state"))
+    for offsets in INVALID_OFFSETS.values():
+        assert_bad_offsets_give_nan(case, offsets)
 
 
 def entering_states(arguments):
@@ -145,6 +146,7 @@ def assert_intermediate_states(case, route, chunks, **options):
     assert (states.shape[1], states.dtype) == (chunks, case.dtype)
     assert_close({"o": o, "final_state": final}, expected(case, gradients=False))
     assert_close({"final_state": states[:, : want.shape[1]]}, {"final_state": want})
+    assert not states[:, want.shape[1] :].any()
 
 
 @pytest.mark.parametrize("v_first", [False, True], ids=["K first", "V first"])
@@ -165,6 +167,14 @@ def test_intermediate_states_enter_each_chunk(case, v_first, route):
 @both_rules(Case(lengths=(70, 0, 64, 65), heads=2, regime="slow"))
 def test_intermediate_states_restart_with_each_sequence(case, options, chunks, route):
     assert_intermediate_states(case, route, chunks, **options)
+
+
+@pytest.mark.parametrize("stale", [[0, 33, 66, 67], [0, 1, 66, 131]], ids=["fewer", "more"])
+def test_a_stale_host_copy_of_the_offsets_is_refused(stale, device):
+    arguments, _, _ = Case(lengths=(1, 65, 1), spare=133, heads=1).make(device)
+    arguments |= {"return_intermediate_states": True, "cu_seqlens_cpu": torch.tensor(stale)}
+    with torch.no_grad(), refused("has 4 chunks of 64 tokens, but cu_seqlens_cpu has"):
+        sennit.chunk_kda(**arguments)
 
 
 @pytest.mark.untuned

@@ -22,6 +22,7 @@ from ops.delta_rule.cases import (
     run,
 )
 from support.checks import assert_same_bits, named
+from support.faults import refused
 
 STEP = Case(batch=4, tokens=1, heads=2, group=2)
 
@@ -208,8 +209,9 @@ def test_a_strided_pool_is_updated_where_it_lies(layout, route):
     assert storage.isfinite().sum() == pool[indices].numel()
 
 
-def assert_padding(index, route):
-    arguments = pooled(STEP.make(route.device)[0], [4, index, 0, index])
+@pytest.mark.untuned
+def test_a_negative_index_is_padding(route):
+    arguments = pooled(STEP.make(route.device)[0], [4, -1, 0, -1])
     got, want = decode(arguments), expected(STEP, gradients=False)
     real = {"o": got["o"][::2], "final_state": got["final_state"][[4, 0]]}
     assert_close(real, {name: x[::2] for name, x in want.items()})
@@ -218,22 +220,12 @@ def assert_padding(index, route):
 
 
 @pytest.mark.untuned
-def test_a_negative_index_is_padding(route):
-    assert_padding(-1, route)
-
-
-@pytest.mark.untuned
 @pytest.mark.sanitizer
-def test_an_index_past_the_pool_is_padding_on_the_gpu(route):
-    assert_padding(6, route)
-
-
-def test_an_index_past_the_pool_is_refused_on_the_cpu_before_any_write():
-    arguments = pooled(STEP.make()[0], [4, 0, 5, 6])
-    before = arguments["initial_state"][[4, 0, 5]]
-    with pytest.raises(ValueError, match="ssm_state_indices"):
-        sennit.fused_recurrent_kda(**arguments)
-    assert torch.equal(arguments["initial_state"][[4, 0, 5]], before)
+def test_an_index_past_the_pool_stays_in_bounds(route):
+    arguments = pooled(STEP.make(route.device)[0], [4, 6, 0, 6])
+    with refused("is 6, but initial_state has 6 slots"):
+        o, _ = recurrent(**arguments)
+    assert o.isnan().flatten(1).all(1).tolist() == [False, True, False, True]
 
 
 @pytest.mark.untuned

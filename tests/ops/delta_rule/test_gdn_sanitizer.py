@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ops.delta_rule.cases import (
+    assert_bad_offsets_give_nan,
     assert_close,
     assert_training_and_inference,
     exact,
@@ -11,7 +12,7 @@ from ops.delta_rule.cases import (
     recurrent,
     run,
 )
-from support.checks import moved, named
+from support.checks import named
 
 pytestmark = pytest.mark.sanitizer
 
@@ -43,12 +44,9 @@ def test_untuned_sizes_stay_in_bounds(case, route):
     assert_training_and_inference(case, route)
 
 
-def test_invalid_offsets_are_clamped(route):
-    case = gdn(lengths=(4, 6), heads=1, group=1, gate=False)
-    arguments, do, dstate = case.make(route.device)
+def test_invalid_offsets_stay_in_bounds(route):
     for offsets in ([-(2**31), 2**31 - 1, 5], [0, 4, 2**40]):
-        got = run(arguments | {"cu_seqlens": torch.tensor(offsets, device="cuda")}, do, dstate)
-    assert_close(moved(got, "cpu"), exact(arguments, do, dstate))
+        assert_bad_offsets_give_nan(gdn(lengths=(4, 6), heads=1, group=1, gate=False), offsets)
 
 
 @pytest.mark.untuned

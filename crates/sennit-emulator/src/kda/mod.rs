@@ -125,32 +125,35 @@ impl Case {
     /// On a fault, or an error over its limit.
     #[track_caller]
     pub fn check(&self, route: Route) {
-        let data = Data::draw(self);
-        self.compare(route, &data, &data);
-    }
-
-    /// As [`Case::check`] for a packed case, but the emulated route gets `offsets`, and the CPU what they must count as.
-    #[track_caller]
-    pub fn check_with_offsets(&self, route: Route, offsets: &[i64], clamped: &[i64]) {
-        let draw = |offsets: &[i64]| {
-            let values = offsets.iter().map(|&offset| offset as f32).collect();
-            let cu_seqlens = Some(Array { dtype: self.index_dtype, shape: vec![offsets.len()], values });
-            Data { cu_seqlens, ..Data::draw(self) }
-        };
-        self.compare(route, &draw(offsets), &draw(clamped));
-    }
-
-    #[track_caller]
-    fn compare(&self, route: Route, data: &Data, cpu_data: &Data) {
-        let run = |stream: Stream, route, data| match passes::run(self, data, &stream, &self.options(route)) {
+        let (data, mut faults) = (Data::draw(self), Vec::new());
+        let mut run = |stream, route| match passes::run(self, &data, &stream, &self.options(route), &mut faults) {
             Ok(results) => results,
             Err(error) => panic!("the {route} route failed: {error}\n{self:?}"),
         };
-        let got = run(Emulator::h100_with(self.multiprocessors, self.seed), route, data);
-        let want = run(Stream::cpu(), Route::Cpu, cpu_data);
+        let got = run(Emulator::h100_with(self.multiprocessors, self.seed), route);
+        let want = run(Stream::cpu(), Route::Cpu);
+        assert_eq!(faults, []);
         let (table, passed) = compare::table(&got, &want, |name| limits::limit(self, name));
         println!("{table}");
         assert!(passed, "the {route} route differs from the CPU's\n{self:?}");
+    }
+
+    /// Gives a packed case these offsets in place of its own.
+    ///
+    /// # Panics
+    /// Unless each emulated pass reports the CPU route's error, and all its results are NaN.
+    #[track_caller]
+    pub fn check_bad_offsets(&self, route: Route, offsets: &[i64]) {
+        let values = offsets.iter().map(|&offset| offset as f32).collect();
+        let cu_seqlens = Some(Array { dtype: self.index_dtype, shape: vec![offsets.len()], values });
+        let (data, mut faults) = (Data { cu_seqlens, ..Data::draw(self) }, Vec::new());
+        let mut run = |stream, route| passes::run(self, &data, &stream, &self.options(route), &mut faults);
+        let refusal = run(Stream::cpu(), Route::Cpu).err().expect("the CPU route refuses the offsets").to_string();
+        for (name, result) in run(Emulator::h100_with(self.multiprocessors, self.seed), route).unwrap() {
+            assert!(result.values.iter().all(|x| x.is_nan()), "{name} is not all NaN");
+        }
+        assert_eq!(faults.len(), if self.pass == Pass::Training { 2 } else { 1 });
+        assert!(faults.iter().all(|fault| fault.to_string().ends_with(&refusal)), "{faults:?}, not {refusal}");
     }
 
     fn lower_bound(&self) -> Option<f32> {

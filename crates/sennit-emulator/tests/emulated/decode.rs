@@ -2,7 +2,7 @@
 
 use sennit::DType::{BF16, F16, F32, F64, I64};
 use sennit::ops::delta_rule::{Inputs, RecurrentOutputs, RecurrentPlan, StatePool};
-use sennit::{DType, Route, Stream, Tensor, ViewMut};
+use sennit::{DType, Error, Result, Route, Stream, Tensor, ViewMut};
 use sennit_emulator::Emulator;
 use sennit_emulator::kda::{Array, Batch, Case, Data, Pass, Regime};
 
@@ -51,14 +51,17 @@ fn packed_sequences_are_independent_and_spare_rows_get_zeros() {
 }
 
 #[test]
-fn offsets_are_clamped() {
+fn bad_offsets_are_reported_and_stay_in_bounds() {
     let case = Case { batch: Batch::Packed(&[2, 9, 0], 0), index_dtype: I64, ..small() };
-    case.check_with_offsets(Route::Portable, &[-3, 2, 1 << 40, 11], &[0, 2, 11, 11]);
-    case.check_with_offsets(Route::Portable, &[6, 8, 99, 10], &[6, 8, 11, 11]);
+    case.check_bad_offsets(Route::Portable, &[-3, 2, 1 << 40, 11]);
+    case.check_bad_offsets(Route::Portable, &[0, 8, 99, 10]);
 }
 
-/// Decodes in a pool of 4 slots with `gap` unused elements after each row. Returns o and all of the pool's memory.
-fn paged(stream: &Stream, case: &Case, dtype: DType, gap: usize, slots: [f32; 4]) -> [Vec<f32>; 2] {
+/// o and all of the pool's memory, and what the kernel reported.
+type Paged = ([Vec<f32>; 2], Option<Error>);
+
+/// Decodes in a pool of 4 slots with `gap` unused elements after each row.
+fn paged(stream: &Stream, case: &Case, dtype: DType, gap: usize, slots: [f32; 4]) -> Result<Paged> {
     let data = Data::draw(case);
     let upload = |array: &Array| array.upload(stream).unwrap();
     let [q, k, v, g, beta] = [&data.q, &data.k, &data.v, &data.g, &data.beta].map(upload);
@@ -81,8 +84,9 @@ fn paged(stream: &Stream, case: &Case, dtype: DType, gap: usize, slots: [f32; 4]
     let mut o = Tensor::empty(stream, plan.o_spec()).unwrap();
     let mut outputs = RecurrentOutputs::new(o.view_mut());
     outputs.pool = Some(StatePool::new(pool.unwrap(), slots.view()));
-    plan.run(&mut outputs, None).unwrap();
-    [&o, &memory].map(|tensor| Array::download(tensor).unwrap().values)
+    plan.run(&mut outputs, None)?;
+    let fault = stream.synchronize().err();
+    Ok(([&o, &memory].map(|tensor| Array::download(tensor).unwrap().values), fault))
 }
 
 #[test]
@@ -95,9 +99,8 @@ fn a_pool_changes_only_in_the_given_slots() {
     {
         for state_v_first in [false, true] {
             let case = Case { state_v_first, ..case };
-            // A slot past the pool is padding on a GPU, and an error on the CPU.
-            let got = paged(&Emulator::h100(0), &case, dtype, gap, [3.0, -1.0, 0.0, 9.0]);
-            let want = paged(&Stream::cpu(), &case, dtype, gap, [3.0, -1.0, 0.0, -1.0]);
+            let (got, _) = paged(&Emulator::h100(0), &case, dtype, gap, [3.0, -1.0, 0.0, -1.0]).unwrap();
+            let (want, _) = paged(&Stream::cpu(), &case, dtype, gap, [3.0, -1.0, 0.0, -1.0]).unwrap();
             for ((got, want), stored) in got.iter().zip(&want).zip([case.dtype, dtype]) {
                 let rounding = if stored.size() == 2 { 1.0 / 128.0 } else { 0.0 };
                 let wrong =
@@ -106,4 +109,23 @@ fn a_pool_changes_only_in_the_given_slots() {
             }
         }
     }
+}
+
+#[test]
+fn a_sequence_with_a_bad_slot_gets_nan_and_stores_nothing() -> Result<()> {
+    let cases = [([3.0, 1.0, 0.0, 4.0], [3.0, 1.0, 0.0, -1.0]), ([3.0, 1.0, 0.0, 1.0], [3.0, -1.0, 0.0, -1.0])];
+    for (slots, padded) in cases {
+        for case in
+            [Case { batch: Batch::Dense(4, 1), ..tuned() }, Case { batch: Batch::Packed(&[1; 4], 0), ..small() }]
+        {
+            let refusal = paged(&Stream::cpu(), &case, F32, 0, slots).unwrap_err().to_string();
+            let ([o, pool], fault) = paged(&Emulator::h100(0), &case, F32, 0, slots)?;
+            let ([others, untouched], _) = paged(&Emulator::h100(0), &case, F32, 0, padded)?;
+            assert!(fault.is_some_and(|fault| fault.to_string().ends_with(&refusal)));
+            assert_eq!(pool, untouched);
+            let is_faulty = |i: usize| padded[i / (o.len() / 4)] < 0.0;
+            assert!((0..o.len()).all(|i| if is_faulty(i) { o[i].is_nan() } else { o[i] == others[i] }));
+        }
+    }
+    Ok(())
 }

@@ -33,10 +33,10 @@ fn ragged_batches_with_empty_sequences_and_spare_rows() {
 }
 
 #[test]
-fn offsets_count_as_their_clamped_running_maximum() {
+fn bad_offsets_are_reported_and_stay_in_bounds() {
     let case = Case { batch: Batch::Packed(&[70, 0, 10, 0], 0), index_dtype: DType::I64, heads: 2, ..Case::default() };
-    case.check_with_offsets(Route::Hopper, &[-7, 70, 5, 1 << 40, 3], &[0, 70, 70, 80, 80]);
-    case.check_with_offsets(Route::Hopper, &[9, 4, 75, -1, 60], &[9, 9, 75, 75, 75]);
+    case.check_bad_offsets(Route::Hopper, &[-7, 70, 5, 1 << 40, 3]);
+    case.check_bad_offsets(Route::Hopper, &[0, 4, 75, -1, 60]);
 }
 
 #[test]

@@ -77,10 +77,10 @@ fn intermediate_states_are_stored_in_both_layouts() {
 }
 
 #[test]
-fn offsets_count_as_their_clamped_running_maximum() {
+fn bad_offsets_are_reported_and_stay_in_bounds() {
     let case = Case { batch: Batch::Packed(&[12, 0, 8, 0], 0), index_dtype: I64, ..small() };
-    case.check_with_offsets(Route::Portable, &[-7, 12, 5, 1 << 40, 3], &[0, 12, 12, 20, 20]);
-    case.check_with_offsets(Route::Portable, &[9, 4, 15, 15, 20], &[9, 9, 15, 15, 20]);
+    case.check_bad_offsets(Route::Portable, &[-7, 12, 5, 1 << 40, 3]);
+    case.check_bad_offsets(Route::Portable, &[9, 4, 15, 15, 20]);
 }
 
 fn scalar() -> Case {

@@ -61,7 +61,7 @@ fn intermediate_states_are_stored_in_both_layouts() {
 }
 
 #[test]
-fn rows_before_the_first_offset_get_zeros() {
+fn bad_offsets_are_reported_and_stay_in_bounds() {
     let case = Case { batch: Batch::Packed(&[12, 0, 8], 0), index_dtype: I64, ..slow() };
-    case.check_with_offsets(Route::Portable, &[9, 4, 15, 1 << 40], &[9, 9, 15, 20]);
+    case.check_bad_offsets(Route::Portable, &[9, 4, 15, 1 << 40]);
 }

@@ -124,19 +124,25 @@ pub(crate) fn tape(tape: Option<&RawView>, needed: TensorSpec, route: Route) -> 
 
 /// Offsets on the CPU start at 0, never decrease, and lie among the `tokens` of `owner`. On a GPU, `check_offsets` of
 /// `faults/checks.cuh` sees to that.
-#[allow(dead_code)]
 pub(crate) fn sequences(name: &str, offsets: &View<'_>, owner: &str, tokens: usize) -> Result<()> {
-    ascending(name, offsets, owner, tokens, 0)
+    ascending(name, host_indices(offsets), owner, tokens, 0)
 }
 
 /// The same for offsets that may start anywhere.
 pub(crate) fn offsets(name: &str, offsets: &View<'_>, owner: &str, tokens: usize) -> Result<()> {
-    ascending(name, offsets, owner, tokens, tokens)
+    ascending(name, host_indices(offsets), owner, tokens, tokens)
 }
 
-fn ascending(name: &str, offsets: &View<'_>, owner: &str, tokens: usize, latest_start: usize) -> Result<()> {
+/// The same for values that the host has.
+pub(crate) fn ascending(
+    name: &str,
+    offsets: impl Iterator<Item = i64>,
+    owner: &str,
+    tokens: usize,
+    latest_start: usize,
+) -> Result<()> {
     let (mut low, mut high) = (0, latest_start as i64);
-    for (index, value) in (0..).zip(host_indices(offsets)) {
+    for (index, value) in (0..).zip(offsets) {
         let fault = Fault { kind: FAULT_OFFSET, index, value, low, high };
         ensure!((low..=high).contains(&value), "{}", fault.of_offsets(name, owner));
         (low, high) = (value, tokens as i64);

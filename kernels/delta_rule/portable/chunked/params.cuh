@@ -22,8 +22,6 @@ constexpr int kGdnPrepareThreads = 128;
 constexpr int kGdnPrepareHeads = 4;  // the most value heads that a block takes
 // A warp for every 16 channels: the gradients, and KDA's preparation.
 constexpr int kChannelThreads = 2 * kMostKeys;
-constexpr int kClearThreads = 256;
-constexpr int kMostCleared = 5;
 
 // Shared memory. No GPU from compute capability 8.0 on gives a block less than 99 KB.
 constexpr int kGdnPrepareBytes = 35 * 1024;
@@ -69,19 +67,6 @@ struct ChunkedGradientParams {
   DenseArray d_beta;
   float* gate_partials;  // each chunk's share of ddt_bias and of dA_log, as [chunks, HV, 2, K or 1]; or null
   float* group_sums;     // for KDA with grouped heads, dq and dk so far, as [chunks, H, 2, 64 * kMostKeys]
-};
-
-// A dense result of a packed batch.
-struct ClearedRows {
-  uint16_t* data;
-  int64_t row_length;  // in 16 bits
-};
-
-struct ChunkedClearParams {
-  ClearedRows results[kMostCleared];
-  const PortableStart* table;
-  int32_t sequences;
-  int32_t tokens;
 };
 
 }  // namespace sennit::delta_rule::portable

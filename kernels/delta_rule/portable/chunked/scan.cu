@@ -133,15 +133,4 @@ SENNIT_KERNEL(kScanThreads, 2) kda_portable_reverse(SENNIT_PARAMS(ChunkedScanPar
   ChunkScan<KdaStage, ReverseStep, true>(p).run();
 }
 
-// Zeroes the rows of a packed batch that belong to no sequence. blockIdx.y picks the result.
-SENNIT_KERNEL(kClearThreads, 1) portable_clear(SENNIT_PARAMS(ChunkedClearParams) p) {
-  const ClearedRows& result = p.results[blockIdx.y];
-  const int64_t before = p.table[0].token * result.row_length, end = p.table[p.sequences].token * result.row_length;
-  const int64_t count = before + p.tokens * result.row_length - end;
-#pragma unroll 1
-  for (int64_t i = blockIdx.x * kClearThreads + threadIdx.x; i < count; i += gridDim.x * kClearThreads) {
-    result.data[i < before ? i : i - before + end] = 0;
-  }
-}
-
 }  // namespace sennit::delta_rule::portable

@@ -27,7 +27,7 @@ tensors! {
         dt_bias: Option<View<'a>> = Float,
         /// `[N, HV, K, V]`, or `[N, HV, V, K]` with [`Options::state_v_first`]. `None` means 0.
         initial_state: Option<View<'a>> = Float,
-        /// N + 1 int32 or int64 offsets of the sequences that are packed into B = 1. Without it N = B.
+        /// N + 1 int32 or int64 offsets, from 0, of the sequences that are packed into B = 1. Without it N = B.
         cu_seqlens: Option<View<'a>> = Index[OFFSETS],
     }
 }
@@ -39,7 +39,8 @@ options! {
         scale: Option<f32> = None,
         /// q and k each become `x / sqrt(sum(x^2) + 1e-6)`.
         use_qk_l2norm_in_kernel as "use_qk_l2norm": bool = false,
-        /// The log decay is `-exp(a_log) softplus(g + dt_bias)` and not g itself.
+        /// The log decay is `-exp(a_log) softplus(g + dt_bias)` and not g itself. Without it, `a_log`, `dt_bias` and
+        /// `lower_bound` are refused.
         use_gate_in_kernel as "use_gate": bool = false,
         /// The step size is `sigmoid(beta)` and not beta itself.
         use_beta_sigmoid_in_kernel as "use_beta_sigmoid": bool = false,

@@ -15,10 +15,9 @@
 //!
 //! What a route must do:
 //! - Write every element of every output that it is given. Outputs, tape and workspace start as garbage.
-//! - Clamp offsets to [0, T]. On the CPU they are valid. In the chunked passes, offset i also counts as the largest of
-//!   offsets 0 to i. The token-by-token kernel reads only a sequence's own two, so where they decrease, sequences may
-//!   share rows, whose output is then unspecified.
-//! - Give zero outputs and gradients to rows before the first offset or past the last.
+//! - On the CPU, where offsets are valid: give zero outputs and gradients to rows past the last offset.
+//! - In a chunked pass on a GPU: stay in bounds whatever the offsets hold. [`super::packed`] then judges them, and fills
+//!   the rows past the last. The token-by-token kernel does both itself.
 
 use crate::tensor::RawView;
 use crate::{DType, DevicePtr};
@@ -147,7 +146,7 @@ pub(crate) struct ForwardCall {
     /// The state entering each chunk, shown as [B, NT, HV, K, V], in `shape.dtype` and dense in the states' layout.
     /// For a packed batch NT is the caller's: chunks from NT on are not stored, and spare entries may stay unwritten.
     pub intermediate_states: Option<RawView>,
-    /// b as dense fp32 [B * T, HV]. Rows outside every sequence get b or 0. The backward does not get it back.
+    /// b as dense fp32 [B * T, HV]. Rows past the last offset get 0. The backward does not get it back.
     pub beta_active: Option<RawView>,
     /// `tape_bytes` bytes, if a backward will follow.
     pub tape: Option<DevicePtr>,
@@ -184,7 +183,7 @@ pub(crate) struct BackwardCall {
 /// What the token-by-token pass writes. Its states, the initial one too, have any float dtype and any strides.
 ///
 /// Sequence i starts from entry `slots[i]` of the initial state and ends in that entry of the final state, or entry i
-/// without `slots`. A slot outside the states' first dimension is padding: o is 0 and no state is touched.
+/// without `slots`. A negative slot is padding: o is 0 and no state is touched.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct RecurrentCall {
     /// [B, T, HV, V].

@@ -1,14 +1,16 @@
 //! The chunked forward and backward.
 
-use super::call::{BackwardCall, CHUNK, ForwardCall, Gate};
+use std::ops::RangeInclusive;
+
+use super::call::{BackwardCall, CHUNK, ForwardCall};
 use super::problem::Problem;
-use super::{Inputs, Options, cpu, hopper, portable};
+use super::{Inputs, Options, cpu, hopper, packed, portable};
 use crate::op::check::{self, raw};
 use crate::op::choose::Target;
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Backward, Op, Operation, Passed, Tensors, Work, form, operation};
 use crate::tensor::RawView;
-use crate::{DType, DevicePtr, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, Device, DevicePtr, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 const STATE: Need = Need::Dense(DType::F32);
 
@@ -59,22 +61,29 @@ pub(crate) const CHUNK_WITH_STATES: Operation = form!(
     |call, inputs: Inputs<'_>, options: Options, output_final_state: Passed<bool>,
      cu_seqlens_cpu: Option<View<'_>> = Index, use_graph: bool| {
         let mut plan = ChunkPlan::new(call.stream(), &inputs, &options)?;
-        plan.problem.chunks = match inputs.cu_seqlens {
-            Some(_) if use_graph => Some(plan.problem.shape.max_chunks(CHUNK)),
-            Some(offsets) => Some(count_chunks(plan.stream, &cu_seqlens_cpu.unwrap_or(offsets), offsets.shape())?),
-            None => None,
-        };
+        if let Some(offsets) = inputs.cu_seqlens.filter(|_| !use_graph) {
+            plan.problem.fewest_chunks = count_chunks(&plan, cu_seqlens_cpu, offsets)?;
+            plan.problem.chunks = Some(plan.problem.fewest_chunks);
+        } else {
+            plan.problem.chunks = Some(plan.problem.shape.max_chunks(CHUNK));
+        }
         Ok(plan)
     }
 );
 
-/// Waits for offsets that are on the GPU.
-fn count_chunks(stream: &Stream, offsets: &View<'_>, shape: &[usize]) -> Result<usize> {
-    check::indices("cu_seqlens_cpu", &offsets.raw)?;
-    check::shape("cu_seqlens_cpu", &offsets.raw, shape, "it is a copy of cu_seqlens")?;
-    let offsets = check::downloaded_indices("cu_seqlens_cpu", stream, offsets)?;
-    let lengths = offsets.windows(2).map(|pair| usize::try_from(pair[1].saturating_sub(pair[0])).unwrap_or(0));
-    Ok(lengths.fold(0, |chunks, length| length.div_ceil(CHUNK).saturating_add(chunks)))
+/// From the host's copy of the offsets, or else by waiting for them.
+fn count_chunks(plan: &ChunkPlan<'_>, copy: Option<View<'_>>, offsets: View<'_>) -> Result<usize> {
+    let (name, counted) = copy.map_or(("cu_seqlens", offsets), |copy| ("cu_seqlens_cpu", copy));
+    check::indices(name, &counted.raw)?;
+    check::shape(name, &counted.raw, offsets.shape(), "it is a copy of cu_seqlens")?;
+    let values = check::downloaded_indices(name, plan.stream, &counted)?;
+    check::ascending(name, values.iter().copied(), "q", plan.problem.shape.tokens, 0)?;
+    Ok(packed::count_chunks(&values))
+}
+
+/// How many chunks a packed batch may have, if it has intermediate states.
+fn allowed_chunks(plan: &ChunkPlan<'_>, outputs: &ForwardOutputs<'_>) -> Option<RangeInclusive<usize>> {
+    outputs.intermediate_states.as_ref().map(|states| plan.problem.fewest_chunks..=states.shape()[1])
 }
 
 impl Op for Chunk {
@@ -113,10 +122,12 @@ impl Op for Chunk {
         (name == "initial_state").then(|| plan.spec("final_state")).transpose()
     }
 
-    fn check_outputs(_: &ChunkPlan<'_>, outputs: &ForwardOutputs<'_>) -> Result<()> {
+    fn check_outputs(plan: &ChunkPlan<'_>, outputs: &ForwardOutputs<'_>) -> Result<()> {
         let both = outputs.intermediate_states.is_some() && outputs.tape.is_some();
         ensure!(!both, "intermediate_states cannot be asked for together with a tape");
-        Ok(())
+        let on_host = plan.inputs.cu_seqlens.filter(|offsets| offsets.device() == Device::Cpu);
+        let counted = on_host.zip(allowed_chunks(plan, outputs));
+        counted.map_or(Ok(()), |(offsets, allowed)| packed::check_chunks(&offsets, allowed).map(drop))
     }
 
     unsafe fn forward(plan: &ChunkPlan<'_>, outputs: &ForwardOutputs<'_>, work: Work<'_>) -> Result<()> {
@@ -125,7 +136,7 @@ impl Op for Chunk {
             let (first, last) = (raw(&plan.inputs.initial_state).copied(), raw(&outputs.final_state));
             let zeros = [Some(&outputs.o.raw), raw(&outputs.intermediate_states), raw(&outputs.beta_active)];
             // SAFETY: the caller's promises.
-            return work.direct(|| unsafe { pass_state(stream, first, last, &zeros) });
+            return packed::run_empty(plan, work, || unsafe { pass_state(stream, first, last, &zeros) });
         }
         let describe = |staging: &mut Staging<'_>| {
             let call = problem.stage(staging, &plan.inputs, STATE);
@@ -149,10 +160,13 @@ impl Op for Chunk {
         };
         // SAFETY: the caller's promises, and staging keeps those that routes rely on.
         unsafe {
-            work.run(describe, |(call, out)| match plan.target() {
-                Target::Hopper(gpu) => hopper::forward(stream, gpu, call, out),
-                Target::Portable(gpu) => portable::forward(stream, gpu, call, out),
-                Target::Cpu => cpu::forward(call, out),
+            work.run(describe, |(call, out)| {
+                match plan.target() {
+                    Target::Hopper(gpu) => hopper::forward(stream, gpu, call, out),
+                    Target::Portable(gpu) => portable::forward(stream, gpu, call, out),
+                    Target::Cpu => cpu::forward(call, out),
+                }?;
+                packed::close_forward(stream, plan.choice().op, call, out, allowed_chunks(plan, outputs))
             })
         }
     }
@@ -185,8 +199,8 @@ impl Backward for Chunk {
                 dv: required(&to.v, call.v),
                 dg: required(&to.g, call.g),
                 d_beta: required(&to.beta, call.beta),
-                d_a_log: call.a_log.and(raw(&to.a_log)).map(|view| staging.output(*view, Need::Flat)),
-                d_dt_bias: call.dt_bias.and(raw(&to.dt_bias)).map(|view| staging.output(*view, Need::Flat)),
+                d_a_log: raw(&to.a_log).map(|view| staging.output(*view, Need::Flat)),
+                d_dt_bias: raw(&to.dt_bias).map(|view| staging.output(*view, Need::Flat)),
                 d_initial_state: raw(&to.initial_state).map(|view| problem.keys_first(staging.output(*view, STATE))),
                 d_final_state: incoming.final_state.map(|view| problem.keys_first(staging.input(view.raw, STATE))),
                 d_o: match incoming.o {
@@ -210,9 +224,7 @@ impl Backward for Chunk {
                     Target::Portable(gpu) => portable::backward(stream, gpu, call, out),
                     Target::Cpu => cpu::backward(call, out),
                 }?;
-                let unused =
-                    [&to.a_log, &to.dt_bias].map(|view| raw(view).filter(|_| problem.rule.gate == Gate::Given));
-                pass_state(stream, None, None, &unused)
+                packed::close_backward(stream, plan.choice().op, call, out)
             })
         }
     }
@@ -231,8 +243,8 @@ impl ChunkPlan<'_> {
 
     /// The state that enters each chunk: `[B, NT, HV, K, V]` or V first, in k's dtype. Chunks restart with each sequence.
     ///
-    /// For a packed batch NT is `chunks`, or else `ceil(T/64) + N - 1`, which is always enough. Chunks past NT are not
-    /// stored, and spare entries are unspecified. Otherwise NT is `ceil(T/64)`, whatever `chunks` says.
+    /// For a packed batch NT is `chunks`, or else `ceil(T/64) + N - 1`, which is always enough. Too few are an error,
+    /// and spare entries are zeros. Otherwise NT is `ceil(T/64)`, whatever `chunks` says.
     pub fn intermediate_states_spec(&self, chunks: Option<usize>) -> Result<TensorSpec> {
         let mut counted = self.clone();
         counted.problem.chunks = chunks.or(Some(self.problem.shape.max_chunks(CHUNK)));

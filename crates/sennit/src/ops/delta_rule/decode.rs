@@ -1,6 +1,7 @@
 //! Launches the token-by-token kernel, which serves every GPU.
 
 use super::call::{Call, RecurrentCall};
+use super::packed::explain;
 use super::recurrence::recurrence;
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::decode::{
@@ -79,7 +80,12 @@ fn states(view: &Option<RawView>) -> DecodeStates {
 
 /// # Safety
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
-pub(super) unsafe fn recurrent(stream: &Stream, call: &Call, out: &RecurrentCall) -> Result<()> {
+pub(super) unsafe fn recurrent(
+    stream: &Stream,
+    function: &'static str,
+    call: &Call,
+    out: &RecurrentCall,
+) -> Result<()> {
     let shape = &call.shape;
     let (kernel, threads) = choose(call, out);
     let mut params = DecodeParams {
@@ -89,7 +95,9 @@ pub(super) unsafe fn recurrent(stream: &Stream, call: &Call, out: &RecurrentCall
         offsets: dense_array(&call.cu_seqlens),
         slots: dense_array(&out.slots),
         o: out.o.ptr,
-        slot_count: call.initial_state.map_or(shape.sequences, |states| states.shape()[0]) as u64,
+        faults: stream.fault_site(function, explain)?,
+        slot_count: call.initial_state.map_or(shape.sequences, |states| states.shape()[0]).min(i32::MAX as usize)
+            as i32,
         first_sequence: 0,
         scalar_gate: shape.scalar_gate.into(),
     };
@@ -100,8 +108,8 @@ pub(super) unsafe fn recurrent(stream: &Stream, call: &Call, out: &RecurrentCall
             block: [threads, 1, 1],
             shared_bytes: threads * DECODE_THREAD_BYTES as usize,
         };
-        // SAFETY: the caller's promises, and `choose` checked those of the kernel. It clamps each offset to the
-        // tokens, and skips slots outside the states.
+        // SAFETY: the caller's promises, and `choose` checked those of the kernel. It uses only offsets and
+        // slots that it has checked.
         unsafe { stream.launch(kernel, launch, &params) }
     })
 }

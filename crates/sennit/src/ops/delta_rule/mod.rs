@@ -37,6 +37,7 @@ mod chunk;
 mod cpu;
 mod decode;
 mod hopper;
+mod packed;
 mod portable;
 mod problem;
 mod recurrence;

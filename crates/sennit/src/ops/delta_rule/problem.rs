@@ -19,21 +19,22 @@ pub(crate) struct Problem {
     pub(super) rule: Rule,
     /// How many intermediate states a packed batch is to have, once that is decided.
     pub(super) chunks: Option<usize>,
+    /// The same number if it was counted, and else 0.
+    pub(super) fewest_chunks: usize,
     v_first: bool,
 }
 
 impl Problem {
     pub(super) fn check(inputs: &Inputs<'_>, options: &Options) -> Result<Self> {
         let shape = check_shape(inputs, options.scalar_gate)?;
-        let problem = Self { shape, rule: check_rule(options, &shape)?, chunks: None, v_first: options.state_v_first };
-        if problem.rule.gate != Gate::Given {
-            check_gate_parameters(inputs, &shape)?;
-        }
+        let rule = check_rule(options, &shape)?;
+        let problem = Self { shape, rule, chunks: None, fewest_chunks: 0, v_first: options.state_v_first };
+        check_gate_parameters(inputs, options, &shape)?;
         if let Some(state) = &inputs.initial_state {
             problem.check_states("initial_state", &state.raw, shape.sequences)?;
         }
         if let Some(offsets) = &inputs.cu_seqlens {
-            check::offsets("cu_seqlens", offsets, "q", shape.tokens)?;
+            check::sequences("cu_seqlens", offsets, "q", shape.tokens)?;
         }
         Ok(problem)
     }
@@ -92,10 +93,7 @@ impl Problem {
         let Self { shape, rule, .. } = self;
         let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|view| staging.input(view.raw, Need::Rows(shape.dtype)));
         let mut optional = |view: &Option<View<'_>>, need| view.as_ref().map(|view| staging.input(view.raw, need));
-        let (a_log, dt_bias) = match rule.gate {
-            Gate::Given => (None, None),
-            _ => (optional(&inputs.a_log, Need::Flat), optional(&inputs.dt_bias, Need::Flat)),
-        };
+        let (a_log, dt_bias) = (optional(&inputs.a_log, Need::Flat), optional(&inputs.dt_bias, Need::Flat));
         let initial_state = optional(&inputs.initial_state, state).map(|state| self.keys_first(state));
         let cu_seqlens = optional(&inputs.cu_seqlens, Need::Flat);
         let gate = if shape.scalar_gate { Need::Any } else { Need::Rows(shape.gate_dtype) };
@@ -214,7 +212,17 @@ fn check_rule(options: &Options, shape: &Shape) -> Result<Rule> {
     Ok(Rule { scale, normalize: options.use_qk_l2norm_in_kernel, gate, beta })
 }
 
-fn check_gate_parameters(inputs: &Inputs<'_>, shape: &Shape) -> Result<()> {
+fn check_gate_parameters(inputs: &Inputs<'_>, options: &Options, shape: &Shape) -> Result<()> {
+    if !options.use_gate_in_kernel {
+        let given = [inputs.a_log.is_some(), inputs.dt_bias.is_some(), options.lower_bound.is_some()];
+        for (name, is_given) in ["A_log", "dt_bias", "lower_bound"].into_iter().zip(given) {
+            ensure!(
+                !is_given,
+                "{name} belongs to the fused gate: set use_gate_in_kernel, or leave it out if g is the log decay"
+            );
+        }
+        return Ok(());
+    }
     let (heads, size) = (shape.value_heads, shape.key_size);
     if shape.scalar_gate {
         ensure!(inputs.g.is_some(), "use_gate_in_kernel needs g, but none is given");

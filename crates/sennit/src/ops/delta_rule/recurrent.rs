@@ -2,7 +2,7 @@
 
 use super::call::RecurrentCall;
 use super::problem::Problem;
-use super::{Inputs, Options, cpu, decode};
+use super::{Inputs, Options, cpu, decode, packed};
 use crate::op::check::{self, raw};
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Field, Op, Operation, Passed, Slot, Tensors, Work, field, form, operation};
@@ -136,8 +136,9 @@ impl Op for Recurrent {
         let (stream, problem, final_state) = (plan.stream, &plan.problem, raw(&outputs.final_state));
         if problem.is_empty() {
             let first = raw(&plan.inputs.initial_state).copied();
+            let zeros = [Some(&outputs.o.raw)];
             // SAFETY: the caller's promises.
-            return work.direct(|| unsafe { pass_state(stream, first, final_state, &[Some(&outputs.o.raw)]) });
+            return packed::run_empty(plan, work, || unsafe { pass_state(stream, first, final_state, &zeros) });
         }
         let describe = |staging: &mut Staging<'_>| {
             let mut call = problem.stage(staging, &plan.inputs, Need::Any);
@@ -156,7 +157,7 @@ impl Op for Recurrent {
         // SAFETY: the caller's promises, and staging keeps those that routes rely on.
         unsafe {
             work.run(describe, |(call, out)| match stream.device() {
-                Device::Cuda(_) => decode::recurrent(stream, call, out),
+                Device::Cuda(_) => decode::recurrent(stream, plan.choice().op, call, out),
                 Device::Cpu => cpu::recurrent(call, out),
             })
         }

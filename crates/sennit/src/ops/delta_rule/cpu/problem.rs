@@ -84,8 +84,7 @@ impl Problem {
 
     /// The others, which only a packed batch has.
     fn spare_tokens(&self) -> impl Iterator<Item = usize> {
-        let covered = self.covered_tokens();
-        (0..covered.start).chain(covered.end..self.shape.tokens)
+        self.covered_tokens().end..self.shape.tokens
     }
 
     /// Zeroes the spare tokens of a [B, T, heads, size] output.

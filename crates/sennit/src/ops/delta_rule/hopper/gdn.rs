@@ -53,8 +53,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
             stream.launch(&GDN_HOPPER_FORWARD, pass.scan_grid(max_cuts, 1, SCAN_THREADS), &pieces)?;
             pass.chain(boundaries, false)?;
         }
-        stream.launch(&GDN_HOPPER_FORWARD, pass.scan_grid(max_segments, 1, SCAN_THREADS), &params)?;
-        pass.clear_outside([out.o].into_iter().chain(out.beta_active))
+        stream.launch(&GDN_HOPPER_FORWARD, pass.scan_grid(max_segments, 1, SCAN_THREADS), &params)
     }
 }
 
@@ -113,6 +112,6 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         if sums_gates {
             stream.launch(&GDN_HOPPER_SUM_GATES, Launch::linear(shape.value_heads, 32, 0), &gates)?;
         }
-        pass.clear_outside([out.dq, out.dk, out.dv, out.dg, out.d_beta])
+        Ok(())
     }
 }

@@ -52,8 +52,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
             stream.launch(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_cuts, 2, FORWARD_THREADS), &summary)?;
             pass.chain(boundaries, false)?;
         }
-        stream.launch(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_segments, 1, FORWARD_THREADS), &scan)?;
-        pass.clear_outside([out.o].into_iter().chain(out.beta_active))
+        stream.launch(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_segments, 1, FORWARD_THREADS), &scan)
     }
 }
 
@@ -107,6 +106,6 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
             let grid = helper_grid([shape.value_heads, 1], HELPER_THREADS / 32 * size_of::<f32>() as i32);
             stream.launch(&KDA_HOPPER_SUM_GATES, grid, &gates)?;
         }
-        pass.clear_outside([out.dq, out.dk, out.dv, out.dg, out.d_beta])
+        Ok(())
     }
 }

@@ -5,10 +5,10 @@ use super::maps::dense_rows;
 use super::plan::{Cutting, ForwardScratch, Parts, Tables, Tape};
 use crate::device::Launch;
 use crate::kernels::delta_rule::hopper::{
-    CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, ClearParams, DenseRows, GroupSumParams, HEAD_SIZE, HELPER_THREADS,
+    CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, DenseRows, GroupSumParams, HEAD_SIZE, HELPER_THREADS,
     SCAN_SHARED_BYTES, SCHEDULE_SHARED_BYTES, ScheduleParams,
 };
-use crate::kernels::{KDA_HOPPER_CHAIN, KDA_HOPPER_CLEAR, KDA_HOPPER_SCHEDULE, KDA_HOPPER_SUM_GROUPS};
+use crate::kernels::{KDA_HOPPER_CHAIN, KDA_HOPPER_SCHEDULE, KDA_HOPPER_SUM_GROUPS};
 use crate::ops::params::dense_array;
 use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
@@ -73,7 +73,6 @@ impl<'a> Pass<'a> {
             max_segments: self.cutting.max_segments as i32,
             cuts: self.tables.cuts,
             max_cuts: self.cutting.max_cuts as i32,
-            coverage: self.tables.coverage,
         };
         // SAFETY: the caller vouches for the buffers, and the cutting's bounds hold whatever the offsets are.
         unsafe { self.stream.launch(&KDA_HOPPER_SCHEDULE, helper_grid([1, 1], SCHEDULE_SHARED_BYTES), &params) }
@@ -114,24 +113,5 @@ impl<'a> Pass<'a> {
         let blocks = rows.div_ceil(16).min(16 * self.gpu.multiprocessors);
         // SAFETY: the caller vouches for the buffers, and the kernel stays inside `rows`.
         unsafe { self.stream.launch(&KDA_HOPPER_SUM_GROUPS, helper_grid([blocks, 2], 0), &params) }
-    }
-
-    /// Zeroes the rows of a packed batch that lie outside every sequence.
-    ///
-    /// # Safety
-    /// The tables are filled, and each of at most five tensors is dense with one row for each token.
-    pub unsafe fn clear_outside(&self, tensors: impl IntoIterator<Item = RawView>) -> Result<()> {
-        if !self.shape.packed {
-            return Ok(());
-        }
-        let tokens = self.shape.tokens;
-        let mut params = ClearParams { coverage: self.tables.coverage, tokens: tokens as i32, ..Default::default() };
-        for (i, tensor) in tensors.into_iter().enumerate() {
-            params.tensors[i] = tensor.ptr;
-            params.row_bytes[i] = (tensor.spec().bytes() / tokens) as i32;
-        }
-        let blocks = tokens.min(4 * self.gpu.multiprocessors);
-        // SAFETY: the caller vouches for the tensors, and the coverage lies inside their tokens.
-        unsafe { self.stream.launch(&KDA_HOPPER_CLEAR, helper_grid([blocks, 1], 0), &params) }
     }
 }

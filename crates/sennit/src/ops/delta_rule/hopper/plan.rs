@@ -2,7 +2,7 @@
 
 use super::super::call::{CHUNK, Shape};
 use crate::kernels::delta_rule::hopper::gdn::HISTORY_BYTES;
-use crate::kernels::delta_rule::hopper::{Coverage, HEAD_SIZE, RECORD_BYTES, STATE_SIZE, Segment};
+use crate::kernels::delta_rule::hopper::{HEAD_SIZE, RECORD_BYTES, STATE_SIZE, Segment};
 use crate::tensor::Arena;
 use crate::{DeviceProperties, DevicePtr};
 
@@ -70,7 +70,6 @@ impl Cutting {
 pub(super) struct Tables {
     pub segments: DevicePtr,
     pub cuts: DevicePtr,
-    pub coverage: DevicePtr,
     pub transitions: DevicePtr,
 }
 
@@ -79,7 +78,6 @@ impl Tables {
         Self {
             segments: arena.take::<Segment>(cutting.max_segments),
             cuts: arena.take::<Segment>(cutting.max_cuts),
-            coverage: arena.take::<Coverage>(1),
             transitions: cutting.take_states(arena, shape),
         }
     }

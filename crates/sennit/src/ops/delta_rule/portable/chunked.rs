@@ -6,21 +6,17 @@ use super::super::recurrence::recurrence;
 use super::{carve_table, fill_table, intermediate_count, state_strides, sum_gates, wants_gate_sums};
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::portable::chunked::{
-    CHANNEL_THREADS, CLEAR_THREADS, ChunkedClearParams, ChunkedGradientParams, ChunkedPrepareParams, ChunkedScanParams,
-    ClearedRows, GDN_OPERAND_BYTES, GDN_PREPARE_BYTES, GDN_PREPARE_HEADS, GDN_PREPARE_THREADS, GDN_SCAN_BYTES,
-    GRADIENT_BYTES, KDA_OPERAND_BYTES, KDA_PREPARE_BYTES, KDA_SCAN_BYTES, LEAST_HEAD_SIZE, MOST_KEYS, SCAN_WARPS,
-    STRIP_HISTORY_BYTES, STRIP_STATE_BYTES,
+    CHANNEL_THREADS, ChunkedGradientParams, ChunkedPrepareParams, ChunkedScanParams, GDN_OPERAND_BYTES,
+    GDN_PREPARE_BYTES, GDN_PREPARE_HEADS, GDN_PREPARE_THREADS, GDN_SCAN_BYTES, GRADIENT_BYTES, KDA_OPERAND_BYTES,
+    KDA_PREPARE_BYTES, KDA_SCAN_BYTES, LEAST_HEAD_SIZE, MOST_KEYS, SCAN_WARPS, STRIP_HISTORY_BYTES, STRIP_STATE_BYTES,
 };
 use crate::kernels::{
     GDN_PORTABLE_FORWARD, GDN_PORTABLE_GRADIENTS, GDN_PORTABLE_PREPARE, GDN_PORTABLE_REVERSE, KDA_PORTABLE_FORWARD,
-    KDA_PORTABLE_GRADIENTS, KDA_PORTABLE_PREPARE, KDA_PORTABLE_REVERSE, PORTABLE_CLEAR,
+    KDA_PORTABLE_GRADIENTS, KDA_PORTABLE_PREPARE, KDA_PORTABLE_REVERSE,
 };
 use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::{Arena, RawView};
 use crate::{DType, DevicePtr, Result, Stream};
-
-/// Enough to clear a long run of spare rows quickly, and few enough to cost nothing when there are none.
-const CLEAR_BLOCKS: usize = 128;
 
 pub(super) fn serves(shape: &Shape) -> bool {
     let least = LEAST_HEAD_SIZE as usize;
@@ -133,32 +129,6 @@ fn scan_grid(shape: &Shape) -> Launch {
     Launch::linear(blocks, 32 * warps, kernels(shape).scan_shared_bytes as usize)
 }
 
-/// Gives zeros to the rows of a packed batch that belong to no sequence.
-///
-/// # Safety
-/// The table is filled, and the results are dense, with a row for each of the shape's tokens.
-unsafe fn clear_outside(
-    stream: &Stream,
-    shape: &Shape,
-    table: DevicePtr,
-    results: impl IntoIterator<Item = RawView>,
-) -> Result<()> {
-    if !shape.packed {
-        return Ok(());
-    }
-    let (sequences, tokens) = (shape.sequences as i32, shape.tokens as i32);
-    let mut params = ChunkedClearParams { table, sequences, tokens, ..Default::default() };
-    let mut count = 0;
-    for view in results {
-        let row_bytes = view.spec().elements() / shape.tokens * view.dtype().size();
-        params.results[count] = ClearedRows { data: view.ptr, row_length: row_bytes as i64 / 2 };
-        count += 1;
-    }
-    let launch = Launch { grid: [CLEAR_BLOCKS, count, 1], block: [CLEAR_THREADS as usize, 1, 1], shared_bytes: 0 };
-    // SAFETY: the caller's promises, and the table stays within the tokens.
-    unsafe { stream.launch(&PORTABLE_CLEAR, launch, &params) }
-}
-
 /// # Safety
 /// As for [`super::forward`], on a shape that this module [`serves`].
 pub(super) unsafe fn forward(stream: &Stream, call: &Call, out: &ForwardCall) -> Result<()> {
@@ -186,8 +156,7 @@ pub(super) unsafe fn forward(stream: &Stream, call: &Call, out: &ForwardCall) ->
     unsafe {
         fill_table(stream, call, table)?;
         stream.launch(kernels.prepare, prepare_grid(shape), &prepare)?;
-        stream.launch(kernels.forward, scan_grid(shape), &scan)?;
-        clear_outside(stream, shape, table, [out.o].into_iter().chain(out.beta_active))
+        stream.launch(kernels.forward, scan_grid(shape), &scan)
     }
 }
 
@@ -233,7 +202,6 @@ pub(super) unsafe fn backward(stream: &Stream, call: &Call, out: &BackwardCall) 
     unsafe {
         stream.launch(kernels.reverse, scan_grid(shape), &scan)?;
         stream.launch(kernels.gradients, gradient_grid, &gradients)?;
-        sum_gates(stream, call, out, table, gate_partials, shape.gate_size())?;
-        clear_outside(stream, shape, table, [out.dq, out.dk, out.dv, out.dg, out.d_beta])
+        sum_gates(stream, call, out, table, gate_partials, shape.gate_size())
     }
 }

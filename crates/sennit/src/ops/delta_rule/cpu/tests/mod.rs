@@ -9,7 +9,7 @@ use self::case::{Case, G, NAMES, arches, random};
 use crate::ops::delta_rule::call::{Beta, Gate};
 
 const TOLERANCE: f64 = 1e-5;
-const RAGGED: [i32; 7] = [2, 3, 3, 3, 19, 84, 230];
+const RAGGED: [i32; 7] = [0, 1, 1, 1, 19, 84, 230];
 
 fn norm(values: impl Iterator<Item = f64>) -> f64 {
     values.map(|x| x * x).sum::<f64>().sqrt()

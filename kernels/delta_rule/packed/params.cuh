@@ -1,0 +1,39 @@
+// Parameters of the kernel that ends a chunked pass over a packed batch.
+#pragma once
+
+#include "faults/params.cuh"
+
+namespace sennit::delta_rule {
+
+constexpr int kCloseThreads = 256;
+constexpr int kMostClosed = 8;
+constexpr int kStateChunk = 64;  // tokens between intermediate states
+
+// The offsets give `value` chunks, and there are `high` intermediate states.
+constexpr int kFaultChunks = kOwnFaults;
+
+// What a result has a row for.
+constexpr int kRowForToken = 0;
+constexpr int kRowForChunk = 1;
+constexpr int kAllRowsUsed = 2;
+
+// A dense result of any float dtype. Its lengths count 16 bits.
+struct ClosedResult {
+  uint16_t* data;
+  int64_t length;
+  int64_t row_length;
+  int32_t rows;
+};
+
+struct CloseParams {
+  ClosedResult results[kMostClosed];
+  DenseArray offsets;
+  FaultSite faults;
+  int32_t count;  // of results
+  int32_t sequences;
+  int32_t tokens;
+  int32_t fewest_chunks;
+  int32_t most_chunks;  // or -1 without intermediate states
+};
+
+}  // namespace sennit::delta_rule
