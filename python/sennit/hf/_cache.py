@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,11 +48,9 @@ def keyword_of(model: Any) -> str:
 
 
 def returned_cache(output: Any) -> Any:
-    from transformers import Cache
-
     values: Iterable[Any] = output.values() if isinstance(output, dict) else output
     for value in values:
-        if isinstance(value, Cache):
+        if hasattr(value, "get_seq_length"):
             return value
     return None
 
@@ -93,21 +91,13 @@ def refuse_after_packed(cache: Any, past: bool | Tensor) -> None:
         )
 
 
-class Memory(NamedTuple):
+class Memory:
     """One recurrent layer's part of a cache, and whether that held tokens before this forward."""
 
-    cache: Any
-    index: int
-    past: bool
-
-    @staticmethod
-    def of(cache: Any, layer: int) -> "Memory | None":
-        return None if cache is None else Memory(cache, layer, has_past(cache, layer) is True)
-
-    @property
-    def in_place(self) -> bool:
-        """Whether a step may overwrite the states. A cache that is to be cropped keeps each."""
-        return self.past and not self.cache.layers[self.index].record_past
+    def __init__(self, cache: Any, layer: int) -> None:
+        self.cache, self.index, self.past = cache, layer, has_past(cache, layer) is True
+        # A step may overwrite the states, unless the cache keeps each so that it can be cropped.
+        self.in_place = self.past and not cache.layers[layer].record_past
 
     def columns(self) -> Tensor:
         """The convolution's last inputs, [B, channels, L]."""

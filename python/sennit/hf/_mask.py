@@ -53,6 +53,7 @@ class Mask(NamedTuple):
         real: bool [B, T], the queries that are not padding, if there are several and a mask.
         cuts: bool [B, T], where transformers itself begins a packed sequence.
         batch: That of a packed row, for layers that get no keywords.
+        ndim: `generate` may build a mask ahead. Models pass on one of four dimensions untouched.
     """
 
     window: tuple[int, int] = _UNBOUNDED
@@ -61,11 +62,7 @@ class Mask(NamedTuple):
     real: Tensor | None = None
     cuts: Tensor | None = None
     batch: Any = None
-
-    @property
-    def ndim(self) -> int:
-        """`generate` may build a mask ahead. Models pass on one of four dimensions untouched."""
-        return 4
+    ndim: int = 4
 
     def contiguous(self) -> "Mask":
         return self

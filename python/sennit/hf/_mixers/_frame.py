@@ -17,17 +17,13 @@ class Call(NamedTuple):
 
     Attributes:
         real: [B, T], which is 0 for padding. It is None if there is none, or none that matters.
+        idle: bool [B, T], the pads that must leave a cached state as it is.
     """
 
     batch: Batch
     memory: _cache.Memory | None
     real: Tensor | None
-
-    @property
-    def idle(self) -> Tensor | None:
-        """bool [B, T]: the pads that must leave a cached state as it is."""
-        shift = self.batch.shift
-        return None if shift is None or not (self.memory and self.memory.past) else ~shift.real
+    idle: Tensor | None = None
 
     def masked(self, x: Tensor) -> Tensor:
         return x if self.real is None else (x * self.real[..., None]).to(x.dtype)
@@ -79,13 +75,13 @@ class Mixer:
             batch = Batch()
         refuse_unknown(module, keywords, (KEYWORD, *_cache.KEYWORDS, *batch.strays))
         cache = _cache.given_cache(keywords) if cache is None else cache
-        memory, shift = _cache.Memory.of(cache, module.layer_idx), batch.shift
-        if shift is not None:
-            return shift.undo(
-                self.run(module, shift.apply(hidden_states), Call(batch, memory, shift.real))
-            )
-        call = Call(batch, memory, attention_mask if isinstance(attention_mask, Tensor) else None)
-        return self.run(module, hidden_states, call)
+        memory = None if cache is None else _cache.Memory(cache, module.layer_idx)
+        if (shift := batch.shift) is None:
+            real = attention_mask if isinstance(attention_mask, Tensor) else None
+            return self.run(module, hidden_states, Call(batch, memory, real))
+        idle = ~shift.real if memory is not None and memory.past else None
+        call = Call(batch, memory, shift.real, idle)
+        return shift.undo(self.run(module, shift.apply(hidden_states), call))
 
 
 def wants_gradient(*inputs: Tensor | None) -> bool:
