@@ -1,6 +1,8 @@
 """On a transformers that we have not seen, `patch` proves itself on a tiny twin or refuses."""
 
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,8 +19,20 @@ def unseen(monkeypatch):
     monkeypatch.setattr(_proof, "_proved", set())
 
 
-def test_the_installed_version_is_one_that_patch_trusts():
-    assert _cache.is_tested_version()
+def test_the_extras_end_at_the_newest_minor_version_that_patch_trusts():
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    assert set(re.findall(r'"transformers(.*?)"', project.split("[tool")[0])) == {
+        f">=5.{_cache.OLDEST[1]},<5.{_cache.NEWEST[1] + 1}"
+    }
+
+
+@pytest.mark.parametrize(
+    ("version", "trusted"),
+    [("5.17.0", True), ("5.27.1", True), ("5.27.2", False), ("5.27.0.dev0", False)],
+)
+def test_which_versions_need_a_proof(version, trusted, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", version)
+    assert _cache.is_tested_version() == trusted
 
 
 @pytest.mark.parametrize("version", ["4.57.1", "5.16.2"])

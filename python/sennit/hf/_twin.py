@@ -23,6 +23,7 @@ _CAPS = {
     r"(mamba_)?chunk_size|sliding_window": 8,
     r"ngram_vocab_size_base|vocab_size(_per_layer_input)?": VOCABULARY,
     r".*_token_(id|index)": 2,
+    r"num_kv_shared_layers": 0,
 }
 # Each family's names for Mamba-2's count of heads and for their size.
 _MAMBA = (
@@ -59,7 +60,7 @@ def _shrink(original: Any) -> Any:
     if hasattr(config, "num_attention_heads"):
         # The rotary sections depend on the size of a head, so that stays.
         heads, key_heads = config.num_attention_heads, values.get("num_key_value_heads")
-        if not values.get("head_dim"):
+        if (values.get("head_dim") or 0) * heads in (0, config.hidden_size):
             hidden = config.hidden_size // heads * _HEADS
         config.num_attention_heads = _HEADS
         if key_heads is not None:
