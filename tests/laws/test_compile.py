@@ -13,7 +13,7 @@ import sennit
 import sennit.operators
 from support.checks import assert_same_bits, laid_out, only, poisoned_allocations
 from support.records import Example, each_example, examples
-from support.tracing import compiled, operator_calls
+from support.tracing import WHOLE_GRAPHS, compiled, needs_whole_graphs, operator_calls
 
 pytestmark = pytest.mark.filterwarnings(
     "error:a compiled graph has too little room", "ignore:sennit runs .* on the slower"
@@ -37,7 +37,7 @@ def test_one_graph_serves_every_length(example, device):
     function = compiled(example(device), backend, dynamic=True).function
     with torch._dynamo.config.patch(specialize_float=True):
         assert_like_eager(function, example(device, tokens=403))
-        with torch.compiler.set_stance("fail_on_recompile"):
+        with torch.compiler.set_stance("fail_on_recompile" if WHOLE_GRAPHS else "default"):
             assert_like_eager(function, example(device, tokens=70))
 
 
@@ -105,6 +105,7 @@ def test_eager_calls_stay_out_of_the_dispatcher():
     assert not [event for event in profile.events() if event.name.startswith("sennit::")]
 
 
+@needs_whole_graphs
 def test_the_default_mode_has_no_graph_break_and_follows_the_route_setting(monkeypatch):
     counter, call = (
         CompileCounterWithBackend("aot_eager"),

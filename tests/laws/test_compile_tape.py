@@ -9,7 +9,7 @@ from sennit._core import tape as _tape
 from sennit._core.signature import DECLARED
 from support.checks import assert_same_bits
 from support.records import Example
-from support.tracing import compiled
+from support.tracing import compiled, needs_whole_graphs
 
 
 def delta_rule(device, heads, scalar_gate, packed):
@@ -53,6 +53,7 @@ def test_the_bound_holds_at_every_size_and_is_close_at_real_ones(
 
 
 @pytest.mark.parametrize("name", ["chunk_kda", "mamba_chunk_scan_combined"])
+@needs_whole_graphs
 def test_too_little_room_costs_a_second_forward_and_a_warning(name, route, monkeypatch):
     call = Example(name, "dense")(route.device, tokens=200)
     monkeypatch.setattr(_tape, "tape_bytes", lambda *_: 16)

@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 
 from support.checks import assert_same_bits, assert_within, offsets
 from support.hybrid import Hybrid, step, tokens
+from support.tracing import WHOLE_GRAPHS, needs_whole_graphs
 
 pytestmark = pytest.mark.filterwarnings("error:a compiled graph has too little room")
 
@@ -24,6 +25,14 @@ def assert_close(got, want, device):
     assert_within(got, want, collections.defaultdict(lambda: 2e-4 if device == "cpu" else 6e-2))
 
 
+@pytest.mark.skipif(WHOLE_GRAPHS, reason="the next test asks for more")
+def test_inductor_trains_around_graph_breaks(device):
+    model, x = Hybrid(device), tokens(2, 40, device)
+    compiled = torch.compile(model, dynamic=False)
+    assert_close(step(compiled, model, x), step(model, model, x), device)
+
+
+@needs_whole_graphs
 def test_inductor_trains_packed_batches_of_any_length_with_one_graph(device):
     model = Hybrid(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
@@ -34,6 +43,7 @@ def test_inductor_trains_packed_batches_of_any_length_with_one_graph(device):
         assert_close(got, step(model, model, x, cu_seqlens), device)
 
 
+@needs_whole_graphs
 def test_a_second_length_is_the_last_to_compile(device):
     model, counter = Hybrid(device), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=counter, fullgraph=True)
@@ -43,6 +53,7 @@ def test_a_second_length_is_the_last_to_compile(device):
     assert counter.frame_count == 2
 
 
+@needs_whole_graphs
 @torch.no_grad()
 def test_compiled_decoding_updates_the_caches(device):
     model, x = Hybrid(device), tokens(2, 24, device)
@@ -55,6 +66,7 @@ def test_compiled_decoding_updates_the_caches(device):
 
 
 @pytest.mark.gpu
+@needs_whole_graphs
 def test_inductor_replays_training_as_cuda_graphs():
     model = Hybrid("cuda")
     compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")

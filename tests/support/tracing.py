@@ -2,12 +2,19 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sennit._core.with_torch import WHOLE_GRAPHS
+
+needs_whole_graphs = pytest.mark.skipif(
+    not WHOLE_GRAPHS, reason="our calls break this torch's graph"
+)
+
 
 def compiled(call, backend="aot_eager", **options):
-    function = torch.compile(call.function, backend=backend, fullgraph=True, **options)
+    function = torch.compile(call.function, backend=backend, fullgraph=WHOLE_GRAPHS, **options)
     return replace(call, function=function)
 
 

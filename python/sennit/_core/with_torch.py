@@ -1,6 +1,7 @@
 """A call that torch has a part in: one that is autocast, traced or differentiated."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,13 @@ _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _LOWERED = (torch.float32, torch.float16, torch.bfloat16)
 
 
+# Before 2.10 the compiler cannot trace all of our operators, and gets some strides wrong.
+WHOLE_GRAPHS = torch.__version__ >= "2.10"
+
+
 def call(signature: Signature, arguments: Arguments, into: Buffers | None) -> Results:
+    if not WHOLE_GRAPHS and torch.compiler.is_dynamo_compiling():
+        return _outside_the_graph(signature, arguments, into)
     first = arguments[signature.first]
     buffers = {name: x for name, x in into.items() if x is not ...} if into else {}
     # As in torch, a call that fills a buffer keeps its dtypes.
@@ -43,6 +50,10 @@ def call(signature: Signature, arguments: Arguments, into: Buffers | None) -> Re
         for i in signature.tensors:
             autograd.require_torch(signature.arguments[i].label, arguments[i])
     return _filled(signature, _node(signature)(*arguments), buffers)
+
+
+# This form of `torch.compiler.disable` imports the compiler only when it is called.
+_outside_the_graph: Callable[..., Results] = torch._disable_dynamo(call)
 
 
 def autocast(signature: Signature, arguments: Arguments) -> Arguments:

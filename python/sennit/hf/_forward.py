@@ -95,7 +95,7 @@ def positional_names(module: nn.Module) -> list[str]:
 def by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     if len(args) > len(names):
         raise TypeError(f"forward takes {len(names)} arguments by position, not more")
-    return dict(**dict(zip(names, args, strict=False)), **kwargs)
+    return dict(**{names[i]: x for i, x in enumerate(args)}, **kwargs)
 
 
 def _run(module: nn.Module, replacement: Replacement, /, *args: Any, **kwargs: Any) -> Any:
