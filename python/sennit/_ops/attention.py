@@ -182,7 +182,7 @@ def flash_attn_with_kvcache(
     """
     if rotary_cos is not None or rotary_sin is not None or alibi_slopes is not None:
         _refuse(0.0, rotary_cos=rotary_cos, rotary_sin=rotary_sin, alibi_slopes=alibi_slopes)
-    is_tensor = type(cache_seqlens) is not int and hasattr(cache_seqlens, "__dlpack__")
+    is_tensor = type(cache_seqlens) is not int and hasattr(type(cache_seqlens), "__dlpack__")
     filled = (cache_seqlens, None) if is_tensor else (None, cache_seqlens)
     places = (*filled, cache_batch_idx, cache_leftpad, block_table)
     rest = (*places, softmax_scale, causal, window_size, softcap, num_splits)
