@@ -7,7 +7,7 @@ heads in training. That work counts as theirs, in kernels that `torch.compile` m
 import importlib
 from collections.abc import Callable
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,15 +15,12 @@ from torch import Tensor
 from .implementations import Builder, Implementation
 from .workloads import Call, Case, Tensors
 
-if TYPE_CHECKING:
-    from .kda import Scan
-
 
 def peer(build: Builder, adapt: Callable[[Any], Case] = lambda case: case) -> Implementation:
     return Implementation("cudnn-frontend", "cudnn", "nvidia-cudnn-frontend", build, adapt=adapt)
 
 
-def kda(case: "Scan", device: str) -> Call:
+def kda(case: Any, device: str) -> Call:
     function, offsets = _operations().kimi_delta_attention, _offsets(case, device)
     activate = torch.compile(_activate)
 
