@@ -52,7 +52,7 @@ struct ForwardWorker {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = 16 * warp + lane / 4 + 8 * r;
-      const float lse = softmax.finish(r, factors[r]);
+      const float lse = softmax.finish(r, factors[r], p.exp_scale);
       if (p.lse && lane % 4 == 0 && work.first_row + row >= 0) p.lse[work.lse + row] = lse;
     }
   }

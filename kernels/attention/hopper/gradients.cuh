@@ -54,7 +54,7 @@ struct FetchedValues {
 template <int End, int First = 0, int Blocks, class Values>
 SENNIT_DEVICE void weigh(Block (&scores)[Blocks], float scale, const Values& shifts) {
   shifts.template for_each<End, First>(
-      [&](int b, int e, float shift) { scores[b][e] = fast_exp2(fmaf(scores[b][e], scale, -shift)); });
+      [&](int b, int e, float shift) { scores[b][e] = weight_of(scores[b][e], scale, shift); });
 }
 
 // Takes S and dP of step n as two products in flight, and leaves P and dS in their place. Calls `done` when both have

@@ -3,6 +3,7 @@
 
 #include "attention/hopper/strip.cuh"
 #include "attention/hopper/work.cuh"
+#include "attention/weights.cuh"
 
 namespace sennit::attention::hopper {
 

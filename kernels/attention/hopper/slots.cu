@@ -50,7 +50,7 @@ SENNIT_KERNEL(kHelperThreads, 4) attention_hopper_prepare(SENNIT_PARAMS(SlotPara
   if (threadIdx.x < kSlotRows) {
     const int row = slot.first_row + threadIdx.x;
     p.shifts[slot.padded + column_slot(threadIdx.x)] =
-        row < 0 ? kInfinity : p.lse[lse_index(p.batch, slot.sequence, slot.head) + row] * kLog2E;
+        row < 0 ? kInfinity : shift_of_lse(p.lse[lse_index(p.batch, slot.sequence, slot.head) + row]);
   }
   float sums[kRounds] = {};
   for (int column = threadIdx.x % 8 * 8; column < p.value_size; column += 64) {

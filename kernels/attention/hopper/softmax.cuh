@@ -33,11 +33,13 @@ struct Softmax {
   }
 
   SENNIT_DEVICE void weigh(Weights& weights, float (&tile_sums)[2], const Scores& scores, float scale) const {
+    const float scales[2] = {scale_at(shifts[0], scale), scale_at(shifts[1], scale)};
 #pragma unroll
     for (int i = 0; i < 4 * Blocks; ++i) {
       const float* pair = &scores[i / 4][i % 4 * 2];
       const int r = i % 2;
-      const float low = fast_exp2(fmaf(pair[0], scale, -shifts[r])), high = fast_exp2(fmaf(pair[1], scale, -shifts[r]));
+      const float low = fast_exp2(fmaf(pair[0], scales[r], -shifts[r]));
+      const float high = fast_exp2(fmaf(pair[1], scales[r], -shifts[r]));
       tile_sums[r] = i < 2 ? low + high : tile_sums[r] + (low + high);
       weights[i / 4][i % 4] = pack_pair<F>(low, high);
     }
@@ -45,7 +47,7 @@ struct Softmax {
 
   SENNIT_DEVICE void choose_shifts(const Scores& scores, float scale) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) shifts[r] = fmaxf(top_score(scores, r) * scale, kNoShift);
+    for (int r = 0; r < 2; ++r) shifts[r] = fmaxf(shift_for(top_score(scores, r), scale), kNoShift);
   }
 
   // The first tile, after choose_shifts().
@@ -60,7 +62,7 @@ struct Softmax {
       float factors[2];
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const float top = top_score(scores, r) * scale;
+        const float top = shift_for(top_score(scores, r), scale);
         const float shift = row_max(tile_sums[r]) > kLargestSum ? top : shifts[r];
         factors[r] = fast_exp2(shifts[r] - shift);
         shifts[r] = shift;
@@ -74,10 +76,10 @@ struct Softmax {
   }
 
   // Gives what the output must be multiplied by, and returns lse.
-  SENNIT_DEVICE float finish(int r, float& factor) const {
+  SENNIT_DEVICE float finish(int r, float& factor, float scale) const {
     const float sum = row_sum(sums[r]);
     factor = sum == 0.0f ? 0.0f : fast_reciprocal(sum);
-    return sum == 0.0f ? kInfinity : (shifts[r] + fast_log2(sum)) * 0.693147181f;
+    return sum == 0.0f ? kInfinity : log_sum(shifts[r], sum, scale);
   }
 };
 

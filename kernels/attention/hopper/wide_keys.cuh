@@ -57,7 +57,7 @@ struct WideKeyWorker {
       mask.apply(scores, work, warp);
       shifts.template for_each<kBlocks>([&](int b, int e, float shift) {
         const float capped = fmaxf(scores[b][e], -1.0f);
-        scores[b][e] = fast_exp2(fmaf(scores[b][e], p.exp_scale, -shift));
+        scores[b][e] = weight_of(scores[b][e], p.exp_scale, shift);
         slopes[b][e] = scores[b][e] * fmaf(-capped, capped, 1.0f);
       });
       round_to<T::kFormat>(weights, slopes);

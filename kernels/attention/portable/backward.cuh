@@ -42,7 +42,7 @@ SENNIT_DEVICE void find_weights(typename T::Scores& scores, typename T::Scores& 
   }
   mask();
   for_elements(scores, [&](float& x, int r, int block, int e) {
-    x = fast_exp2(fmaf(x, in.outer, -statistics(r, block, e).lse));
+    x = weight_of<0, T::kDtype == kFloat32>(x, in.outer, statistics(r, block, e).lse);
     if constexpr (Wanted != kDv) slopes[r / 2][block][e] *= x;
   });
 }

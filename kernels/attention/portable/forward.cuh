@@ -99,6 +99,10 @@ struct Softmax {
     for (int r = 0; r < T::kLaneRows; ++r) top[r] = kLowest, total[r] = 0.0f;
   }
 
+  SENNIT_DEVICE bool outgrows(float score, int r, float outer) const {
+    return score * scale_at(top[r], outer) > top[r] + kSlack;
+  }
+
   // Turns scores into weights.
   SENNIT_DEVICE void step(typename T::Scores& scores, typename T::Sums& sums, float outer) {
     float largest[T::kLaneRows] = {};
@@ -107,21 +111,24 @@ struct Softmax {
     });
     bool grown = false;
 #pragma unroll
-    for (int r = 0; r < T::kLaneRows; ++r) largest[r] *= outer, grown |= largest[r] > top[r] + kSlack;
+    for (int r = 0; r < T::kLaneRows; ++r) grown |= outgrows(largest[r], r, outer);
     if (ballot(grown)) {
       float factor[T::kLaneRows];
 #pragma unroll
       for (int r = 0; r < T::kLaneRows; ++r) {
         const float of_pair = fmaxf(largest[r], shuffle_xor(largest[r], 1));
         const float of_row = fmaxf(of_pair, shuffle_xor(of_pair, 2));
-        const bool follows = of_row > top[r] + kSlack;
-        factor[r] = follows ? fast_exp2(top[r] - of_row) : 1.0f;
-        top[r] = follows ? of_row : top[r];
+        const bool follows = outgrows(of_row, r, outer);
+        const float higher = follows ? shift_for(of_row, outer) : top[r];
+        factor[r] = follows ? fast_exp2(top[r] - higher) : 1.0f;
+        top[r] = higher;
         total[r] *= factor[r];
       }
       for_elements(sums, [&](float& x, int r, int, int) { x *= factor[r]; });
     }
-    for_elements(scores, [&](float& x, int r, int, int) { total[r] += x = fast_exp2(fmaf(x, outer, -top[r])); });
+    for_elements(scores, [&](float& x, int r, int, int) {
+      total[r] += x = fast_exp2(fmaf(x, scale_at(top[r], outer), -top[r]));
+    });
   }
 };
 
@@ -181,7 +188,7 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
     if (T::lane_row(r) >= work.rows.count) continue;
     const QueryRow row = query_row(in, work, T::lane_row(r));
     if (p.lse && lane_index() % 4 == 0) {
-      p.lse[head_major(in, batch, row)] = total == 0.0f ? kInfinity : (softmax.top[r] + fast_log2(total)) * kLn2;
+      p.lse[head_major(in, batch, row)] = total == 0.0f ? kInfinity : log_sum(softmax.top[r], total, in.outer);
     }
     if (p.splits == 1) {
       store_row<T::kDtype>(p.o, token_major(in, batch, row), in.value_size, sums, r, factor);

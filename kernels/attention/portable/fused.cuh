@@ -192,7 +192,7 @@ class FusedPass {
         for_elements(scores, [&](float& x, int r, int, int) { x = T::lane_row(r) < keys ? x : -kInfinity; });
       }
       for_elements(scores, [&](float& x, int, int block, int e) {
-        x = fast_exp2(fmaf(x, in.outer, -load_columns(stage.lse, block).at[own_column(e)]));
+        x = weight_of<kLift>(x, in.outer, load_columns(stage.lse, block).at[own_column(e)]);
       });
       PackedWeights<T> P;
       pack_weights<T>(P, scores);

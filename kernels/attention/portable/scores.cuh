@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/portable/matrix.cuh"
-#include "tiles/activations.cuh"
+#include "attention/weights.cuh"
 
 namespace sennit::attention::portable {
 

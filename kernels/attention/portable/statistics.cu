@@ -1,6 +1,6 @@
 // Gives each query row the two numbers that both backward passes need of it. Eight lanes share a row.
 #include "attention/portable/params.cuh"
-#include "tiles/activations.cuh"
+#include "attention/weights.cuh"
 #include "tiles/runs.cuh"
 
 namespace sennit::attention::portable {
@@ -23,7 +23,7 @@ SENNIT_KERNEL(kStatisticsThreads, 1) attend_statistics(SENNIT_PARAMS(AttendStati
   delta = sum_lanes<1, kStatisticsLanes>(delta);
   if (lane != 0 || row >= p.rows) return;
   const int64_t index = (int64_t{batch} * p.heads + head) * p.queries + token;
-  p.statistics[index] = {p.lse[index] * kLog2E, delta};
+  p.statistics[index] = {shift_of_lse(p.lse[index]), delta};
 }
 
 }  // namespace sennit::attention::portable

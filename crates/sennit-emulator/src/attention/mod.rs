@@ -145,8 +145,25 @@ impl Case {
     pub fn check_with(&self, route: Route, change: impl FnOnce(&mut Data)) {
         let mut data = Data::draw(self);
         change(&mut data);
-        let got = self.run(route, &data);
-        let want = reference::results(self, &data, got.iter().map(|(name, _)| *name));
+        self.compare(route, &data, self.run(route, &data));
+    }
+
+    /// As [`Case::check_with`], for a softmax so sharp that dq and dk are 0 but for rounding. Those must be finite.
+    #[track_caller]
+    pub fn check_sharp(&self, route: Route, change: impl FnOnce(&mut Data)) {
+        let mut data = Data::draw(self);
+        change(&mut data);
+        let (noise, got): (Results, Results) =
+            self.run(route, &data).into_iter().partition(|(name, _)| ["dq", "dk"].contains(name));
+        for (name, array) in noise {
+            assert!(array.values.iter().all(|x| x.is_finite()), "{name} is not finite on the {route} route\n{self:?}");
+        }
+        self.compare(route, &data, got);
+    }
+
+    #[track_caller]
+    fn compare(&self, route: Route, data: &Data, got: Results) {
+        let want = reference::results(self, data, got.iter().map(|(name, _)| *name));
         let (table, passed) = compare::table(&got, &want, |name| self.limit(name));
         println!("{table}");
         assert!(passed, "the {route} route differs from float64\n{self:?}");

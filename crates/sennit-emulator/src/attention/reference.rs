@@ -31,7 +31,7 @@ pub fn results(case: &Case, data: &Data, names: impl Iterator<Item = &'static st
         }
         Batch::Cached(_) => append(data, [&mut k, &mut v]),
     };
-    let [o, lse, dq, dk, dv] = attend(case, data, [&k, &v], &sequences, names.contains(&"dq"));
+    let [o, lse, dq, dk, dv] = attend(case, data, [&k, &v], &sequences, names.contains(&"dv"));
     mark_unused(&mut k);
     mark_unused(&mut v);
     let like = |model: &Array, values: Vec<f64>| Array::new(model.dtype, &model.shape, |i| values[i] as f32);

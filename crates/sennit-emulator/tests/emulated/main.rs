@@ -3,6 +3,7 @@
 mod attention_cache;
 mod attention_cpu;
 mod attention_hopper;
+mod attention_huge;
 mod attention_portable;
 mod coverage;
 mod decode;
