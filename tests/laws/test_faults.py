@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 OFFSETS = {
     "chunk_gated_delta_rule": "cu_seqlens",
     "chunk_kda": "cu_seqlens",
+    "flash_attn_varlen_func": "cu_seqlens_q",
     "fused_recurrent_gated_delta_rule": "cu_seqlens",
     "fused_recurrent_kda": "cu_seqlens",
 }

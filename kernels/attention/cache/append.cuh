@@ -15,7 +15,7 @@ SENNIT_DEVICE void append_piece(const CacheAppend& a, const CacheSlots& c, int s
   const Halves halves = *reinterpret_cast<const Halves*>(from + offset);
 
   const int home = home_of(c, sequence), slot = filled_slots(c, sequence) + token;
-  if (slot >= c.capacity) return;
+  if (slot >= c.capacity || is_padding(c, sequence, home)) return;
   const Place place = place_of(c, home, slot);
   if (!is_valid(c, place.entry)) return;
   uint8_t* to = const_cast<uint8_t*>(row_address(is_key ? a.keys : a.values, element_bytes, place, head)) + offset;

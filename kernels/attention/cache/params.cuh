@@ -1,13 +1,22 @@
 // The parameters of the kernels that only a call with a cache needs.
 #pragma once
 
-#include "tiles/params.cuh"
+#include "faults/params.cuh"
 
 namespace sennit::attention::cache {
 
 constexpr int kAppendThreads = 256;
+constexpr int kJudgeThreads = 256;
 constexpr int kMergeThreads = 128;
 constexpr int kMergeColumns = 32;  // of one warp
+
+// The faults of the sequence `index`.
+constexpr int kFaultFilled = kOwnFaults;          // it has `value` slots of `high`, and the call adds `low`
+constexpr int kFaultPad = kOwnFaults + 1;         // its left pad is negative
+constexpr int kFaultRow = kOwnFaults + 2;         // its row is not among the cache's `high`
+constexpr int kFaultPage = kOwnFaults + 3;        // nor is its page number `low`
+constexpr int kFaultSharedRow = kOwnFaults + 4;   // it writes the row `value`, which another has too
+constexpr int kFaultSharedPage = kOwnFaults + 5;  // the same for a page
 
 // Where each sequence's keys lie in a cache [entries, slots, Hk, D]. Any of the arrays may be null.
 struct CacheSlots {
@@ -15,13 +24,17 @@ struct CacheSlots {
   const int32_t* entries;
   const int32_t* leftpad;
   const int32_t* block_table;
+  int32_t* verdicts;   // what cache_judge found for each sequence, if that ran: whether it is refused
+  FaultSite faults;    // null without any array
   int64_t pages;       // in a row of the block table
   int32_t all_filled;  // stands in for `filled`
   int32_t added;
   int32_t capacity;  // of one sequence
   int32_t entry_count;
   int32_t page_size;
-  bool aligned;  // whether every row starts on a multiple of 16 bytes
+  int32_t sequences;
+  int32_t reach;  // how many of a sequence's last slots its queries may see
+  bool aligned;   // whether every row starts on a multiple of 16 bytes
 };
 
 struct CacheAppend {

@@ -14,12 +14,22 @@ SENNIT_DEVICE bool is_valid(const CacheSlots& c, int entry) {
   return static_cast<uint32_t>(entry) < static_cast<uint32_t>(c.entry_count);
 }
 
+SENNIT_DEVICE int given_count(const CacheSlots& c, int sequence) {
+  return c.filled ? c.filled[sequence] : c.all_filled;
+}
+
 SENNIT_DEVICE int filled_slots(const CacheSlots& c, int sequence) {
-  return c.filled ? min(max(c.filled[sequence], 0), c.capacity) : c.all_filled;
+  return min(max(given_count(c, sequence), 0), c.capacity);
 }
 
 // What stands for a sequence in place_of(): its entry, or its row of the block table.
 SENNIT_DEVICE int home_of(const CacheSlots& c, int sequence) { return c.entries ? c.entries[sequence] : sequence; }
+
+// A sequence with a negative row stores nothing and sees no key. So does an empty one whose first page is negative.
+SENNIT_DEVICE bool is_padding(const CacheSlots& c, int sequence, int home) {
+  if (!c.block_table) return home < 0;
+  return c.added > 0 && given_count(c, sequence) == 0 && c.block_table[sequence * c.pages] < 0;
+}
 
 // For a slot below the capacity.
 SENNIT_DEVICE Place place_of(const CacheSlots& c, int home, int slot) {

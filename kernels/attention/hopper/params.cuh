@@ -1,7 +1,7 @@
 // What the host passes to the attention kernels for H100.
 #pragma once
 
-#include "tiles/params.cuh"
+#include "attention/offsets/params.cuh"
 
 namespace sennit::attention::hopper {
 
@@ -87,10 +87,8 @@ struct PassParams {
 // Block 0 fills the table of query tiles, and block 1 that of key tiles.
 struct TileTableParams {
   TileTable tables[2];
-  const int* offsets[2];
+  offsets::OffsetCheck batch;
   int* tickets;  // is set to 0
-  int tokens[2];
-  int sequences;
 };
 
 // Of the kernels before and after the backward's passes.

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "attention/cache/append.cuh"
+#include "attention/cache/judge.cuh"
 #include "attention/portable/products.cuh"
 #include "attention/portable/work.cuh"
 
@@ -27,7 +28,7 @@ struct ForwardShared {
 SENNIT_DEVICE Range cached_keys(const cache::CacheSlots& c, int sequence, int home) {
   const int filled = cache::filled_slots(c, sequence), end = filled + min(c.added, c.capacity - filled);
   const int first = c.leftpad ? min(max(c.leftpad[sequence], 0), end) : 0;
-  return {first, c.block_table || cache::is_valid(c, home) ? end - first : 0};
+  return {first, (c.block_table ? !cache::is_padding(c, sequence, home) : cache::is_valid(c, home)) ? end - first : 0};
 }
 
 // Into how many parts a sequence's keys are split. Lengths that only the device knows may differ a lot, so a decode
@@ -73,17 +74,26 @@ struct Reader {
   }
 };
 
-// Every block that reads a new key first stores them all, so none waits for another. The last part always does, as a
-// window may hide some from every query.
-SENNIT_DEVICE void store_new_keys(const AttendParams& p, const Work& work, int begin, int end) {
-  const bool reads_new = begin < end && end > work.visited.count - p.slots.added;
-  if (!reads_new && work.split != p.splits - 1) return;
-  const uint32_t pieces = p.append.pieces;
+// Checks the sequence's indices, and in a decode then stores its new keys. Returns whether it is refused.
+//
+// Every block that reads a new key does both, so none waits for another. The last part always does, as a window may
+// hide some from every query. Its NaN spoils the other parts in the merge.
+template <bool Decodes>
+SENNIT_DEVICE bool admit(const AttendParams& p, const Work& work, bool reads_new) {
+  const cache::CacheSlots& c = p.slots;
+  const uint32_t pieces = Decodes ? p.append.pieces : 0;
+  const bool is_last = work.split == p.splits - 1;
+  if (!is_last && !reads_new) return false;
+  if (c.verdicts) return c.verdicts[work.batch];
+  if (c.faults.record && cache::judge(c, work.batch, pieces > 0, is_last && work.head == 0)) return true;
+  if constexpr (Decodes) {
 #pragma unroll 1
-  for (uint32_t i = threadIdx.x; i < p.slots.added * pieces; i += 32) {
-    cache::append_piece(p.append, p.slots, work.batch, work.head, i / pieces, i % pieces);
+    for (uint32_t i = threadIdx.x; i < c.added * pieces; i += 32) {
+      cache::append_piece(p.append, c, work.batch, work.head, i / pieces, i % pieces);
+    }
+    sync_block();
   }
-  sync_block();
+  return false;
 }
 
 // The running softmax of a lane's rows. `top` follows a row's largest score only when that has grown by more than
@@ -146,15 +156,22 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
   const int seen = max(sight.any.end - sight.any.begin, 0), parts = kDecodes ? count_parts(p, seen) : p.splits;
   const int share = (static_cast<uint32_t>(seen + T::kStep - 1) / T::kStep + parts - 1) / parts * T::kStep;
   const int begin = sight.any.begin + min(found.split, parts) * share, end = min(begin + share, sight.any.end);
-  if constexpr (kDecodes) store_new_keys(p, found, begin, end);
   Reader<T> keys = {in.k, in.key_size}, values = {in.v, in.value_size};
   keys.seek({found.home, found.visited.first + begin}, found.head);
   values.seek({found.home, found.visited.first + begin}, found.head);
-  if (begin < end) {
-    keys.copy(shared.k, p.slots, found, begin, end - begin);
-    copy_query_rows(shared.q, in.q, in.key_size, in, found);
-    copy_commit();
-    if constexpr (kDecodes) values.copy(shared.v, p.slots, found, begin, end - begin);
+  // The first copies hide the wait for the checks, unless they need the keys that are stored after those.
+  const int first_new = found.visited.count - p.slots.added;
+  const bool reads_new = kDecodes && p.append.pieces > 0 && begin < end && end > first_new;
+  const int turn_of_copies = reads_new && begin + T::kStep > first_new;
+#pragma unroll 1
+  for (int turn = 0; turn <= turn_of_copies; ++turn) {
+    if (turn == turn_of_copies && begin < end) {
+      keys.copy(shared.k, p.slots, found, begin, end - begin);
+      copy_query_rows(shared.q, in.q, in.key_size, in, found);
+      copy_commit();
+      if constexpr (kDecodes) values.copy(shared.v, p.slots, found, begin, end - begin);
+    }
+    if (turn == 0) found.is_refused = admit<kDecodes>(p, found, reads_new);
   }
   const Work& work = set_aside(shared.work, found);
 
@@ -184,7 +201,7 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
   const int64_t batch = int64_t{work.split} * in.sequences + work.batch;
 #pragma unroll
   for (int r = 0; r < T::kLaneRows; ++r) {
-    const float total = row_sum(softmax.total[r]), factor = inverse_or_zero(total);
+    const float total = row_sum(work.is_refused ? kNaN : softmax.total[r]), factor = inverse_or_zero(total);
     if (T::lane_row(r) >= work.rows.count) continue;
     const QueryRow row = query_row(in, work, T::lane_row(r));
     if (p.lse && lane_index() % 4 == 0) {

@@ -23,6 +23,7 @@ struct Work {
   Range visited;  // and on the other
   Range rows;     // the block's, among the rows of `own`. There may be none.
   int home;       // the sequence in a cache
+  bool is_refused;
 };
 
 // Only masks, pages and the final stores need the work. In shared memory it takes no registers from the walk.

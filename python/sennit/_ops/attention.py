@@ -168,11 +168,13 @@ def flash_attn_with_kvcache(
         k, v: [B, Tnew, Hk, D or Dv]. They are stored in place from slot `cache_seqlens` on, and
             take part in this call.
         cache_seqlens: The slots that are filled before the call, as one integer or int32 [B].
-            None means all. The caller advances it.
-        cache_batch_idx: int32 [B], the row of the caches that each sequence uses.
+            None means all. The caller advances it. A sequence without room is an error.
+        cache_batch_idx: int32 [B], the row of the caches that each sequence uses. A negative one
+            is padding, whose output is 0. Sequences that store keys cannot share a row.
         cache_leftpad: int32 [B], the slot at which each sequence's keys start.
         block_table: int32 [B, max_pages]. Slot t of sequence b is slot t % P of page
-            block_table[b, t // P].
+            block_table[b, t // P]. A page that is written cannot be shared. A sequence with no
+            filled slot and a negative first page is padding.
         num_splits: The most parts into which a GPU splits the keys, or 0 to leave it to sennit.
         return_softmax_lse: Returns (out, lse), with the log-sum-exp as fp32 [B, H, Tq].
         rotary_cos, rotary_sin, alibi_slopes: Not supported, and refused unless None.

@@ -17,7 +17,7 @@ from ops.attention.cases import (
     exact,
     run,
 )
-from support.checks import LAYOUTS, assert_same_bits, captured, converted, moved, named, only
+from support.checks import LAYOUTS, assert_same_bits, captured, converted, named, only
 
 
 @named(
@@ -156,37 +156,36 @@ def test_the_same_call_gives_the_same_bits(route):
     assert_same_bits(run(arguments), run(arguments))
 
 
-@pytest.mark.sanitizer
-def test_invalid_lengths_and_rows_on_a_gpu_are_clamped_or_skipped(route):
-    case = CacheCase(filled=(40, 0, 9, 9, 5), spare=0, indexed=True, leftpad=(0,) * 5)
-    valid = case.make()
-    for name in CACHES:
-        valid[name].nan_to_num_()
-    arguments = moved(valid, route.device)
-    arguments["cache_seqlens"][:2] = torch.tensor([2**31 - 1, -3])
-    arguments["cache_batch_idx"][2:4] = torch.tensor([-1, 7])
-    arguments["cache_leftpad"][4] = -2
+@pytest.mark.parametrize("new", [1, 9])
+@pytest.mark.parametrize("page", [None, 16], ids=["a negative row", "a negative first page"])
+def test_padding_stores_nothing_and_sees_no_key(page, new, route):
+    case = CacheCase(filled=(40, 0, 0), new=new, page=page, indexed=page is None)
+    arguments, name = case.make(route.device), "block_table" if page else "cache_batch_idx"
+    per_row = ("q", "k", "v", "cache_seqlens", name)
+    want = exact(arguments | {name: arguments[name][:1] for name in per_row})
+    arguments[name][1:] = -1
     got = run(arguments)
-
-    # The first sequence is full, so it stores nothing, as if its last key came again.
-    for name, cache in zip("kv", CACHES, strict=True):
-        valid[name][0] = valid[cache][valid["cache_batch_idx"][0], 40]
-    rows = [0, 1, 4]
-    per_row = ("q", "k", "v", "cache_seqlens", "cache_batch_idx", "cache_leftpad")
-    want = exact(valid | {name: valid[name][rows] for name in per_row})
-    assert not got["out"][2:4].any()
-    assert_close(got | {name: got[name][rows] for name in ("out", "lse", "blind")}, want)
-
-
-@pytest.mark.sanitizer
-def test_invalid_pages_on_a_gpu_harm_no_other_sequence(route):
-    case = CacheCase(filled=(40, 40, 40), page=16)
-    valid, arguments = case.make(), case.make(route.device)
-    arguments["block_table"][1], arguments["block_table"][2] = -1, 2**31 - 1
-    got = run(arguments)
-    per_row = ("q", "k", "v", "cache_seqlens", "block_table")
-    want = exact(valid | {name: valid[name][:1] for name in per_row})
+    assert got["blind"][1:].all()
+    assert not got["out"][1:].any()
     assert_close(got | {name: got[name][:1] for name in ("out", "lse", "blind")}, want)
+
+
+def test_pages_that_the_window_has_left_may_be_anything(route):
+    arguments = CacheCase(filled=(100,), page=16, window=(20, 0)).make(route.device)
+    want = exact(arguments)
+    arguments["block_table"][0, :5] = -1
+    assert_close(run(arguments), want)
+
+
+@pytest.mark.untuned
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_autocast_follows_the_cache(dtype, route):
+    arguments = CacheCase(dtype=dtype).make(route.device)
+    want = exact(arguments)
+    with torch.autocast(route.device, torch.bfloat16):
+        got = run(arguments | {name: arguments[name].float() for name in "qkv"})
+    assert got["out"].dtype == dtype
+    assert_close(got, want)
 
 
 def test_a_read_only_cache_is_read_but_never_written():

@@ -3,6 +3,7 @@
 import inspect
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -169,6 +170,12 @@ def test_a_group_is_summed_before_it_is_rounded(route):
     do[:, :, 1] = -do[:, :, 0] * (1 + 2**-5)
     got, want = run(arguments, do), exact(arguments, do)
     assert_close(only(got, "out", "dv"), only(want, "out", "dv"))
+
+
+@pytest.mark.parametrize("array", [torch.tensor, np.array, lambda pair: tuple(torch.tensor(pair))])
+def test_a_window_may_be_a_tensor(array, route):
+    arguments, _ = Case(window=(20, 3)).make(route.device)
+    assert_same_bits(run(arguments | {"window_size": array((20, 3))}), run(arguments))
 
 
 def test_one_tensor_may_be_all_three_inputs(route):

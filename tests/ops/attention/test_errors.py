@@ -5,6 +5,7 @@ import torch
 
 from ops.attention.cases import CACHES, CacheCase, Case, function_for
 from support.checks import assert_same_bits
+from support.faults import faults_raised
 
 DENSE = Case(batch=2, queries=5, keys=7)
 PACKED = Case(lengths=((2, 3), (3, 4)))
@@ -46,6 +47,7 @@ WRONG_TYPES = [
     (DENSE, {"softmax_scale": zeros()}, "softmax_scale has type Tensor"),
     (DENSE, {"window_size": 4}, "window_size has type int"),
     (DENSE, {"window_size": (1, 2, 3)}, "window_size .* two integers"),
+    (DENSE, {"window_size": zeros(2)}, "window_size .* two integers"),
     (DENSE, {"softcap": None}, "softcap has type NoneType"),
     (PACKED, {"cu_seqlens_k": None}, "cu_seqlens_k has type NoneType"),
     (PACKED, {"max_seqlen_q": 3.0}, "max_seqlen_q has type float"),
@@ -98,17 +100,20 @@ INCONSISTENT = [
     (PAGED, changed("block_table", lambda x: x[:, :1].expand(-1, 2**30)), r"2\^30 entries"),
 ]  # fmt: skip
 
-# Indices on a GPU are not read by the host.
+# A GPU finds these later.
 BAD_INDICES = [
     (PACKED, {"cu_seqlens_q": ints(1, 2, 5)}, r"cu_seqlens_q\[0\] is 1"),
     (PACKED, {"cu_seqlens_q": ints(0, 3, 2)}, r"cu_seqlens_q\[2\] is 2"),
     (PACKED, {"cu_seqlens_k": ints(0, 4, 8)}, r"cu_seqlens_k\[2\] is 8"),
-    (PACKED, {"max_seqlen_k": 3}, "max_seqlen_k is 3, but .* 4"),
-    (CACHED, {"cache_seqlens": ints(4, 8)}, r"cache_seqlens\[1\] is 8"),
-    (CACHED, {"cache_seqlens": ints(4, -1)}, r"cache_seqlens\[1\] is -1"),
-    (CACHED, {"cache_batch_idx": ints(0, 4)}, r"cache_batch_idx\[1\] is 4"),
-    (CACHED, {"cache_leftpad": ints(0, -1)}, r"cache_leftpad\[1\] is -1"),
-    (PAGED, {"block_table": ints((0, 6), (1, 2))}, r"block_table\[0, 1\] is 6"),
+    (PACKED, {"max_seqlen_k": 3, "window_size": (2, 0)}, "max_seqlen_k is 3, but .* 4"),
+    (PACKED, {"max_seqlen_q": 1, "causal": True}, "max_seqlen_q is 1, but .* 2"),
+    (CACHED, {"cache_seqlens": ints(8, 8)}, r"cache_seqlens\[.\] is 8"),
+    (CACHED, {"cache_seqlens": ints(-1, -1)}, r"cache_seqlens\[.\] is -1"),
+    (CACHED, {"cache_batch_idx": ints(-1, 4)}, r"cache_batch_idx\[1\] is 4"),
+    (CACHED, {"cache_batch_idx": ints(2, 2)}, "cache_batch_idx has 2 twice"),
+    (CACHED, {"cache_leftpad": ints(-1, -1)}, r"cache_leftpad\[.\] is -1"),
+    (PAGED, {"block_table": ints((0, 6), (6, 2))}, r"block_table\[., .\] is 6"),
+    (PAGED, {"block_table": ints((0, 1), (1, 2))}, "block_table has 1 twice"),
 ]
 
 
@@ -127,7 +132,7 @@ def assert_refused(error, case, changes, message, device):
         return {name: arguments[name].detach().nan_to_num() for name in CACHES if name in arguments}
 
     before = caches()
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message), faults_raised():
         function(**arguments)
     assert_same_bits(caches(), before)
 
@@ -148,5 +153,5 @@ def test_inconsistent_arguments_are_refused(case, changes, message, device):
 
 
 @mistakes(BAD_INDICES)
-def test_invalid_indices_on_the_cpu_are_refused(case, changes, message):
-    assert_refused(ValueError, case, changes, message, "cpu")
+def test_invalid_indices_are_refused(case, changes, message, device):
+    assert_refused(ValueError, case, changes, message, device)

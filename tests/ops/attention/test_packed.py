@@ -78,23 +78,6 @@ def test_slices_of_one_projection_and_strided_offsets_are_taken(route):
     assert_same_bits(run(views, do), run(arguments, do))
 
 
-@pytest.mark.sanitizer
-@pytest.mark.parametrize("keys", [140, 2048])
-def test_invalid_offsets_on_a_gpu_do_no_harm(keys, route):
-    """The results are unspecified. The calls must end, and leave the inputs and the GPU sound."""
-    case = Case(lengths=(150, 0, (140, keys)), heads=2, key_heads=1, causal=True)
-    arguments, do = case.make(route.device)
-    want = exact(*case.make())
-    for values in ([-5, 400, 2**31 - 1, 7], [290, 0, 290, 0], [0, -(2**31), 100, 291]):
-        invalid = torch.tensor(values, dtype=torch.int32, device=route.device)
-        run(arguments | {"cu_seqlens_q": invalid}, do)
-        run(arguments | {"cu_seqlens_q": invalid, "cu_seqlens_k": invalid}, do)
-    whole = offsets((290, 0, 0)).to(route.device)
-    for changes in ({"max_seqlen_q": 1}, {"max_seqlen_k": 1}, {"cu_seqlens_k": whole}):
-        run(arguments | changes, do)
-    assert_close(run(arguments, do), want)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_training_graph_follows_offsets_changed_in_place(deterministic, route):

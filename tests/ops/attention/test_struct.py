@@ -39,6 +39,15 @@ def test_keys_may_have_fewer_heads_and_another_length(route):
     assert_close(got, only(exact(arguments, do), *NAMES))
 
 
+def test_autocast_lowers_both_passes_and_gradients_keep_their_dtype(route):
+    arguments, do = Case(key_heads=4).make(route.device)
+    tensors = (x.float() for x in (arguments["q"], arguments["k"], arguments["v"], do))
+    with torch.autocast(route.device, torch.bfloat16):
+        got = both_passes(sennit.FlashAttention(256, 4, False), *tensors)
+    assert [x.dtype for x in got.values()] == [torch.bfloat16] + [torch.float32] * 3
+    assert_close(got, only(exact(arguments, do), *NAMES))
+
+
 def test_numpy_gets_gradients_without_autograd():
     arguments, do = Case(queries=20, key_heads=4, sizes=(8, 8), dtype=torch.float32).make()
     arrays = (x.numpy() for x in (arguments["q"], arguments["k"], arguments["v"], do))

@@ -98,7 +98,7 @@ impl Data {
     fn cached(rng: &mut Rng, case: &Case, cache: &Cache) -> Self {
         let (batch, room) = (cache.filled.len(), cache.filled.iter().max().unwrap_or(&0) + cache.new + cache.spare);
         let slots = if let Placement::Paged(size) = cache.placement { size } else { room };
-        let pages = room.div_ceil(slots.max(1));
+        let pages = room.div_ceil(slots.max(1)).max(1);
         let mut order: Vec<_> = (0..batch * pages + usize::from(cache.placement != Placement::InOrder)).collect();
         if cache.placement != Placement::InOrder {
             rng.shuffle(&mut order);

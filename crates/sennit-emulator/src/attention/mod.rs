@@ -5,7 +5,7 @@ mod passes;
 mod reference;
 
 use sennit::ops::attention::Options;
-use sennit::{DType, Route, Stream};
+use sennit::{DType, Error, Result, Route, Stream};
 
 use crate::array::Results;
 use crate::{Emulator, compare};
@@ -139,8 +139,7 @@ impl Case {
         self.check_with(route, |_| {});
     }
 
-    /// As [`Case::check`], after `change` has edited the inputs. The reference gives invalid indices into a cache the
-    /// meaning that they have on a GPU. It needs valid offsets and pages.
+    /// As [`Case::check`], after `change` has edited the inputs. Offsets and indices must stay valid.
     #[track_caller]
     pub fn check_with(&self, route: Route, change: impl FnOnce(&mut Data)) {
         let mut data = Data::draw(self);
@@ -175,12 +174,18 @@ impl Case {
     /// On a fault.
     #[track_caller]
     pub fn run(&self, route: Route, data: &Data) -> Results {
+        match self.attempt(route, data) {
+            Ok((results, faults)) if faults.is_empty() => results,
+            outcome => panic!("the {route} route failed: {:?}\n{self:?}", outcome.map(|(_, faults)| faults)),
+        }
+    }
+
+    /// The results, and the fault of each pass whose kernels reported one.
+    pub fn attempt(&self, route: Route, data: &Data) -> Result<(Results, Vec<Error>)> {
         let stream =
             if route == Route::Cpu { Stream::cpu() } else { Emulator::h100_with(self.multiprocessors, self.seed) };
-        match passes::run(self, data, &stream, &self.options(route)) {
-            Ok(results) => results,
-            Err(error) => panic!("the {route} route failed: {error}\n{self:?}"),
-        }
+        let mut faults = Vec::new();
+        Ok((passes::run(self, data, &stream, &self.options(route), &mut faults)?, faults))
     }
 
     /// The options that the case runs with.

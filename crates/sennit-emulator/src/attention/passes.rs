@@ -3,15 +3,16 @@
 use sennit::ops::attention::{
     self, BackwardInputs, CachePlan, CacheSeqlens, ForwardOutputs, Inputs, KvCache, Options, Packing, Plan,
 };
-use sennit::{Result, Stream, Tensor, TensorSpec, ViewMut};
+use sennit::{Error, Result, Stream, Tensor, TensorSpec, ViewMut};
 
 use super::data::{Data, mark_unused};
 use super::{Batch, Cache, Case, Pass};
 use crate::array::{Array, Results, download, view};
 
-pub fn run(case: &Case, data: &Data, stream: &Stream, options: &Options) -> Result<Results> {
+/// `faults` gets what the kernels of each pass report.
+pub fn run(case: &Case, data: &Data, stream: &Stream, options: &Options, faults: &mut Vec<Error>) -> Result<Results> {
     if let Batch::Cached(cache) = &case.batch {
-        return run_cached(case, cache, data, stream, options);
+        return run_cached(case, cache, data, stream, options, faults);
     }
     let (q, k, v) = (data.q.upload(stream)?, data.k.upload(stream)?, data.v.upload(stream)?);
     let offsets = (optional(&data.cu_seqlens_q, stream)?, optional(&data.cu_seqlens_k, stream)?);
@@ -21,16 +22,25 @@ pub fn run(case: &Case, data: &Data, stream: &Stream, options: &Options) -> Resu
         .map(|(of_q, of_k)| Packing::new(of_q, of_k, data.max_seqlen_q, data.max_seqlen_k));
     let plan = Plan::new(stream, &inputs, options)?;
     let (o, lse) = fill(case, stream, [plan.o_spec(), plan.lse_spec()], |outputs| plan.forward(outputs, None))?;
+    faults.extend(stream.synchronize().err());
     let mut gradients = [None, None, None];
     if matches!(case.pass, Pass::Training | Pass::Recompute) {
         let d_o = data.d_o.upload(stream)?;
         let d = attention::backward(stream, &inputs, options, &BackwardInputs::new(o.view(), view(&lse), d_o.view()))?;
+        faults.extend(stream.synchronize().err());
         gradients = [d.grad_q, d.grad_k, d.grad_v].map(Some);
     }
     download(["o", "lse", "dq", "dk", "dv"].into_iter().zip([Some(o), lse].into_iter().chain(gradients)))
 }
 
-fn run_cached(case: &Case, cache: &Cache, data: &Data, stream: &Stream, options: &Options) -> Result<Results> {
+fn run_cached(
+    case: &Case,
+    cache: &Cache,
+    data: &Data,
+    stream: &Stream,
+    options: &Options,
+    faults: &mut Vec<Error>,
+) -> Result<Results> {
     let (q, margin) = (data.q.upload(stream)?, usize::from(!cache.aligned));
     let (mut k, mut v) = (widened(&data.k, margin).upload(stream)?, widened(&data.v, margin).upload(stream)?);
     let (k_cache, v_cache) = (narrowed(&mut k, margin)?, narrowed(&mut v, margin)?);
@@ -52,6 +62,7 @@ fn run_cached(case: &Case, cache: &Cache, data: &Data, stream: &Stream, options:
     given.num_splits = cache.splits;
     let mut plan = CachePlan::new(stream, q.view(), given, options)?;
     let (o, lse) = fill(case, stream, [plan.o_spec(), plan.lse_spec()], |outputs| plan.run(outputs, None))?;
+    faults.extend(stream.synchronize().err());
 
     let mut results = download([("o", Some(o)), ("lse", lse)])?;
     for (name, tensor, like) in [("k_cache", k, &data.k), ("v_cache", v, &data.v)] {

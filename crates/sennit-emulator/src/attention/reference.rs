@@ -49,28 +49,28 @@ pub fn results(case: &Case, data: &Data, names: impl Iterator<Item = &'static st
 
 /// Stores the new keys and values, and finds each sequence's slots.
 fn append(data: &Data, mut caches: [&mut Array; 2]) -> Vec<Sequence> {
-    let (&[batch, queries, ..], &[entries, slots, ..]) = (&data.q.shape[..], &data.k.shape[..]) else { unreachable!() };
+    let (&[batch, queries, ..], &[_, slots, ..]) = (&data.q.shape[..], &data.k.shape[..]) else { unreachable!() };
     let at = |indices: &Option<Array>, i: usize| indices.as_ref().map(|indices| indices.values[i] as i64);
     let pages = data.block_table.as_ref().map_or(1, |table| table.shape[1]);
     let (room, new) = (pages * slots, data.new.as_ref().map_or(0, |[k, _]| k.shape[1]));
     let sequence = |b: usize| {
         let queries = (b * queries..).take(queries).collect();
         let entry = at(&data.cache_batch_idx, b).unwrap_or(b as i64);
-        if data.block_table.is_none() && !(0..entries as i64).contains(&entry) {
+        let filled = at(&data.cache_seqlens, b).map_or(room, |count| count as usize);
+        if entry < 0 || filled == 0 && at(&data.block_table, b * pages).is_some_and(|page| page < 0) {
             return Sequence { queries, keys: Vec::new() };
         }
         let token = |slot: usize| {
             at(&data.block_table, b * pages + slot / slots).unwrap_or(entry) as usize * slots + slot % slots
         };
-        let filled = at(&data.cache_seqlens, b).map_or(room, |count| count.clamp(0, room as i64) as usize);
-        let end = room.min(filled + new);
+        let end = filled + new;
         for (cache, source) in caches.iter_mut().zip(data.new.iter().flatten()) {
             let width = source.shape[2] * source.shape[3];
             for (slot, row) in (filled..end).zip(source.values.chunks(width).skip(b * new)) {
                 cache.values[token(slot) * width..][..width].copy_from_slice(row);
             }
         }
-        let start = at(&data.cache_leftpad, b).unwrap_or(0).max(0) as usize;
+        let start = at(&data.cache_leftpad, b).unwrap_or(0) as usize;
         Sequence { queries, keys: (start..end).map(token).collect() }
     };
     (0..batch).map(sequence).collect()

@@ -1,7 +1,7 @@
 //! Attention over a cache against float64. Unused slots hold NaN, and the caches are compared too.
 
 use sennit::DType::{BF16, F16, F32};
-use sennit::Route::{Hopper, Portable};
+use sennit::Route::{Cpu, Hopper, Portable};
 use sennit_emulator::attention::{Batch, Cache, Case, Data, Pass, Placement};
 
 fn over(cache: Cache) -> Case {
@@ -87,33 +87,27 @@ fn caches_may_be_unaligned() {
 }
 
 #[test]
-fn invalid_indices_are_clamped_or_skipped() {
-    let case =
-        over(Cache { new: 3, filled: &[40; 4], spare: 0, leftpad: &[0; 4], placement: Placement::Indexed, ..step() });
-    case.check_with(Portable, |data| {
-        for array in [&mut data.k, &mut data.v] {
-            array.values.iter_mut().filter(|x| x.is_nan()).for_each(|x| *x = 0.5);
-        }
-        data.cache_seqlens.as_mut().unwrap().values = vec![42.0, -5.0, 2e9, 40.0];
-        data.cache_leftpad.as_mut().unwrap().values = vec![-3.0, 2e9, 2.0, 0.0];
-        data.cache_batch_idx.as_mut().unwrap().values[3] = 5.0;
-    });
+fn padding_stores_nothing_and_sees_no_key() {
+    for (new, route) in [(1, Hopper), (9, Hopper), (9, Cpu)] {
+        over(Cache { new, placement: Placement::Indexed, ..step() }).check_with(route, |data| {
+            data.cache_batch_idx.as_mut().unwrap().values[2..].fill(-1.0);
+            data.cache_seqlens.as_mut().unwrap().values[3] = -7.0;
+        });
+        over(Cache { new, filled: &[0, 20, 0], placement: Placement::Paged(16), ..step() }).check_with(route, |data| {
+            let table = data.block_table.as_mut().unwrap();
+            (table.values[0], table.values[2 * table.shape[1]]) = (-1.0, -1.0);
+        });
+    }
 }
 
 #[test]
-fn pages_outside_the_cache_are_left_alone() {
-    for size in [16, 128] {
-        let case = over(Cache { filled: &[130, 20], placement: Placement::Paged(size), ..step() });
+fn pages_that_the_window_has_left_may_be_anything() {
+    let cache = Cache { filled: &[100], placement: Placement::Paged(16), ..step() };
+    let case = Case { window: (Some(20), None), ..over(cache) };
+    for route in [Hopper, Cpu] {
         let mut data = Data::draw(&case);
-        let table = data.block_table.as_mut().unwrap();
-        table.values.iter_mut().enumerate().for_each(|(i, page)| *page = [-1.0, data.k.shape[0] as f32, 2e9][i % 3]);
-        let results = case.run(Portable, &data);
-        let (_, keys) = results.iter().find(|(name, _)| *name == "k_cache").unwrap();
-        assert!(
-            keys.values
-                .iter()
-                .zip(&data.k.values)
-                .all(|(after, before)| after == before || before.is_nan() && *after == 1000.0)
-        );
+        let want = case.run(route, &data);
+        data.block_table.as_mut().unwrap().values[..5].fill(2e9);
+        assert_eq!(case.run(route, &data)[0].1.values, want[0].1.values);
     }
 }

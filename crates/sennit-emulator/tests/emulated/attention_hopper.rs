@@ -121,15 +121,3 @@ fn the_table_takes_more_sequences_than_it_has_threads() {
     };
     check(Case { batch: Batch::Packed(&LENGTHS, 0), ..base() });
 }
-
-/// The emulator faults on an access out of bounds and on a deadlock.
-#[test]
-fn invalid_offsets_stay_in_bounds() {
-    let case = Case { batch: Batch::Packed(&[(65, 65); 4], 0), causal: true, ..base() };
-    for offsets in [[-5.0, 900.0, 3.0, 260.0, -1.0], [260.0, 0.0, 260.0, 0.0, 260.0]] {
-        let mut data = Data::draw(&case);
-        data.cu_seqlens_q.as_mut().unwrap().values = offsets.to_vec();
-        data.cu_seqlens_k.as_mut().unwrap().values = offsets.into_iter().rev().collect();
-        assert_eq!(case.run(Route::Hopper, &data).len(), 5);
-    }
-}

@@ -79,19 +79,6 @@ fn a_few_queries_split_their_keys() {
     Case { pass: Pass::Recompute, batch: Batch::Dense(2, 2, 400), group: 2, causal: true, ..small() }.check(Portable);
 }
 
-#[test]
-fn invalid_offsets_stay_in_bounds() {
-    let case = Case { batch: Batch::Packed(&[(40, 40), (90, 50), (20, 60)], 0), group: 2, causal: true, ..small() };
-    for (queries, keys) in
-        [([0.0, 140.0, 10.0, 150.0], [-7.0, 2e9, 30.0, -2e9]), ([149.0, 2e9, -1.0, 3.0], [0.0, 0.0, 150.0, 150.0])]
-    {
-        let mut data = Data::draw(&case);
-        data.cu_seqlens_q.as_mut().unwrap().values = queries.to_vec();
-        data.cu_seqlens_k.as_mut().unwrap().values = keys.to_vec();
-        assert_eq!(case.run(Portable, &data).len(), 5);
-    }
-}
-
 /// The fewest keys that the fused backward takes, and a partial tile of them.
 fn fused() -> Case {
     Case { batch: Batch::Dense(1, 37, 1030), key_size: 72, value_size: 88, multiprocessors: 2, ..Case::default() }

@@ -2,6 +2,7 @@
 
 mod attention_cache;
 mod attention_cpu;
+mod attention_faults;
 mod attention_hopper;
 mod attention_huge;
 mod attention_portable;

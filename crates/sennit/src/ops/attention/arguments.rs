@@ -172,6 +172,7 @@ pub struct KvCache<'a> {
     /// `None` means that all slots are filled.
     pub seqlens: Option<CacheSeqlens<'a>>,
     /// B int32 indices: the row of the caches that each sequence uses. Without it sequence b uses row b.
+    /// A negative one marks padding, which stores nothing and sees no key.
     pub batch_idx: Option<View<'a>>,
     /// B int32 slots, at which each sequence's keys start.
     pub leftpad: Option<View<'a>>,

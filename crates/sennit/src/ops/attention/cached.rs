@@ -1,7 +1,8 @@
 //! The forward over a cache.
 
+use super::cache::indices;
 use super::call::{Cache, Call, Filled, ForwardCall, Shape};
-use super::problem::{Layout, Problem, check_int32, check_rows, check_shape};
+use super::problem::{Layout, Problem, blind, check_int32, check_rows, check_shape};
 use super::{CacheSeqlens, Forward, ForwardOutputs, KvCache, Options, cache, cpu};
 use crate::op::stage::{Need, Staging};
 use crate::op::{Op, Routed, Tensors, Work, check, operation};
@@ -46,7 +47,7 @@ pub(crate) struct CacheProblem {
 }
 
 impl CacheInputs<'_> {
-    fn new_tokens(&self) -> usize {
+    pub(super) fn new_tokens(&self) -> usize {
         self.k.map_or(0, |k| k.shape()[1])
     }
 }
@@ -60,10 +61,10 @@ impl Op for Cached {
             let is_cache = |(name, _): &check::Named<'_>| CACHES.contains(name);
             check::exclusive(inputs.named().filter(is_cache), inputs.named().filter(|named| !is_cache(named)))?;
         }
-        if stream.device() == Device::Cpu {
-            check_index_values(inputs, options.filled, &shape)?;
-        }
         let attention = Problem::new(Layout::Batched, shape, &inputs.q, &options.scores)?;
+        if stream.device() == Device::Cpu {
+            indices::check_on_host(inputs, options.filled.unwrap_or(shape.keys), &attention)?;
+        }
         let aligned = [&inputs.k_cache, &inputs.v_cache].iter().all(|view| Need::Rows(shape.dtype).is_met(&view.raw));
         Ok(CacheProblem { attention, options: *options, aligned })
     }
@@ -78,12 +79,15 @@ impl Op for Cached {
 
     unsafe fn forward(plan: &CachedPlan<'_>, outputs: &ForwardOutputs<'_>, work: Work<'_>) -> Result<()> {
         let (stream, problem) = (plan.stream, &plan.problem.attention);
+        // A GPU still has to check the indices into a cache without room.
+        let sees_nothing = if stream.device() == Device::Cpu { problem.is_empty } else { problem.shape.queries == 0 };
+        let is_idle = problem.shape.batch == 0 || sees_nothing && plan.inputs.new_tokens() == 0;
         let describe = |staging: &mut Staging<'_>| stage(plan, staging, outputs);
         // SAFETY: the caller's promises. With new keys the caches were lent for writing, and overlap nothing. Staging
         // keeps the promises that routes rely on.
         unsafe {
-            if problem.shape.batch == 0 || problem.is_empty() && plan.inputs.new_tokens() == 0 {
-                return work.direct(|| Problem::clear(stream, outputs));
+            if is_idle {
+                return problem.fill(stream, None, blind(outputs), work);
             }
             work.run(describe, |(call, cache, out)| match stream.properties() {
                 Some(gpu) => cache::forward(stream, gpu, call, cache, out),
@@ -223,45 +227,8 @@ fn check_cache(cache: &CacheInputs<'_>, filled: Option<usize>) -> Result<Shape> 
         ensure!(batch == 0 || tokens <= room, "k has {tokens} tokens, but k_cache has room for {room}");
     }
     if let Some(count) = filled.filter(|_| batch > 0) {
-        check_room(format_args!("cache_seqlens"), count as i128, cache.new_tokens(), room)?;
+        let new = cache.new_tokens();
+        ensure!(count <= room - new, "cache_seqlens is {count}: {}", indices::room_for(room as i64, new as i64));
     }
     Ok(Shape { keys: room, max_keys: room, ..shape })
-}
-
-fn check_room(name: std::fmt::Arguments<'_>, filled: i128, new: usize, room: usize) -> Result<()> {
-    let most = room - new;
-    ensure!(
-        (0..=most as i128).contains(&filled),
-        "{name} is {filled}: expected 0 to {most}, as a sequence has {room} slots and the call adds {new}"
-    );
-    Ok(())
-}
-
-/// For indices on the CPU. Those on a GPU are left to the kernels.
-fn check_index_values(cache: &CacheInputs<'_>, filled: Option<usize>, shape: &Shape) -> Result<()> {
-    let values = |view: Option<&View<'_>>| view.into_iter().flat_map(check::host_indices).collect::<Vec<_>>();
-    let (entries, slots) = (cache.k_cache.shape()[0] as i64, cache.k_cache.shape()[1]);
-    for (b, entry) in values(cache.cache_batch_idx.as_ref()).into_iter().enumerate() {
-        ensure!((0..entries).contains(&entry), "cache_batch_idx[{b}] is {entry}, but k_cache has a batch of {entries}");
-    }
-    for (b, pad) in values(cache.cache_leftpad.as_ref()).into_iter().enumerate() {
-        ensure!(pad >= 0, "cache_leftpad[{b}] is {pad}: expected 0 or more");
-    }
-    let filled = match &cache.cache_seqlens {
-        Some(counts) => values(Some(counts)),
-        None => vec![filled.unwrap_or(shape.keys) as i64; shape.batch],
-    };
-    let new = cache.new_tokens();
-    for (b, &filled) in filled.iter().enumerate() {
-        check_room(format_args!("cache_seqlens[{b}]"), filled.into(), new, shape.keys)?;
-    }
-    let Some(table) = &cache.block_table else { return Ok(()) };
-    for (at, page) in check::host_indices(table).enumerate() {
-        let (b, i) = (at / table.shape()[1], at % table.shape()[1]);
-        ensure!(
-            (0..entries).contains(&page) || i * slots >= filled[b] as usize + new,
-            "block_table[{b}, {i}] is {page}, but k_cache has {entries} pages"
-        );
-    }
-    Ok(())
 }

@@ -1,7 +1,7 @@
 //! A checked call, as every route receives it.
 //!
 //! What a route may assume, because the checks refused or staging copied the rest:
-//! - No size in [`Shape`] is 0, with the one exception that [`Cache`] names. No output overlaps an input or another
+//! - No size in [`Shape`] is 0, but for the bounds on lengths, and as [`Cache`] says. No output overlaps an input or another
 //!   output.
 //! - Tensors are shown with four dimensions. A packed call has a batch of 1.
 //! - *Rows* (q, k, v, and the backward's o and do) have stride 1 in the last dimension. Their address and their other
@@ -16,10 +16,10 @@
 //! - Write every element of every output that it is given. Outputs and workspace start as garbage.
 //! - Give o = 0, lse = +inf and dq = 0 to a query that sees no key, and dk = dv = 0 to a key that no query sees.
 //! - Treat rows past the last offset in the same way, and let nothing that they hold reach another row, not even NaN.
-//! - Clamp offsets to [0, T], and take a sequence that ends before it starts as empty. If offsets do not start at 0 or
-//!   decrease, or a sequence is longer than `max_queries` or `max_keys`, the results are unspecified and may stay
-//!   unwritten. Even then nothing is accessed out of bounds, and every kernel ends.
+//! - On a GPU, report offsets that do not start at 0, decrease or pass the end, and a sequence that is longer than
+//!   [`Rule::longest`]. All results are then NaN. Nothing is accessed out of bounds, and every kernel ends.
 
+use super::offsets::Packed;
 use crate::tensor::RawView;
 use crate::{DType, DevicePtr};
 
@@ -75,6 +75,8 @@ pub(crate) struct Rule {
     pub left: Option<usize>,
     /// Below `max_queries`. A causal mask is `Some(0)`.
     pub right: Option<usize>,
+    /// The most queries and keys of a sequence for which the sides that became `None` do hide nothing.
+    pub longest: [usize; 2],
 }
 
 /// What every pass reads.
@@ -94,6 +96,13 @@ pub(crate) struct Call {
     pub cu_seqlens_k: Option<RawView>,
 }
 
+impl Call {
+    /// For the check of its offsets, in a pass with these results.
+    pub(super) fn packed(&self, results: [Option<RawView>; 3]) -> Packed<'_> {
+        Packed { shape: &self.shape, rule: &self.rule, offsets: [self.cu_seqlens_q, self.cu_seqlens_k], results }
+    }
+}
+
 /// What a forward writes, with or without a cache.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct ForwardCall {
@@ -103,6 +112,12 @@ pub(crate) struct ForwardCall {
     pub lse: Option<RawView>,
     /// As many bytes as the route asked for.
     pub workspace: DevicePtr,
+}
+
+impl ForwardCall {
+    pub(super) fn results(&self) -> [Option<RawView>; 3] {
+        [Some(self.o), self.lse, None]
+    }
 }
 
 /// What the backward reads besides the forward's [`Call`], and what it writes.
@@ -123,6 +138,12 @@ pub(crate) struct BackwardCall {
     pub workspace: DevicePtr,
 }
 
+impl BackwardCall {
+    pub(super) fn results(&self) -> [Option<RawView>; 3] {
+        [self.dq, self.dk, self.dv].map(Some)
+    }
+}
+
 /// The slots of each sequence that are filled before the call.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Filled {
@@ -134,19 +155,16 @@ pub(crate) enum Filled {
 
 /// What makes a [`Call`] one with a cache. Such a call is never packed.
 ///
-/// `k` and `v` are then the caches, [entries, slots, Hk, D or Dv], where an entry is a sequence or a page, and there is
-/// at least one. They are never copied. Their last stride is 1, the others are anything, and elements are aligned.
+/// `k` and `v` are then the caches, [entries, slots, Hk, D or Dv], where an entry is a sequence or a page. On a GPU
+/// `shape.keys` may be 0. They are never copied. Their last stride is 1, the others are anything, and elements are aligned.
 ///
 /// Sequence b first stores its new keys and values from slot `filled[b]` on. Its keys are then the slots from
 /// `leftpad[b]` up to `filled[b] + Tnew`. No other slot may affect the result, whatever it holds. `shape.queries` may
 /// be 0 if there are new keys, and then storing them is all there is to do.
 ///
-/// Indices that are invalid on a GPU:
-/// - `filled` is clamped to [0, `shape.keys`], and new keys past that end are neither stored nor seen.
-/// - `leftpad` is clamped to between 0 and the sequence's end.
-/// - A sequence whose entry in `entries` is outside the cache stores nothing and sees no key.
-/// - A page outside the cache is neither read nor written, and the output of a sequence that needs it is unspecified.
-///   Pages past a sequence's end may be any number, on the CPU too.
+/// A sequence is padding, which stores nothing and sees no key, if its entry is negative, or if it has new keys, no
+/// filled slot and a negative first page. Pages that a sequence neither writes nor sees may be any number. On a GPU, a
+/// sequence with any other bad index is reported and stores nothing, and its results are NaN.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Cache {
     /// Whether both caches are *rows*, as they nearly always are.

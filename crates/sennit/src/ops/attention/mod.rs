@@ -33,6 +33,7 @@ mod cpu;
 pub(super) mod forms;
 mod hopper;
 mod layer;
+mod offsets;
 mod portable;
 mod problem;
 mod whole;

@@ -1,14 +1,16 @@
 //! The checks of q, k, v and the options, which every pass shares.
 
 use super::call::{Call, ForwardCall, Rule, Shape};
-use super::{ForwardOutputs, Inputs, Options, Packing};
+use super::offsets::Packed;
+use super::{ForwardOutputs, Inputs, Options, Packing, offsets};
+use crate::op::Work;
 use crate::op::check::{self, raw};
 use crate::op::stage::{Need, Staging};
 use crate::tensor::{RawView, Source, copy};
-use crate::{DType, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 const MAX_ROWS: usize = 1 << 30;
-const MAX_SEQUENCES: usize = 1 << 24;
+pub(super) const MAX_SEQUENCES: usize = 1 << 24;
 const MAX_HEADS: usize = 1 << 15;
 const MAX_HEAD_SIZE: usize = 256;
 
@@ -125,6 +127,8 @@ pub(crate) struct Problem {
     pub rule: Rule,
     pub o_spec: TensorSpec,
     pub deterministic: bool,
+    /// Whether no query can see a key.
+    pub is_empty: bool,
 }
 
 impl Problem {
@@ -135,9 +139,9 @@ impl Problem {
         check_rows("k", key_batch, shape.keys)?;
         if let Some(packing) = &inputs.packing {
             let Packing { cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k } = packing;
-            shape.sequences = check_offsets("q", cu_seqlens_q, shape.queries, *max_seqlen_q)?;
+            shape.sequences = offsets::check_on_host(0, cu_seqlens_q, shape.queries, *max_seqlen_q)?;
             check::shape("cu_seqlens_k", &cu_seqlens_k.raw, cu_seqlens_q.shape(), "it must match cu_seqlens_q")?;
-            check_offsets("k", cu_seqlens_k, shape.keys, *max_seqlen_k)?;
+            offsets::check_on_host(1, cu_seqlens_k, shape.keys, *max_seqlen_k)?;
             shape.max_queries = shape.queries.min(*max_seqlen_q);
             shape.max_keys = shape.keys.min(*max_seqlen_k);
         }
@@ -151,11 +155,17 @@ impl Problem {
             ensure!(softcap > 0.0 && softcap.is_normal(), "softcap is {softcap:?}: expected a finite, positive number");
         }
         let hiding = |side: Option<usize>, length: usize| side.filter(|&side| side < length.saturating_sub(1));
+        let (left, right) = (options.window_left, if options.causal { Some(0) } else { options.window_right });
+        let longest = |side: Option<usize>, bound, rows: usize| match side {
+            Some(side) if hiding(Some(side), bound).is_none() => rows.min(side.saturating_add(1)),
+            _ => rows,
+        };
         let rule = Rule {
             scale,
             softcap: options.softcap,
-            left: hiding(options.window_left, shape.max_keys),
-            right: hiding(if options.causal { Some(0) } else { options.window_right }, shape.max_queries),
+            left: hiding(left, shape.max_keys),
+            right: hiding(right, shape.max_queries),
+            longest: [longest(right, shape.max_queries, shape.queries), longest(left, shape.max_keys, shape.keys)],
         };
         let o_spec = match layout {
             Layout::Batched => {
@@ -164,17 +174,15 @@ impl Problem {
             Layout::Packed => TensorSpec::of(shape.dtype, &[shape.queries, shape.heads, shape.value_size]),
             Layout::Merged(_) => q.spec(),
         };
-        Ok(Self { layout, shape, rule, o_spec, deterministic: options.deterministic })
+        // The bounds on the lengths have been checked only on the CPU.
+        let is_empty = [shape.sequences, shape.queries, shape.keys].contains(&0)
+            || q.device() == Device::Cpu && [shape.max_queries, shape.max_keys].contains(&0);
+        Ok(Self { layout, shape, rule, o_spec, deterministic: options.deterministic, is_empty })
     }
 
     /// What keeps any pass from the tuned kernels, which take each row's maximum before they scale it.
     pub(super) fn why_untuned(&self) -> Option<&'static str> {
         (self.rule.scale < f32::MIN_POSITIVE).then_some("the tuned kernels need a positive softmax_scale")
-    }
-
-    /// Whether no query can see a key.
-    pub(super) fn is_empty(&self) -> bool {
-        [self.shape.sequences, self.shape.max_queries, self.shape.max_keys].contains(&0)
     }
 
     pub(super) fn lse_spec(&self) -> TensorSpec {
@@ -193,15 +201,33 @@ impl Problem {
         if name == "lse" { self.lse_spec() } else { self.o_spec }
     }
 
-    /// Gives every query the results of one that sees no key.
+    /// The pass of a call that `is_empty`: it fills each result with its value. `inputs` may have offsets to check.
     ///
     /// # Safety
-    /// The outputs passed their checks for this stream.
-    pub(super) unsafe fn clear(stream: &Stream, outputs: &ForwardOutputs<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
+    /// The results passed their checks for this stream, and overlap nothing.
+    pub(super) unsafe fn fill(
+        &self,
+        stream: &Stream,
+        inputs: Option<&Inputs<'_>>,
+        results: [(Option<&RawView>, f32); 3],
+        work: Work<'_>,
+    ) -> Result<()> {
+        let checked = inputs.filter(|_| self.shape.packed && stream.device() != Device::Cpu);
+        let describe = |staging: &mut Staging<'_>| Packed {
+            shape: &self.shape,
+            rule: &self.rule,
+            offsets: checked.map_or([None; 2], |inputs| stage_offsets(staging, inputs)),
+            results: results
+                .map(|(view, _)| view.map(|&view| checked.map_or(view, |_| staging.output(view, Need::Flat)))),
+        };
+        // SAFETY: the caller's promise, and what the check reads and writes is staged.
         unsafe {
-            copy(stream, Source::ZERO, outputs.o.raw)?;
-            raw(&outputs.lse).map_or(Ok(()), |lse| copy(stream, Source::Constant(f32::INFINITY), *lse))
+            work.run(describe, |packed| {
+                for (view, (_, value)) in packed.results.into_iter().zip(results) {
+                    view.map_or(Ok(()), |view| copy(stream, Source::Constant(value), view))?;
+                }
+                packed.check(stream)
+            })
         }
     }
 
@@ -217,9 +243,7 @@ impl Problem {
 
     pub(super) fn stage_inputs(&self, staging: &mut Staging<'_>, inputs: &Inputs<'_>) -> Call {
         let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|view| self.stage_rows(staging, view));
-        let packing = inputs.packing.as_ref();
-        let cu_seqlens_q = packing.map(|packing| staging.input(packing.cu_seqlens_q.raw, Need::Flat));
-        let cu_seqlens_k = packing.map(|packing| staging.input(packing.cu_seqlens_k.raw, Need::Flat));
+        let [cu_seqlens_q, cu_seqlens_k] = stage_offsets(staging, inputs);
         Call { shape: self.shape, rule: self.rule, q, k, v, cu_seqlens_q, cu_seqlens_k }
     }
 
@@ -238,20 +262,12 @@ impl Problem {
     }
 }
 
-/// Returns the number of sequences. The values of offsets on a GPU are left to the kernels.
-fn check_offsets(side: &str, offsets: &View<'_>, rows: usize, longest: usize) -> Result<usize> {
-    let name = if side == "q" { "cu_seqlens_q" } else { "cu_seqlens_k" };
-    check_int32(name, offsets)?;
-    let count = check::indices(name, &offsets.raw)?;
-    ensure!(count > 0, "{name} is empty: expected S + 1 offsets for S sequences");
-    ensure!(count - 1 <= MAX_SEQUENCES, "{name} has {} sequences: the limit is 2^24", count - 1);
-    check::offsets(name, offsets, side, rows)?;
-    let mut previous = 0;
-    for (i, offset) in check::host_indices(offsets).enumerate() {
-        ensure!(i > 0 || offset == 0, "{name}[0] is {offset}: expected 0");
-        let length = (offset - previous) as usize;
-        ensure!(length <= longest, "max_seqlen_{side} is {longest}, but {name} has a sequence of {length}");
-        previous = offset;
-    }
-    Ok(count - 1)
+/// The results of queries that see no key.
+pub(super) fn blind<'a>(outputs: &'a ForwardOutputs<'_>) -> [(Option<&'a RawView>, f32); 3] {
+    [(Some(&outputs.o.raw), 0.0), (raw(&outputs.lse), f32::INFINITY), (None, 0.0)]
+}
+
+fn stage_offsets(staging: &mut Staging<'_>, inputs: &Inputs<'_>) -> [Option<RawView>; 2] {
+    let Some(Packing { cu_seqlens_q, cu_seqlens_k, .. }) = &inputs.packing else { return [None; 2] };
+    [cu_seqlens_q, cu_seqlens_k].map(|offsets| Some(staging.input(offsets.raw, Need::Flat)))
 }

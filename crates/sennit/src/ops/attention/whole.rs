@@ -1,12 +1,12 @@
 //! The forward and backward over whole sequences.
 
 use super::call::{BackwardCall, Call, ForwardCall};
-use super::problem::{Layout, Problem};
+use super::problem::{Layout, Problem, blind};
 use super::{FlashAttentionGrads, Forward, GradientOutputs, Inputs, Options, cpu, hopper, portable};
+use crate::op::check::raw;
 use crate::op::choose::Target;
 use crate::op::stage::{Need, Staging};
-use crate::op::{Backward, Op, Tensors, Work, operation};
-use crate::tensor::{Source, copy};
+use crate::op::{Backward, Op, Work, operation};
 use crate::{DevicePtr, Result, Stream, TensorSpec, View, ViewMut};
 
 operation! {
@@ -63,8 +63,8 @@ impl Op for Attention {
         };
         // SAFETY: the caller's promises, and staging keeps those that routes rely on.
         unsafe {
-            if problem.is_empty() {
-                return work.direct(|| Problem::clear(plan.stream, outputs));
+            if problem.is_empty {
+                return problem.fill(plan.stream, Some(&plan.inputs), blind(outputs), work);
             }
             work.run(describe, |(call, out)| plan.route_forward(call, out))
         }
@@ -83,8 +83,9 @@ impl Backward for Attention {
         let describe = |staging: &mut Staging<'_>| plan.stage_backward(staging, given, gradients);
         // SAFETY: as in the forward. No route takes an address from the values of o or lse.
         unsafe {
-            if plan.problem.is_empty() {
-                return work.direct(|| gradients.views().flatten().try_for_each(|&to| copy(stream, Source::ZERO, to)));
+            if plan.problem.is_empty {
+                let zeros = [&gradients.q, &gradients.k, &gradients.v].map(|view| (raw(view), 0.0));
+                return plan.problem.fill(stream, Some(&plan.inputs), zeros, work);
             }
             work.run(describe, |(call, recompute, out)| {
                 if let Some(forward) = recompute {
@@ -92,7 +93,8 @@ impl Backward for Attention {
                 }
                 match plan.target() {
                     Target::Hopper(gpu) => hopper::backward(stream, gpu, call, out),
-                    Target::Portable(gpu) => portable::backward(stream, gpu, call, out),
+                    Target::Portable(gpu) => portable::backward(stream, gpu, call, out)
+                        .and_then(|()| call.packed(out.results()).check(stream)),
                     Target::Cpu => cpu::backward(call, out),
                 }
             })
@@ -118,7 +120,8 @@ impl Plan<'_> {
         unsafe {
             match self.target() {
                 Target::Hopper(gpu) => hopper::forward(self.stream, gpu, call, out),
-                Target::Portable(gpu) => portable::forward(self.stream, gpu, call, out),
+                Target::Portable(gpu) => portable::forward(self.stream, gpu, call, out)
+                    .and_then(|()| call.packed(out.results()).check(self.stream)),
                 Target::Cpu => cpu::forward(call, None, out),
             }
         }

@@ -1,13 +1,17 @@
 //! Attention over a cache, on a GPU. Both routes store the new keys and then run the portable forward: a decode step
 //! waits for memory, whichever instructions multiply.
 
+pub(super) mod indices;
+
+use super::cached::Cached;
 use super::call::{Cache, Call, Filled, ForwardCall, Shape};
 use super::portable::{Forward, Splits, check_limits, is_decode};
 use crate::device::Launch;
-use crate::kernels::CACHE_APPEND;
-use crate::kernels::attention::cache::{APPEND_THREADS, CacheAppend, CacheAppendParams, CacheSlots};
+use crate::kernels::attention::cache::{APPEND_THREADS, CacheAppend, CacheAppendParams, CacheSlots, JUDGE_THREADS};
+use crate::kernels::{CACHE_APPEND, CACHE_JUDGE};
+use crate::op::Declared;
 use crate::ops::params::token_rows;
-use crate::tensor::RawView;
+use crate::tensor::{Arena, RawView};
 use crate::{DType, DeviceProperties, DevicePtr, Result, Stream};
 
 /// The most new tokens that a decode kernel stores itself. Each costs it a wait for memory, where a launch costs a few.
@@ -33,20 +37,41 @@ fn plan(gpu: &DeviceProperties, call: &Call, cache: &Cache) -> Option<Forward> {
         Filled::Each(filled) => (filled + added(cache), Splits::Even),
         Filled::Given(_) => (shape.keys, Splits::ByLength),
     };
-    let reach = call.rule.left.map_or(longest, |left| longest.min(left + shape.queries));
+    let reach = longest.min(indices::reach(shape, &call.rule));
     (shape.queries > 0).then(|| Forward::new(shape, gpu, reach, cache.splits.map_or(chosen, Splits::AtMost)))
 }
 
-fn slots(call: &Call, cache: &Cache) -> CacheSlots {
+/// Whether the new keys take a launch of their own.
+fn appends_first(shape: &Shape, cache: &Cache) -> bool {
+    cache.new.is_some() && (shape.queries == 0 || !is_decode(shape) || added(cache) > FEW_TOKENS)
+}
+
+/// The verdicts, if a kernel must check the sequences before that launch. Without a row or page that two of them could
+/// share, each of its threads sees a fault by itself, and the forward reports it.
+fn carve_verdicts(arena: &mut Arena, shape: &Shape, cache: &Cache) -> Option<DevicePtr> {
+    let unreported = shape.queries == 0 && has_indices(cache);
+    let is_needed = unreported || cache.entries.is_some() || cache.block_table.is_some();
+    (appends_first(shape, cache) && is_needed).then(|| arena.take::<i32>(shape.batch))
+}
+
+fn has_indices(cache: &Cache) -> bool {
+    let arrays = [&cache.entries, &cache.leftpad, &cache.block_table];
+    matches!(cache.filled, Filled::Given(_)) || arrays.iter().any(|array| array.is_some())
+}
+
+fn slots(stream: &Stream, call: &Call, cache: &Cache, verdicts: Option<DevicePtr>) -> Result<CacheSlots> {
     let (filled, all_filled) = match cache.filled {
         Filled::Each(filled) => (DevicePtr::NULL, filled as i32),
         Filled::Given(filled) => (filled.ptr, 0),
     };
-    CacheSlots {
+    let faults = has_indices(cache).then(|| stream.fault_site(Cached::FUNCTION, indices::explain)).transpose()?;
+    Ok(CacheSlots {
         filled,
         entries: RawView::ptr_or_null(&cache.entries),
         leftpad: RawView::ptr_or_null(&cache.leftpad),
         block_table: RawView::ptr_or_null(&cache.block_table),
+        verdicts: verdicts.unwrap_or(DevicePtr::NULL),
+        faults: faults.unwrap_or_default(),
         pages: cache.block_table.map_or(0, |table| table.shape()[1] as i64),
         all_filled,
         added: added(cache) as i32,
@@ -54,13 +79,16 @@ fn slots(call: &Call, cache: &Cache) -> CacheSlots {
         // No index reaches further.
         entry_count: i32::try_from(call.k.shape()[0]).unwrap_or(i32::MAX),
         page_size: call.k.shape()[1] as i32,
+        sequences: call.shape.batch as i32,
+        reach: indices::reach(&call.shape, &call.rule) as i32,
         aligned: cache.aligned,
-    }
+    })
 }
 
 /// The addresses in `call` and `cache` must not be followed.
 pub(super) fn workspace_bytes(gpu: &DeviceProperties, call: &Call, cache: &Cache) -> usize {
-    plan(gpu, call, cache).map_or(0, |plan| plan.workspace_bytes())
+    let parts = plan(gpu, call, cache).map_or(0, |plan| plan.workspace_bytes());
+    Arena::measure(|arena| (arena.take_bytes(parts), carve_verdicts(arena, &call.shape, cache)))
 }
 
 /// # Safety
@@ -74,7 +102,14 @@ pub(super) unsafe fn forward(
 ) -> Result<()> {
     let shape = &call.shape;
     check_limits(shape)?;
-    let slots = slots(call, cache);
+    let (plan, arena) = (plan(gpu, call, cache), &mut Arena::new(out.workspace));
+    arena.take_bytes(plan.as_ref().map_or(0, Forward::workspace_bytes));
+    let verdicts = carve_verdicts(arena, shape, cache);
+    let slots = slots(stream, call, cache, verdicts)?;
+    if verdicts.is_some() {
+        // SAFETY: the caller's promises. The kernel reads only the indices, and there is a verdict for each block.
+        unsafe { stream.launch(&CACHE_JUDGE, Launch::linear(shape.batch, JUDGE_THREADS as usize, 0), &slots) }?;
+    }
     let pieces = |size: usize| (size * shape.dtype.size() / 16) as i32;
     let mut append = cache.new.map(|(new_keys, new_values)| CacheAppend {
         new_keys: token_rows(&new_keys),
@@ -84,8 +119,7 @@ pub(super) unsafe fn forward(
         key_pieces: pieces(shape.key_size),
         pieces: pieces(shape.key_size + shape.value_size),
     });
-    let plan = plan(gpu, call, cache);
-    if let Some(append) = append.take_if(|_| plan.is_none() || !is_decode(shape) || added(cache) > FEW_TOKENS) {
+    if let Some(append) = append.take_if(|_| appends_first(shape, cache)) {
         let (rows, threads) = (shape.batch * added(cache) * shape.key_heads, APPEND_THREADS as usize);
         let params = CacheAppendParams { append, slots, rows: rows as i64, key_heads: shape.key_heads as i32 };
         let launch = Launch::linear((rows * append.pieces as usize).div_ceil(threads), threads, 0);

@@ -91,7 +91,17 @@ impl Problem {
             let span = |offsets: HostRow| at(offsets)..offsets.index(sequence + 1) as usize;
             Group { batch: 0, queries: span(of_q), entry: 0, keys: span(of_k), ..dense }
         } else if let Some(cache) = &self.cache {
-            let end = cache.counts.map_or(cache.filled, at) + cache.new.map_or(0, |[k, _]| k.shape()[1]);
+            // The count of a sequence that is padding may be negative.
+            let end = cache.counts.map_or(cache.filled, at).wrapping_add(cache.new.map_or(0, |[k, _]| k.shape()[1]));
+            let is_padding = match cache.block_table {
+                Some(table) => {
+                    cache.new.is_some_and(|[k, _]| end == k.shape()[1]) && table.row(&[sequence]).index(0) < 0
+                }
+                None => cache.entries.is_some_and(|entries| entries.index(sequence) < 0),
+            };
+            if is_padding {
+                return Group { keys: 0..0, ..dense };
+            }
             let start = cache.leftpad.map_or(0, at).min(end);
             Group { entry: cache.entries.map_or(sequence, at), keys: start..end, ..dense }
         } else {
@@ -110,7 +120,7 @@ impl Problem {
         let Some(new) = self.cache.as_ref().and_then(|cache| cache.new) else { return };
         let mut row = vec![0.0; self.shape.key_size.max(self.shape.value_size)];
         let tokens = new[0].shape()[1];
-        for group in self.groups() {
+        for group in self.groups().filter(|group| group.keys.end > 0) {
             for token in 0..tokens {
                 let index = self.slot_index(&group, group.keys.end - tokens + token);
                 for (from, to) in new.into_iter().zip([self.k, self.v]) {

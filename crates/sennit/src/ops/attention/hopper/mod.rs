@@ -124,18 +124,13 @@ impl Launcher<'_> {
     }
 
     /// Fills a packed batch's table of query tiles, and that of key tiles if there is one. Zeroes the first ticket.
+    /// Bad offsets leave the tables empty, and NaN in the `results`.
     ///
     /// # Safety
     /// The batch is packed, and the tables and tickets were carved for it.
-    unsafe fn list_tiles(&self, tables: &[TileTable], tickets: DevicePtr) -> Result<()> {
-        let Call { shape, cu_seqlens_q, cu_seqlens_k, .. } = self.call;
-        let mut params = TileTableParams {
-            offsets: [cu_seqlens_q, cu_seqlens_k].map(RawView::ptr_or_null),
-            tickets,
-            tokens: [shape.queries as i32, shape.keys as i32],
-            sequences: shape.sequences as i32,
-            ..Default::default()
-        };
+    unsafe fn list_tiles(&self, tables: &[TileTable], tickets: DevicePtr, results: [Option<RawView>; 3]) -> Result<()> {
+        let batch = self.call.packed(results).params(self.stream)?;
+        let mut params = TileTableParams { batch, tickets, ..Default::default() };
         params.tables[..tables.len()].copy_from_slice(tables);
         let threads = HELPER_THREADS as usize;
         let launch = Launch::linear(tables.len(), threads, threads * size_of::<i32>());
@@ -164,7 +159,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
     // SAFETY: the caller vouches for the call's tensors, and the rest was carved for this shape.
     unsafe {
         if shape.packed {
-            launcher.list_tiles(&[table], tickets)?;
+            launcher.list_tiles(&[table], tickets, out.results())?;
         } else if needs_tickets {
             stream.zero(tickets, size_of::<i32>())?;
         }
@@ -208,7 +203,7 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
     // SAFETY: the caller vouches for the call's tensors, and the rest was carved for this shape.
     unsafe {
         if shape.packed {
-            launcher.list_tiles(&tables, tickets)?;
+            launcher.list_tiles(&tables, tickets, out.results())?;
         }
         stream.launch(&ATTENTION_HOPPER_PREPARE, slot_grid, &slots)?;
         run(Pass::keys(shape, fused.is_some()), [out.dk.ptr, out.dv.ptr])?;

@@ -1,0 +1,110 @@
+// Checks one sequence's indices into a cache. A sequence that is refused stores nothing, and its results are NaN.
+#pragma once
+
+#include "attention/cache/slots.cuh"
+#include "faults/checks.cuh"
+
+namespace sennit::attention::cache {
+
+// What a thread has found. It keeps its first fault.
+struct Finding {
+  int kind = -1;
+  int value = 0;
+  int place = 0;
+
+  SENNIT_DEVICE void note(bool is_fault, Finding found) { *this = is_fault & (kind < 0) ? found : *this; }
+  SENNIT_DEVICE explicit operator bool() const { return kind >= 0; }
+};
+
+SENNIT_DEVICE bool has_room(const CacheSlots& c, int filled) {
+  return uint32_t(filled) <= uint32_t(c.capacity - c.added);
+}
+
+// Of the faults that one thread sees by itself.
+SENNIT_DEVICE Finding own_fault(const CacheSlots& c, int sequence, int home) {
+  const int filled = given_count(c, sequence), pad = c.leftpad ? c.leftpad[sequence] : 0;
+  Finding finding;
+  finding.note(c.entries && home >= c.entry_count, {kFaultRow, home});
+  finding.note(pad < 0, {kFaultPad, pad});
+  finding.note(!has_room(c, filled), {kFaultFilled, filled, c.added});
+  return finding;
+}
+
+// The columns of the block table that a sequence needs. It writes those from `written` on.
+struct Columns {
+  uint32_t first, written, end;
+};
+
+SENNIT_DEVICE Columns columns_of(const CacheSlots& c, int sequence) {
+  const int given = given_count(c, sequence);
+  const uint32_t filled = has_room(c, given) ? given : 0, end = has_room(c, given) ? given + c.added : 0;
+  const uint32_t size = max(c.page_size, 1), first = min(max(int(end) - c.reach, 0), int(filled));
+  return {first / size, filled / size, (end + size - 1) / size};
+}
+
+// Looks for a page that this sequence writes among those that any sequence writes, and among those that another needs
+// in the same column, as one with a common prefix does.
+SENNIT_DEVICE void find_shared_page(Finding& finding, const CacheSlots& c, int sequence, Columns own) {
+  constexpr int kAtOnce = 4;
+  const uint32_t each = uint32_t(c.added + c.page_size - 2) / c.page_size + 1, all = each * c.sequences;
+  const auto page_at = [&](uint32_t row, uint32_t column, bool is_wanted) {
+    const int page = c.block_table[row * c.pages + (is_wanted ? column : 0)];
+    return is_wanted ? page : -1;
+  };
+#pragma unroll 1
+  for (uint32_t first = threadIdx.x; first < all; first += kAtOnce * blockDim.x) {
+    uint32_t numbers[kAtOnce];
+    int written[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      numbers[i] = min(int(first + i * blockDim.x), int(all - 1));
+      const uint32_t other = numbers[i] / each, step = numbers[i] % each, column = own.written + step;
+      const Columns its = columns_of(c, other);
+      written[i] = page_at(other, its.written + step, its.written + step < its.end);
+      const bool both_need = (other != sequence) & (column < own.end) & (column >= its.first) & (column < its.end);
+      const int page = page_at(other, column, both_need);
+      finding.note(both_need & (page == page_at(sequence, column, both_need)), {kFaultSharedPage, page});
+    }
+    for (uint32_t column = own.written; column < own.end; ++column) {
+      const int page = page_at(sequence, column, true);
+      bool is_shared = false;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        is_shared |= (written[i] == page) & (numbers[i] != sequence * each + column - own.written);
+      }
+      finding.note(is_shared, {kFaultSharedPage, page});
+    }
+  }
+}
+
+// Whether the sequence is refused. All threads of a block call it together. With `writes` it also compares the places
+// of the new keys with the other sequences'.
+SENNIT_DEVICE bool judge(const CacheSlots& c, int sequence, bool writes, bool reports) {
+  const int home = home_of(c, sequence);
+  if (is_padding(c, sequence, home)) return false;
+  Finding finding = own_fault(c, sequence, home);
+  bool is_refused = bool(finding);
+  if (!is_refused && c.block_table) {
+    const Columns own = columns_of(c, sequence);
+#pragma unroll 8
+    for (uint32_t column = own.first + threadIdx.x; column < own.end; column += blockDim.x) {
+      const int page = c.block_table[sequence * c.pages + column];
+      finding.note(!is_valid(c, page), {kFaultPage, page, int(column)});
+    }
+    is_refused = any_in_block(bool(finding));
+    if (!is_refused && writes) find_shared_page(finding, c, sequence, own), is_refused = any_in_block(bool(finding));
+  } else if (!is_refused && c.entries && writes) {
+#pragma unroll 4
+    for (int other = threadIdx.x; other < c.sequences; other += blockDim.x) {
+      finding.note((c.entries[other] == home) & (other != sequence), {kFaultSharedRow, home});
+    }
+    is_refused = any_in_block(bool(finding));
+  }
+  if (reports && finding) {
+    const int bound = finding.kind == kFaultFilled ? c.capacity : c.entry_count;
+    report(c.faults, {finding.kind, sequence, finding.value, finding.place, bound});
+  }
+  return is_refused;
+}
+
+}  // namespace sennit::attention::cache
