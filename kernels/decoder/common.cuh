@@ -23,12 +23,6 @@ struct Overlapped {
   static SENNIT_DEVICE void wait() { wait_for_previous_grid(); }
 };
 
-// What x would be after a store and a load. A fused kernel thus computes from the values that its buffers show.
-SENNIT_DEVICE float rounded(float x, int dtype) {
-  if (dtype == kBFloat16) return low_bf16(pack_bf16(x, 0.0f));
-  return dtype == kFloat16 ? fp16_to_float(float_to_fp16(x)) : x;
-}
-
 SENNIT_DEVICE int element_bytes(int dtype) { return dtype == kFloat32 ? 4 : 2; }
 
 SENNIT_DEVICE void load_run(float (&x)[kRun], const void* base, int64_t index, int dtype) {

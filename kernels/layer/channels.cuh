@@ -67,6 +67,25 @@ struct Singles {
   }
 };
 
+// A row's place in tensors [batch, inner, channels], from its number among all rows.
+struct Stack {
+  int64_t batch, row;
+
+  static SENNIT_DEVICE Stack wide(int64_t number, int64_t inner) { return {number / inner, number % inner}; }
+  // Cheaper, for numbers of 32 bits.
+  static SENNIT_DEVICE Stack narrow(uint32_t number, uint32_t inner) { return {number / inner, number % inner}; }
+
+  SENNIT_DEVICE int64_t start(const ChannelRows& of) const { return batch * of.batch_stride + row * of.row_stride; }
+
+  // One element of a tensor that may be null.
+  SENNIT_DEVICE float read(const ChannelRows& of, int channel) const {
+    return of.data ? load_float(of.data, Singles::index(of, batch, row, channel), of.dtype) : 0.0f;
+  }
+  SENNIT_DEVICE void write(const ChannelRows& of, int channel, float value) const {
+    if (of.data) store_float(of.data, Singles::index(of, batch, row, channel), of.dtype, value);
+  }
+};
+
 // Channels `first`, `first + step` and so on of a row of weights, with zeros from channel `end` on. The dtype is tested
 // once, so that the loads do not wait for each other. It is not fp64.
 template <int N>
@@ -82,6 +101,16 @@ SENNIT_DEVICE void load_weights(float (&x)[N], const ChannelRows& of, int row, i
   if (given && of.dtype == kFloat32) load_as(kFloat32);
 #pragma unroll
   for (int i = 0; i < N; ++i) x[i] = given && first + i * step < end ? x[i] : 0.0f;
+}
+
+template <int N>
+SENNIT_DEVICE void round_run(float (&x)[N], int dtype) {
+  const auto round_to = [&](int known) {
+#pragma unroll
+    for (float& each : x) each = rounded(each, known);
+  };
+  if (dtype == kBFloat16) round_to(kBFloat16);
+  if (dtype == kFloat16) round_to(kFloat16);
 }
 
 // sum += a b

@@ -1,4 +1,4 @@
-// Parameters of the kernels around a mixer: the causal convolution and the gated norm.
+// Parameters of the kernels of a layer that work on rows of channels.
 #pragma once
 
 #include "faults/params.cuh"
@@ -19,11 +19,12 @@ constexpr int kConvMaskBytes = kConvTileTokens + 16;
 constexpr int kConvWeightBytes = (kTaps + 1) * kConvThreads * 4;  // for each channel of a thread
 constexpr int kConvRingBytes = kConvDepth * kConvThreads * 16;    // for each tensor
 
-constexpr int kNormThreads = 512;  // at most
-constexpr int kNormPieces = 2;     // of a thread
-constexpr int kNormSumBytes = 2 * (kNormThreads / 32) * 8;
-constexpr int kNormRingSlots = 6;  // three rows of x and z, or two of x, z and dout
-constexpr int kNormRingBytes = kNormRingSlots * kNormPieces * kNormThreads * 16;
+constexpr int kTeamThreads = 512;  // in a block of teams, at most
+constexpr int kTeamPieces = 2;     // of a thread
+constexpr int kTeamSumBytes = 2 * (kTeamThreads / 32) * 8;
+constexpr int kTeamSlotBytes = kTeamPieces * kTeamThreads * 16;  // for one row of a 16-bit tensor
+constexpr int kNormRingSlots = 6;                                // three rows of x and z, or two of x, z and dout
+constexpr int kStreamDepth = 4;                                  // rows in the stream's ring, at most
 
 constexpr int kTotalLanes = 8;
 constexpr int kTotalParts = 256;  // that one block adds up
@@ -76,22 +77,44 @@ struct ConvUpdateParams {
   int32_t length;  // of a state
 };
 
-struct NormParams {
-  ChannelRows x;
-  ChannelRows z;
-  ChannelRows weight;
-  ChannelRows bias;
-  ChannelRows out;  // The backward reads its gradient here.
-  ChannelRows dx;
-  ChannelRows dz;
-  float* parts[2];  // [walkers, channels] or null: for the weight and the bias
+struct Walk {
   int64_t rows;
   int32_t walkers;  // teams for each group
   int32_t groups;
   int32_t group_size;
   int32_t team;  // threads: a power of two, or a multiple of 32
-  int32_t gate_first;
   float eps;
+};
+
+// In slots, of which fp32 takes two. A stage holds one row of each tensor, and starts with x.
+struct StreamRing {
+  int32_t residual;
+  int32_t out;
+  int32_t sum;
+  int32_t stage;
+  int32_t depth;  // stages
+};
+
+struct NormParams {
+  ChannelRows x;
+  ChannelRows z;
+  ChannelRows residual;
+  ChannelRows weight;
+  ChannelRows bias;
+  ChannelRows out;  // The backward reads its gradient here.
+  ChannelRows sum;  // Likewise.
+  ChannelRows dx;
+  ChannelRows dz;
+  ChannelRows dresidual;
+  ChannelRows again;  // out, written by the backward
+  float* parts[2];    // [walkers or blocks, channels] or null: for the weight and the bias
+  Walk walk;
+  StreamRing ring;
+  int64_t inner;  // rows of each batch
+  int32_t sum_dtype;
+  bool gate_first;
+  bool sigmoid;
+  bool zero_centered;
 };
 
 struct TotalPlane {

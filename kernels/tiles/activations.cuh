@@ -29,6 +29,13 @@ SENNIT_DEVICE Activation silu(float x) {
   return {x * unit.value, fmaf(x, unit.slope, unit.value)};
 }
 
+// Either, without a branch.
+SENNIT_DEVICE Activation sigmoid_or_silu(float x, bool is_sigmoid) {
+  const Activation unit = sigmoid(x);
+  const float factor = is_sigmoid ? 1.0f : x;
+  return {factor * unit.value, fmaf(factor, unit.slope, is_sigmoid ? 0.0f : unit.value)};
+}
+
 // log(1 + x) for x in [0, 1], to a relative error of 3e-7. The hardware's logarithm has only absolute accuracy near 1.
 SENNIT_DEVICE float log_one_plus(float x) {
   float ratio = -0.00854356401f;

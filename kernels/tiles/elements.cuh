@@ -24,6 +24,12 @@ SENNIT_DEVICE void store_float(void* base, int64_t index, int dtype, float value
   }
 }
 
+// What x would be after a store and a load. A fused kernel thus computes from the values that its buffers show.
+SENNIT_DEVICE float rounded(float x, int dtype) {
+  if (dtype == kBFloat16) return low_bf16(pack_bf16(x, 0.0f));
+  return dtype == kFloat16 ? fp16_to_float(float_to_fp16(x)) : x;
+}
+
 SENNIT_DEVICE int64_t load_index(const void* base, int64_t index, int dtype) {
   return dtype == kInt32 ? static_cast<const int32_t*>(base)[index] : static_cast<const int64_t*>(base)[index];
 }

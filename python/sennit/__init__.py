@@ -20,7 +20,8 @@ from ._ops.delta_rule import (
     fused_recurrent_gated_delta_rule,
     fused_recurrent_kda,
 )
-from ._ops.layer import causal_conv1d_fn, causal_conv1d_update, rmsnorm_fn
+from ._ops.layer import causal_conv1d_fn, causal_conv1d_update
+from ._ops.norm import rms_norm, rms_norm_gated, rmsnorm_fn
 from ._ops.ssd import (
     mamba_chunk_scan_combined,
     mamba_chunk_scan_combined_varlen,
@@ -44,6 +45,8 @@ __all__ = [
     "kda_training",
     "mamba_chunk_scan_combined",
     "mamba_chunk_scan_combined_varlen",
+    "rms_norm",
+    "rms_norm_gated",
     "rmsnorm_fn",
     "selective_state_update",
     "ssd_chunk_state",

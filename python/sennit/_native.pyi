@@ -56,6 +56,7 @@ class Operation:
         route: str | None = None,
         name: str | None = None,
         widen: bool = False,
+        again: Array | None = None,
     ) -> Results: ...
     def tape_bytes(self, gpu: int | None, arguments: Arguments) -> int: ...
 

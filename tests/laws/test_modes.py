@@ -26,7 +26,13 @@ def lowered_by_hand(call, dtype):
 
     def function(**arguments):
         names = call.tensors.keys() & call.lowered
-        return call.function(**arguments | {name: arguments[name].to(dtype) for name in names})
+        outputs = call.changed(**arguments | {n: arguments[n].to(dtype) for n in names}).forward()
+        if not call.narrowed:
+            return outputs
+        named = zip(
+            call.incoming, outputs if isinstance(outputs, tuple) else [outputs], strict=True
+        )
+        return tuple(x.to(dtype) if name in call.narrowed else x for name, x in named)
 
     return replace(call, function=function)
 

@@ -39,6 +39,7 @@ class Call:
     written: tuple = ()  # arguments that change in place
     _: KW_ONLY
     lowered: tuple = ()  # arguments that autocast lowers
+    narrowed: tuple = ()  # outputs that autocast lowers, though it lowers no argument
     dense_rows: tuple = ()  # arguments that need a last stride of 1
     from_host: tuple = ()  # arguments that may be on the CPU in a call on a GPU
     varies_with: tuple = ()  # what may change last bits: "strides", or the gradients "wanted"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from .. import _native
-from .types import Arguments
+from .types import Arguments, Results
 
 # From the arguments and the sizes that they show, both by name: the sizes in lower case, and for a
 # result whose declaration does not give them, its shape and dtype. Sizes may be symbolic, the
@@ -54,6 +54,7 @@ class Signature:
         detached: tuple[str, ...] = (),
         lengths: Mapping[str, tuple[str, ...]] | None = None,
         dtype_of: str | None = None,
+        node: Callable[[Arguments], Results | None] | None = None,
     ) -> None:
         """
         Args:
@@ -66,13 +67,14 @@ class Signature:
             lengths: For an operation with a tape, the inputs' leading dimensions that a compiled
                 graph leaves free: "batch", "tokens", "sequences" or "offsets".
             dtype_of: A cache, which is never copied. Autocast gives the activations its dtype.
+            node: Runs a call in eager autograd, or returns None and leaves it to the usual node.
         """
         DECLARED[operator], self.native = self, NATIVE[operator]
         self.operator, self.function, self.gradients_in_order, *lists = self.native.signature()
         self.arguments, self.results, self.incoming, self.gradients = (
             tuple(Field(*field) for field in fields) for fields in lists
         )
-        self.derive, self.named, self.advice = derive, named, advice
+        self.derive, self.named, self.advice, self.node = derive, named, advice, node
         self.detached, self.lengths = detached, lengths or {}
 
         # Places, which are found once so that no call looks for a name.

@@ -49,7 +49,8 @@ def call(signature: Signature, arguments: Arguments, into: Buffers | None) -> Re
     if not is_plain:
         for i in signature.tensors:
             autograd.require_torch(signature.arguments[i].label, arguments[i])
-    return _filled(signature, _node(signature)(*arguments), buffers)
+    results = None if signature.node is None else signature.node(arguments)
+    return _filled(signature, results or _node(signature)(*arguments), buffers)
 
 
 # This form of `torch.compiler.disable` imports the compiler only when it is called.
@@ -111,10 +112,21 @@ def _without_backward(
     return results
 
 
+def run_backward(
+    signature: Signature, ctx: Any, arguments: Arguments, incoming: Results, wanted: Arguments
+) -> Results:
+    """That of an eager node, whose context has the forward's route and its setting."""
+    if not is_traced(arguments[signature.first]):
+        return signature.native.backward(arguments, incoming, wanted, ctx.route)
+    from . import library
+
+    return library.backward(signature, arguments, incoming, wanted, ctx.route_setting)
+
+
 @functools.cache
 def _node(signature: Signature) -> Any:
     """The `apply` of an operation's node in eager autograd."""
-    native = signature.native
+    native, run = signature.native, functools.partial(run_backward, signature)
     kept = dict.fromkeys(signature.always_kept + ("tape",) * signature.has_tape, ...)
 
     def forward(ctx: Any, *arguments: Any) -> Results:
@@ -124,13 +136,6 @@ def _node(signature: Signature) -> Any:
         ctx.route_setting = tape.route_setting() if signature.has_tape else ""
         autograd.save(ctx, signature, arguments, results, outputs.get("tape"))
         return results
-
-    def run(ctx: Any, arguments: Arguments, incoming: Results, wanted: Arguments) -> Results:
-        if not is_traced(arguments[signature.first]):
-            return native.backward(arguments, incoming, wanted, ctx.route)
-        from . import library
-
-        return library.backward(signature, arguments, incoming, wanted, ctx.route_setting)
 
     def backward(ctx: Any, *arriving: Any) -> Results:
         return autograd.go_back(ctx, signature, arriving, run)

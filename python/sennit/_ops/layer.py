@@ -1,4 +1,4 @@
-"""The convolution and the norm of a layer, under the signatures of causal-conv1d and mamba_ssm."""
+"""The convolution of a layer, under the signatures of causal-conv1d."""
 
 from .._core.op import across_ranks, declared
 from .._core.signature import Signature
@@ -6,7 +6,6 @@ from .._core.types import Array, Result
 
 _conv = declared(Signature("causal_conv1d", lambda _, sizes: {"history": sizes["W"] - 1}))
 _conv_update = declared(Signature("causal_conv1d_update", advice=": train with causal_conv1d_fn"))
-_norm = declared(Signature("rms_norm"))
 
 
 def _is_silu(activation: str | None) -> bool:
@@ -83,29 +82,3 @@ def causal_conv1d_update(
     """
     silu = _is_silu(activation)
     return _conv_update(x, weight, bias, cache_seqlens, conv_state_indices, conv_state, silu)
-
-
-def rmsnorm_fn(
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    z: Array | None = None,
-    eps: float = 1e-6,
-    group_size: int | None = None,
-    norm_before_gate: bool = True,
-) -> Result:
-    """The RMS norm with an optional gate, with autograd.
-
-        norm(u) = u rsqrt(mean(u^2) + eps) weight + bias
-
-    Args:
-        x, z: [..., M].
-        weight, bias: [M]. The bias may be None.
-        eps: Added to the mean square.
-        group_size: The channels that share a mean. It divides M, which is the default.
-        norm_before_gate: With z, the result is norm(x) silu(z) if true, and else norm(x silu(z)).
-
-    Returns:
-        The output, in x's shape and dtype.
-    """
-    return _norm(x, weight, bias, z, eps, group_size, norm_before_gate)

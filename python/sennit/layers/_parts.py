@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._ops.layer import causal_conv1d_fn, causal_conv1d_update, rmsnorm_fn
+from .._ops.layer import causal_conv1d_fn, causal_conv1d_update
+from .._ops.norm import rmsnorm_fn
 from ._cache import RecurrentCache
 from ._mixer import Packing
 

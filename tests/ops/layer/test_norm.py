@@ -1,5 +1,6 @@
 """The gated RMS norm, against float64."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -7,11 +8,13 @@ import torch
 from torch.nn.functional import silu
 
 import sennit
+from sennit._ops.norm import rms_norm_gated_backward, rmsnorm_fn_backward
 from support.calls import ROUNDED_ONCE, Call
 from support.checks import (
     DTYPES,
     assert_last_rows_are_close,
     assert_repeats_under_load,
+    assert_same_bits,
     named,
     only,
     require_memory,
@@ -59,7 +62,34 @@ def in_groups(size):
     return norm(2, size.tokens, 3, size.head, dtype=size.dtype, seed=size.seed, **options)
 
 
-RECORDS = {"rmsnorm_fn": Record(draw_norm, {"in groups": in_groups})}
+def gated_reference(x, g, weight, bias=None, activation="swish", eps=1e-6):
+    return reference(x, weight, bias, eps=eps) * (
+        g.sigmoid() if activation == "sigmoid" else silu(g)
+    )
+
+
+def gated(call):
+    """The same tensors under the signature of `rms_norm_gated`."""
+    x, weight, bias, g = only(call.arguments, "x", "weight", "bias", "z").values()
+    arguments, wrt = {"x": x, "g": g, "weight": weight, "bias": bias}, ("x", "g", "weight", "bias")
+    functions = {"function": sennit.rms_norm_gated, "reference": gated_reference}
+    return replace(call, **functions, arguments=arguments, wrt=wrt)
+
+
+def draw_gated(random):
+    call = norm(length(random, 1, 70), 3, channels(random), dtype=random.choice(FLOATS))
+    activation = random.choice(["swish", "silu", "sigmoid"])
+    return gated(other_parameters(random, call)).changed(activation=activation)
+
+
+def with_sigmoid(size):
+    return gated(in_groups(size)).changed(activation="sigmoid", eps=1e-2)
+
+
+RECORDS = {
+    "rmsnorm_fn": Record(draw_norm, {"in groups": in_groups}),
+    "rms_norm_gated": Record(draw_gated, {"sigmoid": with_sigmoid}),
+}
 
 
 def test_the_reference_is_torchs_norm():
@@ -94,6 +124,51 @@ def test_every_dtype_and_gate_is_exact(case, gate, route):
 )
 def test_every_size_and_option_is_exact(case, route):
     norm(*case[0], **case[1]).check(route.device)
+
+
+@pytest.mark.parametrize("activation", ["swish", "sigmoid"])
+@named(DTYPES)
+def test_every_dtype_and_activation_is_exact(case, activation, route):
+    gated(norm(dtype=case)).changed(activation=activation).check(route.device)
+
+
+@pytest.mark.parametrize("size", [128, 75])
+@pytest.mark.parametrize("gate", ["gate first", "sigmoid"])
+def test_a_backward_works_in_place_on_slices_and_repeats_the_result(gate, size, route):
+    call, backward, z = norm(2, 35, 3, size, norm_before_gate=False), rmsnorm_fn_backward, "z"
+    if gate == "sigmoid":
+        call, backward, z = gated(call).changed(activation=gate), rms_norm_gated_backward, "g"
+    call = call.to(route.device)
+    want, d_out = call.run(), call.incoming["out"]
+    both = torch.cat([call.tensors["x"], call.tensors[z]], 2)
+    got = {"dx": both[:, :, :3], f"d{z}": both[:, :, 3:], "out": d_out}
+    arguments = call.arguments | {"x": got["dx"], z: got[f"d{z}"]}
+    into = got["dx"], True, True, got[f"d{z}"]
+    _, got["dweight"], got["dbias"], _ = backward(d_out, **arguments, into=into, out=d_out)
+    assert_same_bits(got, only(want, *got))
+
+
+def test_a_gradient_takes_an_inputs_very_place_or_none_of_it():
+    x, weight, _, z = norm(4, 16).tensors.values()
+    d_out = torch.ones(5, 16, dtype=x.dtype)
+    backward = partial(rmsnorm_fn_backward, d_out[:4], x, weight, None, z)
+    with pytest.raises(ValueError, match="dx overlaps d_out"):
+        backward(into=(d_out[1:], False, False, False))
+    with pytest.raises(ValueError, match="dweight overlaps weight"):
+        backward(into=(False, weight, False, False))
+    with pytest.raises(ValueError, match="out overlaps dx"):
+        backward(into=(x, False, False, False), out=x)
+
+
+@named(
+    {
+        "gate": ({"g": torch.ones(384)}, r"g has shape \[384\]"),
+        "activation": ({"activation": "gelu"}, "activation is 'gelu'"),
+    }
+)
+def test_a_bad_gate_is_refused(case):
+    with pytest.raises(ValueError, match=case[1]):
+        gated(norm()).changed(**case[0]).forward()
 
 
 @pytest.mark.parametrize("size", [8, 75, 128, 1024])

@@ -141,8 +141,10 @@ impl Operation {
     /// Returns the gradients. For each one `wanted` has a tensor to fill, true for a new one, or false.
     ///
     /// A tape must be that of a forward with these arguments, and `route` that forward's, unless a forward would still
-    /// take it. With `widen`, new gradients that may be fp32 are.
-    #[pyo3(signature = (arguments, incoming, wanted, route = None, name = None, widen = false))]
+    /// take it. With `widen`, new gradients that may be fp32 are. `again` receives the forward's result, if the
+    /// operation declares that.
+    #[pyo3(signature = (arguments, incoming, wanted, route = None, name = None, widen = false, again = None))]
+    #[allow(clippy::too_many_arguments)]
     fn backward<'py>(
         &self,
         arguments: &Bound<'py, PyTuple>,
@@ -151,6 +153,7 @@ impl Operation {
         route: Option<&str>,
         name: Option<&str>,
         widen: bool,
+        again: Option<&Object<'py>>,
     ) -> Result<Bound<'py, PyTuple>> {
         guard(|| {
             let (signature, unlent) = (&self.signature, &mut false);
@@ -158,7 +161,7 @@ impl Operation {
             let (backward, route) = (self.passes.backward.ok_or_else(none)?, route.map(str::parse).transpose()?);
             require_length("incoming tensors", incoming, &signature.incoming)?;
             require_length("requests for gradients", wanted, &signature.gradients)?;
-            let (caller, wanted) = (self.caller(arguments)?, Wanted::Gradients { incoming, wanted, route });
+            let (caller, wanted) = (self.caller(arguments)?, Wanted::Gradients { incoming, wanted, again, route });
             let mut request = Request::new(&caller, signature, arguments, wanted, name, unlent);
             let mut call = op::Call::new(caller.stream(), signature, &mut request);
             (call.forced, call.widen) = (route, widen);

@@ -19,7 +19,12 @@ const MOST_OUTPUTS: usize = 16;
 #[derive(Clone, Copy)]
 pub enum Wanted<'a, 'py> {
     Results(Option<&'a Bound<'py, PyDict>>),
-    Gradients { incoming: &'a Bound<'py, PyTuple>, wanted: &'a Bound<'py, PyTuple>, route: Option<Route> },
+    Gradients {
+        incoming: &'a Bound<'py, PyTuple>,
+        wanted: &'a Bound<'py, PyTuple>,
+        again: Option<&'a Object<'py>>,
+        route: Option<Route>,
+    },
 }
 
 pub struct Request<'a, 'py> {
@@ -137,6 +142,7 @@ impl<'a, 'py> Request<'a, 'py> {
     fn request(&self, field: &Field) -> PyResult<Option<Object<'py>>> {
         match self.wanted {
             Wanted::Results(buffers) => buffers.map_or(Ok(None), |buffers| buffers.get_item(field.name)),
+            Wanted::Gradients { again, .. } if matches!(field.rule, Rule::Again(_)) => Ok(again.cloned()),
             Wanted::Gradients { wanted, .. } => self.place(field).map(|place| wanted.get_item(place)).transpose(),
         }
     }
@@ -158,8 +164,10 @@ impl<'a, 'py> Request<'a, 'py> {
             |request: &&Object<'py>| !request.is(py.Ellipsis()) && !request.is_exact_instance_of::<PyBool>();
         let (object, view, is_new) = if let Some(given) = request.as_ref().filter(is_tensor) {
             let name = match self.wanted {
-                Wanted::Results(_) => field.label,
-                Wanted::Gradients { .. } => &format!("d{}", field.source().unwrap_or_default()),
+                Wanted::Gradients { .. } if self.place(field).is_some() => {
+                    &format!("d{}", field.source().unwrap_or_default())
+                }
+                _ => field.label,
             };
             (given.clone(), self.lend_for_writing(name, given)?, false)
         } else {

@@ -39,6 +39,12 @@ pub(crate) trait Tensors: Sized {
     /// From one call of `next` for each field. The caller picks a lifetime for which the views are borrowed.
     fn build(next: impl FnMut() -> Result<Option<RawView>>) -> Result<Self>;
 
+    /// With these as its first tensors. The others must be optional, and are left out.
+    fn starting_with(first: &impl Tensors) -> Self {
+        let mut views = first.views();
+        Self::build(|| Ok(views.next().flatten().copied())).expect("nothing here fails")
+    }
+
     /// Each view with its name in errors.
     fn named(&self) -> impl Iterator<Item = Named<'_>> + Clone {
         Self::FIELDS.iter().map(|field| field.label).zip(self.views())

@@ -140,7 +140,8 @@ impl<'a> Call<'a> {
         let is_taped = O::OUTPUTS.iter().any(|output| output.rule == Rule::Tape);
         let missing = || Error::Value("the backward needs the forward's tape".into());
         let tape = is_taped.then(|| self.next_tensor()?.ok_or_else(missing)).transpose()?;
-        let incoming = O::Incoming::build(|| self.next_tensor())?;
+        let end = self.signature.arguments.len() + self.signature.incoming.len();
+        let incoming = O::Incoming::build(|| if self.next < end { self.next_tensor() } else { Ok(None) })?;
         let (mut fields, mut fresh) = (O::Gradients::FIELDS.iter().enumerate(), 0);
         let gradients = O::Gradients::build(|| {
             let Some((index, field)) = fields.next() else { return Ok(None) };

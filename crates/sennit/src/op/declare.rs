@@ -112,10 +112,12 @@ macro_rules! options {
 }
 
 /// The struct of wanted gradients, and that of new ones. Fields after the semicolon are those of optional inputs.
+/// After `=>` comes a result that the backward can write again.
 macro_rules! gradients {
     ($vis:vis struct $name:ident, $owned:ident) => {};
     ($vis:vis struct $name:ident, $owned:ident {
         $($field:ident = $rule:ident($of:ident)),+ $(,)? $(; $($field2:ident = $rule2:ident($of2:ident)),+ $(,)?)?
+        $(=> $again:ident)?
     }) => {
         $crate::op::tensors!(@struct
             /// Where the wanted gradients go. Each has its input's shape and dtype, and a wide one may also be fp32.
@@ -125,6 +127,8 @@ macro_rules! gradients {
                 = ($field: Option<$crate::ViewMut<'a>> = $rule($of)))+
             $($({#[doc = concat!("`", stringify!($rule2($of2)), "`.")]} $field2: Option<$crate::ViewMut<'a>>
                 = ($field2: Option<$crate::ViewMut<'a>> = $rule2($of2)))+)?
+            $({#[doc = "No gradient, but the forward's result once more, which saves a pass."]}
+                $again: Option<$crate::ViewMut<'a>> = ($again: Option<$crate::ViewMut<'a>> = Again($again)))?
         );
 
         #[doc = concat!("The gradient of each input that was given. The wide ones of [`", stringify!($name), "`] are fp32.")]
@@ -199,6 +203,8 @@ macro_rules! operation {
             type Outputs<'a> = $outputs<'a>;
         }
 
+        impl $crate::op::OutputsOf<$op> for $outputs<'_> {}
+
         $crate::op::operation!(@backward $vis $op [$inputs $options $($operator)?] $($backward)*);
     };
     (@backward $vis:vis $op:ident $form:tt) => {
@@ -217,6 +223,12 @@ macro_rules! operation {
             type Incoming<'a> = $incoming<'a>;
             type Gradients<'a> = $gradients<'a>;
             type Owned = $owned;
+        }
+
+        impl $crate::op::IncomingOf<$op> for $incoming<'_> {
+            fn whole(&self) -> $incoming<'_> {
+                $crate::op::Tensors::starting_with(self)
+            }
         }
 
         $crate::op::operation!(@tape $op $($tape)?);

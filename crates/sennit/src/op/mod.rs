@@ -24,7 +24,7 @@ pub(crate) use argument::{Argument, Owned, Passed, Slot, Tensors, Updates};
 pub(crate) use declare::{field, form, gradients, operation, options, tensors};
 pub use plan::Plan;
 pub(crate) use traits::{Backward, Op, Routed, Step, Untaped};
-pub use traits::{Declared, Differentiable};
+pub use traits::{Declared, Differentiable, IncomingOf, OutputsOf};
 pub(crate) use work::Work;
 // For bindings to other languages. Not a stable interface.
 #[doc(hidden)]

@@ -5,7 +5,7 @@ use std::fmt;
 use super::check::{self, Named, raw};
 use super::choose::{self, Forced, Target};
 use super::shapes::{Shapes, Sizes};
-use super::{Backward, Field, Kind, Op, Routed, Rule, Step, Tensors, Work};
+use super::{Backward, Field, Kind, Op, OutputsOf, Routed, Rule, Step, Tensors, Work};
 use crate::{Choice, Error, Result, Route, Stream, TensorSpec, ViewMut};
 
 /// Checked inputs of the operation `O`, and the route that will run them into the caller's buffers.
@@ -124,13 +124,13 @@ impl<'a, O: Op> Plan<'a, O> {
 
 impl<O: Backward> Plan<'_, O> {
     /// The workspace that [`Self::forward`] needs for these outputs.
-    pub fn forward_workspace_bytes(&self, outputs: &O::Outputs<'_>) -> Result<usize> {
-        self.measure_forward(outputs)
+    pub fn forward_workspace_bytes(&self, outputs: &impl OutputsOf<O>) -> Result<usize> {
+        self.measure_forward(&Tensors::starting_with(outputs))
     }
 
     /// Queues the forward.
-    pub fn forward(&self, outputs: &mut O::Outputs<'_>, workspace: Option<ViewMut<'_>>) -> Result<()> {
-        self.queue_forward(outputs, workspace)
+    pub fn forward(&self, outputs: &mut impl OutputsOf<O>, workspace: Option<ViewMut<'_>>) -> Result<()> {
+        self.queue_forward(&mut Tensors::starting_with(outputs), workspace)
     }
 }
 

@@ -58,6 +58,8 @@ pub enum Rule {
     GradientOf(&'static str),
     /// The gradient of this input, which may also be fp32.
     WideGradientOf(&'static str),
+    /// This result of the forward, which the backward writes once more.
+    Again(&'static str),
 }
 
 /// A named size. One in capitals is whatever the first input with that name shows, and `..` is any number of leading
@@ -121,8 +123,9 @@ impl Field {
 
     /// The input or result that its rule names.
     pub fn source(&self) -> Option<&'static str> {
-        use Rule::{GradientOf, Like, Same, Saved, WideGradientOf};
-        let (Like(name) | Same(name) | Saved(name) | GradientOf(name) | WideGradientOf(name)) = self.rule else {
+        use Rule::{Again, GradientOf, Like, Same, Saved, WideGradientOf};
+        let (Like(name) | Same(name) | Saved(name) | GradientOf(name) | WideGradientOf(name) | Again(name)) = self.rule
+        else {
             return None;
         };
         Some(name)
@@ -174,9 +177,16 @@ impl Signature {
     pub(crate) fn with_backward<O: Backward>(self) -> Self {
         let tape = O::OUTPUTS.iter().filter(|output| output.rule == Rule::Tape);
         let tape = tape.map(|tape| Field { kind: Kind::Read, optional: false, ..*tape });
+        // A form may lack the last of its operation's inputs and results, and then it lacks their gradients.
+        let has_source = |fields: &[Field], field: &Field| fields.iter().any(|f| Some(f.name) == field.source());
+        let incoming = O::INCOMING.iter().filter(|field| !field.optional || has_source(&self.results, field));
         Self {
-            incoming: tape.chain(O::INCOMING.iter().copied()).collect(),
-            gradients: O::Gradients::FIELDS.to_vec(),
+            incoming: tape.chain(incoming.copied()).collect(),
+            gradients: O::Gradients::FIELDS
+                .iter()
+                .filter(|field| has_source(&self.arguments, field))
+                .copied()
+                .collect(),
             gradients_in_order: O::GRADIENTS_IN_ORDER,
             ..self
         }

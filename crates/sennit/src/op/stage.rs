@@ -17,8 +17,9 @@ pub(crate) enum Need {
     Dense(DType),
     /// Aligned elements, which on a GPU are not fp64.
     Weight,
-    /// `[..., M]` shown as `[rows, M]`. If `in_pieces`, these are `Rows` of the tensor's own dtype.
-    Matrix { in_pieces: bool },
+    /// `[..., H, M]` shown as `[batch, H, M]`, which the heads of a wider projection's slice can be. If `in_pieces`,
+    /// these are `Rows` of the tensor's own dtype.
+    Stack { in_pieces: bool },
 }
 
 impl Need {
@@ -29,8 +30,8 @@ impl Need {
         };
         match self {
             Self::Weight if view.dtype() == DType::F64 => Self::Dense(DType::F32).is_met(view),
-            Self::Matrix { in_pieces } => view
-                .as_matrix()
+            Self::Stack { in_pieces } => view
+                .as_stack()
                 .is_some_and(|rows| if in_pieces { Self::Rows(view.dtype()).is_met(&rows) } else { rows.is_aligned() }),
             Self::Any | Self::Weight => view.is_aligned(),
             Self::Flat => view.is_aligned() && view.is_dense(),
@@ -44,7 +45,7 @@ impl Need {
     fn applied_to(self, spec: TensorSpec) -> TensorSpec {
         match self {
             Self::Weight if spec.dtype() == DType::F64 => spec.with_dtype(DType::F32),
-            Self::Any | Self::Flat | Self::Weight | Self::Matrix { .. } => spec,
+            Self::Any | Self::Flat | Self::Weight | Self::Stack { .. } => spec,
             Self::Rows(dtype) | Self::Dense(dtype) => spec.with_dtype(dtype),
         }
     }
@@ -52,7 +53,7 @@ impl Need {
     /// A view that meets the need, as the route sees it.
     fn shown(self, view: RawView) -> RawView {
         match self {
-            Self::Matrix { .. } => view.as_matrix().expect("its rows are evenly spaced"),
+            Self::Stack { .. } => view.as_stack().expect("its batches are evenly spaced"),
             _ => view,
         }
     }

@@ -31,6 +31,21 @@ pub trait Differentiable: Declared {
     type Owned: Owned;
 }
 
+/// The outputs of `O`. For [`Norm`](crate::ops::layer::Norm), the view of the first is enough.
+pub trait OutputsOf<O>: Tensors {}
+
+/// The same for what comes in to its backward, which may also be lent.
+pub trait IncomingOf<O: Differentiable> {
+    #[doc(hidden)]
+    fn whole(&self) -> O::Incoming<'_>;
+}
+
+impl<O: Differentiable, T: IncomingOf<O>> IncomingOf<O> for &T {
+    fn whole(&self) -> O::Incoming<'_> {
+        T::whole(self)
+    }
+}
+
 /// Options, which may force a route.
 pub(crate) trait Routed {
     fn route(&self) -> Option<Route>;
@@ -87,6 +102,11 @@ pub(crate) trait Backward: Op + Differentiable {
     /// Whether a binding gives a new gradient its input's order of axes in memory, and not row-major order.
     const GRADIENTS_IN_ORDER: bool = false;
 
+    /// Whether a gradient may lie exactly where this input or incoming tensor does. Both are named as in the schema.
+    fn may_overwrite(_gradient: &str, _read: &str) -> bool {
+        false
+    }
+
     /// What came in is on the device, and is as declared.
     fn check_incoming(_plan: &Plan<'_, Self>, _incoming: &Self::Incoming<'_>) -> Result<()> {
         Ok(())
@@ -95,7 +115,8 @@ pub(crate) trait Backward: Op + Differentiable {
     /// Like [`Op::forward`]. `tape` is null for an operation without one, and while measuring.
     ///
     /// # Safety
-    /// The tensors passed their checks, and the gradients overlap nothing. The tape is that of this plan's forward.
+    /// The tensors passed their checks, and the gradients overlap nothing, except as `may_overwrite` allows. The
+    /// tape is that of this plan's forward.
     unsafe fn backward(
         plan: &Plan<'_, Self>,
         tape: DevicePtr,

@@ -35,5 +35,7 @@ pub static ALL: &[Operation] = &[
     // The small operations of a layer.
     layer::Conv::OPERATION,
     layer::ConvUpdate::OPERATION,
-    layer::Norm::OPERATION,
+    layer::norm_forms::MAMBA,
+    layer::norm_forms::GATED,
+    layer::norm_forms::RESIDUAL,
 ];

@@ -18,6 +18,11 @@ fn width(view: &RawView, pitch: u64) -> Option<u64> {
 }
 
 impl RawView {
+    /// Whether both have the same element at every index.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        self.ptr.address() == other.ptr.address() && self.spec() == other.spec() && self.strides() == other.strides()
+    }
+
     /// Whether two of its elements may lie at one address.
     pub(crate) fn overlaps_itself(&self) -> bool {
         if self.is_dense() {

@@ -204,6 +204,20 @@ impl RawView {
         Self::strided(self.device, self.ptr, spec, &[pitch.unwrap_or(0), self.strides()[last]]).ok()
     }
 
+    /// `[..., H, M]` as `[batch, H, M]`, if its batches are evenly spaced. A vector has one row.
+    pub(crate) fn as_stack(&self) -> Option<Self> {
+        let rank = self.shape().len();
+        if rank <= 3 {
+            return Some((rank..3).fold(*self, |view, _| view.with_unit_dimension(0)));
+        }
+        let mut firsts = *self;
+        firsts.spec = TensorSpec::of(self.dtype(), &self.shape()[..rank - 1]);
+        let (firsts, last) = (firsts.as_matrix()?, rank - 1);
+        let spec = TensorSpec::of(self.dtype(), &[firsts.shape()[0], self.shape()[last - 1], self.shape()[last]]);
+        Self::strided(self.device, self.ptr, spec, &[firsts.strides[0], self.strides[last - 1], self.strides[last]])
+            .ok()
+    }
+
     /// A dense view in another shape of as many elements.
     pub(crate) fn reshaped(self, shape: &[usize]) -> Self {
         Self::dense(self.device, self.ptr, TensorSpec::of(self.dtype(), shape))

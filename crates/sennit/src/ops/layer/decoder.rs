@@ -3,25 +3,13 @@
 //! Every unsafe function of theirs asks the same: its views are alive on the stream's device, dense, and of the shapes
 //! that the step implies, and those that it writes overlap no others.
 
-use half::{bf16, f16};
-
 use crate::device::{Kernel, Launch};
-use crate::{DType, Result, Route, Stream};
+use crate::{Result, Route, Stream};
 
 /// The elements that are worth waking a thread for.
 pub(super) const TASK: usize = 1 << 13;
 /// Room for a value from each warp of any block.
 pub(super) const SHARES_BYTES: usize = 32 * size_of::<u64>();
-
-/// What x would be after a store and a load.
-#[inline(always)]
-pub(super) fn rounded(x: f32, dtype: DType) -> f32 {
-    match dtype {
-        DType::BF16 => bf16::from_f32(x).to_f32(),
-        DType::F16 => f16::from_f32(x).to_f32(),
-        _ => x,
-    }
-}
 
 /// Launches the portable kernel, or else the tuned one, which overlaps its predecessors.
 pub(crate) unsafe fn launch<P>(

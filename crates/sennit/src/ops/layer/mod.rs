@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | convolution, for prefill and training | [`conv()`], [`conv_backward`] | [`ConvPlan::forward`], [`ConvPlan::backward`] |
 //! | convolution, for decode | [`conv_update()`] | [`ConvUpdatePlan::run`] |
-//! | gated RMS norm | [`norm()`], [`norm_backward`] | [`NormPlan::forward`], [`NormPlan::backward`] |
+//! | RMS norm, with a gate or a residual | [`norm()`], [`prenorm`], [`norm_backward`] | [`NormPlan::forward`], [`NormPlan::backward`] |
 //!
 //! ```
 //! use sennit::ops::layer::{ConvInputs, ConvOptions, ConvOutputs, ConvPlan};
@@ -31,8 +31,10 @@ pub(crate) mod offset_norm;
 pub(crate) mod project;
 pub(crate) mod rotary;
 mod rows;
+mod teams;
 mod total;
 
 pub use conv::update::*;
 pub use conv::*;
+pub(crate) use norm::forms as norm_forms;
 pub use norm::*;

@@ -1,5 +1,7 @@
 //! What the operations on rows of channels share.
 
+use half::{bf16, f16};
+
 use crate::device::Kernel;
 use crate::kernels::layer::{ChannelRows, PIECE_CHANNELS};
 use crate::ops::cpu::math::sigmoid;
@@ -15,6 +17,11 @@ pub(super) fn check_channels(channels: usize) -> Result<usize> {
     Ok(channels)
 }
 
+pub(super) fn check_eps(eps: f32) -> Result<()> {
+    ensure!(eps.is_finite() && eps >= 0.0, "eps is {eps}: expected a finite number that is not negative");
+    Ok(())
+}
+
 /// Whether runs of `channels` of x can move in whole pieces of 16 bytes, once they are staged.
 pub(super) fn has_pieces(x: &View<'_>, channels: usize) -> bool {
     x.device() != Device::Cpu && x.dtype().size() == 2 && channels.is_multiple_of(PIECE_CHANNELS as usize)
@@ -25,6 +32,16 @@ pub(super) fn has_pieces(x: &View<'_>, channels: usize) -> bool {
 pub(super) fn silu(x: f32) -> (f32, f32) {
     let (value, slope) = sigmoid(x);
     (x * value, x * slope + value)
+}
+
+/// What x would be after a store and a load.
+#[inline(always)]
+pub(super) fn rounded(x: f32, dtype: DType) -> f32 {
+    match dtype {
+        DType::BF16 => bf16::from_f32(x).to_f32(),
+        DType::F16 => f16::from_f32(x).to_f32(),
+        _ => x,
+    }
 }
 
 /// A view of up to three dimensions, which repeats along those that it lacks.

@@ -4,7 +4,7 @@ use super::Combine;
 use crate::Result;
 use crate::device::pool;
 use crate::ops::cpu::{math::sigmoid, pieces};
-use crate::ops::layer::decoder::{TASK, rounded};
+use crate::ops::layer::{decoder::TASK, rows::rounded};
 use crate::tensor::{HostView, RawView, vectorized};
 
 pub(super) unsafe fn forward(operation: Combine, a: RawView, b: RawView, out: RawView) -> Result<()> {

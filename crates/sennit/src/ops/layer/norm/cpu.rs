@@ -1,15 +1,16 @@
 //! The norm, with one task for each run of rows. `kernels/layer/norm.cuh` gives the formulas and the names.
 //!
 //! Each pass is `unsafe` on the same terms: its tensors are alive, meet their needs, and overlap nothing if written.
+//! A row is read before any of it is written, so a gradient may take an input's place.
 
 use std::ops::Range;
 
-use super::{NormGradients, NormInputs, NormShape};
+use super::{NormGradients, NormInputs, NormShape, Results};
 use crate::Result;
 use crate::device::pool;
 use crate::op::check::raw;
-use crate::ops::cpu::pieces;
-use crate::ops::layer::rows::silu;
+use crate::ops::cpu::{math::sigmoid, pieces};
+use crate::ops::layer::rows::{rounded, silu};
 use crate::tensor::{HostRow, HostView, RawView, vectorized};
 
 const LEAST_TASK_ROWS: usize = 32;
@@ -20,12 +21,13 @@ const MOST_TASKS: usize = 256;
 struct Row<'a> {
     shape: &'a NormShape,
     inputs: &'a NormInputs<'a>,
-    /// The forward writes it, and the backward reads its gradient here.
-    result: RawView,
+    /// The forward writes the output and the sum, and the backward reads their gradients here.
+    results: Results,
     weight: Vec<f32>,
     bias: Vec<f32>,
+    /// With the residual added.
     x: Vec<f32>,
-    /// `silu(z)`, and its slope.
+    /// The activation of z, and its slope.
     gate: Vec<f32>,
     slope: Vec<f32>,
     /// u, and then `u r`.
@@ -56,10 +58,13 @@ fn multiply(values: &mut [f32], factors: &[f32]) {
 impl<'a> Row<'a> {
     /// # Safety
     /// While it lives, every view that it is given keeps the passes' terms, and no other thread writes its rows.
-    unsafe fn new(shape: &'a NormShape, inputs: &'a NormInputs<'a>, result: RawView) -> Self {
+    unsafe fn new(shape: &'a NormShape, inputs: &'a NormInputs<'a>, results: Results) -> Self {
         let [weight, bias, x, gate, slope, normal, out, g] = std::array::from_fn(|_| vec![0.0; shape.channels]);
-        let mut row = Self { shape, inputs, result, weight, bias, x, gate, slope, normal, out, g };
+        let mut row = Self { shape, inputs, results, weight, bias, x, gate, slope, normal, out, g };
         row.host(inputs.weight.raw, &[]).read(&mut row.weight);
+        if shape.options.zero_centered {
+            row.weight.iter_mut().for_each(|weight| *weight += 1.0);
+        }
         if let Some(&bias) = raw(&inputs.bias) {
             row.host(bias, &[]).read(&mut row.bias);
         }
@@ -71,18 +76,36 @@ impl<'a> Row<'a> {
         unsafe { HostView::new(view) }.row(index)
     }
 
+    /// A row of a tensor `[batch, H, M]`.
+    fn at(&self, view: RawView, row: usize) -> HostRow {
+        self.host(view, &[row / view.shape()[1], row % view.shape()[1]])
+    }
+
+    fn write(&self, view: Option<&RawView>, row: usize, values: &[f32]) {
+        if let Some(&view) = view {
+            self.at(view, row).write(values);
+        }
+    }
+
     fn is_gated(&self, first: bool) -> bool {
-        self.inputs.z.is_some() && self.shape.gate_first == first
+        self.inputs.z.is_some() && self.shape.options.norm_before_gate != first
     }
 
     /// Reads a row, and leaves u in `normal`.
     #[inline(always)]
     fn read(&mut self, row: usize) {
-        self.host(self.inputs.x.raw, &[row]).read(&mut self.x);
+        self.at(self.inputs.x.raw, row).read(&mut self.x);
+        if let Some(&residual) = raw(&self.inputs.residual) {
+            self.at(residual, row).read(&mut self.normal);
+            for (x, residual) in self.x.iter_mut().zip(&self.normal) {
+                *x = rounded(*x + residual, self.shape.sum_dtype);
+            }
+        }
         if let Some(&z) = raw(&self.inputs.z) {
-            self.host(z, &[row]).read(&mut self.gate);
+            self.at(z, row).read(&mut self.gate);
+            let is_sigmoid = self.shape.options.sigmoid;
             for (gate, slope) in self.gate.iter_mut().zip(&mut self.slope) {
-                (*gate, *slope) = silu(*gate);
+                (*gate, *slope) = if is_sigmoid { sigmoid(*gate) } else { silu(*gate) };
             }
         }
         self.normal.copy_from_slice(&self.x);
@@ -95,7 +118,7 @@ impl<'a> Row<'a> {
     #[inline(always)]
     fn normalize(&mut self, group: Range<usize>) -> f32 {
         let u = &mut self.normal[group];
-        let r = (mean_product(u, u) + self.shape.eps).sqrt().recip();
+        let r = (mean_product(u, u) + self.shape.options.eps).sqrt().recip();
         for u in u {
             *u *= r;
         }
@@ -117,17 +140,24 @@ impl<'a> Row<'a> {
             self.normalize(group);
         }
         self.apply_weights();
+        self.write_result(self.results.0, row);
+        self.write(self.results.1.as_ref(), row, &self.x);
+    }
+
+    /// `normal` has its weights.
+    #[inline(always)]
+    fn write_result(&mut self, out: RawView, row: usize) {
         if self.is_gated(false) {
             multiply(&mut self.normal, &self.gate);
         }
-        self.host(self.result, &[row]).write(&self.normal);
+        self.at(out, row).write(&self.normal);
     }
 
     /// `sums` has the shares of the weight's and the bias's gradients, for each channel.
     #[inline(always)]
     fn backward(&mut self, to: &NormGradients<'_>, row: usize, sums: &mut [[f64; 2]]) {
         self.read(row);
-        self.host(self.result, &[row]).read(&mut self.out);
+        self.at(self.results.0, row).read(&mut self.out);
         self.g.copy_from_slice(&self.out);
         if self.is_gated(false) {
             multiply(&mut self.g, &self.gate);
@@ -145,22 +175,26 @@ impl<'a> Row<'a> {
             }
         }
         // Now g holds du.
+        if to.z.is_some() || to.out.is_some() {
+            self.apply_weights();
+        }
         if let Some(&dz) = raw(&to.z) {
-            let factors = if self.is_gated(true) {
-                [&self.g, &self.x]
-            } else {
-                self.apply_weights();
-                [&self.out, &self.normal]
-            };
+            let factors = if self.is_gated(true) { [&self.g, &self.x] } else { [&self.out, &self.normal] };
             multiply(&mut self.slope, factors[0]);
             multiply(&mut self.slope, factors[1]);
-            self.host(dz, &[row]).write(&self.slope);
+            self.at(dz, row).write(&self.slope);
         }
-        if let Some(&dx) = raw(&to.x) {
-            if self.is_gated(true) {
-                multiply(&mut self.g, &self.gate);
-            }
-            self.host(dx, &[row]).write(&self.g);
+        if self.is_gated(true) {
+            multiply(&mut self.g, &self.gate);
+        }
+        if let Some(d_sum) = self.results.1 {
+            self.at(d_sum, row).read(&mut self.out);
+            self.g.iter_mut().zip(&self.out).for_each(|(g, d_sum)| *g += d_sum);
+        }
+        self.write(raw(&to.x), row, &self.g);
+        self.write(raw(&to.residual), row, &self.g);
+        if let Some(&out) = raw(&to.out) {
+            self.write_result(out, row);
         }
     }
 }
@@ -169,9 +203,9 @@ fn tasks(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
     pieces(0..rows, rows.div_ceil(MOST_TASKS).max(LEAST_TASK_ROWS))
 }
 
-pub unsafe fn forward(shape: &NormShape, inputs: &NormInputs<'_>, out: RawView) -> Result<()> {
+pub unsafe fn forward(shape: &NormShape, inputs: &NormInputs<'_>, results: Results) -> Result<()> {
     // SAFETY: the caller's promises, and no two tasks share a row.
-    let (scratch, rows) = (|| unsafe { Row::new(shape, inputs, out) }, shape.rows);
+    let (scratch, rows) = (|| unsafe { Row::new(shape, inputs, results) }, shape.rows);
     pool::for_each(tasks(rows), tasks(rows).len(), scratch, |own, rows| {
         for row in rows {
             vectorized(
@@ -182,12 +216,17 @@ pub unsafe fn forward(shape: &NormShape, inputs: &NormInputs<'_>, out: RawView) 
     })
 }
 
-pub unsafe fn backward(shape: &NormShape, inputs: &NormInputs<'_>, out: RawView, to: &NormGradients<'_>) -> Result<()> {
+pub unsafe fn backward(
+    shape: &NormShape,
+    inputs: &NormInputs<'_>,
+    results: Results,
+    to: &NormGradients<'_>,
+) -> Result<()> {
     let (tasks, channels) = (tasks(shape.rows), shape.channels);
     let count = tasks.len();
     let mut parts = vec![[0.0; 2]; count * channels];
     // SAFETY: the caller's promises, and no two tasks share a row.
-    let scratch = || unsafe { Row::new(shape, inputs, out) };
+    let scratch = || unsafe { Row::new(shape, inputs, results) };
     pool::for_each(tasks.zip(parts.chunks_mut(channels)), count, scratch, |own, (rows, sums)| {
         for row in rows {
             vectorized(

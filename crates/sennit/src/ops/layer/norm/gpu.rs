@@ -1,74 +1,91 @@
 //! Launches the norm's kernels, which serve every GPU.
 //!
-//! Each pass is `unsafe` on the same terms: its tensors are alive, meet their needs, and overlap nothing if written.
+//! Each pass is `unsafe` on the same terms: its tensors are alive, meet their needs, and overlap nothing if written,
+//! except that a gradient may take an input's place.
 
-use super::{NormGradients, NormInputs, NormShape};
-use crate::device::Launch;
-use crate::kernels::layer::{NORM_PIECES, NORM_RING_BYTES, NORM_SUM_BYTES, NORM_THREADS, NormParams, PIECE_CHANNELS};
+use super::{Moves, NormGradients, NormInputs, NormShape, Results};
+use crate::device::{Kernel, Launch};
+use crate::kernels::layer::{NORM_RING_SLOTS, NormParams, STREAM_DEPTH, StreamRing};
 use crate::kernels::{
-    LAYER_NORM_BACKWARD_ANY, LAYER_NORM_BACKWARD_BF16, LAYER_NORM_BACKWARD_FP16, LAYER_NORM_FORWARD_ANY,
-    LAYER_NORM_FORWARD_BF16, LAYER_NORM_FORWARD_FP16,
+    LAYER_NORM_BACKWARD_ANY, LAYER_NORM_BACKWARD_BF16, LAYER_NORM_BACKWARD_FP16, LAYER_NORM_BACKWARD_STREAM,
+    LAYER_NORM_FORWARD_ANY, LAYER_NORM_FORWARD_BF16, LAYER_NORM_FORWARD_FP16, LAYER_NORM_FORWARD_STREAM,
 };
 use crate::op::check::raw;
 use crate::ops::layer::rows::{kernel_for, rows, rows_or_null};
+use crate::ops::layer::teams::{Teams, most_slots};
 use crate::ops::layer::total::Parts;
-use crate::tensor::RawView;
-use crate::{DeviceProperties, DevicePtr, Result, Stream};
+use crate::{DType, DeviceProperties, DevicePtr, Result, Stream};
 
-const THREADS: usize = NORM_THREADS as usize;
-const CHANNELS_IN_PIECES: usize = (NORM_PIECES * PIECE_CHANNELS) as usize;
-pub const MAX_GROUP_IN_PIECES: usize = THREADS * CHANNELS_IN_PIECES;
-
-/// Gives each group as many teams as one wave of blocks has room for.
-struct Teams {
-    size: usize,
-    walkers: usize,
-    launch: Launch,
+/// For x, the residual, and the gradients of the output and of the sum, where they are read.
+fn ring(device: &DeviceProperties, read: [Option<DType>; 4]) -> StreamRing {
+    let mut end = 0;
+    let [residual, out, sum, stage] = read.map(|dtype| {
+        end += dtype.map_or(0, |dtype| dtype.size() as i32 / 2);
+        end
+    });
+    StreamRing { residual, out, sum, stage, depth: (most_slots(device) as i32 / stage).min(STREAM_DEPTH) }
 }
 
-impl Teams {
-    fn new(device: &DeviceProperties, shape: &NormShape) -> Self {
-        let (own_channels, blocks, ring_bytes) =
-            if shape.in_pieces { (CHANNELS_IN_PIECES, 1, NORM_RING_BYTES) } else { (4, 2, 0) };
-        let size = match shape.group_size.div_ceil(own_channels) {
-            lanes @ ..=32 => lanes.next_power_of_two(),
-            threads => threads.next_multiple_of(32).min(THREADS),
-        };
-        let (in_block, groups) = (THREADS / size, shape.channels / shape.group_size);
-        let walkers = (device.multiprocessors * blocks * in_block / groups).max(1).min(shape.rows);
-        let shared_bytes = (NORM_SUM_BYTES + ring_bytes) as usize;
-        Self {
-            size,
-            walkers,
-            launch: Launch::linear((walkers * groups).div_ceil(in_block), in_block * size, shared_bytes),
-        }
-    }
+/// Whether the stream's kernels take these dtypes, and have room for a row of each.
+pub fn fits_ring(device: &DeviceProperties, read: [Option<DType>; 4]) -> bool {
+    !read.contains(&Some(DType::F64)) && ring(device, read).depth > 0
+}
 
-    fn parts(&self, shape: &NormShape) -> Parts {
-        Parts { count: self.walkers, channels: shape.channels }
-    }
+fn teams(device: &DeviceProperties, shape: &NormShape) -> Teams {
+    let sizes = [shape.rows, shape.channels / shape.group_size, shape.group_size];
+    // The stream's lanes move fp32 in pairs.
+    let least = if shape.moves == Moves::Stream { 2 } else { 1 };
+    Teams::new(device, sizes, shape.moves != Moves::Singles, least, shape.options.eps)
+}
 
-    fn params(&self, shape: &NormShape, inputs: &NormInputs<'_>, out: RawView) -> NormParams {
-        NormParams {
-            x: rows(inputs.x.raw),
-            z: rows_or_null(raw(&inputs.z).copied()),
-            weight: rows(inputs.weight.raw),
-            bias: rows_or_null(raw(&inputs.bias).copied()),
-            out: rows(out),
-            rows: shape.rows as i64,
-            walkers: self.walkers as i32,
-            groups: (shape.channels / shape.group_size) as i32,
-            group_size: shape.group_size as i32,
-            team: self.size as i32,
-            gate_first: shape.gate_first.into(),
-            eps: shape.eps,
-            ..Default::default()
-        }
-    }
+fn parts(teams: &Teams, shape: &NormShape) -> Parts {
+    let count = if shape.moves == Moves::Stream { teams.blocks } else { teams.walk.walkers as usize };
+    Parts { count, channels: shape.channels }
 }
 
 pub fn scratch_bytes(device: &DeviceProperties, shape: &NormShape) -> usize {
-    2 * Teams::new(device, shape).parts(shape).plane_bytes()
+    2 * parts(&teams(device, shape), shape).plane_bytes()
+}
+
+/// One pass's kernel, with all but its gradients.
+fn prepare(
+    device: &DeviceProperties,
+    shape: &NormShape,
+    inputs: &NormInputs<'_>,
+    (out, sum): Results,
+    is_backward: bool,
+) -> (&'static Kernel<NormParams>, Launch, NormParams) {
+    let (teams, residual) = (teams(device, shape), raw(&inputs.residual).copied());
+    let read = [Some(inputs.x.raw), residual, is_backward.then_some(out), sum.filter(|_| is_backward)];
+    let ring = ring(device, read.map(|view| view.map(|view| view.dtype())));
+    let (streams, others) = if is_backward {
+        (&LAYER_NORM_BACKWARD_STREAM, [&LAYER_NORM_BACKWARD_BF16, &LAYER_NORM_BACKWARD_FP16, &LAYER_NORM_BACKWARD_ANY])
+    } else {
+        (&LAYER_NORM_FORWARD_STREAM, [&LAYER_NORM_FORWARD_BF16, &LAYER_NORM_FORWARD_FP16, &LAYER_NORM_FORWARD_ANY])
+    };
+    let (kernel, slots) = match shape.moves {
+        Moves::Stream => (streams, ring.stage * ring.depth),
+        Moves::Gated => (kernel_for(&inputs.x.raw, true, others), NORM_RING_SLOTS),
+        Moves::Singles => (kernel_for(&inputs.x.raw, false, others), 0),
+    };
+    let params = NormParams {
+        x: rows(inputs.x.raw),
+        z: rows_or_null(raw(&inputs.z).copied()),
+        residual: rows_or_null(residual),
+        weight: rows(inputs.weight.raw),
+        bias: rows_or_null(raw(&inputs.bias).copied()),
+        out: rows(out),
+        sum: rows_or_null(sum),
+        walk: teams.walk,
+        ring,
+        inner: inputs.x.shape()[1] as i64,
+        sum_dtype: shape.sum_dtype.tag(),
+        gate_first: !shape.options.norm_before_gate,
+        sigmoid: shape.options.sigmoid,
+        zero_centered: shape.options.zero_centered,
+        ..Default::default()
+    };
+    (kernel, teams.launch(slots as usize), params)
 }
 
 pub unsafe fn forward(
@@ -76,18 +93,11 @@ pub unsafe fn forward(
     device: &DeviceProperties,
     shape: &NormShape,
     inputs: &NormInputs<'_>,
-    out: RawView,
+    results: Results,
 ) -> Result<()> {
-    let teams = Teams::new(device, shape);
-    let kernels = [&LAYER_NORM_FORWARD_BF16, &LAYER_NORM_FORWARD_FP16, &LAYER_NORM_FORWARD_ANY];
+    let (kernel, launch, params) = prepare(device, shape, inputs, results, false);
     // SAFETY: the caller's promises, and a team stays within its group and the rows.
-    unsafe {
-        stream.launch(
-            kernel_for(&inputs.x.raw, shape.in_pieces, kernels),
-            teams.launch,
-            &teams.params(shape, inputs, out),
-        )
-    }
+    unsafe { stream.launch(kernel, launch, &params) }
 }
 
 pub unsafe fn backward(
@@ -95,22 +105,17 @@ pub unsafe fn backward(
     device: &DeviceProperties,
     shape: &NormShape,
     inputs: &NormInputs<'_>,
-    d_out: RawView,
+    incoming: Results,
     to: &NormGradients<'_>,
     scratch: DevicePtr,
 ) -> Result<()> {
-    let teams = Teams::new(device, shape);
-    let (parts, totals) = (teams.parts(shape), [&to.weight, &to.bias].map(|view| raw(view).copied()));
-    let params = NormParams {
-        dx: rows_or_null(raw(&to.x).copied()),
-        dz: rows_or_null(raw(&to.z).copied()),
-        parts: parts.places(scratch, &totals),
-        ..teams.params(shape, inputs, d_out)
-    };
-    let kernels = [&LAYER_NORM_BACKWARD_BF16, &LAYER_NORM_BACKWARD_FP16, &LAYER_NORM_BACKWARD_ANY];
-    // SAFETY: as in the forward. The scratch has a row of each plane for each walker, which writes all of it.
+    let (kernel, launch, params) = prepare(device, shape, inputs, incoming, true);
+    let (parts, totals) = (parts(&teams(device, shape), shape), [&to.weight, &to.bias].map(|view| raw(view).copied()));
+    let [dx, dz, dresidual, again] = [&to.x, &to.z, &to.residual, &to.out].map(|view| rows_or_null(raw(view).copied()));
+    let params = NormParams { dx, dz, dresidual, again, parts: parts.places(scratch, &totals), ..params };
+    // SAFETY: as in the forward. The scratch has a row of each plane for each walker or block, which writes all of it.
     unsafe {
-        stream.launch(kernel_for(&inputs.x.raw, shape.in_pieces, kernels), teams.launch, &params)?;
+        stream.launch(kernel, launch, &params)?;
         parts.add_up(stream, scratch, &totals)
     }
 }

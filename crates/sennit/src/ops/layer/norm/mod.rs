@@ -1,20 +1,28 @@
-//! The gated RMS norm.
+//! The RMS norm, with a gate or a residual.
 
 mod cpu;
+pub(crate) mod forms;
 mod gpu;
 
-use super::rows::{check_channels, has_pieces};
+use super::rows::{check_channels, check_eps, has_pieces};
+use super::teams::{MAX_GROUP_IN_PIECES, MAX_ROWS_IN_PIECES};
+use crate::kernels::layer::PIECE_CHANNELS;
+use crate::op::check::raw;
 use crate::op::stage::{Need, Staging};
-use crate::op::{Backward, Op, Work, operation};
-use crate::{DevicePtr, Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
+use crate::op::{Backward, Declared, IncomingOf, Op, OutputsOf, Work, operation};
+use crate::tensor::RawView;
+use crate::{DType, DevicePtr, Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
 operation! {
-    /// `norm(u) = u rsqrt(mean(u^2) + eps) weight + bias`, with a gate `silu(z)` before or after it.
-    pub struct Norm, plan NormPlan, function "rmsnorm_fn", operator "rms_norm";
+    /// `norm(u) = u rsqrt(mean(u^2) + eps) weight + bias`. Either u is `x + residual`, or there is a gate before or after
+    /// the norm.
+    pub struct Norm, plan NormPlan, function "rms_norm";
     /// What a norm reads. Each tensor has a float dtype of its own, and any strides.
     inputs NormInputs {
         x: View<'a> = Float[.., M], weight: View<'a> = Float[M];
         bias: Option<View<'a>> = Float[M], z: Option<View<'a>> = Float[.., M],
+        /// Added to x. The sum is rounded to its dtype before the norm.
+        residual: Option<View<'a>> = Float[.., M],
     };
     /// The options of a norm.
     options NormOptions {
@@ -24,55 +32,157 @@ operation! {
         group_size: Option<usize> = None,
         /// `norm(x) silu(z)`, and else `norm(x silu(z))`.
         norm_before_gate: bool = true,
+        /// The gate is `sigmoid(z)`, and not `silu(z)`.
+        sigmoid: bool = false,
+        /// The norm scales by `1 + weight`.
+        zero_centered: bool = false,
+        /// The sum is at least fp32. It always holds x's dtype and the residual's.
+        residual_in_fp32: bool = false,
+        /// That of the output. `None` stands for x's.
+        out_dtype: Option<DType> = None,
     };
-    outputs ViewMut(out: ViewMut<'_> = Like(x)[.., M]);
-    incoming View(d_out: View<'_> = GradientOf(out));
+    /// What a norm writes. A plan also takes the view of `out` alone.
+    outputs NormOutputs {
+        out: ViewMut<'a> = Like(x)[.., M];
+        /// `x + residual`, for a norm of one group without a gate.
+        sum: Option<ViewMut<'a>> = Like(x)[.., M] if prenorm,
+    };
+    /// The gradients of a norm's results. A plan also takes the view of `out` alone.
+    incoming NormOutputGradients {
+        /// The gradient of the output.
+        out as "d_out": View<'a> = GradientOf(out);
+        /// It is added to the gradients of x and of the residual.
+        sum as "d_sum": Option<View<'a>> = GradientOf(sum),
+    };
     gradients NormGradients, NormBackward {
-        x = GradientOf(x), weight = WideGradientOf(weight); bias = WideGradientOf(bias), z = GradientOf(z),
+        x = GradientOf(x), weight = WideGradientOf(weight);
+        bias = WideGradientOf(bias), z = GradientOf(z), residual = GradientOf(residual) => out
     };
 }
 
-/// What the routes know beside the tensors, which they get as `[rows, M]` and `[M]`.
+impl OutputsOf<Norm> for ViewMut<'_> {}
+
+impl IncomingOf<Norm> for View<'_> {
+    fn whole(&self) -> NormOutputGradients<'_> {
+        NormOutputGradients::new(*self)
+    }
+}
+
+/// The output and the sum, or their gradients.
+type Results = (RawView, Option<RawView>);
+
+/// How rows move, which picks a GPU's kernels.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Moves {
+    /// In pieces of one 16-bit dtype, without a residual or a sum.
+    Gated,
+    /// In pieces of any dtypes but fp64, in one group and without a gate.
+    Stream,
+    Singles,
+}
+
+/// What the routes know beside the tensors, which they get as `[batch, H, M]` and `[M]`.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct NormShape {
+    function: &'static str,
+    options: NormOptions,
     rows: usize,
     channels: usize,
     group_size: usize,
-    eps: f32,
-    gate_first: bool,
-    in_pieces: bool,
+    out_dtype: DType,
+    sum_dtype: DType,
+    /// Whether it may have a residual and a sum.
+    is_stream: bool,
+    moves: Moves,
+}
+
+/// The narrowest float dtype that holds both.
+fn wider(a: DType, b: DType) -> DType {
+    match (a, b) {
+        _ if a == b => a,
+        (DType::F64, _) | (_, DType::F64) => DType::F64,
+        _ => DType::F32,
+    }
 }
 
 impl NormShape {
+    fn new(function: &'static str, stream: &Stream, inputs: &NormInputs<'_>, options: &NormOptions) -> Result<Self> {
+        let NormInputs { x, weight, z, residual, .. } = inputs;
+        let channels = check_channels(weight.shape()[0])?;
+        let (rows, group_size) = (x.spec().elements() / channels, options.group_size.unwrap_or(channels));
+        ensure!(
+            channels.is_multiple_of(group_size),
+            "group_size is {group_size}: it must divide x's {channels} channels"
+        );
+        check_eps(options.eps)?;
+        let (out_dtype, residual) = (options.out_dtype.unwrap_or(x.dtype()), residual.map(|view| view.dtype()));
+        ensure!(out_dtype.is_float(), "out_dtype is {out_dtype}: expected bfloat16, float16, float32 or float64");
+        let sum_dtype =
+            residual.into_iter().chain(options.residual_in_fp32.then_some(DType::F32)).fold(x.dtype(), wider);
+        let is_stream = function == Norm::FUNCTION && z.is_none() && group_size == channels;
+
+        let read = [Some(x.dtype()), residual, Some(out_dtype), Some(sum_dtype)];
+        let is_even = out_dtype == x.dtype() && z.is_none_or(|z| z.dtype() == x.dtype());
+        let moves = match stream.properties() {
+            _ if group_size > MAX_GROUP_IN_PIECES || rows > MAX_ROWS_IN_PIECES => Moves::Singles,
+            _ if !group_size.is_multiple_of(PIECE_CHANNELS as usize) => Moves::Singles,
+            Some(device) if is_stream && gpu::fits_ring(device, read) => Moves::Stream,
+            _ if !is_stream && is_even && has_pieces(x, group_size) => Moves::Gated,
+            _ => Moves::Singles,
+        };
+        let options = *options;
+        let shape = Self { function, options, rows, channels, group_size, out_dtype, sum_dtype, is_stream, moves };
+        shape.require_stream("residual", residual.is_some()).map(|()| shape)
+    }
+
+    fn require_stream(&self, name: &str, is_given: bool) -> Result<()> {
+        ensure!(self.is_stream || !is_given, "{name} is given, which needs a norm of one group without z");
+        Ok(())
+    }
+
     fn need(&self, name: &str) -> Need {
-        if matches!(name, "weight" | "bias") { Need::Weight } else { Need::Matrix { in_pieces: self.in_pieces } }
+        let in_pieces = self.moves != Moves::Singles;
+        if matches!(name, "weight" | "bias") { Need::Weight } else { Need::Stack { in_pieces } }
     }
 }
 
 impl Op for Norm {
     type Problem<'a> = NormShape;
 
-    fn check(_: &Stream, NormInputs { x, weight, z, .. }: &NormInputs<'_>, options: &NormOptions) -> Result<NormShape> {
-        let (channels, eps) = (check_channels(weight.shape()[0])?, options.eps);
-        let (rows, group_size) = (x.spec().elements() / channels, options.group_size.unwrap_or(channels));
-        ensure!(
-            channels.is_multiple_of(group_size),
-            "group_size is {group_size}: it must divide x's {channels} channels"
-        );
-        ensure!(eps.is_finite() && eps >= 0.0, "eps is {eps}: expected a finite number that is not negative");
-        let fits = group_size <= gpu::MAX_GROUP_IN_PIECES && z.is_none_or(|z| z.dtype() == x.dtype());
-        let in_pieces = fits && has_pieces(x, group_size);
-        Ok(NormShape { rows, channels, group_size, eps, gate_first: !options.norm_before_gate, in_pieces })
+    fn check(stream: &Stream, inputs: &NormInputs<'_>, options: &NormOptions) -> Result<NormShape> {
+        NormShape::new(Self::FUNCTION, stream, inputs, options)
     }
 
-    unsafe fn forward(plan: &NormPlan<'_>, out: &ViewMut<'_>, work: Work<'_>) -> Result<()> {
+    fn function(shape: &NormShape) -> &'static str {
+        shape.function
+    }
+
+    fn spec(plan: &NormPlan<'_>, name: &str) -> Result<Option<TensorSpec>> {
+        let dtype = match name {
+            "out" => plan.problem.out_dtype,
+            "sum" => plan.problem.sum_dtype,
+            // A backward may be given the sum as x. The branch that was added to it then gets dx in the narrow dtype.
+            "residual" if plan.problem.is_stream => plan.problem.out_dtype,
+            _ => return Ok(None),
+        };
+        Ok(Some(plan.inputs.x.spec().with_dtype(dtype)))
+    }
+
+    fn check_outputs(plan: &NormPlan<'_>, outputs: &NormOutputs<'_>) -> Result<()> {
+        plan.problem.require_stream("sum", outputs.sum.is_some())
+    }
+
+    unsafe fn forward(plan: &NormPlan<'_>, outputs: &NormOutputs<'_>, work: Work<'_>) -> Result<()> {
         let (stream, shape, need) = (plan.stream, &plan.problem, |name: &str| plan.problem.need(name));
-        let describe = |s: &mut Staging<'_>| (s.all(&plan.inputs, need), s.output(out.raw, need("out")));
+        let describe = |s: &mut Staging<'_>| {
+            let NormOutputs { out, sum } = s.all(outputs, need);
+            (s.all(&plan.inputs, need), (out.raw, raw(&sum).copied()))
+        };
         // SAFETY: the caller's promises, and staging meets the routes' needs.
         unsafe {
-            work.run(describe, |(inputs, out)| match stream.properties() {
-                Some(device) => gpu::forward(stream, device, shape, inputs, *out),
-                None => cpu::forward(shape, inputs, *out),
+            work.run(describe, |(inputs, results)| match stream.properties() {
+                Some(device) => gpu::forward(stream, device, shape, inputs, *results),
+                None => cpu::forward(shape, inputs, *results),
             })
         }
     }
@@ -81,35 +191,67 @@ impl Op for Norm {
 impl Backward for Norm {
     const GRADIENTS_IN_ORDER: bool = true;
 
-    unsafe fn backward(plan: &NormPlan, _: DevicePtr, d_out: &View, to: &NormGradients, work: Work) -> Result<()> {
+    fn may_overwrite(_: &str, read: &str) -> bool {
+        !matches!(read, "weight" | "bias")
+    }
+
+    fn check_incoming(plan: &NormPlan<'_>, incoming: &NormOutputGradients<'_>) -> Result<()> {
+        plan.problem.require_stream("d_sum", incoming.sum.is_some())
+    }
+
+    unsafe fn backward(
+        plan: &NormPlan,
+        _: DevicePtr,
+        from: &NormOutputGradients,
+        to: &NormGradients,
+        work: Work,
+    ) -> Result<()> {
         let (stream, shape, need) = (plan.stream, &plan.problem, |name: &str| plan.problem.need(name));
-        let bytes = stream.properties().map_or(0, |device| gpu::scratch_bytes(device, shape));
+        let is_summed = to.weight.is_some() || to.bias.is_some();
+        let bytes = stream.properties().filter(|_| is_summed).map_or(0, |device| gpu::scratch_bytes(device, shape));
         let describe = |s: &mut Staging<'_>| {
-            (s.all(&plan.inputs, need), s.input(d_out.raw, need("out")), s.all(to, need), s.reserve(bytes))
+            let NormOutputGradients { out, sum } = s.all(from, need);
+            (s.all(&plan.inputs, need), (out.raw, raw(&sum).copied()), s.all(to, need), s.reserve(bytes))
         };
         // SAFETY: as in the forward.
         unsafe {
-            work.run(describe, |(inputs, d_out, to, scratch)| match stream.properties() {
-                Some(device) => gpu::backward(stream, device, shape, inputs, *d_out, to, *scratch),
-                None => cpu::backward(shape, inputs, *d_out, to),
+            work.run(describe, |(inputs, incoming, to, scratch)| match stream.properties() {
+                Some(device) => gpu::backward(stream, device, shape, inputs, *incoming, to, *scratch),
+                None => cpu::backward(shape, inputs, *incoming, to),
             })
         }
     }
 }
 
 impl NormPlan<'_> {
-    /// The output: x's shape and dtype.
+    /// The output: x's shape, in x's dtype or `out_dtype`.
     pub fn out_spec(&self) -> TensorSpec {
         self.checked_spec("out")
     }
+
+    /// The sum: x's shape, in a dtype that holds x's and the residual's.
+    pub fn sum_spec(&self) -> TensorSpec {
+        self.checked_spec("sum")
+    }
 }
 
-/// The gated RMS norm, in x's shape and dtype.
+/// The RMS norm, in x's shape.
 pub fn norm(stream: &Stream, inputs: &NormInputs<'_>, options: &NormOptions) -> Result<Tensor> {
     NormPlan::new(stream, inputs, options)?.results(["out"]).map(|[out]| out)
 }
 
-/// The gradients of [`norm`], given that of its output. It needs no earlier call.
-pub fn norm_backward(stream: &Stream, inputs: &NormInputs, options: &NormOptions, d_out: View) -> Result<NormBackward> {
-    NormPlan::new(stream, inputs, options)?.gradients(&d_out)
+/// The same, and then the sum of x and the residual.
+pub fn prenorm(stream: &Stream, inputs: &NormInputs<'_>, options: &NormOptions) -> Result<(Tensor, Tensor)> {
+    NormPlan::new(stream, inputs, options)?.results(["out", "sum"]).map(Into::into)
+}
+
+/// The gradients of [`norm`] or [`prenorm`], given that of the output or [both](NormOutputGradients). It needs no
+/// earlier call.
+pub fn norm_backward(
+    stream: &Stream,
+    inputs: &NormInputs,
+    options: &NormOptions,
+    incoming: impl IncomingOf<Norm>,
+) -> Result<NormBackward> {
+    NormPlan::new(stream, inputs, options)?.gradients(&incoming.whole())
 }

@@ -3,8 +3,8 @@
 use super::Rotary;
 use crate::Result;
 use crate::device::pool;
-use crate::ops::layer::decoder::rounded;
 use crate::ops::layer::offset_norm::cpu::RowNorm;
+use crate::ops::layer::rows::rounded;
 use crate::tensor::HostView;
 
 pub(super) unsafe fn forward(rotary: &Rotary<'_>, past: usize) -> Result<()> {

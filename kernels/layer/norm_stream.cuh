@@ -1,0 +1,167 @@
+// The norm of the residual stream, which has one group and no gate:
+//   sum = u = x + residual, rounded      out = u r w + b      dx = dresidual = du + dsum
+// Each tensor is bf16, fp16 or fp32 by itself, so the host lays out the ring and picks its depth.
+#pragma once
+
+#include "layer/team.cuh"
+
+namespace sennit::layer {
+
+// Moves pieces whose dtype is known at run time. A piece of fp32 is two accesses, each of which would cover half of a
+// sector. So two neighbouring lanes move the first one's piece together, then the second one's, and trade halves.
+// All lanes of a warp make each call. Channels from `end` on are absent.
+struct Mixed {
+  const Stack row;
+  const int end;
+
+  static SENNIT_DEVICE bool is_odd() { return threadIdx.x % 2; }
+  static SENNIT_DEVICE int quad(int channel, int half) { return channel + 8 * half - 4 * is_odd(); }
+
+  static SENNIT_DEVICE void trade(Run<kPieceChannels>& run) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t other = shuffle_xor(is_odd() ? run.first.at[i] : run.second.at[i], 1);
+      run.first.at[i] = is_odd() ? other : run.first.at[i];
+      run.second.at[i] = is_odd() ? run.second.at[i] : other;
+    }
+  }
+
+  SENNIT_DEVICE void request(const Team& team, int slot, const ChannelRows& of) const {
+    if (!of.data) return;
+    const int64_t start = row.start(of);
+#pragma unroll
+    for (int j = 0; j < kTeamPieces; ++j) {
+      if (of.dtype != kFloat32) {
+        Pieces<kBFloat16>::request(Team::slot(slot, j), of, start + team.channel(j), team.channel(j) < end);
+        continue;
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int c = quad(team.channel(j), half);
+        copy_async(shared_address(Team::slot(slot + half, j)), static_cast<const float*>(of.data) + start + c, c < end);
+      }
+    }
+  }
+
+  static SENNIT_DEVICE void take(float (&x)[kPieceChannels], int slot, int piece, int dtype) {
+    Run<kPieceChannels> run = {*Team::slot(slot, piece)};
+    if (dtype == kFloat32) {
+      run.second = *Team::slot(slot + 1, piece);
+      trade(run);
+    }
+    run.unpack(x, dtype);
+  }
+
+  SENNIT_DEVICE void store(const ChannelRows& of, int channel, const float (&x)[kPieceChannels]) const {
+    if (!of.data) return;
+    const int64_t start = row.start(of);
+    if (of.dtype != kFloat32) {
+      if (channel < end) store_run(of.data, start + channel, of.dtype, x);
+      return;
+    }
+    Run<kPieceChannels> run;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) run.first.at[i] = float_bits(x[i]), run.second.at[i] = float_bits(x[i + 4]);
+    trade(run);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int c = quad(channel, half);
+      if (c < end) *reinterpret_cast<Piece*>(static_cast<float*>(of.data) + start + c) = half ? run.second : run.first;
+    }
+  }
+};
+
+SENNIT_DEVICE void wait_for_oldest(int depth) {
+  static_assert(kStreamDepth == 4);
+  if (depth == 4) return copy_wait<3>();
+  if (depth == 3) return copy_wait<2>();
+  if (depth == 2) return copy_wait<1>();
+  copy_wait<0>();
+}
+
+template <bool Backward, bool Bias = true>
+SENNIT_DEVICE void norm_stream(const NormParams& p) {
+  constexpr int N = kPieceChannels;
+  const StreamRing& ring = p.ring;
+  Team team(p.walk);
+  const auto at = [&](int64_t row) { return Mixed{Stack::narrow(row, p.inner), row < team.rows ? team.end : 0}; };
+  const auto request = [&](int stage, int64_t row) {
+    const Mixed io = at(row);
+    io.request(team, stage * ring.stage, p.x);
+    io.request(team, stage * ring.stage + ring.residual, p.residual);
+    if (Backward) io.request(team, stage * ring.stage + ring.out, p.out);
+    if (Backward) io.request(team, stage * ring.stage + ring.sum, p.sum);
+    copy_commit();
+  };
+
+#pragma unroll 1
+  for (int stage = 0; stage < ring.depth; ++stage) request(stage, team.walker + stage * p.walk.walkers);
+  Owned w, b = {}, dw = {}, db = {};
+#pragma unroll
+  for (int j = 0; j < kTeamPieces; ++j) {
+    load_scale(w[j], p.weight, team.channel(j), team.end, p.zero_centered);
+    if (!Backward) load_weights(b[j], p.bias, 0, team.channel(j), 1, team.end);
+  }
+
+  int stage = 0;
+#pragma unroll 1
+  for (int64_t base = 0; base < p.walk.rows; base += p.walk.walkers, stage = stage + 1 < ring.depth ? stage + 1 : 0) {
+    const int64_t row = base + team.walker;
+    const Mixed io = at(row);
+    const int slot = stage * ring.stage;
+    wait_for_oldest(ring.depth);
+    Owned u, g = {};
+    Sums sums = {};
+#pragma unroll
+    for (int j = 0; j < kTeamPieces; ++j) {
+      Mixed::take(u[j], slot, j, p.x.dtype);
+      if (p.residual.data) {
+        float residual[N];
+        Mixed::take(residual, slot + ring.residual, j, p.residual.dtype);
+        add(u[j], residual);
+        round_run(u[j], p.sum_dtype);
+      }
+      if (Backward) Mixed::take(g[j], slot + ring.out, j, p.out.dtype);
+      if (!Backward) io.store(p.sum, team.channel(j), u[j]);
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums.add(u[j][i], w[j][i], g[j][i]);
+    }
+    Scales scales = team.scales<Backward>(sums);
+    if (row >= team.rows) scales = {};
+#pragma unroll
+    for (int j = 0; j < kTeamPieces; ++j) {
+      const ChannelRows& out = Backward ? p.again : p.out;
+      float result[N];
+      if (out.data) {
+        // The backward has no registers in which to keep the bias.
+        if (Backward && Bias) load_weights(b[j], p.bias, 0, afresh(team.channel(j)), 1, team.end);
+#pragma unroll
+        for (int i = 0; i < N; ++i) result[i] = fmaf(u[j][i] * scales.r, w[j][i], b[j][i]);
+        io.store(out, team.channel(j), result);
+      }
+      if (Backward) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          result[i] = scales.du(u[j][i], w[j][i], g[j][i]);
+          dw[j][i] = fmaf(g[j][i], u[j][i] * scales.r, dw[j][i]);
+          db[j][i] += g[j][i];
+        }
+        if (p.sum.data) {
+          float dsum[N];
+          Mixed::take(dsum, slot + ring.sum, j, p.sum.dtype);
+          add(result, dsum);
+        }
+        io.store(p.dx, team.channel(j), result);
+        io.store(p.dresidual, team.channel(j), result);
+      }
+    }
+    request(stage, row + ring.depth * p.walk.walkers);
+  }
+  copy_wait<0>();
+  if (!Backward) return;
+  const auto channel = [&](int piece) { return team.channel(piece); };
+  team.leave_part(p.parts[0], dw, channel);
+  if (Bias) team.leave_part(p.parts[1], db, channel);
+}
+
+}  // namespace sennit::layer
