@@ -16,6 +16,11 @@ SENNIT_DEVICE void raise_flag(int* flag, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
+// The same for a flag that many raise, each by one. Whoever has waited for a count sees what all of those wrote.
+SENNIT_DEVICE void count_on_flag(int* flag) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(flag) : "memory");
+}
+
 // Waits until the flag is at least `value`. The block that raises it must be known to have started.
 SENNIT_DEVICE void wait_for_flag(const int* flag, int value) {
   int seen;

@@ -110,6 +110,16 @@ def test_the_delta_rule_keeps_its_options(device, operation):
     check(call, SPANNING)
 
 
+@on_ranks(FOUR, SHARED_CARD)
+@pytest.mark.parametrize("operation", ["kda", "gdn"])
+def test_beta_near_two_on_nearly_repeated_keys(device, operation):
+    call = SCANS[operation](SPANNING, device, states=True)
+    k = call.tokens["k"]
+    call.tokens |= {"k": k[:, :1] + 0.1 * k, "beta": call.tokens["beta"] + 11}
+    call.others |= {"allow_neg_eigval": True}
+    check(call, SPANNING, wrt=["v", "initial_state"])
+
+
 @on_ranks(FOUR)
 def test_mamba_takes_tokens_of_several_dtypes(device):
     for narrow in ("C", "z"):

@@ -169,6 +169,7 @@ SENNIT_DEVICE void run_block(const ScanBackwardParams& p) {
   BackwardShared& shared = fixed_shared_memory<BackwardShared>();
   const Walk walk{p.segments[blockIdx.x / p.inputs.value_heads], int(blockIdx.x % p.inputs.value_heads)};
   if (walk.segment.pieces == 0 || (!Gradients && walk.first())) return;
+  if (hands_over(p.marks, p.inputs, walk.segment.sequence, walk.head)) return;
   if (threadIdx.x == 0) {
     shared.walk = walk;
     for (Mbarrier& barrier : shared.inputs_loaded) mbarrier_init(barrier, 1);

@@ -3,30 +3,10 @@
 // Each result replaces its H or J. Columns of a state are independent, so a block takes a few of them.
 #include "delta_rule/hopper/params.cuh"
 #include "primitives/barrier.cuh"
-#include "tiles/fragment.cuh"
 #include "tiles/runs.cuh"
+#include "tiles/split_block.cuh"
 
 namespace sennit::delta_rule::hopper {
-
-// An fp32 block as the sum of two bf16 ones, which keeps 16 bits.
-struct alignas(16) SplitBlock {
-  Fragment high, low;
-
-  SENNIT_DEVICE void assign(const Block& x) {
-    Block rest;
-    pack(high, x);
-#pragma unroll
-    for (int e = 0; e < 8; ++e) rest[e] = x[e] - element(high, e);
-    pack(low, rest);
-  }
-
-  SENNIT_DEVICE SplitBlock transposed() const {
-    SplitBlock result;
-    transpose(result.high, high);
-    transpose(result.low, low);
-    return result;
-  }
-};
 
 // The block's columns of the state, transposed, by step parity, warp and lane.
 using ChainShared = SplitBlock[2][8][32];
@@ -79,9 +59,7 @@ SENNIT_DEVICE void chain(const ChainParams& p) {
       split.assign(weights[i]);
       if (Backward) split = split.transposed();
       if (more) read_block(weights[i], M + i * kNextBlock);
-      multiply(state, split.low, earlier.high);
-      multiply(state, split.high, earlier.low);
-      multiply(state, split.high, earlier.high);
+      multiply(state, split, earlier);
     }
     write_floats(own, {state[0], state[1], state[4], state[5]});
     write_floats(own + kSecondRow, {state[2], state[3], state[6], state[7]});

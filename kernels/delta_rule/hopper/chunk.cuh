@@ -3,6 +3,7 @@
 
 #include "delta_rule/chunks/scalars.cuh"
 #include "delta_rule/hopper/params.cuh"
+#include "delta_rule/recurrence/marks.cuh"
 #include "tiles/params.cuh"
 #include "tiles/transfer.cuh"
 

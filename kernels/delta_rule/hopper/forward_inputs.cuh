@@ -65,6 +65,7 @@ SENNIT_DEVICE void measure(ForwardShared& shared, const ScanForwardParams& p, in
   if (writes) scalars.b[slot] = b;
   warp_arrive(shared.measured[stage]);
   if (writes && recorded) recorded->b[slot] = b;
+  if (needs_mark(p.marks, b)) mark(p.marks, p.inputs, walk.segment.sequence, walk.head);
   if (writes && p.beta_active && token < tokens)
     p.beta_active[walk.row(p.inputs, chunk) + token * p.inputs.value_heads] = b;
 }

@@ -1,7 +1,7 @@
 // What the host tells the tuned KDA kernels. docs/kernel-design.md explains how they fit together.
 #pragma once
 
-#include "delta_rule/recurrence/params.cuh"
+#include "delta_rule/portable/params.cuh"
 
 namespace sennit::delta_rule::hopper {
 
@@ -59,6 +59,7 @@ struct ScanForwardParams {
   uint16_t* intermediate_states;
   int intermediate_chunks;
   int summarize;  // whether this pass finds the pieces' summaries in place of outputs
+  Marks marks;
 };
 
 struct ScanBackwardParams {
@@ -77,6 +78,7 @@ struct ScanBackwardParams {
   float* boundaries;  // [cuts, heads, K, V]: the gradient of the state that enters each piece
   float* gate_sums;   // [segments, heads, 2, K]: each segment's share of ddt_bias and of dA_log
   DenseArray d_beta;
+  Marks marks;
 };
 
 struct ScheduleParams {
@@ -89,6 +91,9 @@ struct ScheduleParams {
   int max_segments;
   Segment* cuts;  // the pieces of sequences that were cut, in order
   int max_cuts;
+  PortableStart* starts;  // for the precise kernels; null for a dense batch
+  uint8_t* marks;         // to zero
+  int64_t mark_bytes;     // a multiple of 16
 };
 
 struct ChainParams {
@@ -106,6 +111,14 @@ struct GroupSumParams {
   int group;
 };
 
+// The shares of ddt_bias and of dA_log that the precise kernels found for the marked heads.
+struct MarkedShares {
+  Recurrence inputs;
+  const PortableStart* table;
+  Marks marks;
+  const float* partials;  // [chunks, HV, 2, K or 1]
+};
+
 struct GateSumParams {
   const Segment* segments;
   const float* gate_sums;
@@ -113,6 +126,7 @@ struct GateSumParams {
   DenseArray d_a_log;
   int max_segments;
   int heads;
+  MarkedShares marked;
 };
 
 }  // namespace sennit::delta_rule::hopper

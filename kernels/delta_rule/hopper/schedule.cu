@@ -50,6 +50,9 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParam
   const int first = min(thread * run, p.sequences), end = min(first + run, p.sequences);
   const int busy = (p.sequences + run - 1) / run;
 
+  for (int64_t i = thread; i < p.mark_bytes / 16; i += kHelperThreads)
+    reinterpret_cast<Vector<uint32_t, 4>*>(p.marks)[i] = {};
+
   int begin = 0;
   if (p.offsets.data) {
     int largest = 0;
@@ -77,6 +80,9 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParam
   for_segments(p, first, end, begin, cuts, before, [&](const Segment& segment, int index) {
     (sorted ? shared.unsorted : p.segments)[index] = segment;
     if (segment.pieces > 1) p.cuts[segment.cut] = segment;
+    if (!p.starts) return;
+    if (segment.piece == 0) p.starts[segment.sequence] = {segment.begin, segment.first_chunk};
+    if (index == total.segments - 1) p.starts[p.sequences] = {segment.begin + segment.length, total.chunks};
   });
   for (int i = total.segments + thread; i < p.max_segments; i += kHelperThreads) p.segments[i] = {};
   for (int i = total.cuts + thread; i < p.max_cuts; i += kHelperThreads) p.cuts[i] = {};

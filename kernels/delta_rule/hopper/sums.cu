@@ -1,5 +1,5 @@
 // Adds up what the backward's blocks found apart, in a fixed order.
-#include "delta_rule/hopper/params.cuh"
+#include "delta_rule/hopper/marked_shares.cuh"
 #include "primitives/barrier.cuh"
 #include "tiles/elements.cuh"
 #include "tiles/fragment.cuh"
@@ -32,8 +32,11 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_sum_gates(SENNIT_PARAMS(GateSumParam
   const int thread = threadIdx.x, head = blockIdx.x;
   float sum = 0.0f;
   for (int64_t i = 0; i < p.max_segments && p.segments[i].pieces > 0; ++i) {
-    sum += p.gate_sums[(i * p.heads + head) * kHelperThreads + thread];
+    const float share = p.gate_sums[(i * p.heads + head) * kHelperThreads + thread];
+    if (!is_marked(p.marked.marks, p.marked.inputs, p.segments[i].sequence, head)) sum += share;
   }
+  for_marked_chunks(p.marked, head, 0, 1,
+                    [&](int64_t record) { sum += p.marked.partials[record * kHelperThreads + thread]; });
   if (p.d_dt_bias.data && thread < kHeadSize)
     store_float(p.d_dt_bias.data, head * kHeadSize + thread, p.d_dt_bias.dtype, sum);
   for (int mask = 1; mask < 32; mask *= 2) sum += shuffle_xor(sum, mask);

@@ -12,6 +12,7 @@ SENNIT_DEVICE int count_key_slabs(const Recurrence& in) { return (in.key_size + 
 
 // Tokens `start` to `end` of one batch entry, whose chunks are numbered from `first_chunk`.
 struct Span {
+  int sequence;
   int batch;
   int start;
   int end;
@@ -19,8 +20,8 @@ struct Span {
 };
 
 SENNIT_DEVICE Span sequence_span(const Recurrence& in, const PortableStart* table, int sequence) {
-  if (!table) return {sequence, 0, in.tokens, sequence * count_chunks(in.tokens)};
-  return {0, table[sequence].token, table[sequence + 1].token, table[sequence].chunk};
+  if (!table) return {sequence, sequence, 0, in.tokens, sequence * count_chunks(in.tokens)};
+  return {sequence, 0, table[sequence].token, table[sequence + 1].token, table[sequence].chunk};
 }
 
 SENNIT_DEVICE int total_chunks(const Recurrence& in, const PortableStart* table) {
@@ -28,23 +29,28 @@ SENNIT_DEVICE int total_chunks(const Recurrence& in, const PortableStart* table)
 }
 
 // For a chunk below total_chunks().
-SENNIT_DEVICE Span chunk_span(const Recurrence& in, const PortableStart* table, int chunk) {
+SENNIT_DEVICE int sequence_of(const Recurrence& in, const PortableStart* table, int chunk) {
+  if (!table) return chunk / count_chunks(in.tokens);
   int sequence = 0;
-  if (table) {
-    for (int after = in.sequences; after - sequence > 1;) {
-      const int middle = (sequence + after) / 2;
-      if (table[middle].chunk <= chunk) {
-        sequence = middle;
-      } else {
-        after = middle;
-      }
+  for (int after = in.sequences; after - sequence > 1;) {
+    const int middle = (sequence + after) / 2;
+    if (table[middle].chunk <= chunk) {
+      sequence = middle;
+    } else {
+      after = middle;
     }
-  } else {
-    sequence = chunk / count_chunks(in.tokens);
   }
-  const Span whole = sequence_span(in, table, sequence);
-  const int start = whole.start + (chunk - whole.first_chunk) * kPortableChunk;
-  return {whole.batch, start, min(start + kPortableChunk, whole.end), chunk};
+  return sequence;
+}
+
+// `count` of a span's chunks, from chunk `first` on.
+SENNIT_DEVICE Span some_chunks(const Span& whole, int first, int count) {
+  const int start = whole.start + (first - whole.first_chunk) * kPortableChunk;
+  return {whole.sequence, whole.batch, start, min(start + count * kPortableChunk, whole.end), first};
+}
+
+SENNIT_DEVICE Span chunk_span(const Recurrence& in, const PortableStart* table, int chunk) {
+  return some_chunks(sequence_span(in, table, sequence_of(in, table, chunk)), chunk, 1);
 }
 
 // The number of a (row, head) pair in a dense tensor with `heads` heads.

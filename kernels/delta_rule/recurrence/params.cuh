@@ -31,4 +31,16 @@ struct Recurrence {
   float scale;
 };
 
+// How far the precise backward has come.
+struct Progress {
+  int32_t drawn;
+  int32_t finished;
+};
+
+// Which heads of which sequences have a b above 1, and so are left to the precise kernels.
+struct Marks {
+  uint8_t* heads;      // whether any has, and then [N, HV]; null where no b can pass 1
+  Progress* progress;  // in a backward
+};
+
 }  // namespace sennit::delta_rule

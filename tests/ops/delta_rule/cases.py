@@ -71,7 +71,9 @@ class Case:
     V: int = 128
     scalar_gate: bool = False  # GDN, whose gate is unbounded in every regime
     regime: str = "usual"
+    bias_shift: float = 0.0  # added to the regime's dt_bias
     repeated_keys: bool = False
+    keys_differ: float = 0.1  # by how much repeated keys do
     beta_mean: float = 0.0  # before the sigmoid
     norm: bool = True
     gate: bool = True
@@ -104,9 +106,9 @@ class Case:
 
         q, k, v = normal(B, T, H, K), normal(B, T, H, K), normal(B, T, HV, V)
         g, beta = spread * normal(B, T, HV, channels), self.beta_mean + normal(B, T, HV)
-        A_log, dt_bias = 0.1 * normal(HV), mean + 0.5 * normal(HV, channels)
+        A_log, dt_bias = 0.1 * normal(HV), mean + self.bias_shift + 0.5 * normal(HV, channels)
         if self.repeated_keys:
-            k = normal(H, K) + 0.1 * k
+            k = normal(H, K) + self.keys_differ * k
         if not self.norm:
             q, k = reference.unit(q), reference.unit(k)
         if not self.gate:

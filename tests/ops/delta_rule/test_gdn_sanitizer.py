@@ -22,6 +22,7 @@ pytestmark = pytest.mark.sanitizer
         "dense": gdn(tokens=66, heads=1, group=1, gate=False, state=False),
         "packed, grouped": gdn(lengths=(9, 0, 5), spare=3, v_first=True),
         "8 to a group": gdn(tokens=130, heads=1, group=8, gate=False),
+        "beta above 1": gdn(lengths=(70, 0, 5), spare=3, neg_eigval=True),
         # Long enough for the hopper route to cut it, and so to chain.
         "cut": gdn(tokens=1540, heads=1, group=1, gate=False),
     }

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.sanitizer
         "nothing fused": Case(
             tokens=70, heads=1, norm=False, gate=False, sigmoid=False, state=False
         ),
+        "beta above 1": Case(lengths=(70, 0, 5), spare=9, heads=1, group=2, neg_eigval=True),
         # The shortest sequence that the hopper route cuts in three, and so has to chain.
         "cut": Case(lengths=(1025,), spare=2, heads=1, regime="mixed paths", gate=False),
     }

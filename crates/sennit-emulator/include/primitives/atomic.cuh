@@ -10,6 +10,7 @@ SENNIT_DEVICE int atomic_add(int* counter, int amount) { return (*counter += amo
 SENNIT_DEVICE void atomic_add(float* sum, float amount) { *sum += amount; }
 
 SENNIT_DEVICE void raise_flag(int* flag, int value) { *flag = value; }
+SENNIT_DEVICE void count_on_flag(int* flag) { ++*flag; }
 void wait_for_flag(const int* flag, int value);
 
 }  // namespace sennit

@@ -41,7 +41,7 @@ impl Data {
         k.values.iter_mut().zip(common.values.iter().cycle()).for_each(|(x, common)| *x += common);
         let mut v = normal(case.dtype, &[batch, tokens, heads, values], 0.0, 1.0);
         let mut g = normal(case.gate_dtype, &gate_shape, 0.0, regime.spread);
-        let mut beta = normal(case.beta_dtype, &[batch, tokens, heads], 6.0 * alike, 1.0);
+        let mut beta = normal(case.beta_dtype, &[batch, tokens, heads], regime.beta_mean, 1.0);
         let a_log = normal(DType::F32, &[heads], 0.0, 0.1);
         let dt_bias = normal(DType::F32, &gate_shape[2..], regime.mean, 0.5);
         let mut d_o = normal(case.dtype, &v.shape, 0.0, 1.0);

@@ -7,7 +7,7 @@ mod passes;
 use sennit::ops::delta_rule::Options;
 use sennit::{DType, Route, Stream};
 
-pub use crate::array::Array;
+pub use crate::array::{Array, Results};
 use crate::{Emulator, compare};
 pub use data::Data;
 
@@ -20,15 +20,17 @@ pub struct Regime {
     pub mean: f32,
     /// The standard deviation of g.
     pub spread: f32,
-    /// The share of a key that is its own. Below 1 the rest is common to all, and beta nears 1.
+    /// The share of a key that is its own. Below 1 the rest is common to all.
     pub keys_differ: f32,
+    /// The mean of beta before the sigmoid.
+    pub beta_mean: f32,
 }
 
 impl Regime {
-    pub const USUAL: Self = Self { lower_bound: Some(-5.0), mean: -2.5, spread: 1.5, keys_differ: 1.0 };
+    pub const USUAL: Self = Self { lower_bound: Some(-5.0), mean: -2.5, spread: 1.5, keys_differ: 1.0, beta_mean: 0.0 };
     pub const SLOW: Self = Self { mean: -8.5, spread: 0.7, ..Self::USUAL };
     pub const SATURATED: Self = Self { mean: 6.0, ..Self::USUAL };
-    pub const REPEATED_KEYS: Self = Self { keys_differ: 0.1, ..Self::SLOW };
+    pub const REPEATED_KEYS: Self = Self { keys_differ: 0.1, beta_mean: 5.4, ..Self::SLOW };
     pub const UNBOUNDED: Self = Self { lower_bound: None, ..Self::USUAL };
     pub const RESETS: Self = Self { mean: 0.0, spread: 33.0, ..Self::UNBOUNDED };
     pub const STEADY_STRONG: Self = Self { mean: 20.0, spread: 0.1, ..Self::UNBOUNDED };
@@ -125,14 +127,24 @@ impl Case {
     /// On a fault, or an error over its limit.
     #[track_caller]
     pub fn check(&self, route: Route) {
-        let (data, mut faults) = (Data::draw(self), Vec::new());
-        let mut run = |stream, route| match passes::run(self, &data, &stream, &self.options(route), &mut faults) {
-            Ok(results) => results,
-            Err(error) => panic!("the {route} route failed: {error}\n{self:?}"),
-        };
-        let got = run(Emulator::h100_with(self.multiprocessors, self.seed), route);
-        let want = run(Stream::cpu(), Route::Cpu);
+        self.check_on(route, &Data::draw(self));
+    }
+
+    /// Every output and gradient, by name.
+    #[track_caller]
+    pub fn results(&self, route: Route, data: &Data) -> Results {
+        let mut faults = Vec::new();
+        let stream =
+            if route == Route::Cpu { Stream::cpu() } else { Emulator::h100_with(self.multiprocessors, self.seed) };
+        let results = passes::run(self, data, &stream, &self.options(route), &mut faults);
         assert_eq!(faults, []);
+        results.unwrap_or_else(|error| panic!("the {route} route failed: {error}\n{self:?}"))
+    }
+
+    /// As [`Case::check`], on data that was drawn for the case and then changed.
+    #[track_caller]
+    pub fn check_on(&self, route: Route, data: &Data) {
+        let (got, want) = (self.results(route, data), self.results(Route::Cpu, data));
         let (table, passed) = compare::table(&got, &want, |name| limits::limit(self, name));
         println!("{table}");
         assert!(passed, "the {route} route differs from the CPU's\n{self:?}");

@@ -18,6 +18,7 @@ mod layer;
 mod layer_allocating;
 mod portable;
 mod portable_chunked;
+mod precise;
 mod probe;
 mod reports;
 mod ssd_chunks;

@@ -6,6 +6,7 @@
 #include "delta_rule/hopper/gdn/backward_squares.cuh"
 #include "delta_rule/hopper/gdn/backward_steps.cuh"
 #include "delta_rule/hopper/gdn/scan.cuh"
+#include "delta_rule/hopper/marked_shares.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
@@ -74,7 +75,8 @@ SENNIT_DEVICE Walk find_walk(const GdnBackwardParams& p, int number) {
 
 SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_backward(SENNIT_PARAMS(GdnBackwardParams) p) {
   const Walk walk = find_walk(p, draw_number(p));
-  if (walk.segment.pieces > 0) run_backward(begin_scan<kBackward>(p.scan, walk), p);
+  if (walk.segment.pieces == 0 || hands_over(p.scan.marks, p.scan.inputs, walk.segment.sequence, walk.head)) return;
+  run_backward(begin_scan<kBackward>(p.scan, walk), p);
 }
 
 // ddt_bias and dA_log of one head, over all of its blocks in a fixed order.
@@ -84,6 +86,9 @@ SENNIT_KERNEL(32, 1) gdn_hopper_sum_gates(SENNIT_PARAMS(GdnGateSumParams) p) {
   for (int64_t row = lane_index(); row < p.rows; row += 32) {
     for (int i = 0; i < 2; ++i) sums[i] += p.gate_sums[2 * (row * gridDim.x + head) + i];
   }
+  for_marked_chunks(p.marked, head, lane_index(), 32, [&](int64_t record) {
+    for (int i = 0; i < 2; ++i) sums[i] += p.marked.partials[2 * record + i];
+  });
   for (float& sum : sums) sum = sum_lanes<1, 32>(sum);
   if (lane_index() != 0) return;
   if (p.d_dt_bias.data) store_float(p.d_dt_bias.data, head, p.d_dt_bias.dtype, sums[0]);

@@ -29,7 +29,7 @@ SENNIT_DEVICE void summarize(Shared<kBackwardSummary>& shared, const GdnScanPara
 
 SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_backward_summary(SENNIT_PARAMS(GdnScanParams) p) {
   const Walk walk = walk_of(p, blockIdx.x);
-  if (walk.first()) return;
+  if (walk.first() || hands_over(p.marks, p.inputs, walk.segment.sequence, walk.head)) return;
   auto& shared = begin_scan<kBackwardSummary>(p, walk);
   run_scan(shared, p, [&](uint32_t turns, int warp) { summarize(shared, p, turns, warp); });
 }

@@ -27,6 +27,7 @@ struct GdnScanParams {
   float* beta_active;
   uint16_t* intermediate_states;
   int intermediate_chunks;
+  Marks marks;
 };
 
 // The last three start as zeros.
@@ -50,6 +51,7 @@ struct GdnGateSumParams {
   int rows;
   DenseArray d_dt_bias;
   DenseArray d_a_log;
+  MarkedShares marked;
 };
 
 }  // namespace sennit::delta_rule::hopper::gdn

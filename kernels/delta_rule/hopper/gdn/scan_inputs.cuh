@@ -116,7 +116,10 @@ struct GateReader : TokenPair {
     }
     const int slot = column_slot(2 * lane_index());
     write_floats(turn.factors().step + slot, {b[0].value, b[1].value});
-    if (J == kForward) write_floats(turn.factors().beta_slope + slot, {b[0].slope, b[1].slope});
+    if (J != kForward) return;
+    write_floats(turn.factors().beta_slope + slot, {b[0].slope, b[1].slope});
+    const Walk& walk = turn.shared.walk;
+    if (needs_mark(p.marks, fmaxf(b[0].value, b[1].value))) mark(p.marks, in, walk.segment.sequence, walk.head);
   }
 };
 

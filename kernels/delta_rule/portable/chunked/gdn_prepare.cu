@@ -2,8 +2,7 @@
 //   P = (Q W^T) * L, on and below the diagonal      A = (K W^T) * L, below it      T = (I + A)^-1
 // A block takes one key head and up to four of its value heads, which share q k^T and k k^T. A warp finds one head's
 // gates, and then 16 rows of every head's squares.
-#include "delta_rule/portable/chunked/prepare.cuh"
-#include "tiles/lanes.cuh"
+#include "delta_rule/portable/chunked/gdn_gates.cuh"
 
 namespace sennit::delta_rule::portable {
 
@@ -32,23 +31,15 @@ SENNIT_DEVICE void find_scores(Block (&scores)[4], GdnPrepareShared& shared, con
   }
 }
 
-SENNIT_DEVICE void write_factors(GdnFactors& to, GdnPrepareShared& shared, const Recurrence& in, const Gate (&gates)[2],
-                                 const float (&b)[2], int warp) {
-  const float first = gates[0].log_decay * kLog2E, both = first + gates[1].log_decay * kLog2E;
-  const float before = sum_before_lane(both), level[2] = {before + first, before + both}, last = shuffle(level[1], 31);
+SENNIT_DEVICE void write_factors(GdnFactors& to, GdnPrepareShared& shared, const Recurrence& in, ScalarGates& gates,
+                                 int warp) {
+  gates.write(to, shared.norms, in);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int slot = column_slot(2 * lane_index()) + i;
-    const float q_norm = shared.norms[0][slot], k_norm = shared.norms[1][slot], from_start = fast_exp2(level[i]);
-    shared.level[warp][slot] = to.level[slot] = level[i];
-    shared.step[warp][slot] = b[i] * k_norm;
-    to.rows.q_read[slot] = from_start * q_norm * in.scale;
-    to.rows.k_read[slot] = from_start * k_norm;
-    to.rows.write[slot] = fast_exp2(last - level[i]) * b[i] * k_norm;
-    to.tokens.q_norm[slot] = q_norm, to.tokens.k_norm[slot] = k_norm;
-    to.gate_slope[slot] = gates[i].slope, to.a_log_slope[slot] = gates[i].a_log_slope;
+    shared.level[warp][slot] = gates.level[i];
+    shared.step[warp][slot] = gates.b[i] * shared.norms[1][slot];
   }
-  if (lane_index() == 0) to.rows.decay = fast_exp2(last);
 }
 
 // Stores block row i of a head's P, and starts its inverse.
@@ -86,16 +77,11 @@ SENNIT_KERNEL(kGdnPrepareThreads, 4) gdn_portable_prepare(SENNIT_PARAMS(ChunkedP
 
   copy_tile<kGdnPrepareThreads>(shared.inputs[0], in.q, chunk, key_head, in.key_size);
   copy_tile<kGdnPrepareThreads>(shared.inputs[1], in.k, chunk, key_head, in.key_size);
-  TokenPair g, beta;
-  g.fetch(in.g, chunk.batch, chunk.start, tokens_in(chunk), own_head);
-  beta.fetch(in.beta, chunk.batch, chunk.start, tokens_in(chunk), own_head);
-  Gate gates[2] = {};
-  float b[2] = {};
+  ScalarGates gates;
+  gates.fetch(in, chunk, own_head);
   if (warp < heads) {
-    const float rate = fast_exp(load_or_zero(in.a_log, own_head)), bias = load_or_zero(in.dt_bias, own_head);
-    activate_gates(gates, in, {g.raw[0].value(in.g.dtype), g.raw[1].value(in.g.dtype)}, {bias, bias}, rate);
-    for (int i = 0; i < 2; ++i) gates[i] = 2 * lane_index() + i < tokens_in(chunk) ? gates[i] : Gate{};
-    activate_steps(b, operands[warp].factors.tokens, beta, p, chunk, own_head);
+    gates.activate(operands[warp].factors.tokens, in, chunk, own_head);
+    report_steps(gates.b, p, chunk, own_head);
   }
   finish_copies();
 
@@ -105,7 +91,7 @@ SENNIT_KERNEL(kGdnPrepareThreads, 4) gdn_portable_prepare(SENNIT_PARAMS(ChunkedP
   find_scores(queries, shared, in, 0, in.scale, i);
   find_scores(keys, shared, in, 1, -1.0f, i);
   sync_block();
-  if (warp < heads) write_factors(operands[warp].factors, shared, in, gates, b, warp);
+  if (warp < heads) write_factors(operands[warp].factors, shared, in, gates, warp);
   sync_block();
 #pragma unroll 1
   for (int head = 0; head < heads; ++head) weigh_scores(operands[head].squares.scores, shared, queries, keys, head, i);

@@ -6,6 +6,20 @@
 
 namespace sennit::delta_rule::portable {
 
+// What the scans left about a chunk, from the first value head of a group on. Strides and gaps are in bytes.
+struct ChunkTrail {
+  const uint8_t* factors;  // GdnFactors, or KDA's TokenFactors
+  int factors_stride;
+  const StripHistory* history;
+  int history_gap;  // after a head's last strip
+  const StripState* d_states;
+
+  template <class Factors>
+  SENNIT_DEVICE const Factors& factors_of(int member) const {
+    return *reinterpret_cast<const Factors*>(factors + int64_t(member) * factors_stride);
+  }
+};
+
 // What a strip of values adds to the products.
 struct StripInputs {
   StoredBlock rows[2][4];  // dO and dV, with tokens as rows
@@ -47,13 +61,14 @@ static_assert(kLeastHeadSize / 16 >= kRingStages, "what is copied along with a h
 
 class StripFeed {
  public:
-  SENNIT_DEVICE StripFeed(StripRing& ring, const ChunkedGradientParams& p, const Span& chunk, int head, int heads)
-      : ring_(ring), strips_(count_strips(p.inputs)), left_(strips_ * heads) {
+  // For `heads` heads from `head` on, which is number `member` in the trail.
+  SENNIT_DEVICE StripFeed(StripRing& ring, const ChunkedGradientParams& p, const Span& chunk, const ChunkTrail& trail,
+                          int head, int member, int heads)
+      : ring_(ring), strips_(count_strips(p.inputs)), left_(strips_ * heads), gap_(trail.history_gap) {
     const int thread = thread_index(), keys = thread / 128, token = thread % 128 / 2, half = thread % 2;
     const TokenRows& rows = keys ? p.dv : p.d_o;
-    const int64_t first = record_index(p.inputs, chunk, head) * strips_;
-    history_ = static_cast<const StripHistory*>(p.history) + first;
-    d_state_ = static_cast<const StripState*>(p.d_states) + first;
+    history_ = skip(trail.history + member * strips_, int64_t(member) * gap_);
+    d_state_ = trail.d_states + member * strips_;
     row_ = row_start(rows, chunk, token, head) + 8 * half;
     head_stride_ = rows.head_stride;
     values_ = token < tokens_in(chunk) ? p.inputs.value_size - 8 * half : 0;
@@ -77,18 +92,22 @@ class StripFeed {
   }
 
  private:
+  static SENNIT_DEVICE const StripHistory* skip(const StripHistory* history, int64_t bytes) {
+    return reinterpret_cast<const StripHistory*>(reinterpret_cast<const uint8_t*>(history) + bytes);
+  }
+
   SENNIT_DEVICE void load(int stage) {
     if (left_-- > 0) {
       copy_async(piece_ + stage * sizeof(StripInputs), row_ + 16 * next_, 16 * next_ < values_);
       copy_record<kChannelThreads>(ring_[stage].history, *history_++);
       copy_record<kChannelThreads>(ring_[stage].d_state, *d_state_++);
-      if (++next_ == strips_) next_ = 0, row_ += head_stride_;
+      if (++next_ == strips_) next_ = 0, row_ += head_stride_, history_ = skip(history_, gap_);
     }
     copy_commit();
   }
 
   StripRing& ring_;
-  int strips_, left_, next_ = 0, stage_ = 0;
+  int strips_, left_, gap_, next_ = 0, stage_ = 0;
   const StripHistory* history_;
   const StripState* d_state_;
   // This thread's 16 bytes of dO or dV.

@@ -101,7 +101,7 @@ SENNIT_KERNEL(kChannelThreads, 2) kda_portable_prepare(SENNIT_PARAMS(ChunkedPrep
     operands.decay.across[row_slot(warp, row)] =
         fast_exp2(row ? decay.start[4][1] + fraction[1] : decay.start[4][0] + fraction[0]);
   }
-  if (warp == 0) activate_steps(b, shared.tokens, beta, p, chunk, head);
+  if (warp == 0) activate_steps(b, shared.tokens, beta, in, chunk), report_steps(b, p, chunk, head);
   finish_copies();
 
   Fragment rows[8];

@@ -35,6 +35,7 @@ struct ChunkedPrepareParams {
   const PortableStart* table;  // null unless the batch is packed
   void* operands;              // [chunks, HV]
   float* beta_active;
+  Marks marks;
 };
 
 // The forward scan, or in brackets the reverse scan. Null pointers stand for zeros, or for results nobody wants.
@@ -51,6 +52,7 @@ struct ChunkedScanParams {
   int32_t intermediate_count;
   int32_t state_value_stride;
   int32_t state_key_stride;
+  Marks marks;
 };
 
 struct ChunkedGradientParams {
@@ -58,7 +60,7 @@ struct ChunkedGradientParams {
   const PortableStart* table;
   const void* operands;
   const void* history;
-  const void* d_states;
+  void* d_states;
   TokenRows d_o;
   TokenRows dv;
   uint16_t* dq;
@@ -66,7 +68,8 @@ struct ChunkedGradientParams {
   DenseArray dg;
   DenseArray d_beta;
   float* gate_partials;  // each chunk's share of ddt_bias and of dA_log, as [chunks, HV, 2, K or 1]; or null
-  float* group_sums;     // for KDA with grouped heads, dq and dk so far, as [chunks, H, 2, 64 * kMostKeys]
+  float* group_sums;     // for KDA with grouped heads, dq and dk so far, as [blocks, 2, 64 * kMostKeys]
+  Marks marks;
 };
 
 }  // namespace sennit::delta_rule::portable

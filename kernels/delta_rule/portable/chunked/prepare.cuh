@@ -5,6 +5,7 @@
 #include "delta_rule/portable/chunked/inverse.cuh"
 #include "delta_rule/portable/chunked/records.cuh"
 #include "delta_rule/recurrence/inputs.cuh"
+#include "delta_rule/recurrence/marks.cuh"
 
 namespace sennit::delta_rule::portable {
 
@@ -19,21 +20,28 @@ SENNIT_DEVICE void load_with_norms(Fragment (&x)[8], float (&norms)[2], float* s
 }
 
 // One warp finds b for a chunk, which is 0 past the sequence's end, and records it.
-SENNIT_DEVICE void activate_steps(float (&b)[2], TokenFactors& to, const TokenPair& beta, const ChunkedPrepareParams& p,
-                                  const Span& chunk, int head) {
-  const Recurrence& in = p.inputs;
+SENNIT_DEVICE void activate_steps(float (&b)[2], TokenFactors& to, const TokenPair& beta, const Recurrence& in,
+                                  const Span& chunk) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int token = 2 * lane_index() + i;
     Activation step = {};
-    if (token < tokens_in(chunk)) {
-      step = activate_beta(beta.raw[i].value(in.beta.dtype), in.beta_ceiling);
-      const int64_t index = dense_index(in, chunk.batch, chunk.start + token, in.value_heads, head);
-      if (p.beta_active) p.beta_active[index] = step.value;
-    }
+    if (token < tokens_in(chunk)) step = activate_beta(beta.raw[i].value(in.beta.dtype), in.beta_ceiling);
     b[i] = to.b[column_slot(token)] = step.value;
     to.beta_slope[column_slot(token)] = step.slope;
   }
+}
+
+// The same warp then gives b to the caller, and marks the head if it must.
+SENNIT_DEVICE void report_steps(const float (&b)[2], const ChunkedPrepareParams& p, const Span& chunk, int head) {
+  const Recurrence& in = p.inputs;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int token = chunk.start + 2 * lane_index() + i;
+    if (p.beta_active && token < chunk.end)
+      p.beta_active[dense_index(in, chunk.batch, token, in.value_heads, head)] = b[i];
+  }
+  if (needs_mark(p.marks, fmaxf(b[0], b[1]))) mark(p.marks, in, chunk.sequence, head);
 }
 
 // Puts block (i, j) of -A in the panel. One on the diagonal is strictly lower, and its inverse takes its place.

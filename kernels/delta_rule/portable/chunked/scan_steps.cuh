@@ -3,10 +3,9 @@
 #pragma once
 
 #include "delta_rule/portable/chunked/scan_stages.cuh"
+#include "delta_rule/portable/chunked/strip_walk.cuh"
 
 namespace sennit::delta_rule::portable {
-
-using Strip = Block[8];
 
 // sums = x M^T for a lower triangular M, added to what they hold.
 SENNIT_DEVICE void add_from_earlier(Block (&sums)[4], const Fragment (&x)[4], const Triangle& matrix) {

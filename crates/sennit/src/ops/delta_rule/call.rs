@@ -50,6 +50,8 @@ pub(crate) struct Shape {
     pub gate_dtype: DType,
     /// Whether a head has one decay for each token (GDN), and not one for each of its K channels (KDA).
     pub scalar_gate: bool,
+    /// Whether a b may be above 1, for all that the host knows.
+    pub large_beta: bool,
 }
 
 impl Shape {

@@ -39,6 +39,7 @@ mod tests {
         dtype: DType::BF16,
         gate_dtype: DType::F32,
         scalar_gate: false,
+        large_beta: false,
     };
 
     fn on(compute_capability: (u32, u32), pass: Pass, shape: Shape, forced: Option<Forced>) -> Result<Choice> {

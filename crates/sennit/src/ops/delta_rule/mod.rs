@@ -39,6 +39,7 @@ mod decode;
 mod hopper;
 mod packed;
 mod portable;
+mod precise;
 mod problem;
 mod recurrence;
 mod recurrent;

@@ -26,7 +26,7 @@ pub(crate) struct Problem {
 
 impl Problem {
     pub(super) fn check(inputs: &Inputs<'_>, options: &Options) -> Result<Self> {
-        let shape = check_shape(inputs, options.scalar_gate)?;
+        let shape = check_shape(inputs, options)?;
         let rule = check_rule(options, &shape)?;
         let problem = Self { shape, rule, chunks: None, fewest_chunks: 0, v_first: options.state_v_first };
         check_gate_parameters(inputs, options, &shape)?;
@@ -116,7 +116,8 @@ fn check_rows(name: &str, view: &View<'_>) -> Result<[usize; 4]> {
     Ok([batch, tokens, heads, size])
 }
 
-fn check_shape(inputs: &Inputs<'_>, scalar_gate: bool) -> Result<Shape> {
+fn check_shape(inputs: &Inputs<'_>, options: &Options) -> Result<Shape> {
+    let scalar_gate = options.scalar_gate;
     let Inputs { q, k, v, g, beta, cu_seqlens, .. } = inputs;
     let [batch, tokens, key_heads, key_size] = check_rows("q", q)?;
     check_rows("k", k)?;
@@ -165,6 +166,7 @@ fn check_shape(inputs: &Inputs<'_>, scalar_gate: bool) -> Result<Shape> {
         given => given,
     };
     let packed = cu_seqlens.is_some();
+    let large_beta = if options.use_beta_sigmoid_in_kernel { options.allow_neg_eigval } else { beta.is_some() };
     Ok(Shape {
         batch,
         tokens,
@@ -177,6 +179,7 @@ fn check_shape(inputs: &Inputs<'_>, scalar_gate: bool) -> Result<Shape> {
         dtype,
         gate_dtype,
         scalar_gate,
+        large_beta,
     })
 }
 

@@ -1,6 +1,7 @@
 //! The gated delta rule's launches: one fused scan each way, in two passes if some sequences are cut.
 
 use super::super::call::{BackwardCall, Call, ForwardCall};
+use super::super::precise;
 use super::super::recurrence::recurrence;
 use super::maps::dense_rows;
 use super::pass::{Pass, values_first};
@@ -41,6 +42,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         beta_active: RawView::ptr_or_null(&out.beta_active),
         intermediate_states: RawView::ptr_or_null(&out.intermediate_states),
         intermediate_chunks: out.intermediate_states.map_or(0, |states| states.shape()[0] * states.shape()[1]) as i32,
+        marks: pass.precise.marks(DevicePtr::NULL),
         ..scan_params(&pass, call, &call.v, &out.o)?
     };
 
@@ -53,7 +55,8 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
             stream.launch(&GDN_HOPPER_FORWARD, pass.scan_grid(max_cuts, 1, SCAN_THREADS), &pieces)?;
             pass.chain(boundaries, false)?;
         }
-        stream.launch(&GDN_HOPPER_FORWARD, pass.scan_grid(max_segments, 1, SCAN_THREADS), &params)
+        stream.launch(&GDN_HOPPER_FORWARD, pass.scan_grid(max_segments, 1, SCAN_THREADS), &params)?;
+        pass.precise.forward(stream, gpu, call, out)
     }
 }
 
@@ -63,8 +66,11 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
     let shape = &call.shape;
     let pass = Pass::backward(stream, gpu, shape, out);
     let Cutting { max_cuts, max_segments, .. } = pass.cutting;
+    let mut arena = Arena::new(out.workspace);
+    let precise = precise::Scratch::carve(&mut arena, shape, gpu);
+    let marks = pass.precise.marks(precise.progress);
     let GdnScratch { boundaries, slice_states, parts, gate_sums, chunks_sent, blocks_started, tally_bytes } =
-        GdnScratch::carve(&mut Arena::new(out.workspace), shape, &pass.cutting);
+        GdnScratch::carve(&mut arena, shape, &pass.cutting);
     let sums_gates = out.d_dt_bias.is_some() || out.d_a_log.is_some();
 
     let scan = GdnScanParams {
@@ -73,6 +79,7 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         last_state: RawView::ptr_or_null(&out.d_initial_state),
         boundaries,
         slice_states,
+        marks,
         ..scan_params(&pass, call, &out.d_o, &out.dv)?
     };
     let [dq, dk] = pass.key_gradients(&parts, out)?;
@@ -95,6 +102,7 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         rows: (max_cuts + max_segments) as i32,
         d_dt_bias: dense_array(&out.d_dt_bias),
         d_a_log: dense_array(&out.d_a_log),
+        marked: pass.marked_shares(scan.inputs, marks, &precise),
     };
 
     // SAFETY: the caller vouches for the call's tensors and for the tape, and the rest was carved for this shape.
@@ -109,6 +117,7 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         }
         stream.launch(&GDN_HOPPER_BACKWARD, pass.scan_grid(max_segments + max_cuts, 1, SCAN_THREADS), &params)?;
         pass.sum_parts(&parts, out)?;
+        pass.precise.backward(stream, gpu, call, out, &precise)?;
         if sums_gates {
             stream.launch(&GDN_HOPPER_SUM_GATES, Launch::linear(shape.value_heads, 32, 0), &gates)?;
         }

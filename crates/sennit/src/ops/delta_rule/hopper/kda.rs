@@ -1,6 +1,7 @@
 //! KDA's launches: one fused scan each way, with small kernels before and after it.
 
 use super::super::call::{BackwardCall, Call, ForwardCall};
+use super::super::precise;
 use super::super::recurrence::recurrence;
 use super::maps::{dense_rows, input_maps};
 use super::pass::{Pass, helper_grid, values_first};
@@ -11,7 +12,7 @@ use crate::kernels::delta_rule::hopper::{
 use crate::kernels::{KDA_HOPPER_BACKWARD, KDA_HOPPER_BACKWARD_SUMMARY, KDA_HOPPER_FORWARD, KDA_HOPPER_SUM_GATES};
 use crate::ops::params::{dense_array, panel_map};
 use crate::tensor::{Arena, RawView};
-use crate::{DeviceProperties, Result, Stream};
+use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
 /// # Safety
 /// As for [`super::forward`].
@@ -31,6 +32,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         boundaries,
         transitions: tables.transitions,
         summarize: 1,
+        marks: pass.precise.marks(DevicePtr::NULL),
         ..Default::default()
     };
     let scan = ScanForwardParams {
@@ -52,7 +54,8 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
             stream.launch(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_cuts, 2, FORWARD_THREADS), &summary)?;
             pass.chain(boundaries, false)?;
         }
-        stream.launch(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_segments, 1, FORWARD_THREADS), &scan)
+        stream.launch(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_segments, 1, FORWARD_THREADS), &scan)?;
+        pass.precise.forward(stream, gpu, call, out)
     }
 }
 
@@ -62,8 +65,10 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
     let shape = &call.shape;
     let pass = Pass::backward(stream, gpu, shape, out);
     let Pass { cutting, ref tables, records, .. } = pass;
-    let KdaScratch { boundaries, gate_sums, parts } =
-        KdaScratch::carve(&mut Arena::new(out.workspace), shape, &cutting);
+    let mut arena = Arena::new(out.workspace);
+    let precise = precise::Scratch::carve(&mut arena, shape, gpu);
+    let marks = pass.precise.marks(precise.progress);
+    let KdaScratch { boundaries, gate_sums, parts } = KdaScratch::carve(&mut arena, shape, &cutting);
 
     let [dq, dk] = pass.key_gradients(&parts, out)?;
     let scan = ScanBackwardParams {
@@ -82,6 +87,7 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         boundaries,
         gate_sums,
         d_beta: dense_array(&Some(out.d_beta)),
+        marks,
     };
     let gates = GateSumParams {
         segments: tables.segments,
@@ -90,6 +96,7 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         d_a_log: dense_array(&out.d_a_log),
         max_segments: cutting.max_segments as i32,
         heads: shape.value_heads as i32,
+        marked: pass.marked_shares(scan.inputs, marks, &precise),
     };
 
     // SAFETY: the caller vouches for the call's tensors and for the tape, and the rest was carved for this shape.
@@ -102,6 +109,7 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         }
         stream.launch(&KDA_HOPPER_BACKWARD, pass.scan_grid(cutting.max_segments, 1, BACKWARD_THREADS), &scan)?;
         pass.sum_parts(&parts, out)?;
+        pass.precise.backward(stream, gpu, call, out, &precise)?;
         if out.d_dt_bias.is_some() || out.d_a_log.is_some() {
             let grid = helper_grid([shape.value_heads, 1], HELPER_THREADS / 32 * size_of::<f32>() as i32);
             stream.launch(&KDA_HOPPER_SUM_GATES, grid, &gates)?;

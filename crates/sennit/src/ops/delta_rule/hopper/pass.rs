@@ -1,13 +1,15 @@
 //! What the tuned passes of KDA and of the gated delta rule launch alike.
 
 use super::super::call::{BackwardCall, Call, ForwardCall, Shape};
+use super::super::precise::{self, Handover};
 use super::maps::dense_rows;
 use super::plan::{Cutting, ForwardScratch, Parts, Tables, Tape};
 use crate::device::Launch;
 use crate::kernels::delta_rule::hopper::{
-    CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, DenseRows, GroupSumParams, HEAD_SIZE, HELPER_THREADS,
+    CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, DenseRows, GroupSumParams, HEAD_SIZE, HELPER_THREADS, MarkedShares,
     SCAN_SHARED_BYTES, SCHEDULE_SHARED_BYTES, ScheduleParams,
 };
+use crate::kernels::delta_rule::recurrence::{Marks, Recurrence};
 use crate::kernels::{KDA_HOPPER_CHAIN, KDA_HOPPER_SCHEDULE, KDA_HOPPER_SUM_GROUPS};
 use crate::ops::params::dense_array;
 use crate::tensor::{Arena, RawView};
@@ -27,6 +29,7 @@ pub(super) struct Pass<'a> {
     pub tables: Tables,
     /// Null in a forward that no backward will follow.
     pub records: DevicePtr,
+    pub precise: Handover,
 }
 
 pub(super) fn helper_grid(blocks: [usize; 2], shared_bytes: i32) -> Launch {
@@ -44,13 +47,19 @@ impl<'a> Pass<'a> {
         let cutting = Cutting::choose(shape, gpu);
         let ForwardScratch { tape: Tape { tables, records }, boundaries } =
             ForwardScratch::carve(&mut Arena::new(out.workspace), shape, &cutting, out.tape);
-        (Self { stream, gpu, shape, cutting, tables, records }, boundaries)
+        let precise = tables.handover(shape, records);
+        (Self { stream, gpu, shape, cutting, tables, records, precise }, boundaries)
     }
 
     pub fn backward(stream: &'a Stream, gpu: &'a DeviceProperties, shape: &'a Shape, out: &BackwardCall) -> Self {
         let cutting = Cutting::choose(shape, gpu);
         let Tape { tables, records } = Tape::carve(&mut Arena::new(out.tape), shape, &cutting);
-        Self { stream, gpu, shape, cutting, tables, records }
+        let precise = tables.handover(shape, records);
+        Self { stream, gpu, shape, cutting, tables, records, precise }
+    }
+
+    pub fn marked_shares(&self, inputs: Recurrence, marks: Marks, scratch: &precise::Scratch) -> MarkedShares {
+        MarkedShares { inputs, table: self.tables.starts, marks, partials: scratch.gradients.gate_partials }
     }
 
     pub fn scan_grid(&self, segments: usize, jobs: usize, threads: i32) -> Launch {
@@ -58,7 +67,7 @@ impl<'a> Pass<'a> {
         Launch { grid: [segments * self.shape.value_heads, jobs, 1], ..launch }
     }
 
-    /// Fills the tables.
+    /// Fills the tables, and clears the marks.
     ///
     /// # Safety
     /// The tables were carved for this cutting, and the call's offsets are alive.
@@ -73,6 +82,9 @@ impl<'a> Pass<'a> {
             max_segments: self.cutting.max_segments as i32,
             cuts: self.tables.cuts,
             max_cuts: self.cutting.max_cuts as i32,
+            starts: self.tables.starts,
+            marks: self.tables.marks,
+            mark_bytes: precise::mark_bytes(self.shape) as i64,
         };
         // SAFETY: the caller vouches for the buffers, and the cutting's bounds hold whatever the offsets are.
         unsafe { self.stream.launch(&KDA_HOPPER_SCHEDULE, helper_grid([1, 1], SCHEDULE_SHARED_BYTES), &params) }

@@ -1,8 +1,12 @@
 //! How a call is cut into segments, and where its buffers lie. All of it follows from the shape and the device.
 
 use super::super::call::{CHUNK, Shape};
+use super::super::portable::carve_table;
+use super::super::precise::{self, Handover};
 use crate::kernels::delta_rule::hopper::gdn::HISTORY_BYTES;
 use crate::kernels::delta_rule::hopper::{HEAD_SIZE, RECORD_BYTES, STATE_SIZE, Segment};
+use crate::kernels::delta_rule::portable::chunked::STRIP_HISTORY_BYTES;
+use crate::kernels::delta_rule::precise::{FACTOR_BYTES, PreciseTape, Records};
 use crate::tensor::Arena;
 use crate::{DeviceProperties, DevicePtr};
 
@@ -11,6 +15,10 @@ const LAUNCH_CHUNKS: usize = 8;
 
 /// The gated delta rule adds dq and dk of this many value heads in place. Each addition rounds to bf16.
 const MOST_SHARING: usize = 4;
+
+/// A marked head's record holds the precise kernels' history, and then their factors.
+const PRECISE_HISTORY_BYTES: i32 = HEAD_SIZE / 16 * STRIP_HISTORY_BYTES;
+const _: () = assert!(PRECISE_HISTORY_BYTES + FACTOR_BYTES <= HISTORY_BYTES && HISTORY_BYTES <= RECORD_BYTES);
 
 /// Bounds that hold whatever the offsets are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -71,6 +79,9 @@ pub(super) struct Tables {
     pub segments: DevicePtr,
     pub cuts: DevicePtr,
     pub transitions: DevicePtr,
+    /// These two are for the precise kernels, and null if no b can be above 1.
+    pub marks: DevicePtr,
+    pub starts: DevicePtr,
 }
 
 impl Tables {
@@ -79,8 +90,22 @@ impl Tables {
             segments: arena.take::<Segment>(cutting.max_segments),
             cuts: arena.take::<Segment>(cutting.max_cuts),
             transitions: cutting.take_states(arena, shape),
+            marks: precise::carve_marks(arena, shape),
+            starts: if shape.large_beta { carve_table(arena, shape) } else { DevicePtr::NULL },
         }
     }
+
+    /// `records` are the tape's, or null.
+    pub fn handover(&self, shape: &Shape, records: DevicePtr) -> Handover {
+        let at = |offset: i32| Records { data: records.add_bytes(offset as usize), stride: record_bytes(shape) };
+        let tape = PreciseTape { history: at(0), factors: at(PRECISE_HISTORY_BYTES) };
+        let tape = if records == DevicePtr::NULL { PreciseTape::default() } else { tape };
+        Handover { marks: self.marks, table: self.starts, tape }
+    }
+}
+
+fn record_bytes(shape: &Shape) -> i32 {
+    if shape.scalar_gate { HISTORY_BYTES } else { RECORD_BYTES }
 }
 
 pub(super) struct Tape {
@@ -90,10 +115,9 @@ pub(super) struct Tape {
 
 impl Tape {
     pub fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting) -> Self {
-        let record_bytes = if shape.scalar_gate { HISTORY_BYTES } else { RECORD_BYTES } as usize;
         Self {
             tables: Tables::carve(arena, shape, cutting),
-            records: arena.take_bytes(shape.chunk_capacity() * shape.value_heads * record_bytes),
+            records: arena.take_bytes(shape.chunk_capacity() * shape.value_heads * record_bytes(shape) as usize),
         }
     }
 }
@@ -195,6 +219,7 @@ mod tests {
             dtype: DType::BF16,
             gate_dtype: DType::BF16,
             scalar_gate: false,
+            large_beta: false,
         }
     }
 

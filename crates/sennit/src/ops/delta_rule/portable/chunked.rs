@@ -2,6 +2,7 @@
 //! scans them and then finds all gradients at once.
 
 use super::super::call::{BackwardCall, CHUNK, Call, ForwardCall, Shape};
+use super::super::precise::{self, Handover};
 use super::super::recurrence::recurrence;
 use super::{carve_table, fill_table, intermediate_count, state_strides, sum_gates, wants_gate_sums};
 use crate::device::{Kernel, Launch};
@@ -10,18 +11,20 @@ use crate::kernels::delta_rule::portable::chunked::{
     GDN_PREPARE_BYTES, GDN_PREPARE_HEADS, GDN_PREPARE_THREADS, GDN_SCAN_BYTES, GRADIENT_BYTES, KDA_OPERAND_BYTES,
     KDA_PREPARE_BYTES, KDA_SCAN_BYTES, LEAST_HEAD_SIZE, MOST_KEYS, SCAN_WARPS, STRIP_HISTORY_BYTES, STRIP_STATE_BYTES,
 };
+use crate::kernels::delta_rule::precise::{PreciseTape, Records};
+use crate::kernels::delta_rule::recurrence::Marks;
 use crate::kernels::{
     GDN_PORTABLE_FORWARD, GDN_PORTABLE_GRADIENTS, GDN_PORTABLE_PREPARE, GDN_PORTABLE_REVERSE, KDA_PORTABLE_FORWARD,
     KDA_PORTABLE_GRADIENTS, KDA_PORTABLE_PREPARE, KDA_PORTABLE_REVERSE,
 };
 use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::{Arena, RawView};
-use crate::{DType, DevicePtr, Result, Stream};
+use crate::{DType, DeviceProperties, DevicePtr, Result, Stream};
 
 pub(super) fn serves(shape: &Shape) -> bool {
     let least = LEAST_HEAD_SIZE as usize;
     let sized = (least..=MOST_KEYS as usize).contains(&shape.key_size) && shape.value_size >= least;
-    shape.dtype == DType::BF16 && sized && scan_grid(shape).grid[0] <= i32::MAX as usize
+    shape.dtype == DType::BF16 && sized && scan_blocks(shape) <= i32::MAX as usize
 }
 
 /// What differs between the two rules.
@@ -65,8 +68,10 @@ fn records(shape: &Shape) -> usize {
     shape.chunk_capacity() * shape.value_heads
 }
 
+#[derive(Clone, Copy)]
 struct Tape {
     table: DevicePtr,
+    marks: DevicePtr,
     operands: DevicePtr,
     /// Null if no backward will follow. The rest then lies in the workspace.
     history: DevicePtr,
@@ -74,30 +79,59 @@ struct Tape {
 
 impl Tape {
     fn carve(arena: &mut Arena, shape: &Shape, taped: bool) -> Self {
-        let history_bytes = records(shape) * strips(shape) * STRIP_HISTORY_BYTES as usize;
         Self {
             table: carve_table(arena, shape),
+            marks: precise::carve_marks(arena, shape),
             operands: arena.take_bytes(records(shape) * kernels(shape).operand_bytes as usize),
-            history: if taped { arena.take_bytes(history_bytes) } else { DevicePtr::NULL },
+            history: if taped { arena.take_bytes(records(shape) * history_bytes(shape)) } else { DevicePtr::NULL },
         }
+    }
+
+    /// A marked head has no use for its operands, so its factors take their place.
+    fn handover(&self, shape: &Shape) -> Handover {
+        let history = Records { data: self.history, stride: history_bytes(shape) as i32 };
+        let factors = Records { data: self.operands, stride: kernels(shape).operand_bytes };
+        let tape =
+            if self.history == DevicePtr::NULL { PreciseTape::default() } else { PreciseTape { history, factors } };
+        Handover { marks: self.marks, table: self.table, tape }
     }
 }
 
-struct BackwardScratch {
+/// Of one record.
+fn history_bytes(shape: &Shape) -> usize {
+    strips(shape) * STRIP_HISTORY_BYTES as usize
+}
+
+/// Room for Z of so many chunks.
+pub fn take_d_states(arena: &mut Arena, shape: &Shape, chunks: usize) -> DevicePtr {
+    arena.take_bytes(chunks * shape.value_heads * strips(shape) * STRIP_STATE_BYTES as usize)
+}
+
+#[derive(Default, Clone, Copy)]
+pub struct GradientScratch {
     d_states: DevicePtr,
-    gate_partials: DevicePtr,
+    pub gate_partials: DevicePtr,
     group_sums: DevicePtr,
 }
 
-impl BackwardScratch {
-    fn carve(arena: &mut Arena, shape: &Shape) -> Self {
-        let sums = shape.chunk_capacity() * shape.key_heads * 2 * CHUNK * MOST_KEYS as usize;
+impl GradientScratch {
+    /// For a kernel of so many blocks.
+    pub fn carve(arena: &mut Arena, shape: &Shape, d_states: DevicePtr, blocks: usize) -> Self {
+        let sums = blocks * 2 * CHUNK * MOST_KEYS as usize;
         Self {
-            d_states: arena.take_bytes(records(shape) * strips(shape) * STRIP_STATE_BYTES as usize),
+            d_states,
             gate_partials: arena.take::<f32>(records(shape) * 2 * shape.gate_size()),
             group_sums: if shape.scalar_gate || shape.group() == 1 { DevicePtr::NULL } else { arena.take::<f32>(sums) },
         }
     }
+}
+
+/// The chunked kernels and the precise ones use it in turn.
+fn carve_backward(arena: &mut Arena, shape: &Shape, gpu: &DeviceProperties) -> precise::Scratch {
+    let d_states = take_d_states(arena, shape, shape.chunk_capacity());
+    let precise_blocks = if shape.large_beta { precise::backward_blocks(shape, gpu) } else { 0 };
+    let gradients = GradientScratch::carve(arena, shape, d_states, gradient_blocks(shape).max(precise_blocks));
+    precise::Scratch::sharing(arena, shape, gradients)
 }
 
 pub(super) fn tape_bytes(shape: &Shape) -> usize {
@@ -108,8 +142,8 @@ pub(super) fn untaped_workspace_bytes(shape: &Shape) -> usize {
     Arena::measure(|arena| Tape::carve(arena, shape, false))
 }
 
-pub(super) fn backward_workspace_bytes(shape: &Shape) -> usize {
-    Arena::measure(|arena| BackwardScratch::carve(arena, shape))
+pub(super) fn backward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {
+    Arena::measure(|arena| carve_backward(arena, shape, gpu))
 }
 
 fn prepare_grid(shape: &Shape) -> Launch {
@@ -123,85 +157,115 @@ fn prepare_grid(shape: &Shape) -> Launch {
     }
 }
 
-fn scan_grid(shape: &Shape) -> Launch {
-    let warps = SCAN_WARPS as usize;
-    let blocks = shape.sequences * shape.value_heads * strips(shape).div_ceil(warps);
-    Launch::linear(blocks, 32 * warps, kernels(shape).scan_shared_bytes as usize)
+/// One for each sequence, value head and slab of its values.
+pub fn scan_blocks(shape: &Shape) -> usize {
+    shape.sequences * shape.value_heads * strips(shape).div_ceil(SCAN_WARPS as usize)
 }
 
-/// # Safety
-/// As for [`super::forward`], on a shape that this module [`serves`].
-pub(super) unsafe fn forward(stream: &Stream, call: &Call, out: &ForwardCall) -> Result<()> {
-    let (shape, kernels, inputs) = (&call.shape, kernels(&call.shape), recurrence(call));
-    let Tape { table, operands, history } =
-        Tape::carve(&mut Arena::new(out.tape.unwrap_or(out.workspace)), shape, out.tape.is_some());
-    let prepare = ChunkedPrepareParams { inputs, table, operands, beta_active: RawView::ptr_or_null(&out.beta_active) };
+fn scan_grid(shape: &Shape) -> Launch {
+    Launch::linear(scan_blocks(shape), 32 * SCAN_WARPS as usize, kernels(shape).scan_shared_bytes as usize)
+}
+
+fn gradient_blocks(shape: &Shape) -> usize {
+    shape.chunk_capacity() * shape.key_heads
+}
+
+/// This and the next two leave out what lies on the tape.
+pub fn forward_scan(call: &Call, out: &ForwardCall, table: DevicePtr, marks: Marks) -> ChunkedScanParams {
+    let inputs = recurrence(call);
     let (state_key_stride, state_value_stride) =
-        state_strides(&[call.initial_state, out.final_state, out.intermediate_states]);
-    let scan = ChunkedScanParams {
+        state_strides(&call.shape, &[call.initial_state, out.final_state, out.intermediate_states]);
+    ChunkedScanParams {
         inputs,
         table,
-        operands,
         source: inputs.v,
         first_state: RawView::ptr_or_null(&call.initial_state),
         last_state: RawView::ptr_or_null(&out.final_state),
         result: out.o.ptr,
-        saved: history,
         intermediate_states: RawView::ptr_or_null(&out.intermediate_states),
-        intermediate_count: intermediate_count(shape, out),
+        intermediate_count: intermediate_count(&call.shape, out),
         state_value_stride,
         state_key_stride,
-    };
-    // SAFETY: the caller's promises, and the table keeps every sequence within the tokens and the tape's chunks.
-    unsafe {
-        fill_table(stream, call, table)?;
-        stream.launch(kernels.prepare, prepare_grid(shape), &prepare)?;
-        stream.launch(kernels.forward, scan_grid(shape), &scan)
+        marks,
+        ..Default::default()
     }
 }
 
-/// # Safety
-/// As for [`forward`], which wrote the tape for the same shape.
-pub(super) unsafe fn backward(stream: &Stream, call: &Call, out: &BackwardCall) -> Result<()> {
-    let (shape, kernels, inputs) = (&call.shape, kernels(&call.shape), recurrence(call));
-    let Tape { table, operands, history } = Tape::carve(&mut Arena::new(out.tape), shape, true);
-    let BackwardScratch { d_states, gate_partials, group_sums } =
-        BackwardScratch::carve(&mut Arena::new(out.workspace), shape);
-    let (state_key_stride, state_value_stride) = state_strides(&[out.d_final_state, out.d_initial_state]);
-    let scan = ChunkedScanParams {
-        inputs,
+pub fn reverse_scan(call: &Call, out: &BackwardCall, table: DevicePtr, marks: Marks) -> ChunkedScanParams {
+    let (state_key_stride, state_value_stride) = state_strides(&call.shape, &[out.d_final_state, out.d_initial_state]);
+    ChunkedScanParams {
+        inputs: recurrence(call),
         table,
-        operands,
         source: token_rows(&out.d_o),
         first_state: RawView::ptr_or_null(&out.d_final_state),
         last_state: RawView::ptr_or_null(&out.d_initial_state),
         result: out.dv.ptr,
-        saved: d_states,
         state_value_stride,
         state_key_stride,
+        marks,
         ..Default::default()
-    };
-    let gradients = ChunkedGradientParams {
-        inputs,
-        table,
-        operands,
-        history,
-        d_states,
+    }
+}
+
+pub fn gradient_params(
+    scan: &ChunkedScanParams,
+    out: &BackwardCall,
+    scratch: &GradientScratch,
+) -> ChunkedGradientParams {
+    ChunkedGradientParams {
+        inputs: scan.inputs,
+        table: scan.table,
+        d_states: scratch.d_states,
         d_o: scan.source,
         dv: token_rows(&out.dv),
         dq: out.dq.ptr,
         dk: out.dk.ptr,
         dg: dense_array(&Some(out.dg)),
         d_beta: dense_array(&Some(out.d_beta)),
-        gate_partials: if wants_gate_sums(out) { gate_partials } else { DevicePtr::NULL },
-        group_sums,
-    };
-    let blocks = shape.chunk_capacity() * shape.key_heads;
-    let gradient_grid = Launch::linear(blocks, CHANNEL_THREADS as usize, GRADIENT_BYTES as usize);
+        gate_partials: if wants_gate_sums(out) { scratch.gate_partials } else { DevicePtr::NULL },
+        group_sums: scratch.group_sums,
+        marks: scan.marks,
+        ..Default::default()
+    }
+}
+
+/// # Safety
+/// As for [`super::forward`], on a shape that this module [`serves`].
+pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
+    let (shape, kernels) = (&call.shape, kernels(&call.shape));
+    let tape = Tape::carve(&mut Arena::new(out.tape.unwrap_or(out.workspace)), shape, out.tape.is_some());
+    let (Tape { table, operands, history, .. }, handover) = (tape, tape.handover(shape));
+    let marks = handover.marks(DevicePtr::NULL);
+    let scan = ChunkedScanParams { operands, saved: history, ..forward_scan(call, out, table, marks) };
+    let beta_active = RawView::ptr_or_null(&out.beta_active);
+    let prepare = ChunkedPrepareParams { inputs: scan.inputs, table, operands, beta_active, marks };
+    // SAFETY: the caller's promises, and the table keeps every sequence within the tokens and the tape's chunks.
+    unsafe {
+        stream.zero(marks.heads, precise::mark_bytes(shape))?;
+        fill_table(stream, call, table)?;
+        stream.launch(kernels.prepare, prepare_grid(shape), &prepare)?;
+        stream.launch(kernels.forward, scan_grid(shape), &scan)?;
+        handover.forward(stream, gpu, call, out)
+    }
+}
+
+/// # Safety
+/// As for [`forward`], which wrote the tape for the same shape.
+pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &BackwardCall) -> Result<()> {
+    let (shape, kernels) = (&call.shape, kernels(&call.shape));
+    let tape = Tape::carve(&mut Arena::new(out.tape), shape, true);
+    let (Tape { table, operands, history, .. }, handover) = (tape, tape.handover(shape));
+    let scratch = carve_backward(&mut Arena::new(out.workspace), shape, gpu);
+    let GradientScratch { d_states, gate_partials, .. } = scratch.gradients;
+    let marks = handover.marks(scratch.progress);
+    let scan = ChunkedScanParams { operands, saved: d_states, ..reverse_scan(call, out, table, marks) };
+    let gradients = ChunkedGradientParams { operands, history, ..gradient_params(&scan, out, &scratch.gradients) };
+    let gradient_grid = Launch::linear(gradient_blocks(shape), CHANNEL_THREADS as usize, GRADIENT_BYTES as usize);
     // SAFETY: the caller's promises. Each kernel reads only what the forward or an earlier one of these wrote.
     unsafe {
         stream.launch(kernels.reverse, scan_grid(shape), &scan)?;
         stream.launch(kernels.gradients, gradient_grid, &gradients)?;
+        handover.backward(stream, gpu, call, out, &scratch)?;
         sum_gates(stream, call, out, table, gate_partials, shape.gate_size())
     }
 }

@@ -1,7 +1,7 @@
 //! The route for any GPU. bf16 heads of the usual sizes go through the tensor cores in chunks, and the rest token by
 //! token in fp32.
 
-mod chunked;
+pub(super) mod chunked;
 mod tokens;
 
 use super::call::{BackwardCall, CHUNK, Call, ForwardCall, Shape};
@@ -29,9 +29,9 @@ pub(super) fn forward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties, ta
     }
 }
 
-pub(super) fn backward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties) -> usize {
+pub(super) fn backward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {
     if chunked::serves(shape) {
-        chunked::backward_workspace_bytes(shape)
+        chunked::backward_workspace_bytes(shape, gpu)
     } else {
         tokens::backward_workspace_bytes(shape)
     }
@@ -39,22 +39,32 @@ pub(super) fn backward_workspace_bytes(shape: &Shape, _gpu: &DeviceProperties) -
 
 /// # Safety
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
-pub(super) unsafe fn forward(stream: &Stream, _gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
-    let forward = if chunked::serves(&call.shape) { chunked::forward } else { tokens::forward };
+pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
     // SAFETY: the caller's promises, and the same test sized the tape and the workspace.
-    unsafe { forward(stream, call, out) }
+    unsafe {
+        if chunked::serves(&call.shape) {
+            chunked::forward(stream, gpu, call, out)
+        } else {
+            tokens::forward(stream, call, out)
+        }
+    }
 }
 
 /// # Safety
 /// As for [`forward`], which wrote the tape for the same shape.
-pub(super) unsafe fn backward(stream: &Stream, _gpu: &DeviceProperties, call: &Call, out: &BackwardCall) -> Result<()> {
-    let backward = if chunked::serves(&call.shape) { chunked::backward } else { tokens::backward };
+pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &BackwardCall) -> Result<()> {
     // SAFETY: as in `forward`.
-    unsafe { backward(stream, call, out) }
+    unsafe {
+        if chunked::serves(&call.shape) {
+            chunked::backward(stream, gpu, call, out)
+        } else {
+            tokens::backward(stream, call, out)
+        }
+    }
 }
 
 /// Where the sequences of a packed batch start. It is null for a dense one.
-fn carve_table(arena: &mut Arena, shape: &Shape) -> DevicePtr {
+pub(super) fn carve_table(arena: &mut Arena, shape: &Shape) -> DevicePtr {
     if shape.packed { arena.take::<PortableStart>(shape.sequences + 1) } else { DevicePtr::NULL }
 }
 
@@ -72,10 +82,10 @@ unsafe fn fill_table(stream: &Stream, call: &Call, table: DevicePtr) -> Result<(
 }
 
 /// The strides of K and V, which all of a call's states share.
-fn state_strides(states: &[Option<RawView>]) -> (i32, i32) {
+fn state_strides(shape: &Shape, states: &[Option<RawView>]) -> (i32, i32) {
     match states.iter().flatten().next().map(RawView::strides) {
         Some(&[.., key, value]) => (key as i32, value as i32),
-        _ => (0, 0),
+        _ => (shape.value_size as i32, 1),
     }
 }
 

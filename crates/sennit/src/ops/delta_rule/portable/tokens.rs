@@ -168,7 +168,7 @@ pub(super) unsafe fn forward(stream: &Stream, call: &Call, out: &ForwardCall) ->
     unsafe { fill_table(stream, call, table) }?;
 
     let (state_key_stride, state_value_stride) =
-        state_strides(&[call.initial_state, out.final_state, out.intermediate_states]);
+        state_strides(shape, &[call.initial_state, out.final_state, out.intermediate_states]);
     let params = PortableScanParams {
         inputs: recurrence(call),
         table,
@@ -196,7 +196,7 @@ pub(super) unsafe fn backward(stream: &Stream, call: &Call, out: &BackwardCall) 
     let tape = Tape::carve(&mut Arena::new(out.tape), shape);
     let scratch = BackwardScratch::carve(&mut Arena::new(out.workspace), shape);
 
-    let (state_key_stride, state_value_stride) = state_strides(&[out.d_final_state, out.d_initial_state]);
+    let (state_key_stride, state_value_stride) = state_strides(shape, &[out.d_final_state, out.d_initial_state]);
     let scan = PortableScanParams {
         inputs: recurrence(call),
         table: tape.table,

@@ -1,6 +1,8 @@
 // The gated delta rule's dq, dk, dg and dbeta, from the states that the two scans saved. No chunk waits for another:
 //   dP = dO E^T      dA = -dV E^T      dQ = dO S^T + dP W      dK = -dV S^T + dA W      dW = E Z^T + dP^T Q + dA^T K
 // each term with its decay. dq and dk stay in registers over a group's heads.
+#pragma once
+
 #include "delta_rule/chunks/token_pairs.cuh"
 #include "delta_rule/portable/chunked/gradients.cuh"
 
@@ -24,18 +26,29 @@ struct GdnGradientShared {
 };
 static_assert(sizeof(GdnGradientShared) <= kGradientBytes);
 
+// A block of scores, rounded to bf16 unless it must be precise.
+template <bool Precise>
+struct Scores {
+  Block whole = {};
+  Fragment rounded = {};
+
+  SENNIT_DEVICE float at(int e) const { return Precise ? whole[e] : element(rounded, e); }
+};
+
 // The warp's blocks of q k^T and k k^T.
-SENNIT_DEVICE void find_scores(Fragment (&scores)[Dealt::kTurns], const Tile (&inputs)[2], int warp) {
+template <bool Precise>
+SENNIT_DEVICE void find_scores(Scores<Precise> (&scores)[Dealt::kTurns], const Tile (&inputs)[2], int warp) {
 #pragma unroll
   for (int turn = 0; turn < Dealt::kTurns; ++turn) {
     const Dealt at(warp, turn);
     if (!at.exists()) continue;
-    Block sum = {};
+    Block& sum = scores[turn].whole;
     Fragment x, y;
+    fill(sum, 0.0f);
 #pragma unroll
     for (int c = 0; c < 8; ++c)
       load(x, inputs[at.keys], at.i, c), load_right(y, inputs[1], at.j, c), multiply(sum, x, y);
-    pack(scores[turn], sum);
+    pack(scores[turn].rounded, sum);
   }
 }
 
@@ -69,8 +82,9 @@ SENNIT_DEVICE void add_state_terms(Block (&d)[2][4], ValueProducts& products, Gd
 
 // Turns a block of dO E^T or dV E^T into the gradient of the scores, and sums its paths. A path's two ends get the same
 // fp32 value, so that it cancels where it does not cross.
-SENNIT_DEVICE void write_square(GdnGradientShared& shared, const Block& square, const Fragment& scores, const Dealt& at,
-                                float scale) {
+template <bool Precise>
+SENNIT_DEVICE void write_square(GdnGradientShared& shared, const Block& square, const Scores<Precise>& scores,
+                                const Dealt& at, float scale) {
   const GdnFactors& factors = shared.factors;
   float levels[2], norms[2], own[2] = {}, arriving[2] = {}, leaving[4] = {};
 #pragma unroll
@@ -87,7 +101,7 @@ SENNIT_DEVICE void write_square(GdnGradientShared& shared, const Block& square, 
     const int row = own_row(e), column = own_column(e), apart = lag(at.i, at.j, e);
     const float decay = fast_exp2(levels[row] - column_levels.at[column]), step = b.at[column] * k_norms.at[column];
     const float weighted = apart >= at.keys ? square[e] * norms[row] * decay : 0.0f;
-    const float path = weighted * element(scores, e), crossing = apart == 0 ? 0.0f : path;
+    const float path = weighted * scores.at(e), crossing = apart == 0 ? 0.0f : path;
     gradient[e] = weighted * step;
     own[row] = apart == 0 ? path : own[row];
     leaving[column] += crossing;
@@ -158,24 +172,24 @@ SENNIT_DEVICE void store_gate_gradients(const PathSums& sums, const GdnFactors& 
   if (lane_index() == 0) write_floats(p.gate_partials + 2 * record_index(in, chunk, head), shares);
 }
 
-SENNIT_KERNEL(kChannelThreads, 1) gdn_portable_gradients(SENNIT_PARAMS(ChunkedGradientParams) p) {
+template <bool Precise>
+SENNIT_DEVICE void gdn_gradients(const ChunkedGradientParams& p, const Span& chunk, int key_head,
+                                 const ChunkTrail& trail) {
   GdnGradientShared& shared = shared_memory<GdnGradientShared>();
   const Recurrence& in = p.inputs;
-  const int number = blockIdx.x / in.key_heads, key_head = blockIdx.x % in.key_heads, warp = warp_index() & 7;
-  if (number >= total_chunks(in, p.table)) return;
-  const Span chunk = chunk_span(in, p.table, number);
-  StripFeed feed(shared.ring, p, chunk, key_head * in.group, in.group);
+  const int warp = warp_index() & 7;
+  StripFeed feed(shared.ring, p, chunk, trail, key_head * in.group, 0, in.group);
   copy_tile<kChannelThreads>(shared.inputs[0], in.q, chunk, key_head, in.key_size);
   copy_tile<kChannelThreads>(shared.inputs[1], in.k, chunk, key_head, in.key_size);
 
   Block d[2][4] = {};
-  Fragment scores[Dealt::kTurns] = {};
+  Scores<Precise> scores[Dealt::kTurns];
 #pragma unroll 1
   for (int member = 0; member < in.group; ++member) {
     const int head = key_head * in.group + member;
-    const GdnOperands& operands = static_cast<const GdnOperands*>(p.operands)[record_index(in, chunk, head)];
     ValueProducts products;
-    feed.sum_head(products, warp, [&] { copy_record<kChannelThreads>(shared.factors, operands.factors); });
+    feed.sum_head(products, warp,
+                  [&] { copy_record<kChannelThreads>(shared.factors, trail.factors_of<GdnFactors>(member)); });
     add_state_terms(d, products, shared, warp);
     if (member == 0) find_scores(scores, shared.inputs, warp);
 #pragma unroll

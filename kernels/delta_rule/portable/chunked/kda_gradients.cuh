@@ -1,5 +1,7 @@
 // KDA's dq, dk, dg and dbeta, from the states that the two scans saved. No chunk waits for another. The gate and the
 // operands are computed again, and chunks/channel_gradients.cuh has the formulas.
+#pragma once
+
 #include "delta_rule/chunks/channel_gradients.cuh"
 #include "delta_rule/portable/chunked/gradients.cuh"
 #include "delta_rule/portable/chunked/kda_gate.cuh"
@@ -100,19 +102,18 @@ SENNIT_DEVICE void store_gate_partials(float* partials, const GateSums& sums, in
   partials[size + channel] = row ? 0.0f : a_log;
 }
 
-SENNIT_KERNEL(kChannelThreads, 1) kda_portable_gradients(SENNIT_PARAMS(ChunkedGradientParams) p) {
+SENNIT_DEVICE void kda_gradients(const ChunkedGradientParams& p, const Span& chunk, int key_head,
+                                 const ChunkTrail& trail) {
   KdaGradientShared& shared = shared_memory<KdaGradientShared>();
   const Recurrence& in = p.inputs;
-  const int number = blockIdx.x / in.key_heads, key_head = blockIdx.x % in.key_heads, warp = warp_index() & 7;
-  if (number >= total_chunks(in, p.table)) return;
-  const Span chunk = chunk_span(in, p.table, number);
+  const int warp = warp_index() & 7;
 
 #pragma unroll 1
   for (int member = 0; member < in.group; ++member) {
     const int head = key_head * in.group + member;
     const int64_t record = record_index(in, chunk, head);
     const RawGate raw(in, chunk, head, warp);
-    StripFeed feed(shared.ring, p, chunk, head, 1);
+    StripFeed feed(shared.ring, p, chunk, trail, head, member, 1);
     const ChannelGate gate(in, head, warp, in.key_size);
     Decay decay;
     float fraction[2] = {};
@@ -122,7 +123,7 @@ SENNIT_KERNEL(kChannelThreads, 1) kda_portable_gradients(SENNIT_PARAMS(ChunkedGr
 
     ValueProducts products;
     feed.sum_head(products, warp, [&] {
-      copy_record<kChannelThreads>(shared.tokens, static_cast<const KdaOperands*>(p.operands)[record].tokens);
+      copy_record<kChannelThreads>(shared.tokens, trail.factors_of<TokenFactors>(member));
       if (member > 0) return;
       copy_tile<kChannelThreads>(shared.inputs[0], in.q, chunk, key_head, in.key_size);
       copy_tile<kChannelThreads>(shared.inputs[1], in.k, chunk, key_head, in.key_size);

@@ -1,0 +1,140 @@
+//! Launches the precise kernels, to which both GPU routes' chunked passes leave the heads that have a b above 1.
+//!
+//! Only the device knows which those are. So each pass of a call that may have some takes one more launch, which ends
+//! at once if the chunked forward has marked none.
+
+use super::call::{BackwardCall, Call, ForwardCall, Shape};
+use super::portable::chunked::{
+    GradientScratch, forward_scan, gradient_params, reverse_scan, scan_blocks, take_d_states,
+};
+use crate::device::Launch;
+use crate::kernels::delta_rule::precise::{
+    PRECISE_SHARED_BYTES, PRECISE_THREADS, PreciseBackwardParams, PreciseForwardParams, PreciseTape,
+};
+use crate::kernels::delta_rule::recurrence::{Marks, Progress};
+use crate::kernels::{GDN_PRECISE_BACKWARD, GDN_PRECISE_FORWARD, KDA_PRECISE_BACKWARD, KDA_PRECISE_FORWARD};
+use crate::tensor::Arena;
+use crate::{DeviceProperties, DevicePtr, Result, Stream};
+
+/// A window of the backward has so many chunks of value heads for each SM. With fewer, SMs wait at its end.
+const WINDOW_DEPTH: usize = 4;
+
+pub(super) fn mark_bytes(shape: &Shape) -> usize {
+    if shape.large_beta { (1 + shape.sequences * shape.value_heads).next_multiple_of(16) } else { 0 }
+}
+
+/// Null if no b can be above 1.
+pub(super) fn carve_marks(arena: &mut Arena, shape: &Shape) -> DevicePtr {
+    if shape.large_beta { arena.take_bytes(mark_bytes(shape)) } else { DevicePtr::NULL }
+}
+
+/// How many blocks the backward has. Each takes one task after another.
+pub(super) fn backward_blocks(shape: &Shape, gpu: &DeviceProperties) -> usize {
+    (scan_blocks(shape) + shape.chunk_capacity() * shape.key_heads).min(gpu.multiprocessors)
+}
+
+/// What the backward needs. All of it is null if no b can be above 1.
+#[derive(Default)]
+pub(super) struct Scratch {
+    pub progress: DevicePtr,
+    pub gradients: GradientScratch,
+    window: usize,
+    carried: DevicePtr,
+}
+
+impl Scratch {
+    /// With room for two windows of Z, so that its size does not grow with the tokens.
+    pub fn carve(arena: &mut Arena, shape: &Shape, gpu: &DeviceProperties) -> Self {
+        if !shape.large_beta {
+            return Self::default();
+        }
+        let chunks = shape.chunk_capacity();
+        let window = (WINDOW_DEPTH * gpu.multiprocessors / shape.value_heads).max(1);
+        let states = if window < chunks { 2 * shape.value_heads } else { 0 };
+        let d_states = take_d_states(arena, shape, chunks.min(2 * window));
+        Self {
+            progress: arena.take::<Progress>(1),
+            gradients: GradientScratch::carve(arena, shape, d_states, backward_blocks(shape, gpu)),
+            window,
+            carried: arena.take::<f32>(states * shape.key_size * shape.value_size),
+        }
+    }
+
+    /// For a route that has room for Z of all chunks anyway, which makes them one window.
+    pub fn sharing(arena: &mut Arena, shape: &Shape, gradients: GradientScratch) -> Self {
+        let progress = if shape.large_beta { arena.take::<Progress>(1) } else { DevicePtr::NULL };
+        Self { progress, gradients, window: shape.chunk_capacity(), carried: DevicePtr::NULL }
+    }
+}
+
+/// What a route's forward leaves for the precise kernels.
+#[derive(Clone, Copy)]
+pub(super) struct Handover {
+    /// From [`carve_marks`].
+    pub marks: DevicePtr,
+    /// Where the sequences of a packed batch start, or null for a dense one.
+    pub table: DevicePtr,
+    pub tape: PreciseTape,
+}
+
+impl Handover {
+    /// `progress` is null in a forward.
+    pub fn marks(&self, progress: DevicePtr) -> Marks {
+        Marks { heads: self.marks, progress }
+    }
+
+    /// # Safety
+    /// As for the route's forward, whose kernels have filled the marks and the table, on a shape that the portable
+    /// route's chunked kernels serve. The tape has room for their history and factors.
+    pub unsafe fn forward(
+        &self,
+        stream: &Stream,
+        gpu: &DeviceProperties,
+        call: &Call,
+        out: &ForwardCall,
+    ) -> Result<()> {
+        let shape = &call.shape;
+        if !shape.large_beta {
+            return Ok(());
+        }
+        let scan = forward_scan(call, out, self.table, self.marks(DevicePtr::NULL));
+        let kernel = if shape.scalar_gate { &GDN_PRECISE_FORWARD } else { &KDA_PRECISE_FORWARD };
+        let launch = grid(scan_blocks(shape).min(gpu.multiprocessors));
+        // SAFETY: the caller's promises.
+        unsafe { stream.launch(kernel, launch, &PreciseForwardParams { scan, tape: self.tape }) }
+    }
+
+    /// Leaves the marked heads' shares of dA_log and ddt_bias in the scratch.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`], which wrote the tape. The scratch was carved for this shape, and the route's own
+    /// backward scan has run with its progress.
+    pub unsafe fn backward(
+        &self,
+        stream: &Stream,
+        gpu: &DeviceProperties,
+        call: &Call,
+        out: &BackwardCall,
+        scratch: &Scratch,
+    ) -> Result<()> {
+        let shape = &call.shape;
+        if !shape.large_beta {
+            return Ok(());
+        }
+        let scan = reverse_scan(call, out, self.table, self.marks(scratch.progress));
+        let params = PreciseBackwardParams {
+            scan,
+            gradients: gradient_params(&scan, out, &scratch.gradients),
+            tape: self.tape,
+            carried: scratch.carried,
+            window: scratch.window as i32,
+        };
+        let kernel = if shape.scalar_gate { &GDN_PRECISE_BACKWARD } else { &KDA_PRECISE_BACKWARD };
+        // SAFETY: the caller's promises.
+        unsafe { stream.launch(kernel, grid(backward_blocks(shape, gpu)), &params) }
+    }
+}
+
+fn grid(blocks: usize) -> Launch {
+    Launch::linear(blocks, PRECISE_THREADS as usize, PRECISE_SHARED_BYTES as usize)
+}

@@ -1,0 +1,40 @@
+// Parameters of the precise kernels, which serve the marked heads of both routes' chunked passes.
+#pragma once
+
+#include "delta_rule/portable/chunked/params.cuh"
+
+namespace sennit::delta_rule::portable {
+
+constexpr int kPreciseThreads = 256;
+constexpr int kPreciseSharedBytes = 98 * 1024 + 128;
+// Room for the factors of a chunk's tokens.
+constexpr int kFactorBytes = 21 * 128;
+
+// One for each chunk and value head, so many bytes apart.
+struct Records {
+  uint8_t* data;
+  int32_t stride;
+};
+
+// A marked head takes over its own records on the route's tape. Both are null if no backward will follow.
+struct PreciseTape {
+  Records history;  // a StripHistory for each strip
+  Records factors;
+};
+
+// The scan's `operands` and `saved` are not used.
+struct PreciseForwardParams {
+  ChunkedScanParams scan;
+  PreciseTape tape;
+};
+
+// Nor are the gradients' `operands` and `history`. Their `d_states` have room for two windows.
+struct PreciseBackwardParams {
+  ChunkedScanParams scan;
+  ChunkedGradientParams gradients;
+  PreciseTape tape;
+  float* carried;  // two states: the gradient that a sequence takes from one window into the next
+  int32_t window;  // in chunks
+};
+
+}  // namespace sennit::delta_rule::portable

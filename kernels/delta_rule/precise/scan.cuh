@@ -1,0 +1,182 @@
+// The precise scans. They go 16 tokens at a time, and every product whose result returns to the state has operands of
+// 16 bits. A block takes 64 values of a head, held as in portable/chunked/scan_steps.cuh.
+#pragma once
+
+#include "delta_rule/precise/gdn_steps.cuh"
+#include "delta_rule/precise/kda_steps.cuh"
+#include "delta_rule/recurrence/marks.cuh"
+
+namespace sennit::delta_rule::portable {
+
+// Adds channel block c's share of state rows^T, for rows that are the sum of their parts. With two sums, fewer
+// products wait for each other.
+template <class Rows, int Parts>
+SENNIT_DEVICE void read_state(Block (&sums)[2], const SplitBlock& state, const Rows (&rows)[Parts], int step, int c) {
+  Fragment y;
+  load_right(y, rows[0], step, c), multiply(sums[0], state.high, y), multiply(sums[1], state.low, y);
+  if constexpr (Parts == 2) load_right(y, rows[1], step, c), multiply(sums[1], state.high, y);
+}
+
+// state += x rows
+template <class Rows, int Parts>
+SENNIT_DEVICE void feed_state(Strip& state, const Block& x, const Rows (&rows)[Parts], int step) {
+  SplitBlock split;
+  split.assign(x);
+#pragma unroll
+  for (int c = 0; c < 8; ++c) {
+    Fragment y;
+    load_right_transposed(y, rows[0], step, c), multiply(state[c], split.low, y), multiply(state[c], split.high, y);
+    if constexpr (Parts == 2) load_right_transposed(y, rows[1], step, c), multiply(state[c], split.high, y);
+  }
+}
+
+// E = T (V - Ks S)      o = Qs S + P E      S <- S * decay + Ws^T E      x brings V, and leaves with o.
+template <class Stage>
+SENNIT_DEVICE void step_forward(Strip& S, Fragment& x, const Stage& stage, const StepSquares& squares, int step,
+                                StoredBlock* saved_errors) {
+  Block recalled[2] = {}, o = {}, rest, errors = {};
+  SplitBlock split;
+#pragma unroll
+  for (int c = 0; c < 8; ++c) {
+    Fragment y;
+    split.assign(S[c]);
+    read_state(recalled, split, stage.k, step, c);
+    load_right(y, stage.q, step, c), multiply(o, split.high, y);
+    stage.decay(S[c], step, c);
+  }
+#pragma unroll
+  for (int e = 0; e < 8; ++e) rest[e] = recalled[0][e] + recalled[1][e];
+  stage.weigh_k(rest, step), stage.weigh_q(o, step);
+#pragma unroll
+  for (int e = 0; e < 8; ++e) rest[e] = element(x, e) - rest[e];
+  split.assign(rest), multiply(errors, split, squares.inverse.right<false>());
+  split.assign(errors), multiply(o, split, squares.scores.right<false>());
+  stage.weigh_w(errors, step), feed_state(S, errors, stage.w(), step);
+  pack(x, o);
+  if (saved_errors) store(saved_errors[step], split.high);
+}
+
+// dV = T^T (P^T dO + Ws Z)      Z <- Z * decay + Qs^T dO - Ks^T dV      x brings dO, and leaves with dV.
+template <class Stage>
+SENNIT_DEVICE void step_back(Strip& Z, Fragment& x, const Stage& stage, const StepSquares& squares, int step) {
+  Block recalled[2] = {}, d_errors, dV = {}, read;
+  SplitBlock split;
+  Fragment weighted;
+  unpack(read, x), stage.weigh_q(read, step), pack(weighted, read);
+#pragma unroll
+  for (int c = 0; c < 8; ++c) {
+    Fragment y;
+    split.assign(Z[c]);
+    read_state(recalled, split, stage.w(), step, c);
+    stage.decay(Z[c], step, c);
+    load_right_transposed(y, stage.q, step, c), multiply(Z[c], weighted, y);
+  }
+#pragma unroll
+  for (int e = 0; e < 8; ++e) d_errors[e] = recalled[0][e] + recalled[1][e];
+  stage.weigh_w(d_errors, step);
+  const SplitBlock P = squares.scores.right<true>();
+  multiply(d_errors, x, P.low), multiply(d_errors, x, P.high);
+  split.assign(d_errors), multiply(dV, split, squares.inverse.right<true>());
+  pack(x, dV);
+#pragma unroll
+  for (int e = 0; e < 8; ++e) dV[e] = -dV[e];
+  stage.weigh_k(dV, step), feed_state(Z, dV, stage.k, step);
+}
+
+// Entry `entry` of a stack of states, which may be null.
+template <class T>
+struct StateEntry {
+  T* states;
+  int entry;
+};
+
+// The preparers fill one stage while the other is in use, and the whole block meets once for each.
+template <class Preparer, bool Reverse>
+struct PreciseScan {
+  static constexpr int kSteps = Preparer::kSteps, kStages = kStepsInChunk / kSteps;  // in a chunk
+
+  struct Shared {
+    Panel source;
+    typename Preparer::Stage stages[2];
+    typename Preparer::Scratch scratch;
+  };
+  static_assert(sizeof(Shared) <= kGradientBytes);
+
+  const StripWalk& walk;
+  Shared& shared = shared_memory<Shared>();
+
+  // For a walk that has tokens. factors(chunk) and saved(chunk) say where a chunk's records go, or are null. The
+  // second gives the head's StripHistory, or backwards its StripState, for each strip.
+  template <class Factors, class Saved>
+  SENNIT_DEVICE void run(StateEntry<const float> first, StateEntry<float> last, Factors factors, Saved saved) const {
+    if (warp_index() < kPreparers / 32) return prepare(factors);
+    walk.load_source(shared.source, walk.chunk_at(0)), copy_commit();
+    Strip state;
+    walk.load_state(state, first.states, first.entry);
+#pragma unroll 1
+    for (int turn = 0; turn < walk.chunks; ++turn) {
+      const auto records = saved(walk.chunk_at(turn));
+      advance(state, turn, records && walk.strip < count_strips(walk.in) ? records + walk.strip : nullptr);
+    }
+    copy_wait<0>();
+    walk.store_state(state, last.states, last.entry);
+  }
+
+ private:
+  SENNIT_DEVICE Steps steps_at(int count) const {
+    return {walk.chunk_at(count / kStages), (Reverse ? kStages - 1 - count % kStages : count % kStages) * kSteps};
+  }
+
+  template <class Factors>
+  SENNIT_DEVICE void prepare(Factors factors) const {
+    Preparer preparer(walk, shared.scratch, steps_at(0));
+#pragma unroll 1
+    for (int count = 0; count < walk.chunks * kStages; ++count) {
+      const Steps now = steps_at(count);
+      preparer.prepare(shared.stages[count % 2], now, steps_at(count + 1), factors(now.chunk));
+      sync_block();
+    }
+  }
+
+  static SENNIT_DEVICE StripState& state_of(StripState& saved) { return saved; }
+  static SENNIT_DEVICE StripState& state_of(StripHistory& saved) { return saved.state; }
+
+  template <class Saved>
+  SENNIT_DEVICE void advance(Strip& state, int turn, Saved* saved) const {
+    const Span chunk = walk.chunk_at(turn);
+    walk.store_intermediate_state(state, chunk);
+    if (saved) {
+#pragma unroll
+      for (int c = 0; c < 8; ++c) {
+        Fragment rounded;
+        pack(rounded, state[c]), store(state_of(*saved).blocks[c], rounded);
+      }
+    }
+    Fragment x[kStepsInChunk];
+    copy_wait<0>();
+    sync_warp();
+#pragma unroll
+    for (int i = 0; i < kStepsInChunk; ++i) load_transposed(x[i], shared.source, i, walk.warp);
+    sync_warp();
+    walk.load_source(shared.source, walk.chunk_at(turn + 1)), copy_commit();
+#pragma unroll
+    for (int n = 0; n < kStepsInChunk; ++n) {
+      const int step = Reverse ? kStepsInChunk - 1 - n : n;
+      if (n % kSteps == 0) sync_block();
+      const auto& stage = shared.stages[(turn * kStages + n / kSteps) % 2];
+      if constexpr (Reverse) {
+        step_back(state, x[step], stage, stage.squares[step % kSteps], step);
+      } else {
+        step_forward(state, x[step], stage, stage.squares[step % kSteps], step, saved ? saved->errors : nullptr);
+      }
+    }
+    const Recurrence& in = walk.in;
+    ResultStrip(walk.p.result, in, chunk, in.value_heads, walk.head, in.value_size, walk.strip).store(x);
+  }
+};
+
+SENNIT_DEVICE uint8_t* record_of(const Records& records, const Recurrence& in, const Span& chunk, int head) {
+  return records.data ? records.data + record_index(in, chunk, head) * records.stride : nullptr;
+}
+
+}  // namespace sennit::delta_rule::portable
