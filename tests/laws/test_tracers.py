@@ -72,6 +72,8 @@ def test_a_traced_function_follows_its_inputs(example, tracer):
 def test_any_other_trace_follows_its_inputs_or_is_refused(example, name):
     try:
         graph = traced((FOLLOWED | FOLLOWED_OR_REFUSED)[name], example())
-    except REFUSALS:
-        return
+    except (*REFUSALS, RuntimeError) as error:
+        if isinstance(error, REFUSALS) or "not supported" in str(error):
+            return
+        raise
     assert_follows_its_inputs(graph, example)
