@@ -1,5 +1,6 @@
 """Tensors of any library go in, and results come back with the right owner and stream."""
 
+import contextlib
 import gc
 import weakref
 
@@ -9,7 +10,8 @@ import torch
 
 import sennit
 from ops.delta_rule.cases import INPUTS, Case, run
-from support.checks import assert_same_bits, converted, run_python
+from support.checks import assert_same_bits, converted, moved, run_python
+from support.ranks import in_a_new_process
 
 CASE = Case(lengths=(5, 0, 9), heads=2, K=16, V=24, dtype=torch.float32)
 
@@ -202,17 +204,16 @@ def test_numpy_needs_no_torch():
     )
 
 
-def test_torch_works_without_its_exchange_table(device, tmp_path):
-    """Torch has no table before 2.10."""
-    run_python(
-        "import contextlib, torch\n"
-        "torch.Tensor.__dlpack_c_exchange_api__ = None\n"
-        "from laws.test_dlpack import CASE, run\n"
-        f"side = torch.cuda.stream(torch.cuda.Stream()) if {device == 'cuda'} else None\n"
-        "with side or contextlib.nullcontext():\n"
-        f"    torch.save(run(*CASE.make({device!r})), {str(tmp_path / 'results')!r})"
-    )
-    assert_same_bits(torch.load(tmp_path / "results"), run(*CASE.make(device)))
+def without_the_exchange_table(device):
+    torch.Tensor.__dlpack_c_exchange_api__ = None
+    with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext():
+        return moved(run(*CASE.make(device)), "cpu")
+
+
+def test_torch_works_without_its_exchange_table(device):
+    """Torch has no table before 2.10. The extension looks for it once."""
+    got = in_a_new_process(without_the_exchange_table, device, device=device)
+    assert_same_bits(moved(got, device), run(*CASE.make(device)))
 
 
 def stall(stream):

@@ -6,6 +6,7 @@ import gc
 import inspect
 import multiprocessing
 import os
+import pickle
 import tempfile
 import traceback
 from datetime import timedelta
@@ -70,10 +71,26 @@ def on_ranks(*setups):
     return decorate
 
 
+def _spawner(device):
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    return multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
+
+
+def in_a_new_process(function, *arguments, device="cpu"):
+    """The result of a function in a process that has made no call of sennit yet."""
+    with _spawner(device).Pool(1) as pool:
+        return pickle.loads(pool.apply_async(_pickled, (function, arguments)).get(TIMEOUT))
+
+
+def _pickled(function, arguments):
+    """By value, where a pipe would share each tensor's memory."""
+    torch.set_num_threads(1)
+    return pickle.dumps(function(*arguments))
+
+
 class _Group:
     def __init__(self, setup):
-        spawner = multiprocessing.get_context("forkserver" if setup.device == "cpu" else "spawn")
-        multiprocessing.set_forkserver_preload(PRELOADED)
+        spawner = _spawner(setup.device)
         self.folder, self.pipes, self.processes = tempfile.TemporaryDirectory(), [], []
         self.broken = False
         for rank in range(setup.size):
