@@ -1,16 +1,14 @@
 // The causal convolution of a few new tokens, with its history in a state that is updated in place.
-// A thread owns one channel (x) of one row of the batch (z). It has all that the first token needs in flight at once.
+// A thread takes one channel (x) of one row of the batch (z) at a time. It has all that the first token needs in flight
+// at once.
 #include "faults/checks.cuh"
 #include "layer/channels.cuh"
 #include "tiles/activations.cuh"
 
 namespace sennit::layer {
 
-SENNIT_KERNEL(kConvUpdateThreads, 1) layer_conv_update(SENNIT_PARAMS(ConvUpdateParams) p) {
+SENNIT_DEVICE void update_channel(const ConvUpdateParams& p, int row, int64_t slot, int channel) {
   const ConvFilter& filter = p.filter;
-  const int channel = blockIdx.x * blockDim.x + threadIdx.x, row = p.first_row + blockIdx.z;
-  const int64_t slot = checked_slot(p.faults, p.slots, p.rows, row, p.slot_count, blockIdx.x == 0);
-  if (channel >= filter.channels) return;
   const auto index = [&](const ChannelRows& of, int64_t batch, int t) { return Singles::index(of, batch, t, channel); };
   const auto write = [&](const ChannelRows& of, int64_t batch, int t, float value) {
     store_float(of.data, index(of, batch, t), of.dtype, value);
@@ -64,6 +62,20 @@ SENNIT_KERNEL(kConvUpdateThreads, 1) layer_conv_update(SENNIT_PARAMS(ConvUpdateP
 #pragma unroll
     for (int k = kTaps - 1; k > 0; --k) x[k] = x[k - 1];
   }
+}
+
+SENNIT_KERNEL(kConvThreads, 8) layer_conv_update(SENNIT_PARAMS(ConvUpdateParams) p) {
+  const int channel = blockIdx.x * kConvThreads + threadIdx.x, row = p.first_row + blockIdx.z;
+  if (channel < p.filter.channels) update_channel(p, row, row, channel);
+}
+
+// With slots. The grid may be narrower than the channels, so that one check of a slot serves more of them.
+SENNIT_KERNEL(kConvThreads, 8) layer_conv_update_slots(SENNIT_PARAMS(ConvUpdateParams) p) {
+  const int row = p.first_row + blockIdx.z, step = gridDim.x * kConvThreads;
+  const int64_t slot = checked_slot(p.faults, p.slots, p.rows, row, p.slot_count, blockIdx.x == 0);
+#pragma unroll 1
+  for (int channel = blockIdx.x * kConvThreads + threadIdx.x; channel < p.filter.channels; channel += step)
+    update_channel(p, afresh(row), slot, channel);
 }
 
 }  // namespace sennit::layer

@@ -9,8 +9,7 @@ constexpr int kPieceChannels = 8;  // in 16 bytes of bf16 or fp16
 
 constexpr int kTaps = 4;
 constexpr int kConvThreads = 128;
-constexpr int kConvUpdateThreads = 512;  // at most
-constexpr int kConvForwardBlocks = 4;    // that share a multiprocessor
+constexpr int kConvForwardBlocks = 4;  // that share a multiprocessor
 constexpr int kConvBackwardBlocks = 2;
 constexpr int kConvSingleBlocks = 8;
 constexpr int kConvTileTokens = 512;  // at most

@@ -40,8 +40,9 @@ class _Forward:
 class RecurrentKDATrainingContext:
     """Route-tagged forward tapes, consumed by the paired backward.
 
-    `recurrent_kda_training_forward` makes one. It holds that call's inputs without copying them, so
-    they must not change before the last backward. Calls on one context take turns.
+    `recurrent_kda_training_forward` makes one. It holds that call's torch inputs without copying
+    them, and the backward raises if one has changed. It copies the inputs whose changes it could
+    not see: those of other libraries and of inference mode. Calls on one context take turns.
     """
 
     __slots__ = ("__weakref__", "_forward", "_lock", "_versions")
@@ -124,7 +125,7 @@ def recurrent_kda_training_forward(
         beta: [B, T, HV], before its sigmoid.
         A_log: [HV].
         dt_bias: [HV, K].
-        initial_state: fp32 [N, HV, V, K]. Zeros if None.
+        initial_state: [N, HV, V, K]. Zeros if None.
         cu_seqlens: The N + 1 offsets of sequences that are packed into B = 1. Without it N = B.
         scale: K ** -0.5 if None.
         lower_bound: Negative.
@@ -146,7 +147,7 @@ def recurrent_kda_training_forward(
         kept |= {"beta_active": beta_active, "tape": tape}
         o, final_state = CHUNKED.native.forward(arguments, kept, "recurrent_kda_training_forward")
         left = kept["tape"], kept["beta_active"], kept["route"], _native.current_stream("q", q)
-        return o, final_state, _Forward(arguments, *left)
+        return o, final_state, _Forward(_kept(arguments), *left)
 
     if context_out is None:
         context = object.__new__(RecurrentKDATrainingContext)
@@ -208,6 +209,18 @@ def _version(x: Any) -> int | None:
     return x._version if hasattr(x, "is_inference") and not x.is_inference() else None
 
 
+def _kept(arguments: Arguments) -> Arguments:
+    """The arguments, with a copy in place of each tensor that could change unseen."""
+    kept, q = list(arguments), arguments[CHUNKED.first]
+    for i in CHUNKED.tensors:
+        x = arguments[i]
+        if x is not None and _version(x) is None:
+            # q's library decides the stream and the results, so its copy must be of that library.
+            is_own = x is q and hasattr(x, "copy")
+            kept[i] = x.copy() if is_own else _native.copied(CHUNKED.arguments[i].name, x, q)
+    return tuple(kept)
+
+
 def _tensors(arguments: Arguments) -> dict[str, Any]:
     return {CHUNKED.arguments[i].name: arguments[i] for i in CHUNKED.tensors}
 
@@ -225,10 +238,6 @@ def _require_fused(given: dict[str, Any]) -> None:
             raise TypeError(f"{name} is None: expected a tensor")
     if given["lower_bound"] is None:
         raise ValueError("lower_bound is None: expected a negative number")
-    if given["initial_state"] is not None:
-        state = _native.describe("initial_state", given["initial_state"])
-        if not state.startswith("float32"):
-            raise ValueError(f"initial_state is {state}: expected float32")
 
 
 def _require_context(name: str, context: object) -> RecurrentKDATrainingContext:

@@ -14,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 import sennit
 from distributed.cases import OPERATIONS, SCANS, Batch, attention, check, conv, first, sharded
 from sennit.distributed import Context
+from sennit.distributed._relay import carry
 from support.checks import named
+from support.draws import normal
 from support.ranks import ALL, FOUR, NCCL, SHARED_CARD, TWO, on_ranks
 
 USUAL = {"rows": Batch(2, 280), "packed": Batch(1, 280, [30, 45, 1, 100, 3, 101])}
@@ -191,6 +193,28 @@ def test_autocast_is_as_if_the_activations_were_lowered(device, operation):
         assert all(x.grad.dtype == dtype for x in tokens.values())
         results.append(out)
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_states_are_carried_in_fp32_whatever_torchs_switch_says(precision, device):
+    transition, state = normal(device, torch.float32)(2, 4, 128, 128)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        got = carry(transition, state)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert torch.equal(got, (transition.double() @ state.double()).float())
+
+
+@on_ranks(TWO)
+def test_the_convolution_takes_any_states_and_fills_its_buffer(device):
+    draw, context = normal(device, torch.bfloat16), Context()
+    x, weight, states, buffer = draw(1, 8, 6), draw(8, 4), draw(1, 8, 3), draw(1, 8, 3)
+    given = {"initial_states": states.float(), "final_states_out": buffer, "cp_context": context}
+    out = sennit.causal_conv1d_fn(context.shard(x, 2), weight, **given)
+    want = sennit.causal_conv1d_fn(x, weight, initial_states=states)
+    assert torch.equal(out, context.shard(want, 2))
+    assert torch.equal(buffer, x[..., -3:])
 
 
 @on_ranks(FOUR)

@@ -51,6 +51,7 @@ def first_calls(device):
     for name in ("chunk_delta_rule", "ssd_scan"):
         *call, _, route_setting = calls[f"{name}_forward"]
         calls[name] = (*call, route_setting)
+    calls["packing"] = (torch.tensor([0, 2, 6], device=device), 2, 3)
     x = torch.ones(3, 2, device=device, requires_grad=True)
     return calls | {"without_backward": (x.detach(), [x.detach()], "none")}
 

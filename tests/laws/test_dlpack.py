@@ -276,3 +276,34 @@ def test_a_result_outlives_the_name_of_its_stream(cupy):
         results = sennit.chunk_kda(**arrays)
     gc.collect()
     assert_same_bits(as_torch(results), run(arguments))
+
+
+@pytest.mark.gpu
+def test_a_result_is_not_freed_under_its_consumers_stream():
+    x, weight = torch.ones(64, 1024, device="cuda"), torch.ones(1024, device="cuda")
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        kept = torch.empty_like(x)
+        out = torch.from_dlpack(sennit.rmsnorm_fn(Producer(x), weight, None, eps=0.0))
+        stall(side)
+        kept.copy_(out)
+        del out
+    sennit.rmsnorm_fn(Producer(-x), weight, None)
+    side.synchronize()
+    assert (kept > 0).all()
+
+
+@pytest.mark.gpu
+def test_an_input_is_not_freed_under_the_calls_stream():
+    side = torch.cuda.Stream()
+    x, weight = torch.ones(64, 1024, device="cuda"), torch.ones(1024, device="cuda")
+    sennit.rmsnorm_fn(x, weight, None)
+    address = weight.data_ptr()
+    with torch.cuda.stream(side):
+        stall(side)
+        out = sennit.rmsnorm_fn(x, Producer(weight), None)
+    del weight
+    others = [torch.zeros(1024, device="cuda") for _ in range(100)]
+    assert address not in [each.data_ptr() for each in others]
+    side.synchronize()
+    assert (out > 0).all()

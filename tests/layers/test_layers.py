@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from sennit import layers
-from support.checks import assert_within, offsets
+from support.checks import assert_within, captured, offsets
+from support.faults import refused
 from support.hybrid import HIDDEN, KINDS, make_layer, step, tokens
 
 each_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
@@ -43,6 +44,45 @@ def test_padding_past_the_last_offset_changes_no_sequence(kind, route):
     padded = layer(x, offsets([40]).to(route.device))
     assert padded.isfinite().all()
     assert_close({"out": padded[:, :40]}, {"out": layer(x[:, :40])}, route.device)
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ([0, 8], "ends at 8, but x has 16 tokens in 2 rows"),
+        ([3, 16], r"cu_seqlens\[0\] is 3"),
+        ([0, 9, 8, 16], r"cu_seqlens\[2\] is 8"),
+        ([0, 2**32 + 16], r"cu_seqlens\[1\] is 4294967312"),
+    ],
+)
+def test_bad_offsets_are_refused(kind, bad, cause, device):
+    layer, x = make_layer(kind, device), tokens(2, 8, device)
+    with refused(cause):
+        layer(x, torch.tensor(bad, device=device))
+
+
+@pytest.mark.gpu
+@each_kind
+@torch.no_grad()
+def test_a_replay_with_bad_offsets_gives_nan(kind):
+    layer, x, given = make_layer(kind, "cuda"), tokens(2, 8, "cuda"), offsets([8, 8]).cuda()
+    graph, out = captured(lambda: layer(x, given))
+    given[-1] = 8
+    with refused("earlier call of sennit.layers .* ends at 8"):
+        graph.replay()
+    assert out.isnan().all()
+
+
+@torch.no_grad()
+def test_a_full_cache_is_refused_and_keeps_its_tokens(device):
+    layer, x = make_layer(layers.GatedAttention, device), tokens(1, 5, device)
+    cache = layer.new_cache(1, 4)
+    layer(x[:, :3], cache=cache)
+    keys = cache.keys.nan_to_num()
+    with refused("cache"):
+        layer(x[:, 3:], cache=cache)
+    assert torch.equal(cache.keys.nan_to_num(), keys)
 
 
 @each_kind
@@ -106,7 +146,7 @@ def test_a_layer_can_be_built_on_the_meta_device(kind):
         (lambda layer, x, cache: layer(x, [0, 5]), TypeError, "cu_seqlens has type list"),
         (lambda layer, x, cache: layer(x, torch.ones(2)), ValueError, "int32 or int64"),
         (lambda layer, x, cache: layer(x, offsets([5])[:0]), ValueError, "cu_seqlens is empty"),
-        (lambda layer, x, cache: layer(x, offsets([11])), ValueError, "within the 10 tokens"),
+        (lambda layer, x, cache: layer(x, offsets([11])), ValueError, "x has 10 tokens"),
         (lambda layer, x, cache: layer(x, cp_context=1), TypeError, "Context"),
         (lambda layer, x, cache: layer(x, cache=[cache]), TypeError, "new_cache"),
         (lambda layer, x, cache: layer(x[:1], cache=cache), ValueError, "cache has 2"),

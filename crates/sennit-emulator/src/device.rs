@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{env, ptr};
 
 use sennit::hook::{
-    Driver, Faults, Gemm, GraphHandle, KERNELS, KernelEntry, Launch, Mapped, StreamHandle, TensorMap, TensorMapSpec,
+    Driver, EventHandle, Faults, Gemm, GraphHandle, KERNELS, KernelEntry, Launch, Mapped, StreamHandle, TensorMap,
+    TensorMapSpec,
 };
 use sennit::{DeviceProperties, DevicePtr, Error, Result, Stream};
 
@@ -213,6 +214,18 @@ impl Driver for Emulator {
     }
 
     fn wait_for(&self, _: StreamHandle, _: StreamHandle) -> Result<()> {
+        Ok(())
+    }
+
+    fn record_event(&self, _: StreamHandle) -> Result<Option<EventHandle>> {
+        Ok(None)
+    }
+
+    unsafe fn is_reached(&self, _: EventHandle) -> Result<bool> {
+        Ok(true)
+    }
+
+    unsafe fn destroy_event(&self, _: EventHandle) -> Result<()> {
         Ok(())
     }
 

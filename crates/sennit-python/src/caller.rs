@@ -1,9 +1,11 @@
 //! The library that makes a call. It decides the stream, and who allocates the results.
 
+use std::cell::RefCell;
+
 use pyo3::prelude::*;
 use sennit::{Device, Stream, TensorSpec, View, ViewMut};
 
-use crate::dlpack::{self, Borrowed};
+use crate::dlpack::{self, Borrowed, held};
 use crate::error::{Result, guard};
 use crate::tensor::Tensor;
 use crate::torch::{self, Access, Torch};
@@ -21,6 +23,16 @@ pub struct Caller<'py> {
     py: Python<'py>,
     library: Library<'py>,
     stream: Stream,
+    /// The owners of GPU memory that another library may free in the order of another stream.
+    foreign: RefCell<Vec<Py<PyAny>>>,
+}
+
+impl Drop for Caller<'_> {
+    fn drop(&mut self) {
+        if !self.foreign.get_mut().is_empty() {
+            held::hold(self.py, &self.stream, self.foreign.take());
+        }
+    }
 }
 
 /// A tensor that a call writes.
@@ -48,11 +60,15 @@ impl<'py> Output<'py> {
     }
 }
 
+fn is_cupy_array(array: &Bound<'_, PyAny>) -> PyResult<bool> {
+    torch::imported(array.py(), "cupy")?.map_or(Ok(false), |cupy| array.is_instance(&cupy.getattr("ndarray")?))
+}
+
 /// CuPy's current stream, if this is one of its arrays.
 fn cupy_stream<'py>(array: &Bound<'py, PyAny>, device: Device) -> PyResult<Option<Bound<'py, PyAny>>> {
-    match (device, torch::imported(array.py(), "cupy")?) {
-        (Device::Cuda(ordinal), Some(cupy)) if array.is_instance(&cupy.getattr("ndarray")?)? => {
-            cupy.getattr("cuda")?.call_method1("get_current_stream", (ordinal,)).map(Some)
+    match device {
+        Device::Cuda(ordinal) if is_cupy_array(array)? => {
+            array.py().import("cupy")?.getattr("cuda")?.call_method1("get_current_stream", (ordinal,)).map(Some)
         }
         _ => Ok(None),
     }
@@ -75,7 +91,7 @@ impl<'py> Caller<'py> {
         // SAFETY: torch and CuPy use the primary context. No `sennit::Tensor` is made on torch's stream, which lasts
         // through the call, and every one that is made on CuPy's holds the stream's owner.
         let stream = unsafe { Stream::from_raw(device, handle) }?;
-        Ok(Self { py, library, stream })
+        Ok(Self { py, library, stream, foreign: RefCell::default() })
     }
 
     pub fn stream(&self) -> &Stream {
@@ -138,10 +154,21 @@ impl<'py> Caller<'py> {
             Library::Other { .. } if Torch::of(object)?.is_some() => {
                 // The call is not on torch's stream, so torch must order the two.
                 let tensor = torch::in_plain_memory(name, object, access)?.call_method0("detach")?;
-                Borrowed::from_protocol(name, &tensor, &self.stream)
+                self.through_protocol(name, &tensor)
             }
-            _ => Borrowed::from_protocol(name, object, &self.stream),
+            _ => self.through_protocol(name, object),
         }
+    }
+
+    fn through_protocol(&self, name: &str, object: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
+        let (borrowed, device) = (Borrowed::from_protocol(name, object, &self.stream)?, self.stream.device());
+        let is_cupys_call = matches!(self.library, Library::Other { stream_owner: Some(_) });
+        let is_freed_in_order =
+            device == Device::Cpu || object.is_instance_of::<Tensor>() || is_cupys_call && is_cupy_array(object)?;
+        if !is_freed_in_order {
+            self.foreign.borrow_mut().push(borrowed.owner().clone().unbind());
+        }
+        Ok(borrowed)
     }
 
     /// Borrows a tensor of the user's for writing.
@@ -197,5 +224,21 @@ pub fn describe(name: &str, tensor: &Bound<'_, PyAny>) -> Result<String> {
 /// their ValueError comes from the next sennit call on that device.
 #[pyfunction]
 pub fn synchronize(py: Python<'_>) -> Result<()> {
-    guard(|| Ok(py.detach(sennit::synchronize)?))
+    guard(|| {
+        let outcome = py.detach(sennit::synchronize);
+        held::release(py);
+        Ok(outcome?)
+    })
+}
+
+/// A dense copy of a tensor, made as a call with this first tensor would make a result.
+#[pyfunction]
+pub fn copied<'py>(name: &str, tensor: &Object<'py>, first: &Object<'py>) -> Result<Object<'py>> {
+    guard(|| {
+        let caller = Caller::of(name, first)?;
+        let source = caller.input(name, tensor)?;
+        let (copy, mut memory) = caller.new_tensor(name, source.view().spec(), None)?;
+        memory.view_mut(name)?.copy_from(&caller.stream, source.view())?;
+        Ok(copy)
+    })
 }

@@ -19,7 +19,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         attention::{check_flash_attention, empty_mask},
-        caller::{current_stream, describe, synchronize},
+        caller::{copied, current_stream, describe, synchronize},
         info::{driver_version, gpus},
         models::{Model, sequence::ModelSequence},
         operation::{Operation, operations},

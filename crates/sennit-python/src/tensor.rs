@@ -1,6 +1,7 @@
 //! `sennit.Tensor`, the result that callers other than torch get.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
@@ -15,6 +16,17 @@ pub struct Storage {
     pub tensor: sennit::Tensor,
     /// The Python object that owns the tensor's stream. It is dropped second, since the tensor is freed on that stream.
     stream_owner: Option<Py<PyAny>>,
+    /// Whether a consumer named another stream. That may be gone by the time the tensor is freed.
+    used_elsewhere: AtomicBool,
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if *self.used_elsewhere.get_mut() {
+            // It fails only once the context is lost, and the memory with it.
+            drop(self.tensor.stream().wait_for_device());
+        }
+    }
 }
 
 /// A dense tensor that sennit allocated. Pass it back to sennit, or share its memory with `numpy.from_dlpack`,
@@ -24,7 +36,7 @@ pub struct Tensor(Arc<Storage>);
 
 impl Tensor {
     pub fn new(tensor: sennit::Tensor, stream_owner: Option<Py<PyAny>>) -> Self {
-        Self(Arc::new(Storage { tensor, stream_owner }))
+        Self(Arc::new(Storage { tensor, stream_owner, used_elsewhere: AtomicBool::new(false) }))
     }
 
     /// Makes the stream that a consumer named wait for the work that fills this tensor.
@@ -39,12 +51,13 @@ impl Tensor {
         };
         // SAFETY: DLPack has the consumer name a live stream of this device, and we use it only within its call.
         let consumer = unsafe { Stream::from_raw(tensor.device(), std::ptr::with_exposed_provenance_mut(handle)) }?;
+        self.0.used_elsewhere.fetch_or(consumer != *tensor.stream(), Ordering::Relaxed);
         Ok(consumer.wait_for(tensor.stream())?)
     }
 
     /// The copy that a consumer asks for, or that the device which it names needs.
     fn copy_for(&self, py: Python<'_>, device: Option<(i32, i32)>, copy: Option<bool>) -> Result<Option<Self>> {
-        let Storage { tensor, stream_owner } = &*self.0;
+        let Storage { tensor, stream_owner, .. } = &*self.0;
         let refuse =
             |cause| Err(PyBufferError::new_err(format!("a sennit.Tensor on {} {cause}", self.device())).into());
         match (device.filter(|&device| device != self.__dlpack_device__()), copy) {

@@ -16,6 +16,8 @@ pub mod ops;
 mod route;
 mod tensor;
 
+#[doc(hidden)]
+pub use device::Mark;
 pub use device::{Device, DeviceProperties, Graph, Stream, synchronize};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};

@@ -6,6 +6,9 @@ from .._core.types import Array, Result
 
 _conv = declared(Signature("causal_conv1d", lambda _, sizes: {"history": sizes["W"] - 1}))
 _conv_update = declared(Signature("causal_conv1d_update", advice=": train with causal_conv1d_fn"))
+_packing = declared(
+    Signature("packing", lambda given, _: {"tokens": given["rows"] * given["length"], "one": 1})
+)
 
 
 def _is_silu(activation: str | None) -> bool:
@@ -36,9 +39,9 @@ def causal_conv1d_fn(
         bias: [dim].
         seq_idx: [b, T]. A sequence is a run of tokens with one id, and a token with a negative
             id gives 0. It excludes initial and final states.
-        initial_states: [b, dim, W - 1] in x's dtype, oldest first. Zeros if None.
-        return_final_states: Adds the last W - 1 inputs, in the same form.
-        final_states_out: Where those are written, instead of a new tensor.
+        initial_states: [b, dim, W - 1], oldest first, in any float dtype. Zeros if None.
+        return_final_states: Adds the last W - 1 inputs, in that shape and x's dtype.
+        final_states_out: Where those are written, whether or not they are returned.
         activation: None, or "silu", which is also called "swish".
         cp_context: A `sennit.distributed.Context`, if the tokens are one rank's shard.
 
@@ -48,10 +51,9 @@ def causal_conv1d_fn(
     if cp_context is not None:
         return across_ranks(causal_conv1d_fn, locals())
     arguments = (x, weight, bias, initial_states, seq_idx, _is_silu(activation))
-    if not return_final_states:
-        return _conv(*arguments, False)[0]
     into = None if final_states_out is None else {"final_states": final_states_out}
-    return _conv(*arguments, True, into=into)
+    results = _conv(*arguments, return_final_states or into is not None, into=into)
+    return results if return_final_states else results[0]
 
 
 def causal_conv1d_update(
@@ -82,3 +84,9 @@ def causal_conv1d_update(
     """
     silu = _is_silu(activation)
     return _conv_update(x, weight, bias, cache_seqlens, conv_state_indices, conv_state, silu)
+
+
+def packing(cu_seqlens: Array, rows: int, length: int) -> Result:
+    """Checks a layer's offsets. Returns them as int32, each token's sequence, and a number to add
+    to the results, which is NaN if a GPU finds the offsets invalid."""
+    return _packing(cu_seqlens, rows, length)

@@ -35,10 +35,12 @@ def conv(context: Ranks, function: Callable[..., Any], arguments: Arguments) -> 
             ..., reach:
         ]
 
+    final, buffer = history[:, -reach:].mT, arguments["final_states_out"]
+    if buffer is not None:
+        buffer.copy_(final)
     if not arguments["return_final_states"]:
         return out
-    final, buffer = history[:, -reach:].mT, arguments["final_states_out"]
-    return out, final.clone() if buffer is None else buffer.copy_(final)
+    return out, final.clone() if buffer is None else buffer
 
 
 def _check(context: Ranks, arguments: Arguments) -> tuple[Layout, Tensor]:
@@ -49,18 +51,17 @@ def _check(context: Ranks, arguments: Arguments) -> tuple[Layout, Tensor]:
     if not 1 <= reach <= 3:
         raise ValueError(f"weight has shape {list(weight.shape)}: expected a width from 2 to 4")
     layout = context._layout(batch, length, x.device)
-    wants_final = arguments["return_final_states"]
+    wants_final = arguments["return_final_states"] or arguments["final_states_out"] is not None
     if layout.packed and (wants_final or arguments["initial_states"] is not None):
         raise ValueError(
             "cp_context has cu_seqlens, which excludes initial_states and return_final_states"
         )
     shape = (batch, channels, reach)
-    for name in ("initial_states", "final_states_out")[: 2 if wants_final else 1]:
-        states = whole_states(arguments, name, shape, x.device)
-        if states is not None and states.dtype != x.dtype:
-            raise ValueError(f"{name} is {states.dtype}: expected {x.dtype}, as x is")
-    initial = arguments["initial_states"]
-    return layout, x.new_zeros(shape) if initial is None else initial
+    initial = whole_states(arguments, "initial_states", shape, x.device)
+    buffer = whole_states(arguments, "final_states_out", shape, x.device)
+    if buffer is not None and buffer.dtype != x.dtype:
+        raise ValueError(f"final_states_out is {buffer.dtype}: expected {x.dtype}, as x is")
+    return layout, x.new_zeros(shape) if initial is None else initial.to(x.dtype)
 
 
 class _Edges(torch.autograd.Function):

@@ -4,6 +4,8 @@ A shard maps a state S to M S + H. The heads are dealt out among the ranks, each
 all shards' maps for its own heads, so a rank's traffic does not grow with the number of ranks.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -17,7 +19,18 @@ def carry(transition: Tensor, state: Tensor) -> Tensor:
     if transition.shape[-1] == 1:
         return transition * state
     with torch.autocast(state.device.type, enabled=False):
+        if _rounds_factors(state.device):
+            return (transition.double() @ state.double()).float()
         return transition @ state
+
+
+def _rounds_factors(device: torch.device) -> bool:
+    """Whether torch was told to multiply fp32 in TF32 or bf16. The switch is the whole process's,
+    so turning it off for a moment would change other threads' products."""
+    if not hasattr(torch.backends, "fp32_precision"):  # before torch 2.9
+        return torch.get_float32_matmul_precision() != "highest"
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision not in ("none", "ieee")
 
 
 def deal(x: Tensor, layout: Layout, group: Group) -> Tensor:

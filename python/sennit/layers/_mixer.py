@@ -1,6 +1,5 @@
 """The call that every layer takes, and its checks."""
 
-import reprlib
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -8,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._core.tracing import is_traced
+from .._ops.layer import packing
 from ._cache import AttentionCache, RecurrentCache
 
 CacheT = TypeVar("CacheT", RecurrentCache, AttentionCache)
@@ -25,13 +24,6 @@ class Packing:
 
     offsets: Tensor
     ids: Tensor
-
-    @staticmethod
-    def of(cu_seqlens: Tensor, tokens: int) -> "Packing":
-        offsets = cu_seqlens.int().contiguous()
-        places = torch.arange(tokens, dtype=torch.int32, device=offsets.device)
-        ids = torch.bucketize(places, offsets, out_int32=True, right=True) - 1
-        return Packing(offsets, ids.clamp(min=0)[None])
 
 
 class Mixer(nn.Module, Generic[CacheT]):
@@ -57,7 +49,8 @@ class Mixer(nn.Module, Generic[CacheT]):
         Args:
             x: [B, T, hidden_size].
             cu_seqlens: The N + 1 offsets of packed sequences, on x's device. They start at 0, and
-                count through the rows laid end to end. Tokens past the last are padding.
+                count through the rows laid end to end. They end at B * T, unless B is 1: then the
+                tokens past the last are padding.
             cache: From `new_cache`. The tokens follow those that it has seen, and are added to it.
                 Gradients must be disabled.
             cp_context: A `sennit.distributed.Context`, if x is one rank's shard.
@@ -71,9 +64,9 @@ class Mixer(nn.Module, Generic[CacheT]):
             mixed = self._mix(x, None, cache, cp_context)
         else:
             batch, tokens, _ = x.shape
-            packing = Packing.of(cu_seqlens, batch * tokens)
-            mixed = self._mix(x.flatten(0, 1)[None], packing, None, None)
-            mixed = torch.unflatten(mixed[0], 0, (batch, tokens))
+            offsets, ids, verdict = packing(cu_seqlens, batch, tokens)
+            mixed = self._mix(x.flatten(0, 1)[None], Packing(offsets, ids[None]), None, None)
+            mixed = torch.unflatten(mixed[0], 0, (batch, tokens)) + verdict[0]
         out: Tensor = self.out_proj(mixed)
         return out
 
@@ -152,23 +145,8 @@ def _sharing_errors(cp_context: object) -> AbstractContextManager[None]:
 def _check_offsets(cu_seqlens: object, x: Tensor) -> None:
     if not isinstance(cu_seqlens, Tensor):
         raise TypeError(f"cu_seqlens has type {type(cu_seqlens).__name__}: expected a tensor")
-    if cu_seqlens.ndim != 1 or cu_seqlens.dtype not in (torch.int32, torch.int64):
-        raise ValueError(
-            f"cu_seqlens is {cu_seqlens.dtype} {list(cu_seqlens.shape)}: "
-            "expected int32 or int64 [N + 1]"
-        )
-    if not cu_seqlens.numel():
-        raise ValueError("cu_seqlens is empty: expected N + 1 offsets for N sequences")
     if cu_seqlens.device != x.device:
         raise ValueError(f"cu_seqlens is on {cu_seqlens.device}, but x is on {x.device}")
-    # As in the operations, offsets on a GPU are never read by the host.
-    if x.is_cpu and not is_traced(x):
-        tokens, values = x.shape[0] * x.shape[1], cu_seqlens.tolist()
-        if values[:1] != [0] or values != sorted(values) or values[-1] > tokens:
-            raise ValueError(
-                f"cu_seqlens is {reprlib.repr(values)}: expected offsets that start at 0, "
-                f"never decrease and end within the {tokens} tokens of x"
-            )
 
 
 def require_positive(**sizes: object) -> None:

@@ -12,7 +12,7 @@ from ops.delta_rule.cases import CPU_FLOAT32_LIMITS, INPUTS, Case, assert_close,
 from sennit.kda_training import RecurrentKDATrainingContext
 from sennit.kda_training import recurrent_kda_training_backward as backward
 from sennit.kda_training import recurrent_kda_training_forward as forward
-from support.checks import assert_same_bits, named, only, poisoned_allocations
+from support.checks import assert_same_bits, converted, named, only, poisoned_allocations
 
 CASE = Case(batch=2, tokens=70, heads=2, group=2, v_first=True)
 PACKED = Case(lengths=(70, 0, 65, 3), spare=5, v_first=True)
@@ -125,6 +125,27 @@ def test_a_change_in_place_since_the_forward_is_refused(name, device):
         backward(context, do, dstate)
 
 
+@pytest.mark.parametrize("library", ["inference mode", "numpy"])
+@pytest.mark.parametrize("name", [*INPUTS, "cu_seqlens"])
+def test_a_change_that_cannot_be_seen_changes_no_gradient(name, library):
+    arguments, do, dstate = make(replace(PACKED, dtype=torch.float32, K=8, V=8))
+    want = only(step(arguments, do, dstate), *GRADIENTS)
+    with torch.inference_mode(library != "numpy"):
+        tensors = converted(arguments, torch.clone)
+        given = converted(tensors, torch.Tensor.numpy) if library == "numpy" else tensors
+        context = forward(**given)[2]
+        tensors[name].zero_()
+        got = gradients(context, do, dstate)
+    assert_same_bits({name: torch.from_dlpack(x) for name, x in got.items()}, want)
+
+
+def test_an_initial_state_may_have_any_float_dtype(route):
+    arguments, do, dstate = make(CASE, route.device)
+    state = arguments["initial_state"].bfloat16()
+    got, want = (step(arguments | {"initial_state": x}, do, dstate) for x in (state, state.float()))
+    assert_same_bits(got, want)
+
+
 @pytest.mark.gpu
 def test_a_context_stays_on_its_stream():
     arguments, do, dstate = make(CASE, "cuda")
@@ -138,7 +159,6 @@ def test_a_context_stays_on_its_stream():
 
 BAD_FORWARDS = {
     "short beta": ("beta", lambda x: x["beta"][:, 1:], ValueError),
-    "bf16 state": ("initial_state", lambda x: x["initial_state"].bfloat16(), ValueError),
     "positive bound": ("lower_bound", lambda x: 1.0, ValueError),
     "short output": ("out", lambda x: x["v"][:, 1:].clone(), ValueError),
     "fp32 output": ("out", lambda x: x["v"].float(), ValueError),

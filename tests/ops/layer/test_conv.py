@@ -90,7 +90,7 @@ def conv(
     if arguments["return_final_states"]:
         incoming["final_states"] = draw(batch, dim, width - 1)
     wrt = "x", "weight", "bias", "initial_states"
-    functions, lowered = (sennit.causal_conv1d_fn, reference), ("x", "initial_states")
+    functions, lowered = (sennit.causal_conv1d_fn, reference), ("x",)
     return Call(*functions, arguments, incoming, ROUNDED_ONCE, dtype, wrt, lowered=lowered)
 
 
@@ -248,6 +248,23 @@ def test_cut_and_continue_is_one_pass(cut, route):
     call.assert_close(with_gradients(in_two, call.arguments, call.incoming, call.wrt), call.exact())
 
 
+@pytest.mark.parametrize("dim", [40, 41])
+def test_initial_states_of_another_dtype_give_the_same_results(dim, route):
+    call = conv(2, 2, dim).to(route.device)
+    wide = call.changed(initial_states=call.arguments["initial_states"].float())
+    got = wide.run()
+    assert got["dinitial_states"].dtype == torch.float32
+    assert_same_bits({name: x.bfloat16() for name, x in got.items()}, call.run())
+
+
+def test_a_buffer_is_filled_though_final_states_are_not_returned(route):
+    call = conv().to(route.device)
+    out, want = call.forward()
+    buffer = torch.zeros_like(want)
+    got = call.changed(final_states_out=buffer, return_final_states=False).forward()
+    assert_same_bits({"out": got, "states": buffer}, {"out": out, "states": want})
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_final_states_go_into_the_callers_buffer(training, route):
     call = conv().to(route.device)
@@ -311,7 +328,7 @@ def test_an_update_touches_only_its_slots(case, route):
         "channels": ({"weight": torch.ones(8, 4)}, r"expected \[40, 4\]"),
         "width": ({"weight": torch.ones(40, 5)}, "width of 5"),
         "bias": ({"bias": torch.ones(8)}, r"bias has shape \[8\]"),
-        "states": ({"initial_states": torch.ones(2, 40, 3)}, "initial_states has dtype float32"),
+        "states": ({"initial_states": torch.ones(2, 40, 4)}, r"expected \[2, 40, 3\]"),
         "ids": ({"seq_idx": ids(70)}, r"seq_idx has shape \[1, 70\]"),
         "ids and initial": ({"seq_idx": ids(140).view(2, 70)}, "combined with initial_states"),
         "ids and final": (

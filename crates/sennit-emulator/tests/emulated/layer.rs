@@ -139,7 +139,7 @@ fn nan_stays_in_its_sequence() {
 
 #[test]
 fn updates_shift_or_wrap_their_states() {
-    let (batch, dim) = (3, 130);
+    let (batch, dim) = (3, 1300);
     let forms = [(None, None), (Some(&[0, 7, -2][..]), Some(&[3, -1, 0][..]))];
     for (tokens, width, length, dtype) in
         [(1, 4, 4, BF16), (1, 4, 3, F32), (2, 3, 7, F16), (6, 2, 1, F64), (5, 4, 4, F32)]

@@ -1,5 +1,6 @@
 //! A fault that only a kernel can see reaches the host, once, in the words of the CPU route.
 
+use sennit::ops::layer::packing::{PackingInputs, PackingOptions, PackingOutputs, PackingPlan};
 use sennit::ops::layer::{ConvOptions, ConvUpdateInputs, ConvUpdateOutputs, ConvUpdatePlan};
 use sennit::{DType, Error, Graph, Result, Stream, Tensor};
 use sennit_emulator::Emulator;
@@ -85,4 +86,30 @@ fn every_replay_reports_though_the_first_call_was_captured() -> Result<()> {
     graph.launch()?;
     assert!(matches!(gpu.synchronize(), Err(Error::Value(_))));
     gpu.synchronize()
+}
+
+/// The offsets and the ids in one list, the verdict, and what a kernel reported.
+fn pack(stream: &Stream, given: &[i64], rows: usize) -> Result<(Vec<i32>, f32, Result<()>)> {
+    let (given, mut options) = (Tensor::from_slice(stream, given, &[given.len()])?, PackingOptions::default());
+    (options.rows, options.length) = (rows, 600 / rows);
+    let plan = PackingPlan::new(stream, &PackingInputs::new(given.view()), &options)?;
+    let empty = |name| Tensor::empty(stream, plan.spec(name)?);
+    let (mut offsets, mut ids, mut verdict) = (empty("offsets")?, empty("ids")?, empty("verdict")?);
+    plan.run(&mut PackingOutputs::new(offsets.view_mut(), ids.view_mut(), verdict.view_mut()), None)?;
+    let reported = stream.synchronize();
+    Ok(([offsets.to_vec()?, ids.to_vec()?].concat(), verdict.to_vec()?[0], reported))
+}
+
+#[test]
+fn a_layers_offsets_are_judged_as_on_the_cpu() -> Result<()> {
+    let (cpu, gpu) = (Stream::cpu(), Emulator::h100_with(2, 0));
+    let many = Vec::from_iter((0..=300).map(|i| 2 * i));
+    for (given, rows) in [(&[0, 0, 7, 7, 590][..], 1), (&[0], 1), (&many, 2)] {
+        assert_eq!(pack(&gpu, given, rows)?, pack(&cpu, given, rows)?);
+    }
+    for given in [&[0, 300][..], &[1, 600], &[0, 9, 8, 600], &[0, 1 << 32 | 600]] {
+        let (refusal, (_, verdict, reported)) = (pack(&cpu, given, 2).unwrap_err(), pack(&gpu, given, 2)?);
+        assert!(verdict.is_nan() && reported.is_err_and(|fault| fault.to_string().ends_with(&refusal.to_string())));
+    }
+    Ok(())
 }

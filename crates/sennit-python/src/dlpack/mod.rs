@@ -2,6 +2,7 @@
 
 mod export;
 pub mod ffi;
+pub mod held;
 mod import;
 
 pub use export::export;

@@ -9,6 +9,9 @@ pub type StreamHandle = usize;
 /// A `CUgraphExec` as a number.
 pub type GraphHandle = usize;
 
+/// A `CUevent` as a number.
+pub type EventHandle = usize;
+
 /// The geometry of a launch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Launch {
@@ -149,6 +152,21 @@ pub trait Driver: Send + Sync {
 
     /// Makes later work on `stream` wait for the work now queued on `other`. The host does not wait.
     fn wait_for(&self, stream: StreamHandle, other: StreamHandle) -> Result<()>;
+
+    /// A new event after the work now queued on `stream`, unless that is being captured.
+    fn record_event(&self, stream: StreamHandle) -> Result<Option<EventHandle>>;
+
+    /// Whether the work before the event is done.
+    ///
+    /// # Safety
+    /// `event` came from `record_event`, and was not destroyed.
+    unsafe fn is_reached(&self, event: EventHandle) -> Result<bool>;
+
+    /// Frees an event once the work that names it is done.
+    ///
+    /// # Safety
+    /// As for `is_reached`, and it is not used again.
+    unsafe fn destroy_event(&self, event: EventHandle) -> Result<()>;
 
     /// Waits until the work on `stream` is done.
     fn synchronize(&self, stream: StreamHandle) -> Result<()>;

@@ -11,18 +11,21 @@ use crate::{Error, Result};
 /// Says what is wrong with an argument, in the words of the CPU route.
 pub(crate) type Explain = fn(&Fault) -> String;
 
+/// A function, and its words for the faults of its kernels.
+pub(crate) type Reporter = (&'static str, Explain);
+
 /// What one GPU's driver keeps for the reports of its kernels.
 #[derive(Default)]
 pub struct Faults {
     /// A `FaultRecord`. It is mapped for the first kernel that may report.
     record: OnceLock<Mapped>,
-    /// The function and the explanation of each code. Whoever takes a fault holds the write lock.
-    codes: RwLock<Vec<(&'static str, Explain)>>,
+    /// By their codes. Whoever takes a fault holds the write lock.
+    codes: RwLock<Vec<Reporter>>,
 }
 
 impl Faults {
-    fn code(&self, function: &'static str, explain: Explain) -> u32 {
-        let is_ours = |known: &(&str, Explain)| ptr::fn_addr_eq(known.1, explain) && known.0 == function;
+    fn code(&self, (function, explain): Reporter) -> u32 {
+        let is_ours = |known: &Reporter| ptr::fn_addr_eq(known.1, explain) && known.0 == function;
         let known = self.codes.read().unwrap_or_else(PoisonError::into_inner).iter().position(is_ours);
         known.unwrap_or_else(|| {
             let mut codes = self.codes.write().unwrap_or_else(PoisonError::into_inner);
@@ -65,7 +68,17 @@ impl Stream {
                 faults.record.get_or_init(|| mapped)
             }
         };
-        Ok(FaultSite { record: mapped.device, code: faults.code(function, explain) })
+        Ok(FaultSite {
+            record: mapped.device,
+            code: faults.code(self.reporter.copied().unwrap_or((function, explain))),
+        })
+    }
+
+    /// The same stream, for a function that is built from operations, and whose caller knows none of their names.
+    pub(crate) fn reporting_as(&self, reporter: &'static Reporter) -> Self {
+        let mut stream = self.clone();
+        stream.reporter = Some(reporter);
+        stream
     }
 
     /// Fails if a kernel has reported a fault on this device since the last one was raised. It does not wait.

@@ -10,6 +10,7 @@ mod faults;
 mod graph;
 mod host;
 mod kernel;
+mod mark;
 pub(crate) mod pool;
 mod stream;
 mod tensor_map;
@@ -17,9 +18,11 @@ mod tensor_map;
 use std::fmt;
 
 pub(crate) use driver::{Gemm, Launch};
+pub(crate) use faults::Reporter;
 pub use faults::synchronize;
 pub use graph::Graph;
 pub(crate) use kernel::{Kernel, KernelEntry, Module};
+pub use mark::Mark;
 pub use stream::Stream;
 pub(crate) use tensor_map::{Swizzle, TensorMap, TensorMapSpec};
 
@@ -90,7 +93,7 @@ impl DeviceProperties {
 #[cfg(feature = "driver-hook")]
 #[allow(missing_docs)]
 pub mod hook {
-    pub use super::driver::{Driver, Gemm, GraphHandle, Launch, Mapped, StreamHandle};
+    pub use super::driver::{Driver, EventHandle, Gemm, GraphHandle, Launch, Mapped, StreamHandle};
     pub use super::faults::Faults;
     pub use super::kernel::{KernelEntry, Module};
     pub use super::tensor_map::{Swizzle, TensorMap, TensorMapSpec};

@@ -3,7 +3,7 @@
 use std::{ffi::c_void, fmt, sync::Arc};
 
 use super::driver::{Driver, StreamHandle};
-use super::{Device, DeviceProperties, Gemm, Kernel, Launch, TensorMap, TensorMapSpec, cuda, host};
+use super::{Device, DeviceProperties, Gemm, Kernel, Launch, Reporter, TensorMap, TensorMapSpec, cuda, host};
 use crate::{DevicePtr, Error, Result, error::ensure};
 
 /// A device and a queue of work on it. Work on a GPU is only queued; on the CPU it is done when the call returns.
@@ -15,19 +15,21 @@ pub struct Stream {
     pub(super) handle: StreamHandle,
     /// `None` on the CPU.
     pub(super) driver: Option<Arc<dyn Driver>>,
+    /// Who answers for the faults of its kernels, in place of their own operations.
+    pub(super) reporter: Option<&'static Reporter>,
 }
 
 impl Stream {
     /// The host.
     pub fn cpu() -> Self {
-        Self { device: Device::Cpu, handle: 0, driver: None }
+        Self { device: Device::Cpu, handle: 0, driver: None, reporter: None }
     }
 
     /// The default stream of a device: for a GPU, the legacy default stream of its primary context.
     pub fn new(device: Device) -> Result<Self> {
         match device {
             Device::Cpu => Ok(Self::cpu()),
-            Device::Cuda(ordinal) => Ok(Self { device, handle: 0, driver: Some(cuda::open(ordinal)?) }),
+            Device::Cuda(ordinal) => Ok(Self { device, driver: Some(cuda::open(ordinal)?), ..Self::cpu() }),
         }
     }
 
@@ -48,7 +50,7 @@ impl Stream {
     #[cfg(feature = "driver-hook")]
     #[doc(hidden)]
     pub fn with_driver(driver: Arc<dyn Driver>) -> Self {
-        Self { device: Device::Cuda(0), handle: 0, driver: Some(driver) }
+        Self { device: Device::Cuda(0), driver: Some(driver), ..Self::cpu() }
     }
 
     /// The driver of a GPU stream, for launching probes.

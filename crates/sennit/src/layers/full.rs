@@ -4,16 +4,26 @@ use super::matvec::Finish;
 use super::pass::{MlpSpace, Pass};
 use super::space::{Space, Workspace};
 use super::{FullAttentionConfig, FullAttentionScratch, FullAttentionWeights, LayerOutput, checks};
+use crate::device::Reporter;
+use crate::kernels::faults::Fault;
 use crate::op::check;
 use crate::ops::attention::{CachePlan, CacheSeqlens, ForwardOutputs, Inputs, KvCache, Options, Plan};
 use crate::ops::layer::glu::{self, Combine};
 use crate::ops::layer::offset_norm::Norm;
 use crate::ops::layer::rotary::{self, Past, Rope, Rotary, Yarn};
 use crate::tensor::{RawView, Source, copy};
-use crate::{Choice, DType, Device, Error, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{Choice, DType, Device, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 /// From this many tokens on, a GPU is better served by the kernel for training than by the one that splits the keys.
 const MANY_TOKENS: usize = 256;
+
+/// The cache's kernel reports a count that does not fit in the same form.
+fn of_past(&Fault { value: held, low: tokens, high: capacity, .. }: &Fault) -> String {
+    match held {
+        ..0 => format!("past is {held}: expected 0 or more"),
+        _ => format!("the cache has room for {capacity} tokens, but holds {held} and x has {tokens} more"),
+    }
+}
 
 /// The keys and values of the tokens so far. [`FullAttentionConfig::cache_spec`] gives their shape.
 #[derive(Debug)]
@@ -67,6 +77,7 @@ impl<'a> FullAttentionLayer<'a> {
         let counter = if let Past::Device(counter) = &past { Some(&counter.raw) } else { None };
         let mut read = [("past", counter); 12];
         read[1..].copy_from_slice(&weights.named());
+        stream.raise_fault()?;
         check::devices(&[("x", Some(&x))], stream.device())?;
         check::devices(&read, stream.device())?;
         let pass = Pass::new(stream, dtype, checks::input(&x, dtype, config.hidden_size)?, self.route)?;
@@ -107,21 +118,15 @@ impl<'a> FullAttentionLayer<'a> {
         checks::aligned("keys", &keys, spec)?;
         checks::aligned("values", &values, spec)?;
         let known = match &past {
-            Past::Host(count) => Some(*count),
+            Past::Host(count) => Some(i64::try_from(*count).unwrap_or(i64::MAX)),
             Past::Device(counter) => {
                 checks::dense("past", &counter.raw, TensorSpec::of(DType::I32, &[1]))?;
-                let read = |count| {
-                    usize::try_from(count).map_err(|_| Error::Value(format!("past is {count}: expected 0 or more")))
-                };
-                check::host_indices(counter).next().map(read).transpose()?
+                check::host_indices(counter).next()
             }
         };
-        let held = known.unwrap_or(0);
-        ensure!(
-            held.saturating_add(tokens) <= capacity,
-            "the cache has room for {capacity} tokens, but holds {held} and x has {tokens} more"
-        );
-        Ok(known.map_or(past, Past::Host))
+        let (value, low, high) = (known.unwrap_or(0), tokens as i64, capacity as i64);
+        ensure!((0..=high - low).contains(&value), "{}", of_past(&Fault { value, low, high, ..Fault::default() }));
+        Ok(known.map_or(past, |held| Past::Host(held as usize)))
     }
 }
 
@@ -189,7 +194,9 @@ impl Attention<'_> {
         };
         let mut cache = KvCache::append(ViewMut::new(keys), ViewMut::new(values), View::new(k), View::new(v));
         cache.seqlens = Some(seqlens);
-        let mut plan = CachePlan::new(pass.stream, View::new(q), cache, &options)?;
+        const REPORTER: Reporter = ("FullAttentionLayer::forward", of_past);
+        let stream = pass.stream.reporting_as(&REPORTER);
+        let mut plan = CachePlan::new(&stream, View::new(q), cache, &options)?;
         space.lend(plan.workspace_bytes(&outputs)?, |workspace| plan.run(&mut outputs, workspace))?;
         Ok(plan.choice())
     }

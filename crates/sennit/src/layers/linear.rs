@@ -54,6 +54,7 @@ impl<'a> LinearAttentionLayer<'a> {
     ) -> Result<LayerOutput<'s>> {
         let (config, weights, x, dtype) = (&self.config, &self.weights, x.raw, self.weights.in_proj_qkv.dtype());
         let (read, state, history) = (weights.named(), cache.state.raw, cache.conv.raw);
+        stream.raise_fault()?;
         check::devices(&[("x", Some(&x))], stream.device())?;
         check::devices(&read, stream.device())?;
         let pass = Pass::new(stream, dtype, checks::input(&x, dtype, config.hidden_size)?, self.route)?;

@@ -186,6 +186,7 @@ impl Sequence {
 
     fn check(&self, ids: &[u32]) -> Result<()> {
         self.check_whole()?;
+        self.model.stream().raise_fault()?;
         let (tokens, Self { length, capacity, .. }, vocabulary) = (ids.len(), self, self.model.config().vocab_size);
         ensure!(tokens > 0, "ids is empty: expected at least one token");
         ensure!(tokens <= capacity - length, "{tokens} more tokens after {length} exceed the capacity of {capacity}");

@@ -38,4 +38,5 @@ pub static ALL: &[Operation] = &[
     layer::norm_forms::MAMBA,
     layer::norm_forms::GATED,
     layer::norm_forms::RESIDUAL,
+    layer::packing::Packing::OPERATION,
 ];

@@ -6,7 +6,7 @@ use super::{DType, DevicePtr, MAX_RANK, RawView};
 use crate::device::Launch;
 use crate::kernels::TENSOR_COPY;
 use crate::kernels::tensor::{COPY_THREADS, CopyParams};
-use crate::{Result, Stream};
+use crate::{Result, Stream, View, ViewMut, error::ensure};
 
 /// Where the elements come from.
 #[derive(Debug, Clone, Copy)]
@@ -22,6 +22,19 @@ impl Source {
 
     pub(crate) fn or_zero(view: Option<RawView>) -> Self {
         view.map_or(Self::ZERO, Self::View)
+    }
+}
+
+impl ViewMut<'_> {
+    /// Queues a copy of a tensor of floats or indices with the same shape and dtype, in any strides.
+    #[doc(hidden)]
+    pub fn copy_from(&mut self, stream: &Stream, source: View<'_>) -> Result<()> {
+        let (from, to) = (source.raw, self.raw);
+        let fits =
+            from.spec() == to.spec() && to.dtype() != DType::U8 && [from.device, to.device] == [stream.device(); 2];
+        ensure!(fits && !to.overlaps(&from) && !to.overlaps_itself(), "{source:?} cannot be copied to {self:?}");
+        // SAFETY: both are borrowed, and passed those checks.
+        unsafe { copy(stream, Source::View(from), to) }
     }
 }
 

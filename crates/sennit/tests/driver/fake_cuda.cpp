@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <string>
+#include <utility>
 #include <vector>
 
 #define REQUIRE(condition) \
@@ -20,7 +21,9 @@
 #define LOG(...) std::fprintf(stderr, __VA_ARGS__)
 
 struct CUctx_st {};
-struct CUevent_st {};
+struct CUevent_st {
+  bool was_queried = false;
+};
 struct CUmod_st {
   std::string image;
 };
@@ -82,6 +85,12 @@ IN_CONTEXT(cuEventCreate, (CUevent * event, unsigned), *event = new CUevent_st)
 IN_CONTEXT(cuEventRecord, (CUevent, CUstream stream), LOG("record on %zu\n", (size_t)stream))
 IN_CONTEXT(cuStreamWaitEvent, (CUstream stream, CUevent, unsigned), LOG("wait on %zu\n", (size_t)stream))
 IN_CONTEXT(cuEventDestroy, (CUevent event), delete event)
+IN_CONTEXT(cuStreamIsCapturing, (CUstream, CUstreamCaptureStatus* status), *status = CU_STREAM_CAPTURE_STATUS_NONE)
+
+CUresult cuEventQuery(CUevent event) {
+  REQUIRE(!contexts.empty() && capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
+  return std::exchange(event->was_queried, true) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   REQUIRE(!contexts.empty() && capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED && (uintptr_t)image % 8 == 0);

@@ -8,7 +8,7 @@ use std::{env, fs, path::Path, process::Command, ptr, sync::Once, thread};
 
 use sennit::ops::delta_rule::{self, Inputs, Options, OutputGradients, RecurrentOutputs, RecurrentPlan, StatePool};
 use sennit::ops::layer::{ConvOptions, ConvUpdateInputs, conv_update};
-use sennit::{DType, Device, Error, Result, Route, Stream, Tensor};
+use sennit::{DType, Device, Error, Mark, Result, Route, Stream, Tensor};
 
 const GPU: Device = Device::Cuda(0);
 const FOLDER: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/fake-cuda");
@@ -145,6 +145,8 @@ fn memory_and_streams_reach_the_driver() {
         assert!(Tensor::zeros(&stream, DType::U8, &[0])?.to_vec::<u8>()?.is_empty());
         assert!(matches!(Tensor::zeros(&stream, DType::U8, &[1 << 31]), Err(Error::Memory(_))));
         assert!(Stream::new(Device::Cuda(1)).unwrap_err().to_string().contains("no cuda:1"));
+        let mark = Mark::new(&stream)?.expect("the stream is not captured");
+        assert_eq!([mark.is_reached(), mark.is_reached()], [false, true]);
         borrowed_stream()?.wait_for(&stream)
     };
     let Some(log) = with_fake(&[], scenario) else { return };

@@ -1,7 +1,7 @@
 //! What a layer refuses, before it writes anything.
 
 use sennit::layers::{FullAttentionConfig, Past, Scratch};
-use sennit::{DType, DevicePtr, FullAttentionScratch, Stream, Tensor};
+use sennit::{DType, DevicePtr, FullAttentionScratch, Result, Stream, Tensor};
 use sennit_emulator::Emulator;
 use sennit_emulator::array::Array;
 
@@ -44,6 +44,22 @@ fn bad_arguments_are_named() {
     assert_refused(cpu, "x_resid overlaps x", |call| call.scratch.x_resid = call.x.ptr());
     assert_refused(gpu, "x is on cpu", |call| call.x = zeros(DType::F32, &[2, 8]));
     assert_refused(gpu, "a multiple of 16 bytes", |call| call.scratch.o = call.scratch.o.add_bytes(4));
+}
+
+#[test]
+fn a_full_cache_is_reported_from_the_device() -> Result<()> {
+    let (stream, sizes) = (&Emulator::h100(0), Sizes::new(DType::F32, 8, 8));
+    let memory = Scratch::new(stream, sizes.dtype, 2, sizes.capacity, Some(&sizes.full), None)?;
+    let (x, scratch) = (Array::new(sizes.dtype, &[2, 8], |i| i as f32).upload(stream)?, memory.full_attention());
+    for (held, message) in [(23, "the cache has room for 24 tokens, but holds 23 and x"), (-1, "past is -1")] {
+        let (mut model, past) = (Model::new(stream, sizes, None)?, Tensor::from_slice(stream, &[held], &[1])?);
+        // SAFETY: the buffers have room for two tokens.
+        let queued = unsafe { model.full(stream, x.view(), Past::Device(past.view()), &scratch, None) };
+        let error = queued.and_then(|_| stream.synchronize()).unwrap_err().to_string();
+        assert!(error.contains(&format!("FullAttentionLayer::forward on cuda:0, {message}")), "{error}");
+        assert!(model.caches[0].to_vec::<f32>()?.iter().all(|&key| key == 0.0));
+    }
+    Ok(())
 }
 
 #[test]

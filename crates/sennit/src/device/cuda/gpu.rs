@@ -3,8 +3,14 @@
 use std::{ffi::CStr, ptr};
 
 use super::sys::{self, CUdevice_attribute as Attribute, CUtensorMapDataType as MapType};
-use super::{blas::Blas, check, context::Context, graph, mapped, modules::Modules};
-use crate::device::driver::{Driver, Gemm, GraphHandle, Mapped, StreamHandle};
+use super::{
+    blas::Blas,
+    check,
+    context::Context,
+    graph, mapped,
+    modules::{Modules, RelaxedCapture},
+};
+use crate::device::driver::{Driver, EventHandle, Gemm, GraphHandle, Mapped, StreamHandle};
 use crate::device::faults::Faults;
 use crate::device::{DeviceProperties, KernelEntry, Launch, Swizzle, TensorMap, TensorMapSpec};
 use crate::{DType, DevicePtr, Result};
@@ -60,6 +66,17 @@ impl Gpu {
 /// Every handle that reaches this file is the default stream, is being captured, or was vouched for in `Stream::from_raw`.
 fn raw(stream: StreamHandle) -> sys::CUstream {
     ptr::with_exposed_provenance_mut(stream)
+}
+
+/// A new event after the work on `stream`. The context must be current.
+fn record(stream: StreamHandle, doing: &str) -> Result<sys::CUevent> {
+    let mut event = ptr::null_mut();
+    // SAFETY: the first call writes one handle, and the others take it.
+    unsafe {
+        check(sys::cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32), doing)?;
+        check(sys::cuEventRecord(event, raw(stream)), doing).inspect_err(|_| _ = sys::cuEventDestroy_v2(event))?;
+    }
+    Ok(event)
 }
 
 impl Driver for Gpu {
@@ -262,14 +279,37 @@ impl Driver for Gpu {
     fn wait_for(&self, stream: StreamHandle, other: StreamHandle) -> Result<()> {
         let _context = self.context.enter()?;
         let doing = "ordering two streams";
-        let mut event = ptr::null_mut();
+        let event = record(other, doing)?;
         // SAFETY: the event is ours. The driver keeps a destroyed event until the work that names it is done.
         unsafe {
-            check(sys::cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32), doing)?;
-            let ordered = check(sys::cuEventRecord(event, raw(other)), doing)
-                .and_then(|()| check(sys::cuStreamWaitEvent(raw(stream), event, 0), doing));
+            let ordered = check(sys::cuStreamWaitEvent(raw(stream), event, 0), doing);
             ordered.and(check(sys::cuEventDestroy_v2(event), doing))
         }
+    }
+
+    fn record_event(&self, stream: StreamHandle) -> Result<Option<EventHandle>> {
+        let _context = self.context.enter()?;
+        let (doing, free) = ("recording an event", sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
+        let mut status = free;
+        // SAFETY: it writes one status.
+        check(unsafe { sys::cuStreamIsCapturing(raw(stream), &mut status) }, doing)?;
+        (status == free).then(|| record(stream, doing).map(|event| event.expose_provenance())).transpose()
+    }
+
+    unsafe fn is_reached(&self, event: EventHandle) -> Result<bool> {
+        let _context = self.context.enter()?;
+        let _capture = RelaxedCapture::begin()?;
+        // SAFETY: the caller's promise.
+        match unsafe { sys::cuEventQuery(ptr::with_exposed_provenance_mut(event)) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check(status, "querying an event").map(|()| true),
+        }
+    }
+
+    unsafe fn destroy_event(&self, event: EventHandle) -> Result<()> {
+        let _context = self.context.enter()?;
+        // SAFETY: the caller's promise.
+        check(unsafe { sys::cuEventDestroy_v2(ptr::with_exposed_provenance_mut(event)) }, "freeing an event")
     }
 
     fn synchronize(&self, stream: StreamHandle) -> Result<()> {

@@ -112,7 +112,7 @@ fn prepare(module: sys::CUmodule, name: &str, shared_bytes: usize) -> Result<sys
     Ok(function)
 }
 
-/// While it lives, this thread may load code and map memory even if a graph is being captured. Neither is part of it.
+/// While it lives, this thread may load code, map memory and query events even if a graph is being captured.
 pub(super) struct RelaxedCapture(CUstreamCaptureMode);
 
 impl RelaxedCapture {

@@ -28,6 +28,8 @@ pub(crate) mod glu;
 pub(crate) mod greedy;
 mod norm;
 pub(crate) mod offset_norm;
+#[doc(hidden)]
+pub mod packing;
 pub(crate) mod project;
 pub(crate) mod rotary;
 mod rows;

@@ -7,12 +7,11 @@ use super::update::ConvUpdate;
 use crate::device::Launch;
 use crate::kernels::layer::{
     CONV_BACKWARD_BLOCKS, CONV_FORWARD_BLOCKS, CONV_MASK_BYTES, CONV_RING_BYTES, CONV_SINGLE_BLOCKS, CONV_THREADS,
-    CONV_TILE_TOKENS, CONV_UPDATE_THREADS, CONV_WEIGHT_BYTES, ConvFilter, ConvParams, ConvUpdateParams, PIECE_CHANNELS,
-    TAPS,
+    CONV_TILE_TOKENS, CONV_WEIGHT_BYTES, ConvFilter, ConvParams, ConvUpdateParams, PIECE_CHANNELS, TAPS,
 };
 use crate::kernels::{
     LAYER_CONV_BACKWARD_ANY, LAYER_CONV_BACKWARD_BF16, LAYER_CONV_BACKWARD_FP16, LAYER_CONV_FORWARD_ANY,
-    LAYER_CONV_FORWARD_BF16, LAYER_CONV_FORWARD_FP16, LAYER_CONV_UPDATE,
+    LAYER_CONV_FORWARD_BF16, LAYER_CONV_FORWARD_FP16, LAYER_CONV_UPDATE, LAYER_CONV_UPDATE_SLOTS,
 };
 use crate::op::Declared;
 use crate::ops::layer::rows::{kernel_for, rows, rows_or_null};
@@ -25,6 +24,8 @@ const THREADS: usize = CONV_THREADS as usize;
 const PLANES: usize = TAPS as usize + 1;
 /// A shorter tile would spend most of its time on the tokens around it.
 const LEAST_TILE_TOKENS: usize = 16;
+/// For each multiprocessor: about two waves.
+const UPDATE_BLOCKS: usize = 15;
 
 /// Cuts rows into tiles, so that one wave of blocks has about the same tokens each.
 struct Tiling {
@@ -120,11 +121,16 @@ pub unsafe fn backward(stream: &Stream, device: &DeviceProperties, call: &ConvCa
     }
 }
 
-pub unsafe fn update(stream: &Stream, call: &ConvUpdateCall) -> Result<()> {
+pub unsafe fn update(stream: &Stream, device: &DeviceProperties, call: &ConvUpdateCall) -> Result<()> {
     let faults = stream.fault_site(ConvUpdate::FUNCTION, |fault| fault.of_slots("conv_state_indices", "conv_state"))?;
-    // Each block compares its slot with all others, which a larger block does in fewer steps.
-    let compared = call.slots.map_or(0, |_| call.shape.batch.min(call.shape.channels));
-    let threads = compared.next_power_of_two().clamp(THREADS, CONV_UPDATE_THREADS as usize);
+    let (batch, columns) = (call.shape.batch, call.shape.channels.div_ceil(THREADS));
+    let (kernel, turns) = match call.slots {
+        None => (&LAYER_CONV_UPDATE, 1),
+        // A block takes several turns only while enough others remain to fill the GPU evenly.
+        Some(_) => {
+            (&LAYER_CONV_UPDATE_SLOTS, (batch * columns / (device.multiprocessors * UPDATE_BLOCKS)).clamp(1, 16))
+        }
+    };
     in_grid_layers(call.shape.batch, |first_row, count| {
         let params = ConvUpdateParams {
             filter: filter(&call.shape, &call.weights),
@@ -140,9 +146,8 @@ pub unsafe fn update(stream: &Stream, call: &ConvUpdateCall) -> Result<()> {
             tokens: call.shape.tokens as i32,
             length: call.state.shape()[1] as i32,
         };
-        let launch =
-            Launch { grid: [call.shape.channels.div_ceil(threads), 1, count], block: [threads, 1, 1], shared_bytes: 0 };
+        let launch = Launch { grid: [columns.div_ceil(turns), 1, count], block: [THREADS, 1, 1], shared_bytes: 0 };
         // SAFETY: the caller's promises. The kernel skips slots that are not valid, and takes places modulo L.
-        unsafe { stream.launch(&LAYER_CONV_UPDATE, launch, &params) }
+        unsafe { stream.launch(kernel, launch, &params) }
     })
 }

@@ -23,8 +23,8 @@ operation! {
         /// W is 2 to 4.
         weight: View<'a> = Float[D, W];
         bias: Option<View<'a>> = Float[D],
-        /// The inputs before the first token, oldest first, in x's dtype. Zeros without it.
-        initial_states: Option<View<'a>> = Like(x)[B, D, history],
+        /// The inputs before the first token, oldest first. A GPU may round them to x's dtype. Zeros without it.
+        initial_states: Option<View<'a>> = Float[B, D, history],
         /// int32 or int64. A sequence is a run of tokens with one id, and a token with a negative id gives 0. It
         /// excludes initial and final states.
         seq_idx: Option<View<'a>> = Index[B, T],

@@ -6,7 +6,7 @@ use crate::op::stage::{Need, Staging};
 use crate::op::{Op, Work, check, operation};
 use crate::ops::layer::rows::MAX_COUNT;
 use crate::tensor::RawView;
-use crate::{Device, Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
+use crate::{Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
 operation! {
     /// The convolution of new tokens, for decode. A step on a GPU is one launch. It needs no workspace unless a tensor
@@ -81,10 +81,10 @@ impl Op for ConvUpdate {
         };
         // SAFETY: the caller's promises, and staging keeps those that routes rely on.
         unsafe {
-            work.run(describe, |call| match plan.stream.device() {
+            work.run(describe, |call| match plan.stream.properties() {
                 _ if x.spec().elements() == 0 => Ok(()),
-                Device::Cuda(_) => gpu::update(plan.stream, call),
-                Device::Cpu => cpu::update(call),
+                Some(device) => gpu::update(plan.stream, device, call),
+                None => cpu::update(call),
             })
         }
     }

@@ -18,8 +18,8 @@ use crate::{Result, Route, Stream, View};
 pub enum Past<'a> {
     /// A number that the host knows.
     Host(usize),
-    /// An int32 `[1]` on the layer's device. A GPU cannot report that it is too large: tokens past the cache's end are
-    /// not stored, and their results are unspecified.
+    /// An int32 `[1]` on the layer's device. If the tokens do not fit, a GPU stores none and gives NaN, and the next call
+    /// on it returns the error.
     Device(View<'a>),
 }
 
