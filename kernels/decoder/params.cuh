@@ -25,27 +25,6 @@ struct OffsetNorm {
   float eps;
 };
 
-struct RowNormParams {
-  const void* x;
-  OffsetNorm norm;
-  int32_t columns;
-  int32_t dtype;
-};
-
-constexpr int kAdd = 0;          // out = a + b
-constexpr int kSigmoidGate = 1;  // out = sigmoid(a) b
-constexpr int kSiluGate = 2;     // a = silu(a), and then out = a b
-
-struct CombineParams {
-  void* a;
-  const void* b;
-  void* out;
-  int64_t count;
-  int32_t operation;
-  int32_t dtype;
-  bool aligned;  // all three, to 16 bytes
-};
-
 constexpr int kHeadThreads = 256;  // the largest head size
 constexpr int kBankSize = 32;
 
@@ -93,7 +72,7 @@ struct Convolution {
 // What follows the projections, and goes to `result`.
 constexpr int kFinishNothing = 0;
 constexpr int kFinishResidual = 1;  // the first one plus `residual`
-constexpr int kFinishGated = 2;     // kSiluGate of the first two
+constexpr int kFinishGated = 2;     // the first one becomes its SiLU, which is multiplied by the second
 constexpr int kFinishConvolution = 3;
 
 struct MatvecParams {

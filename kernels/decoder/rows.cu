@@ -1,4 +1,4 @@
-// The embedding, the norm and the choice of a token. A block owns a row.
+// The embedding and the choice of a token. A block owns a row.
 #include "decoder/common.cuh"
 
 namespace sennit::decoder {
@@ -11,21 +11,6 @@ SENNIT_KERNEL(kRowThreads, 1) decoder_embed(SENNIT_PARAMS(EmbedParams) p) {
   uint16_t* __restrict__ out = static_cast<uint16_t*>(p.out) + blockIdx.x * halves;
 #pragma unroll 4
   for (int i = threadIdx.x; i < halves; i += kRowThreads) out[i] = known ? row[i] : 0;
-}
-
-SENNIT_KERNEL(kRowThreads, 1) decoder_norm(SENNIT_PARAMS(RowNormParams) p) {
-  const int64_t start = int64_t{blockIdx.x} * p.columns;
-  float squares = 0.0f;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < p.columns; i += kRowThreads) {
-    const float x = load_float(p.x, start + i, p.dtype);
-    squares = fmaf(x, x, squares);
-  }
-  const float scale = inverse_rms(sum_block<kRowThreads>(squares, &shared_memory<float>()), p.columns, p.norm.eps);
-  for (int i = threadIdx.x; i < p.columns; i += kRowThreads) {
-    const float x = load_float(p.x, start + i, p.dtype);
-    store_float(p.norm.out, start + i, p.dtype, x * scale * (1.0f + load_or_zero(p.norm.weight, i)));
-  }
 }
 
 // A larger logit has a larger rank, NaN has the largest, and among equals the earlier index has.

@@ -1,5 +1,4 @@
 // The kernels of a decode step, for any GPU and dtype.
-#include "decoder/combine.cuh"
 #include "decoder/delta_step.cuh"
 #include "decoder/matvec.cuh"
 #include "decoder/rotary.cuh"
@@ -11,7 +10,5 @@ SENNIT_KERNEL(kMatvecThreads, 4) decoder_matvec(SENNIT_PARAMS(MatvecParams) p) {
 SENNIT_KERNEL(kDeltaThreads, 1) decoder_delta(SENNIT_PARAMS(DeltaStepParams) p) { delta_step<InTurn>(p, p.dtype); }
 
 SENNIT_KERNEL(kHeadThreads, 1) decoder_rotary(SENNIT_PARAMS(RotaryParams) p) { rotate_heads<InTurn>(p); }
-
-SENNIT_KERNEL(kRowThreads, 1) decoder_combine(SENNIT_PARAMS(CombineParams) p) { combine<InTurn>(p); }
 
 }  // namespace sennit::decoder

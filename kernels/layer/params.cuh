@@ -25,6 +25,16 @@ constexpr int kTeamSlotBytes = kTeamPieces * kTeamThreads * 16;  // for one row 
 constexpr int kNormRingSlots = 6;                                // three rows of x and z, or two of x, z and dout
 constexpr int kStreamDepth = 4;                                  // rows in the stream's ring, at most
 
+constexpr int kRopeRingSlots = 6;  // six heads of x, or three of x and dout
+
+constexpr int kGluThreads = 256;
+constexpr int kGluPieces = 2;  // of a thread, or as many single elements
+constexpr int kGluSilu = 0;
+constexpr int kGluSigmoid = 1;
+constexpr int kGluSquaredRelu = 2;
+constexpr int kGluSquared = 3;  // for a backward whose x is the result of kGluSquaredRelu
+constexpr int kGluSum = 4;      // for a forward that gives x + y
+
 constexpr int kTotalLanes = 8;
 constexpr int kTotalParts = 256;  // that one block adds up
 
@@ -113,6 +123,46 @@ struct NormParams {
   int32_t sum_dtype;
   bool gate_first;
   bool sigmoid;
+  bool zero_centered;
+};
+
+struct GluParams {
+  ChannelRows x;
+  ChannelRows y;
+  ChannelRows out;        // The backward reads its gradient here.
+  ChannelRows activated;  // act(x), which the forward then rounds before the product
+  ChannelRows dx;
+  ChannelRows dy;
+  ChannelRows again;  // out, written by the backward
+  int64_t count;      // of pieces or single elements
+  int64_t width;      // those in a row
+  int64_t inner;      // rows of each batch
+  int32_t kind;
+};
+
+// A tensor [batch, tokens, heads, channels], or null.
+struct HeadRows {
+  ChannelRows tokens;  // of the first head
+  int64_t head_stride;
+};
+
+// The queries or the keys.
+struct RopeSide {
+  HeadRows x;
+  HeadRows out;  // The backward reads its gradient here.
+  HeadRows dx;
+  ChannelRows weight;
+  float* parts;  // [blocks or walkers, channels] or null
+  Walk walk;
+  int64_t heads;  // at least 1
+};
+
+struct RopeParams {
+  RopeSide sides[2];
+  ChannelRows cos;
+  ChannelRows sin;
+  int64_t tokens;
+  int32_t half;  // of the channels that rotate
   bool zero_centered;
 };
 

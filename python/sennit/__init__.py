@@ -7,6 +7,7 @@ from . import kda_training, ssd_chunk_state
 from ._core.trace import trace
 from ._native import VERSION as __version__
 from ._native import Tensor, synchronize
+from ._ops.activation import sigmoidglu, sqrelu, swiglu
 from ._ops.attention import (
     FlashAttention,
     FlashAttentionGrads,
@@ -22,6 +23,7 @@ from ._ops.delta_rule import (
 )
 from ._ops.layer import causal_conv1d_fn, causal_conv1d_update
 from ._ops.norm import rms_norm, rms_norm_gated, rmsnorm_fn
+from ._ops.rotary import apply_rotary_pos_emb
 from ._ops.ssd import (
     mamba_chunk_scan_combined,
     mamba_chunk_scan_combined_varlen,
@@ -33,6 +35,7 @@ __all__ = [
     "FlashAttentionGrads",
     "Tensor",
     "__version__",
+    "apply_rotary_pos_emb",
     "causal_conv1d_fn",
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
@@ -49,7 +52,10 @@ __all__ = [
     "rms_norm_gated",
     "rmsnorm_fn",
     "selective_state_update",
+    "sigmoidglu",
+    "sqrelu",
     "ssd_chunk_state",
+    "swiglu",
     "synchronize",
     "trace",
 ]

@@ -113,7 +113,7 @@ def test_a_second_derivative_fails_and_does_not_count_as_zero(example):
             (gradient.square().sum() + leaves[0].sum()).backward(retain_graph=True)
 
 
-@each_with_gradients
+@each_example(lambda call: len(call.trained) > 1)
 def test_autograd_refuses_to_mix_libraries(example):
     for name in example().trained:
         call = example(dtype=torch.float32)

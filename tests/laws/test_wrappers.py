@@ -133,6 +133,8 @@ def freed(x):
 def test_a_tensor_without_memory_among_real_ones_is_refused(example, case, device):
     call = example(device)
     for name, x in call.tensors.items():
+        if len(call.tensors) == 1 and case(x).is_meta:
+            continue  # That is a call on meta.
         with pytest.raises(REFUSALS, match=rf"\b{name}\b|on meta|cannot be traced"):
             call.changed(**{name: case(x)}).forward()
 

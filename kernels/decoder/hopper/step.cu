@@ -1,5 +1,4 @@
 // The kernels of a decode step in bf16, each of which overlaps those before it.
-#include "decoder/combine.cuh"
 #include "decoder/delta_step.cuh"
 #include "decoder/matvec.cuh"
 #include "decoder/rotary.cuh"
@@ -16,7 +15,5 @@ SENNIT_KERNEL(kDeltaThreads, 2) decoder_hopper_delta(SENNIT_PARAMS(DeltaStepPara
 }
 
 SENNIT_KERNEL(kHeadThreads, 1) decoder_hopper_rotary(SENNIT_PARAMS(RotaryParams) p) { rotate_heads<Overlapped>(p); }
-
-SENNIT_KERNEL(kRowThreads, 1) decoder_hopper_combine(SENNIT_PARAMS(CombineParams) p) { combine<Overlapped>(p); }
 
 }  // namespace sennit::decoder

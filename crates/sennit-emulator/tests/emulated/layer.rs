@@ -12,7 +12,7 @@ use sennit_emulator::{Emulator, compare};
 
 /// A small GPU, so that each block walks several tiles or rows.
 #[track_caller]
-fn check(multiprocessors: usize, run: impl Fn(&Stream) -> Result<Results>) {
+pub fn check(multiprocessors: usize, run: impl Fn(&Stream) -> Result<Results>) {
     let (got, want) = (run(&Emulator::h100_with(multiprocessors, 0)).unwrap(), run(&Stream::cpu()).unwrap());
     // Both round nearly the same fp32 values, so only a few 16-bit results differ, and in their last bit.
     let is_short = |name: &str| want.iter().any(|(own, array)| *own == name && array.dtype.size() == 2);

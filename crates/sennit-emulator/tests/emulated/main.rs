@@ -21,6 +21,7 @@ mod portable_chunked;
 mod precise;
 mod probe;
 mod reports;
+mod rows;
 mod ssd_chunks;
 mod ssd_cpu;
 mod ssd_hopper;

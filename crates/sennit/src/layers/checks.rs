@@ -1,6 +1,7 @@
 //! Checks that the layers share.
 
 use crate::op::check::{self, Named};
+pub(super) use crate::ops::layer::check_eps as eps;
 use crate::tensor::RawView;
 use crate::{DType, Device, DevicePtr, Error, Result, TensorSpec, error::ensure};
 
@@ -9,11 +10,6 @@ pub(super) const MAX_SIZE: usize = 1 << 24;
 
 pub(super) fn size(name: &str, size: usize, most: usize) -> Result<()> {
     ensure!((1..=most).contains(&size), "{name} is {size}: expected 1 to {most}");
-    Ok(())
-}
-
-pub(super) fn eps(eps: f32) -> Result<()> {
-    ensure!(eps.is_finite() && eps >= 0.0, "eps is {eps}: expected a finite number that is not negative");
     Ok(())
 }
 

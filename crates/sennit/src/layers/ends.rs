@@ -2,11 +2,12 @@
 
 use super::checks;
 use super::matvec::Finish;
+use super::norm::Norm;
 use super::pass::Pass;
 use super::space::{Space, Workspace};
 use crate::op::check;
+use crate::ops::layer::embed;
 use crate::ops::layer::greedy::{self, Greedy};
-use crate::ops::layer::{embed, offset_norm::Norm};
 use crate::{DType, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 /// Copies the rows of `table`, `[vocabulary, E]`, that the int32 `ids`, `[T]`, name to `out`, `[T, E]`.

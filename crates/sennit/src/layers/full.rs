@@ -1,6 +1,8 @@
 //! The full-attention decoder layer.
 
+use super::heads::{self, Heads, Past, Rope, Yarn};
 use super::matvec::Finish;
+use super::norm::Norm;
 use super::pass::{MlpSpace, Pass};
 use super::space::{Space, Workspace};
 use super::{FullAttentionConfig, FullAttentionScratch, FullAttentionWeights, LayerOutput, checks};
@@ -8,9 +10,7 @@ use crate::device::Reporter;
 use crate::kernels::faults::Fault;
 use crate::op::check;
 use crate::ops::attention::{CachePlan, CacheSeqlens, ForwardOutputs, Inputs, KvCache, Options, Plan};
-use crate::ops::layer::glu::{self, Combine};
-use crate::ops::layer::offset_norm::Norm;
-use crate::ops::layer::rotary::{self, Past, Rope, Rotary, Yarn};
+use crate::ops::layer::{Combine, combine};
 use crate::tensor::{RawView, Source, copy};
 use crate::{Choice, DType, Device, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
 
@@ -98,14 +98,14 @@ impl<'a> FullAttentionLayer<'a> {
         let norm = |weight: View<'_>, out| Norm { weight: weight.raw, out, eps: config.eps };
         let projections = [(weights.q_proj, q_full), (weights.k_proj, k), (weights.v_proj, v)];
         let (q_norm, k_norm) = (norm(weights.q_norm, q), norm(weights.k_norm, rotated_k));
-        let rotary = Rotary { rope, past, q_full, q_split, gate_split, k, q_norm, k_norm };
+        let heads = Heads { rope, past, q_full, q_split, gate_split, k, q_norm, k_norm };
         // SAFETY: the caller vouches for the scratch, the rest is borrowed, and all passed the checks of device, shape
         // and overlap.
         unsafe {
             pass.project(x, Some(norm(weights.input_layernorm, x_norm)), &projections, Finish::Nothing, space.gemm)?;
-            rotary::forward(stream, pass.choice.route, &rotary)?;
+            heads::forward(stream, pass.choice.route, &heads)?;
             let choice = attention.run(&pass, &mut workspace.space())?;
-            glu::forward(stream, pass.choice.route, Combine::SigmoidGate, [gate_split, attn_out, gated_attn])?;
+            combine(stream, pass.choice.route, Combine::SigmoidGate, [gate_split, attn_out, gated_attn])?;
             pass.finish_layer(x, (weights.o_proj, &weights.mlp, config.eps), rest, space)?;
             Ok(LayerOutput { x: View::new(x_out), choice })
         }

@@ -1,12 +1,12 @@
 //! The linear-attention decoder layer.
 
 use super::matvec::{Finish, Matvec};
+use super::norm::Norm;
 use super::pass::{MlpSpace, Pass};
 use super::recurrence::Recurrence;
 use super::space::Workspace;
 use super::{LayerOutput, LinearAttentionConfig, LinearAttentionScratch, LinearAttentionWeights, checks, delta_step};
 use crate::op::check;
-use crate::ops::layer::offset_norm::Norm;
 use crate::{Result, Route, Stream, View, ViewMut};
 
 /// All that a layer remembers of the tokens so far. Both are zeros before the first.

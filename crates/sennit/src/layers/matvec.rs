@@ -2,11 +2,11 @@
 //!
 //! The unsafe function asks for the promises of [`crate::ops::layer::decoder`].
 
+use super::norm::Norm;
 use crate::device::Launch;
 use crate::kernels::decoder::*;
 use crate::kernels::{DECODER_HOPPER_MATVEC, DECODER_MATVEC};
 use crate::ops::layer::decoder::launch;
-use crate::ops::layer::offset_norm::{self, Norm};
 use crate::ops::layer::project;
 use crate::ops::params::dense_array;
 use crate::tensor::RawView;
@@ -53,7 +53,7 @@ impl Matvec {
         let shared_bytes = MATVEC_HEADER_BYTES as usize + slab_rows * row_bytes + factors;
         let mut params = MatvecParams {
             x: x.ptr,
-            norm: norm.map(offset_norm::gpu::describe).unwrap_or_default(),
+            norm: norm.map(Norm::describe).unwrap_or_default(),
             finish: FINISH_NOTHING,
             columns: columns as i32,
             slab_rows: slab_rows as i32,

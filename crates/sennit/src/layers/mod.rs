@@ -55,8 +55,10 @@ mod config;
 mod delta_step;
 mod ends;
 mod full;
+mod heads;
 mod linear;
 mod matvec;
+mod norm;
 mod pass;
 mod recurrence;
 mod scratch;
@@ -72,4 +74,5 @@ pub use scratch::{FullAttentionScratch, LayerOutput, LinearAttentionScratch};
 pub use storage::Scratch;
 pub use weights::{FullAttentionWeights, LinearAttentionWeights, MlpWeights};
 
-pub use crate::ops::layer::rotary::{Past, Yarn};
+pub(crate) use heads::Rope;
+pub use heads::{Past, Yarn};

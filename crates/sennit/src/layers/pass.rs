@@ -4,11 +4,11 @@
 
 use super::MlpWeights;
 use super::matvec::{Finish, Matvec};
+use super::norm::Norm;
 use super::space::Space;
 use crate::op::choose::{self, Forced};
-use crate::ops::layer::glu::{self, Combine};
-use crate::ops::layer::offset_norm::{self, Norm};
 use crate::ops::layer::project::{self, Projection};
+use crate::ops::layer::{Combine, combine};
 use crate::tensor::RawView;
 use crate::{Choice, DType, DevicePtr, Result, Route, Stream, TensorSpec, View};
 
@@ -56,14 +56,12 @@ impl<'a> Pass<'a> {
             if let Some(matvec) = Matvec::new(stream, x, norm, projections) {
                 return matvec.finished_by(finish).run(stream, route);
             }
-            norm.map_or(Ok(()), |norm| offset_norm::forward(stream, x, norm))?;
+            norm.map_or(Ok(()), |norm| norm.run(stream, x))?;
             project::forward(stream, norm.map_or(x, |norm| norm.out), projections, workspace)?;
             match finish {
                 Finish::Nothing => Ok(()),
-                Finish::Residual { x, sum } => glu::forward(stream, route, Combine::Add, [result(0), x, sum]),
-                Finish::Gated { product } => {
-                    glu::forward(stream, route, Combine::SiluGate, [result(0), result(1), product])
-                }
+                Finish::Residual { x, sum } => combine(stream, route, Combine::Add, [result(0), x, sum]),
+                Finish::Gated { product } => combine(stream, route, Combine::SiluGate, [result(0), result(1), product]),
             }
         }
     }

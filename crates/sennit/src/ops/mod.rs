@@ -39,4 +39,8 @@ pub static ALL: &[Operation] = &[
     layer::norm_forms::GATED,
     layer::norm_forms::RESIDUAL,
     layer::packing::Packing::OPERATION,
+    layer::glu_forms::SWIGLU,
+    layer::glu_forms::SIGMOIDGLU,
+    layer::glu_forms::SQRELU,
+    layer::Rotary::OPERATION,
 ];

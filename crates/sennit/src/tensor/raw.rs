@@ -174,10 +174,14 @@ impl RawView {
     }
 
     /// The same elements with the last two dimensions exchanged.
-    pub(crate) fn transposed(mut self) -> Self {
+    pub(crate) fn transposed(self) -> Self {
         let last = self.spec.rank as usize - 1;
-        self.spec.shape.swap(last - 1, last);
-        self.strides.swap(last - 1, last);
+        self.with_axes_exchanged(last - 1, last)
+    }
+
+    pub(crate) fn with_axes_exchanged(mut self, a: usize, b: usize) -> Self {
+        self.spec.shape.swap(a, b);
+        self.strides.swap(a, b);
         self
     }
 

@@ -9,7 +9,7 @@ use crate::{Result, Route, Stream};
 /// The elements that are worth waking a thread for.
 pub(super) const TASK: usize = 1 << 13;
 /// Room for a value from each warp of any block.
-pub(super) const SHARES_BYTES: usize = 32 * size_of::<u64>();
+pub(crate) const SHARES_BYTES: usize = 32 * size_of::<u64>();
 
 /// Launches the portable kernel, or else the tuned one, which overlaps its predecessors.
 pub(crate) unsafe fn launch<P>(

@@ -1,10 +1,12 @@
-//! The small operations around a mixer: the causal convolution before it, and the gated norm after it.
+//! The small operations of a layer: the causal convolution, norms, activations and the rotary embedding.
 //!
 //! | job | allocates its results | fills the caller's buffers |
 //! |---|---|---|
 //! | convolution, for prefill and training | [`conv()`], [`conv_backward`] | [`ConvPlan::forward`], [`ConvPlan::backward`] |
 //! | convolution, for decode | [`conv_update()`] | [`ConvUpdatePlan::run`] |
 //! | RMS norm, with a gate or a residual | [`norm()`], [`prenorm`], [`norm_backward`] | [`NormPlan::forward`], [`NormPlan::backward`] |
+//! | activations and gates | [`glu()`], [`glu_backward`] | [`GluPlan::forward`], [`GluPlan::backward`] |
+//! | rotary embedding | [`rotary()`], [`rotary_backward`] | [`RotaryPlan::forward`], [`RotaryPlan::backward`] |
 //!
 //! ```
 //! use sennit::ops::layer::{ConvInputs, ConvOptions, ConvOutputs, ConvPlan};
@@ -24,19 +26,23 @@
 mod conv;
 pub(crate) mod decoder;
 pub(crate) mod embed;
-pub(crate) mod glu;
+mod glu;
 pub(crate) mod greedy;
 mod norm;
-pub(crate) mod offset_norm;
 #[doc(hidden)]
 pub mod packing;
 pub(crate) mod project;
-pub(crate) mod rotary;
+mod rotary;
 mod rows;
+mod sums;
 mod teams;
 mod total;
 
 pub use conv::update::*;
 pub use conv::*;
+pub(crate) use glu::forms as glu_forms;
+pub use glu::*;
 pub(crate) use norm::forms as norm_forms;
 pub use norm::*;
+pub use rotary::*;
+pub(crate) use rows::check_eps;

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use crate::device::Kernel;
 use crate::kernels::layer::{ChannelRows, PIECE_CHANNELS};
 use crate::ops::cpu::math::sigmoid;
-use crate::tensor::RawView;
+use crate::tensor::{HostRow, HostView, RawView};
 use crate::{DType, Device, Result, View, error::ensure};
 
 /// The most rows of a batch, channels, and entries of a state.
@@ -17,7 +17,7 @@ pub(super) fn check_channels(channels: usize) -> Result<usize> {
     Ok(channels)
 }
 
-pub(super) fn check_eps(eps: f32) -> Result<()> {
+pub(crate) fn check_eps(eps: f32) -> Result<()> {
     ensure!(eps.is_finite() && eps >= 0.0, "eps is {eps}: expected a finite number that is not negative");
     Ok(())
 }
@@ -42,6 +42,22 @@ pub(super) fn rounded(x: f32, dtype: DType) -> f32 {
         DType::F16 => f16::from_f32(x).to_f32(),
         _ => x,
     }
+}
+
+#[inline(always)]
+pub(super) fn multiply(values: &mut [f32], factors: &[f32]) {
+    for (value, factor) in values.iter_mut().zip(factors) {
+        *value *= factor;
+    }
+}
+
+/// One of all the rows of a tensor `[batch, H, M]`.
+///
+/// # Safety
+/// As for [`HostView::new`].
+pub(super) unsafe fn stacked_row(view: RawView, row: usize) -> HostRow {
+    // SAFETY: the caller's promise.
+    unsafe { HostView::new(view) }.row(&[row / view.shape()[1], row % view.shape()[1]])
 }
 
 /// A view of up to three dimensions, which repeats along those that it lacks.

@@ -1,32 +1,50 @@
-//! A thread takes a run of elements.
+//! Launches the activations' kernels, which serve every GPU.
 
-use super::Combine;
+use super::Pass;
 use crate::device::Launch;
-use crate::kernels::decoder::{CombineParams, ROW_THREADS, RUN};
-use crate::kernels::{DECODER_COMBINE, DECODER_HOPPER_COMBINE};
-use crate::ops::layer::decoder::launch;
+use crate::kernels::layer::{GLU_PIECES, GLU_THREADS, GluParams, PIECE_CHANNELS};
+use crate::kernels::{
+    LAYER_GLU_BACKWARD_ANY, LAYER_GLU_BACKWARD_BF16, LAYER_GLU_BACKWARD_FP16, LAYER_GLU_BACKWARD_FP32,
+    LAYER_GLU_FORWARD_ANY, LAYER_GLU_FORWARD_BF16, LAYER_GLU_FORWARD_FP16, LAYER_GLU_FORWARD_FP32,
+    LAYER_GLU_OVERLAPPED,
+};
+use crate::ops::layer::rows::{rows, rows_or_null};
 use crate::tensor::RawView;
-use crate::{Result, Route, Stream};
+use crate::{DType, Device, Result, Stream};
 
-pub(super) unsafe fn forward(
-    stream: &Stream,
-    route: Route,
-    operation: Combine,
-    a: RawView,
-    b: RawView,
-    out: RawView,
-) -> Result<()> {
-    let (count, threads) = (out.spec().elements(), ROW_THREADS as usize);
-    let params = CombineParams {
-        a: a.ptr,
-        b: b.ptr,
-        out: out.ptr,
-        count: count as i64,
-        operation: operation as i32,
-        dtype: out.dtype().tag(),
-        aligned: [a, b, out].iter().all(|view| view.ptr.is_aligned_to(16)),
+const PIECE: usize = PIECE_CHANNELS as usize;
+
+/// Whether x can move in pieces once it is staged. Those are counted in 32 bits.
+pub(super) fn has_pieces(x: &RawView) -> bool {
+    let is_whole = x.shape().last().is_some_and(|channels| channels.is_multiple_of(PIECE));
+    x.device != Device::Cpu && x.dtype() != DType::F64 && is_whole && x.spec().elements() / PIECE < 1 << 31
+}
+
+/// Only a forward in pieces of bf16 may be `overlapped`.
+pub(super) unsafe fn run(stream: &Stream, pass: &Pass, in_pieces: bool, overlapped: bool) -> Result<()> {
+    let (x, unit) = (pass.x, if in_pieces { PIECE } else { 1 });
+    let [forward, backward] = match x.dtype() {
+        _ if overlapped => [&LAYER_GLU_OVERLAPPED, &LAYER_GLU_BACKWARD_BF16],
+        DType::BF16 if in_pieces => [&LAYER_GLU_FORWARD_BF16, &LAYER_GLU_BACKWARD_BF16],
+        DType::F16 if in_pieces => [&LAYER_GLU_FORWARD_FP16, &LAYER_GLU_BACKWARD_FP16],
+        DType::F32 if in_pieces => [&LAYER_GLU_FORWARD_FP32, &LAYER_GLU_BACKWARD_FP32],
+        _ => [&LAYER_GLU_FORWARD_ANY, &LAYER_GLU_BACKWARD_ANY],
     };
-    let geometry = Launch::linear(count.div_ceil(threads * RUN as usize), threads, 0);
-    // SAFETY: the caller's promise.
-    unsafe { launch(stream, route, [&DECODER_COMBINE, &DECODER_HOPPER_COMBINE], geometry, &params) }
+    let (count, [dx, dy, again]) = (x.spec().elements() / unit, pass.to.unwrap_or_default().map(rows_or_null));
+    let params = GluParams {
+        x: rows(x),
+        y: rows_or_null(pass.y),
+        out: rows(pass.out),
+        activated: rows_or_null(pass.activated),
+        dx,
+        dy,
+        again,
+        count: count as i64,
+        width: (x.shape()[2] / unit) as i64,
+        inner: x.shape()[1] as i64,
+        kind: pass.kind,
+    };
+    let launch = Launch::linear(count.div_ceil((GLU_THREADS * GLU_PIECES) as usize), GLU_THREADS as usize, 0);
+    // SAFETY: the caller's promises, and a thread stays below `count`. The kernel that overlaps waits before all else.
+    unsafe { stream.launch_with(if pass.to.is_some() { backward } else { forward }, launch, &params, overlapped) }
 }

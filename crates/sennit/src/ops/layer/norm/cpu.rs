@@ -3,19 +3,13 @@
 //! Each pass is `unsafe` on the same terms: its tensors are alive, meet their needs, and overlap nothing if written.
 //! A row is read before any of it is written, so a gradient may take an input's place.
 
-use std::ops::Range;
-
 use super::{NormGradients, NormInputs, NormShape, Results};
 use crate::Result;
-use crate::device::pool;
 use crate::op::check::raw;
 use crate::ops::cpu::{math::sigmoid, pieces};
-use crate::ops::layer::rows::{rounded, silu};
-use crate::tensor::{HostRow, HostView, RawView, vectorized};
-
-const LEAST_TASK_ROWS: usize = 32;
-/// Bounds the memory of the partial sums.
-const MOST_TASKS: usize = 256;
+use crate::ops::layer::rows::{multiply, rounded, silu, stacked_row};
+use crate::ops::layer::sums::{normalize, pull_back, read_scale, walk_and_total};
+use crate::tensor::{HostRow, HostView, RawView};
 
 /// A thread's copy of the weights and of one row.
 struct Row<'a> {
@@ -36,49 +30,22 @@ struct Row<'a> {
     g: Vec<f32>,
 }
 
-/// The mean of `a b`, with sums side by side so that it vectorises.
-#[inline(always)]
-fn mean_product(a: &[f32], b: &[f32]) -> f32 {
-    let mut sums = [0.0; 16];
-    for (a, b) in a.chunks(sums.len()).zip(b.chunks(sums.len())) {
-        for ((sum, a), b) in sums.iter_mut().zip(a).zip(b) {
-            *sum += f64::from(a * b);
-        }
-    }
-    (sums.iter().sum::<f64>() / a.len() as f64) as f32
-}
-
-#[inline(always)]
-fn multiply(values: &mut [f32], factors: &[f32]) {
-    for (value, factor) in values.iter_mut().zip(factors) {
-        *value *= factor;
-    }
-}
-
 impl<'a> Row<'a> {
     /// # Safety
     /// While it lives, every view that it is given keeps the passes' terms, and no other thread writes its rows.
     unsafe fn new(shape: &'a NormShape, inputs: &'a NormInputs<'a>, results: Results) -> Self {
-        let [weight, bias, x, gate, slope, normal, out, g] = std::array::from_fn(|_| vec![0.0; shape.channels]);
-        let mut row = Self { shape, inputs, results, weight, bias, x, gate, slope, normal, out, g };
-        row.host(inputs.weight.raw, &[]).read(&mut row.weight);
-        if shape.options.zero_centered {
-            row.weight.iter_mut().for_each(|weight| *weight += 1.0);
-        }
-        if let Some(&bias) = raw(&inputs.bias) {
-            row.host(bias, &[]).read(&mut row.bias);
-        }
-        row
+        let [mut bias, x, gate, slope, normal, out, g] = std::array::from_fn(|_| vec![0.0; shape.channels]);
+        // SAFETY: the caller's promise.
+        let weight = unsafe {
+            raw(&inputs.bias).into_iter().for_each(|&view| HostView::new(view).row(&[]).read(&mut bias));
+            read_scale(inputs.weight.raw, shape.options.zero_centered)
+        };
+        Self { shape, inputs, results, weight, bias, x, gate, slope, normal, out, g }
     }
 
-    fn host(&self, view: RawView, index: &[usize]) -> HostRow {
-        // SAFETY: the terms of `new`.
-        unsafe { HostView::new(view) }.row(index)
-    }
-
-    /// A row of a tensor `[batch, H, M]`.
     fn at(&self, view: RawView, row: usize) -> HostRow {
-        self.host(view, &[row / view.shape()[1], row % view.shape()[1]])
+        // SAFETY: the terms of `new`.
+        unsafe { stacked_row(view, row) }
     }
 
     fn write(&self, view: Option<&RawView>, row: usize, values: &[f32]) {
@@ -114,17 +81,6 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// Returns the group's r.
-    #[inline(always)]
-    fn normalize(&mut self, group: Range<usize>) -> f32 {
-        let u = &mut self.normal[group];
-        let r = (mean_product(u, u) + self.shape.options.eps).sqrt().recip();
-        for u in u {
-            *u *= r;
-        }
-        r
-    }
-
     /// Leaves `u r w + b` in `normal`.
     #[inline(always)]
     fn apply_weights(&mut self) {
@@ -137,7 +93,7 @@ impl<'a> Row<'a> {
     fn forward(&mut self, row: usize) {
         self.read(row);
         for group in pieces(0..self.x.len(), self.shape.group_size) {
-            self.normalize(group);
+            normalize(&mut self.normal[group], self.shape.options.eps);
         }
         self.apply_weights();
         self.write_result(self.results.0, row);
@@ -153,7 +109,7 @@ impl<'a> Row<'a> {
         self.at(out, row).write(&self.normal);
     }
 
-    /// `sums` has the shares of the weight's and the bias's gradients, for each channel.
+    /// `sums` has the shares of the weight's and the bias's gradients, for each channel or for none.
     #[inline(always)]
     fn backward(&mut self, to: &NormGradients<'_>, row: usize, sums: &mut [[f64; 2]]) {
         self.read(row);
@@ -163,16 +119,12 @@ impl<'a> Row<'a> {
             multiply(&mut self.g, &self.gate);
         }
         for group in pieces(0..self.x.len(), self.shape.group_size) {
-            let r = self.normalize(group.clone());
+            let r = normalize(&mut self.normal[group.clone()], self.shape.options.eps);
             let (g, normal) = (&mut self.g[group.clone()], &self.normal[group.clone()]);
-            for ((sums, &g), normal) in sums[group.clone()].iter_mut().zip(&*g).zip(normal) {
+            for ((sums, &g), normal) in sums.iter_mut().skip(group.start).zip(&*g).zip(normal) {
                 *sums = [sums[0] + f64::from(g * normal), sums[1] + f64::from(g)];
             }
-            multiply(g, &self.weight[group]);
-            let mean = mean_product(g, normal);
-            for (g, normal) in g.iter_mut().zip(normal) {
-                *g = r * (*g - normal * mean);
-            }
+            pull_back(g, &self.weight[group], normal, r);
         }
         // Now g holds du.
         if to.z.is_some() || to.out.is_some() {
@@ -199,21 +151,17 @@ impl<'a> Row<'a> {
     }
 }
 
-fn tasks(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    pieces(0..rows, rows.div_ceil(MOST_TASKS).max(LEAST_TASK_ROWS))
-}
-
 pub unsafe fn forward(shape: &NormShape, inputs: &NormInputs<'_>, results: Results) -> Result<()> {
     // SAFETY: the caller's promises, and no two tasks share a row.
-    let (scratch, rows) = (|| unsafe { Row::new(shape, inputs, results) }, shape.rows);
-    pool::for_each(tasks(rows), tasks(rows).len(), scratch, |own, rows| {
-        for row in rows {
-            vectorized(
-                #[inline(always)]
-                || own.forward(row),
-            );
-        }
-    })
+    unsafe {
+        walk_and_total(
+            shape.rows,
+            [None; 2],
+            || Row::new(shape, inputs, results),
+            #[inline(always)]
+            |own, row, _| own.forward(row),
+        )
+    }
 }
 
 pub unsafe fn backward(
@@ -222,24 +170,15 @@ pub unsafe fn backward(
     results: Results,
     to: &NormGradients<'_>,
 ) -> Result<()> {
-    let (tasks, channels) = (tasks(shape.rows), shape.channels);
-    let count = tasks.len();
-    let mut parts = vec![[0.0; 2]; count * channels];
-    // SAFETY: the caller's promises, and no two tasks share a row.
-    let scratch = || unsafe { Row::new(shape, inputs, results) };
-    pool::for_each(tasks.zip(parts.chunks_mut(channels)), count, scratch, |own, (rows, sums)| {
-        for row in rows {
-            vectorized(
-                #[inline(always)]
-                || own.backward(to, row, sums),
-            );
-        }
-    })?;
-    for (plane, total) in [raw(&to.weight), raw(&to.bias)].into_iter().enumerate() {
-        let Some(&total) = total else { continue };
-        let sum = |channel| parts.iter().skip(channel).step_by(channels).map(|part| part[plane]).sum::<f64>() as f32;
-        // SAFETY: the caller's promises, and the tasks are over.
-        unsafe { HostView::new(total) }.row(&[]).write(&Vec::from_iter((0..channels).map(sum)));
+    let totals = [&to.weight, &to.bias].map(|view| raw(view).copied());
+    // SAFETY: as in the forward.
+    unsafe {
+        walk_and_total(
+            shape.rows,
+            totals,
+            || Row::new(shape, inputs, results),
+            #[inline(always)]
+            |own, row, sums| own.backward(to, row, sums),
+        )
     }
-    Ok(())
 }

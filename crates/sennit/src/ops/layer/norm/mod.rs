@@ -140,6 +140,18 @@ impl NormShape {
         Ok(())
     }
 
+    /// # Safety
+    /// The tensors are alive, meet their needs, and overlap nothing if written.
+    unsafe fn forward(&self, stream: &Stream, inputs: &NormInputs<'_>, results: Results) -> Result<()> {
+        // SAFETY: the caller's promises.
+        unsafe {
+            match stream.properties() {
+                Some(device) => gpu::forward(stream, device, self, inputs, results),
+                None => cpu::forward(self, inputs, results),
+            }
+        }
+    }
+
     fn need(&self, name: &str) -> Need {
         let in_pieces = self.moves != Moves::Singles;
         if matches!(name, "weight" | "bias") { Need::Weight } else { Need::Stack { in_pieces } }
@@ -179,12 +191,7 @@ impl Op for Norm {
             (s.all(&plan.inputs, need), (out.raw, raw(&sum).copied()))
         };
         // SAFETY: the caller's promises, and staging meets the routes' needs.
-        unsafe {
-            work.run(describe, |(inputs, results)| match stream.properties() {
-                Some(device) => gpu::forward(stream, device, shape, inputs, *results),
-                None => cpu::forward(shape, inputs, *results),
-            })
-        }
+        unsafe { work.run(describe, |(inputs, results)| shape.forward(stream, inputs, *results)) }
     }
 }
 
@@ -233,6 +240,20 @@ impl NormPlan<'_> {
     pub fn sum_spec(&self) -> TensorSpec {
         self.checked_spec("sum")
     }
+}
+
+/// The norm of `[T, M]` for a decoder layer. It needs no workspace, since rows that would be staged move singly.
+///
+/// # Safety
+/// The promises of [`super::decoder`].
+pub(crate) unsafe fn dense_norm(stream: &Stream, [x, weight, out]: [RawView; 3], options: &NormOptions) -> Result<()> {
+    let [x, out] = [x, out].map(|view| view.with_unit_dimension(0));
+    let inputs = NormInputs::new(View::new(x), View::new(weight));
+    let shape = Norm::check(stream, &inputs, options)?;
+    let is_met = [x, out].iter().all(|view| shape.need("x").is_met(view));
+    let shape = if is_met { shape } else { NormShape { moves: Moves::Singles, ..shape } };
+    // SAFETY: the caller's promises, and the needs are met.
+    unsafe { shape.forward(stream, &inputs, (out, None)) }
 }
 
 /// The RMS norm, in x's shape.

@@ -1,42 +1,78 @@
-//! A block takes one head of a token.
+//! Launches the rotation's kernels, which serve every GPU.
 
-use super::{Past, Rotary};
-use crate::device::Launch;
-use crate::kernels::decoder::{HEAD_THREADS, RotaryParams};
-use crate::kernels::{DECODER_HOPPER_ROTARY, DECODER_ROTARY};
-use crate::ops::layer::decoder::{SHARES_BYTES, launch};
-use crate::ops::layer::offset_norm;
-use crate::{DevicePtr, Result, Route, Stream};
+use super::{Pass, RotaryShape};
+use crate::kernels::layer::{ChannelRows, HeadRows, PIECE_CHANNELS, ROPE_RING_SLOTS, RopeParams, RopeSide, Walk};
+use crate::kernels::{
+    LAYER_ROTARY_BACKWARD_ANY, LAYER_ROTARY_BACKWARD_BF16, LAYER_ROTARY_BACKWARD_FP16, LAYER_ROTARY_FORWARD_ANY,
+    LAYER_ROTARY_FORWARD_BF16, LAYER_ROTARY_FORWARD_FP16,
+};
+use crate::ops::layer::rows::{self, kernel_for, rows_or_null};
+use crate::ops::layer::teams::{MAX_GROUP_IN_PIECES, MAX_ROWS_IN_PIECES, Teams};
+use crate::ops::layer::total::Parts;
+use crate::tensor::RawView;
+use crate::{DeviceProperties, Result, Stream, View};
 
-pub(super) unsafe fn forward(stream: &Stream, route: Route, rotary: &Rotary<'_>) -> Result<()> {
-    let ([tokens, heads, key_heads, size], pairs) = (rotary.sizes(), rotary.rope.width / 2);
-    let (past, known_past) = match rotary.past {
-        Past::Host(count) => (DevicePtr::NULL, count as i32),
-        Past::Device(counter) => (counter.ptr(), 0),
+/// Whether the heads of q, and both halves of the `width` that rotates, are whole pieces.
+pub(super) fn has_pieces(q: &View<'_>, rows: usize, width: usize) -> bool {
+    let (size, is_whole) = (q.shape()[3], width.is_multiple_of(2 * PIECE_CHANNELS as usize));
+    rows::has_pieces(q, size) && is_whole && size <= MAX_GROUP_IN_PIECES && rows <= MAX_ROWS_IN_PIECES
+}
+
+/// Both sides have these teams, so that their partial sums are added up together.
+fn teams(device: &DeviceProperties, shape: &RotaryShape) -> (Teams, Parts) {
+    let teams = Teams::new(device, [shape.rows, 1, shape.size], shape.in_pieces, 1, shape.options.eps);
+    let count = if shape.in_pieces { teams.blocks } else { teams.walk.walkers as usize };
+    (teams, Parts { count, channels: shape.size })
+}
+
+pub(super) fn scratch_bytes(device: &DeviceProperties, shape: &RotaryShape) -> usize {
+    2 * teams(device, shape).1.plane_bytes()
+}
+
+fn heads(view: RawView) -> HeadRows {
+    let &[batch_stride, row_stride, head_stride, channel_stride] = view.strides() else { unreachable!("it has heads") };
+    let tokens = ChannelRows { data: view.ptr, batch_stride, row_stride, channel_stride, dtype: view.dtype().tag() };
+    HeadRows { tokens, head_stride }
+}
+
+/// One row of the batch serves all.
+fn angles(view: RawView) -> ChannelRows {
+    ChannelRows { batch_stride: if view.shape()[0] > 1 { view.strides()[0] } else { 0 }, ..rows::rows(view) }
+}
+
+pub(super) unsafe fn run(stream: &Stream, device: &DeviceProperties, shape: &RotaryShape, pass: &Pass) -> Result<()> {
+    let ((teams, parts), totals) = (teams(device, shape), pass.sides.map(|side| side.d_weight));
+    let places = parts.places(pass.scratch, &totals);
+    let params = RopeParams {
+        sides: [0, 1].map(|i| {
+            let side = &pass.sides[i];
+            RopeSide {
+                x: heads(side.x),
+                out: heads(side.out),
+                dx: side.dx.map(heads).unwrap_or_default(),
+                weight: rows_or_null(side.weight),
+                parts: places[i],
+                walk: Walk { rows: (side.x.spec().elements() / shape.size) as i64, ..teams.walk },
+                heads: side.x.shape()[2].max(1) as i64,
+            }
+        }),
+        cos: angles(pass.cos),
+        sin: angles(pass.sin),
+        tokens: pass.cos.shape()[1] as i64,
+        half: (pass.cos.shape()[2] / 2) as i32,
+        zero_centered: shape.options.zero_centered,
     };
-    let mut params = RotaryParams {
-        q_full: rotary.q_full.ptr,
-        q_split: rotary.q_split.ptr,
-        gate_split: rotary.gate_split.ptr,
-        k: rotary.k.ptr,
-        q_norm: offset_norm::gpu::describe(rotary.q_norm),
-        k_norm: offset_norm::gpu::describe(rotary.k_norm),
-        past,
-        known_past,
-        heads: heads as i32,
-        key_heads: key_heads as i32,
-        head_size: size as i32,
-        pairs: pairs as i32,
-        dtype: rotary.k.dtype().tag(),
-        magnitude: rotary.rope.magnitude(),
-        frequencies: Default::default(),
+    let kernels = if pass.is_backward {
+        [&LAYER_ROTARY_BACKWARD_BF16, &LAYER_ROTARY_BACKWARD_FP16, &LAYER_ROTARY_BACKWARD_ANY]
+    } else {
+        [&LAYER_ROTARY_FORWARD_BF16, &LAYER_ROTARY_FORWARD_FP16, &LAYER_ROTARY_FORWARD_ANY]
     };
-    for (place, frequency) in params.frequencies.iter_mut().flat_map(|bank| &mut bank.at).zip(rotary.rope.frequencies())
-    {
-        *place = frequency;
+    let mut launch = teams.launch(if shape.in_pieces { ROPE_RING_SLOTS as usize } else { 0 });
+    launch.grid[1] = 2;
+    // SAFETY: the caller's promises, and a team stays within its side's heads. The scratch has a row of each plane for
+    // each block or walker, which writes all of it.
+    unsafe {
+        stream.launch(kernel_for(&pass.sides[0].x, shape.in_pieces, kernels), launch, &params)?;
+        parts.add_up(stream, pass.scratch, &totals)
     }
-    let grid = [tokens, heads + key_heads, 1];
-    let geometry = Launch { grid, block: [HEAD_THREADS as usize, 1, 1], shared_bytes: SHARES_BYTES };
-    // SAFETY: the caller's promise.
-    unsafe { launch(stream, route, [&DECODER_ROTARY, &DECODER_HOPPER_ROTARY], geometry, &params) }
 }
