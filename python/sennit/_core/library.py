@@ -193,7 +193,7 @@ def call(signature: Signature, arguments: Arguments, buffers: Buffers) -> Result
         given.append(tape.route_setting())
     returned = _as_tuple(_FORWARD[signature.operator](*given))
     results = [x if signature.is_asked(i, arguments) else None for i, x in enumerate(returned)]
-    sources = [x for x in (*arguments, *buffers.values()) if _wants_gradient(x)]
+    sources = tuple([x for x in (*arguments, *buffers.values()) if _wants_gradient(x)])
     if sources and not signature.gradients:
         message = autograd.no_backward(signature, arguments)
         for i, field in enumerate(signature.results):
