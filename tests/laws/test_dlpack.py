@@ -54,7 +54,6 @@ def reversed_in_memory(x):
 
 
 PRODUCERS = {
-    "numpy": torch.Tensor.numpy,
     "read-only": read_only,
     "negative strides": reversed_in_memory,
     "column-major": lambda x: np.asfortranarray(x.numpy()),
@@ -169,15 +168,6 @@ def test_a_tensor_that_cannot_be_borrowed_is_named(spoil):
     arguments = CASE.make()[0]
     with pytest.raises(ValueError, match=r"^q\b"):
         sennit.chunk_kda(**arguments | {"q": spoil(arguments["q"])})
-
-
-@pytest.mark.parametrize("protect", [read_only, torch._neg_view])
-def test_a_buffer_that_cannot_be_written_is_refused(protect):
-    arguments = CASE.make()[0]
-    out = torch.zeros_like(arguments["v"])
-    with pytest.raises(ValueError, match=r"^out is (read-only|a lazily negated view)"):
-        sennit.fused_recurrent_kda(**arguments, out=protect(out))
-    assert not out.any()
 
 
 @pytest.mark.parametrize("name", ["scale", "lower_bound"])

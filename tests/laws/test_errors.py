@@ -1,6 +1,8 @@
 """A bad tensor is refused by its name, before anything is written."""
 
+import numpy as np
 import pytest
+import torch
 
 from support.checks import assert_same_bits
 from support.records import each_example
@@ -15,10 +17,10 @@ SPOILERS = {
 }
 
 
-def assert_each_is_refused(call, names, spoil, error=ValueError):
+def assert_each_is_refused(call, names, spoil, error=ValueError, cause=""):
     before = call.writes()
     for name in names:
-        with pytest.raises(error, match=rf"\b{name}\b"):
+        with pytest.raises(error, match=rf"\b{name}\b{cause}"):
             call.changed(**{name: spoil(call.tensors[name])}).forward()
         assert_same_bits(call.writes(), before)
 
@@ -42,3 +44,16 @@ def test_a_tensor_on_another_device_is_named(example):
     call = example("cuda")
     _, *others = (name for name in call.tensors if name not in call.from_host)
     assert_each_is_refused(call, others, lambda x: x.cpu())
+
+
+@pytest.mark.parametrize(
+    "protect",
+    [lambda x: np.broadcast_to(x.numpy(), x.shape), torch._neg_view],
+    ids=["read-only", "negated"],
+)
+@each_example(lambda call: call.written)
+def test_a_tensor_that_cannot_be_written_is_named(example, protect):
+    call = example(dtype=torch.float32)
+    assert_each_is_refused(
+        call, call.written, protect, cause=" is (read-only|a lazily negated view)"
+    )

@@ -188,11 +188,9 @@ def test_autocast_follows_the_cache(dtype, route):
     assert_close(got, want)
 
 
-def test_a_read_only_cache_is_read_but_never_written():
+def test_a_read_only_cache_can_be_read():
     arguments = converted(CacheCase(dtype=torch.float32).make(), torch.Tensor.numpy)
     arguments["v_cache"].flags.writeable = False
-    with pytest.raises(ValueError, match="v_cache is read-only"):
-        sennit.flash_attn_with_kvcache(**arguments)
     out = sennit.flash_attn_with_kvcache(**arguments | {"k": None, "v": None})
     assert np.isfinite(out).all()
 

@@ -157,4 +157,3 @@ def test_an_output_needs_writable_memory_of_its_own(device):
     varlen, update = CASE.varlen(device), CASE.update(device)
     assert_refused(VARLEN, varlen | {"out": varlen["x"]}, "overlaps x")
     assert_refused(UPDATE, update | {"state": update["state"][:1].expand(2, -1, -1, -1)}, "overlap")
-    assert_refused(UPDATE, update | {"state": torch._neg_view(update["state"])}, "negated")
