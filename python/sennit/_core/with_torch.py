@@ -54,7 +54,7 @@ def call(signature: Signature, arguments: Arguments, into: Buffers | None) -> Re
 
 
 # This form of `torch.compiler.disable` imports the compiler only when it is called.
-_outside_the_graph: Callable[..., Results] = torch._disable_dynamo(call)
+_outside_the_graph: Callable[..., Results] = torch._disable_dynamo(call)  # type: ignore[attr-defined]
 
 
 def autocast(signature: Signature, arguments: Arguments) -> Arguments:
