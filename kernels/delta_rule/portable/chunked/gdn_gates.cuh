@@ -8,7 +8,7 @@ namespace sennit::delta_rule::portable {
 struct ScalarGates {
   TokenPair g, beta;
   Gate gates[2] = {};
-  float b[2] = {}, level[2] = {};
+  float b[2] = {}, fall[2] = {}, level[2] = {};  // the last two in bits: a token's log decay, and G
 
   // For a chunk that has tokens.
   SENNIT_DEVICE void fetch(const Recurrence& in, const Span& chunk, int head) {
@@ -20,14 +20,14 @@ struct ScalarGates {
     const float rate = fast_exp(load_or_zero(in.a_log, head)), bias = load_or_zero(in.dt_bias, head);
     activate_gates(gates, in, {g.raw[0].value(in.g.dtype), g.raw[1].value(in.g.dtype)}, {bias, bias}, rate);
     for (int i = 0; i < 2; ++i) gates[i] = 2 * lane_index() + i < tokens_in(chunk) ? gates[i] : Gate{};
+    for (int i = 0; i < 2; ++i) fall[i] = gates[i].log_decay * kLog2E;
     activate_steps(b, to, beta, in, chunk);
   }
 
   // Writes all that activate() has not.
   SENNIT_DEVICE void write(GdnFactors& to, const TokenVector (&norms)[2], const Recurrence& in) {
-    const float first = gates[0].log_decay * kLog2E, both = first + gates[1].log_decay * kLog2E;
-    const float before = sum_before_lane(both);
-    level[0] = before + first, level[1] = before + both;
+    const float both = fall[0] + fall[1], before = sum_before_lane(both);
+    level[0] = before + fall[0], level[1] = before + both;
     const float last = shuffle(level[1], 31);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {

@@ -71,7 +71,7 @@ struct ChunkScan : StripWalk {
 #pragma unroll 1
     for (int turn = 0; turn < chunks; ++turn) advance(state, turn);
     copy_commit(), copy_wait<0>();
-    store_state(state, p.last_state, span.sequence);
+    store_state(state, p.last_state, sequence_of_scan(in, afresh(blockIdx.x)));
   }
 };
 
