@@ -1,6 +1,6 @@
 """Mamba-2's chunk functions, as in `megatron.core.ssm.ops.ssd_chunk_state`. They have no backward.
 
-There are K chunks of at most Q tokens. Below, a is `dA_cumsum` and E(u) = exp(min(u, 0)).
+There are K chunks of at most Q tokens. Below, a is `dA_cumsum`.
 """
 
 from typing import Any
@@ -73,7 +73,7 @@ def chunk_state_fwd(
     states: Array | None = None,
     states_in_fp32: bool = True,
 ) -> Result:
-    """What each chunk adds to the state: the sum of E(a[Q - 1] - a[j]) dt[j] x_j B_j^T.
+    """What each chunk adds to the state: the sum of exp(a[Q - 1] - a[j]) dt[j] x_j B_j^T.
 
     Args:
         B: [T, G, N], where G divides H.

@@ -47,8 +47,8 @@ def first_calls(device):
     every = (operator_calls(each(device)) for each in examples(lambda call: call.compiles))
     calls = {op.name(): arguments for some in every for op, arguments in some.items()}
     calls = {name.removeprefix("sennit::"): arguments for name, arguments in calls.items()}
-    # These two are taken apart before a mode sees them.
-    for name in ("chunk_delta_rule", "ssd_scan"):
+    # These are taken apart before a mode sees them.
+    for name in ("chunk_delta_rule", "ssd_scan", "ssd_packed_scan"):
         *call, _, route_setting = calls[f"{name}_forward"]
         calls[name] = (*call, route_setting)
     calls["packing"] = (torch.tensor([0, 2, 6], device=device), 2, 3)

@@ -20,12 +20,14 @@ OFFSETS = {
     "flash_attn_varlen_func": "cu_seqlens_q",
     "fused_recurrent_gated_delta_rule": "cu_seqlens",
     "fused_recurrent_kda": "cu_seqlens",
+    "mamba_chunk_scan_combined": "cu_seqlens",
 }
 # Each function's indices, and the pool that they point into.
 SLOTS = {
     "causal_conv1d_update": ("conv_state_indices", "conv_state"),
     "fused_recurrent_gated_delta_rule": ("ssm_state_indices", "initial_state"),
     "fused_recurrent_kda": ("ssm_state_indices", "initial_state"),
+    "selective_state_update": ("state_batch_indices", "state"),
 }
 DRAWS = 12
 

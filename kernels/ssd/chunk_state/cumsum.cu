@@ -4,10 +4,10 @@
 // and both sides move whole sectors. A warp then sums two heads. The data is small, so the time is that of two loads in
 // a row and of the instructions, which are themselves fetched from memory: the code is kept short and straight.
 #include "primitives/barrier.cuh"
+#include "ssd/chunk_state/bounds.cuh"
 #include "ssd/chunk_state/params.cuh"
 #include "ssd/running_sums.cuh"
 #include "ssd/step.cuh"
-#include "tiles/runs.cuh"
 
 namespace sennit::ssd {
 
@@ -61,16 +61,26 @@ SENNIT_DEVICE void write_runs(const CumsumParams& p, int64_t index, int room, co
   }
 }
 
-SENNIT_KERNEL(kCumsumThreads, 4) ssd_chunk_cumsum(SENNIT_PARAMS(CumsumParams) p) {
+SENNIT_DEVICE void spoil(const CumsumParams& p, int first_head) {
+#pragma unroll 1
+  for (int head = first_head; head < min(first_head + kCumsumHeads, p.heads); ++head) {
+    const int64_t first = (int64_t{head} * gridDim.x + blockIdx.x) * p.chunk_size;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < p.chunk_size; i += kCumsumThreads)
+      p.dt_out[first + i] = p.da_cumsum[first + i] = kNaN;
+  }
+}
+
+SENNIT_KERNEL(kCumsumThreads, 5) ssd_chunk_cumsum(SENNIT_PARAMS(CumsumParams) p) {
   Turned& turned = shared_memory<Turned>();
   const int lane = threadIdx.x % 32, first_head = blockIdx.y * kCumsumHeads;
   const int loaded_head = min(first_head + lane % kCumsumHeads, p.heads - 1);
-  Integer offsets[2];
-#pragma unroll
-  for (int i = 0; i < 2; ++i) offsets[i].fetch(p.offsets, blockIdx.x + i);
+  const Bounds chunk(p.offsets, blockIdx.x);
   const float loaded_a = load_or_zero(p.a, loaded_head), bias = load_or_zero(p.dt_bias, loaded_head);
-  const int begin = clamp_offset(offsets[0].value(p.offsets), p.tokens);
-  const int length = min(clamp_offset(offsets[1].value(p.offsets), p.tokens) - begin, p.chunk_size);
+  const bool reports = blockIdx.y == 0 && threadIdx.x == 0;
+  if (!chunk.check(p.offsets, p.tokens, p.chunk_size, p.faults, kFaultChunkOffset, reports))
+    return spoil(p, first_head);
+  const int begin = chunk.begin(), length = chunk.end() - begin;
 
   float carried[kWarpHeads] = {};
 #pragma unroll 1

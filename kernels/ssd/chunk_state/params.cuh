@@ -18,6 +18,9 @@ constexpr int kVarlenStateSquares = 1;
 // Shared memory besides those squares.
 constexpr int kChunkStateFixedBytes = kStagingBytes + kSide * 4;
 
+// A running sum of log decays is this many times larger than its rounding, at least.
+constexpr int kRoundingRatio = 1 << 18;
+
 struct CumsumParams {
   const void* dt;
   int64_t token_stride;
@@ -27,6 +30,7 @@ struct CumsumParams {
   DenseArray offsets;
   float* da_cumsum;
   float* dt_out;
+  FaultSite faults;
   StepRule rule;
   int32_t dtype;
   int32_t tokens;
@@ -39,6 +43,7 @@ struct ChunkInputs {
   TokenRows b;
   const float* dt;         // [H, K, Q]
   const float* da_cumsum;  // [H, K, Q]
+  FaultSite faults;
   int32_t tokens;
   int32_t heads;
   int32_t group;

@@ -1,7 +1,7 @@
 // Parameters of the kernels that advance states by one token.
 #pragma once
 
-#include "tiles/params.cuh"
+#include "ssd/params.cuh"
 
 namespace sennit::ssd {
 
@@ -15,15 +15,18 @@ struct UpdateBatch {
   void* state;
   int64_t slot_stride;
   DenseArray slots;
-  uint64_t slot_count;
+  int64_t slot_count;
+  FaultSite faults;
   void* out;
   int32_t state_dtype;
-  int32_t dtype;      // of x and out
+  int32_t dtype;  // of x and out
+  int32_t rows;
   int32_t first_row;  // of the batch, for the blocks with z = 0
   uint32_t head_size;
   uint32_t state_size;
   uint32_t group_reciprocal;  // 2^31 / (heads to a group), rounded up
-  int32_t softplus;
+  uint32_t lane_bits;         // log2 of the lanes in a team
+  StepRule rule;
   int32_t gated;
 };
 

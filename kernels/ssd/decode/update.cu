@@ -1,48 +1,52 @@
 // Advances the states of a batch by one token, in place:
 //   h <- exp(d A) h + d x B^T      y = (h C + D x) silu(z)
-// Rows of h need no others, so a head (y) of a batch row (z) is spread over blocks (x). A team of 4 to 32 lanes (a
-// block's x), as many as N needs, shares a row of h.
+// Rows of h need no others, so a head (y) of a batch row (z) is spread over blocks (x). A team of 4 to 32 lanes,
+// as many as N needs, shares a row of h.
 //
 // A small batch waits for latency and a large one for the state's bytes. Both want the same: a thread issues every
-// load before it waits for any. There is no shared memory and no barrier. At a small batch the time is that of one
-// warp's instructions, most of which would be dtypes and 64-bit addresses, so the host works those out for Mamba-2.
+// load before it waits for any. There is no shared memory, and only the check of a slot has a barrier. At a small batch
+// the time is that of one warp's instructions, most of which would be dtypes and 64-bit addresses, so the host works
+// those out for Mamba-2.
+#include "faults/checks.cuh"
 #include "ssd/decode/params.cuh"
-#include "tiles/activations.cuh"
-#include "tiles/runs.cuh"
+#include "ssd/step.cuh"
 
 namespace sennit::ssd::decode {
 
 // The head and batch row of a block.
 struct Place {
   const UpdateBatch& batch;
-  const uint32_t row, head, group, team;
-  const uint64_t slot;
+  const uint32_t row, head, group, lanes, lane, team;
+  const int64_t slot;  // negative for padding or a fault
 
   SENNIT_DEVICE explicit Place(const UpdateBatch& of)
       : batch(of),
         row(of.first_row + blockIdx.z),
         head(blockIdx.y),
         group(uint64_t{blockIdx.y} * of.group_reciprocal >> 31),
-        team(blockIdx.x * blockDim.y + threadIdx.y),
-        slot(of.slots.data ? load_index(of.slots.data, row, of.slots.dtype) : row) {}
+        lanes(1u << of.lane_bits),
+        lane(threadIdx.x & (lanes - 1)),
+        team((blockIdx.x * kUpdateThreads + threadIdx.x) >> of.lane_bits),
+        slot(checked_slot(of.faults, of.slots, of.rows, row, of.slot_count, blockIdx.x == 0 && head == 0)) {}
 
-  SENNIT_DEVICE float step(float v) const { return batch.softplus ? softplus(v).value : v; }
+  SENNIT_DEVICE float step(float v) const { return activate_step(v, batch.rule).value; }
 
-  SENNIT_DEVICE void write_output(uint32_t channel, int dtype, bool padding, float y, float z) const {
+  // The sum over the team's lanes whose numbers differ from this one's only from bit `first` on.
+  SENNIT_DEVICE float sum_team(float x, int first) const {
+#pragma unroll
+    for (int bit = first; bit < 32; bit *= 2) {
+      const float other = shuffle_xor(x, bit);
+      x += bit < lanes ? other : 0.0f;
+    }
+    return x;
+  }
+
+  SENNIT_DEVICE void write_output(uint32_t channel, int dtype, float y, float z) const {
     if (batch.gated) y *= silu(z).value;
-    store_float(batch.out, (uint64_t{row} * gridDim.y + head) * batch.head_size + channel, dtype, padding ? 0.0f : y);
+    store_float(batch.out, (uint64_t{row} * gridDim.y + head) * batch.head_size + channel, dtype,
+                slot < 0 ? result_without(slot) : y);
   }
 };
-
-// The sum over the team's lanes whose numbers differ from this one's only from bit `first` on.
-SENNIT_DEVICE float sum_team(float x, int first) {
-#pragma unroll
-  for (int bit = first; bit < 32; bit *= 2) {
-    const float other = shuffle_xor(x, bit);
-    x += bit < blockDim.x ? other : 0.0f;
-  }
-  return x;
-}
 
 SENNIT_DEVICE uint32_t offset_of(const NearTensor& tensor, uint32_t i, uint32_t j, uint32_t k) {
   return i * tensor.strides[0] + j * tensor.strides[1] + k * tensor.strides[2];
@@ -72,18 +76,18 @@ SENNIT_DEVICE void update_runs(const UpdateParams& p, int state_dtype, int dtype
   constexpr int kRuns = kUpdateColumns / 4;
   using Stored = Vector<uint32_t, WideState ? 4 : 2>;
   const Place at(p.batch);
-  const uint32_t lane = threadIdx.x, first = min(at.team * kUpdateRows, p.batch.head_size - kUpdateRows);
+  const uint32_t lane = at.lane, first = min(at.team * kUpdateRows, p.batch.head_size - kUpdateRows);
   const uint32_t channel = first + lane % kUpdateRows;
   const bool has_rows = at.team * kUpdateRows < p.batch.head_size;
   uint32_t columns[kRuns];
 #pragma unroll
-  for (int run = 0; run < kRuns; ++run) columns[run] = min(4 * (run * blockDim.x + lane), p.batch.state_size - 4);
+  for (int run = 0; run < kRuns; ++run) columns[run] = min(4 * (run * at.lanes + lane), p.batch.state_size - 4);
 
-  const bool padding = at.slot >= p.batch.slot_count;
+  const bool padding = at.slot < 0;
   Stored* state = static_cast<Stored*>(p.batch.state) + at.slot * (static_cast<uint64_t>(p.batch.slot_stride) / 4);
   const uint32_t corner = at.head * p.head_runs + first * p.row_runs;
   const auto index = [&](int i, int run) { return corner + i * p.row_runs + columns[run] / 4; };
-  const auto inside = [&](int run) { return has_rows && !padding && 4 * (run * blockDim.x + lane) == columns[run]; };
+  const auto inside = [&](int run) { return has_rows && !padding && 4 * (run * at.lanes + lane) == columns[run]; };
   Stored stored[kRuns][kUpdateRows] = {};
 #pragma unroll
   for (int i = 0; i < kUpdateRows; ++i) {
@@ -108,7 +112,7 @@ SENNIT_DEVICE void update_runs(const UpdateParams& p, int state_dtype, int dtype
   float decays[kUpdateRows], inputs[kUpdateRows], reads[kUpdateRows] = {};
 #pragma unroll
   for (int i = 0; i < kUpdateRows; ++i) {
-    const int source = threadIdx.y * blockDim.x % 32 + i;
+    const int source = threadIdx.x % 32 - lane + i;
     decays[i] = shuffle(own_decay, source);
     inputs[i] = shuffle(own_input, source);
   }
@@ -134,8 +138,8 @@ SENNIT_DEVICE void update_runs(const UpdateParams& p, int state_dtype, int dtype
   const float near_sum = (odd ? reads[1] : reads[0]) + shuffle_xor(odd ? reads[0] : reads[1], 1);
   const float far_sum = (odd ? reads[3] : reads[2]) + shuffle_xor(odd ? reads[2] : reads[3], 1);
   const float sum = (far ? far_sum : near_sum) + shuffle_xor(far ? near_sum : far_sum, 2);
-  const float y = fmaf(d.value(), x.value(), sum_team(sum, kUpdateRows));
-  if (has_rows && lane < kUpdateRows) at.write_output(channel, dtype, padding, y, z.value());
+  const float y = fmaf(d.value(), x.value(), at.sum_team(sum, kUpdateRows));
+  if (has_rows && lane < kUpdateRows) at.write_output(channel, dtype, y, z.value());
 }
 
 SENNIT_DEVICE float load(const StridedTensor& tensor, int64_t i, int64_t j, int64_t k) {
@@ -147,14 +151,14 @@ SENNIT_DEVICE float load(const StridedTensor& tensor, int64_t i, int64_t j, int6
 SENNIT_DEVICE void update_elements(const GeneralUpdateParams& p) {
   const Place at(p.batch);
   const uint32_t channel = at.team;
-  const bool has_row = channel < p.batch.head_size, padding = at.slot >= p.batch.slot_count;
+  const bool has_row = channel < p.batch.head_size, padding = at.slot < 0;
   float x = 0.0f, read = 0.0f;
   if (has_row && !padding) {
     x = load(p.x, at.row, at.head, channel);
     const float step = at.step(load(p.dt, at.row, at.head, channel) + load(p.dt_bias, 0, at.head, channel));
     const int64_t first = at.slot * p.batch.slot_stride + at.head * p.state_strides[0] + channel * p.state_strides[1];
 #pragma unroll 1
-    for (uint32_t n = threadIdx.x; n < p.batch.state_size; n += blockDim.x) {
+    for (uint32_t n = at.lane; n < p.batch.state_size; n += at.lanes) {
       const int64_t index = first + n * p.state_strides[2];
       const float decay = fast_exp(step * load(p.a, at.head, channel, n));
       const float input = step * x * load(p.b, at.row, at.group, n);
@@ -163,10 +167,10 @@ SENNIT_DEVICE void update_elements(const GeneralUpdateParams& p) {
       read = fmaf(h, load(p.c, at.row, at.group, n), read);
     }
   }
-  read = sum_team(read, 1);
-  if (!has_row || threadIdx.x != 0) return;
+  read = at.sum_team(read, 1);
+  if (!has_row || at.lane != 0) return;
   const float y = fmaf(load(p.d, 0, at.head, channel), x, read);
-  at.write_output(channel, p.batch.dtype, padding, y, load(p.z, at.row, at.head, channel));
+  at.write_output(channel, p.batch.dtype, y, load(p.z, at.row, at.head, channel));
 }
 
 SENNIT_DEVICE int narrow(int dtype) { return dtype == kFloat16 ? kFloat16 : kBFloat16; }

@@ -11,7 +11,7 @@ SENNIT_DEVICE bool is_boundary(const ScanInputs& in, int batch, int token) {
     return load_index(in.seq_idx.data, row - 1, in.seq_idx.dtype) != load_index(in.seq_idx.data, row, in.seq_idx.dtype);
   }
   const int before = span_at(in, token - 1), span = span_at(in, token);
-  return before != span && (before < 0 || span == in.spans || span_id(in, before) != span_id(in, span));
+  return before != span && (before < 0 || span == in.spans || id_changes(in, before, span));
 }
 
 SENNIT_KERNEL(kCutThreads, 1) ssd_portable_cuts(SENNIT_PARAMS(ScanInputs) in) {

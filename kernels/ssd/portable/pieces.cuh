@@ -37,6 +37,13 @@ SENNIT_DEVICE int64_t span_id(const ScanInputs& in, int span) {
   return load_index(in.span_ids.data, span, in.span_ids.dtype);
 }
 
+// Whether the id changes anywhere from one span to a later one. Those between them are empty.
+SENNIT_DEVICE bool id_changes(const ScanInputs& in, int earlier, int later) {
+  const int64_t id = span_id(in, later);
+  while (earlier < later && span_id(in, earlier) == id) ++earlier;
+  return earlier < later;
+}
+
 // The entry of the initial states that a span's sequence starts from, or -1.
 SENNIT_DEVICE int initial_entry(const ScanInputs& in, int span) {
   if (span < 0 || span >= in.spans) return -1;

@@ -151,8 +151,8 @@ SENNIT_DEVICE void span_state(const SpanStateParams& p) {
   // An empty span may come before the first token of its sequence.
   const int last = in.span_offsets[span + 1] - 1;
   const bool has_ids = in.span_ids.data;
-  const bool unstarted = last < in.span_offsets[0] || (has_ids && last < in.span_offsets[span] &&
-                                                       span_id(in, span_at(in, last)) != span_id(in, span));
+  const bool unstarted =
+      last < in.span_offsets[0] || (has_ids && last < in.span_offsets[span] && id_changes(in, span_at(in, last), span));
   const Window window(in, 0, max(last, 0) / kSide);
   Piece<T> piece(in, window, window.piece_start(max(last, 0) % kSide));
   piece.count = last + 1 - piece.token;

@@ -2,10 +2,10 @@
 //
 // A scan writes a span's state to one address at most, so that it needs no search. Where the caller asks for a span
 // twice, either request gets the address, and the other is copied from it afterwards: the bits are the same.
+//
+// After a fault every span is empty and no state is wanted, so that a route stays in bounds.
 #include "primitives/barrier.cuh"
-#include "primitives/warp.cuh"
-#include "ssd/spans/params.cuh"
-#include "tiles/elements.cuh"
+#include "ssd/spans/spoil.cuh"
 
 namespace sennit::ssd {
 
@@ -16,49 +16,62 @@ SENNIT_DEVICE int wanted_span(const WantedStates& wanted, int i, int spans) {
   return index < -spans || index >= spans ? -1 : static_cast<int>(index < 0 ? index + spans : index);
 }
 
-SENNIT_DEVICE int clamped_offset(const SpanTableParams& p, int entry) {
-  if (p.padded && entry == 0) return 0;
-  if (p.padded && entry == p.spans) return p.tokens;
-  return load_offset(p.given.data, entry - p.padded, p.given.dtype, p.tokens);
-}
+SENNIT_DEVICE int given_offset(const SpanTableParams& p, int i) { return load_index(p.given.data, i, p.given.dtype); }
 
-// Returns the last of the running maxima of the offsets, and stores them all if asked.
-SENNIT_DEVICE int run_offsets(const SpanTableParams& p, bool store) {
-  auto& largest = shared_memory<int[kSpanThreads / 32]>();
-  const int warp = threadIdx.x / 32;
-  int carried = 0;
-  for (int first = 0; first <= p.spans; first += kSpanThreads) {
-    const int entry = first + threadIdx.x;
-    int offset = max(carried, clamped_offset(p, min(entry, p.spans)));
-    for (int distance = 1; distance < 32; distance *= 2) offset = max(offset, shuffle_up(offset, distance));
-    if (threadIdx.x % 32 == 31) largest[warp] = offset;
-    sync_block();
-    for (int other = 0; other < kSpanThreads / 32; ++other) {
-      if (other < warp) offset = max(offset, largest[other]);
-      carried = max(carried, largest[other]);
+// This thread's first bad id or pick, or a fault of kind -1.
+SENNIT_DEVICE Fault find_bad_index(const SpanTableParams& p) {
+  Fault own{-1};
+  const auto check = [&](const DenseArray& indices, int count, int kind, int64_t low, int64_t high) {
+#pragma unroll 1
+    for (int i = threadIdx.x; indices.data && i < count; i += kSpanThreads) {
+      const int64_t value = load_index(indices.data, i, indices.dtype);
+      if (own.kind < 0 && (value < low || value >= high)) own = {kind, i, value, 0, high};
     }
-    if (store && entry <= p.spans) p.offsets[entry] = offset;
-    sync_block();
-  }
-  return carried;
+  };
+  check(p.ids, p.spans, kFaultChunkId, INT64_MIN, p.initial_count);
+  check(p.wanted[0].indices, p.wanted[0].count, kFaultLastPick, -p.spans, p.spans);
+  check(p.wanted[1].indices, p.wanted[1].count, kFaultIntermediatePick, -p.spans, p.spans);
+  return own;
 }
 
-SENNIT_DEVICE void fill_destinations(const SpanTableParams& p) {
-  for (int span = threadIdx.x; span < p.spans; span += kSpanThreads) p.destinations[span] = nullptr;
+// The offsets of sequences are reported by ssd_sequence_check instead.
+SENNIT_DEVICE bool is_valid(const SpanTableParams& p) {
+  const bool reports = blockIdx.x == 0 && !p.padded;
+  if (!check_offsets(p.faults, p.given, p.spans - 2 * p.padded, p.given_tokens, reports, p.given_tokens)) return false;
+  const Fault own = find_bad_index(p);
+  if (reports && own.kind >= 0) report(p.faults, own);
+  return !any_in_block(own.kind >= 0);
+}
+
+SENNIT_DEVICE void fill_table(const SpanTableParams& p, bool valid) {
+  for (int entry = threadIdx.x; entry <= p.spans; entry += kSpanThreads) {
+    const bool is_last = p.padded && entry == p.spans;
+    p.offsets[entry] = is_last ? p.tokens : valid && entry >= p.padded ? given_offset(p, entry - p.padded) : 0;
+    if (entry < p.spans) p.destinations[entry] = nullptr;
+  }
+  if (!valid) return;
   sync_block();
   for (const WantedStates& wanted : p.wanted) {
     for (int i = threadIdx.x; i < wanted.count; i += kSpanThreads) {
       const int span = wanted_span(wanted, i, p.spans);
       const bool empty_sequence = p.padded && i > 0 && p.offsets[span] == p.offsets[span + 1];
-      if (span >= 0 && !empty_sequence) p.destinations[span] = wanted.states + i * p.state_bytes;
+      if (!empty_sequence) p.destinations[span] = wanted.states + i * p.state_bytes;
     }
   }
 }
 
-// Block 0 makes the table. The others zero the rows of out that lie outside all spans.
+// Block 0 makes the table. The others zero the rows of out that lie outside all spans, or spoil the results.
 SENNIT_KERNEL(kSpanThreads, 1) ssd_span_table(SENNIT_PARAMS(SpanTableParams) p) {
-  const int begin = clamped_offset(p, 0), inside = run_offsets(p, blockIdx.x == 0) - begin;
-  if (blockIdx.x == 0) return fill_destinations(p);
+  const bool valid = is_valid(p);
+  if (blockIdx.x == 0) return fill_table(p, valid);
+  if (!valid) {
+    spoil(p.out, p.tokens * p.row_halves, blockIdx.x - 1, gridDim.x - 1);
+    for (const WantedStates& wanted : p.wanted) {
+      spoil(wanted.states, wanted.count * p.state_bytes / 2, blockIdx.x - 1, gridDim.x - 1);
+    }
+    return;
+  }
+  const int begin = given_offset(p, 0), inside = given_offset(p, p.spans) - begin;
   for (int outside = blockIdx.x - 1; outside < p.tokens - inside; outside += gridDim.x - 1) {
     uint16_t* row = p.out + (outside < begin ? outside : outside + inside) * p.row_halves;
     for (int64_t i = threadIdx.x; i < p.row_halves; i += kSpanThreads) row[i] = 0;
@@ -73,14 +86,15 @@ SENNIT_DEVICE void copy_or_zero(uint8_t* target, const uint8_t* source, int64_t 
   }
 }
 
-// Writes each wanted state (x) that the scan did not, in parts (y).
+// Writes each wanted state (x) that the scan did not, in parts (y). Only an empty sequence or a fault leaves a
+// span without an address.
 SENNIT_KERNEL(kSpanThreads, 1) ssd_span_copies(SENNIT_PARAMS(SpanTableParams) p) {
   const bool second = static_cast<int>(blockIdx.x) >= p.wanted[0].count;
   const WantedStates& wanted = p.wanted[second];
   const int i = blockIdx.x - (second ? p.wanted[0].count : 0), span = wanted_span(wanted, i, p.spans);
   uint8_t* target = wanted.states + i * p.state_bytes;
   const uint8_t* source = span < 0 ? nullptr : p.destinations[span];
-  if (source == target) return;
+  if (source == target || (!source && !p.padded)) return;
   if (p.state_bytes % 16 == 0) return copy_or_zero<Vector<uint32_t, 4>>(target, source, p.state_bytes);
   copy_or_zero<uint16_t>(target, source, p.state_bytes);
 }

@@ -8,36 +8,55 @@ from .._core.types import Array, Result
 
 
 def _scan_sizes(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
-    derived = {"entries": (*sizes[".."], 1)[0], "n": (1, *given["B"].shape)[-1]}
+    derived = {"batch": (*sizes[".."], 1)[0], "n": (1, *given["B"].shape)[-1]}
     return derived | ({"sequences": max(sizes["OFFSETS"] - 1, 0)} if "OFFSETS" in sizes else {})
 
 
-def _varlen_states(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+def _states(given: dict[str, Any], sizes: dict[str, Any], **counts: Any) -> dict[str, Any]:
+    """The shape and dtype of results that have so many states."""
     import torch
 
     dtype = getattr(torch, given["state_dtype"] or "", None)
     dtype = dtype if isinstance(dtype, torch.dtype) else given["C"].dtype
+    state = (sizes["H"], sizes["P"], _scan_sizes(given, sizes)["n"])
+    return {name: ((count, *state), dtype) for name, count in counts.items()}
+
+
+def _typed_states(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
     derived = _scan_sizes(given, sizes)
-    state = (sizes["H"], sizes["P"], derived["n"])
-    count = derived["sequences"] if given["every_state"] else sizes.get("S", 0)
-    return {
-        "states": ((count, *state), dtype),
-        "intermediate_states": ((sizes.get("I", 0), *state), dtype),
-    }
+    return derived | _states(given, sizes, varlen_states=derived["sequences"])
+
+
+def _varlen_states(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    count = _scan_sizes(given, sizes)["sequences"] if given["every_state"] else sizes.get("S", 0)
+    return _states(given, sizes, states=count, intermediate_states=sizes.get("I", 0))
 
 
 _LENGTHS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("x", "dt", "B", "C", "z", "seq_idx"), ("batch", "tokens")),
     "initial_states": ("batch",),
+    "cu_seqlens": ("offsets",),
 }
 _ADVICE = ": train with mamba_chunk_scan_combined"
+_AFTER = " after return_varlen_states"
 
 _scan = declared(Signature("ssd_scan", _scan_sizes, lengths=_LENGTHS))
-_with_varlen_states = declared(
-    Signature("ssd_scan_with_varlen_states", _scan_sizes, advice=" after return_varlen_states")
-)
+_packed_scan = declared(Signature("ssd_packed_scan", _scan_sizes, lengths=_LENGTHS))
+_with_varlen_states = declared(Signature("ssd_scan_with_varlen_states", _scan_sizes, advice=_AFTER))
+_with_typed_states = declared(Signature("ssd_scan_with_typed_states", _typed_states, advice=_AFTER))
 _varlen = declared(Signature("ssd_varlen_scan", _varlen_states, advice=_ADVICE))
 _update = declared(Signature("ssd_update", advice=_ADVICE))
+_update_with_limit = declared(Signature("ssd_update_with_limit", advice=_ADVICE))
+
+
+def _require_carried(state_dtype: object) -> None:
+    """No result has this dtype, so it only says how precisely the state is to be carried."""
+    name = state_dtype.__name__ if isinstance(state_dtype, type) else str(state_dtype)
+    if name.removeprefix("torch.") not in ("bfloat16", "float16", "float32"):
+        raise ValueError(
+            f"state_dtype is {name}, but the scan carries its state in float32: "
+            "expected bfloat16, float16 or float32"
+        )
 
 
 def mamba_chunk_scan_combined(
@@ -57,6 +76,7 @@ def mamba_chunk_scan_combined(
     dt_limit: tuple[float, float] = (0.0, float("inf")),
     return_final_states: bool = False,
     return_varlen_states: bool = False,
+    state_dtype: object = None,
     *,
     cp_context: object = None,
 ) -> Result:
@@ -74,12 +94,15 @@ def mamba_chunk_scan_combined(
         chunk_size: A hint, which changes no result.
         D: [H] or [H, P].
         initial_states: [b, H, P, N], for the first sequence of each row. Zeros if None.
-        seq_idx: [b, T], never decreasing in a row. The state restarts from zero where it changes.
-        cu_seqlens: [S + 1]. It only says where `return_varlen_states` reads the states.
+        seq_idx: [b, T]. The state restarts from zero where it changes. A negative id marks padding,
+            which is scanned like a sequence of its own.
+        cu_seqlens: The S + 1 offsets of the sequences, for b = 1. Alone they run from 0 to T. With
+            `seq_idx` they may stop early, and must agree with it until then.
         dt_softplus: Applies softplus before the clamp.
         return_final_states: Adds the state after each row, fp32 [b, H, P, N].
-        return_varlen_states: Adds the state after each sequence, [S, H, P, N] in C's dtype. It
-            needs b = 1, and there is then no backward.
+        return_varlen_states: Adds the state after each sequence, [S, H, P, N]. It needs
+            `cu_seqlens`, and there is then no backward.
+        state_dtype: Of those states, and C's if None. The scan carries its state in fp32.
         cp_context: A `sennit.distributed.Context`, if the tokens are one rank's shard.
 
     Returns:
@@ -88,14 +111,26 @@ def mamba_chunk_scan_combined(
     """
     if cp_context is not None:
         return across_ranks(mamba_chunk_scan_combined, locals())
-    inputs = (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx)
+    tensors = (x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx)
     options = (chunk_size, dt_softplus, dt_limit, return_final_states)
-    if not return_varlen_states:
-        out, final_states = _scan(*inputs, *options)
-        return out if final_states is None else (out, final_states)
+    if return_varlen_states:
+        if cu_seqlens is None:
+            raise ValueError(
+                "cu_seqlens is None: return_varlen_states needs the sequences' offsets"
+            )
+        if state_dtype is None:
+            results = _with_varlen_states(*tensors, *options, cu_seqlens)
+        else:
+            results = _with_typed_states(*tensors, *options, cu_seqlens, state_dtype)
+        return tuple(result for result in results if result is not None)
+
+    if state_dtype is not None:
+        _require_carried(state_dtype)
     if cu_seqlens is None:
-        raise ValueError("cu_seqlens is None: return_varlen_states needs the sequences' offsets")
-    return tuple(r for r in _with_varlen_states(*inputs, *options, cu_seqlens) if r is not None)
+        out, final_states = _scan(*tensors, *options)
+    else:
+        out, final_states = _packed_scan(*tensors, cu_seqlens, *options)
+    return out if final_states is None else (out, final_states)
 
 
 def mamba_chunk_scan_combined_varlen(
@@ -127,11 +162,13 @@ def mamba_chunk_scan_combined_varlen(
         chunk_size: A power of two, which changes no result.
         cu_chunk_seqlens: The K + 1 offsets of chunks that each lie in one sequence.
         last_chunk_indices: [S], the chunks whose leaving states are returned.
-        seq_idx: [K]. Where it changes, the state restarts from `initial_states[seq_idx[c]]`.
+        seq_idx: [K]. Where it changes, the state restarts from `initial_states[seq_idx[c]]`, or
+            from zero for a negative id, which marks padding.
         out: [T, H, P], which is filled.
         initial_states: [S, H, P, N]. Zeros if None.
         return_intermediate_states: Returns the state that leaves every chunk instead.
-        intermediate_chunk_indices: More chunks, whose leaving states are a second result.
+        intermediate_chunk_indices: More chunks, whose leaving states are a second result. It
+            excludes `return_intermediate_states`.
         state_dtype: A float dtype of torch or NumPy, or its name. C's if None.
 
     Returns:
@@ -158,8 +195,10 @@ def selective_state_update(
     dt_bias: Array | None = None,
     dt_softplus: bool = False,
     state_batch_indices: Array | None = None,
+    *,
+    dt_limit: tuple[float, float] | None = None,
 ) -> Result:
-    """One token of Mamba-2 or Mamba-1, for decoding. It has no backward, and no clamp of the step.
+    """One token of Mamba-2 or Mamba-1, for decoding. It has no backward.
 
     For Mamba-2, expand dt, A, D and dt_bias from one value for each head, without copying them.
     With a state of three dimensions, every argument lacks its H or G dimension.
@@ -173,8 +212,10 @@ def selective_state_update(
         dt_softplus: Applies softplus to dt + dt_bias.
         state_batch_indices: [b], the distinct slots of the rows. A negative one is padding, whose
             output is 0. Without it row i has slot i.
+        dt_limit: The step is then clamped to these limits. None means the scan's default, (0, inf).
 
     Returns:
         The output, in x's shape and dtype.
     """
-    return _update(state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus)
+    arguments = (state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus)
+    return _update(*arguments) if dt_limit is None else _update_with_limit(*arguments, dt_limit)

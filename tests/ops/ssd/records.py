@@ -28,8 +28,9 @@ from support.records import Record
 _ACTIVATIONS = ("x", "B", "C", "z")
 
 
-def _scan(case, return_final_states=True):
+def _scan(case, return_final_states=True, **changes):
     arguments, dout, dstates = case.training()
+    arguments |= changes
     arguments["return_final_states"] = return_final_states
     incoming = {"out": dout} | ({"final_states": dstates} if return_final_states else {})
     more = {"wrt": INPUTS, "lowered": _ACTIVATIONS, "varies_with": ("wanted",)}
@@ -91,7 +92,11 @@ def _draw_case(random, **fixed):
 
 def _draw_scan(random):
     shape = {"lengths": lengths(random)} if flag(random) else {"tokens": length(random)}
-    call = _scan(_draw_case(random, batch=random.randint(1, 3), **shape), flag(random))
+    case, packing = _draw_case(random, batch=random.randint(1, 3), **shape), {}
+    if case.lengths is not None and case.batch == 1:
+        packing = {"cu_seqlens": offsets(case.lengths, case.index_dtype)}
+        packing |= {"seq_idx": None} if flag(random) else {}
+    call = _scan(case, flag(random), **packing)
     return call if flag(random, 0.8) else call.without_gradients()
 
 
@@ -105,6 +110,8 @@ def _draw_update(random):
     arguments = _draw_case(random, batch=random.randint(1, 5), tokens=1, state=True).update()
     if flag(random, 0.3):
         arguments["A"] = arguments["A"] * torch.linspace(0.5, 2, arguments["A"].shape[-1])
+    if flag(random, 0.3):
+        arguments["dt_limit"] = (1e-3, 0.1)
     if flag(random):
         arguments["state"], arguments["state_batch_indices"] = pooled(random, arguments["state"])
     return _call(UPDATE, arguments, _exact_update)
@@ -123,17 +130,26 @@ def _case(size, **changes):
     return Case(**sizes | changes, dtype=size.dtype, seed=size.seed)
 
 
-def _with_varlen_states(size):
-    def exact(cu_seqlens, return_varlen_states, **arguments):
+def _in_three(size):
+    first = size.tokens // 3 + size.seed
+    return _case(size, lengths=(first, 1, size.tokens - first - 1))
+
+
+def _with_offsets(size):
+    case = _in_three(size)
+    return _scan(case, seq_idx=None, cu_seqlens=offsets(case.lengths))
+
+
+def _with_varlen_states(size, **changes):
+    def exact(cu_seqlens, return_varlen_states, state_dtype=None, **arguments):
         ends = cu_seqlens.tolist()[1:]
         states = [SCAN.reference(**rows(arguments, 0, end))[1] for end in ends]
         return *SCAN.reference(**arguments), torch.cat(states)
 
-    first = size.tokens // 3 + size.seed
-    case = _case(size, lengths=(first, 1, size.tokens - first - 1))
+    case = _in_three(size)
     arguments = case.scan() | {"cu_seqlens": offsets(case.lengths), "return_varlen_states": True}
     outputs = dict.fromkeys(("out", "final_states", "varlen_states"))
-    return replace(_call(SCAN, arguments, exact), incoming=outputs)
+    return replace(_call(SCAN, arguments | changes, exact), incoming=outputs)
 
 
 def _varlen(size, **arguments):
@@ -155,11 +171,11 @@ def _varlen_with_every_state(size):
     return replace(call, function=function)
 
 
-def _update_in_a_pool(size):
+def _update_in_a_pool(size, **changes):
     arguments = _case(size, lengths=None, batch=3, tokens=1, rates=(0.3, 0.6)).update()
     pool = torch.cat([arguments["state"], -arguments["state"][:2]])
     paged = {"state": pool, "state_batch_indices": size.slots(3)}
-    return _call(UPDATE, arguments | paged, _exact_update)
+    return _call(UPDATE, arguments | paged | changes, _exact_update)
 
 
 def _chunk_state(size, **arguments):
@@ -188,8 +204,12 @@ RECORDS = {
             "dense": lambda size: _scan(
                 _case(size, batch=2, lengths=None, tokens=size.tokens, D="channel")
             ),
-            "packed": lambda size: _scan(_case(size, batch=2, D=None, limit=(2e-3, 1.0)), False),
+            "packed": lambda size: _scan(
+                _case(size, batch=2, D=None, limit=(2e-3, 1.0)), False, state_dtype=torch.float32
+            ),
+            "offsets": _with_offsets,
             "varlen states": _with_varlen_states,
+            "fp32 varlen states": partial(_with_varlen_states, state_dtype=torch.float32),
         },
     ),
     "mamba_chunk_scan_combined_varlen": Record(
@@ -199,7 +219,10 @@ RECORDS = {
             "every state": _varlen_with_every_state,
         },
     ),
-    "selective_state_update": Record(_draw_update, {"pool": _update_in_a_pool}),
+    "selective_state_update": Record(
+        _draw_update,
+        {"pool": _update_in_a_pool, "limits": partial(_update_in_a_pool, dt_limit=(0.2, 0.3))},
+    ),
     "chunk_cumsum_fwd": Record(
         partial(_draw_on_chunks, CUMSUM),
         {"packed": lambda size: _call(CUMSUM, _case(size).cumsum())},

@@ -60,9 +60,11 @@ def mamba_chunk_scan_combined(
     dt_bias=None,
     initial_states=None,
     seq_idx=None,
+    cu_seqlens=None,
     dt_softplus=False,
     dt_limit=(0.0, math.inf),
     return_final_states=False,
+    state_dtype=None,
     scan=recurrence,
 ):
     batch, tokens, heads, P = x.shape
@@ -71,6 +73,8 @@ def mamba_chunk_scan_combined(
     fresh = x.new_zeros(batch, tokens, dtype=torch.bool)
     if seq_idx is not None:
         fresh[:, 1:] = seq_idx[:, 1:] != seq_idx[:, :-1]
+    elif cu_seqlens is not None:
+        fresh[0, [t for t in cu_seqlens.tolist() if 0 < t < tokens]] = True
     S = x.new_zeros(batch, heads, P, B.shape[3]) if initial_states is None else initial_states
     y, S = scan(x, d, A, B, C, fresh, S)
     out = skip_and_gate(y, x, D, z)
@@ -84,7 +88,7 @@ def mamba_chunk_scan_combined_varlen(
     ids, y, states = seq_idx.tolist(), [], []
     for c, (start, end) in enumerate(pairwise(cu_chunk_seqlens.tolist())):
         if c == 0 or ids[c] != ids[c - 1]:
-            S = None if initial_states is None else initial_states[None, ids[c]]
+            S = None if initial_states is None or ids[c] < 0 else initial_states[None, ids[c]]
         rows = {"x": x, "dt": dt, "B": B, "C": C, "z": z}
         rows = {name: v[None, start:end] for name, v in rows.items() if v is not None}
         out, S = mamba_chunk_scan_combined(
@@ -95,9 +99,11 @@ def mamba_chunk_scan_combined_varlen(
     return torch.cat(y), torch.stack(states)
 
 
-def selective_state_update(state, x, dt, A, B, C, D=None, z=None, dt_bias=None, dt_softplus=False):
+def selective_state_update(
+    state, x, dt, A, B, C, D=None, z=None, dt_bias=None, dt_softplus=False, dt_limit=(0.0, math.inf)
+):
     """Returns y and the new state, for a state [b,H,P,N] that it leaves alone."""
-    d = step_sizes(dt, dt_bias, dt_softplus, (-math.inf, math.inf))[..., None]
+    d = step_sizes(dt, dt_bias, dt_softplus, dt_limit)[..., None]
     B, C = (for_each_head(v, x.shape[1])[:, :, None] for v in (B, C))
     state = (d * A).exp() * state + d * x[..., None] * B
     return skip_and_gate((state * C).sum(-1), x, D, z), state
@@ -114,17 +120,13 @@ def chunk_cumsum_fwd(
     return (d * A[:, None, None]).cumsum(2), d
 
 
-def capped_exp(u):
-    return u.clamp(max=0).exp()
-
-
 def written(B, x, weights):
     """The sum over tokens of weights [H,T] times x B^T."""
     return torch.einsum("thp,thn->hpn", weights.T[..., None] * x, for_each_head(B, x.shape[1]))
 
 
 def chunk_state_fwd(B, x, dt, dA_cumsum, cu_chunk_seqlens, states=None, states_in_fp32=True):
-    weights = capped_exp(dA_cumsum[..., -1:] - dA_cumsum) * dt
+    weights = torch.exp(dA_cumsum[..., -1:] - dA_cumsum) * dt
     return torch.stack(
         [
             written(B[start:end], x[start:end], weights[:, c, : end - start])
@@ -155,7 +157,7 @@ def chunk_state_varlen(
                 start, S = first, chunk_states[c]
             # a[j] is the log decay over the chunk's first j tokens.
             a, low, high = pad(dA_cumsum[:, c], (1, 0)), start - first, end - first
-            decay = capped_exp(a[:, high, None] - a[:, low : high + 1])
+            decay = torch.exp(a[:, high, None] - a[:, low : high + 1])
             own = written(B[start:end], x[start:end], decay[:, 1:] * dt[:, c, low:high])
             S = decay[:, :1, None] * S + own
         states.append(S)

@@ -25,7 +25,7 @@ CHUNKINGS = {
     "usual": Case(lengths=(200, 100), chunk_size=128, rates=(0.1, 0.1)),
     "fast": Case(lengths=(200, 100), chunk_size=128, rates=(3, 3)),
     "fastest": Case(lengths=(200, 100), chunk_size=128, rates=(20, 20)),
-    "growth is capped": Case(lengths=(100, 50), A=(-2.5, 2.5)),
+    "growth": Case(lengths=(100, 50), A=(-2.5, 2.5)),
 }
 SIZES = {
     "eight groups": Case(lengths=(70, 80), heads=24, groups=8),

@@ -109,6 +109,9 @@ BAD_CALLS = {
         {"return_varlen_states": True, "cu_seqlens": torch.tensor([0, 12])},
         "cu_seqlens",
     ),
+    "offsets of two rows": (SCAN, {"cu_seqlens": torch.tensor([0, 12])}, "cu_seqlens"),
+    "a state in fp64": (SCAN, {"state_dtype": torch.float64}, "state_dtype"),
+    "a step's limits in the wrong order": (UPDATE, {"dt_limit": (1.0, 0.5)}, "dt_limit"),
     "no power of two": (VARLEN, {"chunk_size": 6}, "chunk_size"),
     "no ids": (VARLEN, {"seq_idx": None}, "seq_idx"),
     "every state, and some": (
@@ -130,27 +133,6 @@ BAD_CALLS = {
 @pytest.mark.parametrize(("operation", "changes", "cause"), BAD_CALLS.values(), ids=BAD_CALLS)
 def test_arguments_that_do_not_fit_together_are_named(operation, changes, cause):
     assert_refused(operation, operation.make(CASE) | changes, cause)
-
-
-BAD_INDICES = {
-    "ids that decrease": (SCAN, "seq_idx", [[0] * 12, [1] * 11 + [0]]),
-    "negative ids": (SCAN, "seq_idx", [[-1] * 12] * 2),
-    "an id without a state": (VARLEN, "seq_idx", [0, 0, 1, 1, 3]),
-    "a last chunk that is none": (VARLEN, "last_chunk_indices", [1, 3, 5]),
-    "a pick that is none": (VARLEN, "intermediate_chunk_indices", [-6]),
-    "chunks that decrease": (VARLEN, "cu_chunk_seqlens", [0, 4, 3, 8, 9, 12]),
-    "chunks past the end": (CUMSUM, "cu_chunk_seqlens", [0, 4, 5, 8, 9, 13]),
-    "a chunk that is too long": (CHUNK_STATE, "cu_chunk_seqlens", [0, 5, 5, 8, 9, 12]),
-    "a negative offset": (VARLEN_STATE, "cu_seqlens", [-1, 5, 9, 12]),
-    "the wrong last chunk": (VARLEN_STATE, "last_chunk_indices", [0, 3, 4]),
-    "a slot past the pool": (UPDATE, "state_batch_indices", [0, 2]),
-    "a slot twice": (UPDATE, "state_batch_indices", [1, 1]),
-}
-
-
-@pytest.mark.parametrize(("operation", "name", "values"), BAD_INDICES.values(), ids=BAD_INDICES)
-def test_the_cpu_refuses_invalid_indices(operation, name, values):
-    assert_refused(operation, operation.make(CASE) | {name: torch.tensor(values)}, name)
 
 
 def test_an_output_needs_writable_memory_of_its_own(device):

@@ -1,5 +1,7 @@
-"""`mamba_chunk_scan_combined` with `seq_idx`, and the states that `cu_seqlens` reads."""
+"""`mamba_chunk_scan_combined` with `seq_idx` and `cu_seqlens`."""
 
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -52,6 +54,24 @@ def test_only_changes_of_the_id_count(route):
     arguments, dout, dstates = CASE.training(route.device)
     far = arguments | {"seq_idx": (arguments["seq_idx"].long() + 7) << 32}
     assert_same_bits(run(far, dout, dstates), run(arguments, dout, dstates))
+
+
+@pytest.mark.parametrize(
+    "ids", [(5, 2, 5, 2), (-1, 0, 1, -1), (0, -1, 0, -1)], ids=["come back", "padding", "both"]
+)
+def test_padding_and_an_id_that_comes_back_are_sequences_of_their_own(ids, route):
+    arguments, dout, _ = replace(CASE, state=False).training(route.device)
+    arguments["return_final_states"] = False
+    renamed = torch.tensor(ids, device=route.device)[arguments["seq_idx"]]
+    assert_same_bits(run(arguments | {"seq_idx": renamed}, dout), run(arguments, dout))
+
+
+@pytest.mark.parametrize("ids", [True, False], ids=["with ids", "alone"])
+def test_offsets_separate_sequences_as_ids_do(ids, route):
+    arguments, dout, dstates = Case(lengths=(0, 40, 0, 7, 100, 0)).training(route.device)
+    want = run(arguments, dout, dstates)
+    arguments["cu_seqlens"] = offsets((0, 40, 0, 7, 100, 0)).to(route.device)
+    assert_same_bits(run(arguments | ({} if ids else {"seq_idx": None}), dout, dstates), want)
 
 
 @pytest.mark.parametrize("spoiled", [0, 1, 2, 3])
@@ -109,9 +129,17 @@ def test_varlen_states_are_those_after_each_sequence(case, route):
     assert_states_are_read_at(offsets(case.lengths)[1:].tolist(), case.scan(route.device))
 
 
-def test_cu_seqlens_restarts_nothing(route):
-    assert_states_are_read_at([20, 100, 130], Case().scan(route.device))
-    assert_states_are_read_at([20, 100, 130], CASE.scan(route.device))
+def test_offsets_may_stop_before_the_ids_do(route):
+    assert_states_are_read_at([40, 47, 130], CASE.scan(route.device))
+
+
+def test_varlen_states_come_in_the_dtype_that_is_asked_for(route):
+    arguments = CASE.scan(route.device) | {"cu_seqlens": offsets(CASE.lengths).to(route.device)}
+    scan = partial(sennit.mamba_chunk_scan_combined, **arguments, state_dtype=torch.float32)
+    _, final_states, states = scan(return_varlen_states=True)
+    assert states.dtype == torch.float32
+    assert_close({"states": states[-1:]}, {"states": final_states.double()})
+    assert_same_bits({"out": scan()[0]}, {"out": scan(state_dtype=None)[0]})
 
 
 def test_an_empty_sequence_has_the_state_that_it_starts_from(route):
@@ -121,12 +149,6 @@ def test_an_empty_sequence_has_the_state_that_it_starts_from(route):
         _, states = sennit.mamba_chunk_scan_combined(**arguments, return_varlen_states=True)
     assert torch.equal(states[0], arguments["initial_states"][0].bfloat16())
     assert not states[2:4].any()
-
-
-def test_cu_seqlens_is_ignored_unless_states_are_read(route):
-    arguments, dout, dstates = Case(batch=2, tokens=9).training(route.device)
-    ignored = arguments | {"cu_seqlens": torch.tensor([5.0, -1.0])}
-    assert_same_bits(run(ignored, dout, dstates), run(arguments, dout, dstates))
 
 
 def test_varlen_states_rule_out_a_backward(route):

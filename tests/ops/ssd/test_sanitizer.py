@@ -3,6 +3,7 @@
 `test_kda_sanitizer.py` says how to run them under compute-sanitizer.
 """
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -22,6 +23,7 @@ from ops.ssd.cases import (
     run,
 )
 from support.checks import moved, named, offsets
+from support.faults import faults_raised
 
 pytestmark = pytest.mark.sanitizer
 
@@ -124,27 +126,21 @@ def test_an_update_with_dense_parameters_and_an_unaligned_state_stays_in_bounds(
 
 @pytest.mark.parametrize("name", ["scan", "varlen", "cumsum", "chunk state", "varlen state"])
 def test_invalid_indices_stay_in_bounds(name, route):
-    """Their results are unspecified, but an illegal access would fail every later call."""
+    """Most are faults, which other tests name. An illegal access would fail every later call."""
     operation = OPERATIONS[name]
     arguments = operation.make(PACKED, route.device)
+    if operation is SCAN:
+        arguments["cu_seqlens"] = offsets(PACKED.lengths).to(route.device)
     wild = torch.tensor([2**31 - 1, 70, -(2**31), 3, -1, 10**6, 0], dtype=torch.int32)
     for key, x in arguments.items():
         if torch.is_tensor(x) and not x.is_floating_point():
             for shift in range(3):
                 values = wild.roll(shift).repeat(x.numel())[: x.numel()].view(x.shape)
                 spoiled = arguments | {key: values.to(route.device)}
-                operation.run(spoiled)
+                with contextlib.suppress(ValueError), faults_raised():
+                    operation.run(spoiled)
                 if operation is SCAN:
-                    run(spoiled, arguments["x"])
+                    spoiled |= {"seq_idx": None} if key == "cu_seqlens" else {"cu_seqlens": None}
+                    with contextlib.suppress(ValueError), faults_raised():
+                        run(spoiled, arguments["x"])
     assert_close(operation.run(arguments), operation.exact(operation.make(PACKED)))
-
-
-@pytest.mark.untuned
-def test_a_slot_past_the_pool_is_padding(route):
-    arguments = Case(batch=2, tokens=1).update(route.device)
-    before = arguments["state"].clone()
-    got = UPDATE.run(
-        arguments | {"state_batch_indices": torch.tensor([2, 2**32], device=route.device)}
-    )
-    assert not got["out"].any()
-    assert torch.equal(got["state"], before)

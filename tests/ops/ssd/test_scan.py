@@ -173,13 +173,13 @@ def test_later_tokens_change_no_bit_of_earlier_outputs(case, route):
 SIGNATURES = {
     sennit.mamba_chunk_scan_combined: "x, dt, A, B, C, chunk_size, D=None, z=None, dt_bias=None, "
     "initial_states=None, seq_idx=None, cu_seqlens=None, dt_softplus=False, dt_limit=(0.0, inf), "
-    "return_final_states=False, return_varlen_states=False, cp_context=None",
+    "return_final_states=False, return_varlen_states=False, state_dtype=None, cp_context=None",
     sennit.mamba_chunk_scan_combined_varlen: "x, dt, A, B, C, chunk_size, cu_chunk_seqlens, "
     "last_chunk_indices, seq_idx, out, D=None, z=None, dt_bias=None, initial_states=None, "
     "dt_softplus=False, dt_limit=(0.0, inf), return_intermediate_states=False, "
     "intermediate_chunk_indices=None, state_dtype=None",
     sennit.selective_state_update: "state, x, dt, A, B, C, D=None, z=None, dt_bias=None, "
-    "dt_softplus=False, state_batch_indices=None",
+    "dt_softplus=False, state_batch_indices=None, dt_limit=None",
     sennit.ssd_chunk_state._chunk_cumsum_fwd: "dt, A, chunk_size, cu_chunk_seqlens, dt_bias=None, "
     "dt_softplus=False, dt_limit=(0.0, inf)",
     sennit.ssd_chunk_state._chunk_state_fwd: "B, x, dt, dA_cumsum, cu_chunk_seqlens, states=None, "

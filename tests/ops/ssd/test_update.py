@@ -1,5 +1,7 @@
 """`selective_state_update`: one token, in place."""
 
+import math
+
 import pytest
 import torch
 
@@ -21,7 +23,7 @@ pytestmark = pytest.mark.untuned
         "z and D for each channel": Case(**STEP, z=True, D="channel"),
         "no D": Case(**STEP, D=None),
         "no bias": Case(**STEP, bias=False),
-        "negative steps are not clamped": Case(**STEP, softplus=False, bias=False, spread=3),
+        "negative steps count as 0": Case(**STEP, softplus=False, bias=False, spread=3),
         "slow to fastest": Case(batch=3, tokens=1, rates=(1e-3, 20)),
         "one group": Case(**STEP, heads=5, groups=1),
         "eight groups": Case(**STEP, heads=24, groups=8),
@@ -124,11 +126,18 @@ def test_expanded_parameters_are_not_copied(route):
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
 
 
-def test_decode_continues_a_prefill(route):
-    arguments = Case(batch=2, tokens=120, z=True).scan(route.device)
+@pytest.mark.parametrize("limit", [(0.4, 0.5), (-math.inf, math.inf)], ids=["narrow", "none"])
+def test_the_step_is_clamped_to_the_limits(limit, route):
+    arguments = Case(**STEP, softplus=False, bias=False, spread=2).update(route.device)
+    UPDATE.check(arguments | {"dt_limit": limit})
+
+
+@pytest.mark.parametrize("softplus", [True, False], ids=["softplus", "negative steps"])
+def test_decode_continues_a_prefill(softplus, route):
+    arguments = Case(batch=2, tokens=120, z=True, softplus=softplus).scan(route.device)
     want = exact(arguments)
     _, state = sennit.mamba_chunk_scan_combined(**rows(arguments, 0, 80))
     steps = [token(arguments | {"initial_states": state}, t) for t in range(80, 120)]
-    decoded = [sennit.selective_state_update(**step, dt_softplus=True) for step in steps]
+    decoded = [sennit.selective_state_update(**step, dt_softplus=softplus) for step in steps]
     assert_close({"out": torch.stack(decoded, 1)}, {"out": want["out"][:, 80:]})
     assert_close({"final_states": state}, only(want, "final_states"))

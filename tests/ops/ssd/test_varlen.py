@@ -69,6 +69,13 @@ def test_ids_pick_initial_states_in_any_order(route):
     VARLEN.check(arguments)
 
 
+@pytest.mark.parametrize("last", [0, -1], ids=["the id comes back", "padding"])
+def test_the_state_restarts_after_an_empty_chunk_of_another_id(last, route):
+    arguments = Case(lengths=(70, 0, 30)).varlen(route.device) | EVERY
+    arguments["seq_idx"] = torch.tensor([0, 1, last], device=route.device)[arguments["seq_idx"]]
+    VARLEN.check(arguments)
+
+
 @pytest.mark.parametrize("picks", [[3, 0, 3, 1, -1], []], ids=["repeated and negative", "none"])
 def test_intermediate_chunks_give_a_second_result(picks, route):
     arguments = CASE.varlen(route.device)

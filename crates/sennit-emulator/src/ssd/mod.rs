@@ -5,7 +5,7 @@ mod passes;
 mod reference;
 
 use sennit::ops::ssd::Options;
-use sennit::{DType, Route, Stream};
+use sennit::{DType, Error, Route, Stream};
 
 use crate::array::Results;
 use crate::{Emulator, compare};
@@ -136,7 +136,7 @@ impl Case {
         self.check_edited(route, |_| ());
     }
 
-    /// As [`Case::check`], after `edit` has changed the data. The recurrence reads invalid indices as a GPU route must.
+    /// As [`Case::check`], after `edit` has changed the data.
     #[track_caller]
     pub fn check_edited(&self, route: Route, edit: impl FnOnce(&mut Data)) {
         let mut data = Data::draw(self);
@@ -155,14 +155,32 @@ impl Case {
     /// The route's results, for tests that compare two runs.
     #[track_caller]
     pub fn run(&self, route: Route, data: &Data) -> Results {
+        match self.try_run(route, data) {
+            (results, None) => results,
+            (_, Some(error)) => panic!("the {route} route failed: {error}\n{self:?}"),
+        }
+    }
+
+    /// After `edit`, the CPU refuses the call with these words. A GPU route reports the same, and all results are NaN.
+    #[track_caller]
+    pub fn check_refused(&self, route: Route, words: &str, edit: impl FnOnce(&mut Data)) {
+        let mut data = Data::draw(self);
+        edit(&mut data);
+        let refusal = self.try_run(Route::Cpu, &data).1.expect("the CPU refuses it").to_string();
+        assert!(refusal.contains(words), "{refusal}");
+        let (results, fault) = self.try_run(route, &data);
+        let fault = fault.expect("a kernel reports it").to_string();
+        assert!(fault.starts_with("in an earlier call of mamba_chunk") && fault.ends_with(&refusal), "{fault}");
+        assert!(!results.is_empty() && results.iter().all(|(_, array)| array.values.iter().all(|x| x.is_nan())));
+    }
+
+    /// With the refusal, or the fault that followed the results.
+    fn try_run(&self, route: Route, data: &Data) -> (Results, Option<Error>) {
         let stream =
             if route == Route::Cpu { Stream::cpu() } else { Emulator::h100_with(self.multiprocessors, self.seed) };
         let mut options = Options::default();
         (options.dt_softplus, options.dt_limit, options.route) = (self.softplus, self.dt_limit, Some(route));
-        match passes::run(self, data, &stream, &options) {
-            Ok(results) => results,
-            Err(error) => panic!("the {route} route failed: {error}\n{self:?}"),
-        }
+        passes::run(self, data, &stream, &options).unwrap_or_else(|error| (Results::new(), Some(error)))
     }
 }
 

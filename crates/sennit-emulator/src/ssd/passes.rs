@@ -1,7 +1,7 @@
 //! Runs a case through the public API.
 
 use sennit::ops::ssd::{self, Chunking, ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients, ScanPlan};
-use sennit::{Result, Stream, Tensor, View};
+use sennit::{Error, Result, Stream, Tensor, View};
 
 use super::reference::GRADIENTS;
 use super::{Batch, Case, Data, Pass};
@@ -37,7 +37,8 @@ impl Slice {
     }
 }
 
-pub fn run(case: &Case, data: &Data, stream: &Stream, options: &Options) -> Result<Results> {
+/// Also returns the fault that the forward reported.
+pub fn run(case: &Case, data: &Data, stream: &Stream, options: &Options) -> Result<(Results, Option<Error>)> {
     let slice = |array: &Array| Slice::upload(case, array, stream);
     let optional = |array: &Option<Array>| array.as_ref().map(|array| array.upload(stream)).transpose();
     let (x, dt, a, b, c) =
@@ -54,8 +55,9 @@ pub fn run(case: &Case, data: &Data, stream: &Stream, options: &Options) -> Resu
         let mut chunking = Chunking::new(offsets.view(), view(&last));
         chunking.intermediate_chunk_indices = view(&others);
         let forward = ssd::varlen_forward(stream, &inputs, &chunking, Some(case.state_dtype), options)?;
-        let others = forward.intermediate_states;
-        return download([("out", Some(forward.out)), ("states", Some(forward.states)), ("intermediate", others)]);
+        let (others, fault) = (forward.intermediate_states, stream.synchronize().err());
+        let results = [("out", Some(forward.out)), ("states", Some(forward.states)), ("intermediate", others)];
+        return Ok((download(results)?, fault));
     }
 
     inputs.cu_seqlens = view(&offsets);
@@ -63,19 +65,20 @@ pub fn run(case: &Case, data: &Data, stream: &Stream, options: &Options) -> Resu
     let empty = |spec| Tensor::empty(stream, spec);
     let mut out = empty(plan.out_spec())?;
     let mut final_states = case.final_states.then(|| empty(plan.final_states_spec())).transpose()?;
-    let mut varlen_states = inputs.cu_seqlens.map(|_| empty(plan.varlen_states_spec()?)).transpose()?;
+    let mut varlen_states = (case.pass == Pass::VarlenStates).then(|| empty(plan.varlen_states_spec()?)).transpose()?;
     let mut tape = (case.pass == Pass::Training).then(|| empty(plan.tape_spec())).transpose()?;
     let mut outputs = ForwardOutputs::new(out.view_mut());
     [outputs.final_states, outputs.varlen_states, outputs.tape] =
         [&mut final_states, &mut varlen_states, &mut tape].map(|tensor| tensor.as_mut().map(Tensor::view_mut));
     plan.forward(&mut outputs, None)?;
+    let fault = stream.synchronize().err();
     let mut results = download([("out", Some(out)), ("final_states", final_states), ("states", varlen_states)])?;
 
-    if let Some(tape) = tape {
+    if let Some(tape) = tape.filter(|_| fault.is_none()) {
         let (d_out, d_final_states) = (slice(&data.d_out)?, optional(&data.d_final_states)?);
         results.extend(backward(&plan, &inputs, &tape, &OutputGradients::new(d_out.view()?, view(&d_final_states)))?);
     }
-    Ok(results)
+    Ok((results, fault))
 }
 
 fn backward(plan: &ScanPlan<'_>, x: &Inputs<'_>, tape: &Tensor, incoming: &OutputGradients<'_>) -> Result<Results> {

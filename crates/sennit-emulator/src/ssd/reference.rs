@@ -168,23 +168,16 @@ impl Recurrence<'_> {
     }
 }
 
-/// Each offset, clamped to the tokens and to the ones before it.
-fn valid_offsets(offsets: &Array, tokens: usize) -> Vec<usize> {
-    let largest = |so_far: &mut usize, &offset: &f32| {
-        *so_far = (offset as usize).clamp(*so_far, tokens);
-        Some(*so_far)
-    };
-    offsets.values.iter().scan(0, largest).collect()
-}
-
 pub fn run(case: &Case, data: &Data) -> Results {
     let [batch, tokens, heads, head_size] = data.x.shape[..] else { panic!("x has four dimensions") };
     let required = [&data.x, &data.dt, &data.a, &data.b, &data.c].map(Some);
     let optional = [&data.d, &data.z, &data.dt_bias, &data.initial_states].map(Option::as_ref);
     let arrays: [_; 9] = std::array::from_fn(|i| if i < 5 { required[i] } else { optional[i - 5] });
     let rounded = |array: Option<&Array>| array.map(Data::rounded).unwrap_or_default();
-    let (chunked, ids) =
-        (matches!(case.batch, Batch::Chunked(..)), data.seq_idx.as_ref().map_or(&[][..], |ids| &ids.values));
+    let (chunked, given) = (matches!(case.batch, Batch::Chunked(..)), data.offsets.as_ref().map(|given| &given.values));
+    let counted =
+        |offsets: &Vec<f32>| Vec::from_iter((0..tokens).map(|t| offsets.partition_point(|&o| o <= t as f32) as f32));
+    let ids = &data.seq_idx.as_ref().map(|ids| ids.values.clone()).or(given.map(counted)).unwrap_or_default()[..];
     let recurrence = Recurrence {
         case,
         heads,
@@ -193,13 +186,14 @@ pub fn run(case: &Case, data: &Data) -> Results {
         seq_idx: if chunked { &[] } else { ids },
     };
 
-    let mut offsets = data.offsets.as_ref().map(|offsets| valid_offsets(offsets, tokens)).unwrap_or_default();
+    let cuts = given.filter(|_| chunked || case.pass == Pass::VarlenStates);
+    let mut offsets = Vec::from_iter(cuts.into_iter().flatten().map(|&offset| offset as usize));
     if !chunked {
         offsets = [0].into_iter().chain(offsets).chain((1..=batch).map(|row| row * tokens)).collect();
     }
     let entry = |k: usize| match chunked {
         true => (k == 0 || ids[k] != ids[k - 1]).then_some(if ids[k] < 0.0 { usize::MAX } else { ids[k] as usize }),
-        false => (k == 0 || data.offsets.is_none()).then_some(k),
+        false => (k == 0 || cuts.is_none()).then_some(k),
     };
     let spans = Vec::from_iter(offsets.windows(2).enumerate().map(|(k, ends)| (ends[0]..ends[1], entry(k))));
     let mut out = vec![0.0; data.x.values.len()];
@@ -225,7 +219,7 @@ pub fn run(case: &Case, data: &Data) -> Results {
     if case.final_states {
         results.push(("final_states", states((spans.len() - batch..spans.len()).map(Some).collect())));
     }
-    if data.offsets.is_some() {
+    if cuts.is_some() {
         results.push((
             "states",
             states((1..spans.len() - 1).map(|k| (k == 1 || !spans[k].0.is_empty()).then_some(k)).collect()),

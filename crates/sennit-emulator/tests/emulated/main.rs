@@ -26,6 +26,7 @@ mod ssd_chunks;
 mod ssd_cpu;
 mod ssd_hopper;
 mod ssd_portable;
+mod ssd_sequences;
 mod ssd_update;
 mod staging;
 mod twins;

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use sennit::DType::{self, BF16, F16, F32, F64, I32, I64};
 use sennit::ops::ssd::{self, ChunkInputs, ChunkStatePlan, CumsumInputs, Options, Sequences};
-use sennit::{Result, Stream, Tensor};
+use sennit::{Error, Result, Stream, Tensor};
 use sennit_emulator::array::{Array, Results, download, view};
 use sennit_emulator::{Emulator, compare};
 
@@ -56,7 +56,8 @@ const INDEXED: Case = Case {
 };
 
 impl Case {
-    fn run(&self, stream: &Stream) -> Result<Results> {
+    /// Also returns the fault that each function reported.
+    fn run(&self, stream: &Stream) -> Result<(Results, [Option<Error>; 3])> {
         let Self { heads, head_size, state_size, .. } = *self;
         let (chunks, sequences) = (self.chunk_offsets.len() - 1, self.cu_seqlens.len() - 1);
         let mut rng = Rng::with_seed(0);
@@ -70,7 +71,7 @@ impl Case {
         let entering = normal(self.state_dtype, &[chunks, heads, head_size, state_size], 0.0, 1.0)?;
         let initial =
             self.options.then(|| normal(F32, &[sequences, heads, head_size, state_size], 0.0, 1.0)).transpose()?;
-        // Every third head grows, so that the cap on exponents counts.
+        // Every third head grows.
         let a = Array::new(F32, &[heads], |head| [-0.2, 0.1, -3.0][head % 3]).upload(stream)?;
         let (offsets, cu_seqlens) = (indices(self.chunk_offsets)?, indices(self.cu_seqlens)?);
         let last_chunks = self.last_chunks.map(indices).transpose()?;
@@ -82,23 +83,26 @@ impl Case {
         let mut inputs = CumsumInputs::new(dt.view(), a.view(), self.chunk_size, offsets.view());
         inputs.dt_bias = view(&bias);
         let sums = ssd::chunk_cumsum(stream, &inputs, &options)?;
+        let of_sums = stream.synchronize().err();
         let inputs = ChunkInputs::new(b.view(), x.view(), sums.dt_out.view(), sums.da_cumsum.view());
         let plan = ChunkStatePlan::new(stream, &inputs, offsets.view(), &options)?;
         let mut own = Tensor::empty(stream, plan.states_spec(self.state_dtype)?)?;
         plan.run(&mut own.view_mut(), None)?;
+        let of_own = stream.synchronize().err();
         let mut ends = Sequences::new(cu_seqlens.view(), entering.view());
         (ends.initial_states, ends.last_chunk_indices) = (view(&initial), view(&last_chunks));
-        ends.cu_chunk_seqlens = Some(offsets.view());
+        ends.cu_chunk_seqlens = self.last_chunks.map(|_| offsets.view());
         let last = ssd::chunk_state_varlen(stream, &inputs, &ends, &options)?;
+        let faults = [of_sums, of_own, stream.synchronize().err()];
         let named =
             [("dA_cumsum", sums.da_cumsum), ("dt_out", sums.dt_out), ("chunk states", own), ("last states", last)];
-        download(named.map(|(name, tensor)| (name, Some(tensor))))
+        Ok((download(named.map(|(name, tensor)| (name, Some(tensor))))?, faults))
     }
 
-    /// The CPU route, which refuses invalid indices, runs `meaning`.
     #[track_caller]
-    fn check_as(&self, meaning: &Self) {
-        let (got, want) = (self.run(&Emulator::h100(0)).unwrap(), meaning.run(&Stream::cpu()).unwrap());
+    fn check(&self) {
+        let ((got, faults), (want, _)) = (self.run(&Emulator::h100(0)).unwrap(), self.run(&Stream::cpu()).unwrap());
+        assert_eq!(faults, [None, None, None]);
         let states = match (self.dtype, self.state_dtype) {
             (F32, F32) => 1e-5,
             (BF16, _) | (_, BF16) => 4e-3,
@@ -109,9 +113,20 @@ impl Case {
         assert!(passed, "the kernels differ from the CPU route\n{self:?}");
     }
 
+    /// The functions that are `reporting` give the CPU's refusal. NaN fills exactly these chunks and sequences.
     #[track_caller]
-    fn check(&self) {
-        self.check_as(self);
+    fn check_refused(&self, reporting: [bool; 3], chunks: &[usize], sequences: &[usize]) {
+        let refusal = self.run(&Stream::cpu()).err().unwrap().to_string();
+        let (results, faults) = self.run(&Emulator::h100(0)).unwrap();
+        assert_eq!(faults.each_ref().map(Option::is_some), reporting);
+        let first = faults.iter().flatten().next().unwrap().to_string();
+        assert!(first.ends_with(&refusal), "{first}");
+        for ((name, array), axis) in results.iter().zip([1, 1, 0, 0]) {
+            let spoiled = if *name == "last states" { sequences } else { chunks };
+            for (i, part) in array.values.chunks(array.shape[axis + 1..].iter().product()).enumerate() {
+                assert!(part.iter().all(|x| x.is_nan() == spoiled.contains(&(i % array.shape[axis]))), "{name} {i}");
+            }
+        }
     }
 }
 
@@ -140,7 +155,7 @@ fn every_size_is_covered() {
 
 #[test]
 fn padding_repeats_the_last_sum() {
-    let results = INDEXED.run(&Emulator::h100(0)).unwrap();
+    let (results, _) = INDEXED.run(&Emulator::h100(0)).unwrap();
     let [sums, steps] = [0, 1].map(|i| results[i].1.values.chunks(INDEXED.chunk_size));
     for ((sums, steps), length) in sums.zip(steps).zip([3, 0, 150, 137].into_iter().cycle()) {
         let last = sums[..length].last().unwrap_or(&0.0);
@@ -149,13 +164,18 @@ fn padding_repeats_the_last_sum() {
 }
 
 #[test]
-fn invalid_indices_stay_in_bounds() {
+fn a_bad_index_is_reported_and_spoils_what_depends_on_it() {
     let valid =
         Case { chunk_offsets: &[0, 150, 300], cu_seqlens: &[0, 100, 300], last_chunks: Some(&[0, 1]), ..INDEXED };
-    Case { chunk_offsets: &[-9, 150, 999], cu_seqlens: &[-1, 100, 999], ..valid }.check_as(&valid);
-    let empty = Case { cu_seqlens: &[0, 0, 0], ..valid };
-    for last_chunks in [&[-1, 2], &[1, 0]] {
-        Case { last_chunks: Some(last_chunks), ..valid }.check_as(&empty);
+    let (all, last) = ([true; 3], [false, false, true]);
+    Case { chunk_offsets: &[-9, 150, 300], ..valid }.check_refused(all, &[0], &[0]);
+    Case { chunk_offsets: &[0, 150, 999], ..valid }.check_refused(all, &[1], &[1]);
+    Case { chunk_offsets: &[0, 150, 149], ..valid }.check_refused(all, &[1], &[1]);
+    Case { chunk_offsets: &[0, 151, 300], ..valid }.check_refused(all, &[0], &[0]);
+    Case { cu_seqlens: &[-1, 100, 300], ..valid }.check_refused(last, &[], &[0]);
+    Case { cu_seqlens: &[0, 100, 99], ..valid }.check_refused(last, &[], &[1]);
+    for last_chunks in [&[0, -1], &[0, 0], &[0, 2]] {
+        Case { last_chunks: Some(last_chunks), ..valid }.check_refused(last, &[], &[1]);
     }
-    Case { cu_seqlens: &[200, 100, 0], ..valid }.check_as(&empty);
+    Case { chunk_offsets: &[0, 150], last_chunks: None, ..valid }.check_refused(last, &[], &[1]);
 }

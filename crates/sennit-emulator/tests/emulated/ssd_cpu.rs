@@ -89,12 +89,9 @@ fn nan_stays_in_its_sequence() {
 }
 
 #[test]
-fn varlen_states_are_read_wherever_the_offsets_say() {
+fn varlen_states_are_those_after_each_sequence() {
     let case = Case { pass: Pass::VarlenStates, batch: Batch::Packed(&[&[0, 5, 0, 64, 70, 0]]), ..small() };
     case.check(Route::Cpu);
-    case.check_edited(Route::Cpu, |data| {
-        data.offsets.as_mut().unwrap().values = vec![3.0, 3.0, 4.0, 4.0, 80.0, 81.0, 99.0]
-    });
     Case { batch: Batch::Dense(1, 0), ..case }.check(Route::Cpu);
 }
 

@@ -85,15 +85,6 @@ fn a_token_that_forgets_everything_spoils_no_other() {
 }
 
 #[test]
-fn varlen_states_are_read_wherever_the_offsets_say() {
-    let case = Case { pass: Pass::VarlenStates, batch: Batch::Packed(&[&[0, 5, 0, 64, 70, 0]]), ..small() };
-    case.check(Route::Hopper);
-    case.check_edited(Route::Hopper, |data| {
-        data.offsets.as_mut().unwrap().values = vec![3.0, 3.0, 4.0, -4.0, 80.0, 81.0, 999.0]
-    });
-}
-
-#[test]
 fn chunks_restart_from_their_own_initial_states() {
     let base = Case { batch: CHUNKED, rates: Rates::SLOW, ..small() };
     for (pass, state_dtype, head_size) in

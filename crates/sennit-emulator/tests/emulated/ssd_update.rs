@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use sennit::DType::{self, BF16, F16, F32, F64, I32, I64};
 use sennit::ops::ssd::{self, Options, UpdateInputs};
-use sennit::{Result, Stream, Tensor, View, ViewMut};
+use sennit::{Error, Result, Stream, Tensor, View, ViewMut};
 use sennit_emulator::array::{Array, Results, download, view};
 use sennit_emulator::{Emulator, compare};
 
@@ -19,7 +19,7 @@ struct Case {
     mamba1: bool,
     /// Whether the state has N outside P.
     transposed: bool,
-    /// D, z, the bias and the softplus.
+    /// D, z, the bias, the softplus and limits that bind.
     options: bool,
     slots: Option<(DType, [i32; BATCH])>,
 }
@@ -52,7 +52,8 @@ fn expanded<'a>(tensor: &'a Tensor, shape: &[usize]) -> Result<View<'a>> {
 }
 
 impl Case {
-    fn run(&self, stream: &Stream) -> Result<Results> {
+    /// Also returns the fault that was reported.
+    fn run(&self, stream: &Stream) -> Result<(Results, Option<Error>)> {
         let Self { head_size, state_size, .. } = *self;
         let mut rng = Rng::with_seed(0);
         let mut normal = |dtype, shape: &[usize], mean| Array::normal(&mut rng, dtype, shape, mean, 0.5).upload(stream);
@@ -75,7 +76,7 @@ impl Case {
         inputs.state_batch_indices = view(&slots);
         if self.options {
             (inputs.d, inputs.dt_bias) = (Some(expanded(&d, &rows[1..])?), Some(expanded(&bias, &rows[1..])?));
-            (inputs.z, options.dt_softplus) = (Some(z.view()), true);
+            (inputs.z, options.dt_softplus, options.dt_limit) = (Some(z.view()), true, (0.3, 0.8));
         }
         let mut strides = state.view().strides().to_vec();
         if self.transposed {
@@ -85,24 +86,20 @@ impl Case {
         let in_place =
             unsafe { ViewMut::from_raw(state.device(), state.ptr(), state.dtype(), &shape, Some(&strides)) }?;
         let out = ssd::state_update(stream, in_place, &inputs, &options)?;
-        download([("out", Some(out)), ("state", Some(state))])
+        let fault = stream.synchronize().err();
+        Ok((download([("out", Some(out)), ("state", Some(state))])?, fault))
     }
 
-    /// The CPU route, which refuses invalid indices, runs `meaning`.
     #[track_caller]
-    fn check_as(&self, meaning: &Self) {
-        let (got, want) = (self.run(&Emulator::h100(0)).unwrap(), meaning.run(&Stream::cpu()).unwrap());
+    fn check(&self) {
+        let ((got, fault), (want, _)) = (self.run(&Emulator::h100(0)).unwrap(), self.run(&Stream::cpu()).unwrap());
+        assert_eq!(fault, None);
         // Both round the same fp32 values, so only a few 16-bit results differ, and in their last bit.
         let limit = |dtype: DType| if dtype.size() == 2 { 5e-4 } else { 2e-6 };
         let (table, passed) =
             compare::table(&got, &want, |name| limit(if name == "out" { self.dtype } else { self.state_dtype }));
         println!("{table}");
         assert!(passed, "the kernels differ from the CPU route\n{self:?}");
-    }
-
-    #[track_caller]
-    fn check(&self) {
-        self.check_as(self);
     }
 }
 
@@ -127,8 +124,25 @@ fn every_form_takes_every_option() {
     for form in [SMALL, Case { mamba1: true, ..SMALL }, Case { transposed: true, ..SMALL }] {
         form.check();
         Case { options: false, ..form }.check();
-        let padded = Case { slots: Some((I32, [3, -1, 0])), ..form };
-        padded.check();
-        Case { slots: Some((I64, [3, SLOTS as i32, 0])), ..form }.check_as(&padded);
+        Case { slots: Some((I32, [3, -1, 0])), ..form }.check();
     }
+}
+
+#[test]
+fn a_bad_slot_is_reported_and_its_rows_store_nothing() -> Result<()> {
+    for form in [SMALL, Case { mamba1: true, ..SMALL }] {
+        for (slots, padded) in [([3, SLOTS as i32, 0], [3, -1, 0]), ([2, 1, 2], [-1, 1, -1])] {
+            let bad = Case { slots: Some((I64, slots)), ..form };
+            let (refusal, (got, fault)) = (bad.run(&Stream::cpu()).err().unwrap(), bad.run(&Emulator::h100(0))?);
+            let expected = format!("in an earlier call of selective_state_update on cuda:0, {refusal}");
+            assert_eq!(fault, Some(Error::Value(expected)));
+            let (want, _) = Case { slots: Some((I64, padded)), ..form }.run(&Emulator::h100(0))?;
+            let [got_rows, rows] = [&got, &want].map(|results| results[0].1.values.chunks(HEADS * form.head_size));
+            for ((got, want), slot) in got_rows.zip(rows).zip(padded) {
+                assert!(if slot < 0 { got.iter().all(|x| x.is_nan()) } else { got == want });
+            }
+            assert_eq!(got[1].1.values, want[1].1.values);
+        }
+    }
+    Ok(())
 }

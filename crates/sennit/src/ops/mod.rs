@@ -19,9 +19,12 @@ pub static ALL: &[Operation] = &[
     delta_rule::RECURRENT_IN_PLACE,
     // Mamba-2.
     ssd::SCAN,
+    ssd::PACKED_SCAN,
     ssd::SCAN_WITH_VARLEN_STATES,
+    ssd::SCAN_WITH_TYPED_STATES,
     ssd::VARLEN_SCAN,
     ssd::UPDATE,
+    ssd::UPDATE_WITH_LIMIT,
     ssd::ChunkCumsum::OPERATION,
     ssd::CHUNK_STATE,
     ssd::CHUNK_STATE_INTO,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use sennit::ops::ssd::{self, ChunkInputs, Cumsum, CumsumInputs, Options, Sequences};
 use sennit::{DType, Result, Stream, Tensor};
 
-use crate::common::{assert_refused, values, waves};
+use crate::common::{assert_refused, waves};
 use crate::{assert_close, list, wide, zeros};
 
 const TOKENS: usize = 200;
@@ -99,13 +99,13 @@ fn each_chunk_gives_its_own_contribution() -> Result<()> {
 }
 
 #[test]
-fn a_growing_state_is_capped_inside_a_chunk() -> Result<()> {
+fn a_growing_state_follows_the_recurrence() -> Result<()> {
     let (x, ones, sums) = ([1.0f32, 2.0, 4.0], [1.0f32; 3], [1.0f32, 2.0, 3.0]);
     let [x, b] = [&x, &ones].map(|data| sennit::View::from_slice(data, &[3, 1, 1]).unwrap());
     let [dt, sums] = [&ones, &sums].map(|data| sennit::View::from_slice(data, &[1, 1, 3]).unwrap());
     let states =
         ssd::chunk_state(&Stream::cpu(), &ChunkInputs::new(b, x, dt, sums), list(&[0, 3]), &Options::default())?;
-    assert_eq!(values(&states), [7.0]);
+    assert_close(&wide(&states), &[2f64.exp() + 2.0 * 1f64.exp() + 4.0]);
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use sennit::ops::ssd::{
     self, Chunking, ForwardOutputs, GradientOutputs, Inputs, Options, OutputGradients, ScanPlan, VarlenOutputs,
     VarlenPlan,
 };
-use sennit::{Device, Error, Result, Route, Stream, Tensor, View, ViewMut};
+use sennit::{Device, Error, Result, Route, Stream, Tensor, ViewMut};
 
 use crate::common::{assert_refused, values, waves};
 use crate::{list, zeros};
@@ -87,8 +87,6 @@ fn bad_inputs_are_named() {
     refuses(&|i| i.initial_states = Some(zeros(F32, &[2, 4, 16, 8])), "expected [2, 4, 8, 16]");
     refuses(&|i| i.seq_idx = Some(zeros(F32, &[2, 3])), "seq_idx has dtype float32");
     refuses(&|i| i.seq_idx = Some(zeros(I32, &[6])), "seq_idx has shape [6]");
-    refuses(&|i| i.seq_idx = View::from_slice(&[0, 1, 2, 0, 1, 0], &[2, 3]).ok(), "seq_idx[1, 2] is 0");
-    refuses(&|i| i.seq_idx = View::from_slice(&[-1i64; 6], &[2, 3]).ok(), "seq_idx[0, 0] is -1");
     refuses(&|i| i.cu_seqlens = Some(list(&[0, 3])), "x has a batch of 2");
 }
 
@@ -138,7 +136,12 @@ fn varlen_states_rule_out_a_backward() -> Result<()> {
     inputs.cu_seqlens = Some(list(&[0, 3]));
     let forward = ssd::forward(&stream, &inputs, &Options::softplus())?;
     assert_eq!(values(&forward.varlen_states.unwrap()), values(&forward.final_states));
-    let refusal = ssd::training_forward(&stream, &inputs, &Options::softplus()).err();
+    let plan = ScanPlan::new(&stream, &inputs, &Options::softplus())?;
+    let (mut out, mut states, mut tape) =
+        (forward.out, forward.final_states, Tensor::empty(&stream, plan.tape_spec())?);
+    let mut outputs = ForwardOutputs::new(out.view_mut());
+    (outputs.varlen_states, outputs.tape) = (Some(states.view_mut()), Some(tape.view_mut()));
+    let refusal = plan.forward(&mut outputs, None).err();
     assert!(matches!(refusal, Some(Error::NotImplemented(message)) if message.contains("no backward")));
     Ok(())
 }

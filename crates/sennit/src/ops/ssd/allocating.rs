@@ -14,7 +14,7 @@ pub struct Forward {
     pub out: Tensor,
     /// The state after each row's last token, in fp32.
     pub final_states: Tensor,
-    /// The state after each sequence of [`Inputs::cu_seqlens`], in C's dtype.
+    /// The state after each sequence of [`Inputs::cu_seqlens`], in C's dtype. Only [`forward`] gives it.
     pub varlen_states: Option<Tensor>,
     /// The route that ran.
     pub route: Route,

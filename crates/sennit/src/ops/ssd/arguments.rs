@@ -25,15 +25,15 @@ tensors! {
         /// The output's gate, `[b, T, H, P]`, in bf16, fp16 or fp32.
         z: Option<View<'a>> = Activation,
         dt_bias: Option<View<'a>> = Float[H],
-        /// For the first sequence of each row. For a [`VarlenPlan`](super::VarlenPlan), a state for each id in
-        /// `seq_idx`. `None` means 0.
-        initial_states: Option<View<'a>> = Float[entries, H, P, n],
-        /// int32 or int64 `[b, T]`, never negative and never decreasing in a row: the state restarts where it changes. A
+        /// `[b, H, P, N]`, for the first sequence of each row. For a [`VarlenPlan`](super::VarlenPlan), a state for each
+        /// id in `seq_idx`. `None` means 0.
+        initial_states: Option<View<'a>> = Float,
+        /// int32 or int64 `[b, T]`: the state restarts where it changes. A negative id marks padding, with which a row
+        /// cannot start if there are initial states, nor end if final states are asked for. A
         /// [`VarlenPlan`](super::VarlenPlan) needs it, and takes an id for each chunk.
         seq_idx: Option<View<'a>> = Index,
-        /// S + 1 int32 or int64 offsets in a batch of 1, which say where
-        /// [`ForwardOutputs::varlen_states`](super::ForwardOutputs::varlen_states) are read. They restart nothing, and
-        /// rule out a backward.
+        /// The S + 1 int32 or int64 offsets of the sequences in a batch of 1. Alone they run from 0 to T. With `seq_idx`
+        /// they may stop early, and must agree with it until then.
         cu_seqlens: Option<View<'a>> = Index,
     }
 }
@@ -43,7 +43,7 @@ options! {
     pub struct Options {
         /// `dt + dt_bias` goes through softplus.
         dt_softplus: bool = false,
-        /// The step is then clamped to these limits. The state update has no clamp.
+        /// The step is then clamped to these limits.
         dt_limit: (f32, f32) = (0.0, f32::INFINITY),
     }
 }
@@ -55,25 +55,27 @@ impl Options {
     }
 }
 
-/// What every form of a scan starts with: the inputs without `cu_seqlens`, a chunk size that no route uses, and the
-/// options.
-pub(super) struct Leading<'a> {
+/// What every form of a scan starts with: the inputs, a chunk size that no route uses, and the options. The last input,
+/// `cu_seqlens`, is there only if `PACKED`.
+pub(super) struct Leading<'a, const PACKED: bool = false> {
     pub inputs: Inputs<'a>,
     pub chunk_size: u64,
     pub options: Options,
 }
 
-const LEADING_TENSORS: usize = Inputs::FIELDS.len() - 1;
+impl<const PACKED: bool> Leading<'_, PACKED> {
+    const TENSORS: usize = Inputs::FIELDS.len() - !PACKED as usize;
+}
 
-impl Argument for Leading<'_> {
+impl<const PACKED: bool> Argument for Leading<'_, PACKED> {
     fn describe(own: Field, list: &mut Vec<Field>) {
-        list.extend(&Inputs::FIELDS[..LEADING_TENSORS]);
+        list.extend(&Inputs::FIELDS[..Self::TENSORS]);
         list.push(field!(chunk_size: i64));
         Options::describe(own, list);
     }
 
     fn read(call: &mut Call<'_>) -> Result<Self> {
-        let mut tensors = (0..LEADING_TENSORS).map(|_| call.next_tensor());
+        let mut tensors = (0..Self::TENSORS).map(|_| call.next_tensor());
         let inputs = Inputs::build(|| tensors.next().unwrap_or(Ok(None)))?;
         let chunk_size = i64::read(call)?;
         ensure!(chunk_size > 0, "chunk_size is {chunk_size}: expected at least 1");

@@ -6,8 +6,8 @@
 //!   of 8, the other strides are positive multiples of 16 bytes, below 2^40 bytes.
 //! - *Dense* tensors are row-major with no gaps, and start at a multiple of 16 bytes.
 //! - *Flat* tensors are row-major with no gaps. They and everything else are aligned to their elements.
-//! - *Indices* are flat, and int32 or int64. On the CPU they are valid. On a GPU they may hold anything, and then
-//!   count as their field says.
+//! - *Indices* are flat, and int32 or int64. On the CPU they are valid. On a GPU they may hold anything: a kernel
+//!   checks them, and reports a fault.
 //! - The workspace is aligned to 256 bytes. The tape is too on a GPU, and to 16 bytes on the CPU.
 //!
 //! The CPU route gets rows and dense tensors as the caller has them, in any strides and float dtype.
@@ -97,8 +97,10 @@ pub(crate) struct Call {
     /// Dense fp32 [b, H, P, N], or any number of states with [`Spans::ids`]. `None` means 0.
     pub initial_states: Option<RawView>,
     /// Indices [b, T]. The state restarts from zero at each token whose id differs from the one before, and never at
-    /// token 0. Where an id comes back after another, results are unspecified, so a kernel may mask by equality.
+    /// token 0.
     pub seq_idx: Option<RawView>,
+    /// Indices [S + 1], which no route reads: `seq_idx` is made from them, or checked against them.
+    pub cu_seqlens: Option<RawView>,
 }
 
 /// What the forward writes.
@@ -129,7 +131,7 @@ pub(crate) struct Spans {
     pub offsets: DevicePtr,
     /// Indices [K], never given with [`Call::seq_idx`]. At span 0, and where the id differs from the one before, the
     /// state restarts from `initial_states[id]`, or from zero if there is no such state. Without `ids` the state runs
-    /// on as if there were no spans. Whether an id restarts after only empty spans of other ids is unspecified.
+    /// on as if there were no spans.
     pub ids: Option<RawView>,
     /// K 64-bit addresses. The state that leaves span k goes to address k as a flat [H, P, N], unless that is null.
     /// Each is a multiple of 16 bytes if N is a multiple of 8.
@@ -140,8 +142,8 @@ pub(crate) struct Spans {
 
 /// What the caller asked for, from which [`Spans::offsets`] and [`Spans::destinations`] are filled before a route runs.
 ///
-/// The caller's offsets are clamped to [0, T], and each then counts as the largest up to it. The rows of `out` outside
-/// all spans are zeroed. All states here are flat in [`Spans::state_dtype`], and start at a multiple of 16 bytes.
+/// The rows of `out` outside all spans are zeroed. All states here are flat in
+/// [`Spans::state_dtype`], and start at a multiple of 16 bytes.
 #[derive(Debug, Clone, Copy)]
 #[expect(clippy::large_enum_variant, reason = "a call has one, on the stack")]
 pub(crate) enum SpanRequest {
@@ -156,7 +158,7 @@ pub(crate) enum SpanRequest {
 
 /// `states[i]` is the state that leaves span `indices[i]`.
 ///
-/// Indices may repeat, in one list and across both. -K to -1 count from the end, and any other outside [0, K) gives zeros.
+/// Indices may repeat, in one list and across both. -K to -1 count from the end.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Pick {
     /// At most 2^24 indices.
@@ -197,8 +199,7 @@ pub(crate) struct BackwardCall {
 
 /// The steps of each chunk and their running sums.
 ///
-/// Chunk c holds the first Q tokens at most of `offsets[c]..offsets[c + 1]`. Both offsets are clamped to [0, T], and a
-/// chunk whose offsets decrease is empty.
+/// Chunk c holds the tokens `offsets[c]..offsets[c + 1]`, at most Q.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct CumsumCall {
     /// T, from 0 to 2^30.
@@ -253,16 +254,13 @@ pub(crate) struct Chunks {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct ChunkStateCall {
     pub inputs: Chunks,
-    /// Indices [K + 1], which count as in a [`CumsumCall`].
+    /// Indices [K + 1], as in a [`CumsumCall`].
     pub offsets: RawView,
     /// Dense [K, H, P, N], in bf16, fp16 or fp32.
     pub states: RawView,
 }
 
 /// Each sequence's final state, from the state that enters its last chunk.
-///
-/// Both offsets of a sequence are clamped to [0, T]. If they then do not increase, or its last chunk is not one of the
-/// K, or its last token is not among the Q that follow the chunk's (clamped) first, the sequence counts as empty.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct VarlenStateCall {
     pub inputs: Chunks,
@@ -294,8 +292,7 @@ pub(crate) struct UpdateCall {
     pub groups: usize,
     /// N, from 1 to 256.
     pub state_size: usize,
-    /// Whether dt + dt_bias goes through softplus where it is at most 20. There is no clamp.
-    pub softplus: bool,
+    pub rule: Rule,
     /// [slots, H, P, N], updated in place. There are at least b slots, or any number, 0 too, with `slots`.
     pub state: RawView,
     /// [b, H, P].
@@ -314,7 +311,7 @@ pub(crate) struct UpdateCall {
     pub z: Option<RawView>,
     /// [H, P].
     pub dt_bias: Option<RawView>,
-    /// Indices [b]. One outside the states' first dimension is padding: its output is 0 and no state is touched.
+    /// Indices [b]. A negative one is padding: its output is 0 and no state is touched.
     pub slots: Option<RawView>,
     /// Flat [b, H, P], in x's dtype.
     pub out: RawView,

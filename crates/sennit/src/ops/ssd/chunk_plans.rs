@@ -1,14 +1,16 @@
 //! The two functions that turn a chunk's tokens into a state.
 
 use super::call::{ChunkStateCall, Chunks, VarlenStateCall};
+use super::faults::require;
 use super::scanner::stage_states;
 use super::sizes::{self, MAX_CHUNK_SIZE, MAX_COUNT, MAX_ROWS, MAX_SIZE};
 use super::wrapped::wrapped_plan;
 use super::{Options, chunk_state, cpu};
+use crate::kernels::ssd::{FAULT_UNCOVERED, FAULT_WRONG_CHUNK};
 use crate::op::check::{self, host_indices};
 use crate::op::stage::{Need, Staging};
 use crate::op::{Call, Op, Operation, Passed, Work, form, operation, tensors};
-use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, Device, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 tensors! {
     /// The tokens and steps of K chunks of at most Q tokens, all on one device and with any strides.
@@ -177,25 +179,18 @@ impl<'a> Sequences<'a> {
         let count = sizes::offsets("cu_seqlens", &self.cu_seqlens, "x", chunks.tokens)?;
         let ranges = host_indices(&self.cu_seqlens).zip(host_indices(&self.cu_seqlens).skip(1));
         let Some([last, offsets]) = self.indexed() else {
-            let (size, covered) = (chunks.chunk_size, chunks.chunks * chunks.chunk_size);
-            return match ranges.enumerate().find(|&(_, (start, end))| start < end && end as usize > covered) {
-                Some((i, (_, end))) => Err(Error::Value(format!(
-                    "cu_seqlens[{}] is {end}, but the {} chunks of {size} in dt cover only {covered} tokens",
-                    i + 1,
-                    chunks.chunks
-                ))),
-                None => Ok(count),
-            };
+            let sizes = [chunks.chunks, chunks.chunk_size];
+            for (i, (start, end)) in ranges.enumerate() {
+                require(start == end || end as usize <= sizes[0] * sizes[1], FAULT_UNCOVERED, i + 1, end, sizes)?;
+            }
+            return Ok(count);
         };
         check_chunk_offsets(&offsets, chunks)?;
         let offsets: Vec<_> = host_indices(&offsets).collect();
         for (i, ((start, end), chunk)) in ranges.zip(host_indices(&last)).enumerate() {
             let bounds = usize::try_from(chunk).ok().and_then(|chunk| offsets.get(chunk..)?.first_chunk());
-            ensure!(
-                start == end || bounds.is_some_and(|&[first, next]| first < end && end <= next),
-                "last_chunk_indices[{i}] is {chunk}: expected the chunk that holds token {}, the sequence's last",
-                end - 1
-            );
+            let holds = start == end || bounds.is_some_and(|&[first, next]| first < end && end <= next);
+            require(holds, FAULT_WRONG_CHUNK, i, chunk, [0, (end as usize).saturating_sub(1)])?;
         }
         Ok(count)
     }

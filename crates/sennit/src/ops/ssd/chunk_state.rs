@@ -1,6 +1,9 @@
 //! Launches the three chunk functions, which serve every GPU.
 
 use super::call::{ChunkStateCall, Chunks, CumsumCall, VarlenStateCall};
+use super::chunk_plans::{ChunkState, VarlenState};
+use super::cumsum::ChunkCumsum;
+use super::faults::words;
 use crate::device::{Kernel, Launch};
 use crate::kernels::ssd::chunk_state::{
     CHUNK_STATE_FIXED_BYTES, CHUNK_STATE_SQUARES, CUMSUM_HEADS, CUMSUM_SHARED_BYTES, CUMSUM_THREADS, ChunkInputs,
@@ -11,6 +14,7 @@ use crate::kernels::{
     SSD_CHUNK_CUMSUM, SSD_CHUNK_STATE_BF16, SSD_CHUNK_STATE_FP16, SSD_CHUNK_STATE_FP32, SSD_VARLEN_STATE_BF16,
     SSD_VARLEN_STATE_FP16, SSD_VARLEN_STATE_FP32,
 };
+use crate::op::Declared;
 use crate::ops::params::{dense_array, in_grid_layers, token_rows};
 use crate::{DType, Result, Stream};
 
@@ -26,6 +30,7 @@ pub(super) unsafe fn cumsum(stream: &Stream, call: &CumsumCall) -> Result<()> {
         offsets: dense_array(&Some(call.offsets)),
         da_cumsum: call.da_cumsum.ptr,
         dt_out: call.dt_out.ptr,
+        faults: stream.fault_site(ChunkCumsum::FUNCTION, |fault| words(fault, "dt"))?,
         rule: call.rule.into(),
         dtype: call.dt.dtype().tag(),
         tokens: call.tokens as i32,
@@ -37,12 +42,13 @@ pub(super) unsafe fn cumsum(stream: &Stream, call: &CumsumCall) -> Result<()> {
         block: [CUMSUM_THREADS as usize, 1, 1],
         shared_bytes: CUMSUM_SHARED_BYTES as usize,
     };
-    // SAFETY: the caller's promises, and the kernel clamps the offsets.
+    // SAFETY: the caller's promises, and the kernel checks the offsets.
     unsafe { stream.launch(&SSD_CHUNK_CUMSUM, launch, &params) }
 }
 
 /// A kernel that makes states, for bf16, fp16 and fp32, whose blocks each take `squares` squares of B.
 struct StateKernels<P: 'static> {
+    function: &'static str,
     by_dtype: [&'static Kernel<P>; 3],
     squares: i32,
 }
@@ -64,12 +70,14 @@ impl<P> StateKernels<P> {
         };
         let parts = of.head_size.div_ceil(SIDE as usize) * of.state_size.div_ceil((self.squares * SIDE) as usize);
         let shared_bytes = ((1 + self.squares) * square_bytes + CHUNK_STATE_FIXED_BYTES) as usize;
+        let faults = stream.fault_site(self.function, |fault| words(fault, "x"))?;
         in_grid_layers(states, |first_state, count| {
             let inputs = ChunkInputs {
                 x: token_rows(&of.x.with_unit_dimension(0)),
                 b: token_rows(&of.b.with_unit_dimension(0)),
                 dt: of.dt.ptr,
                 da_cumsum: of.da_cumsum.ptr,
+                faults,
                 tokens: of.tokens as i32,
                 heads: of.heads as i32,
                 group: (of.heads / of.groups) as i32,
@@ -91,12 +99,13 @@ impl<P> StateKernels<P> {
 /// As for [`cumsum`].
 pub(super) unsafe fn chunk_state(stream: &Stream, call: &ChunkStateCall) -> Result<()> {
     let kernels = StateKernels {
+        function: ChunkState::FUNCTION,
         by_dtype: [&SSD_CHUNK_STATE_BF16, &SSD_CHUNK_STATE_FP16, &SSD_CHUNK_STATE_FP32],
         squares: CHUNK_STATE_SQUARES,
     };
     let (offsets, states) = (dense_array(&Some(call.offsets)), dense_array(&Some(call.states)));
     let params = |inputs| ChunkStateParams { inputs, offsets, states };
-    // SAFETY: the caller's promises, and the kernels clamp the offsets.
+    // SAFETY: the caller's promises, and the kernels check the offsets.
     unsafe { kernels.launch(stream, &call.inputs, call.inputs.chunks, params) }
 }
 
@@ -104,6 +113,7 @@ pub(super) unsafe fn chunk_state(stream: &Stream, call: &ChunkStateCall) -> Resu
 /// As for [`cumsum`].
 pub(super) unsafe fn varlen_state(stream: &Stream, call: &VarlenStateCall) -> Result<()> {
     let kernels = StateKernels {
+        function: VarlenState::FUNCTION,
         by_dtype: [&SSD_VARLEN_STATE_BF16, &SSD_VARLEN_STATE_FP16, &SSD_VARLEN_STATE_FP32],
         squares: VARLEN_STATE_SQUARES,
     };
@@ -116,6 +126,6 @@ pub(super) unsafe fn varlen_state(stream: &Stream, call: &VarlenStateCall) -> Re
         initial_states: dense_array(&call.initial_states),
         states: call.states.ptr,
     };
-    // SAFETY: the caller's promises. The kernels take a sequence with any invalid index for empty.
+    // SAFETY: the caller's promises. The kernels check every index.
     unsafe { kernels.launch(stream, &call.inputs, call.sequences, params) }
 }

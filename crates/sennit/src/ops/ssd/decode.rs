@@ -1,5 +1,6 @@
 //! Launches the state update, which serves every GPU.
 
+use super::Update;
 use super::call::UpdateCall;
 use crate::device::Launch;
 use crate::kernels::ssd::decode::{
@@ -7,6 +8,7 @@ use crate::kernels::ssd::decode::{
     UpdateParams,
 };
 use crate::kernels::{SSD_UPDATE_16BIT_ANY, SSD_UPDATE_BF16, SSD_UPDATE_FP32, SSD_UPDATE_FP32_ANY, SSD_UPDATE_GENERAL};
+use crate::op::Declared;
 use crate::ops::params::{dense_array, in_grid_layers};
 use crate::tensor::RawView;
 use crate::{DType, Result, Stream};
@@ -99,38 +101,44 @@ fn general_params(call: &UpdateCall, batch: UpdateBatch) -> GeneralUpdateParams 
     }
 }
 
-/// The geometry for `rows` rows of the batch, if a thread takes `share` = [rows, columns] of a state.
-fn launch(call: &UpdateCall, rows: usize, share: [i32; 2]) -> Launch {
+/// The geometry for `rows` rows of the batch, if a thread takes `share` = [rows, columns] of a state, and the log2 of
+/// the lanes in a team.
+fn teams(call: &UpdateCall, rows: usize, share: [i32; 2]) -> (Launch, u32) {
     let lanes = call.state_size.div_ceil(share[1] as usize).next_power_of_two().clamp(LEAST_LANES, 32);
-    let teams = UPDATE_THREADS as usize / lanes;
-    let blocks = call.head_size.div_ceil(teams * share[0] as usize);
-    Launch { grid: [blocks, call.heads, rows], block: [lanes, teams, 1], shared_bytes: 0 }
+    let threads = UPDATE_THREADS as usize;
+    let blocks = call.head_size.div_ceil(threads / lanes * share[0] as usize);
+    (Launch { grid: [blocks, call.heads, rows], block: [threads, 1, 1], shared_bytes: 0 }, lanes.ilog2())
 }
 
 /// # Safety
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
 pub(super) unsafe fn update(stream: &Stream, call: &UpdateCall) -> Result<()> {
+    let faults = stream.fault_site(Update::FUNCTION, |fault| fault.of_slots("state_batch_indices", "state"))?;
     in_grid_layers(call.batch, |first_row, rows| {
+        let (launch, lane_bits) = teams(call, rows, [UPDATE_ROWS, UPDATE_COLUMNS]);
         let batch = UpdateBatch {
             state: call.state.ptr,
             slot_stride: call.state.strides()[0],
             slots: dense_array(&call.slots),
-            slot_count: call.state.shape()[0] as u64,
+            slot_count: call.state.shape()[0] as i64,
+            faults,
             out: call.out.ptr,
             state_dtype: call.state.dtype().tag(),
             dtype: call.x.dtype().tag(),
+            rows: call.batch as i32,
             first_row,
             head_size: call.head_size as u32,
             state_size: call.state_size as u32,
             group_reciprocal: (1u32 << 31).div_ceil((call.heads / call.groups) as u32),
-            softplus: call.softplus.into(),
+            lane_bits,
+            rule: call.rule.into(),
             gated: call.z.is_some().into(),
         };
         let Some(params) = mamba2_params(call, batch) else {
-            // SAFETY: the caller's promises. The kernel follows any strides, and skips slots outside the states.
-            return unsafe {
-                stream.launch(&SSD_UPDATE_GENERAL, launch(call, rows, [1, 1]), &general_params(call, batch))
-            };
+            let (launch, lane_bits) = teams(call, rows, [1, 1]);
+            let params = general_params(call, UpdateBatch { lane_bits, ..batch });
+            // SAFETY: the caller's promises. The kernel follows any strides, and skips slots that are not valid.
+            return unsafe { stream.launch(&SSD_UPDATE_GENERAL, launch, &params) };
         };
         let kernel = match (call.state.dtype(), call.x.dtype()) {
             (DType::F32, DType::BF16) => &SSD_UPDATE_FP32,
@@ -139,6 +147,6 @@ pub(super) unsafe fn update(stream: &Stream, call: &UpdateCall) -> Result<()> {
             _ => &SSD_UPDATE_16BIT_ANY,
         };
         // SAFETY: as above, and `mamba2_params` checked what these kernels assume besides.
-        unsafe { stream.launch(kernel, launch(call, rows, [UPDATE_ROWS, UPDATE_COLUMNS]), &params) }
+        unsafe { stream.launch(kernel, launch, &params) }
     })
 }

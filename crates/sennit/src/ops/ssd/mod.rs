@@ -38,11 +38,13 @@ mod chunk_state;
 mod cpu;
 mod cumsum;
 mod decode;
+mod faults;
 mod hopper;
 mod portable;
 mod problem;
 mod scan;
 mod scanner;
+mod sequences;
 mod sizes;
 mod span_table;
 mod update;
@@ -62,7 +64,7 @@ pub use varlen::{Chunking, VarlenOutputs, VarlenPlan};
 pub(super) use {
     chunk_plans::{CHUNK_STATE, CHUNK_STATE_INTO, VARLEN_STATE},
     cumsum::ChunkCumsum,
-    scan::{SCAN, SCAN_WITH_VARLEN_STATES},
-    update::UPDATE,
+    scan::{PACKED_SCAN, SCAN, SCAN_WITH_TYPED_STATES, SCAN_WITH_VARLEN_STATES},
+    update::{UPDATE, UPDATE_WITH_LIMIT},
     varlen::VARLEN_SCAN,
 };

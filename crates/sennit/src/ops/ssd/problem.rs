@@ -1,8 +1,10 @@
 //! The checks of the inputs and options, which both scans share.
 
 use super::call::{Call, Rule, Shape};
+use super::faults::require;
 use super::sizes::{self, MAX_COUNT, MAX_ROWS, MAX_SIZE};
 use super::{Inputs, Options};
+use crate::kernels::ssd::FAULT_CHUNK_ID;
 use crate::op::check;
 use crate::op::stage::{Need, Staging};
 use crate::{DType, Error, Result, TensorSpec, View, error::ensure};
@@ -14,6 +16,8 @@ pub(super) const STATES: Need = Need::Dense(DType::F32);
 pub(crate) struct Problem {
     pub(super) shape: Shape,
     rule: Rule,
+    /// Of the states after spans, once a caller has asked for new ones in it.
+    pub(super) state_dtype: Option<DType>,
 }
 
 impl Problem {
@@ -23,17 +27,19 @@ impl Problem {
         let [_, _, groups, state_size] = sizes::dimensions("B", &inputs.b, "[batch, tokens, groups, state size]")?;
         let mut problem = Self::check(inputs, options, x, [groups, state_size])?;
         let Shape { batch, tokens, .. } = problem.shape;
-        if let Some(seq_idx) = &inputs.seq_idx {
-            check_seq_idx(seq_idx, batch, tokens)?;
-            problem.shape.has_seq_idx = true;
+        problem.check_initial_states(inputs, batch)?;
+        if let Some(ids) = &inputs.seq_idx {
+            check::shape("seq_idx", &ids.raw, &[batch, tokens], "it holds an id for each token of x")?;
         }
         if let Some(offsets) = &inputs.cu_seqlens {
             ensure!(
                 batch == 1,
                 "cu_seqlens needs all sequences packed into a batch of 1, but x has a batch of {batch}"
             );
-            problem.shape.spans = Some(sizes::offsets("cu_seqlens", offsets, "x", tokens)? + 2);
+            sizes::runs("cu_seqlens", offsets)?;
+            check::sequences("cu_seqlens", offsets, "x", tokens)?;
         }
+        problem.shape.has_seq_idx = inputs.seq_idx.is_some() || inputs.cu_seqlens.is_some();
         Ok(problem)
     }
 
@@ -48,9 +54,10 @@ impl Problem {
             inputs.seq_idx.ok_or_else(|| Error::Value("seq_idx is missing: expected an id for each chunk".into()))?;
         check::shape("seq_idx", &ids.raw, &[chunks], "it holds an id for each chunk, not for each token")?;
         if let Some(states) = &inputs.initial_states {
-            let count = states.shape()[0];
+            let count = states.shape().first().copied().unwrap_or(1);
+            problem.check_initial_states(inputs, count)?;
             for (i, id) in check::host_indices(&ids).enumerate() {
-                ensure!((0..count as i64).contains(&id), "seq_idx[{i}] is {id}, but initial_states has {count} states");
+                require(id < count as i64, FAULT_CHUNK_ID, i, id, [0, count])?;
             }
         }
         problem.shape.spans = Some(chunks);
@@ -96,16 +103,32 @@ impl Problem {
             d_per_channel,
             spans,
         };
-        Ok(Self { shape, rule: sizes::rule(options)? })
+        Ok(Self { shape, rule: sizes::rule(options)?, state_dtype: None })
+    }
+
+    fn check_initial_states(&self, inputs: &Inputs<'_>, count: usize) -> Result<()> {
+        let Some(states) = &inputs.initial_states else { return Ok(()) };
+        let because = "states are [count, heads, head size, state size]";
+        check::shape("initial_states", &states.raw, &self.states_shape(count), because)
+    }
+
+    fn states_shape(&self, count: usize) -> [usize; 4] {
+        [count, self.shape.heads, self.shape.head_size, self.shape.state_size]
+    }
+
+    /// New states after `count` spans, if their dtype is settled.
+    pub(super) fn states_spec(&self, count: Option<usize>) -> Result<Option<TensorSpec>> {
+        self.state_dtype.zip(count).map(|(dtype, count)| TensorSpec::new(dtype, &self.states_shape(count))).transpose()
     }
 
     /// The inputs as a route takes them.
     pub(super) fn stage(&self, staging: &mut Staging<'_>, inputs: &Inputs<'_>) -> Call {
-        let Self { shape, rule } = *self;
+        let Self { shape, rule, .. } = *self;
         let initial_states = inputs.initial_states.filter(|states| states.spec().elements() > 0);
         let initial_states = initial_states.map(|states| staging.input(states.raw, STATES));
+        let cu_seqlens = inputs.cu_seqlens.map(|offsets| staging.input(offsets.raw, Need::Flat));
         if shape.tokens == 0 {
-            return Call { initial_states, ..idle_token(shape, staging) };
+            return Call { initial_states, cu_seqlens, ..idle_token(shape, staging) };
         }
         let packed = inputs.x.shape().len() == 3;
         let mut tokens =
@@ -115,7 +138,10 @@ impl Problem {
         let mut flat = |view: View<'_>| staging.input(view.raw, Need::Flat);
         let seq_idx = inputs.seq_idx.filter(|_| shape.has_seq_idx);
         let [d, dt_bias, seq_idx] = [inputs.d, inputs.dt_bias, seq_idx].map(|view| view.map(&mut flat));
-        Call { shape, rule, x, dt, a: flat(inputs.a), b, c, d, z, dt_bias, initial_states, seq_idx }
+        let a = flat(inputs.a);
+        let seq_idx =
+            seq_idx.or_else(|| cu_seqlens.map(|_| staging.scratch(TensorSpec::of(DType::I32, &[1, shape.tokens]))));
+        Call { shape, rule, x, dt, a, b, c, d, z, dt_bias, initial_states, seq_idx, cu_seqlens }
     }
 }
 
@@ -137,20 +163,6 @@ fn idle_token(shape: Shape, staging: &mut Staging<'_>) -> Call {
         dt_bias: None,
         initial_states: None,
         seq_idx: None,
+        cu_seqlens: None,
     }
-}
-
-fn check_seq_idx(seq_idx: &View<'_>, batch: usize, tokens: usize) -> Result<()> {
-    check::shape("seq_idx", &seq_idx.raw, &[batch, tokens], "it holds an id for each token of x")?;
-    let mut previous = 0;
-    for (i, id) in check::host_indices(seq_idx).enumerate() {
-        let (row, token) = (i / tokens, i % tokens);
-        let least = if token == 0 { 0 } else { previous };
-        ensure!(
-            id >= least,
-            "seq_idx[{row}, {token}] is {id}: expected at least {least}, as ids are never negative and never decrease"
-        );
-        previous = id;
-    }
-    Ok(())
 }

@@ -4,7 +4,7 @@ use super::arguments::Leading;
 use super::call::SpanRequest;
 use super::problem::Problem;
 use super::scanner::{Scanner, stage_states};
-use super::{Inputs, Options, hopper};
+use super::{Inputs, Options, hopper, sequences};
 use crate::op::check::raw;
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Backward, Op, Operation, Passed, Tensors, Work, form, operation};
@@ -16,13 +16,14 @@ operation! {
     pub struct Scan, plan ScanPlan, function "mamba_chunk_scan_combined";
     inputs Inputs;
     options Options;
-    /// Where the forward writes. `n` is the state size, and `entries` the batch.
+    /// Where the forward writes. `n` is the state size.
     outputs ForwardOutputs {
         /// The output, in x's shape and dtype.
         out: ViewMut<'a> = Like(x)[.., H, P];
         /// The state after each row's last token.
-        final_states: Option<ViewMut<'a>> = F32[entries, H, P, n] if with_final_states,
-        /// The state after each sequence's last token, in C's dtype. It goes together with [`Inputs::cu_seqlens`].
+        final_states: Option<ViewMut<'a>> = F32[batch, H, P, n] if with_final_states,
+        /// The state after each sequence's last token, in C's dtype. It needs [`Inputs::cu_seqlens`], and rules out
+        /// a tape.
         varlen_states: Option<ViewMut<'a>> = Like(C)[sequences, H, P, n] if cu_seqlens,
         /// What the backward needs. It is dense, and aligned to 256 bytes on a GPU and to 16 on the CPU.
         tape as "tape" / "the tape": Option<ViewMut<'a>> = Tape[bytes],
@@ -48,11 +49,33 @@ pub(crate) const SCAN: Operation = form!(
     |call, leading: Leading<'_>| ScanPlan::new(call.stream(), &leading.inputs, &leading.options)
 );
 
+pub(crate) const PACKED_SCAN: Operation = form!(
+    Scan, operator "ssd_packed_scan", function "mamba_chunk_scan_combined", results [out, final_states], with backward;
+    |call, leading: Leading<'_, true>| ScanPlan::new(call.stream(), &leading.inputs, &leading.options)
+);
+
 pub(crate) const SCAN_WITH_VARLEN_STATES: Operation = form!(
     Scan, operator "ssd_scan_with_varlen_states", function "mamba_chunk_scan_combined";
     |call, leading: Leading<'_>, with_final_states: Passed<bool>, cu_seqlens: View<'_> = Index[OFFSETS]|
-    ScanPlan::new(call.stream(), &Inputs { cu_seqlens: Some(cu_seqlens), ..leading.inputs }, &leading.options)
+    packed(call.stream(), leading, cu_seqlens, None)
 );
+
+pub(crate) const SCAN_WITH_TYPED_STATES: Operation = form!(
+    Scan, operator "ssd_scan_with_typed_states", function "mamba_chunk_scan_combined";
+    |call, leading: Leading<'_>, with_final_states: Passed<bool>, cu_seqlens: View<'_> = Index[OFFSETS],
+     state_dtype: DType| packed(call.stream(), leading, cu_seqlens, Some(state_dtype))
+);
+
+fn packed<'a>(
+    stream: &'a Stream,
+    leading: Leading<'a>,
+    offsets: View<'a>,
+    dtype: Option<DType>,
+) -> Result<ScanPlan<'a>> {
+    let mut plan = ScanPlan::new(stream, &Inputs { cu_seqlens: Some(offsets), ..leading.inputs }, &leading.options)?;
+    plan.problem.state_dtype = dtype;
+    Ok(plan)
+}
 
 impl Op for Scan {
     type Problem<'a> = Problem;
@@ -68,7 +91,7 @@ impl Op for Scan {
     fn size(plan: &ScanPlan<'_>, name: &str) -> Option<usize> {
         let shape = &plan.problem.shape;
         match name {
-            "entries" => Some(shape.batch),
+            "batch" => Some(shape.batch),
             "n" => Some(shape.state_size),
             "sequences" => plan.inputs.cu_seqlens.map(|offsets| offsets.shape()[0] - 1),
             _ => Some(plan.tape_spec().bytes()),
@@ -76,24 +99,29 @@ impl Op for Scan {
     }
 
     fn spec(plan: &ScanPlan<'_>, name: &str) -> Result<Option<TensorSpec>> {
-        // Initial states that were left out are zeros, which still have a gradient.
-        Ok((name == "initial_states").then(|| plan.final_states_spec()))
+        match name {
+            // Initial states that were left out are zeros, which still have a gradient.
+            "initial_states" => Ok(Some(plan.final_states_spec())),
+            "varlen_states" => plan.problem.states_spec(Self::size(plan, "sequences")),
+            _ => Ok(None),
+        }
     }
 
     fn check_outputs(plan: &ScanPlan<'_>, outputs: &ForwardOutputs<'_>) -> Result<()> {
-        if outputs.tape.is_some() {
-            plan.check_differentiable()?;
-        }
         if outputs.varlen_states.is_some() {
-            return plan.varlen_states_spec().map(drop);
+            plan.varlen_states_spec()?;
+            if outputs.tape.is_some() {
+                let message = "a scan that returns varlen_states has no backward: leave them out to train";
+                return Err(Error::NotImplemented(message.into()));
+            }
         }
-        ensure!(plan.inputs.cu_seqlens.is_none(), "cu_seqlens is given, but varlen_states are not asked for");
-        Ok(())
+        sequences::check_on_host(&plan.inputs, outputs.final_states.is_some())
     }
 
     unsafe fn forward(plan: &ScanPlan<'_>, outputs: &ForwardOutputs<'_>, work: Work<'_>) -> Result<()> {
-        let (scanner, final_states) = (plan.scanner(), raw(&outputs.final_states));
-        if plan.is_empty() {
+        let (mut scanner, final_states) = (plan.scanner(), raw(&outputs.final_states));
+        scanner.problem.shape.spans = outputs.varlen_states.as_ref().map(|states| states.shape()[0] + 2);
+        if plan.is_empty() && outputs.varlen_states.is_none() {
             let initial_states = raw(&plan.inputs.initial_states).copied();
             // SAFETY: the caller's promises.
             return work.direct(|| unsafe { pass_state(plan.stream, initial_states, final_states, &[]) });
@@ -112,10 +140,6 @@ impl Op for Scan {
 }
 
 impl Backward for Scan {
-    fn check_incoming(plan: &ScanPlan<'_>, _: &OutputGradients<'_>) -> Result<()> {
-        plan.check_differentiable()
-    }
-
     unsafe fn backward(
         plan: &ScanPlan<'_>,
         tape: DevicePtr,
@@ -148,7 +172,7 @@ impl ScanPlan<'_> {
 
     /// The state after each sequence of [`Inputs::cu_seqlens`]: `[S, H, P, N]` in C's dtype.
     ///
-    /// An empty sequence gets zeros, except that the first gets the state at its offset.
+    /// An empty sequence gets zeros, except that the first gets the initial state.
     pub fn varlen_states_spec(&self) -> Result<TensorSpec> {
         ensure!(self.inputs.cu_seqlens.is_some(), "varlen_states are asked for, but cu_seqlens is not given");
         self.spec("varlen_states")
@@ -156,8 +180,7 @@ impl ScanPlan<'_> {
 
     /// The tape: bytes whose layout belongs to the route. It is never empty.
     pub fn tape_spec(&self) -> TensorSpec {
-        let shape = &self.problem.shape;
-        let bytes = if shape.rows() == 0 || shape.spans.is_some() { 0 } else { self.scanner().tape_bytes() };
+        let bytes = if self.is_empty() { 0 } else { self.scanner().tape_bytes() };
         TensorSpec::of(DType::U8, &[bytes.max(1)])
     }
 
@@ -179,16 +202,10 @@ impl ScanPlan<'_> {
     }
 
     fn scanner(&self) -> Scanner<'_> {
-        Scanner { stream: self.stream, target: self.target(), inputs: &self.inputs, problem: &self.problem }
+        Scanner { stream: self.stream, target: self.target(), inputs: &self.inputs, problem: self.problem }
     }
 
-    /// Whether there is nothing for a route to do.
     fn is_empty(&self) -> bool {
-        self.problem.shape.rows() == 0 && self.problem.shape.spans.is_none()
-    }
-
-    fn check_differentiable(&self) -> Result<()> {
-        let message = "a scan that returns varlen_states has no backward: leave cu_seqlens out to train";
-        self.problem.shape.spans.map_or(Ok(()), |_| Err(Error::NotImplemented(message.into())))
+        self.problem.shape.rows() == 0
     }
 }

@@ -13,7 +13,7 @@ pub(super) struct Scanner<'a> {
     pub stream: &'a Stream,
     pub target: Target<'a>,
     pub inputs: &'a Inputs<'a>,
-    pub problem: &'a Problem,
+    pub problem: Problem,
 }
 
 /// A forward whose tensors are all as its route needs them.
@@ -74,18 +74,23 @@ impl Scanner<'_> {
     /// # Safety
     /// The tensors passed their checks, and their staged copies are filled.
     pub(super) unsafe fn forward(&self, StagedForward { call, out, request }: &StagedForward) -> Result<()> {
-        let (stream, table) = (self.stream, request.as_ref().zip(out.spans.as_ref()));
+        let (stream, request) = (self.stream, request.as_ref());
         // SAFETY: staging kept the promises that routes rely on, and `prepare` keeps those of the spans.
         unsafe {
+            self.make_ids(call)?;
             let (route, gpu): (unsafe fn(_, _, _, _) -> _, _) = match self.target {
                 Target::Hopper(gpu) => (hopper::forward, gpu),
                 Target::Portable(gpu) => (portable::forward, gpu),
-                Target::Cpu => return cpu::forward(call, out, request.as_ref()),
+                Target::Cpu => return cpu::forward(call, out, request),
             };
-            let Some((request, spans)) = table else { return route(stream, gpu, call, out) };
-            span_table::prepare(stream, &call.shape, request, spans, &out.out)?;
-            route(stream, gpu, call, out)?;
-            span_table::finish(stream, &call.shape, request, spans)
+            if let Some((request, spans)) = request.zip(out.spans.as_ref()) {
+                span_table::prepare(self, &call.shape, request, spans, &out.out)?;
+                route(stream, gpu, call, out)?;
+                span_table::finish(stream, &call.shape, request, spans)?;
+            } else {
+                route(stream, gpu, call, out)?;
+            }
+            self.check_on_gpu(call, out, request)
         }
     }
 
@@ -137,7 +142,8 @@ impl Scanner<'_> {
             match self.target {
                 Target::Hopper(gpu) => hopper::backward(self.stream, gpu, call, out),
                 Target::Portable(gpu) => portable::backward(self.stream, gpu, call, out),
-                Target::Cpu => cpu::backward(call, out),
+                // The other routes keep the sequences on their tapes.
+                Target::Cpu => self.make_ids(call).and_then(|()| cpu::backward(call, out)),
             }
         }
     }

@@ -2,6 +2,8 @@
 
 use super::Options;
 use super::call::Rule;
+use super::faults::require;
+use crate::kernels::ssd::FAULT_LONG_CHUNK;
 use crate::op::check;
 use crate::{DType, Error, Result, View, error::ensure};
 
@@ -58,24 +60,25 @@ pub(super) fn state_dtype(dtype: DType) -> Result<DType> {
     Ok(dtype)
 }
 
-/// Returns how many runs of the `tokens` of `owner` the offsets describe.
-pub(super) fn offsets(name: &str, view: &View<'_>, owner: &str, tokens: usize) -> Result<usize> {
-    let count = check::indices(name, &view.raw)?;
+/// Returns how many runs of tokens the offsets describe.
+pub(super) fn runs(name: &str, offsets: &View<'_>) -> Result<usize> {
+    let count = check::indices(name, &offsets.raw)?;
     ensure!(count > 0, "{name} is empty: expected at least the offset at which it starts");
     ensure!(count <= MAX_COUNT + 1, "{name} has {count} offsets: the limit is 2^24 + 1");
-    check::offsets(name, view, owner, tokens)?;
     Ok(count - 1)
+}
+
+/// The same, for runs that may start at any of the `tokens` of `owner`.
+pub(super) fn offsets(name: &str, view: &View<'_>, owner: &str, tokens: usize) -> Result<usize> {
+    let count = runs(name, view)?;
+    check::offsets(name, view, owner, tokens).map(|()| count)
 }
 
 /// Returns how many chunks there are. On the CPU none may be longer than `chunk_size`.
 pub(super) fn chunks(view: &View<'_>, owner: &str, tokens: usize, chunk_size: usize) -> Result<usize> {
     let count = offsets("cu_chunk_seqlens", view, owner, tokens)?;
     for (i, (start, end)) in check::host_indices(view).zip(check::host_indices(view).skip(1)).enumerate() {
-        let length = (end - start) as usize;
-        ensure!(
-            length <= chunk_size,
-            "cu_chunk_seqlens gives chunk {i} {length} tokens, but the chunk size is {chunk_size}"
-        );
+        require(end - start <= chunk_size as i64, FAULT_LONG_CHUNK, i, end - start, [0, chunk_size])?;
     }
     Ok(count)
 }

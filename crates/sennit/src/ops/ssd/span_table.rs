@@ -1,10 +1,15 @@
 //! Launches what a scan with spans needs on a GPU, before and after either route.
 
 use super::call::{Pick, Shape, SpanRequest, Spans};
+use super::faults::words;
+use super::scanner::Scanner;
+use super::varlen::Varlen;
 use crate::device::Launch;
-use crate::kernels::ssd::spans::{SPAN_SHARED_BYTES, SPAN_THREADS, SpanTableParams, WantedStates};
+use crate::kernels::faults::FAULT_OFFSET;
+use crate::kernels::ssd::spans::{SPAN_THREADS, SpanTableParams, WantedStates};
 use crate::kernels::tiles::DenseArray;
 use crate::kernels::{SSD_SPAN_COPIES, SSD_SPAN_TABLE};
+use crate::op::Declared;
 use crate::ops::params::dense_array;
 use crate::tensor::RawView;
 use crate::{Result, Stream};
@@ -42,22 +47,33 @@ fn params(shape: &Shape, request: &SpanRequest, spans: &Spans) -> SpanTableParam
     }
 }
 
-/// Fills the offsets and destinations, and zeroes the rows of `out` outside all spans.
+/// Checks the request, fills the offsets and destinations, and zeroes the rows of `out` outside all spans.
 ///
 /// # Safety
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
 pub(super) unsafe fn prepare(
-    stream: &Stream,
+    Scanner { stream, inputs, problem, .. }: &Scanner<'_>,
     shape: &Shape,
     request: &SpanRequest,
     spans: &Spans,
     out: &RawView,
 ) -> Result<()> {
     let row_halves = (shape.heads * shape.head_size * shape.dtype.size() / 2) as i64;
-    let params = SpanTableParams { out: out.ptr, row_halves, ..params(shape, request, spans) };
+    let params = SpanTableParams {
+        ids: dense_array(&inputs.initial_states.and(spans.ids)),
+        initial_count: inputs.initial_states.map_or(0, |states| states.shape()[0] as i64),
+        faults: stream.fault_site(Varlen::FUNCTION, |fault| match fault.kind {
+            FAULT_OFFSET => fault.of_offsets("cu_chunk_seqlens", "x"),
+            _ => words(fault, "x"),
+        })?,
+        out: out.ptr,
+        row_halves,
+        given_tokens: problem.shape.tokens as i32,
+        ..params(shape, request, spans)
+    };
     let clearing = if params.padded == 1 { 0 } else { CLEARING_BLOCKS.min(shape.tokens.div_ceil(16)) };
-    let launch = Launch::linear(1 + clearing, SPAN_THREADS as usize, SPAN_SHARED_BYTES as usize);
-    // SAFETY: the caller's promises. The kernel clamps the offsets, and skips indices that name no span.
+    let launch = Launch::linear(1 + clearing, SPAN_THREADS as usize, 0);
+    // SAFETY: the caller's promises. The kernel checks every index before it uses one.
     unsafe { stream.launch(&SSD_SPAN_TABLE, launch, &params) }
 }
 

@@ -1,6 +1,6 @@
 //! One token's update of states in place.
 
-use super::call::UpdateCall;
+use super::call::{Rule, UpdateCall};
 use super::sizes::{self, MAX_COUNT};
 use super::{Options, cpu, decode};
 use crate::op::stage::{Need, Staging};
@@ -12,7 +12,7 @@ const MAX_CHANNELS: usize = 1 << 24;
 
 operation! {
     /// Advances states by one token: for decode. A step on a GPU is one launch. It needs no workspace unless a tensor is
-    /// not aligned to its elements, or the output or the indices have gaps. [`Options::dt_limit`] does not count.
+    /// not aligned to its elements, or the output or the indices have gaps.
     pub struct Update, plan UpdatePlan, function "selective_state_update";
     /// One token for each of b rows. Every tensor has a float dtype of its own, and any strides.
     ///
@@ -55,13 +55,19 @@ pub(crate) const UPDATE: Operation = form!(
     UpdatePlan::new(call.stream(), &inputs, &Options { dt_softplus, route: call.route(), ..Options::default() })
 );
 
+pub(crate) const UPDATE_WITH_LIMIT: Operation = form!(
+    Update, operator "ssd_update_with_limit", function "selective_state_update";
+    |call, state: Passed<ViewMut<'_>> = Updated, inputs: UpdateInputs<'_>, options: Options|
+    UpdatePlan::new(call.stream(), &inputs, &options)
+);
+
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct UpdateProblem {
     /// b, H, P and N.
     sizes: [usize; 4],
     groups: usize,
     has_heads: bool,
-    softplus: bool,
+    rule: Rule,
 }
 
 impl Op for Update {
@@ -94,7 +100,7 @@ impl Op for Update {
             view.map_or(Ok(()), |view| check::shape(name, &view.raw, expected, because))?;
         }
         let sizes = [batch, heads, head_size, state_size];
-        Ok(UpdateProblem { sizes, groups, has_heads: skipped == 0, softplus: options.dt_softplus })
+        Ok(UpdateProblem { sizes, groups, has_heads: skipped == 0, rule: sizes::rule(options)? })
     }
 
     fn size(plan: &UpdatePlan<'_>, _batch: &str) -> Option<usize> {
@@ -113,7 +119,7 @@ impl Op for Update {
     }
 
     unsafe fn forward(plan: &UpdatePlan<'_>, outputs: &UpdateOutputs<'_>, work: Work<'_>) -> Result<()> {
-        let UpdateProblem { sizes: [batch, heads, head_size, state_size], groups, has_heads, softplus } = plan.problem;
+        let UpdateProblem { sizes: [batch, heads, head_size, state_size], groups, has_heads, rule } = plan.problem;
         let with_heads = |view: RawView, at| if has_heads { view } else { view.with_unit_dimension(at) };
         let describe = |staging: &mut Staging<'_>| {
             let inputs = &plan.inputs;
@@ -124,7 +130,7 @@ impl Op for Update {
                 head_size,
                 groups,
                 state_size,
-                softplus,
+                rule,
                 state: with_heads(outputs.state.raw, 1),
                 x: input(&inputs.x, 1),
                 dt: input(&inputs.dt, 1),

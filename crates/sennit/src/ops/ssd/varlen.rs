@@ -2,11 +2,13 @@
 
 use super::arguments::Leading;
 use super::call::{Pick, SpanRequest};
+use super::faults::require;
 use super::problem::Problem;
 use super::scanner::{Scanner, stage_states};
 use super::sizes::{self, MAX_COUNT};
 use super::wrapped::wrapped_plan;
 use super::{Inputs, Options, hopper};
+use crate::kernels::ssd::{FAULT_INTERMEDIATE_PICK, FAULT_LAST_PICK};
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Op, Operation, Passed, Tensors, Work, check, form, operation, tensors};
 use crate::{DType, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
@@ -73,35 +75,27 @@ pub(crate) const VARLEN_SCAN: Operation = form!(
     }
 );
 
-#[derive(Debug, Clone)]
-pub(super) struct VarlenProblem {
-    scan: Problem,
-    chunks: usize,
-    /// Of new states. Given ones may have any.
-    state_dtype: Option<DType>,
-}
-
 impl Op for Varlen {
-    type Problem<'a> = VarlenProblem;
+    type Problem<'a> = Problem;
 
-    fn check(_: &Stream, (inputs, chunking): &VarlenInputs<'_>, options: &Options) -> Result<VarlenProblem> {
+    fn check(_: &Stream, (inputs, chunking): &VarlenInputs<'_>, options: &Options) -> Result<Problem> {
         let Chunking { cu_chunk_seqlens, last_chunk_indices: last, intermediate_chunk_indices: others } = chunking;
-        let scan = Problem::packed(inputs, cu_chunk_seqlens, options)?;
+        let problem = Problem::packed(inputs, cu_chunk_seqlens, options)?;
         let chunks = cu_chunk_seqlens.shape()[0] - 1;
         ensure!(last.is_some() || others.is_none(), "intermediate_chunk_indices is given without last_chunk_indices");
-        check_picks("last_chunk_indices", last, chunks)?;
-        check_picks("intermediate_chunk_indices", others, chunks)?;
-        Ok(VarlenProblem { scan, chunks, state_dtype: None })
+        check_picks("last_chunk_indices", FAULT_LAST_PICK, last, chunks)?;
+        check_picks("intermediate_chunk_indices", FAULT_INTERMEDIATE_PICK, others, chunks)?;
+        Ok(problem)
     }
 
-    fn why_untuned(problem: &VarlenProblem) -> Option<&'static str> {
-        hopper::why_untuned(&problem.scan.shape)
+    fn why_untuned(problem: &Problem) -> Option<&'static str> {
+        hopper::why_untuned(&problem.shape)
     }
 
     fn size(plan: &Planned<'_>, name: &str) -> Option<usize> {
         match name {
-            "n" => Some(plan.problem.scan.shape.state_size),
-            "sequences" => Some(plan.inputs.1.last_chunk_indices.map_or(plan.problem.chunks, |last| last.shape()[0])),
+            "n" => Some(plan.problem.shape.state_size),
+            "sequences" => plan.inputs.1.last_chunk_indices.map(|last| last.shape()[0]).or(plan.problem.shape.spans),
             _ => None,
         }
     }
@@ -112,9 +106,7 @@ impl Op for Varlen {
             "intermediate_states" => plan.inputs.1.intermediate_chunk_indices.map(|indices| indices.shape()[0]),
             _ => None,
         };
-        let shape = &plan.problem.scan.shape;
-        let spec = |(dtype, count)| TensorSpec::new(dtype, &[count, shape.heads, shape.head_size, shape.state_size]);
-        plan.problem.state_dtype.zip(count).map(spec).transpose()
+        plan.problem.states_spec(count)
     }
 
     fn check_outputs(plan: &Planned<'_>, outputs: &VarlenOutputs<'_>) -> Result<()> {
@@ -130,12 +122,12 @@ impl Op for Varlen {
 
     unsafe fn forward(plan: &Planned<'_>, outputs: &VarlenOutputs<'_>, work: Work<'_>) -> Result<()> {
         let (stream, (inputs, chunking)) = (plan.stream, &plan.inputs);
-        if plan.problem.chunks == 0 {
+        if plan.problem.shape.spans == Some(0) {
             let zeros = Vec::from_iter(outputs.views());
             // SAFETY: the caller's promises.
             return work.direct(|| unsafe { pass_state(stream, None, None, &zeros) });
         }
-        let scanner = Scanner { stream, target: plan.target(), inputs, problem: &plan.problem.scan };
+        let scanner = Scanner { stream, target: plan.target(), inputs, problem: plan.problem };
         let describe = |staging: &mut Staging<'_>| {
             let request = (chunking.request(staging, outputs), outputs.states.dtype());
             scanner.stage_forward(staging, outputs.out.raw.with_unit_dimension(0), None, None, Some(request))
@@ -191,12 +183,11 @@ impl<'a> VarlenPlan<'a> {
     }
 }
 
-fn check_picks(name: &str, indices: &Option<View<'_>>, chunks: usize) -> Result<()> {
+fn check_picks(name: &str, kind: i32, indices: &Option<View<'_>>, chunks: usize) -> Result<()> {
     let Some(indices) = indices else { return Ok(()) };
-    let (count, chunks) = (indices.shape()[0], chunks as i64);
+    let (count, valid) = (indices.shape()[0], -(chunks as i64)..chunks as i64);
     ensure!(count <= MAX_COUNT, "{name} has {count} entries: the limit is 2^24");
-    for (i, chunk) in check::host_indices(indices).enumerate() {
-        ensure!((-chunks..chunks).contains(&chunk), "{name}[{i}] is {chunk}, but cu_chunk_seqlens has {chunks} chunks");
-    }
-    Ok(())
+    ensure!(count == 0 || chunks > 0, "{name} has {count} entries, but cu_chunk_seqlens has no chunks");
+    let mut picks = check::host_indices(indices).enumerate();
+    picks.try_for_each(|(i, chunk)| require(valid.contains(&chunk), kind, i, chunk, [0, chunks]))
 }

@@ -9,6 +9,7 @@ use super::problem::{CHUNK, Piece};
 use super::steps::activate;
 use crate::Result;
 use crate::device::pool;
+use crate::kernels::ssd::chunk_state::ROUNDING_RATIO;
 use crate::ops::cpu::math::exp;
 use crate::ops::cpu::matrix::Matrix;
 use crate::ops::cpu::pieces;
@@ -146,7 +147,9 @@ impl Inputs {
         }
         let (steps, sums) = (self.dt.row(&[head, chunk]), self.da_cumsum.row(&[head, chunk]));
         let total = sums.get(end);
-        let kept = |sum: f32| exp((total - sum).clamp(f32::NEG_INFINITY, 0.0));
+        // A rise that is no more than the sums' rounding counts as none.
+        let rounding = 0.0..=total.abs() / ROUNDING_RATIO as f32;
+        let kept = |sum: f32| exp(if rounding.contains(&(total - sum)) { 0.0 } else { total - sum });
         let before = (tokens.start - first).checked_sub(1).map_or(0.0, |i| sums.get(i));
         let mut keep = if start.is_some() { kept(before) } else { 0.0 };
         let group = head / (self.x.shape()[2] / self.b.shape()[2]);

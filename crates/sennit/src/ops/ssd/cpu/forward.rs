@@ -73,7 +73,7 @@ impl Forward {
 
     fn scan<S: Simd>(&self, simd: S, Scratch { state, group, head, y, z }: &mut Scratch, walk: &Walk, h: usize) {
         let (problem, skip) = (&self.problem, self.problem.skip(h));
-        load_state(problem.initial_states, &[walk.initial, h], state);
+        load_state(walk.initial.and(problem.initial_states), &[walk.initial.unwrap_or(0), h], state);
         for span in walk.spans.clone() {
             for (index, chunk) in pieces(self.spans.tokens(span), CHUNK).enumerate() {
                 store_state(self.tape, &[walk.batch, index, h], state);

@@ -29,8 +29,8 @@ struct Wanted {
 pub(super) struct Walk {
     pub batch: usize,
     pub spans: Range<usize>,
-    /// Which initial state it starts from.
-    pub initial: usize,
+    /// Which initial state it starts from, if any.
+    pub initial: Option<usize>,
 }
 
 impl Spans {
@@ -76,13 +76,13 @@ impl Spans {
     pub fn walks(&self, rows: usize) -> Vec<Walk> {
         let count = self.offsets.len() - 1;
         let Some(ids) = self.ids else {
-            return (0..rows).map(|batch| Walk { batch, spans: 0..count, initial: batch }).collect();
+            return (0..rows).map(|batch| Walk { batch, spans: 0..count, initial: Some(batch) }).collect();
         };
         let mut walks: Vec<Walk> = Vec::new();
         for span in 0..count {
             match walks.last_mut() {
                 Some(walk) if ids.index(span) == ids.index(span - 1) => walk.spans.end += 1,
-                _ => walks.push(Walk { batch: 0, spans: span..span + 1, initial: ids.index(span) as usize }),
+                _ => walks.push(Walk { batch: 0, spans: span..span + 1, initial: ids.index(span).try_into().ok() }),
             }
         }
         walks

@@ -5,9 +5,10 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::super::call::UpdateCall;
+use super::steps::activate;
 use crate::Result;
 use crate::device::pool;
-use crate::ops::cpu::math::{exp, sigmoid, softplus};
+use crate::ops::cpu::math::{exp, sigmoid};
 use crate::ops::cpu::matrix::{add_scaled, dot, padded, scale};
 use crate::tensor::{HostRow, HostView};
 
@@ -80,7 +81,7 @@ impl<'a> Update<'a> {
         let [x, mut steps, z] = [Some(self.x), Some(self.dt), self.z].map(|view| read(view, &[row, head]));
         let [d, bias] = [self.d, self.dt_bias].map(|view| read(view, &[head]));
         for (step, bias) in steps.iter_mut().zip(bias) {
-            *step = if call.softplus { softplus(*step + bias) } else { *step + bias };
+            *step = activate(call.rule, *step + bias).0;
         }
         let group = head / (call.heads / call.groups);
         self.b.row(&[row, group]).read(b);
