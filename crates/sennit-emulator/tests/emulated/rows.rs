@@ -19,7 +19,8 @@ fn draws(stream: &Stream) -> impl FnMut(DType, &[usize]) -> Result<Tensor> {
 /// The start of a tensor along every dimension, whose rows are therefore not evenly spaced.
 fn corner<'a>(tensor: &'a Tensor, shape: &[usize]) -> View<'a> {
     // SAFETY: these are some of the tensor's own elements, and the view borrows it.
-    unsafe { View::from_raw(tensor.device(), tensor.ptr(), tensor.dtype(), shape, Some(tensor.view().strides())) }.unwrap()
+    unsafe { View::from_raw(tensor.device(), tensor.ptr(), tensor.dtype(), shape, Some(tensor.view().strides())) }
+        .unwrap()
 }
 
 /// For a gradient that takes the place of what is read.
@@ -49,7 +50,8 @@ fn check_stream(rows: usize, channels: usize, (dtype, residual, out): (DType, Op
         let mut to = NormGradients::default();
         (to.x, to.out, to.residual) = (over(&d_sum), over(&d_out), narrow.as_mut().map(Tensor::view_mut));
         NormPlan::new(stream, &inputs, &options)?.backward(incoming, &mut to, None)?;
-        let dense = [("out", out), ("sum", sum), ("dx", new.x), ("dweight", new.weight), ("dsum", d_sum), ("again", d_out)];
+        let dense =
+            [("out", out), ("sum", sum), ("dx", new.x), ("dweight", new.weight), ("dsum", d_sum), ("again", d_out)];
         let optional = [("dbias", new.bias), ("dresidual", new.residual), ("narrow", narrow)];
         download(dense.map(|(name, tensor)| (name, Some(tensor))).into_iter().chain(optional))
     });
@@ -93,18 +95,26 @@ fn a_sigmoid_gate_takes_a_slice_and_works_in_place() {
 fn check_glu(activation: Activation, dtype: DType, shape: [usize; 3]) {
     check(1, |stream| {
         let mut normal = draws(stream);
-        let (x, y, d_out) = (normal(dtype, &shape)?, normal(dtype, &shape.map(|size| size + 8))?, normal(dtype, &shape)?);
+        let (x, y, d_out) =
+            (normal(dtype, &shape)?, normal(dtype, &shape.map(|size| size + 8))?, normal(dtype, &shape)?);
         let (mut inputs, mut options) = (GluInputs::new(x.view()), GluOptions::default());
         let is_gate = activation != Activation::SquaredRelu;
         (inputs.y, options.activation) = (is_gate.then(|| corner(&y, &shape)), activation);
-        let (out, new) = (layer::glu(stream, &inputs, &options)?, layer::glu_backward(stream, &inputs, &options, d_out.view())?);
+        let (out, new) =
+            (layer::glu(stream, &inputs, &options)?, layer::glu_backward(stream, &inputs, &options, d_out.view())?);
         if !is_gate {
             (inputs.x, options.activation) = (out.view(), Activation::AfterSquaredRelu);
         }
         let mut to = GluGradients::default();
         (to.x, to.out) = (over(&x), over(&d_out));
         GluPlan::new(stream, &inputs, &options)?.backward(d_out.view(), &mut to, None)?;
-        download([("out", Some(out)), ("dx", Some(new.x)), ("dy", new.y), ("in place", Some(x)), ("again", Some(d_out))])
+        download([
+            ("out", Some(out)),
+            ("dx", Some(new.x)),
+            ("dy", new.y),
+            ("in place", Some(x)),
+            ("again", Some(d_out)),
+        ])
     });
 }
 
@@ -146,11 +156,13 @@ impl Rotation {
             let (q_weight, k_weight) = (normal(F32, &[size])?, normal(dtype, &[size])?);
             let (d_q, d_k) = (normal(dtype, &q_shape)?, normal(dtype, &k_shape)?);
             let mut inputs = RotaryInputs::new(corner(&q, &q_shape), k.view(), cos.view(), sin.view());
-            (inputs.q_weight, inputs.k_weight) = (weights[0].then(|| q_weight.view()), weights[1].then(|| k_weight.view()));
+            (inputs.q_weight, inputs.k_weight) =
+                (weights[0].then(|| q_weight.view()), weights[1].then(|| k_weight.view()));
             let mut options = RotaryOptions::default();
             (options.heads_first, options.zero_centered) = (true, weights[1]);
             let (q_out, k_out) = layer::rotary(stream, &inputs, &options)?;
-            let d = layer::rotary_backward(stream, &inputs, &options, &RotaryOutputGradients::new(d_q.view(), d_k.view()))?;
+            let d =
+                layer::rotary_backward(stream, &inputs, &options, &RotaryOutputGradients::new(d_q.view(), d_k.view()))?;
             let dense = [("q", q_out), ("k", k_out), ("dq", d.q), ("dk", d.k)].map(|(name, each)| (name, Some(each)));
             download(dense.into_iter().chain([("dq_weight", d.q_weight), ("dk_weight", d.k_weight)]))
         });

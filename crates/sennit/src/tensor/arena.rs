@@ -37,6 +37,18 @@ impl Arena {
         piece
     }
 
+    /// Carves twice from the same bytes, for buffers that are never in use together.
+    pub(crate) fn overlay<A, B>(
+        &mut self,
+        first: impl FnOnce(&mut Self) -> A,
+        second: impl FnOnce(&mut Self) -> B,
+    ) -> (A, B) {
+        let mut other = Self { base: self.base, used: self.used };
+        let both = (first(self), second(&mut other));
+        self.used = self.used.max(other.used);
+        both
+    }
+
     /// Bytes handed out so far.
     pub(crate) fn used(&self) -> usize {
         self.used

@@ -43,21 +43,26 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
-    /// With room for two windows of Z, so that its size does not grow with the tokens.
-    pub fn carve(arena: &mut Arena, shape: &Shape, gpu: &DeviceProperties) -> Self {
+    /// With room for two windows of Z, which does not grow with the tokens. It shares its bytes with `earlier`, which
+    /// carves what the route has finished with by then.
+    pub fn carve<T>(
+        arena: &mut Arena,
+        shape: &Shape,
+        gpu: &DeviceProperties,
+        earlier: impl FnOnce(&mut Arena) -> T,
+    ) -> (T, Self) {
         if !shape.large_beta {
-            return Self::default();
+            return (earlier(arena), Self::default());
         }
         let chunks = shape.chunk_capacity();
         let window = (WINDOW_DEPTH * gpu.multiprocessors / shape.value_heads).max(1);
         let states = if window < chunks { 2 * shape.value_heads } else { 0 };
-        let d_states = take_d_states(arena, shape, chunks.min(2 * window));
-        Self {
-            progress: arena.take::<Progress>(1),
-            gradients: GradientScratch::carve(arena, shape, d_states, backward_blocks(shape, gpu)),
-            window,
-            carried: arena.take::<f32>(states * shape.key_size * shape.value_size),
-        }
+        let progress = arena.take::<Progress>(1);
+        arena.overlay(earlier, |arena| {
+            let d_states = take_d_states(arena, shape, chunks.min(2 * window));
+            let gradients = GradientScratch::carve(arena, shape, d_states, backward_blocks(shape, gpu));
+            Self { progress, gradients, window, carried: arena.take::<f32>(states * shape.key_size * shape.value_size) }
+        })
     }
 
     /// For a route that has room for Z of all chunks anyway, which makes them one window.

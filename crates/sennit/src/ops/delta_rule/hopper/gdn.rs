@@ -1,7 +1,6 @@
 //! The gated delta rule's launches: one fused scan each way, in two passes if some sequences are cut.
 
 use super::super::call::{BackwardCall, Call, ForwardCall};
-use super::super::precise;
 use super::super::recurrence::recurrence;
 use super::maps::dense_rows;
 use super::pass::{Pass, values_first};
@@ -66,11 +65,9 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
     let shape = &call.shape;
     let pass = Pass::backward(stream, gpu, shape, out);
     let Cutting { max_cuts, max_segments, .. } = pass.cutting;
-    let mut arena = Arena::new(out.workspace);
-    let precise = precise::Scratch::carve(&mut arena, shape, gpu);
+    let GdnScratch { boundaries, slice_states, parts, precise, gate_sums, chunks_sent, blocks_started, tally_bytes } =
+        GdnScratch::carve(&mut Arena::new(out.workspace), shape, gpu, &pass.cutting);
     let marks = pass.precise.marks(precise.progress);
-    let GdnScratch { boundaries, slice_states, parts, gate_sums, chunks_sent, blocks_started, tally_bytes } =
-        GdnScratch::carve(&mut arena, shape, &pass.cutting);
     let sums_gates = out.d_dt_bias.is_some() || out.d_a_log.is_some();
 
     let scan = GdnScanParams {

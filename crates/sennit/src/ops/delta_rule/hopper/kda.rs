@@ -1,7 +1,6 @@
 //! KDA's launches: one fused scan each way, with small kernels before and after it.
 
 use super::super::call::{BackwardCall, Call, ForwardCall};
-use super::super::precise;
 use super::super::recurrence::recurrence;
 use super::maps::{dense_rows, input_maps};
 use super::pass::{Pass, helper_grid, values_first};
@@ -65,10 +64,9 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
     let shape = &call.shape;
     let pass = Pass::backward(stream, gpu, shape, out);
     let Pass { cutting, ref tables, records, .. } = pass;
-    let mut arena = Arena::new(out.workspace);
-    let precise = precise::Scratch::carve(&mut arena, shape, gpu);
+    let KdaScratch { boundaries, gate_sums, parts, precise } =
+        KdaScratch::carve(&mut Arena::new(out.workspace), shape, gpu, &cutting);
     let marks = pass.precise.marks(precise.progress);
-    let KdaScratch { boundaries, gate_sums, parts } = KdaScratch::carve(&mut arena, shape, &cutting);
 
     let [dq, dk] = pass.key_gradients(&parts, out)?;
     let scan = ScanBackwardParams {

@@ -8,7 +8,6 @@ mod plan;
 
 use self::plan::{Cutting, ForwardScratch, GdnScratch, KdaScratch, Tape};
 use super::call::{BackwardCall, Call, ForwardCall, Shape};
-use super::precise;
 use crate::tensor::Arena;
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
@@ -25,14 +24,11 @@ pub(super) fn forward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties, tap
 
 pub(super) fn backward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {
     let cutting = Cutting::choose(shape, gpu);
-    Arena::measure(|arena| {
-        precise::Scratch::carve(arena, shape, gpu);
-        if shape.scalar_gate {
-            GdnScratch::carve(arena, shape, &cutting);
-        } else {
-            KdaScratch::carve(arena, shape, &cutting);
-        }
-    })
+    if shape.scalar_gate {
+        Arena::measure(|arena| GdnScratch::carve(arena, shape, gpu, &cutting))
+    } else {
+        Arena::measure(|arena| KdaScratch::carve(arena, shape, gpu, &cutting))
+    }
 }
 
 /// # Safety

@@ -158,16 +158,16 @@ pub(super) struct KdaScratch {
     pub boundaries: DevicePtr,
     pub gate_sums: DevicePtr,
     pub parts: Parts,
+    pub precise: precise::Scratch,
 }
 
 impl KdaScratch {
-    pub fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting) -> Self {
-        let channels = shape.value_heads * HEAD_SIZE as usize;
-        Self {
-            boundaries: cutting.take_states(arena, shape),
-            gate_sums: arena.take::<f32>(cutting.max_segments * 2 * channels),
-            parts: Parts::carve(arena, shape, shape.group()),
-        }
+    pub fn carve(arena: &mut Arena, shape: &Shape, gpu: &DeviceProperties, cutting: &Cutting) -> Self {
+        let gate_sums = arena.take::<f32>(cutting.max_segments * 2 * shape.value_heads * HEAD_SIZE as usize);
+        let ((boundaries, parts), precise) = precise::Scratch::carve(arena, shape, gpu, |arena| {
+            (cutting.take_states(arena, shape), Parts::carve(arena, shape, shape.group()))
+        });
+        Self { boundaries, gate_sums, parts, precise }
     }
 }
 
@@ -176,6 +176,7 @@ pub(super) struct GdnScratch {
     pub boundaries: DevicePtr,
     pub slice_states: DevicePtr,
     pub parts: Parts,
+    pub precise: precise::Scratch,
     /// These three lie in one run of `tally_bytes`, which starts as zeros.
     pub gate_sums: DevicePtr,
     pub chunks_sent: DevicePtr,
@@ -184,15 +185,19 @@ pub(super) struct GdnScratch {
 }
 
 impl GdnScratch {
-    pub fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting) -> Self {
+    pub fn carve(arena: &mut Arena, shape: &Shape, gpu: &DeviceProperties, cutting: &Cutting) -> Self {
         let sharing = (1..=MOST_SHARING).rfind(|&heads| shape.group().is_multiple_of(heads)).unwrap_or(1);
         let word_for_each_block = (cutting.max_segments + cutting.max_cuts) * shape.value_heads * size_of::<u32>();
         let tally_bytes = 3 * word_for_each_block + size_of::<u32>();
         let tallies = arena.take_bytes(tally_bytes);
+        let (([boundaries, slice_states], parts), precise) = precise::Scratch::carve(arena, shape, gpu, |arena| {
+            ([(); 2].map(|()| cutting.take_states(arena, shape)), Parts::carve(arena, shape, shape.group() / sharing))
+        });
         Self {
-            boundaries: cutting.take_states(arena, shape),
-            slice_states: cutting.take_states(arena, shape),
-            parts: Parts::carve(arena, shape, shape.group() / sharing),
+            boundaries,
+            slice_states,
+            parts,
+            precise,
             gate_sums: tallies,
             chunks_sent: tallies.add_bytes(2 * word_for_each_block),
             blocks_started: tallies.add_bytes(3 * word_for_each_block),
@@ -253,6 +258,17 @@ mod tests {
         assert_eq!(segments(1024, 16, Some(2)), 2);
         assert_eq!(segments(8192, 48, Some(2)), 2);
         assert_eq!(segments(8192, 32, Some(2)), 6);
+    }
+
+    #[test]
+    fn a_beta_that_may_pass_one_adds_little_to_the_backwards_workspace() {
+        let bytes = |tokens, large_beta| {
+            let shape = Shape { scalar_gate: true, large_beta, ..shape(tokens, 32, None) };
+            super::super::backward_workspace_bytes(&shape, &DeviceProperties::h100())
+        };
+        for tokens in [8192, 131_072] {
+            assert!(bytes(tokens, true) - bytes(tokens, false) < 20 << 20);
+        }
     }
 
     #[test]
