@@ -10,19 +10,14 @@ SENNIT_KERNEL(32 * kTotalLanes, 1) layer_total(SENNIT_PARAMS(TotalParams) p) {
   const TotalPlane& plane = p.planes[blockIdx.z];
   const int channel = blockIdx.x * 32 + threadIdx.x, first = blockIdx.y * kTotalParts;
   const int end = channel < p.channels ? min(first + kTotalParts, p.count) : 0;
-  constexpr int kBatch = 8;  // loads in flight
-  float sum = 0.0f;
-#pragma unroll 1
-  for (int part = first + threadIdx.y; part < end; part += kBatch * kTotalLanes) {
-    float parts[kBatch];
+  float parts[kTotalParts / kTotalLanes], sum = 0.0f;  // All loads are in flight at once.
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int64_t own = part + i * kTotalLanes;
-      parts[i] = own < end ? plane.parts[own * p.channels + channel] : 0.0f;
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) sum += parts[i];
+  for (int i = 0; i < kTotalParts / kTotalLanes; ++i) {
+    const int64_t own = first + threadIdx.y + i * kTotalLanes;
+    parts[i] = own < end ? plane.parts[own * p.channels + channel] : 0.0f;
   }
+#pragma unroll
+  for (const float part : parts) sum += part;
   shares[threadIdx.y][threadIdx.x] = sum;
   sync_block();
   if (threadIdx.y > 0 || channel >= p.channels) return;

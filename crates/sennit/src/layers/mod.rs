@@ -55,7 +55,7 @@ mod config;
 mod delta_step;
 mod ends;
 mod full;
-mod heads;
+pub(crate) mod heads;
 mod linear;
 mod matvec;
 mod norm;
@@ -74,5 +74,4 @@ pub use scratch::{FullAttentionScratch, LayerOutput, LinearAttentionScratch};
 pub use storage::Scratch;
 pub use weights::{FullAttentionWeights, LinearAttentionWeights, MlpWeights};
 
-pub(crate) use heads::Rope;
 pub use heads::{Past, Yarn};
