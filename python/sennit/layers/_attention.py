@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._ops.activation import sigmoidglu
 from .._ops.attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from .._ops.rotary import apply_rotary_pos_emb
 from ._cache import AttentionCache
 from ._mixer import Mixer, Packing, require_groups, require_head_sizes, require_positive
 from ._parts import RmsNorm, require_cache_dtype
@@ -103,22 +105,16 @@ class GatedAttention(Mixer[AttentionCache]):
             o = flash_attn_func(
                 q, k, v, deterministic=self.deterministic, cp_context=cp_context, **options
             )
-        gated: Tensor = o.flatten(2) * self.gate_proj(x).sigmoid()
+        gated: Tensor = sigmoidglu(self.gate_proj(x), o.flatten(2))
         return gated
 
     def _rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Turns channel i with channel i + rotary_dim / 2, in fp32."""
         half = self.rotary_dim // 2
         exponents = torch.arange(half, dtype=torch.float32, device=q.device) / -half
-        angles = positions[:, :, None, None] * self.rope_theta**exponents
-        cos, sin = angles.cos(), angles.sin()
-
-        def rotate(x: Tensor) -> Tensor:
-            a, b, rest = torch.split(x, [half, half, self.head_dim - 2 * half], dim=3)
-            turned = (a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)
-            return torch.cat([*turned, rest], dim=3)
-
-        return rotate(q), rotate(k)
+        angles = positions[:, :, None] * (self.rope_theta**exponents).repeat(2)
+        turned: tuple[Tensor, Tensor] = apply_rotary_pos_emb(q, k, angles.cos(), angles.sin(), 2)
+        return turned
 
 
 def _positions(

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from .._ops.activation import sigmoidglu
 from .._ops.delta_rule import (
     chunk_gated_delta_rule,
     chunk_kda,
@@ -151,7 +152,7 @@ class KDA(_DeltaRule):
     ) -> Tensor:
         functions, g = (chunk_kda, fused_recurrent_kda), self._in_heads(self.decay_proj(x))
         o = self._scan(functions, x, packing, cache, cp_context, g=g, lower_bound=self.lower_bound)
-        gated: Tensor = self.norm(o).flatten(2) * self.gate_proj(x).sigmoid()
+        gated: Tensor = sigmoidglu(self.gate_proj(x), self.norm(o).flatten(2))
         return gated
 
 

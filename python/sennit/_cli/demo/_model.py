@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sennit import layers
+from sennit import layers, swiglu
 
 VOCABULARY = 256
 
@@ -42,7 +42,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor, cache: layers.Cache | None) -> Tensor:
         x = x + self.mixer(_normalize(x), cache=cache)
         gate, value = self.up(_normalize(x)).chunk(2, dim=-1)
-        out: Tensor = x + self.down(functional.silu(gate) * value)
+        out: Tensor = x + self.down(swiglu(gate, value))
         return out
 
 
