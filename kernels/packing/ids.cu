@@ -21,7 +21,7 @@ SENNIT_KERNEL(kPackingThreads, 1) packing_ids(SENNIT_PARAMS(PackingParams) p) {
       const int middle = (id + after) / 2;
       (offset(middle) <= token ? id : after) = middle;
     }
-    p.ids[token] = id;
+    p.ids[token] = id < p.sequences ? id : -1;
   }
 }
 

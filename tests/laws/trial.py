@@ -1,7 +1,6 @@
 """One random call, and what must hold of it."""
 
 import re
-from copy import deepcopy
 from dataclasses import replace
 
 import torch
@@ -26,18 +25,8 @@ def misshapen(call, random, device):
     changed = _changed(call.arguments[name], random)
     call = call.changed(**{name: changed}).without_gradients()
     got = _attempt(call, random, device, allowed=REFUSALS)
-    if got is not None and (device == "cpu" or not _has_bad_indices(call)):
+    if got is not None:
         _assert_right(call, got)
-
-
-def _has_bad_indices(call):
-    """Whether the CPU refuses the values of an index tensor, which a GPU call cannot look at."""
-    indices = {name for name in _tensors(call) if not call.arguments[name].is_floating_point()}
-    try:
-        replace(call, arguments=deepcopy(call.arguments)).run()
-    except ValueError as error:
-        return bool(indices & set(re.findall(r"\w+", str(error))))
-    return False
 
 
 def wild_indices(call, random, device):

@@ -42,7 +42,7 @@ def test_packed_sequences_equal_separate_ones(kind, lengths, route):
 def test_padding_past_the_last_offset_changes_no_sequence(kind, route):
     layer, x = make_layer(kind, route.device), tokens(1, 50, route.device)
     padded = layer(x, offsets([40]).to(route.device))
-    assert padded.isfinite().all()
+    assert not padded[:, 40:].any()
     assert_close({"out": padded[:, :40]}, {"out": layer(x[:, :40])}, route.device)
 
 

@@ -19,7 +19,7 @@ class Packing:
 
     Attributes:
         offsets: int32 [N + 1].
-        ids: int32 [1, T], each token's sequence. Tokens past the last offset have the id N.
+        ids: int32 [1, T], each token's sequence. Tokens past the last offset have the id -1.
     """
 
     offsets: Tensor

@@ -31,7 +31,7 @@ operation! {
     outputs PackingOutputs {
         /// The same offsets.
         offsets: ViewMut<'a> = I32[OFFSETS],
-        /// Each token's sequence. Padding has the number of sequences.
+        /// Each token's sequence. Padding has -1.
         ids: ViewMut<'a> = I32[tokens],
         /// To be added to the layer's results: NaN after a fault, and else -0, which changes no bit.
         verdict: ViewMut<'a> = F32[one],
@@ -122,7 +122,7 @@ unsafe fn on_cpu(given: RawView, [offsets, ids, verdict]: [RawView; 3]) {
     for token in 0..ids.shape()[0] {
         let id = offsets.partition_point(|&offset| offset as usize <= token) - 1;
         // SAFETY: the caller's promises.
-        unsafe { ids.ptr.as_ptr::<i32>().add(token).write(id as i32) };
+        unsafe { ids.ptr.as_ptr::<i32>().add(token).write(if id + 1 < offsets.len() { id as i32 } else { -1 }) };
     }
     // SAFETY: the caller's promises.
     unsafe { verdict.ptr.as_ptr::<f32>().write(-0.0) };
