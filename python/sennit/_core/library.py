@@ -169,6 +169,8 @@ def _typed(field: Field, x: Any) -> Any:
         return bool(x)
     if field.kind in ("Size", "Integer", "Integers") and isinstance(x, Tensor):
         return x.tolist()
+    if field.kind == "Integers" and isinstance(x, (tuple, list)):
+        return [n.tolist() if isinstance(n, Tensor) else n for n in x]
     if field.kind == "DType" and x is not None:
         # A type is one of NumPy's scalar types.
         return x.__name__ if isinstance(x, type) else str(x).removeprefix("torch.")

@@ -178,6 +178,15 @@ def test_a_window_may_be_a_tensor(array, route):
     assert_same_bits(run(arguments | {"window_size": array((20, 3))}), run(arguments))
 
 
+@pytest.mark.parametrize("array", [torch.tensor, lambda pair: tuple(torch.tensor(pair))])
+def test_a_compiled_call_follows_a_window_that_is_a_tensor(array):
+    arguments, _ = Case(queries=9).make()
+    compiled = torch.compile(sennit.flash_attn_func, backend="aot_eager")
+    for window in [(2, 1), (0, 3)]:
+        want = sennit.flash_attn_func(**arguments | {"window_size": window})
+        assert torch.equal(compiled(**arguments | {"window_size": array(window)}), want)
+
+
 def test_one_tensor_may_be_all_three_inputs(route):
     arguments, do = Case(key_heads=4, spread=0.3).make(route.device)
     x = arguments["q"].requires_grad_()
