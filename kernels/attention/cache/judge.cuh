@@ -47,16 +47,18 @@ SENNIT_DEVICE Columns columns_of(const CacheSlots& c, int sequence) {
 SENNIT_DEVICE void find_shared_page(Finding& finding, const CacheSlots& c, int sequence, Columns own) {
   constexpr int kAtOnce = 4;
   const uint32_t each = uint32_t(c.added + c.page_size - 2) / c.page_size + 1, all = each * c.sequences;
+  if (all == 1) return;
   const auto page_at = [&](uint32_t row, uint32_t column, bool is_wanted) {
     const int page = c.block_table[row * c.pages + (is_wanted ? column : 0)];
     return is_wanted ? page : -1;
   };
 #pragma unroll 1
   for (uint32_t first = threadIdx.x; first < all; first += kAtOnce * blockDim.x) {
-    uint32_t numbers[kAtOnce];
-    int written[kAtOnce];
+    uint32_t numbers[kAtOnce] = {};
+    int written[kAtOnce] = {-1, -1, -1, -1};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
+      if (i * blockDim.x >= all) break;
       numbers[i] = min(int(first + i * blockDim.x), int(all - 1));
       const uint32_t other = numbers[i] / each, step = numbers[i] % each, column = own.written + step;
       const Columns its = columns_of(c, other);

@@ -96,6 +96,23 @@ SENNIT_DEVICE bool admit(const AttendParams& p, const Work& work, bool reads_new
   return false;
 }
 
+// The first step's copies start before the checks, to hide their wait, and so before the new keys are stored. This puts
+// those among its `count` rows, from row `first` on.
+template <class T>
+SENNIT_DEVICE void insert_new_keys(ForwardShared<T>& shared, const AttendParams& p, const Work& work, int first,
+                                   int count) {
+  const uint32_t pieces = p.append.pieces;
+  copy_wait<0>();
+  sync_block();
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < p.slots.added * pieces; i += 32) {
+    const int token = i / pieces, piece = i % pieces, row = first + token, of_value = piece - p.append.key_pieces;
+    if (row < 0 || row >= count) continue;
+    const_cast<Piece&>(of_value < 0 ? shared.k.at(row, piece) : shared.v.at(row, of_value)) =
+        *reinterpret_cast<const Piece*>(cache::new_piece(p.append, work.batch, work.head, token, piece));
+  }
+}
+
 // The running softmax of a lane's rows. `top` follows a row's largest score only when that has grown by more than
 // kSlack, so most steps need neither an exchange between lanes nor a rescaling. Each row decides for itself.
 template <class T>
@@ -159,19 +176,17 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
   Reader<T> keys = {in.k, in.key_size}, values = {in.v, in.value_size};
   keys.seek({found.home, found.visited.first + begin}, found.head);
   values.seek({found.home, found.visited.first + begin}, found.head);
-  // The first copies hide the wait for the checks, unless they need the keys that are stored after those.
+  if (begin < end) {
+    keys.copy(shared.k, p.slots, found, begin, end - begin);
+    copy_query_rows(shared.q, in.q, in.key_size, in, found);
+    copy_commit();
+    if constexpr (kDecodes) values.copy(shared.v, p.slots, found, begin, end - begin);
+  }
   const int first_new = found.visited.count - p.slots.added;
   const bool reads_new = kDecodes && p.append.pieces > 0 && begin < end && end > first_new;
-  const int turn_of_copies = reads_new && begin + T::kStep > first_new;
-#pragma unroll 1
-  for (int turn = 0; turn <= turn_of_copies; ++turn) {
-    if (turn == turn_of_copies && begin < end) {
-      keys.copy(shared.k, p.slots, found, begin, end - begin);
-      copy_query_rows(shared.q, in.q, in.key_size, in, found);
-      copy_commit();
-      if constexpr (kDecodes) values.copy(shared.v, p.slots, found, begin, end - begin);
-    }
-    if (turn == 0) found.is_refused = admit<kDecodes>(p, found, reads_new);
+  found.is_refused = admit<kDecodes>(p, found, reads_new);
+  if (reads_new && first_new < begin + T::kStep) {
+    insert_new_keys(shared, p, found, first_new - begin, min(end - begin, T::kStep));
   }
   const Work& work = set_aside(shared.work, found);
 
