@@ -1,4 +1,4 @@
-// What the host tells the tuned KDA kernels. docs/kernel-design.md explains how they fit together.
+// What the host tells the tuned KDA kernels. docs/internals/delta-rule-kernels.md explains them.
 #pragma once
 
 #include "delta_rule/portable/params.cuh"

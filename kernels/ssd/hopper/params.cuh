@@ -1,4 +1,4 @@
-// What the host tells the tuned Mamba-2 kernels. docs/ssd-kernels.md explains how they fit together.
+// What the host tells the tuned Mamba-2 kernels. docs/internals/ssd-kernels.md explains them.
 #pragma once
 
 #include "ssd/params.cuh"

@@ -1,4 +1,4 @@
-// Parameters of the portable route's chunked kernels. docs/kernel-design.md explains how they fit together.
+// Parameters of the portable route's chunked kernels. docs/internals/delta-rule-kernels.md explains them.
 #pragma once
 
 #include "delta_rule/portable/params.cuh"
