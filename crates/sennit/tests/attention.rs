@@ -67,9 +67,9 @@ fn the_workspace_grows_with_the_length_and_must_suffice() -> Result<()> {
         let [q, k, v, d_o] = rows(&[1, tokens, 2, 8]);
         let plan = Plan::new(&stream, &Inputs::new(q.view(), k.view(), v.view()), &Options::default())?;
         let (given, mut none) = (BackwardInputs::new(d_o.view(), None, d_o.view()), GradientOutputs::default());
-        let bytes = plan.backward_workspace_bytes(&given, &none)?;
+        let bytes = plan.backward_workspace_bytes(given, &none)?;
         let mut short = Tensor::zeros(&stream, DType::U8, &[bytes - 1])?;
-        assert_refused(plan.backward(&given, &mut none, Some(short.view_mut())), "workspace has");
+        assert_refused(plan.backward(given, &mut none, Some(short.view_mut())), "workspace has");
         Ok::<_, sennit::Error>(bytes)
     };
     assert!(needed(10_000)? <= 10 * needed(1000)?);

@@ -105,7 +105,7 @@ fn a_workspace_of_the_reported_size_serves_at_any_address() -> Result<()> {
     let (mut dv, mut wanted) = (waves(&ROWS, 0.0), GradientOutputs::default());
     wanted.v = Some(dv.view_mut());
 
-    let bytes = plan.backward_workspace_bytes(&incoming, &wanted)?;
+    let bytes = plan.backward_workspace_bytes(incoming, &wanted)?;
     let mut buffer = vec![0xffu8; bytes + 2];
     let mut run = |size: usize| {
         let workspace = ViewMut::from_slice(&mut buffer[1..=size], &[size])?;

@@ -102,7 +102,7 @@ impl Conv {
         (incoming.final_states, gradients.x) = (view(&d_final), dx.as_mut().map(transposed));
         [gradients.weight, gradients.bias, gradients.initial_states] =
             [&mut d_weight, &mut d_bias, &mut d_initial].map(|tensor| tensor.as_mut().map(Tensor::view_mut));
-        plan.backward(&incoming, &mut gradients, None)?;
+        plan.backward(incoming, &mut gradients, None)?;
         let names = ["out", "final_states", "dx", "dweight", "dbias", "dinitial_states"];
         download(names.into_iter().zip([out, last, dx, d_weight, d_bias, d_initial]))
     }

@@ -47,7 +47,7 @@ fn one_gradient_alone_comes_from_a_workspace_of_the_reported_size() -> Result<()
     let incoming = OutputGradients::new(None, d_state.view());
     let (mut da, mut wanted) = (waves(&[4], 0.0), GradientOutputs::default());
     wanted.a = Some(da.view_mut());
-    let bytes = plan.backward_workspace_bytes(&incoming, &wanted)?;
+    let bytes = plan.backward_workspace_bytes(incoming, &wanted)?;
     let mut buffer = vec![0xffu8; bytes + 2];
     for size in [bytes - 1, bytes] {
         let workspace = ViewMut::from_slice(&mut buffer[1..=size], &[size])?;
@@ -121,10 +121,7 @@ fn a_bad_output_is_refused_before_anything_is_written() -> Result<()> {
 
     let mut wanted = GradientOutputs::default();
     wanted.z = Some(out.view_mut());
-    assert_refused(
-        plan.backward_workspace_bytes(&OutputGradients::default(), &wanted),
-        "dz is asked for, but z is not",
-    );
+    assert_refused(plan.backward_workspace_bytes(OutputGradients::default(), &wanted), "dz is asked for, but z is not");
     assert_eq!(values(&out), values(&waves(&[1, 70, 4, 8], 1.0)));
     Ok(())
 }
