@@ -3,6 +3,7 @@
 pub mod attention;
 pub(crate) mod cpu;
 pub mod delta_rule;
+pub mod head;
 pub mod layer;
 pub(crate) mod params;
 pub mod ssd;
@@ -46,4 +47,8 @@ pub static ALL: &[Operation] = &[
     layer::glu_forms::SIGMOIDGLU,
     layer::glu_forms::SQRELU,
     layer::Rotary::OPERATION,
+    // The head.
+    head::forms::CROSS_ENTROPY,
+    head::forms::SELECTIVE,
+    head::forms::CHUNK,
 ];
