@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from . import kda_training, ssd_chunk_state
+from ._blocks.head import linear_cross_entropy, linear_log_probs
 from ._core.trace import trace
 from ._native import VERSION as __version__
 from ._native import Tensor, synchronize
@@ -21,6 +22,7 @@ from ._ops.delta_rule import (
     fused_recurrent_gated_delta_rule,
     fused_recurrent_kda,
 )
+from ._ops.head import cross_entropy, selective_log_softmax
 from ._ops.layer import causal_conv1d_fn, causal_conv1d_update
 from ._ops.norm import rms_norm, rms_norm_gated, rmsnorm_fn
 from ._ops.rotary import apply_rotary_pos_emb
@@ -40,17 +42,21 @@ __all__ = [
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
     "chunk_kda",
+    "cross_entropy",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "kda_training",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "mamba_chunk_scan_combined",
     "mamba_chunk_scan_combined_varlen",
     "rms_norm",
     "rms_norm_gated",
     "rmsnorm_fn",
+    "selective_log_softmax",
     "selective_state_update",
     "sigmoidglu",
     "sqrelu",

@@ -29,7 +29,11 @@ def assert_each_is_refused(call, names, spoil, error=ValueError, cause=""):
 @each_example()
 def test_a_bad_dtype_is_named(example, spoil, device):
     call = example(device)
-    assert_each_is_refused(call, call.tensors, spoil)
+    for name, x in call.tensors.items():
+        # Probabilities are valid targets in torch.
+        is_unsupported = name in ("target", "index") and spoil(x).is_floating_point()
+        error = NotImplementedError if is_unsupported else ValueError
+        assert_each_is_refused(call, [name], spoil, error)
 
 
 @each_example()

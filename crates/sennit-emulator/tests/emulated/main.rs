@@ -13,6 +13,7 @@ mod faults;
 mod gdn_hopper;
 mod group_level;
 mod harness;
+mod head;
 mod hopper;
 mod layer;
 mod layer_allocating;

@@ -24,7 +24,7 @@ fn corner<'a>(tensor: &'a Tensor, shape: &[usize]) -> View<'a> {
 }
 
 /// For a gradient that takes the place of what is read.
-fn over(tensor: &Tensor) -> Option<ViewMut<'_>> {
+pub fn over(tensor: &Tensor) -> Option<ViewMut<'_>> {
     // SAFETY: the backwards allow this, and nothing else uses the tensor meanwhile.
     unsafe { ViewMut::from_raw(tensor.device(), tensor.ptr(), tensor.dtype(), tensor.shape(), None) }.ok()
 }

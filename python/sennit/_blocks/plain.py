@@ -1,0 +1,105 @@
+"""Whether a module may be read in place of being called. It is asked at every call."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+
+from .._core.tracing import autocast_dtype, is_traced
+from .linear import Linear
+
+_TENSORS = Tensor, nn.Parameter, type(None)
+
+Projection = nn.Module | Linear
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_forward_hooks
+        or modules._global_backward_pre_hooks
+        or modules._global_backward_hooks
+    )
+
+
+def is_plain(module: Any, kind: type | None) -> bool:
+    """A parametrization changes the class, and an offloading library sets a `forward`."""
+    return type(module) is kind and "forward" not in module.__dict__ and not has_hooks(module)
+
+
+def are_plain(*tensors: object) -> bool:
+    return all(type(each) in _TENSORS for each in tensors)
+
+
+def runs_eagerly(x: Tensor) -> bool:
+    """Whether our own nodes may take x."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) not in _TENSORS
+        or is_traced(x)
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """That in which `nn.Linear` would now multiply x."""
+    lowered: torch.dtype | None = None if x.dtype == torch.float64 else autocast_dtype(x)
+    return lowered or x.dtype
+
+
+def read(projections: Sequence[Projection], x: Tensor) -> list[Linear] | None:
+    """With weights and biases in the products' dtype. None if any must be called."""
+    if not runs_eagerly(x):
+        return None
+    dtype, linears = product_dtype(x), []
+    for projection in projections:
+        linear = projection if isinstance(projection, Linear) else _read_module(projection)
+        if linear is None or not are_plain(*linear[:-1]) or linear.weight.device != x.device:
+            return None
+        weight, bias = linear[:2]
+        if weight.dtype != dtype or (bias is not None and bias.dtype != dtype):
+            if autocast_dtype(x) != dtype or weight.dtype not in (torch.float32, dtype):
+                return None
+            bias = None if bias is None else bias.to(dtype)
+            linear = linear._replace(weight=weight.to(dtype), bias=bias)
+        linears.append(linear)
+    return linears
+
+
+def call(projection: Projection, x: Tensor) -> Tensor:
+    """A `Linear` that was given as such has no adapter."""
+    if isinstance(projection, Linear):
+        return nn.functional.linear(x, projection.weight, projection.bias)
+    out: Tensor = projection(x)
+    return out
+
+
+def _read_module(module: Any) -> Linear | None:
+    if is_plain(module, nn.Linear):
+        return Linear(module.weight, module.bias)
+    lora = getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None)
+    if not is_plain(module, lora) or not is_plain(module.base_layer, nn.Linear):
+        return None
+    base = Linear(module.base_layer.weight, module.base_layer.bias)
+    if module.disable_adapters:  # The call itself takes a merged adapter out.
+        return None if module.merged else base
+    names = [] if module.merged else [x for x in module.active_adapters if x in module.lora_A]
+    if not names:
+        return base
+    name = names[0]
+    down, up, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
+    keeps_all = is_plain(dropout, nn.Identity) or (
+        is_plain(dropout, nn.Dropout) and not (dropout.training and dropout.p)
+    )
+    if len(names) > 1 or name in module.lora_variant or not keeps_all:
+        return None
+    if not (is_plain(down, nn.Linear) and is_plain(up, nn.Linear) and up.bias is None):
+        return None
+    return base._replace(down=down.weight, up=up.weight, scale=float(module.scaling[name]))
