@@ -24,6 +24,8 @@ _TENSORS, _SETTINGS = 4, 10
 
 
 def check_head(x: Tensor, weight: Tensor, bias: Any, target: Tensor, ignore_index: int) -> None:
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("a linear head does not work under the transforms of torch.func")
     check_operands(input=x, linear_weight=weight, **({} if bias is None else {"linear_bias": bias}))
     if not isinstance(target, Tensor):
         raise TypeError(f"target is {type(target).__name__}: expected a torch tensor")

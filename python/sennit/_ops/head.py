@@ -18,7 +18,7 @@ def check_reduction(reduction: str) -> None:
 
 def mean_of(total: Any, target: Any, ignore_index: int) -> Any:
     """Over the targets that count. Without any it is NaN, and hands back a gradient of 0."""
-    count = (target != ignore_index).sum()
+    count = (target.long() != ignore_index).sum()  # int32 would wrap a wider ignore_index
     return (total / count.clamp(min=1)).masked_fill(count == 0, float("nan"))
 
 

@@ -197,6 +197,12 @@ def test_checkpoints_and_dispatch_modes_change_no_bit():
         assert_same_bits(call.run(), want)
 
 
+def test_the_transforms_of_torch_func_are_refused():
+    call = loss()
+    with pytest.raises(NotImplementedError, match=r"transforms of torch\.func"):
+        torch.func.grad(lambda x: call.changed(input=x).forward())(call.tensors["input"])
+
+
 def test_a_target_that_is_no_class_is_refused(device):
     call = loss().to(device)
     call.tensors["target"][1, 1] = 203

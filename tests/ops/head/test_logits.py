@@ -116,6 +116,12 @@ def test_ignored_rows_may_hold_nan_and_their_mean_is_nan(route):
     assert not logits.grad.any()
 
 
+def test_an_ignore_index_beyond_int32_matches_no_int32_target():
+    target = torch.tensor([1, 2], dtype=torch.int32)
+    loss = sennit.cross_entropy(torch.zeros(2, 4), target, ignore_index=2**32 + 1)
+    torch.testing.assert_close(loss, torch.tensor(4.0).log())
+
+
 @pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(torch.float32).min / 2])
 def test_masked_classes_count_for_nothing(mask, route):
     call = rows("linear_log_probs", 6, 3000, dtype=torch.float32).changed(softcap=None)
