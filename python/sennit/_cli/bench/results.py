@@ -11,7 +11,7 @@ from .files import replace_text
 FLOOR = "floor"
 
 _NAMES = "section", "case", "implementation"
-_KINDS = {dict: "an object", list: "a list", str: "text"}
+_KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 
 
 @dataclass
