@@ -125,12 +125,6 @@ SENNIT_DEVICE void norm_pieces(const NormParams& p) {
   }
 }
 
-// Most norms have no bias, and then need no registers for it and its gradient.
-template <int Dtype>
-SENNIT_DEVICE void norm_pieces_backward(const NormParams& p) {
-  p.bias.data ? norm_pieces<Dtype, true>(p) : norm_pieces<Dtype, true, false>(p);
-}
-
 // For any dtypes, strides and group size, and also with the sums of norm_stream.cuh. Each row is read twice, and the
 // partial sums grow in memory.
 template <bool Backward>

@@ -10,10 +10,12 @@ namespace sennit::layer {
 // Moves pieces whose dtype is known at run time. A piece of fp32 is two accesses, each of which would cover half of a
 // sector. So two neighbouring lanes move the first one's piece together, then the second one's, and trade halves.
 // All lanes of a warp make each call. Channels from `end` on are absent.
+template <bool AllBf16>
 struct Mixed {
   const Stack row;
   const int end;
 
+  static SENNIT_DEVICE int dtype_of(const ChannelRows& of) { return AllBf16 ? kBFloat16 : of.dtype; }
   static SENNIT_DEVICE bool is_odd() { return threadIdx.x % 2; }
   static SENNIT_DEVICE int quad(int channel, int half) { return channel + 8 * half - 4 * is_odd(); }
 
@@ -31,7 +33,7 @@ struct Mixed {
     const int64_t start = row.start(of);
 #pragma unroll
     for (int j = 0; j < kTeamPieces; ++j) {
-      if (of.dtype != kFloat32) {
+      if (dtype_of(of) != kFloat32) {
         Pieces<kBFloat16>::request(Team::slot(slot, j), of, start + team.channel(j), team.channel(j) < end);
         continue;
       }
@@ -43,7 +45,8 @@ struct Mixed {
     }
   }
 
-  static SENNIT_DEVICE void take(float (&x)[kPieceChannels], int slot, int piece, int dtype) {
+  static SENNIT_DEVICE void take(float (&x)[kPieceChannels], int slot, int piece, const ChannelRows& of) {
+    const int dtype = dtype_of(of);
     Run<kPieceChannels> run = {*Team::slot(slot, piece)};
     if (dtype == kFloat32) {
       run.second = *Team::slot(slot + 1, piece);
@@ -55,8 +58,8 @@ struct Mixed {
   SENNIT_DEVICE void store(const ChannelRows& of, int channel, const float (&x)[kPieceChannels]) const {
     if (!of.data) return;
     const int64_t start = row.start(of);
-    if (of.dtype != kFloat32) {
-      if (channel < end) store_run(of.data, start + channel, of.dtype, x);
+    if (dtype_of(of) != kFloat32) {
+      if (channel < end) store_run(of.data, start + channel, dtype_of(of), x);
       return;
     }
     Run<kPieceChannels> run;
@@ -79,14 +82,15 @@ SENNIT_DEVICE void wait_for_oldest(int depth) {
   copy_wait<0>();
 }
 
-template <bool Backward, bool Bias = true>
+template <bool AllBf16, bool Backward, bool Bias = true>
 SENNIT_DEVICE void norm_stream(const NormParams& p) {
+  using Io = Mixed<AllBf16>;
   constexpr int N = kPieceChannels;
   const StreamRing& ring = p.ring;
   Team team(p.walk);
-  const auto at = [&](int64_t row) { return Mixed{Stack::narrow(row, p.inner), row < team.rows ? team.end : 0}; };
+  const auto at = [&](int64_t row) { return Io{Stack::narrow(row, p.inner), row < team.rows ? team.end : 0}; };
   const auto request = [&](int stage, int64_t row) {
-    const Mixed io = at(row);
+    const Io io = at(row);
     io.request(team, stage * ring.stage, p.x);
     io.request(team, stage * ring.stage + ring.residual, p.residual);
     if (Backward) io.request(team, stage * ring.stage + ring.out, p.out);
@@ -107,21 +111,21 @@ SENNIT_DEVICE void norm_stream(const NormParams& p) {
 #pragma unroll 1
   for (int64_t base = 0; base < p.walk.rows; base += p.walk.walkers, stage = stage + 1 < ring.depth ? stage + 1 : 0) {
     const int64_t row = base + team.walker;
-    const Mixed io = at(row);
+    const Io io = at(row);
     const int slot = stage * ring.stage;
     wait_for_oldest(ring.depth);
     Owned u, g = {};
     Sums sums = {};
 #pragma unroll
     for (int j = 0; j < kTeamPieces; ++j) {
-      Mixed::take(u[j], slot, j, p.x.dtype);
+      Io::take(u[j], slot, j, p.x);
       if (p.residual.data) {
         float residual[N];
-        Mixed::take(residual, slot + ring.residual, j, p.residual.dtype);
+        Io::take(residual, slot + ring.residual, j, p.residual);
         add(u[j], residual);
-        round_run(u[j], p.sum_dtype);
+        round_run(u[j], AllBf16 ? kBFloat16 : p.sum_dtype);
       }
-      if (Backward) Mixed::take(g[j], slot + ring.out, j, p.out.dtype);
+      if (Backward) Io::take(g[j], slot + ring.out, j, p.out);
       if (!Backward) io.store(p.sum, team.channel(j), u[j]);
 #pragma unroll
       for (int i = 0; i < N; ++i) sums.add(u[j][i], w[j][i], g[j][i]);
@@ -148,7 +152,7 @@ SENNIT_DEVICE void norm_stream(const NormParams& p) {
         }
         if (p.sum.data) {
           float dsum[N];
-          Mixed::take(dsum, slot + ring.sum, j, p.sum.dtype);
+          Io::take(dsum, slot + ring.sum, j, p.sum);
           add(result, dsum);
         }
         io.store(p.dx, team.channel(j), result);

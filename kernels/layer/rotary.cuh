@@ -68,7 +68,7 @@ SENNIT_DEVICE void rotary_pieces(const RopeParams& p) {
   };
 
 #pragma unroll 1
-  for (int stage = 0; stage < kDepth; ++stage) request(stage, team.walker + stage * walk.walkers);
+  for (int stage = 0; stage < kDepth - 1; ++stage) request(stage, team.walker + stage * walk.walkers);
   Owned w, dw = {};
 #pragma unroll
   for (int j = 0; j < kTeamPieces; ++j) load_scale(w[j], side.weight, channel(j), team.end, p.zero_centered);
@@ -86,6 +86,8 @@ SENNIT_DEVICE void rotary_pieces(const RopeParams& p) {
       cosines[j].fetch(p.cos.data, at.token.start(p.cos) + channel(j), p.cos.dtype);
       sines[j].fetch(p.sin.data, at.token.start(p.sin) + channel(j), p.sin.dtype);
     }
+    // After the angles, which would otherwise queue behind these copies.
+    request(stage > 0 ? stage - 1 : kDepth - 1, row + (kDepth - 1) * walk.walkers);
     const auto turn = [&](Owned& x) {
       if (!rotates) return;
       Owned cos, sin;
@@ -126,7 +128,6 @@ SENNIT_DEVICE void rotary_pieces(const RopeParams& p) {
       if (!present || channel(j) >= team.end || !result.tokens.data) continue;
       Io::store(result.tokens, at.start(result) + channel(j), Backward ? g[j] : u[j]);
     }
-    request(stage, row + kDepth * walk.walkers);
   }
   Io::template wait<0>();
   if (Backward) team.leave_part(side.parts, dw, channel);

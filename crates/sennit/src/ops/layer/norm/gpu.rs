@@ -5,11 +5,8 @@
 
 use super::{Moves, NormGradients, NormInputs, NormShape, Results};
 use crate::device::{Kernel, Launch};
+use crate::kernels;
 use crate::kernels::layer::{NORM_RING_SLOTS, NormParams, STREAM_DEPTH, StreamRing};
-use crate::kernels::{
-    LAYER_NORM_BACKWARD_ANY, LAYER_NORM_BACKWARD_BF16, LAYER_NORM_BACKWARD_FP16, LAYER_NORM_BACKWARD_STREAM,
-    LAYER_NORM_FORWARD_ANY, LAYER_NORM_FORWARD_BF16, LAYER_NORM_FORWARD_FP16, LAYER_NORM_FORWARD_STREAM,
-};
 use crate::op::check::raw;
 use crate::ops::layer::rows::{kernel_for, rows, rows_or_null};
 use crate::ops::layer::teams::{Teams, most_slots};
@@ -47,6 +44,39 @@ pub fn scratch_bytes(device: &DeviceProperties, shape: &NormShape) -> usize {
     2 * parts(&teams(device, shape), shape).plane_bytes()
 }
 
+fn kernel(shape: &NormShape, inputs: &NormInputs<'_>, is_backward: bool) -> &'static Kernel<NormParams> {
+    use kernels::*;
+    let [stream_bf16, stream, others @ ..] = match (is_backward, inputs.bias) {
+        (false, _) => [
+            &LAYER_NORM_FORWARD_STREAM_BF16,
+            &LAYER_NORM_FORWARD_STREAM,
+            &LAYER_NORM_FORWARD_BF16,
+            &LAYER_NORM_FORWARD_FP16,
+            &LAYER_NORM_FORWARD_ANY,
+        ],
+        (true, None) => [
+            &LAYER_NORM_BACKWARD_STREAM_BF16,
+            &LAYER_NORM_BACKWARD_STREAM,
+            &LAYER_NORM_BACKWARD_BF16,
+            &LAYER_NORM_BACKWARD_FP16,
+            &LAYER_NORM_BACKWARD_ANY,
+        ],
+        (true, Some(_)) => [
+            &LAYER_NORM_BIASED_STREAM,
+            &LAYER_NORM_BIASED_STREAM,
+            &LAYER_NORM_BIASED_BF16,
+            &LAYER_NORM_BIASED_FP16,
+            &LAYER_NORM_BACKWARD_ANY,
+        ],
+    };
+    match shape.moves {
+        // Only terms in bf16 have a sum in bf16.
+        Moves::Stream if [shape.sum_dtype, shape.out_dtype] == [DType::BF16; 2] => stream_bf16,
+        Moves::Stream => stream,
+        moves => kernel_for(&inputs.x.raw, moves == Moves::Gated, others),
+    }
+}
+
 /// One pass's kernel, with all but its gradients.
 fn prepare(
     device: &DeviceProperties,
@@ -58,15 +88,10 @@ fn prepare(
     let (teams, residual) = (teams(device, shape), raw(&inputs.residual).copied());
     let read = [Some(inputs.x.raw), residual, is_backward.then_some(out), sum.filter(|_| is_backward)];
     let ring = ring(device, read.map(|view| view.map(|view| view.dtype())));
-    let (streams, others) = if is_backward {
-        (&LAYER_NORM_BACKWARD_STREAM, [&LAYER_NORM_BACKWARD_BF16, &LAYER_NORM_BACKWARD_FP16, &LAYER_NORM_BACKWARD_ANY])
-    } else {
-        (&LAYER_NORM_FORWARD_STREAM, [&LAYER_NORM_FORWARD_BF16, &LAYER_NORM_FORWARD_FP16, &LAYER_NORM_FORWARD_ANY])
-    };
-    let (kernel, slots) = match shape.moves {
-        Moves::Stream => (streams, ring.stage * ring.depth),
-        Moves::Gated => (kernel_for(&inputs.x.raw, true, others), NORM_RING_SLOTS),
-        Moves::Singles => (kernel_for(&inputs.x.raw, false, others), 0),
+    let slots = match shape.moves {
+        Moves::Stream => ring.stage * ring.depth,
+        Moves::Gated => NORM_RING_SLOTS,
+        Moves::Singles => 0,
     };
     let params = NormParams {
         x: rows(inputs.x.raw),
@@ -85,7 +110,7 @@ fn prepare(
         zero_centered: shape.options.zero_centered,
         ..Default::default()
     };
-    (kernel, teams.launch(slots as usize), params)
+    (kernel(shape, inputs, is_backward), teams.launch(slots as usize), params)
 }
 
 pub unsafe fn forward(
