@@ -88,10 +88,16 @@ SENNIT_DEVICE bool judge(const CacheSlots& c, int sequence, bool writes, bool re
   bool is_refused = bool(finding);
   if (!is_refused && c.block_table) {
     const Columns own = columns_of(c, sequence);
-#pragma unroll 8
-    for (uint32_t column = own.first + threadIdx.x; column < own.end; column += blockDim.x) {
-      const int page = c.block_table[sequence * c.pages + column];
-      finding.note(!is_valid(c, page), {kFaultPage, page, int(column)});
+    // One warp may have thousands of pages to read, so it waits for many at once.
+    constexpr int kAtOnce = 16;
+#pragma unroll 1
+    for (uint32_t first = own.first + threadIdx.x; first < own.end; first += kAtOnce * blockDim.x) {
+      const auto column = [&](int i) { return min(int(first + i * blockDim.x), int(own.end - 1)); };
+      int pages[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) pages[i] = c.block_table[sequence * c.pages + column(i)];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) finding.note(!is_valid(c, pages[i]), {kFaultPage, pages[i], column(i)});
     }
     is_refused = any_in_block(bool(finding));
     if (!is_refused && writes) find_shared_page(finding, c, sequence, own), is_refused = any_in_block(bool(finding));
