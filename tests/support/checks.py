@@ -121,6 +121,7 @@ def assert_repeats_under_load(function):
     first = function()
     differing = {name: torch.zeros((), dtype=torch.bool, device="cuda") for name in first}
     load, side = torch.zeros(2**24, device="cuda"), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())  # the load may lie where the first call works
     for repeat in range(100):
         with torch.cuda.stream(side):
             for _ in range(repeat % 4):

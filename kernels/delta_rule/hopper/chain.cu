@@ -3,6 +3,7 @@
 // Each result replaces its H or J. Columns of a state are independent, so a block takes a few of them.
 #include "delta_rule/hopper/params.cuh"
 #include "primitives/barrier.cuh"
+#include "primitives/grid.cuh"
 #include "tiles/runs.cuh"
 #include "tiles/split_block.cuh"
 
@@ -67,6 +68,7 @@ SENNIT_DEVICE void chain(const ChainParams& p) {
 }
 
 SENNIT_KERNEL(kHelperThreads, 2) kda_hopper_chain(SENNIT_PARAMS(ChainParams) p) {
+  wait_for_previous_grid(), release_next_grid();
   if (p.backward) {
     chain<true>(p);
   } else {

@@ -5,10 +5,12 @@
 // over channels. While the token groups work on one chunk, the channel groups prepare the next.
 #include "delta_rule/hopper/forward_channels.cuh"
 #include "delta_rule/hopper/forward_tokens.cuh"
+#include "primitives/grid.cuh"
 
 namespace sennit::delta_rule::hopper {
 
 SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardParams) p) {
+  wait_for_previous_grid(), release_next_grid();
   ForwardShared& shared = fixed_shared_memory<ForwardShared>();
   const Walk walk{p.segments[blockIdx.x / p.inputs.value_heads], int(blockIdx.x % p.inputs.value_heads)};
   const Job job = job_of(p);

@@ -1,6 +1,7 @@
 // Turns a batch into the scans' table of segments, on the device, so that no call waits for the offsets.
 #include "delta_rule/hopper/params.cuh"
 #include "primitives/barrier.cuh"
+#include "primitives/grid.cuh"
 #include "tiles/elements.cuh"
 
 namespace sennit::delta_rule::hopper {
@@ -45,6 +46,7 @@ SENNIT_DEVICE Counts for_segments(const ScheduleParams& p, int first, int end, i
 
 // One block. Each thread takes a run of sequences.
 SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParams) p) {
+  release_next_grid();
   ScheduleShared& shared = shared_memory<ScheduleShared>();
   const int thread = threadIdx.x, run = (p.sequences + kHelperThreads - 1) / kHelperThreads;
   const int first = min(thread * run, p.sequences), end = min(first + run, p.sequences);

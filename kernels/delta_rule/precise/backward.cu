@@ -69,7 +69,7 @@ SENNIT_DEVICE StripState* d_states_of(const PreciseBackwardParams& p, const Span
 // Only one sequence crosses each end of a window.
 template <class Preparer>
 SENNIT_DEVICE void scan_window(const PreciseBackwardParams& p, const Round& round, int task) {
-  StripWalk walk(p.scan, round.first_scan + task, true);
+  StripWalk walk(p.scan, round.first_scan + task, warp_index() % kScanWarps, true);
   const int sequence = walk.span.sequence;
   if (!is_marked(p.scan.marks, walk.in, sequence, walk.head)) return;
   StateEntry<const float> from{p.scan.first_state, sequence};
@@ -83,17 +83,30 @@ SENNIT_DEVICE void scan_window(const PreciseBackwardParams& p, const Round& roun
       [&](const Span& chunk) { return d_states_of(p, chunk, walk.head); });
 }
 
+struct PreciseTrail {
+  const PreciseBackwardParams& p;
+  const Span& chunk;
+
+  template <class Factors>
+  SENNIT_DEVICE const Factors& factors(int head) const {
+    return *reinterpret_cast<const Factors*>(record_of(p.tape.factors, p.scan.inputs, chunk, head));
+  }
+  SENNIT_DEVICE auto history(int head) const {
+    return reinterpret_cast<const StripHistory*>(record_of(p.tape.history, p.scan.inputs, chunk, head));
+  }
+  SENNIT_DEVICE auto d_states(int head) const { return d_states_of(p, chunk, head); }
+  SENNIT_DEVICE int history_gap() const {
+    return p.tape.history.stride - count_strips(p.scan.inputs) * kStripHistoryBytes;
+  }
+};
+
 template <class Gradients>
 SENNIT_DEVICE void differentiate(const PreciseBackwardParams& p, const Round& round, int task, Gradients gradients) {
   const Recurrence& in = p.scan.inputs;
   const Span chunk = chunk_span(in, p.scan.table, round.differentiated.first + task / in.key_heads);
-  const int key_head = task % in.key_heads, head = key_head * in.group;
-  if (!is_marked(p.scan.marks, in, chunk.sequence, head)) return;
-  const auto& [history, factors] = p.tape;
-  gradients(chunk, key_head,
-            ChunkTrail{record_of(factors, in, chunk, head), factors.stride,
-                       reinterpret_cast<const StripHistory*>(record_of(history, in, chunk, head)),
-                       history.stride - count_strips(in) * kStripHistoryBytes, d_states_of(p, chunk, head)});
+  const int key_head = task % in.key_heads;
+  if (!is_marked(p.scan.marks, in, chunk.sequence, key_head * in.group)) return;
+  gradients(chunk, key_head, PreciseTrail{p, chunk});
 }
 
 template <class Preparer, class Gradients>

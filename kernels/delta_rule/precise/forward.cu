@@ -1,30 +1,7 @@
-// The forward of the marked heads, over whatever the chunked kernels have left for them. The grid is no larger than
-// the GPU, so that it costs next to nothing when there are none.
-#include "delta_rule/precise/scan.cuh"
+// The precise forward for any GPU.
+#include "delta_rule/precise/forward.cuh"
 
 namespace sennit::delta_rule::portable {
-
-template <class Preparer>
-SENNIT_DEVICE void forward(const PreciseForwardParams& p) {
-  const ChunkedScanParams& scan = p.scan;
-  const Recurrence& in = scan.inputs;
-  if (!any_marked(scan.marks)) return;
-#pragma unroll 1
-  for (unsigned number = blockIdx.x; number < count_slabs(in) * in.value_heads * in.sequences; number += gridDim.x) {
-    const StripWalk walk(scan, number, false);
-    const int sequence = walk.span.sequence;
-    if (!is_marked(scan.marks, in, sequence, walk.head)) continue;
-    PreciseScan<Preparer, false>{walk}.run(
-        {scan.first_state, sequence}, {scan.last_state, sequence},
-        [&](const Span& chunk) {
-          return walk.strip < kScanWarps ? record_of(p.tape.factors, in, chunk, walk.head) : nullptr;
-        },
-        [&](const Span& chunk) {
-          return reinterpret_cast<StripHistory*>(record_of(p.tape.history, in, chunk, walk.head));
-        });
-    sync_block();
-  }
-}
 
 SENNIT_KERNEL(kPreciseThreads, 1) gdn_precise_forward(SENNIT_PARAMS(PreciseForwardParams) p) {
   forward<GdnPreparer>(p);

@@ -3,6 +3,7 @@
 // A sequence that was cut takes two passes. In the first, its first piece runs from the true state, while those in the
 // middle find their summaries. The chain joins them, and in the second pass all other pieces run.
 #include "delta_rule/hopper/gdn/scan.cuh"
+#include "primitives/grid.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
@@ -67,6 +68,7 @@ SENNIT_DEVICE void summarize(Shared<kSummary>& shared, const GdnScanParams& p, u
 }
 
 SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_forward(SENNIT_PARAMS(GdnScanParams) p) {
+  wait_for_previous_grid(), release_next_grid();
   const Walk walk = walk_of(p, blockIdx.x);
   const int pieces = walk.segment.pieces;
   if (pieces == 0 || (p.first_pass ? walk.last() : pieces > 1 && walk.first())) return;

@@ -172,13 +172,12 @@ SENNIT_DEVICE void store_gate_gradients(const PathSums& sums, const GdnFactors& 
   if (lane_index() == 0) write_floats(p.gate_partials + 2 * record_index(in, chunk, head), shares);
 }
 
-template <bool Precise>
-SENNIT_DEVICE void gdn_gradients(const ChunkedGradientParams& p, const Span& chunk, int key_head,
-                                 const ChunkTrail& trail) {
+template <bool Precise, class Trail>
+SENNIT_DEVICE void gdn_gradients(const ChunkedGradientParams& p, const Span& chunk, int key_head, const Trail& trail) {
   GdnGradientShared& shared = shared_memory<GdnGradientShared>();
   const Recurrence& in = p.inputs;
   const int warp = warp_index() & 7;
-  StripFeed feed(shared.ring, p, chunk, trail, key_head * in.group, 0, in.group);
+  StripFeed feed(shared.ring, p, chunk, trail, key_head * in.group, in.group);
   copy_tile<kChannelThreads>(shared.inputs[0], in.q, chunk, key_head, in.key_size);
   copy_tile<kChannelThreads>(shared.inputs[1], in.k, chunk, key_head, in.key_size);
 
@@ -187,9 +186,9 @@ SENNIT_DEVICE void gdn_gradients(const ChunkedGradientParams& p, const Span& chu
 #pragma unroll 1
   for (int member = 0; member < in.group; ++member) {
     const int head = key_head * in.group + member;
+    const GdnFactors& factors = trail.template factors<GdnFactors>(head);
     ValueProducts products;
-    feed.sum_head(products, warp,
-                  [&] { copy_record<kChannelThreads>(shared.factors, trail.factors_of<GdnFactors>(member)); });
+    feed.sum_head(products, warp, [&] { copy_record<kChannelThreads>(shared.factors, factors); });
     add_state_terms(d, products, shared, warp);
     if (member == 0) find_scores(scores, shared.inputs, warp);
 #pragma unroll

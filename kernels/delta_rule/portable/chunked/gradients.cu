@@ -5,8 +5,25 @@
 
 namespace sennit::delta_rule::portable {
 
-SENNIT_DEVICE const void* factors_in(const GdnOperands& operands) { return &operands.factors; }
-SENNIT_DEVICE const void* factors_in(const KdaOperands& operands) { return &operands.tokens; }
+SENNIT_DEVICE const GdnFactors& factors_in(const GdnOperands& operands) { return operands.factors; }
+SENNIT_DEVICE const TokenFactors& factors_in(const KdaOperands& operands) { return operands.tokens; }
+
+template <class Operands>
+struct ChunkTrail {
+  const ChunkedGradientParams& p;
+  const Span& chunk;
+
+  template <class Factors>
+  SENNIT_DEVICE const Factors& factors(int head) const {
+    return factors_in(static_cast<const Operands*>(p.operands)[record_index(p.inputs, chunk, head)]);
+  }
+  SENNIT_DEVICE int64_t first_strip(int head) const {
+    return record_index(p.inputs, chunk, head) * count_strips(p.inputs);
+  }
+  SENNIT_DEVICE auto history(int head) const { return static_cast<const StripHistory*>(p.history) + first_strip(head); }
+  SENNIT_DEVICE auto d_states(int head) const { return static_cast<const StripState*>(p.d_states) + first_strip(head); }
+  SENNIT_DEVICE int history_gap() const { return 0; }
+};
 
 template <class Operands, class Gradients>
 SENNIT_DEVICE void take_chunk(const ChunkedGradientParams& p, Gradients gradients) {
@@ -15,12 +32,7 @@ SENNIT_DEVICE void take_chunk(const ChunkedGradientParams& p, Gradients gradient
   if (number >= total_chunks(in, p.table)) return;
   const Span chunk = chunk_span(in, p.table, number);
   if (is_marked(p.marks, in, chunk.sequence, key_head * in.group)) return;
-  const int64_t record = record_index(in, chunk, key_head * in.group), strip = record * count_strips(in);
-  const void* factors = factors_in(static_cast<const Operands*>(p.operands)[record]);
-  gradients(chunk, key_head,
-            ChunkTrail{static_cast<const uint8_t*>(factors), sizeof(Operands),
-                       static_cast<const StripHistory*>(p.history) + strip, 0,
-                       static_cast<const StripState*>(p.d_states) + strip});
+  gradients(chunk, key_head, ChunkTrail<Operands>{p, chunk});
 }
 
 SENNIT_KERNEL(kChannelThreads, 1) gdn_portable_gradients(SENNIT_PARAMS(ChunkedGradientParams) p) {

@@ -6,19 +6,8 @@
 
 namespace sennit::delta_rule::portable {
 
-// What the scans left about a chunk, from the first value head of a group on. Strides and gaps are in bytes.
-struct ChunkTrail {
-  const uint8_t* factors;  // GdnFactors, or KDA's TokenFactors
-  int factors_stride;
-  const StripHistory* history;
-  int history_gap;  // after a head's last strip
-  const StripState* d_states;
-
-  template <class Factors>
-  SENNIT_DEVICE const Factors& factors_of(int member) const {
-    return *reinterpret_cast<const Factors*>(factors + int64_t(member) * factors_stride);
-  }
-};
+// A trail says where the scans left their records of a chunk. For a value head it has factors<Factors>(head),
+// history(head) and d_states(head). The next head's history starts history_gap() bytes after this one's last strip.
 
 // What a strip of values adds to the products.
 struct StripInputs {
@@ -61,14 +50,14 @@ static_assert(kLeastHeadSize / 16 >= kRingStages, "what is copied along with a h
 
 class StripFeed {
  public:
-  // For `heads` heads from `head` on, which is number `member` in the trail.
-  SENNIT_DEVICE StripFeed(StripRing& ring, const ChunkedGradientParams& p, const Span& chunk, const ChunkTrail& trail,
-                          int head, int member, int heads)
-      : ring_(ring), strips_(count_strips(p.inputs)), left_(strips_ * heads), gap_(trail.history_gap) {
+  template <class Trail>
+  SENNIT_DEVICE StripFeed(StripRing& ring, const ChunkedGradientParams& p, const Span& chunk, const Trail& trail,
+                          int head, int heads)
+      : ring_(ring), strips_(count_strips(p.inputs)), left_(strips_ * heads), gap_(trail.history_gap()) {
     const int thread = thread_index(), keys = thread / 128, token = thread % 128 / 2, half = thread % 2;
     const TokenRows& rows = keys ? p.dv : p.d_o;
-    history_ = skip(trail.history + member * strips_, int64_t(member) * gap_);
-    d_state_ = trail.d_states + member * strips_;
+    history_ = trail.history(head);
+    d_state_ = trail.d_states(head);
     row_ = row_start(rows, chunk, token, head) + 8 * half;
     head_stride_ = rows.head_stride;
     values_ = token < tokens_in(chunk) ? p.inputs.value_size - 8 * half : 0;

@@ -102,8 +102,8 @@ SENNIT_DEVICE void store_gate_partials(float* partials, const GateSums& sums, in
   partials[size + channel] = row ? 0.0f : a_log;
 }
 
-SENNIT_DEVICE void kda_gradients(const ChunkedGradientParams& p, const Span& chunk, int key_head,
-                                 const ChunkTrail& trail) {
+template <class Trail>
+SENNIT_DEVICE void kda_gradients(const ChunkedGradientParams& p, const Span& chunk, int key_head, const Trail& trail) {
   KdaGradientShared& shared = shared_memory<KdaGradientShared>();
   const Recurrence& in = p.inputs;
   const int warp = warp_index() & 7;
@@ -113,7 +113,7 @@ SENNIT_DEVICE void kda_gradients(const ChunkedGradientParams& p, const Span& chu
     const int head = key_head * in.group + member;
     const int64_t record = record_index(in, chunk, head);
     const RawGate raw(in, chunk, head, warp);
-    StripFeed feed(shared.ring, p, chunk, trail, head, member, 1);
+    StripFeed feed(shared.ring, p, chunk, trail, head, 1);
     const ChannelGate gate(in, head, warp, in.key_size);
     Decay decay;
     float fraction[2] = {};
@@ -123,7 +123,7 @@ SENNIT_DEVICE void kda_gradients(const ChunkedGradientParams& p, const Span& chu
 
     ValueProducts products;
     feed.sum_head(products, warp, [&] {
-      copy_record<kChannelThreads>(shared.tokens, trail.factors_of<TokenFactors>(member));
+      copy_record<kChannelThreads>(shared.tokens, trail.template factors<TokenFactors>(head));
       if (member > 0) return;
       copy_tile<kChannelThreads>(shared.inputs[0], in.q, chunk, key_head, in.key_size);
       copy_tile<kChannelThreads>(shared.inputs[1], in.k, chunk, key_head, in.key_size);

@@ -17,7 +17,7 @@ struct ChunkScan : StripWalk {
   ScanShared<Stage>& shared;
 
   SENNIT_DEVICE explicit ChunkScan(const ChunkedScanParams& params)
-      : StripWalk(params, blockIdx.x, Reverse), shared(shared_memory<ScanShared<Stage>>()) {}
+      : StripWalk(params, blockIdx.x, warp_index(), Reverse), shared(shared_memory<ScanShared<Stage>>()) {}
 
   // Starts to load what a turn needs as it begins.
   SENNIT_DEVICE void load_ahead(int turn) const {
@@ -64,14 +64,16 @@ struct ChunkScan : StripWalk {
   }
 
   SENNIT_DEVICE void run() const {
-    if (hands_over(p.marks, in, span.sequence, head)) return;
+    // The forward leaves a marked head to be written over, since ptxas would schedule its loop 12% slower with this
+    // test.
+    if (Reverse && hands_over(p.marks, in, span.sequence, head)) return;
     load_ahead(0);
     Strip state;
     load_state(state, p.first_state, span.sequence);
 #pragma unroll 1
     for (int turn = 0; turn < chunks; ++turn) advance(state, turn);
     copy_commit(), copy_wait<0>();
-    store_state(state, p.last_state, sequence_of_scan(in, afresh(blockIdx.x)));
+    store_state(state, p.last_state, span.sequence);
   }
 };
 

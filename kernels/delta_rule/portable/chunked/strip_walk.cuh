@@ -10,11 +10,6 @@ using Strip = Block[8];
 // The blocks that share the values of a head.
 SENNIT_DEVICE unsigned count_slabs(const Recurrence& in) { return (count_strips(in) + kScanWarps - 1) / kScanWarps; }
 
-// Scans are numbered as [N, HV, slabs].
-SENNIT_DEVICE int sequence_of_scan(const Recurrence& in, unsigned number) {
-  return number / count_slabs(in) / in.value_heads;
-}
-
 struct StripWalk {
   const ChunkedScanParams& p;
   const Recurrence& in;
@@ -22,13 +17,13 @@ struct StripWalk {
   int head, warp, strip, chunks;
   Span span;
 
-  // Through the whole sequence of scan `number`.
-  SENNIT_DEVICE StripWalk(const ChunkedScanParams& params, unsigned number, bool backwards)
-      : p(params), in(params.inputs), reverse(backwards), warp(warp_index() & (kScanWarps - 1)) {
+  // Through the whole sequence of scan `number`, which is an index into [N, HV, slabs].
+  SENNIT_DEVICE StripWalk(const ChunkedScanParams& params, unsigned number, int own_warp, bool backwards)
+      : p(params), in(params.inputs), reverse(backwards), warp(own_warp) {
     const unsigned slabs = count_slabs(in);
     strip = number % slabs * kScanWarps + warp;
     head = number / slabs % in.value_heads;
-    span = sequence_span(in, p.table, sequence_of_scan(in, number));
+    span = sequence_span(in, p.table, number / slabs / in.value_heads);
     chunks = count_chunks(span.end - span.start);
   }
 

@@ -12,7 +12,7 @@ use crate::kernels::delta_rule::precise::{
     PRECISE_SHARED_BYTES, PRECISE_THREADS, PreciseBackwardParams, PreciseForwardParams, PreciseTape,
 };
 use crate::kernels::delta_rule::recurrence::{Marks, Progress};
-use crate::kernels::{GDN_PRECISE_BACKWARD, GDN_PRECISE_FORWARD, KDA_PRECISE_BACKWARD, KDA_PRECISE_FORWARD};
+use crate::kernels::{GDN_PRECISE_BACKWARD, KDA_PRECISE_BACKWARD};
 use crate::tensor::Arena;
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
@@ -88,31 +88,23 @@ impl Handover {
         Marks { heads: self.marks, progress }
     }
 
-    /// # Safety
-    /// As for the route's forward, whose kernels have filled the marks and the table, on a shape that the portable
-    /// route's chunked kernels serve. The tape has room for their history and factors.
-    pub unsafe fn forward(
+    /// What the route launches after its own forward, unless no b can be above 1.
+    pub fn forward(
         &self,
-        stream: &Stream,
         gpu: &DeviceProperties,
         call: &Call,
         out: &ForwardCall,
-    ) -> Result<()> {
-        let shape = &call.shape;
-        if !shape.large_beta {
-            return Ok(());
-        }
-        let scan = forward_scan(call, out, self.table, self.marks(DevicePtr::NULL));
-        let kernel = if shape.scalar_gate { &GDN_PRECISE_FORWARD } else { &KDA_PRECISE_FORWARD };
-        let launch = grid(scan_blocks(shape).min(gpu.multiprocessors));
-        // SAFETY: the caller's promises.
-        unsafe { stream.launch(kernel, launch, &PreciseForwardParams { scan, tape: self.tape }) }
+    ) -> Option<(Launch, PreciseForwardParams)> {
+        call.shape.large_beta.then(|| {
+            let scan = forward_scan(call, out, self.table, self.marks(DevicePtr::NULL));
+            (grid(scan_blocks(&call.shape).min(gpu.multiprocessors)), PreciseForwardParams { scan, tape: self.tape })
+        })
     }
 
     /// Leaves the marked heads' shares of dA_log and ddt_bias in the scratch.
     ///
     /// # Safety
-    /// As for [`Self::forward`], which wrote the tape. The scratch was carved for this shape, and the route's own
+    /// As for the route's backward, whose forward ended with the precise one. The scratch was carved for this shape, and the route's own
     /// backward scan has run with its progress.
     pub unsafe fn backward(
         &self,

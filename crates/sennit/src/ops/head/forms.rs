@@ -15,7 +15,9 @@ fn named<'a>(
     check::devices(&[(rows, Some(&logits.raw)), (name, Some(&target.raw))], call.stream().device())?;
     check::float(rows, &logits.raw)?;
     if dtype.is_float() {
-        return Err(Error::NotImplemented(format!("{name} has dtype {dtype}: only classes are supported, as integers")));
+        return Err(Error::NotImplemented(format!(
+            "{name} has dtype {dtype}: only classes are supported, as integers"
+        )));
     }
     ensure!(matches!(dtype, DType::I32 | DType::I64), "{name} has dtype {dtype}: expected int32 or int64");
     let leading = logits.shape().split_last().map_or(&[][..], |(_, leading)| leading);

@@ -51,11 +51,11 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         pass.schedule(call)?;
         if max_cuts > 0 {
             let pieces = GdnScanParams { segments: pass.tables.cuts, first_pass: 1, ..params };
-            stream.launch(&GDN_HOPPER_FORWARD, pass.scan_grid(max_cuts, 1, SCAN_THREADS), &pieces)?;
+            pass.overlap(&GDN_HOPPER_FORWARD, pass.scan_grid(max_cuts, 1, SCAN_THREADS), &pieces)?;
             pass.chain(boundaries, false)?;
         }
-        stream.launch(&GDN_HOPPER_FORWARD, pass.scan_grid(max_segments, 1, SCAN_THREADS), &params)?;
-        pass.precise.forward(stream, gpu, call, out)
+        pass.overlap(&GDN_HOPPER_FORWARD, pass.scan_grid(max_segments, 1, SCAN_THREADS), &params)?;
+        pass.precise_forward(call, out)
     }
 }
 

@@ -50,11 +50,11 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
     unsafe {
         pass.schedule(call)?;
         if cutting.max_cuts > 0 {
-            stream.launch(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_cuts, 2, FORWARD_THREADS), &summary)?;
+            pass.overlap(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_cuts, 2, FORWARD_THREADS), &summary)?;
             pass.chain(boundaries, false)?;
         }
-        stream.launch(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_segments, 1, FORWARD_THREADS), &scan)?;
-        pass.precise.forward(stream, gpu, call, out)
+        pass.overlap(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_segments, 1, FORWARD_THREADS), &scan)?;
+        pass.precise_forward(call, out)
     }
 }
 

@@ -4,13 +4,16 @@ use super::super::call::{BackwardCall, Call, ForwardCall, Shape};
 use super::super::precise::{self, Handover};
 use super::maps::dense_rows;
 use super::plan::{Cutting, ForwardScratch, Parts, Tables, Tape};
-use crate::device::Launch;
+use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::hopper::{
     CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, DenseRows, GroupSumParams, HEAD_SIZE, HELPER_THREADS, MarkedShares,
     SCAN_SHARED_BYTES, SCHEDULE_SHARED_BYTES, ScheduleParams,
 };
 use crate::kernels::delta_rule::recurrence::{Marks, Recurrence};
-use crate::kernels::{KDA_HOPPER_CHAIN, KDA_HOPPER_SCHEDULE, KDA_HOPPER_SUM_GROUPS};
+use crate::kernels::{
+    GDN_HOPPER_PRECISE_FORWARD, KDA_HOPPER_CHAIN, KDA_HOPPER_PRECISE_FORWARD, KDA_HOPPER_SCHEDULE,
+    KDA_HOPPER_SUM_GROUPS,
+};
 use crate::ops::params::dense_array;
 use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
@@ -67,6 +70,26 @@ impl<'a> Pass<'a> {
         Launch { grid: [segments * self.shape.value_heads, jobs, 1], ..launch }
     }
 
+    /// Launches a kernel that may take its SMs before the previous one has ended.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`], and the kernel starts with `wait_for_previous_grid`.
+    pub unsafe fn overlap<P>(&self, kernel: &'static Kernel<P>, launch: Launch, params: &P) -> Result<()> {
+        // SAFETY: the caller's promises.
+        unsafe { self.stream.launch_with(kernel, launch, params, true) }
+    }
+
+    /// # Safety
+    /// As for the route's forward, whose scan has been launched.
+    pub unsafe fn precise_forward(&self, call: &Call, out: &ForwardCall) -> Result<()> {
+        let Some((launch, params)) = self.precise.forward(self.gpu, call, out) else { return Ok(()) };
+        let kernel = if self.shape.scalar_gate { &GDN_HOPPER_PRECISE_FORWARD } else { &KDA_HOPPER_PRECISE_FORWARD };
+        // It asks for as much shared memory as the scans do, so that no SM has to divide its memory anew.
+        let launch = Launch { shared_bytes: SCAN_SHARED_BYTES as usize, ..launch };
+        // SAFETY: the caller's promises, and the tape's records have room for the precise kernels'.
+        unsafe { self.overlap(kernel, launch, &params) }
+    }
+
     /// Fills the tables, and clears the marks.
     ///
     /// # Safety
@@ -103,7 +126,7 @@ impl<'a> Pass<'a> {
         let params = ChainParams { cuts, transitions, boundaries, heads: heads as i32, backward: backward.into() };
         let blocks = [self.cutting.max_cuts * heads, (HEAD_SIZE / CHAIN_COLUMNS) as usize];
         // SAFETY: the caller vouches for the buffers, and the grid stays inside them.
-        unsafe { self.stream.launch(&KDA_HOPPER_CHAIN, helper_grid(blocks, CHAIN_SHARED_BYTES), &params) }
+        unsafe { self.overlap(&KDA_HOPPER_CHAIN, helper_grid(blocks, CHAIN_SHARED_BYTES), &params) }
     }
 
     /// Where a scan leaves dq and dk.

@@ -11,11 +11,11 @@ use crate::kernels::delta_rule::portable::chunked::{
     GDN_PREPARE_BYTES, GDN_PREPARE_HEADS, GDN_PREPARE_THREADS, GDN_SCAN_BYTES, GRADIENT_BYTES, KDA_OPERAND_BYTES,
     KDA_PREPARE_BYTES, KDA_SCAN_BYTES, LEAST_HEAD_SIZE, MOST_KEYS, SCAN_WARPS, STRIP_HISTORY_BYTES, STRIP_STATE_BYTES,
 };
-use crate::kernels::delta_rule::precise::{PreciseTape, Records};
+use crate::kernels::delta_rule::precise::{PreciseForwardParams, PreciseTape, Records};
 use crate::kernels::delta_rule::recurrence::Marks;
 use crate::kernels::{
-    GDN_PORTABLE_FORWARD, GDN_PORTABLE_GRADIENTS, GDN_PORTABLE_PREPARE, GDN_PORTABLE_REVERSE, KDA_PORTABLE_FORWARD,
-    KDA_PORTABLE_GRADIENTS, KDA_PORTABLE_PREPARE, KDA_PORTABLE_REVERSE,
+    GDN_PORTABLE_FORWARD, GDN_PORTABLE_GRADIENTS, GDN_PORTABLE_PREPARE, GDN_PORTABLE_REVERSE, GDN_PRECISE_FORWARD,
+    KDA_PORTABLE_FORWARD, KDA_PORTABLE_GRADIENTS, KDA_PORTABLE_PREPARE, KDA_PORTABLE_REVERSE, KDA_PRECISE_FORWARD,
 };
 use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::{Arena, RawView};
@@ -31,6 +31,7 @@ pub(super) fn serves(shape: &Shape) -> bool {
 struct Kernels {
     prepare: &'static Kernel<ChunkedPrepareParams>,
     forward: &'static Kernel<ChunkedScanParams>,
+    precise_forward: &'static Kernel<PreciseForwardParams>,
     reverse: &'static Kernel<ChunkedScanParams>,
     gradients: &'static Kernel<ChunkedGradientParams>,
     operand_bytes: i32,
@@ -40,6 +41,7 @@ struct Kernels {
 static GDN: Kernels = Kernels {
     prepare: &GDN_PORTABLE_PREPARE,
     forward: &GDN_PORTABLE_FORWARD,
+    precise_forward: &GDN_PRECISE_FORWARD,
     reverse: &GDN_PORTABLE_REVERSE,
     gradients: &GDN_PORTABLE_GRADIENTS,
     operand_bytes: GDN_OPERAND_BYTES,
@@ -48,6 +50,7 @@ static GDN: Kernels = Kernels {
 static KDA: Kernels = Kernels {
     prepare: &KDA_PORTABLE_PREPARE,
     forward: &KDA_PORTABLE_FORWARD,
+    precise_forward: &KDA_PRECISE_FORWARD,
     reverse: &KDA_PORTABLE_REVERSE,
     gradients: &KDA_PORTABLE_GRADIENTS,
     operand_bytes: KDA_OPERAND_BYTES,
@@ -245,7 +248,8 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         fill_table(stream, call, table)?;
         stream.launch(kernels.prepare, prepare_grid(shape), &prepare)?;
         stream.launch(kernels.forward, scan_grid(shape), &scan)?;
-        handover.forward(stream, gpu, call, out)
+        let precise = handover.forward(gpu, call, out);
+        precise.map_or(Ok(()), |(launch, params)| stream.launch(kernels.precise_forward, launch, &params))
     }
 }
 
