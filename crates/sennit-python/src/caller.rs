@@ -1,6 +1,6 @@
 //! The library that makes a call. It decides the stream, and who allocates the results.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use pyo3::prelude::*;
 use sennit::{Device, Stream, TensorSpec, View, ViewMut};
@@ -25,6 +25,8 @@ pub struct Caller<'py> {
     stream: Stream,
     /// The owners of GPU memory that another library may free in the order of another stream.
     foreign: RefCell<Vec<Py<PyAny>>>,
+    /// What [`Torch::quick_allocator`] said for the call's first new tensor.
+    allocator: Cell<Option<Option<&'static Py<PyAny>>>>,
 }
 
 impl Drop for Caller<'_> {
@@ -80,7 +82,7 @@ impl<'py> Caller<'py> {
     pub fn of(name: &str, first: &Bound<'py, PyAny>) -> Result<Self> {
         let py = first.py();
         let (library, device, handle) = if let Some(torch) = Torch::of(first)? {
-            let device = torch.borrow(name, first, Access::Read)?.view().device();
+            let device = torch.device(name, first)?;
             (Library::Torch { torch, first: first.clone() }, device, torch.current_stream(py, device)?)
         } else {
             let device = dlpack::device_of(name, first)?;
@@ -91,7 +93,7 @@ impl<'py> Caller<'py> {
         // SAFETY: torch and CuPy use the primary context. No `sennit::Tensor` is made on torch's stream, which lasts
         // through the call, and every one that is made on CuPy's holds the stream's owner.
         let stream = unsafe { Stream::from_raw(device, handle) }?;
-        Ok(Self { py, library, stream, foreign: RefCell::default() })
+        Ok(Self { py, library, stream, foreign: RefCell::default(), allocator: Cell::new(None) })
     }
 
     pub fn stream(&self) -> &Stream {
@@ -102,7 +104,7 @@ impl<'py> Caller<'py> {
     ///
     /// # Safety
     /// The view is used only while the tensor lives.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn plain_view(&self, object: &Bound<'py, PyAny>) -> Option<View<'static>> {
         let Library::Torch { torch, .. } = self.library else { return None };
         // SAFETY: the caller's promise.
@@ -186,7 +188,12 @@ impl<'py> Caller<'py> {
         match &self.library {
             Library::Torch { torch, first } => match model.filter(|model| torch.owns(model)) {
                 Some(model) => torch.empty_like(name, spec, model),
-                None => torch.empty(name, spec, first, self.stream.device()),
+                None => {
+                    let device = self.stream.device();
+                    let quick = self.allocator.get().map_or_else(|| torch.quick_allocator(first, device), Ok)?;
+                    self.allocator.set(Some(quick));
+                    torch.empty(name, spec, (first, device), quick)
+                }
             },
             Library::Other { stream_owner } => {
                 let tensor = sennit::Tensor::empty(&self.stream, spec)?;

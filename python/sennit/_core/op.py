@@ -1,5 +1,6 @@
 """The call of any operation."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,12 +29,22 @@ def run(signature: Signature, arguments: Arguments, into: Buffers | None) -> Res
     """Takes one of three ways. A traced call takes the operator, and one that wants a gradient a
     node of autograd. Any other enters the extension once, and never meets torch's dispatcher.
     """
-    results = None if is_compiling() else signature.native.plain(arguments, into)
-    if results is not None:
+    results = False if is_compiling() else signature.native.plain(arguments, into)
+    if results is True:
+        return _recorder()(signature, arguments)
+    if results is not False:
         return results
     from . import with_torch
 
     return with_torch.call(signature, arguments, into)
+
+
+@functools.cache
+def _recorder() -> Callable[[Signature, Arguments], Results]:
+    """An import in every call would show in its time."""
+    from .with_torch import record
+
+    return record
 
 
 def across_ranks(function: Callable[..., Result], arguments: dict[str, Any]) -> Result:

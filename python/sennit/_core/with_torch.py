@@ -38,17 +38,28 @@ def call(signature: Signature, arguments: Arguments, into: Buffers | None) -> Re
         return _filled(signature, library.call(signature, arguments, buffers), buffers)
     if not _native.wants_gradient((*arguments, *buffers.values())):
         return signature.native.forward(arguments, into)
+    if signature.gradients and not is_plain:
+        for i in signature.tensors:
+            autograd.require_torch(signature.arguments[i].label, arguments[i])
+    return record(signature, arguments, into, buffers)
+
+
+def record(
+    signature: Signature,
+    arguments: Arguments,
+    into: Buffers | None = None,
+    buffers: Buffers | None = None,
+) -> Results:
+    """An eager call that wants a gradient. `buffers` are the tensors among `into`."""
     if torch._C._are_functorch_transforms_active():
         raise NotImplementedError(
             f"{signature.function_of(arguments)} does not work under the transforms of torch.func"
         )
+    buffers = buffers or {}
     if buffers or signature.written:
         autograd.require_writable(signature, arguments, buffers)
     if not signature.gradients:
         return _without_backward(signature, arguments, into, (*arguments, *buffers.values()))
-    if not is_plain:
-        for i in signature.tensors:
-            autograd.require_torch(signature.arguments[i].label, arguments[i])
     results = None if signature.node is None else signature.node(arguments)
     return _filled(signature, results or _node(signature)(*arguments), buffers)
 

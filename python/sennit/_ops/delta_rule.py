@@ -187,7 +187,10 @@ def fused_recurrent_kda(
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
         safe_gate, lower_bound, state_v_first, False,
     )  # fmt: skip
-    return _run_tokens(call, output_final_state, pool, ssm_state_indices, out)
+    into = None if out is None else {"o": out}
+    if pool is None:
+        return run(_RECURRENT, call + (output_final_state,), into)  # noqa: RUF005 (it is faster)
+    return run(_IN_PLACE, call + (pool, ssm_state_indices), into)[0], pool  # noqa: RUF005
 
 
 def chunk_gated_delta_rule(
@@ -284,7 +287,10 @@ def fused_recurrent_gated_delta_rule(
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
         False, None, state_v_first, True,
     )  # fmt: skip
-    return _run_tokens(call, output_final_state, pool, ssm_state_indices, out)
+    into = None if out is None else {"o": out}
+    if pool is None:
+        return run(_RECURRENT, call + (output_final_state,), into)  # noqa: RUF005 (it is faster)
+    return run(_IN_PLACE, call + (pool, ssm_state_indices), into)[0], pool  # noqa: RUF005
 
 
 def _run_chunks(
@@ -322,21 +328,6 @@ def _pool(initial_state: Array | None, in_place: bool | None) -> Array:
             "of states to update"
         )
     return initial_state
-
-
-def _run_tokens(
-    call: Arguments,
-    output_final_state: bool,
-    pool: Array | None,
-    indices: Array | None,
-    out: Array | None,
-) -> tuple[Result, Result]:
-    into = None if out is None else {"o": out}
-    # Unpacking, in the place of these sums, would show in the time of a step.
-    if pool is not None:
-        return run(_IN_PLACE, call + (pool, indices), into)[0], pool  # noqa: RUF005
-    o, final_state = run(_RECURRENT, call + (output_final_state,), into)  # noqa: RUF005
-    return o, final_state
 
 
 def read_keywords(function: str, keywords: dict[str, Any], state_v_first: bool) -> bool:

@@ -5,8 +5,9 @@ mod request;
 pub mod setting;
 
 use pyo3::exceptions::{PyNotImplementedError, PyTypeError};
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyBool, PyDict, PyTuple};
 use sennit::op::{self, Field, Kind, Rule, Signature};
 
 use self::request::{Request, Wanted};
@@ -99,28 +100,29 @@ impl Operation {
     }
 
     /// [`Self::forward`] for a call that torch has no part in, beyond its memory. Any other writes nothing and returns
-    /// `None`: one that may be traced, autocast or differentiated, or that has a tensor which cannot be lent.
+    /// a flag: true if it has only usual tensors and wants a gradient, and false if it may be traced or autocast, or has
+    /// buffers or other tensors to look into.
     #[pyo3(signature = (arguments, buffers, /))]
-    fn plain<'py>(
-        &self,
-        arguments: &Bound<'py, PyTuple>,
-        buffers: Option<&Bound<'py, PyDict>>,
-    ) -> Result<Option<Bound<'py, PyTuple>>> {
+    fn plain<'py>(&self, arguments: &Bound<'py, PyTuple>, buffers: Option<&Bound<'py, PyDict>>) -> Result<Object<'py>> {
         let (py, mut unlent) = (arguments.py(), false);
         let Some(torch) = Torch::get(py)? else {
-            return self.run_forward(arguments, buffers, None, &mut unlent).map(Some);
+            return self.run_forward(arguments, buffers, None, &mut unlent).map(Bound::into_any);
         };
-        let is_torchs = torch.owns(&*arguments.get_borrowed_item(self.first)?);
+        let declined = |only_autograd| Ok(PyBool::new(py, only_autograd).to_owned().into_any());
+        let first = arguments.get_borrowed_item(self.first)?;
+        let is_torchs = torch.owns(&first);
         if is_torchs && (torch.may_be_tracing(py)? || self.has_activations && torch.has_autocast(py)?) {
-            return Ok(None);
+            return declined(false);
         }
-        let tensors = self.tensors.iter().filter_map(|&position| arguments.get_item(position).ok());
-        if torch.wants_gradient(py, tensors.chain(buffers.into_iter().flat_map(|all| all.iter().map(|(_, x)| x))))? {
-            return Ok(None);
+        let tensors = || self.tensors.iter().filter_map(|&position| arguments.get_item(position).ok());
+        if torch.wants_gradient(py, tensors().chain(buffers.into_iter().flat_map(|all| all.iter().map(|(_, x)| x))))? {
+            let are_usual =
+                is_torchs && buffers.is_none() && tensors().all(|x| x.is_none() || torch.has_plain_type(&x));
+            return declined(are_usual && !first.getattr(intern!(py, "is_meta"))?.is_truthy()?);
         }
         match self.run_forward(arguments, buffers, None, &mut unlent) {
-            Err(_) if is_torchs && unlent => Ok(None),
-            results => results.map(Some),
+            Err(_) if is_torchs && unlent => declined(false),
+            results => results.map(Bound::into_any),
         }
     }
 

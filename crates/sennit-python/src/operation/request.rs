@@ -132,7 +132,12 @@ impl<'a, 'py> Request<'a, 'py> {
 
     fn read_setting(&self, position: usize) -> Result<Setting> {
         let field = &self.signature.arguments[position];
-        match setting::read(field, &*self.arguments.get_borrowed_item(position)?)? {
+        let object = self.arguments.get_borrowed_item(position)?;
+        let setting = match object.cast_exact::<PyBool>() {
+            Ok(flag) if field.kind == Kind::Flag => Setting::Flag(flag.is_true()),
+            _ => setting::read(field, &object)?,
+        };
+        match setting {
             Setting::Flag(false) if field.name == "deterministic" => Ok(Setting::Flag(self.caller.is_deterministic()?)),
             setting => Ok(setting),
         }
@@ -210,12 +215,19 @@ unsafe impl Host for Request<'_, '_> {
     }
 
     fn tensor(&mut self, position: usize) -> sennit::Result<Option<View<'static>>> {
-        if self.signature.arguments.get(position).is_some_and(|field| field.kind == Kind::Read && field.rule != Rule::Uploaded)
+        if let Some(field) = self.signature.arguments.get(position)
             && let Ok(object) = self.arguments.get_borrowed_item(position)
-            // SAFETY: the arguments outlive the pass.
-            && let Some(view) = unsafe { self.caller.plain_view(&object) }
         {
-            return Ok(Some(view));
+            if field.optional && object.is_none() {
+                return Ok(None);
+            }
+            if field.kind == Kind::Read
+                && !matches!(field.rule, Rule::Uploaded)
+                // SAFETY: the arguments outlive the pass.
+                && let Some(view) = unsafe { self.caller.plain_view(&object) }
+            {
+                return Ok(Some(view));
+            }
         }
         let view = self.argument(position);
         *self.unlent = view.is_err();

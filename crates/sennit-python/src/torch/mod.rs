@@ -42,7 +42,8 @@ pub struct Torch {
     has_autocast: Py<PyAny>,
     /// Each is true or positive under some tracer.
     signs_of_tracing: Vec<Py<PyAny>>,
-    forward_ad: Py<PyModule>,
+    /// The variables of `torch.autograd.forward_ad`.
+    forward_ad: Py<PyDict>,
 }
 
 /// A module, if someone has imported it.
@@ -91,7 +92,7 @@ impl Torch {
             allocator: Allocator::find(&module).ok(),
             increment_version: core.getattr("_increment_version")?.unbind(),
             is_grad_enabled: module.getattr("is_grad_enabled")?.unbind(),
-            forward_ad: py.import("torch.autograd.forward_ad")?.unbind(),
+            forward_ad: py.import("torch.autograd.forward_ad")?.dict().unbind(),
             module: module.into_any().unbind(),
         })
     }
@@ -102,8 +103,9 @@ impl Torch {
     }
 
     pub fn owns(&self, object: &Bound<'_, PyAny>) -> bool {
-        // SAFETY: both are live types. Unlike `isinstance`, this does not believe a `__class__` that lies.
-        unsafe { pyo3::ffi::PyType_IsSubtype(object.get_type_ptr(), self.tensor_type.as_ptr().cast()) != 0 }
+        self.has_plain_type(object)
+            // SAFETY: both are live types. Unlike `isinstance`, this does not believe a `__class__` that lies.
+            || unsafe { pyo3::ffi::PyType_IsSubtype(object.get_type_ptr(), self.tensor_type.as_ptr().cast()) != 0 }
     }
 
     /// Borrows one of torch's tensors, with no ordering of streams.
@@ -115,14 +117,24 @@ impl Torch {
     ///
     /// # Safety
     /// The view is used only while the tensor lives.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn plain_view(&self, tensor: &Bound<'_, PyAny>) -> Option<View<'static>> {
-        if !self.has_plain_type(tensor) {
-            return None;
-        }
-        let reader = self.reader.get_or_init(tensor.py(), || Reader::find(self.core.bind(tensor.py()), tensor));
         // SAFETY: the type is checked, and the caller promises the rest.
-        unsafe { reader.as_ref()?.view(tensor) }
+        unsafe { self.reader_of(tensor)?.view(tensor) }
+    }
+
+    /// The reader, if the tensor has a type that it takes.
+    #[inline(always)]
+    fn reader_of(&self, tensor: &Bound<'_, PyAny>) -> Option<&Reader> {
+        let find = || Reader::find(self.core.bind(tensor.py()), tensor);
+        self.has_plain_type(tensor).then(|| self.reader.get_or_init(tensor.py(), find))?.as_ref()
+    }
+
+    /// Where one of torch's tensors is.
+    pub fn device(&self, name: &str, tensor: &Bound<'_, PyAny>) -> Result<Device> {
+        // SAFETY: the type is checked.
+        let device = self.reader_of(tensor).and_then(|reader| unsafe { reader.device(tensor) });
+        device.map_or_else(|| Ok(self.borrow(name, tensor, Access::Read)?.view().device()), Ok)
     }
 
     fn borrow_plain<'py>(&self, tensor: &Bound<'py, PyAny>) -> Option<Borrowed<'py>> {
@@ -131,7 +143,7 @@ impl Torch {
     }
 
     #[inline]
-    fn has_plain_type(&self, tensor: &Bound<'_, PyAny>) -> bool {
+    pub fn has_plain_type(&self, tensor: &Bound<'_, PyAny>) -> bool {
         [self.tensor_type.as_ptr(), self.parameter_type.as_ptr()].contains(&tensor.get_type_ptr().cast())
     }
 
@@ -168,23 +180,38 @@ impl Torch {
         }
     }
 
+    /// The quick way to new tensors on `device`, which is that of `beside`, if torch's modes now allow it.
+    pub fn quick_allocator(&self, beside: &Bound<'_, PyAny>, device: Device) -> PyResult<Option<&Py<PyAny>>> {
+        match &self.allocator {
+            // A subclass decides the type of its results.
+            Some(allocator) if self.has_plain_type(beside) && !self.is_deterministic(beside.py())? => {
+                allocator.function(beside.py(), device)
+            }
+            _ => Ok(None),
+        }
+    }
+
     /// A new tensor on `device`, which is that of `beside`. The exchange table can allocate too, but its tensors ignore
     /// `record_stream` and cannot be resized, and it does not raise `torch.OutOfMemoryError`.
     pub fn empty<'py>(
         &self,
         name: &str,
         spec: TensorSpec,
-        beside: &Bound<'py, PyAny>,
-        device: Device,
+        (beside, device): (&Bound<'py, PyAny>, Device),
+        quick: Option<&Py<PyAny>>,
     ) -> Result<(Bound<'py, PyAny>, Borrowed<'py>)> {
         let (py, dtype) = (beside.py(), &self.dtypes[dlpack::dtype_index(spec.dtype())]);
-        // A subclass decides the type of its results.
-        if let Some(allocator) = &self.allocator
-            && self.has_plain_type(beside)
-            && !self.is_deterministic(py)?
-            && let Some(tensor) = allocator.empty(spec.shape(), dtype.bind(py), device)?
-        {
-            return self.borrow(name, &tensor, Access::Write).map(|memory| (tensor, memory));
+        if let Some((allocate, allocator)) = quick.zip(self.allocator.as_ref()) {
+            let tensor = allocate.bind(py).call1(allocator.arguments(spec, dtype.bind(py))?)?;
+            // SAFETY: the type is checked. No mode has a say in that function, so the tensor is dense, on the device
+            // and of this spec, and it owns its memory.
+            let memory = unsafe {
+                let Some(ptr) = self.reader_of(&tensor).and_then(|reader| reader.address(&tensor)) else {
+                    return self.lend_new(name, spec, tensor);
+                };
+                Borrowed::of(View::from_raw(device, ptr, spec.dtype(), spec.shape(), None)?, tensor.clone())
+            };
+            return Ok((tensor, memory));
         }
         let keywords = PyDict::new(py);
         // By keyword, since torch first tries a positional size as one integer, which takes a third of the call.
@@ -262,7 +289,7 @@ impl Torch {
 
     /// Whether tensors may carry forward-mode tangents, which `requires_grad` does not show.
     fn has_dual_level(&self, py: Python<'_>) -> PyResult<bool> {
-        let level = self.forward_ad.bind(py).getattr_opt(intern!(py, "_current_level"))?;
+        let level = self.forward_ad.bind(py).get_item(intern!(py, "_current_level"))?;
         level.map_or(Ok(false), |level| Ok(level.extract::<i64>()? >= 0))
     }
 }

@@ -75,11 +75,35 @@ impl Reader {
         }
     }
 
+    /// Where a tensor is, if on the host or a GPU.
+    ///
+    /// # Safety
+    /// The type of `tensor` is torch's `Tensor` or `Parameter`.
+    #[inline(always)]
+    pub unsafe fn device(&self, tensor: &Bound<'_, PyAny>) -> Option<Device> {
+        // SAFETY: the tensor is alive, and the GIL is held.
+        let read = |getter| unsafe { get(getter, handle(tensor)) };
+        match read(self.device_type)? {
+            kind if kind == self.cuda => read(self.device_index)?.try_into().ok().map(Device::Cuda),
+            kind => (kind == self.cpu).then_some(Device::Cpu),
+        }
+    }
+
+    /// The address of a tensor's first element.
+    ///
+    /// # Safety
+    /// As for [`Self::device`].
+    #[inline(always)]
+    pub unsafe fn address(&self, tensor: &Bound<'_, PyAny>) -> Option<DevicePtr> {
+        // SAFETY: the tensor is alive, and the GIL is held.
+        unsafe { get(self.data, handle(tensor)) }.map(|data| DevicePtr::from_host(data))
+    }
+
     /// The elements of a tensor in plain memory that an operation could take, and `None` for any other.
     ///
     /// # Safety
     /// The type of `tensor` is torch's `Tensor` or `Parameter`, and the view is used only while it lives.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn view(&self, tensor: &Bound<'_, PyAny>) -> Option<View<'static>> {
         let handle = handle(tensor);
         // SAFETY: the tensor is alive, and the GIL is held. Its sizes and strides are `rank` numbers each, and no size
@@ -88,17 +112,12 @@ impl Reader {
             if get(self.layout, handle)? != self.strided || self.flags.iter().any(|is_set| is_set(handle)) {
                 return None;
             }
-            let device = match get(self.device_type, handle)? {
-                kind if kind == self.cuda => Device::Cuda(get(self.device_index, handle)?.try_into().ok()?),
-                kind if kind == self.cpu => Device::Cpu,
-                _ => return None,
-            };
-            let code = get(self.dtype, handle)?;
+            let (device, code) = (self.device(tensor)?, get(self.dtype, handle)?);
             let &(_, dtype) = self.dtypes.iter().find(|&&(known, _)| known == code)?;
             let rank = usize::try_from(get(self.rank, handle)?).ok().filter(|&rank| rank > 0)?;
             let shape = std::slice::from_raw_parts(get(self.sizes, handle)?.cast::<usize>(), rank);
             let strides = std::slice::from_raw_parts(get(self.strides, handle)?, rank);
-            let ptr = DevicePtr::from_host(get(self.data, handle)?);
+            let ptr = self.address(tensor)?;
             // A tensor whose storage was freed, as FSDP does, has its offset for an address.
             let offset = (get(self.offset, handle)? as u64).saturating_mul(dtype.size() as u64);
             if ptr.address() <= offset && !shape.contains(&0) {

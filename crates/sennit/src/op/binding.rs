@@ -101,7 +101,7 @@ impl<'a> Call<'a> {
         is_absent
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next_tensor(&mut self) -> Result<Option<RawView>> {
         self.skip(1);
         Ok(self.host.tensor(self.next - 1)?.map(|view| view.raw))

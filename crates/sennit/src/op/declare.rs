@@ -55,6 +55,7 @@ macro_rules! tensors {
                 [$($crate::op::Slot::get(&self.$field)),+].into_iter()
             }
 
+            #[inline(always)]
             fn build(mut next: impl FnMut() -> $crate::Result<Option<$crate::tensor::RawView>>) -> $crate::Result<Self> {
                 Ok(Self { $($field: $crate::op::Slot::filled(next()?)),+ })
             }
@@ -66,7 +67,7 @@ macro_rules! tensors {
             }
 
             fn read(call: &mut $crate::op::Call<'_>) -> $crate::Result<Self> {
-                $crate::op::Tensors::build(|| call.next_tensor())
+                $crate::op::Tensors::build(#[inline(always)] || call.next_tensor())
             }
         }
     };

@@ -1,6 +1,6 @@
 //! Loads modules on first use, and remembers their functions.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Mutex, PoisonError, RwLock};
 use std::{borrow::Cow, env, ffi::CString, fs, io, path::Path, ptr};
 
@@ -16,8 +16,9 @@ const DEFAULT_SHARED_BYTES: usize = 48 * 1024;
 #[derive(Default)]
 pub(super) struct Modules {
     modules: Mutex<HashMap<&'static str, usize>>,
-    /// By the address of the kernel's entry: its handle, and the shared memory that it may be launched with.
-    functions: RwLock<HashMap<usize, (usize, usize)>>,
+    /// By the address of the kernel's entry: its handle, and the shared memory that it may be launched with. Every launch
+    /// looks here, and a few comparisons take less than a hash.
+    functions: RwLock<BTreeMap<usize, (usize, usize)>>,
 }
 
 impl Modules {
