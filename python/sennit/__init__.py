@@ -5,6 +5,7 @@ import typing as _typing
 
 from . import kda_training, ssd_chunk_state
 from ._blocks.head import linear_cross_entropy, linear_log_probs
+from ._blocks.mlp import mlp
 from ._core.trace import trace
 from ._native import VERSION as __version__
 from ._native import Tensor, synchronize
@@ -53,6 +54,7 @@ __all__ = [
     "linear_log_probs",
     "mamba_chunk_scan_combined",
     "mamba_chunk_scan_combined_varlen",
+    "mlp",
     "rms_norm",
     "rms_norm_gated",
     "rmsnorm_fn",

@@ -100,6 +100,7 @@ MODELS = {
     "lfm2_moe": ("Lfm2MoeConfig", _LFM2 | _EXPERTS | {"num_dense_layers": 1}, ()),
     "gpt2": ("GPT2Config", _GPT2, ()),
     "llama": ("LlamaConfig", _ATT | {"head_dim": 64}, ()),
+    "qwen3": ("Qwen3Config", _ATT | {"head_dim": 64, "attention_bias": True}, ()),
     "mistral": ("MistralConfig", _ATT | {"head_dim": 64, "sliding_window": 7}, ()),
     "gemma2": (
         "Gemma2Config",

@@ -215,4 +215,4 @@ def test_real_weights_give_the_same_text(device):
     with sennit.trace() as calls:
         assert answers() == want
     assert "Paris" in want[0]
-    assert operations(calls) == {"flash_attn_varlen_func", "flash_attn_with_kvcache"}
+    assert operations(calls) >= {"flash_attn_varlen_func", "flash_attn_with_kvcache", "swiglu"}

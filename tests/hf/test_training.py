@@ -27,19 +27,21 @@ from hf.cases import (
     train,
 )
 from sennit._cli.bench.reference import relative_error
+from sennit.hf._fused import FUSED
 from support.checks import assert_within
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 
 
-# Their norms have a sigmoid for a gate, or are absent.
-WITHOUT_OUR_NORM = "kimi_linear", "glm5_next", "bailing_hybrid", "qwen4_exp", "falcon_h1"
-
-
 def expected_operations(name, attention="flash_attn_func"):
     forward = {"causal_conv1d_fn", *MODELS[name][2][:1]} if name in HYBRIDS else set()
-    forward |= {"rmsnorm_fn"} if MODELS[name][2] and name not in WITHOUT_OUR_NORM else set()
+    if MODELS[name][2] and name != "falcon_h1":
+        forward.add("rmsnorm_fn" if "mamba" in MODELS[name][2][0] else "rms_norm_gated")
     forward |= set() if name in WITHOUT_OUR_ATTENTION else {attention}
+    if name in FUSED:
+        forward |= {"rms_norm", "sqrelu" if name == "nemotron_h" else "swiglu"}
+        forward |= set() if name in ("kimi_linear", "nemotron_h") else {"apply_rotary_pos_emb"}
+        forward |= {"sigmoidglu"} if name in HYBRIDS and name.startswith("qwen") else set()
     return forward | {f"{op}_backward" for op in forward}
 
 
@@ -201,5 +203,5 @@ def test_hooks_on_the_gate_and_the_norm_still_run():
 
 def test_the_scan_gets_each_key_head_once():
     with mock.patch("sennit.chunk_gated_delta_rule", wraps=sennit.chunk_gated_delta_rule) as scan:
-        patched("qwen3_5")(tokens(1, 8))
+        sennit.hf.patch(plain("qwen3_5"), fuse=False)(tokens(1, 8))
     assert [x.shape[2] for x in scan.call_args.args[:3]] == [1, 1, 2]

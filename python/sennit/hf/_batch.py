@@ -53,6 +53,7 @@ class Batch(NamedTuple):
         tokens: For attention, if a packed batch has pads.
         context: With context parallelism it holds the offsets, and all the above are unset.
         real: With context parallelism, this rank's tokens that are not padding, if some are.
+        masks: False if all pads come after the real tokens, where no mixer need zero them.
         strays: The caller's keywords that transformers would hand to the layers and ignore there.
     """
 
@@ -64,6 +65,7 @@ class Batch(NamedTuple):
     tokens: Tokens | None = None
     context: "Context | None" = None
     real: Tensor | None = None
+    masks: bool = True
     strays: tuple[str, ...] = ()
 
     def sharing(self) -> dict[str, Any]:

@@ -55,6 +55,12 @@ def returned_cache(output: Any) -> Any:
     return None
 
 
+def with_past(keywords: dict[str, Any], k: Tensor, v: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+    """Adds [B, heads, T, D] to the cache among the keywords, if any, and returns all it holds."""
+    cache = given_cache(keywords)
+    return (k, v) if cache is None else cache.update(k, v, layer)
+
+
 def will_cache(model: Any, keywords: dict[str, Any]) -> bool:
     """Whether a forward with these keywords has a cache, or makes one."""
     if given_cache(keywords) is not None:
@@ -96,8 +102,9 @@ class Memory:
 
     def __init__(self, cache: Any, layer: int) -> None:
         self.cache, self.index, self.past = cache, layer, has_past(cache, layer) is True
-        # A step may overwrite the states, unless the cache keeps each so that it can be cropped.
-        self.in_place = self.past and not cache.layers[layer].record_past
+        # A cache that is to be cropped keeps each state, so that no step may overwrite one.
+        self.records = layer < len(cache.layers) and cache.layers[layer].record_past
+        self.in_place = self.past and not self.records
 
     def columns(self) -> Tensor:
         """The convolution's last inputs, [B, channels, L]."""

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._blocks import plain
+
 # Takes the module, the forward that it had, and that one's arguments.
 Forward = Callable[..., Any]
 
@@ -80,9 +82,19 @@ def runs_ours(module: nn.Module) -> bool:
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether nobody would miss it if the module were not called."""
-    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
-    return not (any(hooks) or module._backward_pre_hooks or "forward" in module.__dict__)
+    """Whether nobody would miss it if a module of transformers were not called."""
+    home = type(module).__module__.partition(".")[0]
+    return home in ("transformers", "torch") and plain.is_plain(module, type(module))
+
+
+def only_forward(module: nn.Module) -> Forward | None:
+    """Our forward, if a call of the module would run nothing else and its weight may be read."""
+    forward: Any = module.__dict__.get("forward")
+    if torch.compiler.is_compiling() or not _is_ours(forward) or plain.has_hooks(module):
+        return None
+    function: Forward | None = forward.args[1].function
+    is_own = type(module).__module__.startswith("transformers.")
+    return function if is_own and plain.are_plain(module.weight) else None
 
 
 def positional_names(module: nn.Module) -> list[str]:

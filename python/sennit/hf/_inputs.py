@@ -194,6 +194,8 @@ class Inner:
         if self.family is not None and self.foreign is not None:
             self._refuse_inner_padding(inputs.get("attention_mask"))
         batch = find_batch(real, restarts, marks.offsets, shifted)
+        if self.family is not None and real is not None and not shifted:
+            batch = batch._replace(masks=not real[:, 0].all())
         if restarts is None:
             return batch, None, False
         packed, positions = True if waits else restarts.any(), positions_of(restarts, real)

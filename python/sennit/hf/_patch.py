@@ -1,5 +1,7 @@
 """`patch` and `unpatch`."""
 
+import dataclasses
+import functools
 import threading
 import warnings
 import weakref
@@ -9,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import nn
 
-from . import _attention, _prompts
+from . import _attention, _fused, _prompts
 from ._cache import is_tested_version
 from ._forward import Forward, Replacement, has_own_forward
 from ._inputs import Inner, Outer
@@ -25,7 +27,12 @@ _lock = threading.RLock()
 _patches: "weakref.WeakSet[_Patch]" = weakref.WeakSet()
 
 
-def patch(model: Model, context_parallel: "torch.distributed.ProcessGroup | None" = None) -> Model:
+def patch(
+    model: Model,
+    context_parallel: "torch.distributed.ProcessGroup | None" = None,
+    *,
+    fuse: bool = True,
+) -> Model:
     """Runs the model's convolutions, recurrences and attention on sennit's kernels.
 
     Weights, modules and the state dict stay as they are, and other models are not affected. Each
@@ -36,6 +43,9 @@ def patch(model: Model, context_parallel: "torch.distributed.ProcessGroup | None
         model: A transformers model, or a module that holds one, such as PEFT's. If it is on a GPU,
             a `RuntimeWarning` names the mixers that will leave the tuned route.
         context_parallel: A process group whose ranks each hold an equal run of every row's tokens.
+        fuse: Also runs the norms, rotary embeddings and MLPs of Qwen3.5, Qwen3-Next, Kimi Linear,
+            Nemotron-H, Llama and Qwen3 on our kernels. A projection or a norm is then read and not
+            called, for as long as it has no hook, wrapper or subclass.
 
     Returns:
         The same model.
@@ -54,13 +64,17 @@ def patch(model: Model, context_parallel: "torch.distributed.ProcessGroup | None
         if parts.top.dtype == torch.float32:
             message += ". It is in float32: load it in bfloat16, or run it under autocast"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if fuse and (unknown := _unknown_forwards(parts)):
+        message = f"sennit leaves {unknown} unfused: the forward is not transformers' own"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    install = functools.partial(_install, fuse=fuse)
     with _lock:
         if not tested:
-            prove(parts, _install)
+            prove(parts, install, fuse)
         unpatch(parts.backbone)
-        inner = _Patch(parts, context_parallel).inner
+        inner = _Patch(parts, context_parallel, fuse).inner
         inner.group = None
-        inner.leak, inner.group = find_leak(parts, _install), context_parallel
+        inner.leak, inner.group = find_leak(parts, install), context_parallel
         _prompts.adopt_later_wrappers()
         for module in model.modules():
             _prompts.adopt(module)
@@ -79,8 +93,8 @@ def unpatch(model: Model) -> Model:
     return model
 
 
-def _install(twin: Model) -> Model:
-    _Patch(find_parts(twin), None)
+def _install(twin: Model, fuse: bool) -> Model:
+    _Patch(find_parts(twin), None, fuse)
     return twin
 
 
@@ -96,15 +110,25 @@ def _check_group(parts: Parts, group: object) -> None:
         raise refusal(parts.top, f"its {foreign} does not support context parallelism")
 
 
-def _layer_forwards(parts: Parts) -> Iterator[tuple[nn.Module, Forward]]:
-    if parts.family is None:
-        return
-    ours = parts.family.mixer
-    for mixer in parts.mixers:
-        yield mixer, ours
-        norm = ours.norm and getattr(mixer, ours.norm[0], None)
-        if ours.norm and norm is not None and not has_own_forward(norm):
-            yield norm, ours.norm[1]
+def _fused_forwards(parts: Parts) -> list[tuple[nn.Module, Forward]]:
+    family = _fused.fused_family(parts.backbone)
+    return [] if family is None else list(_fused.forwards(parts.backbone, family))
+
+
+def _unknown_forwards(parts: Parts) -> str:
+    names = {type(each).__name__ for each, _ in _fused_forwards(parts) if has_own_forward(each)}
+    return " and ".join(sorted(names))
+
+
+def _layer_forwards(parts: Parts, fuse: bool) -> Iterator[tuple[nn.Module, Forward]]:
+    others = _fused_forwards(parts) if fuse else []
+    if parts.family is not None:
+        ours = dataclasses.replace(parts.family.mixer, fuse=bool(others))
+        for mixer in parts.mixers:
+            yield mixer, ours
+            if ours.norm is not None and hasattr(mixer, ours.norm[0]):
+                others.append((getattr(mixer, ours.norm[0]), ours.norm[1]))
+    yield from ((module, forward) for module, forward in others if not has_own_forward(module))
 
 
 def _refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
@@ -117,7 +141,7 @@ def _refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
 class _Patch:
     """What was done to one model. It is copied and pickled along with that model."""
 
-    def __init__(self, parts: Parts, group: object) -> None:
+    def __init__(self, parts: Parts, group: object, fuse: bool) -> None:
         backbone = parts.backbone
         self.config, self.previous_attention = backbone.config, None
         self.inner = Inner(parts, group)
@@ -127,15 +151,16 @@ class _Patch:
             self.previous_attention = shared[0] if shared else self.config._attn_implementation
             backbone.set_attn_implementation(_attention.NAME)
 
-        # While they are on, each `train()` and `eval()` would set the mixers' forwards again.
+        # While they are on, each `train()` and `eval()` would set the layers' forwards again.
+        layers = list(_layer_forwards(parts, fuse))
         self.had_hub_kernels = None
-        if parts.mixers and getattr(parts.top, "use_kernels", False):
+        if layers and getattr(parts.top, "use_kernels", False):
             self.had_hub_kernels = parts.top
             parts.top.use_kernels = False
 
         forwards: list[tuple[nn.Module, Forward]] = [(backbone, self.inner)]
         forwards += [(each, Outer(each, parts, group)) for each in parts.wrappers]
-        self.inner.layers = [(each, Replacement(each, f)) for each, f in _layer_forwards(parts)]
+        self.inner.layers = [(each, Replacement(each, f)) for each, f in layers]
         self.replaced = [(each, Replacement(each, f)) for each, f in forwards] + self.inner.layers
 
         self.added: list[tuple[nn.Module, str]] = []

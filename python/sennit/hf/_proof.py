@@ -25,16 +25,16 @@ _KNOWN_PACKAGES = frozenset(
 
 Install = Callable[[nn.Module], Any]
 
-_proved: set[tuple[type, str]] = set()
+_proved: set[tuple[type, str, bool]] = set()
 
 
-def prove(parts: Parts, install: Install) -> None:
+def prove(parts: Parts, install: Install, fuse: bool) -> None:
     """Raises unless a tiny twin gives the same results plain and patched."""
     import transformers
 
     model = _language_model(parts)
     version = transformers.__version__
-    if (type(model), version) in _proved:
+    if (type(model), version, fuse) in _proved:
         return
     untested = f"sennit has not been tested with transformers {version}, and"
     newest = ".".join(map(str, _cache.NEWEST))
@@ -46,10 +46,10 @@ def prove(parts: Parts, install: Install) -> None:
         reason = f"{untested} a tiny copy of the model failed with {error!r}. {advice}"
         raise refusal(parts.top, reason) from error
     if wrong is not None:
-        layers = parts.family.layer if parts.family else "attention"
+        layers = parts.family.layer if parts.family else "layer"
         reason = f"{untested} sennit's {layers} differs from the plain one in {wrong}. {advice}"
         raise refusal(parts.top, reason)
-    _proved.add((type(model), version))
+    _proved.add((type(model), version, fuse))
 
 
 def find_leak(parts: Parts, install: Install) -> str | None:

@@ -240,15 +240,17 @@ def _layer_sections() -> dict[str, Section]:
 
 
 def _training_sections() -> dict[str, Section]:
-    def section(title: str, cases: Sequence[Case], peer: Implementation) -> Section:
-        implementations = training.SENNIT, peer, training.PLAIN
+    def section(title: str, cases: Sequence[Case], *peers: Implementation) -> Section:
+        implementations = training.SENNIT, training.COMPILED, training.LIGER, *peers
         title = f"Training step, {title}"
         return Section(title, cases, implementations, training.measure, needs="transformers")
 
-    delta, mamba = [training.QWEN, training.KIMI], [training.NEMOTRON, training.NEMOTRON_SHORT]
+    qwen = training.QWEN, training.QWEN_LORA, training.QWEN_SMALL, training.QWEN_SPARSE
+    delta, mamba = [*qwen, training.KIMI], [training.NEMOTRON, training.NEMOTRON_SHORT]
     return {
-        "training-delta": section("delta rule models", delta, training.FLA),
-        "training-mamba": section("Mamba-2 models", mamba, training.MAMBA_SSM),
+        "training-delta": section("delta rule models", delta, training.FLA, training.PLAIN),
+        "training-mamba": section("Mamba-2 models", mamba, training.MAMBA_SSM, training.PLAIN),
+        "training-shapes": section(f"{training.QWEN.name}, other batches", training.QWEN_SHAPES),
     }
 
 

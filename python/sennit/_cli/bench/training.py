@@ -1,7 +1,7 @@
 """A whole training step of a few layers of real models, in transformers with and without our patch.
 
-A step is the forward, the loss, the backward and fused AdamW. The vocabulary is cut by the same
-factor as the depth, so that the output head keeps its share of the work.
+A step is the forward, the loss, the backward and fused AdamW. Where the depth is cut, so is the
+vocabulary, so that the output head keeps its share of the work.
 """
 
 import contextlib
@@ -10,10 +10,10 @@ import importlib
 import importlib.util
 import inspect
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 from unittest import mock
 
 import torch
@@ -29,17 +29,25 @@ from .reference import relative_error
 from .results import Measurement
 from .workloads import Call, Case, Random, Tensors
 
-_CHECKED_TOKENS = 256
+_CHECKED_TOKENS, _PACKED_LENGTH = 256, 1500
 _THREE_TO_ONE = 3 * ["linear_attention"] + ["full_attention"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step(Case):
-    """`heads` are those of a recurrent layer. Attention's follow, in the model's proportions."""
+    """`heads` are those of a recurrent layer. Attention's follow, in the model's proportions.
+
+    Attributes:
+        rank: That of fp32 LoRA adapters on all projections, which train under autocast.
+        rows: "padded" cuts the rows short by up to a half, and "packed" restarts their positions.
+    """
 
     hidden: int
     intermediate: int
     vocabulary: int
+    rank: int = 0
+    checkpoints: bool = False
+    rows: Literal["whole", "padded", "packed"] = "whole"
 
     family: ClassVar[str]
     limits: ClassVar[Mapping[str, float]] = {"logits": 3e-2, "dconv": 6e-2}
@@ -49,7 +57,7 @@ class Step(Case):
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        """The second is the gradient of the first convolution, which has crossed every mixer."""
+        """The second is the gradient of the first convolution or adapter, past every mixer."""
         return "logits", "dconv"
 
     @property
@@ -58,12 +66,19 @@ class Step(Case):
 
     def inputs(self, random: Random) -> Tensors:
         ids = random.uniform(self.batch * self.tokens) * self.vocabulary
-        return {"input_ids": ids.long().clamp(max=self.vocabulary - 1).view(self.batch, -1)}
+        ids = ids.long().clamp(max=self.vocabulary - 1).view(self.batch, -1)
+        inputs, places = {"input_ids": ids, "labels": ids}, torch.arange(self.tokens).to(ids.device)
+        if self.rows == "packed":
+            inputs["position_ids"] = (places % _PACKED_LENGTH).expand_as(ids)
+        if self.rows == "padded":
+            real = places < torch.linspace(1, 0.5, self.batch).to(ids.device)[:, None] * self.tokens
+            inputs |= {"attention_mask": real.long(), "labels": ids.masked_fill(~real, -100)}
+        return inputs
 
     def reference(self, x: Tensors) -> Sequence[Tensor]:
         """In fp32, on transformers' own PyTorch code."""
         with on_path(self.family, None):
-            return _differentiate(self.model(x["input_ids"].device.type).float(), x)
+            return _differentiate(self.adapted(self.model(x["input_ids"].device.type).float()), x)
 
     def model(self, device: str) -> Any:
         transformers = importlib.import_module("transformers")
@@ -74,19 +89,58 @@ class Step(Case):
         with torch.device(device):
             return transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype).train()
 
+    def adapted(self, model: Any) -> Any:
+        if self.checkpoints:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if not self.rank:
+            return model
+        peft = importlib.import_module("peft")
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=self.rank, target_modules="all-linear")
+        )
+        torch.manual_seed(0)
+        for weight in model.parameters():
+            if weight.requires_grad:  # PEFT starts half of them at zero, which would check nothing.
+                torch.nn.init.normal_(weight, std=0.01)
+        return model
 
+
+@dataclass(frozen=True, kw_only=True)
 class Qwen(Step):
+    layers: int
+    tied: bool = False
+
     family = "qwen3_5"
 
-    def config(self, transformers: Any, **common: int) -> Any:
-        return transformers.Qwen3_5TextConfig(
+    def config(self, transformers: Any, **common: Any) -> Any:
+        return transformers.Qwen3_5TextConfig(**common, **self.sizes())
+
+    def sizes(self) -> dict[str, Any]:
+        return {
+            "num_hidden_layers": self.layers,
+            "layer_types": self.layers // 4 * _THREE_TO_ONE,
+            "linear_num_value_heads": self.heads,
+            "linear_num_key_heads": min(self.heads, 16),
+            "num_attention_heads": self.heads // 2,
+            "num_key_value_heads": max(self.heads // 8, 1),
+            "tie_word_embeddings": self.tied,
+        }
+
+
+class SparseQwen(Qwen):
+    """`intermediate` is the width of each of 256 experts, of which a token uses 8."""
+
+    family = "qwen3_5_moe"
+    # In bf16 a few tokens choose another expert.
+    limits: ClassVar[Mapping[str, float]] = {"logits": 6e-2, "dconv": 0.12}
+
+    def config(self, transformers: Any, **common: Any) -> Any:
+        width = common.pop("intermediate_size")
+        return transformers.Qwen3_5MoeTextConfig(
             **common,
-            num_hidden_layers=4,
-            layer_types=_THREE_TO_ONE,
-            linear_num_value_heads=self.heads,
-            linear_num_key_heads=self.heads // 2,
-            num_attention_heads=self.heads // 2,
-            num_key_value_heads=max(self.heads // 8, 1),
+            **self.sizes() | {"num_key_value_heads": 2},
+            moe_intermediate_size=width,
+            shared_expert_intermediate_size=width,
         )
 
 
@@ -121,7 +175,23 @@ class Nemotron(Step):
         )
 
 
-QWEN = Qwen("Qwen3.5-4B", 1, 8192, 32, hidden=2560, intermediate=9216, vocabulary=31040)
+QWEN = Qwen(
+    "Qwen3.5-4B, 8 layers", 1, 8192, 32, hidden=2560, intermediate=9216, vocabulary=62080, layers=8
+)
+QWEN_LORA = replace(QWEN, name="Qwen3.5-4B, 8 layers, LoRA", rank=16)
+QWEN_SMALL = replace(
+    QWEN, name="Qwen3.5-0.8B", heads=16, hidden=1024, intermediate=3584, vocabulary=248320
+)
+QWEN_SMALL = replace(QWEN_SMALL, layers=24, tied=True)
+QWEN_SPARSE = SparseQwen(
+    "Qwen3.5-35B, 4 layers", 1, 8192, 32, hidden=2048, intermediate=512, vocabulary=24832, layers=4
+)
+QWEN_SHAPES = (
+    replace(QWEN, name="1x2048", tokens=2048),
+    replace(QWEN, name="1x32768, checkpoints", tokens=32768, checkpoints=True),
+    replace(QWEN, name="4x2048, padded", batch=4, tokens=2048, rows="padded"),
+    replace(QWEN, name="1x8192, packed", rows="packed"),
+)
 KIMI = Kimi("Kimi Linear 48B", 1, 8192, 32, hidden=2304, intermediate=9216, vocabulary=24320)
 NEMOTRON = Nemotron(
     "Nemotron-H 8B", 1, 8192, 128, hidden=4096, intermediate=21504, vocabulary=12608
@@ -158,21 +228,45 @@ def _choice(function: Any) -> Mapping[str, Any] | None:
     return None
 
 
-def _differentiate(model: Any, x: Tensors) -> tuple[Tensor, Tensor]:
-    output = model(x["input_ids"], labels=x["input_ids"], use_cache=False)
-    logits, loss = output.logits[:, :_CHECKED_TOKENS].detach().clone(), output.loss
+def _differentiate(model: Any, x: Tensors, lowered: bool = False) -> Sequence[Tensor]:
+    """Only the step that is checked reads its logits, as training does not."""
+    device = x["input_ids"].device.type
+    with torch.autocast(device, torch.bfloat16, enabled=lowered):
+        output = model(**x, use_cache=False)
+    checked = x["input_ids"].shape[1] <= _CHECKED_TOKENS
+    logits, loss = [output.logits.detach()] if checked else [], output.loss
     del output
     loss.backward()
-    return logits, next(p.grad for n, p in model.named_parameters() if n.endswith("conv1d.weight"))
+    trained = (p for n, p in model.named_parameters() if "conv1d.weight" in n or "lora_A" in n)
+    return [*logits, next(p.grad for p in trained if p.requires_grad)] if checked else []
 
 
-def _stepper(case: Step, device: str, *, package: str | None) -> Call:
-    model = patch(case.model(device)) if package == OURS else case.model(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+def _compiled(model: Any) -> Any:
+    """sennit's mixers, with torch's compiler for the rest of each layer and for the loss."""
+    patch(model, fuse=False)
+    for layer in model.model.layers:
+        layer.compile(dynamic=False)
+    model.loss_function = torch.compile(model.loss_function, dynamic=False)
+    return model
+
+
+def _liger(model: Any) -> Any:
+    """sennit's mixers, with Liger's norms, MLPs and loss."""
+    patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
+    patches._apply_liger_kernel_to_instance(model=model)
+    return patch(model, fuse=False)
+
+
+def _stepper(
+    case: Step, device: str, *, prepare: Callable[[Any], Any] | None, package: str | None
+) -> Call:
+    model = case.adapted(case.model(device) if prepare is None else prepare(case.model(device)))
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
 
     def step(x: Tensors) -> Sequence[Tensor]:
-        with contextlib.nullcontext() if package == OURS else on_path(case.family, package):
-            results = _differentiate(model, x)
+        with on_path(case.family, package) if prepare is None else contextlib.nullcontext():
+            results = _differentiate(model, x, lowered=case.rank > 0)
         optimizer.step()
         optimizer.zero_grad()
         return results
@@ -183,7 +277,7 @@ def _stepper(case: Step, device: str, *, package: str | None) -> Call:
 def measure(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
     """Checks a first step on fewer tokens. Memory includes the weights and AdamW's state."""
     inputs = case.inputs(Random(device, case.dtype))
-    short = {"input_ids": inputs["input_ids"][:, :_CHECKED_TOKENS]}
+    short = {name: x[:, :_CHECKED_TOKENS].contiguous() for name, x in inputs.items()}
     exact = case.reference(short)
     gc.collect()
     step = who.build(case, device)
@@ -204,12 +298,20 @@ def measure(case: Case, who: Implementation, device: str, into: Measurement) -> 
     return {}
 
 
-def _implementation(name: str, package: str | None, distribution: str) -> Implementation:
-    build = partial(_stepper, package=package)
+def _on_sennit(name: str, module: str, distribution: str, prepare: Any) -> Implementation:
+    return Implementation(
+        name, module, distribution, partial(_stepper, prepare=prepare, package=None)
+    )
+
+
+def _on_peer(name: str, package: str | None, distribution: str) -> Implementation:
+    build = partial(_stepper, prepare=None, package=package)
     return Implementation(name, package or "transformers", distribution, build)
 
 
-SENNIT = _implementation(OURS, OURS, OURS)
-PLAIN = _implementation("transformers", None, "transformers")
-FLA = _implementation("transformers+fla", "fla", "fla-core")
-MAMBA_SSM = _implementation("transformers+mamba_ssm", "mamba_ssm", "mamba-ssm")
+SENNIT = _on_sennit(OURS, OURS, OURS, patch)
+COMPILED = _on_sennit("mixers+compile", "torch", "torch", _compiled)
+LIGER = _on_sennit("mixers+liger", "liger_kernel", "liger-kernel", _liger)
+PLAIN = _on_peer("transformers", None, "transformers")
+FLA = _on_peer("transformers+fla", "fla", "fla-core")
+MAMBA_SSM = _on_peer("transformers+mamba_ssm", "mamba_ssm", "mamba-ssm")

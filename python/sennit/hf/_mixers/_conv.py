@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 import sennit
 
+from ..._blocks.convolved import Convolution, pays
 from ._frame import Call, Mixer, wants_gradient
 
 
@@ -32,6 +33,23 @@ def convolve(conv: Any, x: Tensor, activation: str | None, call: Call) -> Tensor
     if memory is not None:
         memory.append(x, width)
     return out.mT
+
+
+def postponed(
+    conv: Any, x: Tensor, activation: str | None, call: Call, *others: Tensor | None
+) -> Convolution | None:
+    """The convolution, if it is to run with its scan as one node. That also takes `others`."""
+    batch, memory = call.batch, call.memory
+    if not call.fuse or activation is None or batch.context is not None:
+        return None
+    if batch.restarts is not None or (memory is not None and (memory.past or memory.records)):
+        return None
+    if not pays(found := Convolution(x, *_weights(conv), batch.ids), *others):
+        return None
+    found = found._replace(x=call.masked(x))
+    if memory is not None:
+        memory.append(found.x.mT, found.weight.shape[1])
+    return found
 
 
 def _weights(conv: Any) -> tuple[Tensor, Tensor | None]:

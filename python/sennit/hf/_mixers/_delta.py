@@ -9,8 +9,13 @@ from torch.nn.functional import softplus
 
 import sennit
 
+from ..._blocks.convolved import Shapes, cut, delta_rule
+from ..._blocks.finish import Activation, gated_norm
+from ..._blocks.linear import Linear
+from ..._blocks.plain import read
+from ..._blocks.project import project_linears
 from .._forward import is_plain
-from ._conv import convolve
+from ._conv import convolve, postponed
 from ._frame import Call, Mixer
 
 
@@ -39,11 +44,17 @@ class _Decay(NamedTuple):
 
 
 def _delta_rule(
-    qkv: Sequence[Tensor], decay: _Decay, beta: Tensor, call: Call, reflects: bool = False
+    mixer: Any,
+    mixed: Tensor,
+    shapes: Shapes,
+    decay: _Decay,
+    beta: Tensor,
+    call: Call,
+    reflects: bool = False,
 ) -> Tensor:
-    """`beta` is a logit. A decay for each channel makes it KDA."""
+    """Convolves q, k and v, and scans them. `beta` is a logit. KDA decays each channel."""
     batch, idle, each_channel = call.batch, call.idle, decay.g.ndim == 4
-    options = {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": reflects}
+    options: dict[str, Any] = {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": reflects}
 
     def where(tokens: Tensor) -> Tensor:
         return tokens[..., None, None] if each_channel else tokens[..., None]
@@ -54,108 +65,137 @@ def _delta_rule(
     if batch.restarts is not None:  # To forget all is to begin a sequence.
         decay = _Decay(decay.logarithm().masked_fill(where(batch.restarts), -torch.inf))
     options |= {"use_qk_l2norm_in_kernel": True, **decay.options()}
+
+    conv = postponed(mixer.conv1d, mixed, mixer.activation, call, *decay[:3], beta)
+    mixed = convolve(mixer.conv1d, mixed, mixer.activation, call) if conv is None else conv.x
     chunks: Callable[..., Any] = sennit.chunk_kda if each_channel else sennit.chunk_gated_delta_rule
     steps: Callable[..., Any] = (
         sennit.fused_recurrent_kda if each_channel else sennit.fused_recurrent_gated_delta_rule
     )
 
+    def whole(mixed: Tensor, g: Tensor, beta: Tensor, **more: Any) -> Any:
+        more |= {"output_final_state": call.memory is not None, **options}
+        if conv is None:
+            return chunks(*cut(mixed, shapes), g, beta, **more, **batch.sharing())
+        ids = None if conv.ids is None else conv.ids.view(mixed.shape[:2])
+        return delta_rule(conv._replace(x=mixed, ids=ids), shapes, g, beta=beta, **more)
+
     def scan(tokens: Sequence[Tensor], state: Tensor | None, step: bool) -> Any:
+        mixed, g, beta = tokens
         if step:
             in_place = {"initial_state": state, "inplace_final_state": True}
-            return steps(*tokens[:4], beta=tokens[4], **in_place, **options)[0], state
-        more = {"output_final_state": call.memory is not None, **options}
+            return steps(*cut(mixed, shapes), g, beta=beta, **in_place, **options)[0], state
         if batch.ids is None or batch.restarts is not None:
-            return chunks(*tokens, initial_state=state, **more, **batch.sharing())
-        o, states = chunks(
-            *(x.flatten(0, 1)[None] for x in tokens), cu_seqlens=batch.offsets, **more
-        )
-        return o.view(tokens[2].shape), None if states is None else states[batch.ids[:, -1]]
+            return whole(mixed, g, beta, initial_state=state)
+        o, states = whole(*(x.flatten(0, 1)[None] for x in tokens), cu_seqlens=batch.offsets)
+        last = None if states is None else states[batch.ids[:, -1]]
+        return o.view(*mixed.shape[:2], *shapes[2]), last
 
-    return call.recur(scan, (*qkv, decay.g, beta), (decay.A_log, decay.dt_bias))
+    weights = decay.A_log, decay.dt_bias
+    return call.recur(scan, (mixed, decay.g, beta), weights)
 
 
 def _gated_delta_rule(
     mixer: Any, mixed: Tensor, a: Tensor, b: Tensor, call: Call, reflects: bool = False
 ) -> Tensor:
-    """Returns [B T heads, V], the shape that these mixers give their norm."""
-    mixed = convolve(mixer.conv1d, mixed, mixer.activation, call)
-    q, k, v = mixed.split([mixer.key_dim, mixer.key_dim, mixer.value_dim], -1)
-    q, k = (x.unflatten(-1, (-1, mixer.head_k_dim)) for x in (q, k))
-    qkv = q, k, v.unflatten(-1, (-1, mixer.head_v_dim))
-    o = _delta_rule(qkv, _Decay(a, mixer.A_log, mixer.dt_bias), b, call, reflects)
-    return o.flatten(0, 2)
+    key = mixer.key_dim // mixer.head_k_dim, mixer.head_k_dim
+    shapes = key, key, (mixer.value_dim // mixer.head_v_dim, mixer.head_v_dim)
+    return _delta_rule(
+        mixer, mixed, shapes, _Decay(a, mixer.A_log, mixer.dt_bias), b, call, reflects
+    )
 
 
-def _project_out(norm: Any, projection: Any, o: Tensor, gate: Tensor, x: Tensor) -> Tensor:
-    out: Tensor = projection(norm(o, gate.reshape(o.shape)).reshape(*x.shape[:2], -1))
+def _project_out(norm: Any, last: Any, o: Tensor, gate: Tensor, call: Call, rank: int) -> Tensor:
+    """o is [B, T, heads, V]. A norm that is called gets so many dimensions, as in transformers."""
+    gate = gate.reshape(o.shape)
+    out = call.finish(norm, _step, o, gate, last)
+    if out is None:
+        out = last(norm(o.flatten(0, -rank), gate.flatten(0, -rank)).reshape(*o.shape[:2], -1))
     return out
 
 
-def _qkv(mixer: Any, x: Tensor) -> Tensor:
-    return torch.cat([mixer.q_proj(x), mixer.k_proj(x), mixer.v_proj(x)], -1)
-
-
 def _qwen3_5(mixer: Any, x: Tensor, call: Call) -> Tensor:
-    mixed, z = mixer.in_proj_qkv(x), mixer.in_proj_z(x)
-    b, a = mixer.in_proj_b(x), mixer.in_proj_a(x)
+    projections = mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_b, mixer.in_proj_a
+    mixed, z, b, a = call.project(x, *projections)
     o = _gated_delta_rule(mixer, mixed, a, b, call)
-    return _project_out(mixer.norm, mixer.out_proj, o, z, x)
+    return _project_out(mixer.norm, mixer.out_proj, o, z, call, 2)
 
 
 def _qwen3_next(mixer: Any, x: Tensor, call: Call) -> Tensor:
-    """Its projections hold each key head's q, k, v and z together."""
-    by_key_head = mixer.num_k_heads, -1
-    sizes = 2 * [mixer.head_k_dim] + 2 * [mixer.value_dim // mixer.num_k_heads]
-    *qkv, z = mixer.in_proj_qkvz(x).unflatten(-1, by_key_head).split(sizes, -1)
-    b, a = (y.flatten(2) for y in mixer.in_proj_ba(x).unflatten(-1, by_key_head).chunk(2, -1))
-    o = _gated_delta_rule(mixer, torch.cat([y.flatten(2) for y in qkv], -1), a, b, call)
-    return _project_out(mixer.norm, mixer.out_proj, o, z, x)
+    """Its projections hold each key head's q, k, v and z together, and likewise b and a."""
+    heads, values = mixer.num_k_heads, mixer.value_dim // mixer.head_v_dim
+    sizes = 2 * [mixer.head_k_dim] + 2 * [mixer.value_dim // heads], 2 * [values // heads]
+    projections = mixer.in_proj_qkvz, mixer.in_proj_ba
+    widths = [2 * mixer.key_dim + mixer.value_dim, mixer.value_dim, values, values]
+
+    def regroup(y: Any, dim: int, sizes: list[int]) -> Any:
+        if y is None:
+            return None
+        parts = y.unflatten(dim, (heads, -1)).split(sizes, dim + 1)
+        return torch.cat([part.flatten(dim, dim + 1) for part in parts], dim)
+
+    # With many tokens the weights are the smaller thing to put in order.
+    linears = read(projections, x) if call.fuse else None
+    if linears is not None and x.shape[0] * x.shape[1] > x.shape[2]:
+        for i, (weight, bias, down, up, scale) in enumerate(linears):
+            weight, bias, up = (regroup(each, 0, sizes[i]) for each in (weight, bias, up))
+            linears[i] = Linear(weight, bias, down, up, scale)
+        mixed, z, b, a = project_linears(x, linears, widths)
+    else:
+        qkvz, ba = (regroup(y, 2, sizes[i]) for i, y in enumerate(call.project(x, *projections)))
+        (mixed, z), (b, a) = qkvz.split(widths[:2], -1), ba.chunk(2, -1)
+    o = _gated_delta_rule(mixer, mixed, a, b, call)
+    return _project_out(mixer.norm, mixer.out_proj, o, z, call, 2)
 
 
 def _olmo(mixer: Any, x: Tensor, call: Call) -> Tensor:
-    mixed, b, a = _qkv(mixer, x), mixer.b_proj(x), mixer.a_proj(x)
+    mixed = torch.cat([mixer.q_proj(x), mixer.k_proj(x), mixer.v_proj(x)], -1)
+    b, a = mixer.b_proj(x), mixer.a_proj(x)
     o = _gated_delta_rule(mixer, mixed, a, b, call, bool(mixer.allow_neg_eigval))
-    return _project_out(mixer.o_norm, mixer.o_proj, o, mixer.g_proj(x), x)
+    return _project_out(mixer.o_norm, mixer.o_proj, o, mixer.g_proj(x), call, 2)
 
 
 def _kda(
-    mixer: Any, x: Tensor, call: Call, read_gate: Callable[[Any, Tensor], tuple[Tensor, Any]]
+    mixer: Any, x: Tensor, call: Call, forget: list[str], gate: list[Any], bound: str | None
 ) -> Tensor:
-    """`read_gate` gives the input of the forget gate, and its lower bound."""
-    mixed = convolve(mixer.conv1d, _qkv(mixer, x), mixer.activation, call)
-    heads, gate = (-1, mixer.head_dim), mixer.forget_gate
-    # A wrapper, such as PEFT's for a module that is trained whole, lives in another package.
-    if is_plain(gate) and type(gate).__module__.startswith("transformers."):
-        g, bound = read_gate(gate, x)
-        decay = _Decay(g.unflatten(-1, heads), gate.A_log.flatten(), gate.dt_bias, bound)
+    """Each gate is one projection or two in a row. `bound` names the forget gate's lower bound."""
+    module, size = mixer.forget_gate, mixer.head_dim
+    heads, reads_gate = mixer.qkv_dim // size, is_plain(module)
+    chains = [gate, [getattr(module, name) for name in forget]] if reads_gate else [gate]
+    projections = mixer.q_proj, mixer.k_proj, mixer.v_proj, *(c[0] for c in chains), mixer.b_proj
+    widths = [3 * mixer.qkv_dim, *(size if len(c) > 1 else mixer.qkv_dim for c in chains), heads]
+    mixed, *gates, b = call.project(x, *projections, widths=widths)
+    z, *g = (call.project(y, c[1])[0] if c[1:] else y for y, c in zip(gates, chains, strict=True))
+    if reads_gate:
+        lowest = None if bound is None else getattr(module, bound)
+        decay = _Decay(
+            g[0].unflatten(-1, (-1, size)), module.A_log.flatten(), module.dt_bias, lowest
+        )
     else:
-        decay = _Decay(gate(x))
-    qkv = [each.unflatten(-1, heads) for each in mixed.chunk(3, -1)]
-    return _delta_rule(qkv, decay, mixer.b_proj(x), call)
+        decay = _Decay(module(x))
+    o = _delta_rule(mixer, mixed, 3 * [(heads, size)], decay, b, call)
+    return _project_out(mixer.o_norm, mixer.o_proj, o, z, call, 4)
 
 
-def _kimi_gate(gate: Any, x: Tensor) -> tuple[Tensor, float | None]:
-    return gate.f_b_proj(gate.f_a_proj(x)), getattr(gate, "safe_gate_lower_bound", None)
+def _kimi(mixer: Any, x: Tensor, call: Call, bound: str | None = None) -> Tensor:
+    return _kda(mixer, x, call, ["f_a_proj", "f_b_proj"], [mixer.g_a_proj, mixer.g_b_proj], bound)
 
 
-def _kimi(mixer: Any, x: Tensor, call: Call) -> Tensor:
-    o = _kda(mixer, x, call, _kimi_gate)
-    return _project_out(mixer.o_norm, mixer.o_proj, o, mixer.g_b_proj(mixer.g_a_proj(x)), x)
-
-
-def _bailing_gate(gate: Any, x: Tensor) -> tuple[Tensor, float | None]:
-    return gate.f_proj(x), gate.lower_bound if gate.safe_gate else None
+def _glm5(mixer: Any, x: Tensor, call: Call) -> Tensor:
+    return _kimi(mixer, x, call, "safe_gate_lower_bound")
 
 
 def _bailing(mixer: Any, x: Tensor, call: Call) -> Tensor:
-    o = _kda(mixer, x, call, _bailing_gate)
-    return _project_out(mixer.o_norm, mixer.o_proj, o, mixer.g_proj(x), x)
+    bound = "lower_bound" if mixer.forget_gate.safe_gate else None
+    return _kda(mixer, x, call, ["f_proj"], [mixer.g_proj], bound)
+
+
+def _step(norm: Any) -> Activation:
+    return gated_norm(norm.activation, norm.variance_epsilon)
 
 
 def _norm(norm: Any, earlier: Any, /, hidden_states: Tensor, gate: Tensor) -> Any:
-    if norm.activation not in ("silu", "swish"):
-        return earlier(hidden_states, gate)
-    return sennit.rmsnorm_fn(hidden_states, norm.weight, None, gate, norm.variance_epsilon)
+    return _step(norm).forward(hidden_states, norm.weight, gate)
 
 
 def _probe_gdn(mixer: Any, zeros: Callable[..., Tensor]) -> Any:
@@ -170,8 +210,9 @@ def _probe_kda(mixer: Any, zeros: Callable[..., Tensor]) -> Any:
 
 _GDN = "activation", "key_dim", "value_dim", "head_k_dim", "head_v_dim", "A_log", "dt_bias"
 _QWEN = *_GDN, "out_proj", "norm.activation", "norm.variance_epsilon"
-_APART = "q_proj", "k_proj", "v_proj", "b_proj", "o_proj", "o_norm"
-_KDA = *_APART, "activation", "head_dim", "forget_gate.A_log", "forget_gate.dt_bias"
+_APART = "q_proj", "k_proj", "v_proj", "b_proj", "o_proj", "o_norm.activation"
+_APART = *_APART, "o_norm.variance_epsilon"
+_KDA = *_APART, "activation", "qkv_dim", "head_dim", "forget_gate.A_log", "forget_gate.dt_bias"
 _KIMI = *_KDA, "g_a_proj", "g_b_proj", "forget_gate.f_a_proj", "forget_gate.f_b_proj"
 
 QWEN3_5 = Mixer(
@@ -188,14 +229,17 @@ QWEN3_NEXT = Mixer(
 )
 OLMO = Mixer(
     _olmo,
-    (*_GDN, *_APART, "a_proj", "g_proj", "allow_neg_eigval", "o_norm.activation"),
+    (*_GDN, *_APART, "a_proj", "g_proj", "allow_neg_eigval"),
     _probe_gdn,
     norm=("o_norm", _norm),
 )
-KIMI = Mixer(_kimi, _KIMI, _probe_kda)
-GLM5 = Mixer(_kimi, (*_KIMI, "forget_gate.safe_gate_lower_bound"), _probe_kda)
+KIMI = Mixer(_kimi, _KIMI, _probe_kda, norm=("o_norm", _norm))
+GLM5 = Mixer(
+    _glm5, (*_KIMI, "forget_gate.safe_gate_lower_bound"), _probe_kda, norm=("o_norm", _norm)
+)
 BAILING = Mixer(
     _bailing,
     (*_KDA, "g_proj", "forget_gate.f_proj", "forget_gate.safe_gate", "forget_gate.lower_bound"),
     _probe_kda,
+    norm=("o_norm", _norm),
 )

@@ -7,23 +7,41 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._blocks.finish import Activation, finish
+from ..._blocks.project import project
 from .. import _cache
 from .._batch import KEYWORD, Batch
 from .._checks import refuse_unknown
+from .._forward import only_forward
 
 
 class Call(NamedTuple):
     """One call of a mixer.
 
     Attributes:
+        fuse: Whether plain projections and norms are read, and not called.
         real: [B, T], which is 0 for padding. It is None if there is none, or none that matters.
         idle: bool [B, T], the pads that must leave a cached state as it is.
     """
 
+    fuse: bool
     batch: Batch
     memory: _cache.Memory | None
     real: Tensor | None
     idle: Tensor | None = None
+
+    def project(
+        self, x: Tensor, *projections: Any, widths: Sequence[int] | None = None
+    ) -> Sequence[Tensor]:
+        return project(x, projections, widths, self.fuse)
+
+    def finish(
+        self, norm: Any, step: Callable[[Any], Activation], y: Tensor, gate: Tensor, last: Any
+    ) -> Tensor | None:
+        """The gated norm of [B, T, ...] and the last projection. None for a norm to be called."""
+        if not self.fuse or only_forward(norm) is None:
+            return None
+        return finish(step(norm), (y, norm.weight, gate), last, y.ndim - 2)
 
     def masked(self, x: Tensor) -> Tensor:
         return x if self.real is None else (x * self.real[..., None]).to(x.dtype)
@@ -54,6 +72,7 @@ class Mixer:
     probe: Callable[[Any, Callable[..., Tensor]], Any] | None = None
     conv: str = "conv1d"
     norm: tuple[str, Callable[..., Tensor]] | None = None
+    fuse: bool = False
 
     def __call__(
         self,
@@ -77,10 +96,10 @@ class Mixer:
         cache = _cache.given_cache(keywords) if cache is None else cache
         memory = None if cache is None else _cache.Memory(cache, module.layer_idx)
         if (shift := batch.shift) is None:
-            real = attention_mask if isinstance(attention_mask, Tensor) else None
-            return self.run(module, hidden_states, Call(batch, memory, real))
+            real = attention_mask if isinstance(attention_mask, Tensor) and batch.masks else None
+            return self.run(module, hidden_states, Call(self.fuse, batch, memory, real))
         idle = ~shift.real if memory is not None and memory.past else None
-        call = Call(batch, memory, shift.real, idle)
+        call = Call(self.fuse, batch, memory, shift.real, idle)
         return shift.undo(self.run(module, shift.apply(hidden_states), call))
 
 

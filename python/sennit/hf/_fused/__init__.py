@@ -1,0 +1,45 @@
+"""Our forwards for the norms, MLPs and attention of the families that are fused whole."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from .._forward import Forward
+from . import _attention, _mlp, _norm
+
+_QWEN = {
+    "RMSNorm": _norm.zero_centered,
+    "MLP": _mlp.gated,
+    "Attention": _attention.gated,
+}
+_LLAMA = {"RMSNorm": _norm.scaled, "MLP": _mlp.gated, "Attention": _attention.ungated}
+
+# For each family the start of its classes' names, and our forward for each ending.
+FUSED: dict[str, tuple[str, dict[str, Forward]]] = {
+    "qwen3_5": ("Qwen3_5", _QWEN),
+    "qwen3_5_moe": ("Qwen3_5Moe", _QWEN),
+    "qwen3_next": ("Qwen3Next", _QWEN),
+    "kimi_linear": ("KimiLinear", _LLAMA | {"Attention": _attention.latent}),
+    "nemotron_h": ("NemotronH", _LLAMA | {"MLP": _mlp.ungated}),
+    "llama": ("Llama", _LLAMA),
+    "qwen3": ("Qwen3", _LLAMA),
+}
+
+
+def fused_family(backbone: nn.Module) -> str | None:
+    homes = {kind.__module__ for kind in type(backbone).__mro__}
+    return next((name for name in FUSED if _home(name) in homes), None)
+
+
+def forwards(backbone: nn.Module, family: str) -> Iterator[tuple[nn.Module, Forward]]:
+    prefix, endings = FUSED[family]
+    home: Any = sys.modules[_home(family)]
+    kinds = {getattr(home, prefix + ending, ()): forward for ending, forward in endings.items()}
+    for module in backbone.modules():
+        yield from ((module, ours) for kind, ours in kinds.items() if isinstance(module, kind))
+
+
+def _home(family: str) -> str:
+    return f"transformers.models.{family}.modeling_{family}"

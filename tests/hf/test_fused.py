@@ -1,0 +1,195 @@
+"""A fused model hides nothing: hooks, adapters and subclasses act as they do on the plain one."""
+
+import peft
+import pytest
+import torch
+from torch.nn.modules.module import register_module_forward_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import sennit.hf
+from hf.cases import (
+    assert_equal_in_fp32,
+    build,
+    operations,
+    patched,
+    plain,
+    results,
+    tokens,
+    train,
+)
+from sennit.hf._fused import FUSED
+
+pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
+every_fused = pytest.mark.parametrize("name", FUSED)
+
+
+@every_fused
+def test_without_fusion_only_the_mixers_are_ours(name):
+    model = sennit.hf.patch(plain(name), fuse=False)
+    with sennit.trace() as calls:
+        got = train(model, tokens(2, 40))
+    assert not operations(calls) & {"rms_norm", "swiglu", "sqrelu", "apply_rotary_pos_emb"}
+    assert_equal_in_fp32(got, train(plain(name), tokens(2, 40)))
+
+
+@every_fused
+def test_a_hook_on_any_module_acts_as_on_the_plain_model(name):
+    def halved(model, path):
+        def halve(module, inputs, output):
+            return 0.5 * output if torch.is_tensor(output) else (0.5 * output[0], *output[1:])
+
+        with model.get_submodule(path).register_forward_hook(halve):
+            return train(model, tokens(1, 8), use_cache=False)
+
+    model, before = patched(name), plain(name)
+    for path, _ in before.model.layers.named_modules(prefix="model.layers"):
+        assert_equal_in_fp32(halved(model, path), halved(before, path))
+
+
+def test_a_global_hook_sees_every_module():
+    def called(model):
+        seen = []
+        with register_module_forward_hook(lambda module, *_: seen.append(type(module).__name__)):
+            train(model, tokens(1, 8))
+        return sorted(name for name in seen if name != "Func")  # a function that we replace
+
+    assert called(patched("qwen3_5")) == called(plain("qwen3_5"))
+
+
+def test_a_subclass_and_a_parametrization_are_called():
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    def changed(model):
+        layer = model.model.layers[0]
+        layer.self_attn.k_proj.__class__ = Doubled
+        torch.nn.utils.parametrizations.weight_norm(layer.mlp.down_proj)
+        return train(model, tokens(1, 8))
+
+    assert_equal_in_fp32(changed(patched("llama")), changed(plain("llama")))
+
+
+def test_a_module_with_another_forward_stays_unfused_with_a_warning():
+    def changed(model):
+        model.model.layers[0].mlp.forward = torch.tanh
+        return model
+
+    with pytest.warns(RuntimeWarning, match="leaves LlamaMLP unfused"):
+        model = sennit.hf.patch(changed(plain("llama")))
+    assert_equal_in_fp32(train(model, tokens(1, 8)), train(changed(plain("llama")), tokens(1, 8)))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {"mlp_bias": True, "hidden_act": "gelu"}),
+        ("llama", {"mlp_bias": True, "attention_bias": True}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+        ("kimi_linear", {"q_lora_rank": 24}),
+        ("nemotron_h", {"use_bias": True, "mlp_bias": True}),
+        ("qwen3_next", {"linear_num_key_heads": 2, "linear_num_value_heads": 4}),
+    ],
+)
+def test_other_configurations(name, changes):
+    got = train(sennit.hf.patch(build(name, **changes)), tokens(2, 40))
+    assert_equal_in_fp32(got, train(build(name, **changes), tokens(2, 40)))
+
+
+ADAPTERS = {
+    "LoRA": {"lora_alpha": 12},
+    "rsLoRA": {"use_rslora": True, "rank_pattern": {"up_proj": 3}},
+    "DoRA": {"use_dora": True},
+    "some projections": {"target_modules": ["k_proj", "in_proj_z", "up_proj", "in_proj_ba"]},
+    "dropout of everything": {"lora_dropout": 1.0},
+}
+
+
+def adapted(model, **options):
+    torch.manual_seed(0)
+    options = {"r": 8, "target_modules": "all-linear", "init_lora_weights": False} | options
+    if "nemotron" in model.config.model_type and options["target_modules"] == "all-linear":
+        options["target_modules"] = ["in_proj", "up_proj", "down_proj", "q_proj", "o_proj"]
+    return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next", "kimi_linear", "nemotron_h", "qwen3"])
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_adapters_equal_pefts(name, kind, device):
+    input_ids = tokens(2, 40, device)
+    got, want = (
+        train(adapted(make(name), **ADAPTERS[kind]).to(device), input_ids, use_cache=False)
+        for make in (patched, plain)
+    )
+    assert_equal_in_fp32(got, want)
+
+
+def test_the_state_of_an_adapter_is_read_at_each_call():
+    def states(model):
+        model.add_adapter(
+            "other", peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
+        )
+        yield model(tokens(1, 8)).logits
+        with model.disable_adapter():
+            yield model(tokens(1, 8)).logits
+        model.base_model.set_adapter(["default", "other"])
+        yield model(tokens(1, 8)).logits
+        model.set_adapter("default")
+        model.merge_adapter()
+        yield model(tokens(1, 8)).logits
+        with model.disable_adapter():
+            yield model(tokens(1, 8)).logits
+
+    got, want = (list(states(adapted(make("qwen3_5")))) for make in (patched, plain))
+    assert_equal_in_fp32({"logits": torch.cat(got).detach()}, {"logits": torch.cat(want).detach()})
+
+
+@every_fused
+def test_a_second_backward_and_frozen_parts(name):
+    def twice(model):
+        for label, p in model.named_parameters():
+            p.requires_grad_(not any(x in label for x in ("up_proj", "conv1d", "o_proj", "A_log")))
+        logits = model(tokens(2, 20), use_cache=False).logits
+        logits.square().mean().backward(retain_graph=True)
+        return results(model, logits.flatten(0, 1), tokens(2, 20).flatten())
+
+    assert_equal_in_fp32(twice(patched(name)), twice(plain(name)))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "nemotron_h", "llama"])
+def test_fused_layers_save_far_less(name):
+    def saved_bytes(model):
+        storages, weights = {}, {p.data_ptr() for p in model.parameters()}
+
+        def pack(x):
+            storages[x.untyped_storage().data_ptr()] = x
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            model.model(tokens(1, 256), use_cache=False)
+        return sum(x.untyped_storage().nbytes() for at, x in storages.items() if at not in weights)
+
+    unfused = sennit.hf.patch(plain(name), fuse=False).bfloat16()
+    assert saved_bytes(patched(name).bfloat16()) < 0.8 * saved_bytes(unfused)
+
+
+def test_a_checkpoint_does_not_run_a_layers_last_activation_again():
+    model = patched("llama")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with sennit.trace() as calls:
+        train(model, tokens(1, 8))
+    ops = [call.op for call in calls]
+    assert (ops.count("swiglu"), ops.count("flash_attn_func")) == (2, 4)
+
+
+def test_a_dispatch_mode_sees_our_operators():
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.add(op.namespace)
+            return op(*args, **kwargs or {})
+
+    seen, model = set(), patched("qwen3_5")
+    with Names():
+        got = train(model, tokens(1, 8))
+    assert "sennit" in seen
+    assert_equal_in_fp32(got, train(plain("qwen3_5"), tokens(1, 8)))
