@@ -48,10 +48,10 @@ def test_a_hook_on_any_module_acts_as_on_the_plain_model(name):
 
 def test_a_global_hook_sees_every_module():
     def called(model):
-        seen = []
-        with register_module_forward_hook(lambda module, *_: seen.append(type(module).__name__)):
+        seen, paths = [], {module: path for path, module in model.named_modules()}
+        with register_module_forward_hook(lambda module, *_: seen.append(paths.get(module))):
             train(model, tokens(1, 8))
-        return sorted(name for name in seen if name != "Func")  # a function that we replace
+        return sorted(filter(None, seen))
 
     assert called(patched("qwen3_5")) == called(plain("qwen3_5"))
 
@@ -100,7 +100,7 @@ ADAPTERS = {
     "LoRA": {"lora_alpha": 12},
     "rsLoRA": {"use_rslora": True, "rank_pattern": {"up_proj": 3}},
     "DoRA": {"use_dora": True},
-    "some projections": {"target_modules": ["k_proj", "in_proj_z", "up_proj", "in_proj_ba"]},
+    "some projections": {"target_modules": ["k_proj", "in_proj_z", "o_proj", "in_proj_ba"]},
     "dropout of everything": {"lora_dropout": 1.0},
 }
 

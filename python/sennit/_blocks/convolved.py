@@ -102,20 +102,30 @@ class _Convolved(torch.autograd.Function):
     def backward(ctx: Any, *arriving: Any) -> Any:
         (tape, *saved), layout, needed = ctx.saved_tensors, ctx.layout, ctx.needs_input_grad
         conv, signature = Convolution._make(saved[:4]), layout.signature
-        mixed = conv.run()
-        d_mixed = torch.empty_like(mixed)
+        wanted = needed[5 : 5 + len(signature.gradients)]
         gradients = signature.native.backward(
-            layout.filled((*saved[4:], *ctx.settings), mixed),
+            layout.filled((*saved[4:], *ctx.settings), conv.run()),
             tuple(tape if i is None else arriving[i] for i in signature.arriving),
-            layout.filled(needed[5 : 5 + len(signature.gradients)], d_mixed),
+            tuple(flag or i in layout.places for i, flag in enumerate(wanted)),
             ctx.route,
         )
-        del mixed
-        # No initial states, SiLU, and no final states.
-        arguments = conv.x.mT, conv.weight, conv.bias, None, conv.ids, True, False
-        dx, d_weight, d_bias, _ = DECLARED["causal_conv1d"].native.backward(
-            arguments, (d_mixed.mT, None), (True, *needed[2:4], False)
-        )
+        parts = [gradients[i].flatten(2) for i in layout.places]
         others = [None if i in layout.places else x for i, x in enumerate(gradients)]
         unused = [None] * (len(needed) - 5 - len(others))
-        return None, dx.mT, d_weight, d_bias, None, *others, *unused
+        return None, *_convolve_back(conv, parts, needed[1:4]), None, *others, *unused
+
+
+def _convolve_back(conv: Convolution, parts: list[Tensor], needed: Sequence[bool]) -> list[Any]:
+    """The scans give dense gradients, so each run of channels goes back by itself, not joined."""
+    tensors: Sequence[Any] = conv[:3]
+    results = [x.new_empty(x.shape) if needed[i] else None for i, x in enumerate(tensors)]
+    sizes, backward = [part.shape[2] for part in parts], DECLARED["causal_conv1d"].native.backward
+
+    def runs(three: Sequence[Any], absent: Any) -> Any:
+        rest = (3 * [absent] if y is None else y.split_with_sizes(sizes) for y in three[1:])
+        return zip(three[0].mT.split_with_sizes(sizes, 1), *rest, strict=True)
+
+    for inputs, into, part in zip(runs(tensors, None), runs(results, False), parts, strict=True):
+        # No initial states, SiLU, and no final states.
+        backward((*inputs, None, conv.ids, True, False), (part.mT, None), (*into, False))
+    return results

@@ -72,7 +72,7 @@ def finish(
     linear = linears[0]
     shape = (*first.shape[:-merged], len(linear.weight))
     compute = functools.partial(_compute, step, inputs, linear, shape)
-    tensors = (*linear[:TENSORS], *inputs)
+    tensors: Sequence[Any] = (*linear[:TENSORS], *inputs)
     if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)):
         return compute()
     save: Any = _Save.apply

@@ -31,7 +31,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_plain(module: Any, kind: type | None) -> bool:
     """A parametrization changes the class, and an offloading library sets a `forward`."""
-    return type(module) is kind and "forward" not in module.__dict__ and not has_hooks(module)
+    return "forward" not in module.__dict__ and not has_hooks(module) and type(module) is kind
 
 
 def are_plain(*tensors: object) -> bool:

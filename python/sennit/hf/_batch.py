@@ -122,4 +122,4 @@ def offsets_of(starts: Tensor) -> Tensor:
 def _reorder(x: Tensor, order: Tensor) -> Tensor:
     rows, length = order.shape
     flat = order + length * torch.arange(rows, device=order.device)[:, None]
-    return x.flatten(0, 1).index_select(0, flat.flatten()).unflatten(0, (rows, length))
+    return x.flatten(0, 1).index_select(0, flat.flatten()).view(x.shape)

@@ -1,6 +1,6 @@
 """The attention mask behind transformers' `AttentionMaskInterface`: a description, not a matrix."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -132,8 +132,9 @@ def _find_window(request: dict[str, Any], causal: bool, cuts: Tensor | None) -> 
     """For a function that the model wrote, which must come to no more than a window."""
     from transformers.masking_utils import sdpa_mask
 
-    whole = {"attention_mask": None, "allow_is_causal_skip": False}
-    seen = sdpa_mask(**request | whole | {"allow_is_bidirectional_skip": False})[:, 0]
+    skips = dict.fromkeys(("allow_is_causal_skip", "allow_is_bidirectional_skip"), False)
+    whole: dict[str, Any] = request | skips | {"attention_mask": None}
+    seen = cast("Tensor", sdpa_mask(**whole))[:, 0]
     queries, keys = (
         torch.arange(request[f"{side}_length"], device=seen.device) + request[f"{side}_offset"]
         for side in ("q", "kv")

@@ -53,7 +53,7 @@ def read_marks(keywords: dict[str, Any], tokens: Tensor, cached: bool) -> Marks:
         if isinstance(each, Mask):
             real = each.real if real is None else real
             cuts = each.cuts if cuts is None else cuts
-        elif isinstance(each, Tensor) and each.ndim == 2 and each is mask:
+        elif isinstance(each, Tensor) and each.ndim == 2 and not isinstance(mask, dict):
             numbers = each_token("attention_mask", each[:, -length:])
             real, numbers = numbers != 0, None if each.dtype == torch.bool else numbers
     if isinstance(mask, dict) and real is None and length > 1:

@@ -79,7 +79,7 @@ def _undisturbed() -> Iterator[None]:
     with torch.random.fork_rng([]), torch.no_grad(), warnings.catch_warnings():
         torch.default_generator.manual_seed(0)
         warnings.simplefilter("ignore")
-        logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+        logging.set_verbosity_error()
         try:
             with torch.autocast("cpu", enabled=False):
                 yield

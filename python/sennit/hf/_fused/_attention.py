@@ -61,7 +61,7 @@ def latent(layer: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
     own, v = wide.split_with_sizes([layer.qk_nope_head_dim, layer.v_head_dim], -1)
     k = torch.cat([own, shared.transpose(1, 2).expand(-1, -1, layer.num_heads, -1)], -1)
     q = q.unflatten(-1, (layer.num_heads, -1))
-    out = _attend(layer, *(each.transpose(1, 2) for each in (q, k, v)), keywords=keywords)
+    out = _attend(layer, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), keywords)
     return project(out.flatten(2), [layer.o_proj])[0]
 
 

@@ -210,8 +210,8 @@ def _probe_kda(mixer: Any, zeros: Callable[..., Tensor]) -> Any:
 
 _GDN = "activation", "key_dim", "value_dim", "head_k_dim", "head_v_dim", "A_log", "dt_bias"
 _QWEN = *_GDN, "out_proj", "norm.activation", "norm.variance_epsilon"
-_APART = "q_proj", "k_proj", "v_proj", "b_proj", "o_proj", "o_norm.activation"
-_APART = *_APART, "o_norm.variance_epsilon"
+_NORM = "o_norm.activation", "o_norm.variance_epsilon"
+_APART = *_NORM, "q_proj", "k_proj", "v_proj", "b_proj", "o_proj"
 _KDA = *_APART, "activation", "qkv_dim", "head_dim", "forget_gate.A_log", "forget_gate.dt_bias"
 _KIMI = *_KDA, "g_a_proj", "g_b_proj", "forget_gate.f_a_proj", "forget_gate.f_b_proj"
 
