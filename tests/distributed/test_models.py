@@ -1,6 +1,7 @@
 """Whole models across ranks: a hybrid of `sennit.layers`, and patched transformers models."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -165,6 +166,35 @@ def test_plain_labels_lose_no_target_and_weigh_all_alike(device, name, kind):
     got = gradients(model, lambda gradient: summed(gradient) / ranks.size)
     got["loss"] = summed(loss.detach()) / ranks.size
     assert_close(got, gradients(whole) | {"loss": want.detach()}, device)
+
+
+def shard_layers(model, device, with_head):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for module in (*model.model.layers, *[model.lm_head] * with_head, model):
+        fully_shard(module, mesh=mesh)
+    return model, lambda gradient: gradient.full_tensor()
+
+
+WRAPPERS = {
+    "DDP": replicate,
+    "FSDP2": functools.partial(shard_layers, with_head=False),
+    "FSDP2 with the head apart": functools.partial(shard_layers, with_head=True),
+}
+
+
+@on_ranks(TWO)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+def test_a_fused_model_with_its_rows_divided_matches_the_plain_one(device, name, wrapper):
+    ids, before, model = hf_cases.tokens(4, WIDTH), hf_cases.plain(name), hf_cases.patched(name)
+    want = before(ids, labels=ids)
+    want.loss.backward()
+    (wrapped, whole), own = WRAPPERS[wrapper](model, device), Context().shard(ids, 0)
+    output = wrapped(own, labels=own)
+    output.loss.backward()
+    got = gradients(model, whole) | {"logits": output.logits.detach()}
+    logits = Context().shard(want.logits.detach(), 0)
+    assert_close(got, gradients(before) | {"logits": logits}, device)
 
 
 @on_ranks(TWO)

@@ -93,7 +93,7 @@ def only_forward(module: nn.Module) -> Forward | None:
     if torch.compiler.is_compiling() or not _is_ours(forward) or plain.has_hooks(module):
         return None
     function: Forward | None = forward.args[1].function
-    is_own = type(module).__module__.startswith("transformers.")
+    is_own = type(module) is nn.Linear or type(module).__module__.startswith("transformers.")
     return function if is_own and plain.are_plain(module.weight) else None
 
 

@@ -9,6 +9,7 @@ from . import _attention, _cache, _ranks
 from ._batch import KEYWORD, Batch, find_batch, settle
 from ._checks import forbid, may_wait
 from ._forward import Replacement, by_name, positional_names, runs_ours, was_displaced
+from ._fused import with_lazy_logits
 from ._mask import Carrier, prepared_mask_error
 from ._mixers import Mixer
 from ._packing import KEYWORDS, find_restarts, inner_padding, positions_of, read_marks
@@ -32,8 +33,8 @@ def tokens_of(keywords: dict[str, Any]) -> Tensor | None:
 class Outer:
     """The forward of a model around the backbone, which sees the labels and the images."""
 
-    def __init__(self, module: Any, parts: Parts, group: Any) -> None:
-        self.names, self.group = positional_names(module), group
+    def __init__(self, module: Any, parts: Parts, group: Any, fuses_head: bool) -> None:
+        self.names, self.group, self.fuses_head = positional_names(module), group, fuses_head
         self.backbone = parts.backbone
         self.predicts_tokens = module.can_generate() and "labels" in self.names
         self.has_planes = hasattr(module, "get_rope_index")
@@ -50,6 +51,8 @@ class Outer:
         if self.carries:
             packing = {name: kwargs.get(name) for name in KEYWORDS}
             kwargs["use_cache"] = _Carried(kwargs.get("use_cache"), packing)
+        if labelled and self.fuses_head and isinstance(kwargs["labels"], Tensor):
+            return with_lazy_logits(model, forward, kwargs)
         return forward(**kwargs)
 
     def _for_packed_rows(

@@ -32,6 +32,7 @@ def patch(
     context_parallel: "torch.distributed.ProcessGroup | None" = None,
     *,
     fuse: bool = True,
+    lazy_logits: bool = True,
 ) -> Model:
     """Runs the model's convolutions, recurrences and attention on sennit's kernels.
 
@@ -43,9 +44,11 @@ def patch(
         model: A transformers model, or a module that holds one, such as PEFT's. If it is on a GPU,
             a `RuntimeWarning` names the mixers that will leave the tuned route.
         context_parallel: A process group whose ranks each hold an equal run of every row's tokens.
-        fuse: Also runs the norms, rotary embeddings and MLPs of Qwen3.5, Qwen3-Next, Kimi Linear,
-            Nemotron-H, Llama and Qwen3 on our kernels. A projection or a norm is then read and not
-            called, for as long as it has no hook, wrapper or subclass.
+        fuse: Also runs the norms, rotary embeddings, MLPs and loss of Qwen3.5, Qwen3-Next, Kimi
+            Linear, Nemotron-H, Llama and Qwen3 on our kernels. A projection or a norm is then read
+            and not called, for as long as it has no hook, wrapper or subclass.
+        lazy_logits: With `labels`, a fused model takes its loss from the hidden states, and
+            computes `logits` only if they are read. The loss's gradient does not pass through them.
 
     Returns:
         The same model.
@@ -72,7 +75,7 @@ def patch(
         if not tested:
             prove(parts, install, fuse)
         unpatch(parts.backbone)
-        inner = _Patch(parts, context_parallel, fuse).inner
+        inner = _Patch(parts, context_parallel, fuse, lazy_logits).inner
         inner.group = None
         inner.leak, inner.group = find_leak(parts, install), context_parallel
         _prompts.adopt_later_wrappers()
@@ -94,7 +97,7 @@ def unpatch(model: Model) -> Model:
 
 
 def _install(twin: Model, fuse: bool) -> Model:
-    _Patch(find_parts(twin), None, fuse)
+    _Patch(find_parts(twin), None, fuse, lazy_logits=True)
     return twin
 
 
@@ -141,7 +144,7 @@ def _refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
 class _Patch:
     """What was done to one model. It is copied and pickled along with that model."""
 
-    def __init__(self, parts: Parts, group: object, fuse: bool) -> None:
+    def __init__(self, parts: Parts, group: object, fuse: bool, lazy_logits: bool) -> None:
         backbone = parts.backbone
         self.config, self.previous_attention = backbone.config, None
         self.inner = Inner(parts, group)
@@ -159,11 +162,20 @@ class _Patch:
             parts.top.use_kernels = False
 
         forwards: list[tuple[nn.Module, Forward]] = [(backbone, self.inner)]
-        forwards += [(each, Outer(each, parts, group)) for each in parts.wrappers]
+        self.added: list[tuple[nn.Module, str, Any]] = []
+        fuse = fuse and _fused.fused_family(backbone) is not None
+        for model in parts.wrappers:
+            fuses_loss = fuse and _fused.has_usual_loss(model)
+            if fuses_loss and "_loss_function" not in vars(model):
+                self._add(model, "_loss_function", _fused.loss_function)
+            head = model.lm_head if fuses_loss and lazy_logits else None
+            fuses_head = isinstance(head, nn.Linear) and not has_own_forward(head)
+            forwards.append((model, Outer(model, parts, group, fuses_head)))
+            if head is not None and fuses_head:
+                forwards.append((head, _fused.head))
         self.inner.layers = [(each, Replacement(each, f)) for each, f in layers]
         self.replaced = [(each, Replacement(each, f)) for each, f in forwards] + self.inner.layers
 
-        self.added: list[tuple[nn.Module, str]] = []
         for layer in parts.attentions:
             self._add(layer, _attention.PATCHED, True)
         if hasattr(parts.top, "init_continuous_batching"):
@@ -176,7 +188,7 @@ class _Patch:
 
     def _add(self, module: nn.Module, name: str, value: Any) -> None:
         setattr(module, name, value)
-        self.added.append((module, name))
+        self.added.append((module, name, value))
 
     def _enlist(self) -> None:
         with _lock:
@@ -190,8 +202,9 @@ class _Patch:
         _patches.discard(self)
         for module, replacement in self.replaced:
             replacement.remove(module)
-        for module, name in self.added:
-            vars(module).pop(name, None)
+        for module, name, value in self.added:
+            if vars(module).get(name) is value:
+                del vars(module)[name]
         ours = self.config._attn_implementation == _attention.NAME
         if ours and self.previous_attention is not None and not self._sharing_config():
             backbone.set_attn_implementation(self.previous_attention)

@@ -116,11 +116,15 @@ def _first_difference(model: Any, install: Install) -> str | None:
 
     plain = list(in_pieces())
     alone = [model(part, use_cache=False)[0] for part in ids[:1].split(_LENGTHS, 1)]
+    labelled = {"labels": ids.repeat(1, 8), "use_cache": False} if model.can_generate() else {}
+    loss = model(ids.repeat(1, 8), **labelled)[0] if labelled else None
     install(model)
     stages = "a prefill", "a decode step", "a decode step", "a prefill on a cache"
     for stage, got, want in zip(stages, in_pieces(), plain, strict=True):
         if _differ(got, want):
             return stage
+    if loss is not None and _differ(model(ids.repeat(1, 8), **labelled)[0], loss):
+        return "the loss"
     with contextlib.suppress(NotImplementedError):  # A refusal is no wrong result.
         packed = model(ids[:1], position_ids=_positions("cpu"), use_cache=False)[0]
         if _differ(packed, torch.cat(alone, 1)):

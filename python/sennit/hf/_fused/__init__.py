@@ -1,4 +1,4 @@
-"""Our forwards for the norms, MLPs and attention of the families that are fused whole."""
+"""Our forwards for the norms, MLPs, attention and head of the families that are fused whole."""
 
 import sys
 from collections.abc import Iterator
@@ -8,6 +8,17 @@ from torch import nn
 
 from .._forward import Forward
 from . import _attention, _mlp, _norm
+from ._head import has_usual_loss, head, loss_function, with_lazy_logits
+
+__all__ = [
+    "FUSED",
+    "forwards",
+    "fused_family",
+    "has_usual_loss",
+    "head",
+    "loss_function",
+    "with_lazy_logits",
+]
 
 _QWEN = {
     "RMSNorm": _norm.zero_centered,

@@ -1,0 +1,112 @@
+"""The head and the loss. With labels, the loss comes from the hidden states and not from logits."""
+
+import contextvars
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+import sennit
+
+from ..._blocks import plain
+from .._checks import may_wait
+from .._forward import only_forward
+from ._logits import LazyLogits, Source, lazy_logits
+
+_IGNORED = -100
+# Below this share of ignored targets, leaving their rows out saves less than it costs.
+_WORTH_DROPPING = 1 / 32
+
+
+class _Request:
+    """One forward with labels.
+
+    Attributes:
+        rows: The tokens that have a target, if enough others have none.
+    """
+
+    def __init__(self, head: nn.Module, keywords: dict[str, Any]) -> None:
+        self.head, self.labels = head, keywords["labels"]
+        self.sources: list[Source] = []
+        self.rows: Tensor | None = None
+        if may_wait(self.labels.device):  # Now, before the layers are queued.
+            ignored = keywords.get("ignore_index", _IGNORED)
+            targets = _targets(self.labels, keywords.get("shift_labels"), ignored)
+            rows = (targets != ignored).nonzero()[:, 0]
+            if 0 < len(rows) < (1 - _WORTH_DROPPING) * len(targets):
+                self.rows = rows
+
+
+_request: contextvars.ContextVar[_Request | None] = contextvars.ContextVar("head", default=None)
+
+
+def has_usual_loss(model: Any) -> bool:
+    loss = getattr(model, "loss_function", None) if hasattr(model, "lm_head") else None
+    home = getattr(loss, "__module__", None), getattr(loss, "__name__", None)
+    return home == ("transformers.loss.loss_utils", "ForCausalLMLoss")
+
+
+def with_lazy_logits(model: Any, forward: Any, keywords: dict[str, Any]) -> Any:
+    """Runs a forward that has labels."""
+    module = model.lm_head
+    if only_forward(module) is not head or model.loss_function is not loss_function:
+        return forward(**keywords)
+    request = _Request(module, keywords)
+    token = _request.set(request)
+    try:
+        output = forward(**keywords)
+    finally:
+        _request.reset(token)
+    weight = module.weight
+    changes = weight.requires_grad or type(weight) is not nn.Parameter or hasattr(model, "reshard")
+    for source in request.sources:  # A weight that autocast lowered is a copy already.
+        source.close(changes and source.weight.dtype == weight.dtype)
+    return output
+
+
+def head(module: Any, earlier: Any, /, input: Tensor) -> Any:
+    request = None if torch.compiler.is_compiling() else _request.get()
+    # With few tokens the logits are smaller than a copy of the weight.
+    if request is None or request.head is not module or input.numel() < input.shape[-1] ** 2:
+        return earlier(input)
+    linears = plain.read([plain.Linear(module.weight, module.bias)], input)
+    if linears is None:
+        return earlier(input)
+    weight, bias = linears[0][:2]
+    request.sources.append(source := Source(input.to(weight.dtype), weight, bias))
+    return lazy_logits(source)
+
+
+def loss_function(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = _IGNORED,
+    shift_labels: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """transformers' loss for causal models."""
+    targets = _targets(labels, shift_labels, ignore_index).to(logits.device)
+    reduction = "mean" if num_items_in_batch is None else "sum"
+    options: dict[str, Any] = {"reduction": reduction, "ignore_index": ignore_index}
+    if isinstance(logits, LazyLogits) and logits.value is None and logits.source.inputs:
+        (hidden, weight, bias), request = logits.source.inputs, _request.get()
+        hidden = hidden.flatten(0, -2)
+        rows = request.rows if request is not None and request.labels is labels else None
+        if rows is not None and len(hidden) == len(targets):
+            rows = rows.to(hidden.device)
+            hidden, targets = hidden.index_select(0, rows), targets[rows]
+        loss: Tensor = sennit.linear_cross_entropy(
+            hidden, weight, targets, linear_bias=bias, **options
+        )
+    else:
+        loss = sennit.cross_entropy(logits.reshape(-1, vocab_size), targets, **options)
+    if isinstance(num_items_in_batch, Tensor):
+        num_items_in_batch = num_items_in_batch.to(loss.device)
+    return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+
+def _targets(labels: Tensor, shifted: Tensor | None, ignored: int) -> Tensor:
+    return (pad(labels[..., 1:], (0, 1), value=ignored) if shifted is None else shifted).flatten()
