@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use pyo3::prelude::*;
-use sennit::{Device, Stream, TensorSpec, View, ViewMut};
+use sennit::{Device, Stream, TensorSpec, View};
 
 use crate::dlpack::{self, Borrowed, held};
 use crate::error::{Result, guard};
@@ -34,31 +34,6 @@ impl Drop for Caller<'_> {
         if !self.foreign.get_mut().is_empty() {
             held::hold(self.py, &self.stream, self.foreign.take());
         }
-    }
-}
-
-/// A tensor that a call writes.
-pub struct Output<'py> {
-    name: &'static str,
-    object: Bound<'py, PyAny>,
-    memory: Borrowed<'py>,
-    /// Whether the user passed it in.
-    given: bool,
-}
-
-impl<'py> Output<'py> {
-    pub fn view_mut(&mut self) -> Result<ViewMut<'_>> {
-        self.memory.view_mut(self.name)
-    }
-
-    /// The Python tensor, once it is written.
-    pub fn finish(self) -> PyResult<Bound<'py, PyAny>> {
-        if self.given
-            && let Some(torch) = Torch::of(&self.object)?
-        {
-            torch.mark_written(&self.object)?;
-        }
-        Ok(self.object)
     }
 }
 
@@ -173,11 +148,6 @@ impl<'py> Caller<'py> {
         Ok(borrowed)
     }
 
-    /// Borrows a tensor of the user's for writing.
-    pub fn given(&self, name: &'static str, object: &Bound<'py, PyAny>) -> Result<Output<'py>> {
-        Ok(Output { name, object: object.clone(), memory: self.writable(name, object)?, given: true })
-    }
-
     /// A dense tensor and its memory. Torch gives it the order of axes of `model`, which has the same spec.
     pub fn new_tensor(
         &self,
@@ -202,11 +172,6 @@ impl<'py> Caller<'py> {
                 Borrowed::from_protocol(name, &object, &self.stream).map(|memory| (object, memory))
             }
         }
-    }
-
-    pub fn allocate(&self, name: &'static str, spec: TensorSpec) -> Result<Output<'py>> {
-        let (object, memory) = self.new_tensor(name, spec, None)?;
-        Ok(Output { name, object, memory, given: false })
     }
 }
 

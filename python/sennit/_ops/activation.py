@@ -1,6 +1,6 @@
 """The activations and gates, under the signatures of flash-linear-attention.
 
-The backwards at the end serve fused layers, as those of `norm.py` do.
+The backwards at the end serve fused layers, as those of `norm` do.
 """
 
 from .._core.op import declared

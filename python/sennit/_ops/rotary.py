@@ -1,6 +1,6 @@
 """The rotary embedding, under the signature of transformers.
 
-The backward at the end serves fused layers, as those of `norm.py` do.
+The backward at the end serves fused layers, as those of `norm` do.
 """
 
 from .._core.op import declared

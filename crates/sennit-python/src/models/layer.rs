@@ -24,8 +24,8 @@ pub(super) fn run<'py>(
         return Err(Error::value(format!("x is on {}, but the model is on {device}", x.device())));
     }
     let tokens = x.shape().first().copied().unwrap_or(0);
-    let [mut first, mut second] = [caller.given("cache", &cache[0])?, caller.given("cache", &cache[1])?];
-    let (first, second) = (first.view_mut()?, second.view_mut()?);
+    let [mut first, mut second] = [caller.writable("cache", &cache[0])?, caller.writable("cache", &cache[1])?];
+    let (first, second) = (first.view_mut("cache")?, second.view_mut("cache")?);
     let choice = match model.layer(index)? {
         Layer::FullAttention(layer) => {
             let specs = FullAttentionScratch::specs(&config.full_attention, dtype, tokens)?;
@@ -42,6 +42,7 @@ pub(super) fn run<'py>(
             py.detach(|| unsafe { layer.forward(stream, x, &mut cache, &scratch, None) })?.choice
         }
     };
+    cache.iter().try_for_each(|tensor| caller.mark_written(tensor))?;
     // The weights are freed in the order of the model's stream.
     model.stream().wait_for(stream)?;
     trace::report(py, choice)?;
@@ -55,9 +56,9 @@ fn allocate<'py, const N: usize>(
 ) -> Result<[sennit::DevicePtr; N]> {
     let mut pointers = [sennit::DevicePtr::NULL; N];
     for (pointer, (name, spec)) in pointers.iter_mut().zip(specs) {
-        let mut output = caller.allocate(name, spec)?;
-        *pointer = output.view_mut()?.ptr();
-        buffers.set_item(name, output.finish()?)?;
+        let (tensor, memory) = caller.new_tensor(name, spec, None)?;
+        *pointer = memory.view().ptr();
+        buffers.set_item(name, tensor)?;
     }
     Ok(pointers)
 }

@@ -100,8 +100,9 @@ impl ModelSequence {
 
     fn feed_with_logits(&mut self, ids: &[u32], logits: &Object<'_>) -> Result<()> {
         let caller = Caller::of("logits", logits)?;
-        let mut output = caller.given("logits", logits)?;
-        let (mut view, theirs) = (output.view_mut()?, caller.stream());
+        let mut output = caller.writable("logits", logits)?;
+        let (mut view, theirs) = (output.view_mut("logits")?, caller.stream());
+        caller.mark_written(logits)?;
         let ours = self.sequence.model().stream().clone();
         logits.py().detach(|| {
             ours.wait_for(theirs)?;

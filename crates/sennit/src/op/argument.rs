@@ -30,7 +30,7 @@ pub(crate) trait Slot {
 }
 
 /// Tensors in the order of their declaration.
-pub(crate) trait Tensors: Sized {
+pub(crate) trait Tensors: Sized + Sync {
     /// It is empty for a bare view, whose operation declares it.
     const FIELDS: &'static [Field] = &[];
 

@@ -42,7 +42,7 @@ impl<O: Backward> Plan<'_, O> {
         let device = self.stream.device();
         if let Some(view) = tape {
             check::device("the tape", view, device)?;
-            check::tape(tape, self.spec("tape")?, self.choice().route)?;
+            check::tape(view, self.spec("tape")?, self.choice().route)?;
         }
         for (field, view) in O::INCOMING.iter().zip(incoming.views()) {
             let Some(view) = view else { continue };

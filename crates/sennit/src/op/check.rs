@@ -3,33 +3,17 @@
 use std::collections::HashSet;
 use std::fmt::{self, Display};
 
+use super::Slot;
 use crate::kernels::faults::{FAULT_OFFSET, FAULT_SLOT, Fault};
 use crate::tensor::{Arena, RawView};
-use crate::{DType, Device, DevicePtr, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, Device, DevicePtr, Result, Route, Stream, TensorSpec, View, error::ensure};
 
 /// An argument's name, and the argument if it was given.
 pub(crate) type Named<'a> = (&'static str, Option<&'a RawView>);
 
-/// A [`View`] or a [`ViewMut`].
-pub(crate) trait Borrowed {
-    fn raw(&self) -> &RawView;
-}
-
-impl Borrowed for View<'_> {
-    fn raw(&self) -> &RawView {
-        &self.raw
-    }
-}
-
-impl Borrowed for ViewMut<'_> {
-    fn raw(&self) -> &RawView {
-        &self.raw
-    }
-}
-
-/// The elements of an optional argument.
-pub(crate) fn raw(view: &Option<impl Borrowed>) -> Option<&RawView> {
-    view.as_ref().map(Borrowed::raw)
+/// The elements of an optional [`View`] or [`ViewMut`](crate::ViewMut).
+pub(crate) fn raw(view: &Option<impl Slot>) -> Option<&RawView> {
+    view.get()
 }
 
 pub(super) fn device(name: impl Display, view: &RawView, device: Device) -> Result<()> {
@@ -109,9 +93,7 @@ pub(crate) fn writable(outputs: &[Named<'_>], inputs: &[&[Named<'_>]], device: D
     exclusive(outputs.iter().copied(), inputs.iter().copied().flatten().copied())
 }
 
-/// Passes a tape that was not given.
-pub(crate) fn tape(tape: Option<&RawView>, needed: TensorSpec, route: Route) -> Result<()> {
-    let Some(tape) = tape else { return Ok(()) };
+pub(super) fn tape(tape: &RawView, needed: TensorSpec, route: Route) -> Result<()> {
     let (given, needed) = (tape.spec().bytes(), needed.bytes());
     let alignment = if route == Route::Cpu { 16 } else { Arena::ALIGNMENT };
     ensure!(given >= needed, "the tape has {given} bytes, but this call needs {needed} on the {route} route");

@@ -18,6 +18,7 @@ mod shapes;
 mod signature;
 pub(crate) mod stage;
 mod traits;
+mod usual;
 mod work;
 
 pub(crate) use argument::{Argument, Owned, Passed, Slot, Tensors, Updates};
@@ -25,6 +26,7 @@ pub(crate) use declare::{field, form, gradients, operation, options, tensors};
 pub use plan::Plan;
 pub(crate) use traits::{Backward, Op, Routed, Step, Untaped};
 pub use traits::{Declared, Differentiable, IncomingOf, OutputsOf};
+pub(crate) use usual::specs;
 pub(crate) use work::Work;
 // For bindings to other languages. Not a stable interface.
 #[doc(hidden)]

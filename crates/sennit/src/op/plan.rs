@@ -97,7 +97,7 @@ impl<'a, O: Op> Plan<'a, O> {
         for (field, view) in given.clone() {
             check::device(field.label, view, self.stream.device())?;
             match O::spec(self, field.name)? {
-                _ if field.rule == Rule::Tape => check::tape(Some(view), self.spec_of(field)?, self.choice.route)?,
+                _ if field.rule == Rule::Tape => check::tape(view, self.spec_of(field)?, self.choice.route)?,
                 Some(spec) => check::spec((field.label, Some(view)), spec)?,
                 None => self.shapes().check(field, view)?,
             }

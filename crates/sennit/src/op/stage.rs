@@ -1,6 +1,6 @@
 //! Copies what a route cannot take into the workspace, and its results back out.
 
-use super::{Kind, Rule, Tensors};
+use super::{Field, Kind, Rule, Tensors};
 use crate::tensor::{Arena, RawView, Source, copy};
 use crate::{DType, DevicePtr, Result, Stream, TensorSpec};
 
@@ -134,7 +134,12 @@ impl<'a> Staging<'a> {
 
     /// Every tensor of a struct, as an input or an output. `need` is given its name, or a gradient's input's.
     pub(crate) fn all<T: Tensors>(&mut self, tensors: &T, need: impl Fn(&str) -> Need) -> T {
-        let mut staged = T::FIELDS.iter().zip(tensors.views()).map(|(field, view)| {
+        self.declared(T::FIELDS, tensors, need)
+    }
+
+    /// The same with these fields, which a bare view does not bring.
+    pub(super) fn declared<T: Tensors>(&mut self, fields: &[Field], tensors: &T, need: impl Fn(&str) -> Need) -> T {
+        let mut staged = fields.iter().zip(tensors.views()).map(|(field, view)| {
             let is_gradient = matches!(field.rule, Rule::GradientOf(_) | Rule::WideGradientOf(_));
             let need = need(field.source().filter(|_| is_gradient).unwrap_or(field.name));
             view.map(|&view| if field.kind == Kind::Read { self.input(view, need) } else { self.output(view, need) })

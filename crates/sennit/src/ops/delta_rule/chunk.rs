@@ -8,7 +8,7 @@ use super::{Inputs, Options, cpu, hopper, packed, portable};
 use crate::op::check::{self, raw};
 use crate::op::choose::Target;
 use crate::op::stage::{Need, Staging, pass_state};
-use crate::op::{Backward, Op, Operation, Passed, Tensors, Work, form, operation};
+use crate::op::{Backward, Op, Operation, Passed, Tensors, Work, form, operation, specs};
 use crate::tensor::RawView;
 use crate::{DType, Device, DevicePtr, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
@@ -230,17 +230,16 @@ impl Backward for Chunk {
     }
 }
 
-impl ChunkPlan<'_> {
+specs!(ChunkPlan {
     /// The output: v's shape in q's dtype.
-    pub fn o_spec(&self) -> TensorSpec {
-        self.checked_spec("o")
-    }
-
+    o_spec = o,
     /// The final state: fp32 `[N, HV, K, V]`, or V first.
-    pub fn final_state_spec(&self) -> TensorSpec {
-        self.checked_spec("final_state")
-    }
+    final_state_spec = final_state,
+    /// The step size after its activation: fp32 `[B * T, HV]`.
+    beta_active_spec = beta_active,
+});
 
+impl ChunkPlan<'_> {
     /// The state that enters each chunk: `[B, NT, HV, K, V]` or V first, in k's dtype. Chunks restart with each sequence.
     ///
     /// For a packed batch NT is `chunks`, or else `ceil(T/64) + N - 1`, which is always enough. Too few are an error,
@@ -249,11 +248,6 @@ impl ChunkPlan<'_> {
         let mut counted = self.clone();
         counted.problem.chunks = chunks.or(Some(self.problem.shape.max_chunks(CHUNK)));
         counted.spec("intermediate_states")
-    }
-
-    /// The step size after its activation: fp32 `[B * T, HV]`.
-    pub fn beta_active_spec(&self) -> TensorSpec {
-        self.checked_spec("beta_active")
     }
 
     /// The tape: bytes whose layout belongs to the route. It is never empty.

@@ -5,9 +5,9 @@ use super::problem::Problem;
 use super::{Inputs, Options, cpu, decode, packed};
 use crate::op::check::{self, raw};
 use crate::op::stage::{Need, Staging, pass_state};
-use crate::op::{Field, Op, Operation, Passed, Slot, Tensors, Work, field, form, operation};
+use crate::op::{Field, Op, Operation, Passed, Slot, Tensors, Work, field, form, operation, specs};
 use crate::tensor::RawView;
-use crate::{Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{Device, Error, Result, Stream, View, ViewMut, error::ensure};
 
 operation! {
     /// The delta rule token by token: for decode. For a [`StatePool`], leave the initial state out.
@@ -164,14 +164,9 @@ impl Op for Recurrent {
     }
 }
 
-impl RecurrentPlan<'_> {
+specs!(RecurrentPlan {
     /// The output: v's shape and dtype.
-    pub fn o_spec(&self) -> TensorSpec {
-        self.checked_spec("o")
-    }
-
+    o_spec = o,
     /// The final state: fp32 `[N, HV, K, V]`, or V first.
-    pub fn final_state_spec(&self) -> TensorSpec {
-        self.checked_spec("final_state")
-    }
-}
+    final_state_spec = final_state,
+});

@@ -22,9 +22,9 @@ use crate::kernels::faults::Fault;
 use crate::kernels::head::FAULT_TARGET;
 use crate::op::check::{host_indices, raw};
 use crate::op::stage::{Need, Staging};
-use crate::op::{Backward, Declared, Op, Work, operation};
+use crate::op::{Backward, Declared, Op, Work, operation, specs};
 use crate::tensor::RawView;
-use crate::{DevicePtr, Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DevicePtr, Result, Stream, Tensor, View, ViewMut, error::ensure};
 
 operation! {
     /// The statistics of `p = softmax(z)` for each row, where `z = softcap tanh(logits / softcap) / temperature`.
@@ -216,12 +216,10 @@ impl Backward for LogProbs {
     }
 }
 
-impl LogProbsPlan<'_> {
+specs!(LogProbsPlan {
     /// `log_probs`: the target's shape, in fp32. The other results have it too, but `is_top1` is int32.
-    pub fn log_probs_spec(&self) -> TensorSpec {
-        self.checked_spec("log_probs")
-    }
-}
+    log_probs_spec = log_probs,
+});
 
 /// The log-probability of each row's target, in fp32. [`Plan::results`](crate::op::Plan::results) gives the others.
 pub fn log_probs(stream: &Stream, inputs: &LogProbsInputs<'_>, options: &LogProbsOptions) -> Result<Tensor> {

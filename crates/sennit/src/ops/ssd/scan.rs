@@ -7,7 +7,7 @@ use super::scanner::{Scanner, stage_states};
 use super::{Inputs, Options, hopper, sequences};
 use crate::op::check::raw;
 use crate::op::stage::{Need, Staging, pass_state};
-use crate::op::{Backward, Op, Operation, Passed, Tensors, Work, form, operation};
+use crate::op::{Backward, Op, Operation, Passed, Tensors, Work, form, operation, specs};
 use crate::{DType, DevicePtr, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 operation! {
@@ -159,17 +159,14 @@ impl Backward for Scan {
     }
 }
 
-impl ScanPlan<'_> {
+specs!(ScanPlan {
     /// The output: x's shape and dtype.
-    pub fn out_spec(&self) -> TensorSpec {
-        self.checked_spec("out")
-    }
-
+    out_spec = out,
     /// The final states: fp32 `[b, H, P, N]`.
-    pub fn final_states_spec(&self) -> TensorSpec {
-        self.checked_spec("final_states")
-    }
+    final_states_spec = final_states,
+});
 
+impl ScanPlan<'_> {
     /// The state after each sequence of [`Inputs::cu_seqlens`]: `[S, H, P, N]` in C's dtype.
     ///
     /// An empty sequence gets zeros, except that the first gets the initial state.

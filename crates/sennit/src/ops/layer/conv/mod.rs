@@ -9,7 +9,7 @@ use self::call::{BackwardCall, ConvCall, ConvShape, Weights};
 use super::rows::has_pieces;
 use crate::op::check::raw;
 use crate::op::stage::{Need, Staging};
-use crate::op::{Backward, Op, Work, operation};
+use crate::op::{Backward, Op, Work, operation, specs};
 use crate::tensor::{RawView, Source, copy};
 use crate::{DevicePtr, Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
@@ -135,12 +135,12 @@ impl Backward for Conv {
     }
 }
 
-impl ConvPlan<'_> {
+specs!(ConvPlan {
     /// The output: x's shape and dtype.
-    pub fn out_spec(&self) -> TensorSpec {
-        self.checked_spec("out")
-    }
+    out_spec = out,
+});
 
+impl ConvPlan<'_> {
     /// The initial and the final states: `[B, D, W - 1]` in x's dtype.
     pub fn states_spec(&self) -> TensorSpec {
         let ConvShape { batch, channels, width, .. } = self.problem;

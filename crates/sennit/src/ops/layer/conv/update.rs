@@ -3,10 +3,10 @@
 use super::call::{ConvShape, ConvUpdateCall, Weights};
 use super::{ConvOptions, cpu, gpu};
 use crate::op::stage::{Need, Staging};
-use crate::op::{Op, Work, check, operation};
+use crate::op::{Op, Work, check, operation, specs};
 use crate::ops::layer::rows::MAX_COUNT;
 use crate::tensor::RawView;
-use crate::{Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
+use crate::{Result, Stream, Tensor, View, ViewMut, error::ensure};
 
 operation! {
     /// The convolution of new tokens, for decode. A step on a GPU is one launch. It needs no workspace unless a tensor
@@ -90,12 +90,10 @@ impl Op for ConvUpdate {
     }
 }
 
-impl ConvUpdatePlan<'_> {
+specs!(ConvUpdatePlan {
     /// The output: x's shape and dtype.
-    pub fn out_spec(&self) -> TensorSpec {
-        self.checked_spec("out")
-    }
-}
+    out_spec = out,
+});
 
 /// Convolves new tokens, and moves them into `conv_state`, as [`ConvUpdateOutputs`] describes. Returns the output.
 pub fn conv_update(

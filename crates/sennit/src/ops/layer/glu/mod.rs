@@ -7,9 +7,9 @@ mod gpu;
 use crate::kernels::layer::{GLU_SIGMOID, GLU_SILU, GLU_SQUARED, GLU_SQUARED_RELU, GLU_SUM};
 use crate::op::check::raw;
 use crate::op::stage::{Need, Staging};
-use crate::op::{Backward, Op, Routed, Work, operation};
+use crate::op::{Backward, Op, Routed, Work, operation, specs};
 use crate::tensor::RawView;
-use crate::{DevicePtr, Result, Route, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DevicePtr, Result, Route, Stream, Tensor, View, ViewMut, error::ensure};
 
 operation! {
     /// `activation(x) y`, element by element.
@@ -144,12 +144,10 @@ impl Backward for Glu {
     }
 }
 
-impl GluPlan<'_> {
+specs!(GluPlan {
     /// The output: x's shape and dtype.
-    pub fn out_spec(&self) -> TensorSpec {
-        self.checked_spec("out")
-    }
-}
+    out_spec = out,
+});
 
 /// `activation(x) y`, in x's shape and dtype.
 pub fn glu(stream: &Stream, inputs: &GluInputs<'_>, options: &GluOptions) -> Result<Tensor> {

@@ -3,7 +3,7 @@
 //! Each pass is `unsafe` on the same terms: its tensors are alive, meet their needs, and overlap nothing if written.
 //! A row is read before any of it is written, so a gradient may take an input's place.
 
-use super::{NormGradients, NormInputs, NormShape, Results};
+use super::{NormGradients, NormInputs, NormOutputGradients, NormOutputs, NormShape, Results};
 use crate::Result;
 use crate::op::check::raw;
 use crate::ops::cpu::{math::sigmoid, pieces};
@@ -151,7 +151,8 @@ impl<'a> Row<'a> {
     }
 }
 
-pub unsafe fn forward(shape: &NormShape, inputs: &NormInputs<'_>, results: Results) -> Result<()> {
+pub unsafe fn forward(shape: &NormShape, inputs: &NormInputs<'_>, outputs: &NormOutputs<'_>) -> Result<()> {
+    let results = (outputs.out.raw, raw(&outputs.sum).copied());
     // SAFETY: the caller's promises, and no two tasks share a row.
     unsafe {
         walk_and_total(
@@ -167,9 +168,10 @@ pub unsafe fn forward(shape: &NormShape, inputs: &NormInputs<'_>, results: Resul
 pub unsafe fn backward(
     shape: &NormShape,
     inputs: &NormInputs<'_>,
-    results: Results,
+    incoming: &NormOutputGradients<'_>,
     to: &NormGradients<'_>,
 ) -> Result<()> {
+    let results = (incoming.out.raw, raw(&incoming.sum).copied());
     let totals = [&to.weight, &to.bias].map(|view| raw(view).copied());
     // SAFETY: as in the forward.
     unsafe {

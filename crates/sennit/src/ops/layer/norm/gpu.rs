@@ -3,7 +3,7 @@
 //! Each pass is `unsafe` on the same terms: its tensors are alive, meet their needs, and overlap nothing if written,
 //! except that a gradient may take an input's place.
 
-use super::{Moves, NormGradients, NormInputs, NormShape, Results};
+use super::{Moves, NormGradients, NormInputs, NormOutputGradients, NormOutputs, NormShape, Results};
 use crate::device::{Kernel, Launch};
 use crate::kernels;
 use crate::kernels::layer::{NORM_RING_SLOTS, NormParams, STREAM_DEPTH, StreamRing};
@@ -40,8 +40,8 @@ fn parts(teams: &Teams, shape: &NormShape) -> Parts {
     Parts { count, channels: shape.channels }
 }
 
-pub fn scratch_bytes(device: &DeviceProperties, shape: &NormShape) -> usize {
-    2 * parts(&teams(device, shape), shape).plane_bytes()
+pub fn scratch_bytes(device: &DeviceProperties, shape: &NormShape, to: &NormGradients<'_>) -> usize {
+    if to.weight.is_some() || to.bias.is_some() { 2 * parts(&teams(device, shape), shape).plane_bytes() } else { 0 }
 }
 
 fn kernel(shape: &NormShape, inputs: &NormInputs<'_>, is_backward: bool) -> &'static Kernel<NormParams> {
@@ -118,9 +118,9 @@ pub unsafe fn forward(
     device: &DeviceProperties,
     shape: &NormShape,
     inputs: &NormInputs<'_>,
-    results: Results,
+    NormOutputs { out, sum }: &NormOutputs<'_>,
 ) -> Result<()> {
-    let (kernel, launch, params) = prepare(device, shape, inputs, results, false);
+    let (kernel, launch, params) = prepare(device, shape, inputs, (out.raw, raw(sum).copied()), false);
     // SAFETY: the caller's promises, and a team stays within its group and the rows.
     unsafe { stream.launch(kernel, launch, &params) }
 }
@@ -130,11 +130,11 @@ pub unsafe fn backward(
     device: &DeviceProperties,
     shape: &NormShape,
     inputs: &NormInputs<'_>,
-    incoming: Results,
+    NormOutputGradients { out, sum }: &NormOutputGradients<'_>,
     to: &NormGradients<'_>,
     scratch: DevicePtr,
 ) -> Result<()> {
-    let (kernel, launch, params) = prepare(device, shape, inputs, incoming, true);
+    let (kernel, launch, params) = prepare(device, shape, inputs, (out.raw, raw(sum).copied()), true);
     let (parts, totals) = (parts(&teams(device, shape), shape), [&to.weight, &to.bias].map(|view| raw(view).copied()));
     let [dx, dz, dresidual, again] = [&to.x, &to.z, &to.residual, &to.out].map(|view| rows_or_null(raw(view).copied()));
     let params = NormParams { dx, dz, dresidual, again, parts: parts.places(scratch, &totals), ..params };

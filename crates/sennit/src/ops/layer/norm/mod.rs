@@ -7,9 +7,8 @@ mod gpu;
 use super::rows::{check_channels, check_eps, has_pieces};
 use super::teams::{MAX_GROUP_IN_PIECES, MAX_ROWS_IN_PIECES};
 use crate::kernels::layer::PIECE_CHANNELS;
-use crate::op::check::raw;
-use crate::op::stage::{Need, Staging};
-use crate::op::{Backward, Declared, IncomingOf, Op, OutputsOf, Work, operation};
+use crate::op::stage::Need;
+use crate::op::{Backward, Declared, IncomingOf, Op, OutputsOf, Work, operation, specs};
 use crate::tensor::RawView;
 use crate::{DType, DevicePtr, Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
@@ -140,18 +139,6 @@ impl NormShape {
         Ok(())
     }
 
-    /// # Safety
-    /// The tensors are alive, meet their needs, and overlap nothing if written.
-    unsafe fn forward(&self, stream: &Stream, inputs: &NormInputs<'_>, results: Results) -> Result<()> {
-        // SAFETY: the caller's promises.
-        unsafe {
-            match stream.properties() {
-                Some(device) => gpu::forward(stream, device, self, inputs, results),
-                None => cpu::forward(self, inputs, results),
-            }
-        }
-    }
-
     fn need(&self, name: &str) -> Need {
         let in_pieces = self.moves != Moves::Singles;
         if matches!(name, "weight" | "bias") { Need::Weight } else { Need::Stack { in_pieces } }
@@ -185,13 +172,8 @@ impl Op for Norm {
     }
 
     unsafe fn forward(plan: &NormPlan<'_>, outputs: &NormOutputs<'_>, work: Work<'_>) -> Result<()> {
-        let (stream, shape, need) = (plan.stream, &plan.problem, |name: &str| plan.problem.need(name));
-        let describe = |s: &mut Staging<'_>| {
-            let NormOutputs { out, sum } = s.all(outputs, need);
-            (s.all(&plan.inputs, need), (out.raw, raw(&sum).copied()))
-        };
-        // SAFETY: the caller's promises, and staging meets the routes' needs.
-        unsafe { work.run(describe, |(inputs, results)| shape.forward(stream, inputs, *results)) }
+        // SAFETY: the caller's promises, and the routes need no more.
+        unsafe { work.forward((plan, outputs), NormShape::need, gpu::forward, cpu::forward) }
     }
 }
 
@@ -213,34 +195,17 @@ impl Backward for Norm {
         to: &NormGradients,
         work: Work,
     ) -> Result<()> {
-        let (stream, shape, need) = (plan.stream, &plan.problem, |name: &str| plan.problem.need(name));
-        let is_summed = to.weight.is_some() || to.bias.is_some();
-        let bytes = stream.properties().filter(|_| is_summed).map_or(0, |device| gpu::scratch_bytes(device, shape));
-        let describe = |s: &mut Staging<'_>| {
-            let NormOutputGradients { out, sum } = s.all(from, need);
-            (s.all(&plan.inputs, need), (out.raw, raw(&sum).copied()), s.all(to, need), s.reserve(bytes))
-        };
         // SAFETY: as in the forward.
-        unsafe {
-            work.run(describe, |(inputs, incoming, to, scratch)| match stream.properties() {
-                Some(device) => gpu::backward(stream, device, shape, inputs, *incoming, to, *scratch),
-                None => cpu::backward(shape, inputs, *incoming, to),
-            })
-        }
+        unsafe { work.backward((plan, from, to), NormShape::need, gpu::scratch_bytes, gpu::backward, cpu::backward) }
     }
 }
 
-impl NormPlan<'_> {
+specs!(NormPlan {
     /// The output: x's shape, in x's dtype or `out_dtype`.
-    pub fn out_spec(&self) -> TensorSpec {
-        self.checked_spec("out")
-    }
-
+    out_spec = out,
     /// The sum: x's shape, in a dtype that holds x's and the residual's.
-    pub fn sum_spec(&self) -> TensorSpec {
-        self.checked_spec("sum")
-    }
-}
+    sum_spec = sum,
+});
 
 /// The norm of `[T, M]` for a decoder layer. It needs no workspace, since rows that would be staged move singly.
 ///
@@ -252,8 +217,14 @@ pub(crate) unsafe fn dense_norm(stream: &Stream, [x, weight, out]: [RawView; 3],
     let shape = Norm::check(stream, &inputs, options)?;
     let is_met = [x, out].iter().all(|view| shape.need("x").is_met(view));
     let shape = if is_met { shape } else { NormShape { moves: Moves::Singles, ..shape } };
+    let outputs = NormOutputs::new(ViewMut::new(out));
     // SAFETY: the caller's promises, and the needs are met.
-    unsafe { shape.forward(stream, &inputs, (out, None)) }
+    unsafe {
+        match stream.properties() {
+            Some(device) => gpu::forward(stream, device, &shape, &inputs, &outputs),
+            None => cpu::forward(&shape, &inputs, &outputs),
+        }
+    }
 }
 
 /// The RMS norm, in x's shape.

@@ -6,9 +6,9 @@ mod gpu;
 use super::rows::{MAX_COUNT, check_eps};
 use crate::op::check::{self, raw};
 use crate::op::stage::{Need, Staging};
-use crate::op::{Backward, Op, Operation, Work, form, operation};
+use crate::op::{Backward, Op, Operation, Work, form, operation, specs};
 use crate::tensor::RawView;
-use crate::{DType, DevicePtr, Error, Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, DevicePtr, Error, Result, Stream, Tensor, View, ViewMut, error::ensure};
 
 operation! {
     /// Turns channel `a < R / 2` of each head with channel `b = a + R / 2`, and leaves those from R on:
@@ -227,17 +227,12 @@ impl Backward for Rotary {
     }
 }
 
-impl RotaryPlan<'_> {
+specs!(RotaryPlan {
     /// The rotated queries: q's shape and dtype.
-    pub fn q_spec(&self) -> TensorSpec {
-        self.checked_spec("q_out")
-    }
-
+    q_spec = q_out,
     /// The rotated keys: k's shape and dtype.
-    pub fn k_spec(&self) -> TensorSpec {
-        self.checked_spec("k_out")
-    }
-}
+    k_spec = k_out,
+});
 
 /// The rotated queries and keys.
 pub fn rotary(stream: &Stream, inputs: &RotaryInputs<'_>, options: &RotaryOptions) -> Result<(Tensor, Tensor)> {

@@ -7,20 +7,17 @@ from typing import Any
 
 import torch
 
-from .._core import autograd
-from .._core.signature import Signature
-from .._core.tracing import is_traced
-from .._core.types import Arguments, Buffers, Results
-from .._core.with_torch import run_backward
+from ..._core import autograd
+from ..._core.signature import Signature
+from ..._core.tracing import is_traced
+from ..._core.types import Arguments, Buffers, Results
+from ..._core.with_torch import run_backward
 
 
 def _gradients(ctx: Any, arguments: Arguments, incoming: Results, wanted: Arguments) -> Results:
     """A term with the dtype of a narrower output gets a second gradient. Autograd casts others."""
-    (total, *_), (d_out, _), (for_x, for_weight, for_bias, for_residual) = (
-        arguments,
-        incoming,
-        wanted,
-    )
+    (total, *_), (d_out, _) = arguments, incoming
+    for_x, for_weight, for_bias, for_residual = wanted
     has_second = d_out.dtype != total.dtype and not is_traced(total)
     picks = [
         int(has_second and dtype == d_out.dtype) if needed else None
@@ -35,10 +32,11 @@ def _gradients(ctx: Any, arguments: Arguments, incoming: Results, wanted: Argume
 class _Prenorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Results:
-        x, weight, bias, residual, eps, centered, in_fp32, out_dtype, ctx.signature = given
+        *arguments, ctx.signature = given
+        x, weight, bias, residual, eps, centered, in_fp32, out_dtype = arguments
         is_summed = residual is not None or in_fp32
         buffers: Buffers = {}
-        out, total = ctx.signature.native.forward((*given[:-1], is_summed), buffers)
+        out, total = ctx.signature.native.forward((*arguments, is_summed), buffers)
         total = total if is_summed else x
         ctx.route, ctx.route_setting = buffers["route"], ""
         ctx.dtypes = x.dtype, getattr(residual, "dtype", None)

@@ -7,10 +7,10 @@ result again. Each of those may be the very tensor of an input's rows or of an i
 
 from typing import Any
 
-from .._core.op import declared
-from .._core.signature import Signature
-from .._core.tracing import autocast_dtype, records_gradients
-from .._core.types import Arguments, Array, Result, Results
+from ..._core.op import declared
+from ..._core.signature import Signature
+from ..._core.tracing import autocast_dtype, records_gradients
+from ..._core.types import Arguments, Array, Result, Results
 
 
 def _dtypes(arguments: dict[str, Any], _: dict[str, Any]) -> dict[str, Any]:
