@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from .._ops.activation import sqrelu, swiglu
 from .finish import SQRELU, SWIGLU, finish
 from .linear import Linear
-from .plain import Projection, call, product_dtype
+from .operands import check_operands
+from .plain import Projection, call
 from .project import project
 
 
@@ -30,14 +30,7 @@ def checked_mlp(
     if activation not in ("silu", "relu2"):
         raise ValueError(f"activation is {activation!r}: expected 'silu' or 'relu2'")
     first = {"up_weight": up} if gate is None else {"gate_weight": gate, "up_weight": up}
-    for name, tensor in {"x": x, **first, "down_weight": down}.items():
-        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-            kind = tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor).__name__
-            raise TypeError(f"{name} is {kind}: expected a torch tensor of floats")
-        if tensor.device != x.device:
-            raise ValueError(f"{name} is on {tensor.device}, but x is on {x.device}")
-        if product_dtype(tensor) != product_dtype(x):
-            raise ValueError(f"{name} has dtype {tensor.dtype}, but x has {x.dtype}")
+    check_operands(x=x, **first, down_weight=down)
     if not x.ndim or up.ndim != 2 or up.shape[1] != x.shape[-1]:
         raise ValueError(
             f"up_weight has shape {list(up.shape)}, and x {list(x.shape)}: "

@@ -173,7 +173,7 @@ def test_a_target_that_is_no_class_is_refused(name, bad, device):
 @named(
     {
         "classes first": ({"target": torch.zeros(2, 1000).long()}, ValueError, "classes last"),
-        "no classes": ({"input": torch.zeros(2, 35, 0)}, ValueError, "0 classes"),
+        "no classes": ({"input": torch.zeros(2, 35, 0)}, ValueError, "input has shape"),
         "probabilities": ({"target": torch.ones(2, 35, 1000)}, NotImplementedError, "target"),
         "smoothing": ({"label_smoothing": 1.5}, ValueError, "label_smoothing is 1.5"),
         "reduction": ({"reduction": "all"}, ValueError, "reduction is 'all'"),

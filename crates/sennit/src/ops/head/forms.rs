@@ -20,7 +20,9 @@ fn named<'a>(
         )));
     }
     ensure!(matches!(dtype, DType::I32 | DType::I64), "{name} has dtype {dtype}: expected int32 or int64");
-    let leading = logits.shape().split_last().map_or(&[][..], |(_, leading)| leading);
+    let Some((1.., leading)) = logits.shape().split_last() else {
+        return Err(Error::Value(format!("{rows} has shape {:?}: expected [..., V], with V above 0", logits.shape())));
+    };
     check::shape(name, &target.raw, leading, format_args!("{rows} has shape {:?}, with classes last", logits.shape()))?;
     LogProbsPlan::checked_by(call.stream(), &inputs, call.route(), || Rows::new(wording, &inputs, &options))
 }
