@@ -113,9 +113,9 @@ class Qwen(Step):
     family = "qwen3_5"
 
     def config(self, transformers: Any, **common: Any) -> Any:
-        return transformers.Qwen3_5TextConfig(**common, **self.sizes())
+        return transformers.Qwen3_5TextConfig(**common, **self.layout())
 
-    def sizes(self) -> dict[str, Any]:
+    def layout(self) -> dict[str, Any]:
         return {
             "num_hidden_layers": self.layers,
             "layer_types": self.layers // 4 * _THREE_TO_ONE,
@@ -138,7 +138,7 @@ class SparseQwen(Qwen):
         width = common.pop("intermediate_size")
         return transformers.Qwen3_5MoeTextConfig(
             **common,
-            **self.sizes() | {"num_key_value_heads": 2},
+            **self.layout() | {"num_key_value_heads": 2},
             moe_intermediate_size=width,
             shared_expert_intermediate_size=width,
         )
