@@ -38,7 +38,8 @@ def test_a_training_step_is_tuned_and_copies_nothing(case):
     def steps():
         for inputs in {}, {"position_ids": positions % 200}, {"attention_mask": padded}:
             for use_cache in False, True:
-                model(input_ids, labels=input_ids, use_cache=use_cache, **inputs).loss.backward()
+                hidden = model.model(input_ids, use_cache=use_cache, **inputs).last_hidden_state
+                hidden.backward(torch.ones_like(hidden))
 
     with sennit.trace() as calls:
         kernels = kernels_of(steps)

@@ -234,7 +234,7 @@ def _differentiate(model: Any, x: Tensors, lowered: bool = False) -> Sequence[Te
     with torch.autocast(device, torch.bfloat16, enabled=lowered):
         output = model(**x, use_cache=False)
     checked = x["input_ids"].shape[1] <= _CHECKED_TOKENS
-    logits, loss = [output.logits.detach()] if checked else [], output.loss
+    logits, loss = [output.logits.detach()[x["labels"] >= 0]] if checked else [], output.loss
     del output
     loss.backward()
     trained = (p for n, p in model.named_parameters() if "conv1d.weight" in n or "lora_A" in n)
