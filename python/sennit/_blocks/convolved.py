@@ -35,7 +35,7 @@ def cut(mixed: Tensor, shapes: Shapes) -> list[Tensor]:
 
 def pays(conv: Convolution, *others: Tensor | None) -> bool:
     """Whether the functions below may run, and there is a backward for them to save on."""
-    tensors = (*conv[:3], *others)
+    tensors = (conv.x, conv.weight, conv.bias, *others)
     if not (torch.is_grad_enabled() and plain.runs_eagerly(conv.x) and plain.are_plain(*tensors)):
         return False
     return conv.x.dtype == plain.product_dtype(conv.x) and conv.x.requires_grad

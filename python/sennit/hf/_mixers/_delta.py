@@ -66,7 +66,8 @@ def _delta_rule(
         decay = _Decay(decay.logarithm().masked_fill(where(batch.restarts), -torch.inf))
     options |= {"use_qk_l2norm_in_kernel": True, **decay.options()}
 
-    conv = postponed(mixer.conv1d, mixed, mixer.activation, call, *decay[:3], beta)
+    weights = decay.A_log, decay.dt_bias
+    conv = postponed(mixer.conv1d, mixed, mixer.activation, call, decay.g, beta, *weights)
     mixed = convolve(mixer.conv1d, mixed, mixer.activation, call) if conv is None else conv.x
     chunks: Callable[..., Any] = sennit.chunk_kda if each_channel else sennit.chunk_gated_delta_rule
     steps: Callable[..., Any] = (
@@ -91,7 +92,6 @@ def _delta_rule(
         last = None if states is None else states[batch.ids[:, -1]]
         return o.view(*mixed.shape[:2], *shapes[2]), last
 
-    weights = decay.A_log, decay.dt_bias
     return call.recur(scan, (mixed, decay.g, beta), weights)
 
 
