@@ -47,3 +47,9 @@ fn describe_gpu(py: Python<'_>, device: Device) -> PyResult<Bound<'_, PyDict>> {
 pub fn gpus(py: Python<'_>) -> Result<Vec<Bound<'_, PyDict>>> {
     guard(|| Ok(Device::gpus()?.into_iter().map(|device| describe_gpu(py, device)).collect::<PyResult<_>>()?))
 }
+
+/// `SENNIT_ROUTE`, or nothing. `os.environ` takes a microsecond to find that it is unset.
+#[pyfunction]
+pub fn route_setting() -> String {
+    std::env::var("SENNIT_ROUTE").unwrap_or_default()
+}

@@ -20,7 +20,7 @@ mod _native {
     use crate::{
         attention::{check_flash_attention, empty_mask},
         caller::{copied, current_stream, describe, synchronize},
-        info::{driver_version, gpus},
+        info::{driver_version, gpus, route_setting},
         models::{Model, sequence::ModelSequence},
         operation::{Operation, operations},
         tensor::Tensor,

@@ -23,12 +23,12 @@ def save(ctx: Any, signature: Signature, arguments: Arguments, results: Results,
     ctx.save_for_backward(*saved)
     ctx.set_materialize_grads(signature.needs_zeros)
 
-    ctx.constant = constant = [
-        place
-        for place, result in enumerate(results)
-        if result is not None
-        and not (place in signature.arriving and signature.is_asked(place, arguments))
-    ]
+    ctx.constant = constant = []
+    for place in signature.may_be_constant:
+        if results[place] is not None and not (
+            place in signature.arriving and signature.is_asked(place, arguments)
+        ):
+            constant.append(place)
     if constant:
         ctx.mark_non_differentiable(*(results[place] for place in constant))
 
@@ -38,7 +38,10 @@ def go_back(ctx: Any, signature: Signature, arriving: Results, run: Backward) ->
     needed, arrived = ctx.needs_input_grad, list(arriving)
     for place in ctx.constant:
         arrived[place] = None
-    if not [x for x in arrived if x is not None]:
+    for x in arrived:
+        if x is not None:
+            break
+    else:
         return (None,) * len(needed)
 
     saved, count = ctx.saved_tensors, len(signature.tensors)

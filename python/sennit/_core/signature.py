@@ -99,6 +99,10 @@ class Signature:
         self.arriving = tuple(
             results.index(f.source or "") if f.rule == "GradientOf" else None for f in self.incoming
         )
+        # The results that some call returns without a gradient.
+        self.may_be_constant = tuple(
+            i for i, by in enumerate(self.asked_by) if by is not None or i not in self.arriving
+        )
         # Whether a gradient that cannot be left out may be missing while another arrives.
         gradients = [field for field in self.incoming if field.rule == "GradientOf"]
         self.needs_zeros = len(gradients) > 1 and not all(field.optional for field in gradients)

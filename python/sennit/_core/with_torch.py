@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from . import autograd, tape
+from . import autograd
 from .memory import is_wrapper
 from .signature import Signature
 from .tracing import autocast_dtype, is_traced
@@ -144,7 +144,7 @@ def _node(signature: Signature) -> Any:
         outputs: Buffers = kept.copy()
         results = native.forward(arguments, outputs)
         ctx.route = outputs["route"]
-        ctx.route_setting = tape.route_setting() if signature.has_tape else ""
+        ctx.route_setting = _native.route_setting() if signature.has_tape else ""
         autograd.save(ctx, signature, arguments, results, outputs.get("tape"))
         return results
 

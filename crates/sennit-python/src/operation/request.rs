@@ -164,14 +164,12 @@ impl<'a, 'py> Request<'a, 'py> {
     }
 
     fn provide(&mut self, field: &Field, spec: TensorSpec, model: Option<usize>) -> Result<(View<'static>, bool)> {
-        let (py, request) = (self.arguments.py(), self.request(field)?);
+        let (py, request, place) = (self.arguments.py(), self.request(field)?, self.place(field));
         let is_tensor =
             |request: &&Object<'py>| !request.is(py.Ellipsis()) && !request.is_exact_instance_of::<PyBool>();
         let (object, view, is_new) = if let Some(given) = request.as_ref().filter(is_tensor) {
             let name = match self.wanted {
-                Wanted::Gradients { .. } if self.place(field).is_some() => {
-                    &format!("d{}", field.source().unwrap_or_default())
-                }
+                Wanted::Gradients { .. } if place.is_some() => &format!("d{}", field.source().unwrap_or_default()),
                 _ => field.label,
             };
             (given.clone(), self.lend_for_writing(name, given)?, false)
@@ -179,12 +177,12 @@ impl<'a, 'py> Request<'a, 'py> {
             let model = model.map(|position| self.arguments.get_item(position)).transpose()?;
             let (object, memory) = self.caller.new_tensor(field.label, spec, model.as_ref())?;
             let view = self.lend(memory, &object);
-            if self.place(field).is_none() || request.is_some() && matches!(self.wanted, Wanted::Results(_)) {
+            if place.is_none() || request.is_some() && matches!(self.wanted, Wanted::Results(_)) {
                 self.extra.push((field.name, object.clone()));
             }
             (object, view, true)
         };
-        if let Some(place) = self.place(field) {
+        if let Some(place) = place {
             self.outputs[place] = Some(object);
         }
         Ok((view, is_new))
