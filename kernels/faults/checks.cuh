@@ -35,10 +35,16 @@ SENNIT_DEVICE bool check_offsets(const FaultSite& site, const DenseArray& offset
     return Fault{kFaultOffset, i, own.value(offsets), i ? previous.value(offsets) : 0, i ? tokens : latest_start};
   };
   const auto is_bad = [](const Fault& offset) { return (offset.value < offset.low) | (offset.value > offset.high); };
-  bool bad = false;
+  const auto any_is_bad = [&](const auto* values) {
+    bool found = (values[0] < 0) | (values[0] > latest_start) | (values[sequences] > tokens);
+    const auto falls = [&](int i) { return values[min(i, sequences)] > values[min(i + 1, sequences)]; };
 #pragma unroll 1
-  for (int i = threadIdx.x; i <= sequences; i += blockDim.x) bad |= is_bad(judge(i));
-  if (!any_in_block(bad)) return true;
+    for (int i = threadIdx.x; i < sequences; i += 2 * blockDim.x) found |= falls(i) | falls(i + blockDim.x);
+    return found;
+  };
+  const bool bad = offsets.dtype == kInt32 ? any_is_bad(static_cast<const int32_t*>(offsets.data))
+                                           : any_is_bad(static_cast<const int64_t*>(offsets.data));
+  if (__builtin_expect(!any_in_block(bad), true)) return true;
   if (reports && threadIdx.x == 0) {
     int first = 0;
 #pragma unroll 1
@@ -48,19 +54,37 @@ SENNIT_DEVICE bool check_offsets(const FaultSite& site, const DenseArray& offset
   return false;
 }
 
-// Whether an entry of `indices` other than `own` holds `value`. A thread reads one word for each blockDim.x entries,
-// and its first read does not wait for `value`.
+// So many slots a warp can judge by itself, one in each lane.
+constexpr int kWarpSlots = 32;
+
+// Whether an entry of `indices` other than `own` holds `value`. A thread's first read does not wait for `value`,
+// which is entry `own`.
 SENNIT_DEVICE bool is_repeated(const DenseArray& indices, int count, int own, int64_t value) {
   if (count == 1) return false;
   const uint32_t wide = indices.dtype == kInt64;
   const auto matches = [&](uint32_t i) {
     return (static_cast<const int32_t*>(indices.data)[i << wide] == static_cast<int32_t>(value)) & (i != own);
   };
-  bool found = matches(min(static_cast<int>(threadIdx.x), count - 1));
+  const int thread = threadIdx.x, threads = blockDim.x;
+  bool found = matches(min(count <= kWarpSlots ? thread % 32 : thread, count - 1));
+  if (__builtin_expect(count > threads, false)) {
+    using Words = Vector<int32_t, 4>;
+    const int whole = reinterpret_cast<uintptr_t>(indices.data) % sizeof(Words) ? 0 : (count << wide) / 4;
+    // Any word that agrees is a suspect, but for the entry's own.
+    const auto suspects = [&](int i) {
+      const Words words = static_cast<const Words*>(indices.data)[i];
+      int equal = -(i == (own << wide) / 4);
+#pragma unroll
+      for (int k = 0; k < 4; ++k) equal += words.at[k] == static_cast<int32_t>(value);
+      return equal > 0;
+    };
 #pragma unroll 1
-  for (int i = threadIdx.x + blockDim.x; i < count; i += 2 * blockDim.x)
-    found |= matches(i) | matches(min(i + static_cast<int>(blockDim.x), count - 1));
-  if (!any_in_block(found)) return false;
+    for (int i = thread; i < whole; i += 2 * threads) found |= suspects(i) | suspects(min(i + threads, whole - 1));
+#pragma unroll 1
+    for (int i = (4 * whole >> wide) + thread; i < count; i += threads) found |= matches(i);
+  }
+  // In a small batch each warp has seen every entry.
+  if (__builtin_expect(count <= kWarpSlots ? !ballot(found) : !any_in_block(found), true)) return false;
   // So far only the low words agree.
   found = false;
 #pragma unroll 1
@@ -81,8 +105,8 @@ SENNIT_DEVICE int64_t checked_slot(const FaultSite& site, const DenseArray& slot
   raw.fetch(slots, sequence);
   const int64_t slot = raw.value(slots);
   const bool repeated = is_repeated(slots, sequences, sequence, slot);
+  if (__builtin_expect(slot >= 0 && slot < pool_size && !repeated, true)) return slot;
   if (slot < 0) return kPaddingSlot;
-  if (slot < pool_size && !repeated) return slot;
   if (reports && threadIdx.x == 0) {
     // Of the sequences on one slot, all but the first have it again.
     bool is_named = slot >= pool_size;
@@ -91,6 +115,17 @@ SENNIT_DEVICE int64_t checked_slot(const FaultSite& site, const DenseArray& slot
     if (is_named) report(site, {kFaultSlot, sequence, slot, 0, pool_size});
   }
   return kFaultySlot;
+}
+
+// What checked_slot gives for a sound slot among at most kWarpSlots, with no barrier. A negative answer settles
+// nothing.
+SENNIT_DEVICE int slot_at_a_glance(const DenseArray& slots, int sequences, int sequence, int pool_size) {
+  const int other = min(static_cast<int>(threadIdx.x % 32), sequences - 1);
+  Integer seen;
+  seen.fetch(slots, other);
+  const int slot = shuffle(seen.low, sequence % 32u);
+  const bool outside = static_cast<uint64_t>(seen.value(slots)) >= static_cast<uint32_t>(pool_size);
+  return ballot((sequences > kWarpSlots) | (other == sequence ? outside : seen.low == slot)) ? -1 : slot;
 }
 
 // What a sequence without a slot gets for its results.

@@ -6,6 +6,7 @@
 #include "delta_rule/decode/forms.cuh"
 #include "delta_rule/decode/layouts.cuh"
 #include "faults/checks.cuh"
+#include "primitives/grid.cuh"
 
 namespace sennit::delta_rule::decode {
 
@@ -31,12 +32,21 @@ struct Decode {
     first_value = blockIdx.x * kDecodeValues;
     head = blockIdx.y;
     sequence = p.first_sequence + blockIdx.z;
-    key_head = in.group == 1 ? head : blockIdx.y / in.group;
-    batch = sequence;
+    // The product is exact, as a grid has fewer than 2^16 heads. It needs no jump, but costs a loop one register.
+    if (Form::kOneToken) {
+      key_head = static_cast<int>((head + 0.5f) * fast_reciprocal(static_cast<float>(in.group)));
+    } else {
+      key_head = in.group == 1 ? head : blockIdx.y / in.group;
+    }
+    batch = entry = sequence;
     start = 0;
     end = tokens();
+  }
+
+  SENNIT_DEVICE void check() {
     Integer first, last;
     if (packed()) first.fetch(p.offsets, sequence), last.fetch(p.offsets, sequence + 1);
+    if (Form::kTuned) prefetch_state();
     const bool reports = blockIdx.x == 0 && head == 0;
     entry = checked_slot(p.faults, p.slots, in.sequences, sequence, p.slot_count, reports);
     if (packed()) {
@@ -45,6 +55,19 @@ struct Decode {
       start = first.low;
       end = last.low;
     }
+  }
+
+  // A large batch's checks then run while the state is on its way.
+  SENNIT_DEVICE void prefetch_state() {
+    if (!p.slots.data || in.sequences <= kWarpSlots) return;
+    const int64_t slot = load_index(p.slots.data, sequence, p.slots.dtype);
+    if (slot < 0 || slot >= p.slot_count) return;
+    entry = slot;
+    const int size = Form::state_dtype(p.initial_state) == kFloat32 ? 4 : 2;
+    const Place from = place(p.initial_state);
+#pragma unroll
+    for (int run = 0; run < 8; ++run)
+      prefetch_line(static_cast<const uint8_t*>(p.initial_state.data) + from.index(run) * size);
   }
 
   SENNIT_DEVICE int tokens() const { return Form::kOneToken ? 1 : in.tokens; }
@@ -208,14 +231,23 @@ struct Decode {
     if (p.final_state.data) store(state);
   }
 
-  SENNIT_DEVICE void run() const {
+  // A single token whose slot passes at a glance has a scan of its own, as jumps over the checks' code cost it time.
+  // The vote hides from the compiler that the two ways exclude each other, so that this one's code lies first.
+  SENNIT_DEVICE void run() {
+    if constexpr (Form::kOneToken) {
+      if (p.slots.data) entry = slot_at_a_glance(p.slots, in.sequences, sequence, p.slot_count);
+      const bool plain = !p.slots.data || entry >= 0;
+      if (plain) scan();
+      if (ballot(plain)) return;
+    }
+    check();
     const bool has_new_state = p.final_state.data != p.initial_state.data;
-    if (!valid_offsets) {
+    if (__builtin_expect(!valid_offsets, false)) {
       if (sequence == 0) fill_outputs(0, in.tokens, kNaN);
       if (has_new_state) pass_state();
       return;
     }
-    if (entry >= 0 && start < end) {
+    if (__builtin_expect(entry >= 0 && start < end, true)) {
       scan();
     } else if (entry < 0) {
       fill_outputs(start, end, result_without(entry));

@@ -31,10 +31,10 @@ struct DecodeParams {
   DenseArray offsets;
   DenseArray slots;
   void* o;
-  FaultSite faults;
   int32_t slot_count;
   int32_t first_sequence;  // that of the blocks with z = 0
   int32_t scalar_gate;     // whether all key channels read the same g and dt_bias
+  FaultSite faults;        // last, so that a sound call reads one line less of the constant cache
 };
 
 }  // namespace sennit::delta_rule
