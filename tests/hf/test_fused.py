@@ -1,10 +1,14 @@
 """A fused model hides nothing: hooks, adapters and subclasses act as they do on the plain one."""
 
+import pickle
+import pydoc
+
 import peft
 import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 import sennit.hf
 from hf.cases import (
@@ -193,3 +197,70 @@ def test_a_dispatch_mode_sees_our_operators():
         got = train(model, tokens(1, 8))
     assert "sennit" in seen
     assert_equal_in_fp32(got, train(plain("qwen3_5"), tokens(1, 8)))
+
+
+@pytest.mark.parametrize("part", ["mlp.up_proj", "mlp.down_proj", "linear_attn.in_proj_qkv"])
+def test_a_second_derivative_raises_and_never_counts_as_zero(part):
+    model = patched("qwen3_5")
+    weight = model.model.layers[0].get_submodule(part).weight
+    loss = model(tokens(2, 40), labels=tokens(2, 40)).loss
+    (gradient,) = torch.autograd.grad(loss, weight, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(loss + gradient.square().sum(), weight)
+
+
+@every_fused
+def test_a_hook_may_change_a_blocks_output_in_place(name):
+    def steered(model):
+        def scale(module, inputs, output):
+            (output if torch.is_tensor(output) else output[0]).mul_(0.9)
+
+        for layer in model.model.layers:
+            for block in layer.children():
+                block.register_forward_hook(scale)
+        return train(model, tokens(1, 8))
+
+    assert_equal_in_fp32(steered(patched(name)), steered(plain(name)))
+
+
+def test_a_backward_under_autocast_after_a_forward_without():
+    def late(model):
+        hidden = model.model(tokens(1, 8)).last_hidden_state
+        with torch.autocast("cpu", torch.bfloat16, enabled="forward" in vars(model)):
+            hidden.sin().sum().backward()
+        found = {name: p.grad for name, p in model.model.named_parameters()}
+        return found | {"logits": hidden.detach()}
+
+    assert_equal_in_fp32(late(patched("llama")), late(plain("llama")))
+
+
+@pytest.mark.filterwarnings("ignore:sennit leaves")
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "transformers.models.llama.modeling_llama.apply_rotary_pos_emb",
+        "transformers.models.llama.modeling_llama.LlamaMLP.forward",
+        "transformers.models.llama.modeling_llama.LlamaRMSNorm.forward",
+        "torch.nn.Linear.forward",
+    ],
+)
+def test_what_a_user_assigns_to_transformers_still_runs(target, patch_first, monkeypatch):
+    model, original = patched("llama") if patch_first else plain("llama"), pydoc.locate(target)
+
+    def halved(*args, **kwargs):
+        return tree_map(lambda x: 0.5 * x, original(*args, **kwargs))
+
+    monkeypatch.setattr(target, halved)
+    model = model if patch_first else sennit.hf.patch(model)
+    assert_equal_in_fp32(train(model, tokens(1, 8)), train(plain("llama"), tokens(1, 8)))
+
+
+def test_a_norm_with_a_wider_weight_gives_that_dtype():
+    model = patched("llama").bfloat16()
+    assert model.model.norm.float()(torch.ones(2, 64).bfloat16()).dtype == torch.float32
+
+
+def test_unpatch_reaches_the_copies_that_peft_made():
+    model = adapted(patched("llama"), target_modules=["q_proj"], modules_to_save=["mlp", "lm_head"])
+    assert b"sennit.hf" not in pickle.dumps(sennit.hf.unpatch(model).merge_and_unload())

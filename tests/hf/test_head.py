@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import sennit.hf
 from hf.cases import assert_equal_in_fp32, assert_same_logits, operations, patched, plain, tokens
@@ -105,8 +106,14 @@ def test_every_way_to_read_the_logits(reader):
 
 
 def test_retain_grad_names_the_option_that_allows_it():
-    with pytest.raises(RuntimeError, match="lazy_logits=False"):
-        patched("llama")(IDS, labels=IDS).logits.retain_grad()
+    logits = patched("llama")(IDS, labels=IDS).logits
+    for use in (
+        logits.retain_grad,
+        lambda: logits.register_hook(print),
+        lambda: logits.transpose_(0, 1),
+    ):
+        with pytest.raises(RuntimeError, match="lazy_logits=False"):
+            use()
     found = []
     for model in sennit.hf.patch(plain("llama"), lazy_logits=False), plain("llama"):
         output = model(IDS, labels=IDS)
@@ -120,7 +127,7 @@ def test_a_frozen_head_that_was_overwritten_gives_no_logits():
     model = patched("llama")
     model.lm_head.requires_grad_(False)
     logits = model(IDS, labels=IDS).logits
-    model.lm_head.weight.zero_()
+    model.lm_head.weight.data.mul_(0.5)
     with pytest.raises(RuntimeError, match="overwritten since"):
         logits.sum()
 
@@ -145,3 +152,25 @@ def test_logits_are_real_without_labels_and_for_a_few_tokens():
     model = patched("llama")
     assert type(model(IDS).logits) is type(model(IDS[:, :8], labels=IDS[:, :8]).logits)
     assert type(model(IDS).logits) is torch.Tensor
+
+
+def test_logits_that_were_first_read_in_inference_mode_or_assigned_to():
+    logits, want = patched("llama")(IDS, labels=IDS).logits, plain("llama")(IDS).logits
+    with torch.inference_mode():
+        logits.sum()
+    assert_same_logits(logits[:, :-1], want[:, :-1])
+    logits.data = 2 * logits.data
+    assert_same_logits(logits, 2 * want)
+
+
+def test_a_model_that_takes_its_loss_on_other_targets_than_it_was_given():
+    class TwoAhead(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            logits = self.lm_head(self.model(input_ids).last_hidden_state)
+            ahead = torch.nn.functional.pad(labels[:, 2:], (0, 2), value=-100)
+            return self.loss_function(logits, labels, logits.shape[-1], shift_labels=ahead)
+
+    model, labels = plain("llama"), IDS.masked_fill(torch.arange(48) < 20, -100)
+    model.__class__ = TwoAhead
+    want = model(IDS, labels)
+    torch.testing.assert_close(sennit.hf.patch(model)(IDS, labels), want)

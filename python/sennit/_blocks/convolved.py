@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from .._core.autograd import first_order
 from .._core.signature import DECLARED, Signature
 from .._ops.layer import causal_conv1d_fn
 from . import plain
@@ -98,9 +98,9 @@ class _Convolved(torch.autograd.Function):
         return results
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *arriving: Any) -> Any:
-        (tape, *saved), layout, needed = ctx.saved_tensors, ctx.layout, ctx.needs_input_grad
+    @first_order("a fused scan")
+    def backward(ctx: Any, saved: Any, *arriving: Any) -> Any:
+        (tape, *saved), layout, needed = saved, ctx.layout, ctx.needs_input_grad
         conv, signature = Convolution._make(saved[:4]), layout.signature
         wanted = needed[5 : 5 + len(signature.gradients)]
         gradients = signature.native.backward(

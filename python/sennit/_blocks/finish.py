@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from .._core.autograd import first_order
 from .._ops import activation, norm
 from . import plain
 from .linear import TENSORS, Linear, Piece, Products
@@ -103,9 +103,9 @@ class _Save(torch.autograd.Function):
         return tensors[0].new_empty_strided(shape, (0,) * len(shape))
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
+    @first_order("a fused activation")
+    def backward(ctx: Any, saved: Any, dy: Tensor) -> Any:
+        needed = ctx.needs_input_grad[3:]
         linear, inputs = Linear._make((*saved[:TENSORS], ctx.scale)), saved[TENSORS:]
         products = Products([linear], dy.dtype)
         pieces = [Piece(0, slice(None), dy.reshape(-1, dy.shape[-1]))]

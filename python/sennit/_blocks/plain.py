@@ -31,7 +31,14 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_plain(module: Any, kind: type | None) -> bool:
     """A parametrization changes the class, and an offloading library sets a `forward`."""
-    return "forward" not in module.__dict__ and not has_hooks(module) and type(module) is kind
+    if "forward" in module.__dict__ or has_hooks(module) or kind is None:
+        return False
+    return type(module) is kind and (torch.compiler.is_compiling() or _is_as_written(kind))
+
+
+def _is_as_written(kind: Any) -> bool:
+    """Whether nobody has assigned to the class's `forward`."""
+    return bool(getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__)
 
 
 def are_plain(*tensors: object) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from .._core.autograd import first_order
 from . import plain
 from .linear import Linear, Piece, Products, assemble, tensors_of
 
@@ -85,20 +85,22 @@ class _Project(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         linears, flat, total = assemble(tensors, scales), x.reshape(-1, x.shape[-1]), sum(widths)
         products, rows = Products(linears, x.dtype), tuple(len(each.weight) for each in linears)
-        spare = -total % _PITCH
-        buffer = x.new_empty(len(flat), total + spare)
+        # A single output is no view, so that it may be changed in place.
+        spare = 0 if len(widths) == 1 else -total % _PITCH
+        whole = x.new_empty(*x.shape[:-1], total + spare)
+        buffer = whole.view(len(flat), total + spare)
         low = products.low(flat)
         products.forward(flat, low, buffer.split_with_sizes((*rows, spare), 1)[:-1])
         ctx.sizes, ctx.scales, ctx.shape = (rows, widths), scales, x.shape
         needed = ctx.needs_input_grad[3:]
-        ctx.save_for_backward(flat if any(needed[0::4] + needed[2::4]) else None, low, *tensors)
-        whole = buffer.view(*x.shape[:-1], total + spare)
-        return tuple(whole.split_with_sizes((*widths, spare), -1)[:-1])
+        ctx.save_for_backward(x if any(needed[0::4] + needed[2::4]) else None, low, *tensors)
+        return (whole,) if len(widths) == 1 else whole.split_with_sizes((*widths, spare), -1)[:-1]
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *arriving: Tensor) -> Any:
-        x, low, *tensors = ctx.saved_tensors
+    @first_order("a fused projection")
+    def backward(ctx: Any, saved: Any, *arriving: Tensor) -> Any:
+        x, low, *tensors = saved
+        x = None if x is None else x.reshape(-1, x.shape[-1])
         products = Products(assemble(tensors, ctx.scales), arriving[0].dtype)
         flat = [each.reshape(-1, each.shape[-1]) for each in arriving]
         pieces = [Piece(i, rows, flat[j][:, part]) for i, rows, j, part in _overlaps(*ctx.sizes)]

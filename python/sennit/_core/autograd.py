@@ -107,3 +107,29 @@ def refuse_backward(message: str, result: Result, sources: Arguments) -> Result:
         return result
     apply: Any = RefuseBackward.apply
     return apply(result, message, *(x for x in sources if x is not result))
+
+
+def first_order(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """For the backward of a node that is written by hand, which gets its saved tensors too.
+
+    It runs outside autocast, and a second derivative raises. torch's `once_differentiable` would
+    let `autograd.grad` count that as zero.
+    """
+
+    def decorate(backward: Callable[..., Any]) -> Callable[..., Any]:
+        def run(ctx: Any, *arriving: Any) -> Any:
+            saved, records = ctx.saved_tensors, torch.is_grad_enabled()
+            if not (records or torch._C._is_any_autocast_enabled()):
+                return backward(ctx, saved, *arriving)
+            with torch.no_grad(), torch._C._DisableAutocast():
+                gradients = backward(ctx, saved, *arriving)
+            if not records:
+                return gradients
+            message, sources = f"{name} has no second derivative", (*saved, *arriving)
+            return tuple(
+                x if x is None else refuse_backward(message, x.clone(), sources) for x in gradients
+            )
+
+        return run
+
+    return decorate

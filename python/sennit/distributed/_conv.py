@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.autograd import first_order
 from .._core.types import Result
 from ._arguments import Arguments, refuse_packing, tensor, whole_states
 from ._collectives import Group, all_gather, sum_scatter
@@ -76,8 +77,10 @@ class _Edges(torch.autograd.Function):
         return x.detach(), x.mT[:, :reach].clone(), all_gather(x.mT[:, -reach:], group)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dx: Tensor, dfirst: Tensor, dlasts: Tensor) -> tuple[Tensor, None, None]:
+    @first_order("a convolution across ranks")
+    def backward(
+        ctx: Any, _: Any, dx: Tensor, dfirst: Tensor, dlasts: Tensor
+    ) -> tuple[Tensor, None, None]:
         # dx is new, and ours alone: only the local convolution has seen this x.
         dx.mT[:, : ctx.reach] += dfirst
         dx.mT[:, -ctx.reach :] += sum_scatter(dlasts, ctx.group)

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._core.autograd import first_order
 from ._arguments import Arguments
 from ._collectives import Group
 from ._layout import Crossings, Layout, Piece
@@ -138,10 +139,12 @@ class _Join(torch.autograd.Function):
         return out.detach(), whole  # `out` itself would count as a view, which may not be changed
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dout: Tensor, dwhole: Tensor | None) -> tuple[Tensor | None, ...]:
+    @first_order("a scan across ranks")
+    def backward(
+        ctx: Any, saved: Any, dout: Tensor, dwhole: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         plan: _Plan = ctx.plan
-        transition, transitions, *kept = ctx.saved_tensors
+        transition, transitions, *kept = saved
         layout, crossings, remaining = plan.layout, plan.crossings, iter(kept)
         if dwhole is not None:
             dwhole = dwhole.clone(memory_format=torch.contiguous_format)

@@ -20,9 +20,13 @@ _HUB_KERNEL = "_kernel_repo"
 
 
 class Replacement:
-    """It keeps the signature, which `generate` and `Trainer` inspect."""
+    """It keeps the signature, which `generate` and `Trainer` inspect.
 
-    def __init__(self, module: nn.Module, function: Forward) -> None:
+    One that `stands_in` for the class's forward, and does not wrap it, yields if that is changed.
+    """
+
+    def __init__(self, module: nn.Module, function: Forward, stands_in: bool = False) -> None:
+        self.original = type(module).forward if stands_in else None
         self.function: Forward | None = function
         slot = _slot(module)
         self.earlier = None if _is_transformers_own(module) else vars(module)[slot]
@@ -35,6 +39,10 @@ class Replacement:
         functools.update_wrapper(forward, getattr(module, slot), ("__name__",), ())
         setattr(module, slot, forward)
         vars(module).pop(_HUB_KERNEL, None)
+
+    def applies(self, module: nn.Module) -> bool:
+        unchanged = self.original is None or type(module).forward is self.original
+        return self.function is not None and unchanged
 
     def remove(self, module: nn.Module) -> None:
         """If another library has wrapped it since, it stays and does nothing."""
@@ -58,7 +66,13 @@ def has_own_forward(module: nn.Module) -> bool:
     found = replacement_of(module)
     if not (found.earlier is None if found else _is_transformers_own(module)):
         return True
-    function: Any = type(module).forward
+    return is_foreign(type(module).forward)
+
+
+def is_foreign(function: Any) -> bool:
+    """Whether someone has replaced or wrapped a function of transformers."""
+    if isinstance(function, nn.Module):  # That is one which a hub kernel could replace.
+        function = type(function).forward
     while function is not None:
         home = getattr(function, "__globals__", {}).get("__name__", "")
         if home.partition(".")[0] not in ("transformers", "kernels", "torch"):
@@ -78,7 +92,7 @@ def was_displaced(module: nn.Module) -> bool:
 def runs_ours(module: nn.Module) -> bool:
     """Whether our forward is the module's, or lies inside it."""
     forward = inspect.unwrap(getattr(module, _slot(module)), stop=_is_ours)
-    return _is_ours(forward)
+    return _is_ours(forward) and bool(forward.args[1].applies(module))
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -92,7 +106,8 @@ def only_forward(module: nn.Module) -> Forward | None:
     forward: Any = module.__dict__.get("forward")
     if torch.compiler.is_compiling() or not _is_ours(forward) or plain.has_hooks(module):
         return None
-    function: Forward | None = forward.args[1].function
+    replacement: Replacement = forward.args[1]
+    function = replacement.function if replacement.applies(module) else None
     is_own = type(module) is nn.Linear or type(module).__module__.startswith("transformers.")
     return function if is_own and plain.are_plain(module.weight) else None
 
@@ -114,7 +129,7 @@ def _run(module: nn.Module, replacement: Replacement, /, *args: Any, **kwargs: A
     earlier = replacement.earlier
     if earlier is None:
         earlier = functools.partial(type(module).forward, module)
-    if replacement.function is None:
+    if replacement.function is None or not replacement.applies(module):
         return earlier(*args, **kwargs)
     return replacement.function(module, earlier, *args, **kwargs)
 

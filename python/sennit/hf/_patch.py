@@ -13,7 +13,7 @@ from torch import nn
 
 from . import _attention, _fused, _prompts
 from ._cache import is_tested_version
-from ._forward import Forward, Replacement, has_own_forward
+from ._forward import Forward, Replacement, has_own_forward, replacement_of
 from ._inputs import Inner, Outer
 from ._parts import Parts, find_parts, foreign_mixer, refusal
 from ._probe import slow_mixers
@@ -90,9 +90,12 @@ def unpatch(model: Model) -> Model:
         raise TypeError(f"model has type {type(model).__name__}: expected a torch module")
     with _lock:
         for module in model.modules():
-            _prompts.release(module)
             if (found := vars(module).pop(_ATTRIBUTE, None)) is not None:
                 found.undo(module)
+        for module in model.modules():  # PEFT copies modules, and its own may have our forward.
+            vars(module).pop(_attention.PATCHED, None)
+            if (replacement := replacement_of(module)) is not None:
+                replacement.remove(module)
     return model
 
 
@@ -118,8 +121,12 @@ def _fused_forwards(parts: Parts) -> list[tuple[nn.Module, Forward]]:
     return [] if family is None else list(_fused.forwards(parts.backbone, family))
 
 
+def _is_changed(module: nn.Module) -> bool:
+    return has_own_forward(module) or _fused.rotates_otherwise(module)
+
+
 def _unknown_forwards(parts: Parts) -> str:
-    names = {type(each).__name__ for each, _ in _fused_forwards(parts) if has_own_forward(each)}
+    names = {type(each).__name__ for each, _ in _fused_forwards(parts) if _is_changed(each)}
     return " and ".join(sorted(names))
 
 
@@ -131,7 +138,7 @@ def _layer_forwards(parts: Parts, fuse: bool) -> Iterator[tuple[nn.Module, Forwa
             yield mixer, ours
             if ours.norm is not None and hasattr(mixer, ours.norm[0]):
                 others.append((getattr(mixer, ours.norm[0]), ours.norm[1]))
-    yield from ((module, forward) for module, forward in others if not has_own_forward(module))
+    yield from ((module, forward) for module, forward in others if not _is_changed(module))
 
 
 def _refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
@@ -163,6 +170,7 @@ class _Patch:
 
         forwards: list[tuple[nn.Module, Forward]] = [(backbone, self.inner)]
         self.added: list[tuple[nn.Module, str, Any]] = []
+        heads: list[tuple[nn.Module, Replacement]] = []
         fuse = fuse and _fused.fused_family(backbone) is not None
         for model in parts.wrappers:
             fuses_loss = fuse and _fused.has_usual_loss(model)
@@ -172,9 +180,10 @@ class _Patch:
             fuses_head = isinstance(head, nn.Linear) and not has_own_forward(head)
             forwards.append((model, Outer(model, parts, group, fuses_head)))
             if head is not None and fuses_head:
-                forwards.append((head, _fused.head))
-        self.inner.layers = [(each, Replacement(each, f)) for each, f in layers]
-        self.replaced = [(each, Replacement(each, f)) for each, f in forwards] + self.inner.layers
+                heads.append((head, Replacement(head, _fused.head, True)))
+        self.inner.layers = [(each, Replacement(each, f, True)) for each, f in layers]
+        self.replaced = [(each, Replacement(each, f)) for each, f in forwards]
+        self.replaced += self.inner.layers + heads
 
         for layer in parts.attentions:
             self._add(layer, _attention.PATCHED, True)

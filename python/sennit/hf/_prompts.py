@@ -28,12 +28,6 @@ def adopt(wrapper: nn.Module) -> None:
         Replacement(wrapper, _Unpack(wrapper))
 
 
-def release(wrapper: nn.Module) -> None:
-    found = replacement_of(wrapper)
-    if found is not None and isinstance(found.function, _Unpack):
-        found.remove(wrapper)
-
-
 @functools.cache
 def adopt_later_wrappers() -> None:
     """A model may be wrapped after it was patched."""

@@ -8,6 +8,7 @@ from torch import nn
 
 from .._forward import Forward
 from . import _attention, _mlp, _norm
+from ._attention import rotates_otherwise
 from ._head import has_usual_loss, head, loss_function, with_lazy_logits
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "has_usual_loss",
     "head",
     "loss_function",
+    "rotates_otherwise",
     "with_lazy_logits",
 ]
 

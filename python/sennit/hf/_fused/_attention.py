@@ -1,6 +1,7 @@
 """The attention layers: Llama's with or without norms and rotation, Qwen3.5's, and Kimi's."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,14 @@ from ..._blocks.finish import SIGMOIDGLU, finish
 from ..._blocks.project import project
 from .. import _cache
 from .._attention import NAME, attention
+from .._forward import is_foreign
 from ._norm import options_of
+
+
+def rotates_otherwise(layer: Any) -> bool:
+    """Whether the function by which an attention layer rotates q and k has been replaced."""
+    home = sys.modules[type(layer).__module__]
+    return hasattr(layer, "is_causal") and is_foreign(getattr(home, "apply_rotary_pos_emb", None))
 
 
 def _layer(run: Callable[[Any, Tensor, dict[str, Any]], Tensor]) -> Callable[..., Any]:
@@ -23,7 +31,8 @@ def _layer(run: Callable[[Any, Tensor, dict[str, Any]], Tensor]) -> Callable[...
     def forward(
         layer: Any, earlier: Any, /, hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        if args or layer.config._attn_implementation != NAME:
+        changed = not torch.compiler.is_compiling() and rotates_otherwise(layer)
+        if args or changed or layer.config._attn_implementation != NAME:
             return earlier(hidden_states, *args, **kwargs)
         return run(layer, hidden_states, kwargs), None
 

@@ -27,15 +27,26 @@ class _Request:
     """
 
     def __init__(self, head: nn.Module, keywords: dict[str, Any]) -> None:
-        self.head, self.labels = head, keywords["labels"]
-        self.sources: list[Source] = []
+        self.head, self.sources = head, list[Source]()
+        labels, shifted = keywords["labels"], keywords.get("shift_labels")
+        self.given = labels if shifted is None else shifted
+        self.facts = _facts(self.given, shifted is None, keywords.get("ignore_index", _IGNORED))
         self.rows: Tensor | None = None
-        if may_wait(self.labels.device):  # Now, before the layers are queued.
-            ignored = keywords.get("ignore_index", _IGNORED)
-            targets = _targets(self.labels, keywords.get("shift_labels"), ignored)
-            rows = (targets != ignored).nonzero()[:, 0]
+        if may_wait(labels.device):  # Now, before the layers are queued.
+            targets = _targets(labels, shifted, self.facts[-1])
+            rows = (targets != self.facts[-1]).nonzero()[:, 0]
             if 0 < len(rows) < (1 - _WORTH_DROPPING) * len(targets):
                 self.rows = rows
+
+    def rows_for(self, labels: Tensor, shifted: Tensor | None, ignored: int) -> Tensor | None:
+        """None if the model takes its loss on other targets than those that it was given."""
+        given = labels if shifted is None else shifted
+        same = given is self.given and _facts(given, shifted is None, ignored) == self.facts
+        return self.rows if same else None
+
+
+def _facts(targets: Tensor, shifts: bool, ignored: int) -> tuple[int, bool, int]:
+    return 0 if targets.is_inference() else targets._version, shifts, ignored
 
 
 _request: contextvars.ContextVar[_Request | None] = contextvars.ContextVar("head", default=None)
@@ -94,7 +105,7 @@ def loss_function(
     if isinstance(logits, LazyLogits) and logits.value is None and logits.source.inputs:
         (hidden, weight, bias), request = logits.source.inputs, _request.get()
         hidden = hidden.flatten(0, -2)
-        rows = request.rows if request is not None and request.labels is labels else None
+        rows = None if request is None else request.rows_for(labels, shift_labels, ignore_index)
         if rows is not None and len(hidden) == len(targets):
             rows = rows.to(hidden.device)
             hidden, targets = hidden.index_select(0, rows), targets[rows]

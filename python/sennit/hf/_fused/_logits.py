@@ -6,6 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+_BYPASSED = "the loss was computed without the logits, so its gradient does not pass through them"
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise RuntimeError(f"{reason}: patch the model with lazy_logits=False")
+
 
 class Source:
     """What logits are made from.
@@ -19,29 +25,33 @@ class Source:
         self.inputs: tuple[Tensor, Tensor, Tensor | None] | None = hidden, weight, bias
         self.hidden, self.weight = hidden.detach(), weight.detach()
         self.bias = None if bias is None else bias.detach().clone()
-        self.versions = self._versions()
+        self.version = self._version()
+        self.fingerprint: Tensor | None = None
 
     def close(self, copies_weight: bool) -> None:
-        """An optimizer changes a trained weight, and sharding frees it."""
+        """An optimizer changes a trained weight, and sharding frees it. A write to any other is
+        found by its sums, since one through `.data` leaves no trace."""
         self.inputs = None
         if copies_weight:
             self.weight = self.weight.clone()
-            self.versions = self._versions()
+        else:
+            self.fingerprint = self._sums()
 
-    def checked(self) -> tuple[Tensor, Tensor]:
-        if self.versions != self._versions():
+    def compute(self) -> Tensor:
+        same_weight = self.fingerprint is None or torch.equal(self.fingerprint, self._sums())
+        if self.version != self._version() or not same_weight:
             raise RuntimeError(
                 "the logits are computed when they are first read, but the head's weight or its "
                 "input was overwritten since: read them earlier, or patch with lazy_logits=False"
             )
-        return self.hidden, self.weight
-
-    def compute(self) -> Tensor:
         with torch.autocast(self.hidden.device.type, enabled=False):
-            return nn.functional.linear(*self.checked(), self.bias)
+            return nn.functional.linear(self.hidden, self.weight, self.bias)
 
-    def _versions(self) -> list[int]:
-        return [x._version for x in (self.hidden, self.weight) if not x.is_inference()]
+    def _version(self) -> int:
+        return 0 if self.hidden.is_inference() else self.hidden._version
+
+    def _sums(self) -> Tensor:
+        return self.weight.sum(1, dtype=torch.float32).nan_to_num()
 
 
 class LazyLogits(Tensor):
@@ -61,7 +71,8 @@ class LazyLogits(Tensor):
 
     def computed(self) -> Tensor:
         if self.value is None:
-            self.value = self.source.compute().to(self.dtype)
+            with torch.inference_mode(self.is_inference()), torch.no_grad():
+                self.value = self.source.compute().to(self.dtype)
         return self.value
 
     @classmethod
@@ -73,15 +84,29 @@ class LazyLogits(Tensor):
             dtype, device = kwargs.get("dtype"), kwargs.get("device", first.device)
             if dtype in (torch.float32, torch.float64) and device == first.device:
                 return cls(first.source, dtype)
+        if torch.Tag.inplace_view in op.tags and isinstance(first, cls):
+            _refuse(f"{op.__name__} cannot change the shape of logits that are computed late")
         plain, keywords = tree_map_only(cls, cls.computed, (args, kwargs))
         result = op(*plain, **keywords)
         return first if isinstance(first, cls) and result is first.value else result
 
     def retain_grad(self) -> NoReturn:
-        raise RuntimeError(
-            "the loss was computed without the logits, so its gradient does not pass through "
-            "them: patch the model with lazy_logits=False"
-        )
+        _refuse(_BYPASSED)
+
+    def register_hook(self, hook: Any) -> Any:
+        """Sharding libraries hook every output, only to learn that a backward has begun."""
+        home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+        if not home.startswith(("torch.distributed", "deepspeed")):
+            _refuse(_BYPASSED)
+        return super().register_hook(hook)
+
+    @property
+    def data(self) -> Tensor:
+        return self.computed().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.computed().copy_(value.detach())
 
     def _with_history(self) -> Tensor:
         return self.view(self.shape)
@@ -123,17 +148,16 @@ class _Logits(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, source: Source, *inputs: Any) -> Tensor:
-        ctx.source = source
+        ctx.save_for_backward(*inputs[:2])
         ctx.set_materialize_grads(False)
         return LazyLogits(source, source.hidden.dtype)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor | None) -> Any:
         if dy is None:
             return None, None, None, None
         (hidden, weight), needed, rows = (
-            ctx.source.checked(),
+            ctx.saved_tensors,
             ctx.needs_input_grad,
             dy.flatten(0, -2),
         )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import sennit
@@ -10,7 +11,8 @@ from .._forward import only_forward
 
 
 def scaled(norm: Any, earlier: Any, /, hidden_states: Tensor) -> Any:
-    return sennit.rms_norm(hidden_states, norm.weight, eps=norm.variance_epsilon)
+    x = hidden_states.to(torch.promote_types(hidden_states.dtype, norm.weight.dtype))
+    return sennit.rms_norm(x, norm.weight, eps=norm.variance_epsilon)
 
 
 def zero_centered(norm: Any, earlier: Any, /, x: Tensor) -> Any:
