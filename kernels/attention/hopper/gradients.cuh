@@ -19,6 +19,10 @@ struct RowValues {
   SENNIT_DEVICE void for_each(Visit visit) const {
     for_elements<End, First>([&](int b, int e) { visit(b, e, values[own_row(e)]); });
   }
+  template <int Blocks>
+  SENNIT_DEVICE bool any_needs_bound() const {
+    return ballot(needs_bound(values[0]) | needs_bound(values[1]));
+  }
 };
 
 struct ColumnValues {
@@ -32,6 +36,13 @@ struct ColumnValues {
       if (e == 0) values = own[4 * b];
       visit(b, e, values.at[own_column(e)]);
     });
+  }
+  template <int Blocks>
+  SENNIT_DEVICE bool any_needs_bound() const {
+    bool found = false;
+#pragma unroll
+    for (int i = 0; i < 16 * Blocks; i += 32) found |= needs_bound(slots[(i + threadIdx.x % 32) % (16 * Blocks)]);
+    return ballot(found);
   }
 };
 
@@ -52,19 +63,22 @@ struct FetchedValues {
 };
 
 template <int End, int First = 0, int Blocks, class Values>
-SENNIT_DEVICE void weigh(Block (&scores)[Blocks], float scale, const Values& shifts) {
-  shifts.template for_each<End, First>(
-      [&](int b, int e, float shift) { scores[b][e] = weight_of(scores[b][e], scale, shift); });
+SENNIT_DEVICE void weigh(Block (&scores)[Blocks], float scale, const Values& shifts, bool bounds) {
+  shifts.template for_each<End, First>([&](int b, int e, float shift) {
+    scores[b][e] = bounds ? weight_of(scores[b][e], scale, shift) : fast_exp2(fmaf(scores[b][e], scale, -shift));
+  });
 }
 
 // Takes S and dP of step n as two products in flight, and leaves P and dS in their place. Calls `done` when both have
 // ended. As many weights are found before that as take the time of dP, and the rest among the arithmetic of dS.
-template <class T, class Values, class Done>
+// Calls `use` last. All of that is compiled twice, so that only warps with large shifts pay for the weights' bound.
+template <class T, class Values, class Done, class Use>
 SENNIT_DEVICE void differentiate(Block (&scores)[T::kBlocks], Block (&slopes)[T::kBlocks], const PassParams& p,
                                  Control<T>& control, uint32_t n, const Mask<T::kStep, T::kKept>& mask,
-                                 const Work& work, int row_block, const Values& shifts, const Values& deltas,
-                                 Done done) {
+                                 const Work& work, int row_block, const Values& shifts, const Values& deltas, Done done,
+                                 Use use) {
   constexpr int kBlocks = T::kBlocks, kEarly = T::kValueSize == 64 ? kBlocks / 2 : kBlocks;
+  const bool is_large = shifts.template any_needs_bound<kBlocks>();
   end_products<1>(scores);
   if (__builtin_expect(p.cap_scale != 0.0f, 0)) {
     end_products(slopes);
@@ -74,14 +88,18 @@ SENNIT_DEVICE void differentiate(Block (&scores)[T::kBlocks], Block (&slopes)[T:
     });
   }
   mask.apply(scores, work, row_block);
-  weigh<kEarly>(scores, p.exp_scale, shifts);
-  pin(scores);
-  control.first.hold_order(n);
-  end_products(slopes);
-  done();
-  weigh<kBlocks, kEarly>(scores, p.exp_scale, shifts);
-  deltas.template for_each<kBlocks>(
-      [&](int b, int e, float delta) { slopes[b][e] = scores[b][e] * (slopes[b][e] - delta); });
+  const auto finish = [&](bool bounds) __attribute__((always_inline)) {
+    weigh<kEarly>(scores, p.exp_scale, shifts, bounds);
+    pin(scores);
+    control.first.hold_order(n);
+    end_products(slopes);
+    done();
+    weigh<kBlocks, kEarly>(scores, p.exp_scale, shifts, bounds);
+    deltas.template for_each<kBlocks>(
+        [&](int b, int e, float delta) { slopes[b][e] = scores[b][e] * (slopes[b][e] - delta); });
+    use();
+  };
+  __builtin_expect(is_large, 0) ? finish(true) : finish(false);
 }
 
 }  // namespace sennit::attention::hopper

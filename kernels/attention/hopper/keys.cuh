@@ -93,11 +93,13 @@ struct KeyWorker {
 
       Fragment weights[kBlocks], d_scores[kBlocks];
       const ColumnValues shifts{shared.shifts[n]}, deltas{shared.deltas[n]};
-      differentiate(scores, slopes, p, control, n, mask, work, warp, shifts, deltas, [&] {
+      const auto release = [&] {
         if (!T::kFused && tiles == 1 && head + 1 == p.batch.group) control.kept[turns.worker].release(loads);
+      };
+      differentiate(scores, slopes, p, control, n, mask, work, warp, shifts, deltas, release, [&] {
+        round_to<T::kFormat>(weights, scores);
+        round_to<T::kFormat>(d_scores, slopes);
       });
-      round_to<T::kFormat>(weights, scores);
-      round_to<T::kFormat>(d_scores, slopes);
       if constexpr (T::kFused) share(d_scores);
 
       Block d_queries[4];

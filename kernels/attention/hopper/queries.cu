@@ -45,11 +45,12 @@ struct QueryWorker {
       turns.pass();
 
       Fragment d_scores[T::kBlocks];
-      differentiate(scores, slopes, p, control, n, mask, work, warp, shifts, deltas, [&] {
+      const auto release = [&] {
         control.second.release(n);
         if (tiles == 1) control.kept[turns.worker].release(loads);
-      });
-      round_to<T::kFormat>(d_scores, slopes);
+      };
+      differentiate(scores, slopes, p, control, n, mask, work, warp, shifts, deltas, release,
+                    [&] { round_to<T::kFormat>(d_scores, slopes); });
 
       begin_products(d_queries, d_scores);
       product<kAdd>(d_queries, d_scores, shared.first[n].over_rows());

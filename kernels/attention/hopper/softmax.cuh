@@ -2,7 +2,8 @@
 //
 // Weights are 2^(score * scale - shift), and any shift near the row's maximum will do. So only an item's first tile
 // looks for the maximum. Later tiles try the old shift, and start again from their scores if their weights come out too
-// large. What one row does changes no bit of another.
+// large. A row with a huge shift needs a scale of its own, and gets it by always starting again. What one row does
+// changes no bit of another.
 #pragma once
 
 #include "attention/hopper/mask.cuh"
@@ -18,6 +19,7 @@ struct Softmax {
 
   float shifts[2];
   float sums[2];  // of this lane's columns
+  float limit;    // a tile's sum beyond it starts the tile again
 
   static SENNIT_DEVICE float row_max(float x) {
     x = fmaxf(x, shuffle_xor(x, 1));
@@ -32,8 +34,8 @@ struct Softmax {
     return row_max(fmaxf(tops[0], tops[1]));
   }
 
-  SENNIT_DEVICE void weigh(Weights& weights, float (&tile_sums)[2], const Scores& scores, float scale) const {
-    const float scales[2] = {scale_at(shifts[0], scale), scale_at(shifts[1], scale)};
+  SENNIT_DEVICE void weigh(Weights& weights, float (&tile_sums)[2], const Scores& scores,
+                           const float (&scales)[2]) const {
 #pragma unroll
     for (int i = 0; i < 4 * Blocks; ++i) {
       const float* pair = &scores[i / 4][i % 4 * 2];
@@ -45,31 +47,42 @@ struct Softmax {
     }
   }
 
+  SENNIT_DEVICE bool has_own_scale(int r) const { return is_huge(shifts[r]) & (shifts[r] != kNoShift); }
+
+  SENNIT_DEVICE void weigh_anew(Weights& weights, float (&tile_sums)[2], const Scores& scores, float scale) {
+    weigh(weights, tile_sums, scores, {scale_at(shifts[0], scale), scale_at(shifts[1], scale)});
+    limit = has_own_scale(0) | has_own_scale(1) ? -1.0f : kLargestSum;
+    pin_register(limit);
+  }
+
   SENNIT_DEVICE void choose_shifts(const Scores& scores, float scale) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) shifts[r] = fmaxf(shift_for(top_score(scores, r), scale), kNoShift);
   }
 
   // The first tile, after choose_shifts().
-  SENNIT_DEVICE void start(Weights& weights, const Scores& scores, float scale) { weigh(weights, sums, scores, scale); }
+  SENNIT_DEVICE void start(Weights& weights, const Scores& scores, float scale) {
+    weigh_anew(weights, sums, scores, scale);
+  }
 
   // A later tile. `output` holds the sums of all earlier ones.
   template <int OutputBlocks>
   SENNIT_DEVICE void add(Weights& weights, Block (&output)[OutputBlocks], const Scores& scores, float scale) {
     float tile_sums[2] = {};
-    weigh(weights, tile_sums, scores, scale);
-    if (ballot(fmaxf(tile_sums[0], tile_sums[1]) > kLargestSum)) {
+    weigh(weights, tile_sums, scores, {scale, scale});
+    if (ballot(fmaxf(tile_sums[0], tile_sums[1]) > limit)) {
       float factors[2];
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const float top = shift_for(top_score(scores, r), scale);
-        const float shift = row_max(tile_sums[r]) > kLargestSum ? top : shifts[r];
+        const bool overflows = row_max(tile_sums[r]) > kLargestSum;
+        const float shift = overflows | has_own_scale(r) ? fmaxf(top, shifts[r]) : shifts[r];
         factors[r] = fast_exp2(shifts[r] - shift);
         shifts[r] = shift;
         sums[r] *= factors[r];
       }
       for_elements<OutputBlocks>([&](int b, int e) { output[b][e] *= factors[own_row(e)]; });
-      weigh(weights, tile_sums, scores, scale);
+      weigh_anew(weights, tile_sums, scores, scale);
     }
     sums[0] += tile_sums[0];
     sums[1] += tile_sums[1];
