@@ -23,6 +23,7 @@ fn check(case: Case) {
 #[test]
 fn the_tuned_kernels_take_every_option() {
     check(tuned());
+    check(Case { heads: 3, group: 3, ..tuned() });
     check(Case { gate_dtype: F32, beta_dtype: F32, regime: Regime::UNBOUNDED, allow_neg_eigval: true, ..tuned() });
     check(Case { fused_norm: false, fused_gate: false, fused_sigmoid: false, ..tuned() });
     check(Case { batch: Batch::Dense(2, 3), ..tuned() });
@@ -127,5 +128,17 @@ fn a_sequence_with_a_bad_slot_gets_nan_and_stores_nothing() -> Result<()> {
             assert!((0..o.len()).all(|i| if is_faulty(i) { o[i].is_nan() } else { o[i] == others[i] }));
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_wide_slot_is_judged_by_both_its_words() -> Result<()> {
+    let case = Case { batch: Batch::Dense(4, 1), index_dtype: I64, ..tuned() };
+    let ([o, pool], fault) = paged(&Emulator::h100(0), &case, F32, 0, [3.0, 1.0, 0.0, 2f32.powi(32)])?;
+    let ([others, untouched], _) = paged(&Emulator::h100(0), &case, F32, 0, [3.0, 1.0, 0.0, -1.0])?;
+    assert!(fault.is_some_and(|fault| fault.to_string().contains("4294967296")));
+    assert_eq!(pool, untouched);
+    let (sound, faulty) = o.split_at(o.len() / 4 * 3);
+    assert!(others.starts_with(sound) && faulty.iter().all(|x| x.is_nan()));
     Ok(())
 }
