@@ -90,9 +90,9 @@ struct Softmax {
 
   // Gives what the output must be multiplied by, and returns lse.
   SENNIT_DEVICE float finish(int r, float& factor, float scale) const {
-    const float sum = row_sum(sums[r]);
+    const float sum = row_sum(sums[r]), lse = log_sum(shifts[r], sum, scale);
     factor = sum == 0.0f ? 0.0f : fast_reciprocal(sum);
-    return sum == 0.0f ? kInfinity : log_sum(shifts[r], sum, scale);
+    return sum == 0.0f ? kInfinity : lse;
   }
 };
 

@@ -126,21 +126,28 @@ struct Softmax {
     for (int r = 0; r < T::kLaneRows; ++r) top[r] = kLowest, total[r] = 0.0f;
   }
 
+  SENNIT_DEVICE bool has_own_scale(int r) const { return is_huge(top[r]) & (top[r] != kLowest); }
+
   SENNIT_DEVICE bool outgrows(float score, int r, float outer) const {
     return score * scale_at(top[r], outer) > top[r] + kSlack;
   }
 
-  // Turns scores into weights.
-  SENNIT_DEVICE void step(typename T::Scores& scores, typename T::Sums& sums, float outer) {
+  SENNIT_DEVICE void weigh(float& x, int r, float scale) { total[r] += x = fast_exp2(fmaf(x, scale, -top[r])); }
+
+  // Turns scores into weights and calls `use`. That is compiled twice, so that only warps with a huge row pay for a
+  // scale for each row.
+  template <class Use>
+  SENNIT_DEVICE void step(typename T::Scores& scores, typename T::Sums& sums, float outer, Use use) {
     float largest[T::kLaneRows] = {};
     for_elements(scores, [&](float x, int r, int block, int e) {
       largest[r] = block == 0 && own_column(e) == 0 ? x : fmaxf(largest[r], x);
     });
     bool grown = false;
 #pragma unroll
-    for (int r = 0; r < T::kLaneRows; ++r) grown |= outgrows(largest[r], r, outer);
+    for (int r = 0; r < T::kLaneRows; ++r) grown |= (largest[r] * outer > top[r] + kSlack) | has_own_scale(r);
     if (ballot(grown)) {
       float factor[T::kLaneRows];
+      bool any_huge = false;
 #pragma unroll
       for (int r = 0; r < T::kLaneRows; ++r) {
         const float of_pair = fmaxf(largest[r], shuffle_xor(largest[r], 1));
@@ -150,12 +157,16 @@ struct Softmax {
         factor[r] = follows ? fast_exp2(top[r] - higher) : 1.0f;
         top[r] = higher;
         total[r] *= factor[r];
+        any_huge |= has_own_scale(r);
       }
       for_elements(sums, [&](float& x, int r, int, int) { x *= factor[r]; });
+      if (__builtin_expect(ballot(any_huge) != 0, 0)) {
+        for_elements(scores, [&](float& x, int r, int, int) { weigh(x, r, scale_at(top[r], outer)); });
+        return use();
+      }
     }
-    for_elements(scores, [&](float& x, int r, int, int) {
-      total[r] += x = fast_exp2(fmaf(x, scale_at(top[r], outer), -top[r]));
-    });
+    for_elements(scores, [&](float& x, int r, int, int) { weigh(x, r, outer); });
+    use();
   }
 };
 
@@ -206,10 +217,10 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
     next < end ? keys.copy(shared.k, p.slots, work, next, end - next) : copy_commit();
     shape_scores<T>(scores, in);
     mask_scores<T, false>(scores, in, work, sight, first);
-    softmax.step(scores, sums, in.outer);
-
-    if constexpr (kDecodes) copy_wait<1>(), sync_block();
-    add_weighted(sums, scores, shared.v, in.value_size);
+    softmax.step(scores, sums, in.outer, [&]() __attribute__((always_inline)) {
+      if constexpr (kDecodes) copy_wait<1>(), sync_block();
+      add_weighted(sums, scores, shared.v, in.value_size);
+    });
     if (kDecodes && next < end) sync_block(), values.copy(shared.v, p.slots, work, next, end - next);
   }
 
