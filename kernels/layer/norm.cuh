@@ -99,19 +99,20 @@ SENNIT_DEVICE void norm_pieces(const NormParams& p) {
         if (of.data) Io::store(of, at.start(of) + team.channel(j), values);
       };
       float first[N], second[N];
-      if (Backward) take(afresh(stage), j, gated[j], dout);
-      if (!Backward || p.again.data) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) first[i] = gated[j][i].out(scales.r, w[j][i], b[j][i]);
-        write(Backward ? p.again : p.out, first);
-      }
       if (Backward) {
+        take(afresh(stage), j, gated[j], dout);
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           gated[j][i].differentiate(p, scales, w[j][i], b[j][i], dout[i], first[i], second[i], dw[j][i], db[j][i]);
         }
         write(p.dx, first);
         write(p.dz, second);
+      }
+      // Last, so that its branch does not part the gate's exponentials from the arithmetic that hides them.
+      if (!Backward || p.again.data) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) first[i] = gated[j][i].out(scales.r, w[j][i], b[j][i]);
+        write(Backward ? p.again : p.out, first);
       }
     }
   }
