@@ -121,11 +121,11 @@ SENNIT_DEVICE int64_t checked_slot(const FaultSite& site, const DenseArray& slot
 // nothing.
 SENNIT_DEVICE int slot_at_a_glance(const DenseArray& slots, int sequences, int sequence, int pool_size) {
   const int other = min(static_cast<int>(threadIdx.x % 32), sequences - 1);
-  Integer seen;
+  Integer own, seen;
+  own.fetch(slots, sequence);
   seen.fetch(slots, other);
-  const int slot = shuffle(seen.low, sequence % 32u);
-  const bool outside = static_cast<uint64_t>(seen.value(slots)) >= static_cast<uint32_t>(pool_size);
-  return ballot((sequences > kWarpSlots) | (other == sequence ? outside : seen.low == slot)) ? -1 : slot;
+  const bool outside = static_cast<uint64_t>(own.value(slots)) >= static_cast<uint32_t>(pool_size);
+  return ballot((sequences > kWarpSlots) | outside | ((seen.low == own.low) & (other != sequence))) ? -1 : own.low;
 }
 
 // What a sequence without a slot gets for its results.
