@@ -16,7 +16,7 @@ def test_every_public_function_has_a_record():
         getattr(module, name) for module in (sennit, ssd_chunk_state) for name in module.__all__
     ]
     functions = {each.__name__ for each in public if callable(each)}
-    functions -= {"linear_cross_entropy"}  # torch's products around a recorded operation
+    functions -= {"linear_cross_entropy", "mlp"}  # torch's products around a recorded operation
     assert functions - records().keys() == {"FlashAttentionGrads", "Tensor", "synchronize", "trace"}
 
 

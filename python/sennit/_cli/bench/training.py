@@ -40,6 +40,8 @@ class Step(Case):
     Attributes:
         rank: That of fp32 LoRA adapters on all projections, which train under autocast.
         rows: "padded" cuts the rows short by up to a half, and "packed" restarts their positions.
+        noisy: bf16 itself misses the limits, through depth or because tokens choose other experts.
+            Only the error beyond that of transformers' own code in bf16 then counts.
     """
 
     hidden: int
@@ -48,6 +50,7 @@ class Step(Case):
     rank: int = 0
     checkpoints: bool = False
     rows: Literal["whole", "padded", "packed"] = "whole"
+    noisy: bool = False
 
     family: ClassVar[str]
     limits: ClassVar[Mapping[str, float]] = {"logits": 3e-2, "dconv": 6e-2}
@@ -131,8 +134,6 @@ class SparseQwen(Qwen):
     """`intermediate` is the width of each of 256 experts, of which a token uses 8."""
 
     family = "qwen3_5_moe"
-    # In bf16 a few tokens choose another expert.
-    limits: ClassVar[Mapping[str, float]] = {"logits": 6e-2, "dconv": 0.12}
 
     def config(self, transformers: Any, **common: Any) -> Any:
         width = common.pop("intermediate_size")
@@ -182,10 +183,11 @@ QWEN_LORA = replace(QWEN, name="Qwen3.5-4B, 8 layers, LoRA", rank=16)
 QWEN_SMALL = replace(
     QWEN, name="Qwen3.5-0.8B", heads=16, hidden=1024, intermediate=3584, vocabulary=248320
 )
-QWEN_SMALL = replace(QWEN_SMALL, layers=24, tied=True)
+QWEN_SMALL = replace(QWEN_SMALL, layers=24, tied=True, noisy=True)
 QWEN_SPARSE = SparseQwen(
     "Qwen3.5-35B, 4 layers", 1, 8192, 32, hidden=2048, intermediate=512, vocabulary=24832, layers=4
 )
+QWEN_SPARSE = replace(QWEN_SPARSE, noisy=True)
 QWEN_SHAPES = (
     replace(QWEN, name="1x2048", tokens=2048),
     replace(QWEN, name="1x32768, checkpoints", tokens=32768, checkpoints=True),
@@ -279,9 +281,12 @@ def measure(case: Case, who: Implementation, device: str, into: Measurement) -> 
     inputs = case.inputs(Random(device, case.dtype))
     short = {name: x[:, :_CHECKED_TOKENS].contiguous() for name, x in inputs.items()}
     exact = case.reference(short)
+    noise = [0.0] * len(exact)
+    if case.noisy:
+        noise = list(map(relative_error, PLAIN.build(case, device)(short), exact))
     gc.collect()
     step = who.build(case, device)
-    errors = map(relative_error, step(short), exact)
+    errors = (relative_error(*pair) - n for *pair, n in zip(step(short), exact, noise, strict=True))
     judge(dict(zip(case.outputs, errors, strict=True)), case, who, into)
     del exact
 
