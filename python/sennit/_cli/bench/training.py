@@ -282,7 +282,7 @@ def measure(case: Case, who: Implementation, device: str, into: Measurement) -> 
     short = {name: x[:, :_CHECKED_TOKENS].contiguous() for name, x in inputs.items()}
     exact = case.reference(short)
     noise = [0.0] * len(exact)
-    if case.noisy:
+    if isinstance(case, Step) and case.noisy:
         noise = list(map(relative_error, PLAIN.build(case, device)(short), exact))
     gc.collect()
     step = who.build(case, device)

@@ -1,7 +1,7 @@
 """The head and the loss. With labels, the loss comes from the hidden states and not from logits."""
 
 import contextvars
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 import sennit
 
 from ..._blocks import plain
+from ..._blocks.linear import Linear
 from .._checks import may_wait
 from .._forward import only_forward
 from ._logits import LazyLogits, Source, lazy_logits
@@ -81,7 +82,8 @@ def head(module: Any, earlier: Any, /, input: Tensor) -> Any:
     # With few tokens the logits are smaller than a copy of the weight.
     if request is None or request.head is not module or input.numel() < input.shape[-1] ** 2:
         return earlier(input)
-    linears = plain.read([plain.Linear(module.weight, module.bias)], input)
+    layer = cast(nn.Linear, module)
+    linears = plain.read([Linear(layer.weight, layer.bias)], input)
     if linears is None:
         return earlier(input)
     weight, bias = linears[0][:2]

@@ -70,9 +70,14 @@ class LazyLogits(Tensor):
         return logits
 
     def computed(self) -> Tensor:
-        if self.value is None:
-            with torch.inference_mode(self.is_inference()), torch.no_grad():
-                self.value = self.source.compute().to(self.dtype)
+        value: Tensor = self._compute() if self.value is None else self.value
+        return value
+
+    # torch 2.8 would trace this from within the dispatcher, and fail.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _compute(self) -> Tensor:
+        with torch.inference_mode(self.is_inference()), torch.no_grad():
+            self.value = self.source.compute().to(self.dtype)
         return self.value
 
     @classmethod
@@ -98,7 +103,7 @@ class LazyLogits(Tensor):
         home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
         if not home.startswith(("torch.distributed", "deepspeed")):
             _refuse(_BYPASSED)
-        return super().register_hook(hook)
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
 
     @property
     def data(self) -> Tensor:
@@ -133,7 +138,7 @@ class LazyLogits(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.computed().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(self._with_history())
 
 
