@@ -246,6 +246,9 @@ def _differentiate(model: Any, x: Tensors, lowered: bool = False) -> Sequence[Te
 def _compiled(model: Any) -> Any:
     """sennit's mixers, with torch's compiler for the rest of each layer and for the loss."""
     patch(model, fuse=False)
+    torch.compiler.reset()
+    # Each layer and length takes a graph. Past torch's limit of 8, layers would run uncompiled.
+    model.forward = torch._dynamo.config.patch(recompile_limit=128)(model.forward)
     for layer in model.model.layers:
         layer.compile(dynamic=False)
     model.loss_function = torch.compile(model.loss_function, dynamic=False)
