@@ -27,6 +27,7 @@ from ._ops.head import cross_entropy, selective_log_softmax
 from ._ops.layer import causal_conv1d_fn, causal_conv1d_update
 from ._ops.norm import rms_norm, rms_norm_gated, rmsnorm_fn
 from ._ops.rotary import apply_rotary_pos_emb
+from ._ops.sample import sample
 from ._ops.ssd import (
     mamba_chunk_scan_combined,
     mamba_chunk_scan_combined_varlen,
@@ -58,6 +59,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_gated",
     "rmsnorm_fn",
+    "sample",
     "selective_log_softmax",
     "selective_state_update",
     "sigmoidglu",

@@ -144,7 +144,7 @@ def test_a_forward_mode_tangent_fails_and_is_not_dropped(example):
 
 
 @pytest.mark.parametrize("view", [False, True], ids=["leaf", "view"])
-@each_example(lambda call: call.written)
+@each_example(lambda call: call.floats.keys() & call.written)
 def test_a_leaf_that_requires_a_gradient_is_refused_before_any_write(example, view):
     for name in example().written:
         call, before = example(), example().tensors[name].nan_to_num()
@@ -168,6 +168,6 @@ def test_a_backward_through_a_function_without_gradients_raises(example):
         call = call.changed(**{name: source.clone()})
         got = call.outputs()
         assert_same_bits({n: x.detach() for n, x in got.items()}, want)
-        for x in (x for n, x in got.items() if n != "lse"):
+        for x in (x for n, x in got.items() if n != "lse" and x.is_floating_point()):
             with pytest.raises(NotImplementedError, match=f"{example.name}.* has no"):
                 (x.sum() + source.sum()).backward(retain_graph=True)

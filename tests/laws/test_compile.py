@@ -209,7 +209,8 @@ def test_selective_checkpointing_can_keep_an_operator(example):
 def test_a_missing_backward_raises_only_when_it_runs(example):
     call = example()
     next(iter(call.floats.values())).requires_grad_()
-    out, *_ = compiled(call).outputs().values()
-    assert torch.equal(out, next(iter(example().outputs().values())))
+    name, want = next((n, x) for n, x in example().outputs().items() if x.is_floating_point())
+    out = compiled(call).outputs()[name]
+    assert torch.equal(out, want)
     with pytest.raises(NotImplementedError, match="has no"):
         out.sum().backward()

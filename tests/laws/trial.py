@@ -112,7 +112,7 @@ def _assert_right(call, got):
     limits = {name: call.limit(name, x) for name, x in got.items()}
     errors = {name: (got[name].double() - x).norm() for name, x in want.items()}
     allowed = {
-        name: limits[name] * x.norm() + _RESIDUE * x.numel() ** 0.5 * (limits[name] > 0)
+        name: limits[name] * x.double().norm() + _RESIDUE * x.numel() ** 0.5 * (limits[name] > 0)
         for name, x in want.items()
     }
     for seed in range(8):
@@ -123,5 +123,7 @@ def _assert_right(call, got):
         for name in over:
             if limits[name]:
                 allowed[name] = max(allowed[name], (shaken[name] - want[name]).norm())
-    figures = (f"{n} {errors[n]:.1e} > {allowed[n]:.1e} of {want[n].norm():.1e}" for n in over)
+    figures = (
+        f"{n} {errors[n]:.1e} > {allowed[n]:.1e} of {want[n].double().norm():.1e}" for n in over
+    )
     raise AssertionError(f"wrong: {', '.join(figures)}")

@@ -23,6 +23,7 @@ mod precise;
 mod probe;
 mod reports;
 mod rows;
+mod sample;
 mod ssd_chunks;
 mod ssd_cpu;
 mod ssd_hopper;

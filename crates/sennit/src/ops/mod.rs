@@ -6,6 +6,7 @@ pub mod delta_rule;
 pub mod head;
 pub mod layer;
 pub(crate) mod params;
+pub mod sample;
 pub mod ssd;
 
 use crate::op::Operation;
@@ -51,4 +52,5 @@ pub static ALL: &[Operation] = &[
     head::forms::CROSS_ENTROPY,
     head::forms::SELECTIVE,
     head::forms::CHUNK,
+    sample::SAMPLE,
 ];
