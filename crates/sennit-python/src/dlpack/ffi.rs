@@ -2,8 +2,6 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
-use pyo3::ffi::PyObject;
-
 /// Structs of another major version have another layout.
 pub const VERSION: Version = Version { major: 1, minor: 0 };
 
@@ -89,6 +87,6 @@ pub struct ExchangeApi {
     _allocate: usize,
     _managed_from_object: usize,
     _managed_to_object: usize,
-    pub describe: Option<unsafe extern "C" fn(*mut PyObject, *mut Tensor) -> c_int>,
+    _describe: usize,
     pub current_stream: unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int,
 }

@@ -115,8 +115,8 @@ impl<'py> Borrowed<'py> {
 
     /// # Safety
     /// The view is used only while its owner lives.
-    pub unsafe fn unbounded_view(&self) -> View<'static> {
-        self.view
+    pub unsafe fn into_parts(self) -> (View<'static>, Bound<'py, PyAny>) {
+        (self.view, self.owner)
     }
 
     pub fn require_writable(&self, name: &str) -> Result<()> {

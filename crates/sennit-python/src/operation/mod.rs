@@ -7,10 +7,10 @@ pub mod setting;
 use pyo3::exceptions::{PyNotImplementedError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyTuple};
-use sennit::op::{self, Field, Kind, Rule, Signature};
+use pyo3::types::{PyBool, PyDict, PyString, PyTuple};
+use sennit::op::{self, Field, Kind, Output, Rule, Signature};
 
-use self::request::{Request, Wanted};
+use self::request::{Request, Side, Values};
 use crate::caller::{Caller, Object};
 use crate::error::{Result, guard};
 use crate::torch::Torch;
@@ -18,30 +18,33 @@ use crate::torch::Torch;
 /// One form of an operation. Its arguments come as a tuple, in the order of its signature.
 #[pyclass(frozen, module = "sennit._native")]
 pub struct Operation {
-    passes: op::Operation,
+    form: op::Operation,
     signature: Signature,
     /// The argument whose library and device are the call's: x, or else the first that is read.
     #[pyo3(get)]
     first: usize,
     tensors: Vec<usize>,
     has_activations: bool,
+    /// The names of the outputs.
+    keys: Vec<Py<PyString>>,
 }
 
 /// Every declared operation.
 #[pyfunction]
-pub fn operations() -> Vec<Operation> {
-    Vec::from_iter(sennit::ops::ALL.iter().map(|&passes| {
-        let signature = (passes.signature)();
+pub fn operations(py: Python<'_>) -> Vec<Operation> {
+    Vec::from_iter(sennit::ops::ALL.concat().into_iter().map(|form| {
+        let signature = form.signature();
         let arguments = || signature.arguments.iter().enumerate();
-        let read = arguments().find(|(_, field)| field.kind == Kind::Read).map(|(position, _)| position);
+        let read = arguments().find(|(_, field)| field.kind == Kind::Read);
         Operation {
-            first: signature.position("x").or(read).unwrap_or(0),
+            first: arguments().find(|(_, field)| field.name == "x").or(read).map_or(0, |(position, _)| position),
             tensors: arguments()
                 .filter(|(_, f)| matches!(f.kind, Kind::Read | Kind::Written))
                 .map(|(i, _)| i)
                 .collect(),
             has_activations: arguments().any(|(_, field)| field.rule == Rule::Activation),
-            passes,
+            keys: signature.outputs.iter().map(|output| PyString::intern(py, output.field.name).unbind()).collect(),
+            form,
             signature,
         }
     }))
@@ -57,8 +60,12 @@ fn described<'py>(py: Python<'py>, fields: &[Field]) -> PyResult<Vec<Bound<'py, 
     fields.iter().map(describe).collect()
 }
 
-fn require_length(what: &str, given: &Bound<'_, PyTuple>, fields: &[Field]) -> PyResult<()> {
-    match (given.len(), fields.len()) {
+fn returned(outputs: &[Output]) -> impl Iterator<Item = Field> {
+    outputs.iter().filter(|output| output.returned.is_some()).map(|output| output.field)
+}
+
+fn require_length(what: &str, given: &Bound<'_, PyTuple>, expected: usize) -> PyResult<()> {
+    match (given.len(), expected) {
         (given, expected) if given == expected => Ok(()),
         (given, expected) => Err(PyTypeError::new_err(format!("got {given} {what}: expected {expected}"))),
     }
@@ -66,11 +73,11 @@ fn require_length(what: &str, given: &Bound<'_, PyTuple>, fields: &[Field]) -> P
 
 impl Operation {
     fn caller<'py>(&self, arguments: &Bound<'py, PyTuple>) -> Result<Caller<'py>> {
-        require_length("arguments", arguments, &self.signature.arguments)?;
+        require_length("arguments", arguments, self.signature.arguments.len())?;
         Caller::of(self.signature.arguments[self.first].label, &*arguments.get_borrowed_item(self.first)?)
     }
 
-    /// Sets `unlent` if it fails because an argument is no tensor that can be lent.
+    /// Sets `unlent` if it fails because an argument cannot be read, which is before anything is written.
     fn run_forward<'py>(
         &self,
         arguments: &Bound<'py, PyTuple>,
@@ -79,9 +86,20 @@ impl Operation {
         unlent: &mut bool,
     ) -> Result<Bound<'py, PyTuple>> {
         guard(|| {
-            let caller = self.caller(arguments).inspect_err(|_| *unlent = true)?;
-            let mut request = Request::new(&caller, &self.signature, arguments, Wanted::Results(buffers), name, unlent);
-            let outcome = (self.passes.forward)(&mut op::Call::new(caller.stream(), &self.signature, &mut request));
+            *unlent = true;
+            let (caller, signature, mut values) = (self.caller(arguments)?, &self.signature, Values::new());
+            let results = returned(&signature.outputs).count();
+            let mut request = Request::new(&caller, arguments, Side::Forward(buffers), name, results);
+            request.read(&signature.arguments, arguments, &mut values)?;
+            *unlent = false;
+            if let Some(buffers) = buffers {
+                for (output, key) in signature.outputs.iter().zip(&self.keys) {
+                    values.push(request.ask(output, buffers.get_item(key)?.as_ref())?);
+                }
+            }
+            // SAFETY: the request keeps the views valid, and what is written was lent for writing.
+            let mut call = unsafe { op::Call::new(caller.stream(), signature, &values, &mut request) };
+            let outcome = (self.form.forward)(&mut call);
             request.finish(outcome)
         })
     }
@@ -92,10 +110,11 @@ impl Operation {
     /// The operator's name and the function's, whether gradients follow their inputs' order of axes, and then the
     /// fields of the arguments, the results, what comes in to a backward, and the gradients.
     fn signature<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        let Signature { operator, function, arguments, results, incoming, gradients, gradients_in_order } =
-            &self.signature;
+        let op::Operation { operator, function, gradients_in_order, .. } = self.form;
+        let Signature { arguments, outputs, incoming, gradients } = &self.signature;
+        let [results, gradients] = [outputs, gradients].map(|outputs| Vec::from_iter(returned(outputs)));
         let [arguments, results, incoming, gradients] =
-            [arguments, results, incoming, gradients].map(|f| described(py, f));
+            [arguments, &results, incoming, &gradients].map(|fields| described(py, fields));
         (operator, function, gradients_in_order, arguments?, results?, incoming?, gradients?).into_pyobject(py)
     }
 
@@ -158,14 +177,22 @@ impl Operation {
         again: Option<&Object<'py>>,
     ) -> Result<Bound<'py, PyTuple>> {
         guard(|| {
-            let (signature, unlent) = (&self.signature, &mut false);
-            let none = || PyNotImplementedError::new_err(format!("{} has no backward", signature.function));
-            let (backward, route) = (self.passes.backward.ok_or_else(none)?, route.map(str::parse).transpose()?);
-            require_length("incoming tensors", incoming, &signature.incoming)?;
-            require_length("requests for gradients", wanted, &signature.gradients)?;
-            let (caller, wanted) = (self.caller(arguments)?, Wanted::Gradients { incoming, wanted, again, route });
-            let mut request = Request::new(&caller, signature, arguments, wanted, name, unlent);
-            let mut call = op::Call::new(caller.stream(), signature, &mut request);
+            let none = || PyNotImplementedError::new_err(format!("{} has no backward", self.form.function));
+            let (backward, route) = (self.form.backward.ok_or_else(none)?, route.map(str::parse).transpose()?);
+            let (caller, signature, mut values) = (self.caller(arguments)?, &self.signature, Values::new());
+            require_length("incoming tensors", incoming, signature.incoming.len())?;
+            require_length("requests for gradients", wanted, returned(&signature.gradients).count())?;
+            let mut request = Request::new(&caller, arguments, Side::Backward(route), name, wanted.len());
+            request.read(&signature.arguments, arguments, &mut values)?;
+            request.read(&signature.incoming, incoming, &mut values)?;
+            for output in &signature.gradients {
+                let given = output.returned.map(|place| wanted.get_borrowed_item(place)).transpose()?;
+                let again = again.filter(|_| matches!(output.field.rule, Rule::Again(_)));
+                values.push(request.ask(output, given.as_deref().or(again))?);
+            }
+            // SAFETY: as in the forward. Autograd, the operators and the training context pass the tape, arguments and
+            // route of one forward, and refuse any of those tensors that torch saw modified since.
+            let mut call = unsafe { op::Call::new(caller.stream(), signature, &values, &mut request) };
             (call.forced, call.widen) = (route, widen);
             let outcome = backward(&mut call);
             request.finish(outcome)
@@ -174,28 +201,7 @@ impl Operation {
 
     /// The size of the tape on that GPU, or with `None` on the host. Each tensor is given as a dtype's name and a shape.
     fn tape_bytes(&self, gpu: Option<u32>, arguments: &Bound<'_, PyTuple>) -> Result<usize> {
-        require_length("arguments", arguments, &self.signature.arguments)?;
+        require_length("arguments", arguments, self.signature.arguments.len())?;
         guard(|| outline::tape_bytes(self, gpu, arguments))
     }
-}
-
-/// Keeps a Python exception while sennit's own error unwinds the pass.
-#[derive(Default)]
-struct Pending(Option<crate::error::Error>);
-
-impl Pending {
-    fn hold<T>(&mut self, result: Result<T>) -> sennit::Result<T> {
-        result.map_err(|error| {
-            self.0 = Some(error);
-            sennit::Error::Runtime(String::new())
-        })
-    }
-
-    fn release(&mut self, outcome: sennit::Result<()>) -> Result<()> {
-        outcome.map_err(|error| self.0.take().unwrap_or_else(|| error.into()))
-    }
-}
-
-fn is_absent(arguments: &Bound<'_, PyTuple>, position: usize) -> bool {
-    arguments.get_borrowed_item(position).is_ok_and(|object| Object::is_none(&object))
 }

@@ -2,10 +2,11 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use sennit::op::{Call, Field, Host, Rule, Setting, Signature};
+use sennit::op::{Call, Field, Host, Kind, Output, Rule, Value};
 use sennit::{Choice, Device, DevicePtr, Stream, TensorSpec, View};
 
-use super::{Operation, Pending, setting};
+use super::{Operation, setting};
+use crate::caller::Object;
 use crate::dlpack::DTYPES;
 use crate::error::{Error, Result};
 
@@ -13,11 +14,8 @@ use crate::error::{Error, Result};
 static ZERO: u64 = 0;
 
 /// Answers a forward until it asks for its tape.
-struct Outlines<'a, 'py> {
-    signature: &'a Signature,
-    arguments: &'a Bound<'py, PyTuple>,
+struct Outlines {
     device: Device,
-    pending: Pending,
     tape_bytes: Option<usize>,
 }
 
@@ -25,54 +23,36 @@ fn stop<T>() -> sennit::Result<T> {
     Err(sennit::Error::Value("this operation has no tape".into()))
 }
 
-impl Outlines<'_, '_> {
+impl Outlines {
     fn view(&self, spec: TensorSpec) -> sennit::Result<View<'static>> {
         let (zero, shape) = (DevicePtr::from_host(&ZERO), spec.shape());
         // SAFETY: with strides of 0 every element is `ZERO`, which only a plan on the host reads.
         unsafe { View::from_raw(self.device, zero, spec.dtype(), shape, Some(&vec![0; shape.len()])) }
     }
 
-    fn argument(&self, position: usize) -> Result<Option<View<'static>>> {
-        let object = self.arguments.get_item(position)?;
-        if object.is_none() && self.signature.arguments[position].optional {
-            return Ok(None);
+    fn argument(&self, (field, object): (&Field, Object<'_>)) -> Result<Value> {
+        if field.optional && object.is_none() {
+            return Ok(Value::Absent);
+        } else if !matches!(field.kind, Kind::Read | Kind::Written) {
+            return setting::read(field, &object);
         }
         let (name, shape): (String, Vec<usize>) = object.extract()?;
         let known = DTYPES.into_iter().find(|(dtype, _)| dtype.name() == name);
         let (dtype, _) = known.ok_or_else(|| Error::value(format!("no operation takes the dtype {name}")))?;
-        Ok(Some(self.view(TensorSpec::new(dtype, &shape)?)?))
+        Ok(Value::Tensor(self.view(TensorSpec::new(dtype, &shape)?)?))
     }
 }
 
-// SAFETY: it gives no workspace and runs no pass, so nothing is written, and only a plan reads an outline.
-unsafe impl Host for Outlines<'_, '_> {
-    fn is_absent(&self, position: usize) -> bool {
-        super::is_absent(self.arguments, position)
-    }
-
-    fn tensor(&mut self, position: usize) -> sennit::Result<Option<View<'static>>> {
-        self.pending.hold(self.argument(position))
-    }
-
-    fn setting(&mut self, position: usize) -> sennit::Result<Setting> {
-        let object = self.arguments.get_item(position).map_err(Error::from);
-        self.pending.hold(object.and_then(|object| setting::read(&self.signature.arguments[position], &object)))
-    }
-
-    fn wants(&mut self, field: &Field) -> sennit::Result<bool> {
-        Ok(field.rule == Rule::Tape)
-    }
-
-    fn output(&mut self, field: &Field, spec: TensorSpec, _: Option<usize>) -> sennit::Result<(View<'static>, bool)> {
-        if field.rule == Rule::Tape {
-            self.tape_bytes = Some(spec.bytes());
-            return stop();
-        }
-        Ok((self.view(spec)?, true))
-    }
-
-    fn workspace(&mut self, _: TensorSpec) -> sennit::Result<DevicePtr> {
-        stop()
+// SAFETY: it runs no pass, so nothing is written, and only a plan reads an outline.
+unsafe impl Host for Outlines {
+    fn allocate(
+        &mut self,
+        output: Option<&Output>,
+        spec: TensorSpec,
+        _: Option<usize>,
+    ) -> sennit::Result<View<'static>> {
+        self.tape_bytes = output.filter(|output| output.field.rule == Rule::Tape).map(|_| spec.bytes());
+        if self.tape_bytes.is_some() { stop() } else { self.view(spec) }
     }
 
     fn queue(&mut self, _: Choice, _: &(dyn Fn() -> sennit::Result<()> + Sync)) -> sennit::Result<()> {
@@ -82,7 +62,11 @@ unsafe impl Host for Outlines<'_, '_> {
 
 pub fn tape_bytes(operation: &Operation, gpu: Option<u32>, arguments: &Bound<'_, PyTuple>) -> Result<usize> {
     let (signature, device) = (&operation.signature, gpu.map_or(Device::Cpu, Device::Cuda));
-    let mut outlines = Outlines { signature, arguments, device, pending: Pending::default(), tape_bytes: None };
-    let outcome = (operation.passes.forward)(&mut Call::new(&Stream::new(device)?, signature, &mut outlines));
-    outlines.tape_bytes.map_or_else(|| outlines.pending.release(outcome).map(|()| 0), Ok)
+    let (mut host, stream) = (Outlines { device, tape_bytes: None }, Stream::new(device)?);
+    let given = signature.arguments.iter().zip(arguments).map(|argument| host.argument(argument));
+    let wanted = signature.outputs.iter().map(|output| Ok(Value::Flag(output.field.rule == Rule::Tape)));
+    let values = given.chain(wanted).collect::<Result<Vec<_>>>()?;
+    // SAFETY: as for the host.
+    let outcome = (operation.form.forward)(&mut unsafe { Call::new(&stream, signature, &values, &mut host) });
+    Ok(host.tape_bytes.map_or_else(|| outcome.map(|()| 0), Ok)?)
 }

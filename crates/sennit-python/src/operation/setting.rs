@@ -4,14 +4,14 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyTuple};
 use sennit::DType;
-use sennit::op::{Field, Kind, Setting};
+use sennit::op::{Field, Kind, Value};
 
 use crate::caller::Object;
 use crate::dlpack::DTYPES;
 use crate::error::{Error, Result};
 use crate::torch::Torch;
 
-pub fn read(field: &Field, object: &Object<'_>) -> Result<Setting> {
+pub fn read(field: &Field, object: &Object<'_>) -> Result<Value> {
     let name = field.label;
     let refusal = |expected: &str| {
         Error::wrong_type(name, object, &format!("{expected}{}", if field.optional { " or None" } else { "" }))
@@ -20,23 +20,23 @@ pub fn read(field: &Field, object: &Object<'_>) -> Result<Setting> {
     let is_plain = || Ok::<_, PyErr>(object.is_exact_instance_of::<PyFloat>() || Torch::of(object)?.is_none());
     let integer = || object.extract::<i64>().map_err(|_| refusal("an integer of 64 bits"));
     Ok(match field.kind {
-        Kind::Flag => Setting::Flag(object.is_truthy()?),
-        Kind::Integer => Setting::Integer(integer()?),
-        Kind::Size => Setting::Size(not_negative(name, integer()?)?),
+        Kind::Flag => Value::Flag(object.is_truthy()?),
+        Kind::Integer => Value::Integer(integer()?),
+        Kind::Size => Value::Size(not_negative(name, integer()?)?),
         Kind::Number => {
-            Setting::Number(is_plain()?.then(|| object.extract().ok()).flatten().ok_or_else(|| refusal("a number"))?)
+            Value::Number(is_plain()?.then(|| object.extract().ok()).flatten().ok_or_else(|| refusal("a number"))?)
         }
         Kind::Numbers => {
             let pair = is_plain()?.then(|| object.extract().ok()).flatten();
-            Setting::Numbers(pair.ok_or_else(|| refusal("a pair of numbers"))?)
+            Value::Numbers(pair.ok_or_else(|| refusal("a pair of numbers"))?)
         }
         Kind::Integers => {
             let tolist = intern!(object.py(), "tolist");
             let is_array = !object.is_exact_instance_of::<PyTuple>() && object.hasattr(tolist)?;
             let pair = if is_array { object.call_method0(tolist)?.extract() } else { object.extract() };
-            Setting::Integers(pair.map_err(|_| refusal("two integers"))?)
+            Value::Integers(pair.map_err(|_| refusal("two integers"))?)
         }
-        Kind::DType => Setting::DType(dtype(name, object)?),
+        Kind::DType => Value::DType(dtype(name, object)?),
         Kind::Read | Kind::Written | Kind::Group => unreachable!("{name} is no setting"),
     })
 }

@@ -4,7 +4,6 @@ mod allocator;
 mod reader;
 
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -110,7 +109,13 @@ impl Torch {
 
     /// Borrows one of torch's tensors, with no ordering of streams.
     pub fn borrow<'py>(&self, name: &str, tensor: &Bound<'py, PyAny>, access: Access) -> Result<Borrowed<'py>> {
-        self.borrow_plain(tensor).map_or_else(|| self.describe(name, &in_plain_memory(name, tensor, access)?), Ok)
+        // SAFETY: the view's owner is the tensor.
+        if let Some(memory) = unsafe { self.plain_view(tensor).map(|view| Borrowed::of(view, tensor.clone())) } {
+            return Ok(memory);
+        }
+        let (py, tensor) = (tensor.py(), in_plain_memory(name, tensor, access)?);
+        let capsule = self.module.bind(py).call_method1(intern!(py, "to_dlpack"), (tensor,));
+        Borrowed::from_capsule(name, capsule.map_err(|error| dlpack::unreadable(py, name, error))?)
     }
 
     /// The quick way to the elements of a usual tensor.
@@ -137,32 +142,9 @@ impl Torch {
         device.map_or_else(|| Ok(self.borrow(name, tensor, Access::Read)?.view().device()), Ok)
     }
 
-    fn borrow_plain<'py>(&self, tensor: &Bound<'py, PyAny>) -> Option<Borrowed<'py>> {
-        // SAFETY: the view's owner is the tensor.
-        unsafe { self.plain_view(tensor).map(|view| Borrowed::of(view, tensor.clone())) }
-    }
-
     #[inline]
     pub fn has_plain_type(&self, tensor: &Bound<'_, PyAny>) -> bool {
         [self.tensor_type.as_ptr(), self.parameter_type.as_ptr()].contains(&tensor.get_type_ptr().cast())
-    }
-
-    /// What DLPack says of a tensor. Only for one in plain memory is that the truth.
-    fn describe<'py>(&self, name: &str, tensor: &Bound<'py, PyAny>) -> Result<Borrowed<'py>> {
-        let py = tensor.py();
-        let Some(describe) = self.exchange.and_then(|table| table.describe).filter(|_| self.owns(tensor)) else {
-            let capsule = self.module.bind(py).call_method1(intern!(py, "to_dlpack"), (tensor,));
-            return Borrowed::from_capsule(name, capsule.map_err(|error| dlpack::unreadable(py, name, error))?);
-        };
-        let mut description = MaybeUninit::uninit();
-        // SAFETY: the table is that of the tensor's type, the GIL is held, and on success the description is filled.
-        // `Borrowed::new` copies its shape and strides at once, and the tensor keeps its memory.
-        unsafe {
-            if describe(tensor.as_ptr(), description.as_mut_ptr()) != 0 {
-                return Err(dlpack::unreadable(py, name, PyErr::fetch(py)));
-            }
-            Borrowed::new(name, description.assume_init_ref(), true, tensor.clone())
-        }
     }
 
     /// The `CUstream` on which torch now queues this thread's work for a device.
@@ -278,19 +260,19 @@ impl Torch {
         if self.has_dual_level(py)? {
             return Ok(tensors.next().is_some());
         }
-        let requires_grad = |tensor: Bound<'py, PyAny>| tensor.getattr(intern!(py, "requires_grad"))?.is_truthy();
-        Ok(self.is_grad_enabled(py)?
+        let requires_grad = |tensor: Bound<'py, PyAny>| match self.reader_of(&tensor) {
+            // SAFETY: the type is checked.
+            Some(reader) => Ok(unsafe { reader.requires_grad(&tensor) }),
+            None => tensor.getattr(intern!(py, "requires_grad"))?.is_truthy(),
+        };
+        Ok(self.is_grad_enabled.bind(py).call0()?.is_truthy()?
             && tensors.try_fold(false, |seen, x| if seen { Ok(true) } else { requires_grad(x) })?)
-    }
-
-    fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {
-        self.is_grad_enabled.bind(py).call0()?.is_truthy()
     }
 
     /// Whether tensors may carry forward-mode tangents, which `requires_grad` does not show.
     fn has_dual_level(&self, py: Python<'_>) -> PyResult<bool> {
         let level = self.forward_ad.bind(py).get_item(intern!(py, "_current_level"))?;
-        level.map_or(Ok(false), |level| Ok(level.extract::<i64>()? >= 0))
+        level.map_or(Ok(false), |level| level.ge(0))
     }
 }
 

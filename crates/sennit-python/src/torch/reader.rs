@@ -1,7 +1,7 @@
 //! Reads a plain tensor's layout through functions that torch's loaded library exports.
 //!
 //! This takes a third of the time of DLPack and `Tensor.is_neg`, which a decode step with ten tensors notices. All but
-//! two of the functions belong to torch's stable C interface. With a build that lacks any, calls are only slower.
+//! three of the functions belong to torch's stable C interface. With a build that lacks any, calls are only slower.
 
 use std::ffi::c_void;
 
@@ -19,6 +19,8 @@ type Getter<T> = unsafe extern "C" fn(Handle, *mut T) -> i32;
 pub struct Reader {
     /// The values of such a tensor are not those in its memory.
     flags: [unsafe extern "C" fn(Handle) -> bool; 2],
+    /// It takes what a handle points to.
+    requires_grad: unsafe extern "C" fn(usize) -> bool,
     layout: Getter<i32>,
     dtype: Getter<i32>,
     device_type: Getter<i32>,
@@ -57,6 +59,7 @@ impl Reader {
                     *library.get("_ZN2at6native6is_negERKNS_6TensorE").ok()?,
                     *library.get("_ZN2at6native14_is_zerotensorERKNS_6TensorE").ok()?,
                 ],
+                requires_grad: *library.get("_ZNK3c1010TensorImpl13requires_gradEv").ok()?,
                 layout: *library.get("aoti_torch_get_layout").ok()?,
                 dtype: *library.get("aoti_torch_get_dtype").ok()?,
                 device_type: *library.get("aoti_torch_get_device_type").ok()?,
@@ -87,6 +90,13 @@ impl Reader {
             kind if kind == self.cuda => read(self.device_index)?.try_into().ok().map(Device::Cuda),
             kind => (kind == self.cpu).then_some(Device::Cpu),
         }
+    }
+
+    /// # Safety
+    /// As for [`Self::device`].
+    pub unsafe fn requires_grad(&self, tensor: &Bound<'_, PyAny>) -> bool {
+        // SAFETY: the tensor is alive, and the GIL is held.
+        unsafe { (self.requires_grad)(handle(tensor).read()) }
     }
 
     /// The address of a tensor's first element.

@@ -2,7 +2,7 @@
 
 use super::{Backward, Op, Owned, Plan, Tensors, Untaped};
 use crate::tensor::RawView;
-use crate::{Error, Result, Tensor, error::ensure};
+use crate::{Error, Result, Route, Tensor, error::ensure};
 
 fn lend<T: Tensors>(tensors: &[Option<Tensor>]) -> Result<T> {
     let mut views = tensors.iter().map(|tensor| tensor.as_ref().map(|tensor| tensor.view().raw));
@@ -40,7 +40,7 @@ impl<O: Backward> Plan<'_, O> {
     ///
     /// # Safety
     /// An operation with a tape is given that of this plan's forward.
-    pub(crate) unsafe fn gradients_from(&self, tape: Option<&RawView>, incoming: &O::Incoming<'_>) -> Result<O::Owned> {
+    unsafe fn gradients_from(&self, tape: Option<&RawView>, incoming: &O::Incoming<'_>) -> Result<O::Owned> {
         let mut tensors = Vec::new();
         for field in O::Gradients::FIELDS {
             let is_given = self.inputs.find(field.source().unwrap_or_default()).is_some();
@@ -49,7 +49,33 @@ impl<O: Backward> Plan<'_, O> {
         }
         // SAFETY: the caller's promise.
         unsafe { self.queue_backward(tape, incoming, &mut lend(&tensors)?, None) }?;
-        Ok(Owned::collect(tensors.into_iter()))
+        let mut tensors = tensors.into_iter();
+        Ok(Owned::collect(|| tensors.next().flatten()))
+    }
+}
+
+/// The tape of a training forward, tagged with its route, for the backward.
+///
+/// It borrows the forward's inputs, so they cannot change while it lives.
+#[derive(Debug)]
+pub struct TrainingContext<'a, O: Backward, Kept = ()> {
+    pub(crate) plan: Plan<'a, O>,
+    /// The plan's forward wrote it.
+    pub(crate) tape: Tensor,
+    pub(crate) kept: Kept,
+}
+
+impl<O: Backward, Kept> TrainingContext<'_, O, Kept> {
+    /// The route that the forward took, and that the backward will take.
+    pub fn route(&self) -> Route {
+        self.plan.choice().route
+    }
+
+    /// Queues the backward on the forward's stream, and returns the gradient of each input that was given. It may be
+    /// repeated, and gives the same bits.
+    pub fn gradients(&self, incoming: &O::Incoming<'_>) -> Result<O::Owned> {
+        // SAFETY: this plan wrote the tape, and neither the tape nor the inputs can have been written since.
+        unsafe { self.plan.gradients_from(Some(&self.tape.view().raw), incoming) }
     }
 }
 

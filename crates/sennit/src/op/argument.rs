@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::check::Named;
-use super::{Call, Declared, Field, Kind, Rule, Setting};
+use super::{Call, Declared, Field, Kind, Rule, Value};
 use crate::tensor::RawView;
 use crate::{DType, Error, Result, Tensor, View, ViewMut};
 
@@ -11,10 +11,12 @@ use crate::{DType, Error, Result, Tensor, View, ViewMut};
 pub(crate) trait Argument: Sized {
     const KIND: Kind = Kind::Group;
     const OPTIONAL: bool = false;
+    /// Those of a struct.
+    const MEMBERS: &'static [Field] = &[];
 
     /// Adds its fields to a signature. `own` is how it was declared.
     fn describe(own: Field, list: &mut Vec<Field>) {
-        list.push(own);
+        if Self::KIND == Kind::Group { list.extend(Self::MEMBERS) } else { list.push(own) }
     }
 
     /// Takes the next of a call's arguments.
@@ -33,6 +35,7 @@ pub(crate) trait Slot {
 pub(crate) trait Tensors: Sized + Sync {
     /// It is empty for a bare view, whose operation declares it.
     const FIELDS: &'static [Field] = &[];
+    const KIND: Kind = Kind::Group;
 
     fn views(&self) -> impl Iterator<Item = Option<&RawView>> + Clone;
 
@@ -40,7 +43,7 @@ pub(crate) trait Tensors: Sized + Sync {
     fn build(next: impl FnMut() -> Result<Option<RawView>>) -> Result<Self>;
 
     /// With these as its first tensors. The others must be optional, and are left out.
-    fn starting_with(first: &impl Tensors) -> Self {
+    fn starting_with<T: Tensors>(first: &T) -> Self {
         let mut views = first.views();
         Self::build(|| Ok(views.next().flatten().copied())).expect("nothing here fails")
     }
@@ -53,6 +56,16 @@ pub(crate) trait Tensors: Sized + Sync {
     /// The view of this name, if it is given.
     fn find(&self, name: &str) -> Option<&RawView> {
         self.views().nth(Self::FIELDS.iter().position(|field| field.name == name)?)?
+    }
+}
+
+impl<T: Tensors> Argument for T {
+    const KIND: Kind = T::KIND;
+    const MEMBERS: &'static [Field] = T::FIELDS;
+
+    #[inline(always)]
+    fn read(call: &mut Call<'_>) -> Result<Self> {
+        T::build(|| call.next_tensor())
     }
 }
 
@@ -84,20 +97,12 @@ impl<A: Tensors, B: Tensors> Tensors for (A, B) {
 
 /// A struct of new tensors.
 pub(crate) trait Owned {
-    /// There is an entry for each field, which is `None` only for an optional one.
-    fn collect(tensors: impl Iterator<Item = Option<Tensor>>) -> Self;
+    /// From one call of `next` for each field, which gives `None` only for an optional one.
+    fn collect(next: impl FnMut() -> Option<Tensor>) -> Self;
 }
 
 macro_rules! views {
     ($($view:ident: $kind:ident),*) => {$(
-        impl Argument for $view<'_> {
-            const KIND: Kind = Kind::$kind;
-
-            fn read(call: &mut Call<'_>) -> Result<Self> {
-                call.next_tensor().map(Self::filled)
-            }
-        }
-
         impl Slot for $view<'_> {
             fn get(&self) -> Option<&RawView> {
                 Some(&self.raw)
@@ -109,6 +114,8 @@ macro_rules! views {
         }
 
         impl Tensors for $view<'_> {
+            const KIND: Kind = Kind::$kind;
+
             fn views(&self) -> impl Iterator<Item = Option<&RawView>> + Clone {
                 std::iter::once(self.get())
             }
@@ -136,7 +143,11 @@ impl<T: Argument> Argument for Option<T> {
     const OPTIONAL: bool = true;
 
     fn read(call: &mut Call<'_>) -> Result<Self> {
-        if call.skip_if_absent() { Ok(None) } else { T::read(call).map(Some) }
+        if !matches!(call.take(0), Value::Absent) {
+            return T::read(call).map(Some);
+        }
+        call.take(1);
+        Ok(None)
     }
 }
 
@@ -146,7 +157,7 @@ macro_rules! settings {
             const KIND: Kind = Kind::$kind;
 
             fn read(call: &mut Call<'_>) -> Result<Self> {
-                match call.next_setting()? {
+                match *call.take(1) {
                     $setting => Ok($value),
                     other => Err(Error::Runtime(format!("a binding passed {other:?} for {:?}", Self::KIND))),
                 }
@@ -155,13 +166,13 @@ macro_rules! settings {
     )*};
 }
 settings! {
-    bool: Flag, Setting::Flag(flag) => flag;
-    f32: Number, Setting::Number(number) => number;
-    i64: Integer, Setting::Integer(integer) => integer;
-    usize: Size, Setting::Size(size) => size;
-    (f32, f32): Numbers, Setting::Numbers(numbers) => numbers.into();
-    [i64; 2]: Integers, Setting::Integers(integers) => integers;
-    DType: DType, Setting::DType(dtype) => dtype;
+    bool: Flag, Value::Flag(flag) => flag;
+    f32: Number, Value::Number(number) => number;
+    i64: Integer, Value::Integer(integer) => integer;
+    usize: Size, Value::Size(size) => size;
+    (f32, f32): Numbers, Value::Numbers(numbers) => numbers.into();
+    [i64; 2]: Integers, Value::Integers(integers) => integers;
+    DType: DType, Value::DType(dtype) => dtype;
 }
 
 /// An argument that is not needed to make the plan. It becomes the output of the same name, or asks for a result.
@@ -172,7 +183,7 @@ impl<T: Argument> Argument for Passed<T> {
     const OPTIONAL: bool = T::OPTIONAL;
 
     fn read(call: &mut Call<'_>) -> Result<Self> {
-        call.skip(1);
+        call.take(1);
         Ok(Self(PhantomData))
     }
 }
@@ -192,7 +203,7 @@ impl<O: Declared> Argument for Updates<O> {
     }
 
     fn read(call: &mut Call<'_>) -> Result<Self> {
-        call.skip(Self::fields().count());
+        call.take(Self::fields().count());
         Ok(Self(PhantomData))
     }
 }

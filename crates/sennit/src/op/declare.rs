@@ -6,68 +6,49 @@
 /// A [`Field`](super::Field).
 macro_rules! field {
     ($name:ident $(as $($names:literal)/+)?: $type:ty
-        $(= $rule:ident $(($of:ident))? $([$($dim:tt),*])? $(if $flag:ident)?)?) => {{
-        #[allow(unused_mut)]
-        let mut field = $crate::op::Field::of::<$type>(stringify!($name), &[$($($names),+)?]);
-        $(
-            field.rule = $crate::op::Rule::$rule $((stringify!($of)))?;
-            $(field.dims = Some(const { &[$($crate::op::Dim::new(stringify!($dim))),*] });)?
-            $(field.when = Some(stringify!($flag));)?
-        )?
-        field
-    }};
+        $(= $rule:ident $(($of:ident))? $([$($dim:tt),*])? $(if $flag:ident)?)?) => {
+        $crate::op::Field {
+            $(rule: $crate::op::Rule::$rule $((stringify!($of)))?, $(when: Some(stringify!($flag)),)?
+                $(dims: Some(const { &[$($crate::op::Dim::new(stringify!($dim))),*] }),)?)?
+            ..$crate::op::Field::of::<$type>(stringify!($name), &[$($($names),+)?])
+        }
+    };
 }
 
 /// A struct of tensors with the lifetime `'a`. Its `new` takes the fields before the semicolon, and leaves out the rest.
 macro_rules! tensors {
     ($(#[$meta:meta])* $vis:vis struct $name:ident) => {};
-    ($(#[$meta:meta])* $vis:vis struct $name:ident {
-        $($(#[$doc:meta])* $field:ident $(as $($names:literal)/+)?: $type:ty
-            = $rule:ident $(($of:ident))? $([$($dim:tt),*])? $(if $flag:ident)?),+ $(,)?
-        $(; $($(#[$doc2:meta])* $field2:ident $(as $($names2:literal)/+)?: $type2:ty
-            = $rule2:ident $(($of2:ident))? $([$($dim2:tt),*])? $(if $flag2:ident)?),+ $(,)?)?
-    }) => {
-        $crate::op::tensors!(@struct $(#[$meta])* $vis $name
-            $({$(#[doc = concat!("`", stringify!([$($dim),*]), "`.")])? $(#[$doc])*} $field: $type
-                = ($field $(as $($names)/+)?: $type = $rule $(($of))? $([$($dim),*])? $(if $flag)?))+
-            $($({$(#[doc = concat!("`", stringify!([$($dim2),*]), "`.")])? $(#[$doc2])*} $field2: $type2
-                = ($field2 $(as $($names2)/+)?: $type2 = $rule2 $(($of2))? $([$($dim2),*])? $(if $flag2)?))+)?
-        );
-
-        impl<'a> $name<'a> {
-            /// These tensors, and none of the others.
-            #[allow(dead_code)] // a struct that only groups a form's arguments is never made by hand
-            $vis fn new($($field: impl Into<$type>),+) -> Self {
-                Self { $($field: $field.into(),)+ $($($field2: None),+)? }
-            }
-        }
-    };
-    (@struct $(#[$meta:meta])* $vis:vis $name:ident $({$(#[$doc:meta])*} $field:ident: $type:ty = $declared:tt)+) => {
+    ($(#[$meta:meta])* $vis:vis struct $name:ident {$($($(#[$doc:meta])* $field:ident $(as $($names:literal)/+)?:
+        $type:ty = $rule:ident $(($of:ident))? $([$($dim:tt),*])? $(if $flag:ident)?),* $(,)?);+}) => {
         $(#[$meta])*
         #[derive(Debug)]
         #[non_exhaustive]
-        $vis struct $name<'a> { $($(#[$doc])* pub $field: $type),+ }
+        $vis struct $name<'a> {
+            $($($(#[doc = concat!("`", stringify!([$($dim),*]), "`.")])? $(#[$doc])* pub $field: $type,)*)+
+        }
+        $crate::op::tensors!(@new $vis $name $([$($field: $type),*])+);
 
         impl<'a> $crate::op::Tensors for $name<'a> {
-            const FIELDS: &'static [$crate::op::Field] = &[$($crate::op::field! $declared),+];
+            const FIELDS: &'static [$crate::op::Field] = &[$($(
+                $crate::op::field!($field $(as $($names)/+)?: $type = $rule $(($of))? $([$($dim),*])? $(if $flag)?),
+            )*)+];
 
             fn views(&self) -> impl Iterator<Item = Option<&$crate::tensor::RawView>> + Clone {
-                [$($crate::op::Slot::get(&self.$field)),+].into_iter()
+                [$($($crate::op::Slot::get(&self.$field),)*)+].into_iter()
             }
 
             #[inline(always)]
             fn build(mut next: impl FnMut() -> $crate::Result<Option<$crate::tensor::RawView>>) -> $crate::Result<Self> {
-                Ok(Self { $($field: $crate::op::Slot::filled(next()?)),+ })
+                Ok(Self { $($($field: $crate::op::Slot::filled(next()?),)*)+ })
             }
         }
-
-        impl $crate::op::Argument for $name<'_> {
-            fn describe(_: $crate::op::Field, list: &mut Vec<$crate::op::Field>) {
-                list.extend(<Self as $crate::op::Tensors>::FIELDS);
-            }
-
-            fn read(call: &mut $crate::op::Call<'_>) -> $crate::Result<Self> {
-                $crate::op::Tensors::build(#[inline(always)] || call.next_tensor())
+    };
+    (@new $vis:vis $name:ident [$($field:ident: $type:ty),*] $([$($other:ident: $_type:ty),*])?) => {
+        #[allow(dead_code)] // a struct that only groups a form's arguments is never made by hand
+        impl<'a> $name<'a> {
+            /// These tensors, and none of the others.
+            $vis fn new($($field: impl Into<$type>),*) -> Self {
+                Self { $($field: $field.into(),)* $($($other: None),*)? }
             }
         }
     };
@@ -94,16 +75,8 @@ macro_rules! options {
             }
         }
 
-        impl $crate::op::Routed for $name {
-            fn route(&self) -> Option<$crate::Route> {
-                self.route
-            }
-        }
-
         impl $crate::op::Argument for $name {
-            fn describe(_: $crate::op::Field, list: &mut Vec<$crate::op::Field>) {
-                list.extend([$($crate::op::field!($field $(as $($names)/+)?: $type)),*]);
-            }
+            const MEMBERS: &'static [$crate::op::Field] = &[$($crate::op::field!($field $(as $($names)/+)?: $type)),*];
 
             fn read(call: &mut $crate::op::Call<'_>) -> $crate::Result<Self> {
                 Ok(Self { $($field: $crate::op::Argument::read(call)?,)* route: call.route() })
@@ -116,21 +89,17 @@ macro_rules! options {
 /// After `=>` comes a result that the backward can write again.
 macro_rules! gradients {
     ($vis:vis struct $name:ident, $owned:ident) => {};
-    ($vis:vis struct $name:ident, $owned:ident {
-        $($field:ident = $rule:ident($of:ident)),+ $(,)? $(; $($field2:ident = $rule2:ident($of2:ident)),+ $(,)?)?
-        $(=> $again:ident)?
-    }) => {
-        $crate::op::tensors!(@struct
+    ($vis:vis struct $name:ident, $owned:ident {$($field:ident = $rule:ident($of:ident)),+ $(,)?
+        $(; $($field2:ident = $rule2:ident($of2:ident)),+ $(,)?)? $(=> $again:ident)?}) => {
+        $crate::op::tensors! {
             /// Where the wanted gradients go. Each has its input's shape and dtype, and a wide one may also be fp32.
             #[derive(Default)]
-            $vis $name
-            $({#[doc = concat!("`", stringify!($rule($of)), "`.")]} $field: Option<$crate::ViewMut<'a>>
-                = ($field: Option<$crate::ViewMut<'a>> = $rule($of)))+
-            $($({#[doc = concat!("`", stringify!($rule2($of2)), "`.")]} $field2: Option<$crate::ViewMut<'a>>
-                = ($field2: Option<$crate::ViewMut<'a>> = $rule2($of2)))+)?
-            $({#[doc = "No gradient, but the forward's result once more, which saves a pass."]}
-                $again: Option<$crate::ViewMut<'a>> = ($again: Option<$crate::ViewMut<'a>> = Again($again)))?
-        );
+            $vis struct $name {;
+                $(#[doc = stringify!($rule($of))] $field: Option<$crate::ViewMut<'a>> = $rule($of),)+
+                $($(#[doc = stringify!($rule2($of2))] $field2: Option<$crate::ViewMut<'a>> = $rule2($of2),)+)?
+                $(#[doc = "The forward's result once more."] $again: Option<$crate::ViewMut<'a>> = Again($again))?
+            }
+        }
 
         #[doc = concat!("The gradient of each input that was given. The wide ones of [`", stringify!($name), "`] are fp32.")]
         #[derive(Debug)]
@@ -139,8 +108,7 @@ macro_rules! gradients {
         $vis struct $owned { $(pub $field: $crate::Tensor,)+ $($(pub $field2: Option<$crate::Tensor>),+)? }
 
         impl $crate::op::Owned for $owned {
-            fn collect(mut tensors: impl Iterator<Item = Option<$crate::Tensor>>) -> Self {
-                let mut next = || tensors.next().flatten();
+            fn collect(mut next: impl FnMut() -> Option<$crate::Tensor>) -> Self {
                 Self { $($field: next().expect("its input is not optional"),)+ $($($field2: next()),+)? }
             }
         }
@@ -153,14 +121,9 @@ macro_rules! form {
     ($op:ty, operator $operator:literal, function $function:expr $(, results [$($result:ident),*])? $(, with $backward:ident)?;
      |$call:ident, $($name:ident $(as $($names:literal)/+)?: $type:ty $(= $rule:ident $(($of:ident))? $([$($dim:tt),*])?)?),+ $(,)?|
      $plan:expr) => {{
-        fn signature() -> $crate::op::Signature {
-            let mut list = Vec::new();
+        fn describe(list: &mut Vec<$crate::op::Field>) {
             $(<$type as $crate::op::Argument>::describe(
-                $crate::op::field!($name $(as $($names)/+)?: $type $(= $rule $(($of))? $([$($dim),*])?)?), &mut list);)+
-            let results: &[&[&str]] = &[$(&[$(stringify!($result)),*])?];
-            let signature = $crate::op::Signature::new::<$op>([$operator, $function], list, results.first().copied());
-            $(let (signature, _) = (signature.with_backward::<$op>(), stringify!($backward));)?
-            signature
+                $crate::op::field!($name $(as $($names)/+)?: $type $(= $rule $(($of))? $([$($dim),*])?)?), list);)+
         }
 
         #[allow(unused_variables)]
@@ -169,10 +132,8 @@ macro_rules! form {
             $plan
         }
 
-        #[allow(unused_mut)]
-        let mut operation = $crate::op::Operation::new(signature, |call| plan(call).and_then(|plan| call.forward(&plan)));
-        $(operation.$backward = Some(|call| plan(call).and_then(|plan| call.backward(&plan)));)?
-        operation
+        $crate::op::Operation::new::<$op>($operator, $function, describe, |call| call.forward(plan))
+            $(.results(&[$(stringify!($result)),*]))? $(.$backward::<$op>(|call| call.backward(plan)))?
     }};
 }
 
@@ -182,8 +143,9 @@ macro_rules! operation {
     ($(#[$doc:meta])* $vis:vis struct $op:ident, plan $plan:ident, function $function:literal $(, operator $operator:literal)?;
      $(#[$inputs_doc:meta])* inputs $inputs:ident $({$($input:tt)*})?;
      $(#[$options_doc:meta])* options $options:ident $({$($option:tt)*})?;
-     $(#[$outputs_doc:meta])* outputs $outputs:ident $({$($output:tt)*})? $(($($bare:tt)*))?;
-     $($backward:tt)*) => {
+     $(#[$outputs_doc:meta])* outputs $outputs:ident $({$($output:tt)*})? $(($($bare_output:tt)*))?;
+     $($(#[$incoming_doc:meta])* incoming $incoming:ident $({$($field:tt)*})? $(($($bare:tt)*))?;
+       gradients $gradients:ident, $owned:ident $({$($gradient:tt)*})?; $($tape:ident;)?)?) => {
         $(#[$doc])*
         #[derive(Debug, Clone, Copy)]
         $vis struct $op;
@@ -194,59 +156,44 @@ macro_rules! operation {
         $crate::op::tensors!($(#[$inputs_doc])* #[derive(Clone, Copy)] $vis struct $inputs $({$($input)*})?);
         $crate::op::options!($(#[$options_doc])* $vis struct $options $({$($option)*})?);
         $crate::op::tensors!($(#[$outputs_doc])* $vis struct $outputs $({$($output)*})?);
+        $crate::op::operation!(@kind $op $($incoming $($tape)?)?);
+        $crate::op::operation!(@form $op $inputs $options [$($operator)?] $($incoming backward)?);
 
+        impl $crate::op::OutputsOf<$op> for $outputs<'_> {}
         impl $crate::op::Declared for $op {
             const FUNCTION: &'static str = $function;
             const OUTPUTS: &'static [$crate::op::Field] =
-                [$(const { &[$crate::op::field!($($bare)*)] },)? <$outputs as $crate::op::Tensors>::FIELDS][0];
+                [$(const { &[$crate::op::field!($($bare_output)*)] },)? <$outputs as $crate::op::Tensors>::FIELDS][0];
+            const ROUTE: fn(&$options) -> Option<$crate::Route> = |options| options.route;
             type Inputs<'a> = $inputs<'a>;
             type Options = $options;
             type Outputs<'a> = $outputs<'a>;
         }
+        $(
+            $crate::op::tensors!($(#[$incoming_doc])* #[derive(Clone, Copy)] $vis struct $incoming $({$($field)*})?);
+            $crate::op::gradients!($vis struct $gradients, $owned $({$($gradient)*})?);
 
-        impl $crate::op::OutputsOf<$op> for $outputs<'_> {}
-
-        $crate::op::operation!(@backward $vis $op [$inputs $options $($operator)?] $($backward)*);
-    };
-    (@backward $vis:vis $op:ident $form:tt) => {
-        impl $crate::op::Step for $op {}
-        $crate::op::operation!(@form $op $form);
-    };
-    (@backward $vis:vis $op:ident $form:tt
-     $(#[$doc:meta])* incoming $incoming:ident $({$($field:tt)*})? $(($($bare:tt)*))?;
-     gradients $gradients:ident, $owned:ident $({$($gradient:tt)*})?; $($tape:ident;)?) => {
-        $crate::op::tensors!($(#[$doc])* #[derive(Clone, Copy)] $vis struct $incoming $({$($field)*})?);
-        $crate::op::gradients!($vis struct $gradients, $owned $({$($gradient)*})?);
-
-        impl $crate::op::Differentiable for $op {
-            const INCOMING: &'static [$crate::op::Field] =
-                [$(const { &[$crate::op::field!($($bare)*)] },)? <$incoming as $crate::op::Tensors>::FIELDS][0];
-            type Incoming<'a> = $incoming<'a>;
-            type Gradients<'a> = $gradients<'a>;
-            type Owned = $owned;
-        }
-
-        impl $crate::op::IncomingOf<$op> for $incoming<'_> {
-            fn whole(&self) -> $incoming<'_> {
-                $crate::op::Tensors::starting_with(self)
+            impl $crate::op::IncomingOf<$op> for $incoming<'_> { type Own = Self; }
+            impl $crate::op::Differentiable for $op {
+                const INCOMING: &'static [$crate::op::Field] =
+                    [$(const { &[$crate::op::field!($($bare)*)] },)? <$incoming as $crate::op::Tensors>::FIELDS][0];
+                type Incoming<'a> = $incoming<'a>;
+                type Gradients<'a> = $gradients<'a>;
+                type Owned = $owned;
             }
-        }
-
-        $crate::op::operation!(@tape $op $($tape)?);
-        $crate::op::operation!(@form $op $form backward);
+        )?
     };
-    (@tape $op:ident) => { impl $crate::op::Untaped for $op {} };
-    (@tape $op:ident taped) => {};
-    (@form $op:ident [$inputs:ident $options:ident] $($backward:ident)?) => {};
-    (@form $op:ident [$inputs:ident $options:ident $operator:literal] $($backward:ident)?) => {
+    (@kind $op:ident) => { impl $crate::op::Step for $op {} };
+    (@kind $op:ident $incoming:ident) => { impl $crate::op::Untaped for $op {} };
+    (@form $op:ident $inputs:ident $options:ident [$operator:literal] $($incoming:ident $backward:ident)?) => {
         impl $op {
             pub(crate) const OPERATION: $crate::op::Operation = $crate::op::form!(
                 $op, operator $operator, function <$op as $crate::op::Declared>::FUNCTION $(, with $backward)?;
                 |call, inputs: $inputs<'_>, updates: $crate::op::Updates<$op>, options: $options|
-                $crate::op::Plan::new(call.stream(), &inputs, &options)
-            );
+                $crate::op::Plan::new(call.stream(), &inputs, &options));
         }
     };
+    (@$rule:ident $($taped_or_without_operator:tt)*) => {};
 }
 
 pub(crate) use {field, form, gradients, operation, options, tensors};

@@ -23,14 +23,14 @@ mod work;
 
 pub(crate) use argument::{Argument, Owned, Passed, Slot, Tensors, Updates};
 pub(crate) use declare::{field, form, gradients, operation, options, tensors};
-pub use plan::Plan;
-pub(crate) use traits::{Backward, Op, Routed, Step, Untaped};
+pub(crate) use traits::{Backward, Op, Step, Untaped};
 pub use traits::{Declared, Differentiable, IncomingOf, OutputsOf};
 pub(crate) use usual::specs;
 pub(crate) use work::Work;
+pub use {allocate::TrainingContext, plan::Plan};
 // For bindings to other languages. Not a stable interface.
 #[doc(hidden)]
 pub use {
-    binding::{Call, Host, Operation, Setting},
-    signature::{Dim, Field, Kind, Rule, Signature},
+    binding::{Call, Host, Value},
+    signature::{Dim, Field, Kind, Operation, Output, Rule, Signature},
 };

@@ -5,7 +5,7 @@ use std::fmt;
 use super::check::{self, Named, raw};
 use super::choose::{self, Forced, Target};
 use super::shapes::{Shapes, Sizes};
-use super::{Backward, Field, Kind, Op, OutputsOf, Routed, Rule, Step, Tensors, Work};
+use super::{Backward, Field, Kind, Op, OutputsOf, Rule, Step, Tensors, Work};
 use crate::{Choice, Error, Result, Route, Stream, TensorSpec, ViewMut};
 
 /// Checked inputs of the operation `O`, and the route that will run them into the caller's buffers.
@@ -24,7 +24,7 @@ pub struct Plan<'a, O: Op> {
 impl<'a, O: Op> Plan<'a, O> {
     /// Checks the inputs and picks the route.
     pub fn new(stream: &'a Stream, inputs: &O::Inputs<'a>, options: &O::Options) -> Result<Self> {
-        Self::checked_by(stream, inputs, options.route(), || O::check(stream, inputs, options))
+        Self::checked_by(stream, inputs, O::ROUTE(options), || O::check(stream, inputs, options))
     }
 
     /// The same, with `check` in the place of [`Op::check`].
@@ -107,8 +107,10 @@ impl<'a, O: Op> Plan<'a, O> {
             let chosen = given.clone().filter(move |(field, _)| field.kind == kind);
             chosen.map(|(field, view)| -> Named<'_> { (field.label, Some(view)) })
         };
-        let (written, read) = (of_kind(Kind::Written), self.inputs.named().chain(of_kind(Kind::Read)));
-        check::exclusive(written.chain([work.workspace()?]), read)?;
+        if work.workspace()?.1.is_some() || given.clone().next().is_some() {
+            let read = self.inputs.named().chain(of_kind(Kind::Read));
+            check::exclusive(of_kind(Kind::Written).chain([work.workspace()?]), read)?;
+        }
         // SAFETY: every view is borrowed, and passed the checks of device, shape and overlap.
         unsafe { O::forward(self, outputs, work) }
     }

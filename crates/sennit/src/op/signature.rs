@@ -1,6 +1,7 @@
 //! A declaration as data, which the checks and the bindings walk.
 
-use super::{Argument, Backward, Op, Tensors};
+use super::{Argument, Backward, Call, Op, Tensors};
+use crate::Result;
 
 /// What an argument is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -132,68 +133,105 @@ impl Field {
     }
 }
 
-/// One form of an operation, with its arguments in one list.
-#[derive(Debug, Clone)]
-pub struct Signature {
+type Pass = fn(&mut Call<'_>) -> Result<()>;
+
+/// One form of an operation, without its types.
+#[derive(Debug, Clone, Copy)]
+pub struct Operation {
     /// Its name in `torch.ops.sennit`.
     pub operator: &'static str,
     /// The public function that it serves.
     pub function: &'static str,
-    /// In the order in which a caller passes them.
-    pub arguments: Vec<Field>,
-    /// In the order in which they are returned.
-    pub results: Vec<Field>,
-    /// What a backward takes after the arguments: the tape, saved results and the results' gradients.
-    pub incoming: Vec<Field>,
-    /// What a backward can return. It is empty if there is none.
-    pub gradients: Vec<Field>,
+    /// Plans the call, and queues its forward.
+    pub forward: Pass,
+    /// The same for the backward.
+    pub backward: Option<Pass>,
     /// Whether a new gradient has its input's order of axes in memory, and is not row-major.
     pub gradients_in_order: bool,
+    describe: fn(&mut Vec<Field>),
+    /// The operation's outputs, what comes in to its backward, and its gradients.
+    fields: [&'static [Field]; 3],
+    results: Option<&'static [&'static str]>,
 }
 
-impl Signature {
-    /// `results` picks among the outputs, and `None` means all that are no arguments and no tape. A flag that asks for
-    /// a result is added at the end, unless it is among the arguments.
-    pub(crate) fn new<O: Op>(
-        [operator, function]: [&'static str; 2],
-        mut arguments: Vec<Field>,
-        results: Option<&[&str]>,
+/// A tensor that a pass can write, with the places that a call would otherwise look up by name.
+#[derive(Debug, Clone, Copy)]
+pub struct Output {
+    /// As it was declared.
+    pub field: Field,
+    /// Its place among the tensors that are returned.
+    pub returned: Option<usize>,
+    /// The argument that it is.
+    pub argument: Option<usize>,
+    pub(super) asked_by: Option<usize>,
+    /// The argument whose order of axes it follows.
+    pub(super) model: Option<usize>,
+}
+
+/// The fields of one form, with its arguments in one list.
+#[derive(Debug, Clone)]
+pub struct Signature {
+    /// In the order in which a caller passes them.
+    pub arguments: Vec<Field>,
+    /// All of the operation's.
+    pub outputs: Vec<Output>,
+    /// What a backward takes after the arguments: the tape, saved results and the results' gradients.
+    pub incoming: Vec<Field>,
+    /// The outputs of the backward. It is empty if there is none.
+    pub gradients: Vec<Output>,
+}
+
+impl Operation {
+    pub(crate) const fn new<O: Op>(
+        operator: &'static str,
+        function: &'static str,
+        describe: fn(&mut Vec<Field>),
+        forward: Pass,
     ) -> Self {
-        let results: Vec<Field> = (O::OUTPUTS.iter().copied())
-            .filter(|output| match results {
-                Some(names) => names.contains(&output.name),
-                None => output.rule != Rule::Tape && arguments.iter().all(|argument| argument.name != output.name),
-            })
-            .collect();
+        let fields = [O::OUTPUTS, &[], &[]];
+        Self { operator, function, forward, backward: None, gradients_in_order: false, describe, fields, results: None }
+    }
+
+    /// Returns these outputs, in place of all that are no arguments and no tape.
+    pub(crate) const fn results(self, names: &'static [&'static str]) -> Self {
+        Self { results: Some(names), ..self }
+    }
+
+    pub(crate) const fn backward<O: Backward>(self, pass: Pass) -> Self {
+        let fields = [O::OUTPUTS, O::INCOMING, O::Gradients::FIELDS];
+        Self { backward: Some(pass), gradients_in_order: O::GRADIENTS_IN_ORDER, fields, ..self }
+    }
+
+    /// A flag that asks for a result is added at the end, unless it is among the arguments.
+    pub fn signature(&self) -> Signature {
+        let place = |fields: &[Field], name: Option<&str>| fields.iter().position(|field| Some(field.name) == name);
+        let ([outputs, incoming, gradients], mut arguments) = (self.fields, Vec::new());
+        (self.describe)(&mut arguments);
+        let results = Vec::from_iter(outputs.iter().copied().filter(|output| match self.results {
+            Some(names) => names.contains(&output.name),
+            None => output.rule != Rule::Tape && place(&arguments, Some(output.name)).is_none(),
+        }));
         for flag in results.iter().filter_map(|result| result.when) {
-            if arguments.iter().all(|argument| argument.name != flag) {
+            if place(&arguments, Some(flag)).is_none() {
                 arguments.push(Field::of::<bool>(flag, &[]));
             }
         }
-        let (incoming, gradients) = (Vec::new(), Vec::new());
-        Self { operator, function, arguments, results, incoming, gradients, gradients_in_order: false }
-    }
-
-    pub(crate) fn with_backward<O: Backward>(self) -> Self {
-        let tape = O::OUTPUTS.iter().filter(|output| output.rule == Rule::Tape);
+        let tape = outputs.iter().filter(|output| output.rule == Rule::Tape && self.backward.is_some());
         let tape = tape.map(|tape| Field { kind: Kind::Read, optional: false, ..*tape });
         // A form may lack the last of its operation's inputs and results, and then it lacks their gradients.
-        let has_source = |fields: &[Field], field: &Field| fields.iter().any(|f| Some(f.name) == field.source());
-        let incoming = O::INCOMING.iter().filter(|field| !field.optional || has_source(&self.results, field));
-        Self {
-            incoming: tape.chain(incoming.copied()).collect(),
-            gradients: O::Gradients::FIELDS
-                .iter()
-                .filter(|field| has_source(&self.arguments, field))
-                .copied()
-                .collect(),
-            gradients_in_order: O::GRADIENTS_IN_ORDER,
-            ..self
-        }
-    }
-
-    /// The place of an argument.
-    pub fn position(&self, name: &str) -> Option<usize> {
-        self.arguments.iter().position(|argument| argument.name == name)
+        let incoming = incoming.iter().filter(|field| !field.optional || place(&results, field.source()).is_some());
+        let mut places = 0..;
+        let gradients = gradients.iter().map(|&field| {
+            let input = place(&arguments, field.source());
+            let (returned, model) = (input.and_then(|_| places.next()), input.filter(|_| self.gradients_in_order));
+            Output { field, returned, argument: None, asked_by: None, model }
+        });
+        let outputs = outputs.iter().map(|&field| {
+            let [returned, argument] = [&results, &arguments].map(|fields| place(fields, Some(field.name)));
+            let model = place(&arguments, field.source()).filter(|_| matches!(field.rule, Rule::Same(_)));
+            Output { field, returned, argument, asked_by: returned.and(place(&arguments, field.when)), model }
+        });
+        let (outputs, gradients) = (outputs.collect(), gradients.collect());
+        Signature { outputs, incoming: tape.chain(incoming.copied()).collect(), gradients, arguments }
     }
 }

@@ -1,6 +1,6 @@
 //! What `operation!` says of an operation, and what its family adds by hand.
 
-use std::fmt::Debug;
+use std::{borrow::Borrow, fmt::Debug};
 
 use super::{Field, Owned, Plan, Tensors, Work};
 use crate::{DevicePtr, Result, Route, Stream, TensorSpec};
@@ -11,10 +11,12 @@ pub trait Declared: Sized {
     const FUNCTION: &'static str;
     #[doc(hidden)]
     const OUTPUTS: &'static [Field];
+    #[doc(hidden)]
+    const ROUTE: fn(&Self::Options) -> Option<Route>;
     /// The tensors that it reads.
     type Inputs<'a>: Tensors + Copy + Debug;
     /// What else it is told.
-    type Options: Routed;
+    type Options;
     /// The tensors that it writes.
     type Outputs<'a>: Tensors;
 }
@@ -35,20 +37,18 @@ pub trait Differentiable: Declared {
 pub trait OutputsOf<O>: Tensors {}
 
 /// The same for what comes in to its backward, which may also be lent.
-pub trait IncomingOf<O: Differentiable> {
+pub trait IncomingOf<O: Differentiable>: Borrow<Self::Own> {
     #[doc(hidden)]
-    fn whole(&self) -> O::Incoming<'_>;
-}
+    type Own: Tensors;
 
-impl<O: Differentiable, T: IncomingOf<O>> IncomingOf<O> for &T {
+    #[doc(hidden)]
     fn whole(&self) -> O::Incoming<'_> {
-        T::whole(self)
+        Tensors::starting_with::<Self::Own>(self.borrow())
     }
 }
 
-/// Options, which may force a route.
-pub(crate) trait Routed {
-    fn route(&self) -> Option<Route>;
+impl<O: Differentiable, T: IncomingOf<O> + Tensors> IncomingOf<O> for &T {
+    type Own = T;
 }
 
 /// An operation without a backward.

@@ -56,6 +56,7 @@ impl<'w> Work<'w> {
         let mut call = describe(&mut staging);
         let (bytes, owned) = (staging.bytes(), &mut None);
         if bytes > 0 {
+            let spec = TensorSpec::new(DType::U8, &[bytes])?;
             let start = match &mut self.mode {
                 Mode::Measure(measured) => {
                     **measured = bytes;
@@ -67,10 +68,8 @@ impl<'w> Work<'w> {
                     ensure!(given >= bytes, "workspace has {given} bytes, but this call needs {bytes}");
                     workspace.ptr
                 }
-                Mode::Own(None) => {
-                    owned.insert(Tensor::empty(self.stream, TensorSpec::new(DType::U8, &[bytes])?)?).ptr()
-                }
-                Mode::Hosted(host, _) => host.workspace(TensorSpec::new(DType::U8, &[bytes])?)?,
+                Mode::Own(None) => owned.insert(Tensor::empty(self.stream, spec)?).ptr(),
+                Mode::Hosted(host, _) => host.allocate(None, spec, None)?.ptr(),
             };
             staging = Staging::new(self.stream, start);
             call = describe(&mut staging);

@@ -1,6 +1,6 @@
 //! What a caller passes and gets. Start from a constructor and set fields, as later releases may add more.
 
-use crate::op::{Field, Owned, Routed, Slot, Tensors, field, tensors};
+use crate::op::{Field, Owned, Slot, Tensors, field, tensors};
 use crate::tensor::RawView;
 use crate::{Result, Route, Tensor, View, ViewMut};
 
@@ -105,12 +105,6 @@ impl Options {
     }
 }
 
-impl Routed for Options {
-    fn route(&self) -> Option<Route> {
-        self.route
-    }
-}
-
 /// The results of a forward pass.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -143,8 +137,8 @@ pub struct FlashAttentionGrads {
 }
 
 impl Owned for FlashAttentionGrads {
-    fn collect(mut tensors: impl Iterator<Item = Option<Tensor>>) -> Self {
-        let mut next = || tensors.next().flatten().expect("no input is optional");
+    fn collect(mut next: impl FnMut() -> Option<Tensor>) -> Self {
+        let mut next = || next().expect("no input is optional");
         Self { grad_q: next(), grad_k: next(), grad_v: next() }
     }
 }

@@ -5,7 +5,7 @@ use super::call::{Cache, Call, Filled, ForwardCall, Shape};
 use super::problem::{Layout, Problem, blind, check_int32, check_rows, check_shape};
 use super::{CacheSeqlens, Forward, ForwardOutputs, KvCache, Options, cache, cpu};
 use crate::op::stage::{Need, Staging};
-use crate::op::{Op, Routed, Tensors, Work, check, operation};
+use crate::op::{Op, Tensors, Work, check, operation};
 use crate::{Choice, Device, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 const CACHES: [&str; 2] = ["k_cache", "v_cache"];
@@ -31,12 +31,7 @@ pub(crate) struct CacheOptions {
     /// The filled slots of every sequence, if they are one number.
     filled: Option<usize>,
     num_splits: usize,
-}
-
-impl Routed for CacheOptions {
-    fn route(&self) -> Option<Route> {
-        self.scores.route
-    }
+    route: Option<Route>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -137,7 +132,8 @@ impl<'a> CachePlan<'a> {
         (inputs.k, inputs.v) = new.map(|[k, v]| (k, v)).unzip();
         let inputs =
             CacheInputs { cache_seqlens, cache_batch_idx: batch_idx, cache_leftpad: leftpad, block_table, ..inputs };
-        CachedPlan::new(stream, &inputs, &CacheOptions { scores: *options, filled, num_splits }).map(Self)
+        CachedPlan::new(stream, &inputs, &CacheOptions { scores: *options, filled, num_splits, route: options.route })
+            .map(Self)
     }
 
     /// The route, and why it was taken.

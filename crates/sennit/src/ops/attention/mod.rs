@@ -30,7 +30,7 @@ mod cache;
 mod cached;
 mod call;
 mod cpu;
-pub(super) mod forms;
+mod forms;
 mod hopper;
 mod layer;
 mod offsets;
@@ -42,3 +42,6 @@ pub use arguments::{CacheSeqlens, FlashAttentionGrads, Forward, GradientOutputs,
 pub use cached::{CachePlan, decode};
 pub use layer::FlashAttention;
 pub use whole::{Attention, BackwardInputs, ForwardOutputs, Plan, backward, forward};
+
+pub(super) const OPERATIONS: &[crate::op::Operation] =
+    &[forms::WHOLE, forms::PACKED, forms::MULTIHEAD, forms::CACHE_READ, forms::CACHE_APPEND];

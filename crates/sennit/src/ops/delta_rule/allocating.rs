@@ -1,6 +1,9 @@
 //! The passes as functions that allocate their results.
 
-use super::{ChunkPlan, Gradients, Inputs, Options, OutputGradients, RecurrentOutputs, RecurrentPlan, StatePool};
+use super::{
+    Chunk, ChunkPlan, Gradients, Inputs, Options, OutputGradients, RecurrentOutputs, RecurrentPlan, StatePool,
+};
+use crate::op::TrainingContext;
 use crate::{Result, Route, Stream, Tensor};
 
 /// The results of a forward pass.
@@ -15,30 +18,18 @@ pub struct Forward {
     pub route: Route,
 }
 
-/// The tapes of a [`training_forward`], tagged with its route, for [`training_backward`].
-///
-/// It borrows the forward's inputs, so they cannot change while it lives.
-#[derive(Debug)]
-pub struct RecurrentKdaTrainingContext<'a> {
-    plan: ChunkPlan<'a>,
-    state_checkpoints: Tensor,
-    beta_active: Tensor,
-}
+/// What a [`training_forward`] leaves for [`training_backward`].
+pub type RecurrentKdaTrainingContext<'a> = TrainingContext<'a, Chunk, Tensor>;
 
 impl RecurrentKdaTrainingContext<'_> {
-    /// The route that the forward took, and that the backward will take.
-    pub fn route(&self) -> Route {
-        self.plan.choice().route
-    }
-
     /// Bytes whose layout belongs to the route.
     pub fn state_checkpoints(&self) -> &Tensor {
-        &self.state_checkpoints
+        &self.tape
     }
 
     /// The step size after its activation: fp32 `[B * T, HV]`.
     pub fn beta_active(&self) -> &Tensor {
-        &self.beta_active
+        &self.kept
     }
 }
 
@@ -56,9 +47,9 @@ pub fn training_forward<'a>(
     options: &Options,
 ) -> Result<(Forward, RecurrentKdaTrainingContext<'a>)> {
     let plan = ChunkPlan::new(stream, inputs, options)?;
-    let [o, final_state, beta_active, state_checkpoints] = plan.results(["o", "final_state", "beta_active", "tape"])?;
+    let [o, final_state, beta_active, tape] = plan.results(["o", "final_state", "beta_active", "tape"])?;
     let forward = Forward { o, final_state, route: plan.choice().route };
-    Ok((forward, RecurrentKdaTrainingContext { plan, state_checkpoints, beta_active }))
+    Ok((forward, TrainingContext { plan, tape, kept: beta_active }))
 }
 
 /// The gradients of the inputs of a [`training_forward`], on its stream. It may be repeated, and gives the same bits.
@@ -66,8 +57,7 @@ pub fn training_backward(
     context: &RecurrentKdaTrainingContext<'_>,
     incoming: &OutputGradients<'_>,
 ) -> Result<Gradients> {
-    // SAFETY: this plan wrote the tape, and the context has kept both the tape and the inputs from being written since.
-    unsafe { context.plan.gradients_from(Some(&context.state_checkpoints.view().raw), incoming) }
+    context.gradients(incoming)
 }
 
 /// Runs the sequences token by token.

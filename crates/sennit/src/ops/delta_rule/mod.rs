@@ -50,3 +50,6 @@ pub use allocating::{
 pub use arguments::{Inputs, Options};
 pub use chunk::*;
 pub use recurrent::*;
+
+pub(super) const OPERATIONS: &[crate::op::Operation] =
+    &[CHUNK_WITH_BACKWARD, CHUNK_WITH_STATES, RECURRENT, RECURRENT_IN_PLACE];

@@ -26,6 +26,8 @@ use crate::op::{Backward, Declared, Op, Work, operation, specs};
 use crate::tensor::RawView;
 use crate::{DevicePtr, Result, Stream, Tensor, View, ViewMut, error::ensure};
 
+pub(super) const OPERATIONS: &[crate::op::Operation] = &[forms::CROSS_ENTROPY, forms::SELECTIVE, forms::CHUNK];
+
 operation! {
     /// The statistics of `p = softmax(z)` for each row, where `z = softcap tanh(logits / softcap) / temperature`.
     ///

@@ -40,9 +40,20 @@ mod total;
 
 pub use conv::update::*;
 pub use conv::*;
-pub(crate) use glu::forms as glu_forms;
 pub use glu::*;
-pub(crate) use norm::forms as norm_forms;
 pub use norm::*;
 pub use rotary::*;
 pub(crate) use rows::check_eps;
+
+pub(super) const OPERATIONS: &[crate::op::Operation] = &[
+    Conv::OPERATION,
+    ConvUpdate::OPERATION,
+    norm::forms::MAMBA,
+    norm::forms::GATED,
+    norm::forms::RESIDUAL,
+    packing::Packing::OPERATION,
+    glu::forms::SWIGLU,
+    glu::forms::SIGMOIDGLU,
+    glu::forms::SQRELU,
+    Rotary::OPERATION,
+];

@@ -64,7 +64,9 @@ operation! {
     };
 }
 
-pub(crate) const SAMPLE: Operation = form!(
+pub(super) const OPERATIONS: &[Operation] = &[SAMPLE];
+
+const SAMPLE: Operation = form!(
     Sample, operator "sample", function "sample";
     |call, inputs: SampleInputs<'_>, _seen as "seen": Passed<Option<ViewMut<'_>>> = Any|
     SamplePlan::new(call.stream(), &inputs, &SampleOptions { route: call.route(), ..SampleOptions::default() })

@@ -1,7 +1,7 @@
 //! The operations as functions that allocate their results.
 
 use super::{
-    ChunkInputs, ChunkStatePlan, Chunking, CumsumInputs, CumsumPlan, Gradients, Inputs, Options, OutputGradients,
+    ChunkInputs, ChunkStatePlan, Chunking, CumsumInputs, CumsumPlan, Gradients, Inputs, Options, OutputGradients, Scan,
     ScanPlan, Sequences, UpdateInputs, UpdateOutputs, UpdatePlan, VarlenOutputs, VarlenPlan, VarlenStatePlan,
 };
 use crate::{DType, Result, Route, Stream, Tensor, View, ViewMut};
@@ -20,21 +20,8 @@ pub struct Forward {
     pub route: Route,
 }
 
-/// The tape of a [`training_forward`], tagged with its route, for [`training_backward`].
-///
-/// It borrows the forward's inputs, so they cannot change while it lives.
-#[derive(Debug)]
-pub struct TrainingContext<'a> {
-    plan: ScanPlan<'a>,
-    tape: Tensor,
-}
-
-impl TrainingContext<'_> {
-    /// The route that the forward took, and that the backward will take.
-    pub fn route(&self) -> Route {
-        self.plan.choice().route
-    }
-}
+/// What a [`training_forward`] leaves for [`training_backward`].
+pub type TrainingContext<'a> = crate::op::TrainingContext<'a, Scan>;
 
 /// The results of [`varlen_forward`].
 #[derive(Debug)]
@@ -81,13 +68,12 @@ pub fn training_forward<'a>(
     let plan = ScanPlan::new(stream, inputs, options)?;
     let [out, final_states, tape] = plan.results(["out", "final_states", "tape"])?;
     let forward = Forward { out, final_states, varlen_states: None, route: plan.choice().route };
-    Ok((forward, TrainingContext { plan, tape }))
+    Ok((forward, TrainingContext { plan, tape, kept: () }))
 }
 
 /// The gradients of the inputs of a [`training_forward`], on its stream. It may be repeated, and gives the same bits.
 pub fn training_backward(context: &TrainingContext<'_>, incoming: &OutputGradients<'_>) -> Result<Gradients> {
-    // SAFETY: this plan wrote the tape, and the context has kept both the tape and the inputs from being written since.
-    unsafe { context.plan.gradients_from(Some(&context.tape.view().raw), incoming) }
+    context.gradients(incoming)
 }
 
 /// Scans packed chunks. The states come in `state_dtype`, or else in C's.

@@ -61,10 +61,17 @@ pub use cumsum::{CumsumInputs, CumsumOutputs, CumsumPlan};
 pub use scan::{ForwardOutputs, GradientOutputs, Gradients, OutputGradients, Scan, ScanPlan};
 pub use update::{Update, UpdateInputs, UpdateOutputs, UpdatePlan};
 pub use varlen::{Chunking, VarlenOutputs, VarlenPlan};
-pub(super) use {
-    chunk_plans::{CHUNK_STATE, CHUNK_STATE_INTO, VARLEN_STATE},
-    cumsum::ChunkCumsum,
-    scan::{PACKED_SCAN, SCAN, SCAN_WITH_TYPED_STATES, SCAN_WITH_VARLEN_STATES},
-    update::{UPDATE, UPDATE_WITH_LIMIT},
+
+pub(super) const OPERATIONS: &[crate::op::Operation] = &[
+    scan::SCAN,
+    scan::PACKED_SCAN,
+    scan::SCAN_WITH_VARLEN_STATES,
+    scan::SCAN_WITH_TYPED_STATES,
     varlen::VARLEN_SCAN,
-};
+    update::UPDATE,
+    update::UPDATE_WITH_LIMIT,
+    cumsum::ChunkCumsum::OPERATION,
+    chunk_plans::CHUNK_STATE,
+    chunk_plans::CHUNK_STATE_INTO,
+    chunk_plans::VARLEN_STATE,
+];

@@ -7,7 +7,7 @@ mod gpu;
 use crate::kernels::layer::{GLU_SIGMOID, GLU_SILU, GLU_SQUARED, GLU_SQUARED_RELU, GLU_SUM};
 use crate::op::check::raw;
 use crate::op::stage::{Need, Staging};
-use crate::op::{Backward, Op, Routed, Work, operation, specs};
+use crate::op::{Backward, Op, Work, operation, specs};
 use crate::tensor::RawView;
 use crate::{DevicePtr, Result, Route, Stream, Tensor, View, ViewMut, error::ensure};
 
@@ -50,12 +50,6 @@ pub struct GluOptions {
     pub activation: Activation,
     /// The route to take, or else fail. `None` leaves it to `SENNIT_ROUTE` and then to the plan.
     pub route: Option<Route>,
-}
-
-impl Routed for GluOptions {
-    fn route(&self) -> Option<Route> {
-        self.route
-    }
 }
 
 /// A pass as its route sees it, with tensors `[batch, H, M]`. `GluParams` explains them.

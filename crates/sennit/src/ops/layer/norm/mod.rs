@@ -62,9 +62,7 @@ operation! {
 impl OutputsOf<Norm> for ViewMut<'_> {}
 
 impl IncomingOf<Norm> for View<'_> {
-    fn whole(&self) -> NormOutputGradients<'_> {
-        NormOutputGradients::new(*self)
-    }
+    type Own = Self;
 }
 
 /// The output and the sum, or their gradients.
