@@ -1,11 +1,13 @@
 // What the decoder's kernels share.
 //
-// Those of a decode step take an Order. Before its wait() they write nothing, and read only weights.
+// Those of a decode step take an Order. Before its wait() they touch only what no other kernel of the step writes:
+// weights, the rows' indices, old keys, and states of their own. Every block waits, so that the order passes on.
 #pragma once
 
 #include "decoder/params.cuh"
 #include "primitives/barrier.cuh"
 #include "primitives/grid.cuh"
+#include "primitives/mma.cuh"
 #include "tiles/activations.cuh"
 #include "tiles/runs.cuh"
 
@@ -45,6 +47,20 @@ SENNIT_DEVICE float sum_block(float x, float* shares) {
 
 SENNIT_DEVICE float inverse_rms(float squares, int count, float eps) {
   return fast_rsqrt(fmaf(squares, fast_reciprocal(static_cast<float>(count)), eps));
+}
+
+using Piece = Vector<uint32_t, 4>;
+
+// Tells the compiler that a dtype is one of two.
+SENNIT_DEVICE int half_dtype(int dtype) { return dtype == kBFloat16 ? kBFloat16 : kFloat16; }
+
+// Two values in bf16 or fp16.
+SENNIT_DEVICE uint32_t pack_pair(float low, float high, int dtype) {
+  return dtype == kBFloat16 ? pack_bf16(low, high) : pack_fp16(low, high);
+}
+
+SENNIT_DEVICE void mma_in(int dtype, float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  dtype == kBFloat16 ? mma(d, a, b0, b1) : mma_fp16(d, a, b0, b1);
 }
 
 }  // namespace sennit::decoder

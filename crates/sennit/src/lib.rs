@@ -1,10 +1,11 @@
 //! Kernels for the sequence mixers of hybrid language models, on NVIDIA GPUs and CPUs.
 //!
 //! Work is queued on a [`Stream`]. Operations read borrowed [`View`]s, and either return owned [`Tensor`]s or fill
-//! [`ViewMut`]s of the caller's. Each family of operations has its module in [`ops`], and [`layers`] builds whole
-//! decoder layers from them. With the `models` feature, the module of that name loads and runs whole models.
+//! [`ViewMut`]s of the caller's. Each family of operations has its module in [`ops`], and [`decoder`] runs a
+//! whole model on a batch of sequences. [`layers`] runs one layer, and keeps every step's result. With the `models` feature, the module of that name loads and runs whole models.
 #![warn(missing_docs)]
 
+pub mod decoder;
 mod device;
 mod error;
 mod kernels;

@@ -9,6 +9,7 @@ mod attention_portable;
 mod coverage;
 mod decode;
 mod decoder;
+mod engine;
 mod faults;
 mod gdn_hopper;
 mod group_level;

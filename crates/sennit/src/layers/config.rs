@@ -1,12 +1,10 @@
 //! The sizes of a layer.
 
-use super::checks;
-use crate::kernels::decoder::{HEAD_THREADS, MOST_TAPS};
-use crate::{DType, Error, Result, TensorSpec, error::ensure};
+use crate::decoder::checks::{self, MAX_CAPACITY};
+use crate::kernels::decoder::batch::MOST_TAPS;
+use crate::{DType, Result, TensorSpec, error::ensure};
 
 const MAX_WIDTH: usize = 1 << 20;
-const MAX_HEADS: usize = 1 << 14;
-const MAX_CAPACITY: usize = 1 << 30;
 
 /// The sizes of a full-attention layer.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -56,27 +54,13 @@ fn check_shared(hidden_size: usize, intermediate_size: usize, eps: f32) -> Resul
     checks::eps(eps)
 }
 
-fn check_groups((name, heads): (&str, usize), (shared_name, shared): (&str, usize)) -> Result<()> {
-    checks::size(name, heads, MAX_HEADS)?;
-    ensure!(heads.is_multiple_of(shared), "{shared_name} is {shared}: it must divide {name}, which is {heads}");
-    Ok(())
-}
-
-fn check_head_size(name: &str, size: usize) -> Result<()> {
-    if size > 0 && size.is_multiple_of(8) && size <= HEAD_THREADS as usize {
-        return Ok(());
-    }
-    let message = format!("{name} is {size}: expected a multiple of 8 from 8 to {HEAD_THREADS}");
-    Err(if size == 0 { Error::Value(message) } else { Error::NotImplemented(message) })
-}
-
 impl FullAttentionConfig {
     /// Fails for sizes that no layer takes.
     pub fn check(&self) -> Result<()> {
         let Self { head_dim, rotary_dim, rope_theta, .. } = *self;
         check_shared(self.hidden_size, self.intermediate_size, self.eps)?;
-        check_groups(("heads", self.heads), ("key_value_heads", self.key_value_heads))?;
-        check_head_size("head_dim", head_dim)?;
+        checks::groups(("heads", self.heads), ("key_value_heads", self.key_value_heads))?;
+        checks::head_size("head_dim", head_dim)?;
         ensure!(
             rotary_dim.is_multiple_of(2) && rotary_dim <= head_dim,
             "rotary_dim is {rotary_dim}: expected an even number up to head_dim, which is {head_dim}"
@@ -98,9 +82,9 @@ impl LinearAttentionConfig {
     /// Fails for sizes that no layer takes.
     pub fn check(&self) -> Result<()> {
         check_shared(self.hidden_size, self.intermediate_size, self.eps)?;
-        check_groups(("value_heads", self.value_heads), ("key_heads", self.key_heads))?;
-        check_head_size("key_head_dim", self.key_head_dim)?;
-        check_head_size("value_head_dim", self.value_head_dim)?;
+        checks::groups(("value_heads", self.value_heads), ("key_heads", self.key_heads))?;
+        checks::head_size("key_head_dim", self.key_head_dim)?;
+        checks::head_size("value_head_dim", self.value_head_dim)?;
         let width = self.conv_width;
         ensure!((2..=MOST_TAPS as usize).contains(&width), "conv_width is {width}: expected 2 to {MOST_TAPS}");
         Ok(())

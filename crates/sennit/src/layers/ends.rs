@@ -1,10 +1,8 @@
 //! What comes before the first layer and after the last.
 
-use super::checks;
-use super::matvec::Finish;
-use super::norm::Norm;
-use super::pass::Pass;
-use super::space::{Space, Workspace};
+use super::halves;
+use crate::decoder::product::Finish;
+use crate::decoder::{Linear, checks};
 use crate::op::check;
 use crate::ops::layer::embed;
 use crate::ops::layer::greedy::{self, Greedy};
@@ -55,21 +53,16 @@ impl Head<'_> {
         let ([vocabulary, width], dtype) = (checks::matrix("lm_head", &self.lm_head.raw)?, self.lm_head.dtype());
         checks::vector("norm", &self.norm.raw, &[width])?;
         checks::eps(self.eps)?;
-        let pass = Pass::new(stream, dtype, checks::input(&x.raw, dtype, width)?, None)?;
+        let pass = halves::pass(stream, dtype, checks::input(&x.raw, dtype, width)?, None)?;
         checks::dense("logits", &logits.raw, TensorSpec::new(dtype, &[pass.tokens, vocabulary])?)?;
         let written = [("logits", Some(&logits.raw)), ("workspace", check::raw(&workspace))];
         check::writable(&written, &[&read], stream.device())?;
         if pass.tokens == 0 {
             return Ok(());
         }
-        let carve = |space: &mut Space| (pass.rows(space, width), pass.gemm_space(space));
-        let mut imagined = Space::imagined(stream);
-        carve(&mut imagined);
-        let workspace = Workspace::new(stream, workspace, imagined.needed())?;
-        let (out, gemm) = carve(&mut workspace.space());
-        let norm = Norm { weight: self.norm.raw, out, eps: self.eps };
+        let (norm, head) = (halves::norm(self.norm, self.eps), Linear::new(self.lm_head));
         // SAFETY: the views are borrowed, and passed the checks.
-        unsafe { pass.project(x.raw, Some(norm), &[(self.lm_head, logits.raw)], Finish::Nothing, gemm) }
+        pass.run(workspace, |pass| unsafe { pass.multiply(x.raw, Some(&norm), &[&head], &[logits.raw], Finish::Plain) })
     }
 }
 

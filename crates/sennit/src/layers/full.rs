@@ -1,11 +1,11 @@
 //! The full-attention decoder layer.
 
-use super::heads::{self, Heads, Past, Rope, Yarn};
-use super::matvec::Finish;
-use super::norm::Norm;
-use super::pass::{MlpSpace, Pass};
-use super::space::{Space, Workspace};
-use super::{FullAttentionConfig, FullAttentionScratch, FullAttentionWeights, LayerOutput, checks};
+use super::scratch::buffers;
+use super::{FullAttentionConfig, FullAttentionScratch, FullAttentionWeights, LayerOutput, Rope, Yarn, halves};
+use crate::decoder::blocks::attention::MANY_TOKENS;
+use crate::decoder::shaping::{Positions, Shaper};
+use crate::decoder::space::Space;
+use crate::decoder::{Pass, Rotary, checks};
 use crate::device::Reporter;
 use crate::kernels::faults::Fault;
 use crate::op::check;
@@ -14,8 +14,15 @@ use crate::ops::layer::{Combine, combine};
 use crate::tensor::{RawView, Source, copy};
 use crate::{Choice, DType, Device, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
 
-/// From this many tokens on, a GPU is better served by the kernel for training than by the one that splits the keys.
-const MANY_TOKENS: usize = 256;
+/// How many tokens a cache holds before a call, which is also the position of the call's first.
+#[derive(Debug, Clone, Copy)]
+pub enum Past<'a> {
+    /// A number that the host knows.
+    Host(usize),
+    /// An int32 `[1]` on the layer's device. If the tokens do not fit, a GPU stores none and gives NaN, and the next call
+    /// on it returns the error.
+    Device(View<'a>),
+}
 
 /// The cache's kernel reports a count that does not fit in the same form.
 fn of_past(&Fault { value: held, low: tokens, high: capacity, .. }: &Fault) -> String {
@@ -80,35 +87,49 @@ impl<'a> FullAttentionLayer<'a> {
         stream.raise_fault()?;
         check::devices(&[("x", Some(&x))], stream.device())?;
         check::devices(&read, stream.device())?;
-        let pass = Pass::new(stream, dtype, checks::input(&x, dtype, config.hidden_size)?, self.route)?;
+        let pass = halves::pass(stream, dtype, checks::input(&x, dtype, config.hidden_size)?, self.route)?;
         let (keys, values) = (cache.keys.raw, cache.values.raw);
         let past = self.check_cache(&pass, keys, values, past)?;
         let written = [("keys", Some(&keys)), ("values", Some(&values)), ("workspace", check::raw(&workspace))];
         let specs = FullAttentionScratch::specs(config, dtype, pass.tokens)?;
         let [x_norm, q_full, q_split, gate_split, k, v, q, rotated_k, attn_out, rest @ ..] =
-            checks::buffers(specs, scratch.pointers(), &x, &written, &read)?;
+            buffers(specs, scratch.pointers(), &x, &written, &read)?;
         let [gated_attn, .., x_out] = rest;
         if pass.tokens == 0 {
             return Ok(LayerOutput { x: View::new(x_out), choice: pass.choice });
         }
         let attention = Attention { q, k: rotated_k, v, keys, values, past, out: attn_out };
-        let workspace = Workspace::new(stream, workspace, attention.layer_bytes(&pass, config)?)?;
-        let space = MlpSpace::carve(&pass, &mut workspace.space(), config.intermediate_size);
-
-        let norm = |weight: View<'_>, out| Norm { weight: weight.raw, out, eps: config.eps };
-        let projections = [(weights.q_proj, q_full), (weights.k_proj, k), (weights.v_proj, v)];
-        let (q_norm, k_norm) = (norm(weights.q_norm, q), norm(weights.k_norm, rotated_k));
-        let heads = Heads { rope, past, q_full, q_split, gate_split, k, q_norm, k_norm };
+        let frequencies = Vec::from_iter(rope.frequencies());
+        let rotary =
+            Rotary { inv_freq: View::from_slice(&frequencies, &[frequencies.len()])?, scale: rope.magnitude() };
+        let shaper = Shaper {
+            norms: [weights.q_norm, weights.k_norm].map(|weight| Some(halves::norm(weight, config.eps))),
+            rotary: Some(rotary),
+            heads: config.heads,
+            key_heads: config.key_value_heads,
+            size: config.head_dim,
+            gated: true,
+        };
+        let positions = match past {
+            Past::Host(first) => Positions::From(first),
+            Past::Device(counter) => Positions::FromCounter(counter.raw),
+        };
+        let size = config.head_dim;
         // SAFETY: the caller vouches for the scratch, the rest is borrowed, and all passed the checks of device, shape
         // and overlap.
-        unsafe {
-            pass.project(x, Some(norm(weights.input_layernorm, x_norm)), &projections, Finish::Nothing, space.gemm)?;
-            heads::forward(stream, pass.choice.route, &heads)?;
-            let choice = attention.run(&pass, &mut workspace.space())?;
-            combine(stream, pass.choice.route, Combine::SigmoidGate, [gate_split, attn_out, gated_attn])?;
-            pass.finish_layer(x, (weights.o_proj, &weights.mlp, config.eps), rest, space)?;
-            Ok(LayerOutput { x: View::new(x_out), choice })
-        }
+        let choice = pass.run(workspace, |pass| unsafe {
+            pass.normalize(x, &halves::norm(weights.input_layernorm, config.eps), x_norm)?;
+            halves::project(pass, x_norm, [(weights.q_proj, q_full), (weights.k_proj, k), (weights.v_proj, v)])?;
+            pass.copy(q_full.narrowed(2, 0..size), q_split)?;
+            pass.copy(q_full.narrowed(2, size..2 * size), gate_split)?;
+            shaper.run(pass, positions, [q_full, k], [q, rotated_k])?;
+            let choice = pass.scoped(|pass| attention.run(pass))?;
+            if pass.is_real() {
+                combine(stream, pass.route, Combine::SigmoidGate, [gate_split, attn_out, gated_attn])?;
+            }
+            halves::finish(pass, x, (weights.o_proj, &weights.mlp, config.eps), rest).map(|()| choice)
+        })?;
+        Ok(LayerOutput { x: View::new(x_out), choice })
     }
 
     /// Returns `past`, as a number if the host can read it.
@@ -138,9 +159,11 @@ impl FullAttentionConfig {
             FullAttentionScratch::specs(self, dtype, tokens)?.map(|(_, spec)| arguments.take(spec));
         ensure!(tokens <= capacity, "the cache has room for {capacity} tokens, but the call has {tokens}");
         let (keys, values, pass) =
-            (arguments.take(cache), arguments.take(cache), Pass::new(stream, dtype, tokens, None)?);
-        let bytes = |past| Attention { q, k, v, keys, values, past, out }.layer_bytes(&pass, self);
-        let on_host = bytes(Past::Host(capacity - tokens))?;
+            (arguments.take(cache), arguments.take(cache), halves::pass(stream, dtype, tokens, None)?);
+        // SAFETY: nothing runs in an imagined pass.
+        let bytes = |past| pass.measure(|pass| unsafe { Attention { q, k, v, keys, values, past, out }.run(pass) });
+        let on_host =
+            bytes(Past::Host(capacity - tokens))?.max(halves::workspace_bytes(&pass, self.intermediate_size)?);
         if stream.device() == Device::Cpu {
             return Ok(on_host);
         }
@@ -161,16 +184,9 @@ struct Attention<'a> {
 }
 
 impl Attention<'_> {
-    fn layer_bytes(&self, pass: &Pass<'_>, config: &FullAttentionConfig) -> Result<usize> {
-        let mut space = Space::imagined(pass.stream);
-        // SAFETY: nothing runs in an imagined space.
-        unsafe { self.run(pass, &mut space) }?;
-        Ok(MlpSpace::layer_bytes(pass, config.intermediate_size, space.needed()))
-    }
-
     /// # Safety
-    /// If the space is real, the views keep the promises of [`crate::ops::layer::decoder`].
-    unsafe fn run(&self, pass: &Pass<'_>, space: &mut Space) -> Result<Choice> {
+    /// If the pass is real, the views keep the promises of [`crate::ops::layer::decoder`].
+    unsafe fn run(&self, pass: &mut Pass<'_>) -> Result<Choice> {
         let [q, k, v, keys, values, out] =
             [self.q, self.k, self.v, self.keys, self.values, self.out].map(|view| view.with_unit_dimension(0));
         let options = Options { route: pass.forced, ..Options::causal() };
@@ -180,10 +196,10 @@ impl Attention<'_> {
                 let end = past + pass.tokens;
                 let [all_keys, all_values] = [keys, values].map(|cache| View::new(cache.narrowed(1, 0..end)));
                 let plan = Plan::new(pass.stream, &Inputs::new(View::new(q), all_keys, all_values), &options)?;
-                space.lend(plan.forward_workspace_bytes(&outputs)?, |workspace| {
+                pass.lend(plan.forward_workspace_bytes(&outputs)?, |workspace| {
                     for (new, cache) in [(k, keys), (v, values)] {
                         // SAFETY: the caller's promise, and the slots are within the cache.
-                        unsafe { copy(pass.stream, Source::View(new), cache.narrowed(1, past..end)) }?;
+                        unsafe { copy(plan.stream(), Source::View(new), cache.narrowed(1, past..end)) }?;
                     }
                     plan.forward(&mut outputs, workspace)
                 })?;
@@ -197,7 +213,7 @@ impl Attention<'_> {
         const REPORTER: Reporter = ("FullAttentionLayer::forward", of_past);
         let stream = pass.stream.reporting_as(&REPORTER);
         let mut plan = CachePlan::new(&stream, View::new(q), cache, &options)?;
-        space.lend(plan.workspace_bytes(&outputs)?, |workspace| plan.run(&mut outputs, workspace))?;
+        pass.lend(plan.workspace_bytes(&outputs)?, |workspace| plan.run(&mut outputs, workspace))?;
         Ok(plan.choice())
     }
 }

@@ -1,11 +1,9 @@
 //! The linear-attention decoder layer.
 
-use super::matvec::{Finish, Matvec};
-use super::norm::Norm;
-use super::pass::{MlpSpace, Pass};
 use super::recurrence::Recurrence;
-use super::space::Workspace;
-use super::{LayerOutput, LinearAttentionConfig, LinearAttentionScratch, LinearAttentionWeights, checks, delta_step};
+use super::scratch::buffers;
+use super::{LayerOutput, LinearAttentionConfig, LinearAttentionScratch, LinearAttentionWeights, halves};
+use crate::decoder::checks;
 use crate::op::check;
 use crate::{Result, Route, Stream, View, ViewMut};
 
@@ -57,12 +55,12 @@ impl<'a> LinearAttentionLayer<'a> {
         stream.raise_fault()?;
         check::devices(&[("x", Some(&x))], stream.device())?;
         check::devices(&read, stream.device())?;
-        let pass = Pass::new(stream, dtype, checks::input(&x, dtype, config.hidden_size)?, self.route)?;
+        let pass = halves::pass(stream, dtype, checks::input(&x, dtype, config.hidden_size)?, self.route)?;
         checks::aligned("state", &state, config.state_spec()?)?;
         checks::aligned("conv", &history, config.conv_spec(dtype)?)?;
         let written = [("state", Some(&state)), ("conv", Some(&history)), ("workspace", check::raw(&workspace))];
         let specs = LinearAttentionScratch::specs(config, dtype, pass.tokens)?;
-        let [x_norm, u, z, a, b, c, y, rest @ ..] = checks::buffers(specs, scratch.pointers(), &x, &written, &read)?;
+        let [x_norm, u, z, a, b, c, y, rest @ ..] = buffers(specs, scratch.pointers(), &x, &written, &read)?;
         let [gated, .., x_out] = rest;
         if pass.tokens == 0 {
             return Ok(LayerOutput { x: View::new(x_out), choice: pass.choice });
@@ -70,28 +68,16 @@ impl<'a> LinearAttentionLayer<'a> {
         let [filter, a_log, dt_bias, norm] =
             [weights.conv1d, weights.a_log, weights.dt_bias, weights.norm].map(|view| view.raw);
         let recurrence = Recurrence { config, filter, a_log, dt_bias, norm, state, history, u, z, a, b, c, y, gated };
-        let workspace = Workspace::new(stream, workspace, recurrence.layer_bytes(&pass)?)?;
-        let space = MlpSpace::carve(&pass, &mut workspace.space(), config.intermediate_size);
-
-        let norm = Some(Norm { weight: weights.input_layernorm.raw, out: x_norm, eps: config.eps });
         let projections =
             [(weights.in_proj_qkv, u), (weights.in_proj_z, z), (weights.in_proj_a, a), (weights.in_proj_b, b)];
         // SAFETY: the caller vouches for the scratch, the rest is borrowed, and all passed the checks of device, shape
         // and overlap.
-        unsafe {
-            let choice = match Matvec::new(stream, x, norm, &projections) {
-                Some(matvec) if delta_step::fits(config) => {
-                    matvec.convolved(filter, history, c).run(stream, pass.choice.route)?;
-                    delta_step::run(&pass, &recurrence)?;
-                    pass.choice
-                }
-                _ => {
-                    pass.project(x, norm, &projections, Finish::Nothing, space.gemm)?;
-                    recurrence.run(&pass, &mut workspace.space())?
-                }
-            };
-            pass.finish_layer(x, (weights.out_proj, &weights.mlp, config.eps), rest, space)?;
-            Ok(LayerOutput { x: View::new(x_out), choice })
-        }
+        let choice = pass.run(workspace, |pass| unsafe {
+            pass.normalize(x, &halves::norm(weights.input_layernorm, config.eps), x_norm)?;
+            halves::project(pass, x_norm, projections)?;
+            let choice = pass.scoped(|pass| recurrence.run(pass))?;
+            halves::finish(pass, x, (weights.out_proj, &weights.mlp, config.eps), rest).map(|()| choice)
+        })?;
+        Ok(LayerOutput { x: View::new(x_out), choice })
     }
 }

@@ -50,28 +50,23 @@
 //! # Ok::<(), sennit::Error>(())
 //! ```
 
-mod checks;
+mod angles;
 mod config;
-mod delta_step;
 mod ends;
 mod full;
-pub(crate) mod heads;
+mod halves;
 mod linear;
-mod matvec;
-mod norm;
-mod pass;
 mod recurrence;
 mod scratch;
-mod space;
 mod storage;
 mod weights;
 
+pub(crate) use angles::Rope;
+pub use angles::Yarn;
 pub use config::{FullAttentionConfig, LinearAttentionConfig};
 pub use ends::{Head, embed, greedy, greedy_if_finite};
-pub use full::{FullAttentionCache, FullAttentionLayer};
+pub use full::{FullAttentionCache, FullAttentionLayer, Past};
 pub use linear::{LinearAttentionCache, LinearAttentionLayer};
 pub use scratch::{FullAttentionScratch, LayerOutput, LinearAttentionScratch};
 pub use storage::Scratch;
 pub use weights::{FullAttentionWeights, LinearAttentionWeights, MlpWeights};
-
-pub use heads::{Past, Yarn};

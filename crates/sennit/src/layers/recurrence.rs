@@ -1,8 +1,8 @@
 //! The mixer of a linear-attention layer, built from the operations: convolution, delta rule and gated norm.
 
-use super::pass::{MlpSpace, Pass};
-use super::space::Space;
-use super::{LinearAttentionConfig, LinearAttentionScratch};
+use super::{LinearAttentionConfig, LinearAttentionScratch, halves};
+use crate::decoder::Pass;
+use crate::decoder::space::Space;
 use crate::ops::delta_rule::{ChunkPlan, ForwardOutputs, Inputs, Options, RecurrentOutputs, RecurrentPlan, StatePool};
 use crate::ops::layer::{ConvInputs, ConvOptions, ConvOutputs, ConvPlan, NormInputs, NormOptions, NormPlan};
 use crate::tensor::{RawView, Source, copy};
@@ -39,50 +39,46 @@ impl LinearAttentionConfig {
             [&[self.channels(), 1, self.conv_width], &[self.value_heads], &[self.value_heads], &[self.value_head_dim]];
         let [filter, a_log, dt_bias, norm] = shapes.map(|shape| arguments.take(TensorSpec::of(dtype, shape)));
         let (state, history) = (arguments.take(self.state_spec()?), arguments.take(self.conv_spec(dtype)?));
-        Recurrence { config: self, filter, a_log, dt_bias, norm, state, history, u, z, a, b, c, y, gated }
-            .layer_bytes(&Pass::new(stream, dtype, tokens, None)?)
+        let mixer = Recurrence { config: self, filter, a_log, dt_bias, norm, state, history, u, z, a, b, c, y, gated };
+        let pass = halves::pass(stream, dtype, tokens, None)?;
+        // SAFETY: nothing runs in an imagined pass.
+        let bytes = pass.measure(|pass| unsafe { mixer.run(pass) })?;
+        Ok(bytes.max(halves::workspace_bytes(&pass, self.intermediate_size)?))
     }
 }
 
 impl Recurrence<'_> {
-    pub fn layer_bytes(&self, pass: &Pass<'_>) -> Result<usize> {
-        let mut space = Space::imagined(pass.stream);
-        // SAFETY: nothing runs in an imagined space.
-        unsafe { self.run(pass, &mut space) }?;
-        Ok(MlpSpace::layer_bytes(pass, self.config.intermediate_size, space.needed()))
-    }
-
     /// # Safety
-    /// If the space is real, the views keep the promises of [`crate::ops::layer::decoder`].
-    pub unsafe fn run(&self, pass: &Pass<'_>, space: &mut Space) -> Result<Choice> {
+    /// If the pass is real, the views keep the promises of [`crate::ops::layer::decoder`].
+    pub unsafe fn run(&self, pass: &mut Pass<'_>) -> Result<Choice> {
         // SAFETY: the caller's promise.
-        let choice = unsafe { self.convolve(pass, space).and_then(|()| self.delta_rule(pass, space)) }?;
+        let choice = unsafe { self.convolve(pass).and_then(|()| self.delta_rule(pass)) }?;
         let mut inputs = NormInputs::new(View::new(self.y), View::new(self.norm));
         inputs.z = Some(View::new(self.z));
         let options = NormOptions { eps: self.config.eps, route: pass.forced, ..NormOptions::default() };
         let plan = NormPlan::new(pass.stream, &inputs, &options)?;
         let mut out = ViewMut::new(self.gated.reshaped(self.y.shape()));
-        space.lend(plan.forward_workspace_bytes(&out)?, |workspace| plan.forward(&mut out, workspace))?;
+        pass.lend(plan.forward_workspace_bytes(&out)?, |workspace| plan.forward(&mut out, workspace))?;
         Ok(choice)
     }
 
-    unsafe fn convolve(&self, pass: &Pass<'_>, space: &mut Space) -> Result<()> {
+    unsafe fn convolve(&self, pass: &mut Pass<'_>) -> Result<()> {
         let channels_first = |view: RawView| view.with_unit_dimension(0).transposed();
         let filter = self.filter.reshaped(&[self.config.channels(), self.config.conv_width]);
         let mut inputs = ConvInputs::new(View::new(channels_first(self.u)), View::new(filter));
         inputs.initial_states = Some(View::new(channels_first(self.history)));
         let plan = ConvPlan::new(pass.stream, &inputs, &ConvOptions { silu: true, route: pass.forced })?;
         let (mut outputs, history) =
-            (ConvOutputs::new(ViewMut::new(channels_first(self.c))), space.take(self.history.spec()));
+            (ConvOutputs::new(ViewMut::new(channels_first(self.c))), pass.take(self.history.spec()));
         outputs.final_states = Some(ViewMut::new(channels_first(history)));
-        space.lend(plan.forward_workspace_bytes(&outputs)?, |workspace| {
+        pass.lend(plan.forward_workspace_bytes(&outputs)?, |workspace| {
             plan.forward(&mut outputs, workspace)?;
             // SAFETY: the caller's promise, and the source is a piece of the workspace.
-            unsafe { copy(pass.stream, Source::View(history), self.history) }
+            unsafe { copy(plan.stream(), Source::View(history), self.history) }
         })
     }
 
-    unsafe fn delta_rule(&self, pass: &Pass<'_>, space: &mut Space) -> Result<Choice> {
+    unsafe fn delta_rule(&self, pass: &mut Pass<'_>) -> Result<Choice> {
         let config = self.config;
         let heads = |start: usize, count: usize, size: usize| {
             let spec = TensorSpec::of(pass.dtype, &[1, pass.tokens, count, size]);
@@ -102,17 +98,17 @@ impl Recurrence<'_> {
             let plan = RecurrentPlan::new(pass.stream, &inputs, &options)?;
             let mut outputs = RecurrentOutputs::new(ViewMut::new(y));
             outputs.pool = Some(StatePool::new(ViewMut::new(state), None));
-            space.lend(plan.workspace_bytes(&outputs)?, |workspace| plan.run(&mut outputs, workspace))?;
+            pass.lend(plan.workspace_bytes(&outputs)?, |workspace| plan.run(&mut outputs, workspace))?;
             return Ok(plan.choice());
         }
         inputs.initial_state = Some(View::new(state));
         let plan = ChunkPlan::new(pass.stream, &inputs, &options)?;
-        let (mut outputs, next) = (ForwardOutputs::new(ViewMut::new(y)), space.take(state.spec()));
+        let (mut outputs, next) = (ForwardOutputs::new(ViewMut::new(y)), pass.take(state.spec()));
         outputs.final_state = Some(ViewMut::new(next));
-        space.lend(plan.forward_workspace_bytes(&outputs)?, |workspace| {
+        pass.lend(plan.forward_workspace_bytes(&outputs)?, |workspace| {
             plan.forward(&mut outputs, workspace)?;
             // SAFETY: the caller's promise, and the source is a piece of the workspace.
-            unsafe { copy(pass.stream, Source::View(next), state) }
+            unsafe { copy(plan.stream(), Source::View(next), state) }
         })?;
         Ok(plan.choice())
     }

@@ -1,7 +1,10 @@
 //! The buffers in which a layer leaves each step's result.
 
-use super::{FullAttentionConfig, LinearAttentionConfig, checks};
-use crate::{Choice, DType, DevicePtr, Result, TensorSpec, View};
+use super::{FullAttentionConfig, LinearAttentionConfig};
+use crate::decoder::checks;
+use crate::op::check::{self, Named};
+use crate::tensor::RawView;
+use crate::{Choice, DType, DevicePtr, Result, TensorSpec, View, error::ensure};
 
 /// What a layer's forward returns.
 #[derive(Debug, Clone, Copy)]
@@ -216,4 +219,26 @@ fn spec_maker(dtype: DType, tokens: usize) -> Result<impl Fn(&[usize]) -> Result
     checks::dtype("the scratch", dtype)?;
     checks::tokens(tokens)?;
     Ok(move |shape: &[usize]| TensorSpec::new(dtype, shape))
+}
+
+/// The buffers of a scratch struct, of which the last is `x_out`.
+///
+/// They and what else is `written` overlap nothing, except that `x_out` may be x.
+pub(super) fn buffers<const N: usize>(
+    specs: [(&'static str, TensorSpec); N],
+    pointers: [DevicePtr; N],
+    x: &RawView,
+    written: &[Named<'_>],
+    read: &[Named<'_>],
+) -> Result<[RawView; N]> {
+    let views: [_; N] = std::array::from_fn(|i| RawView::dense(x.device, pointers[i], specs[i].1));
+    for ((name, spec), view) in specs.iter().zip(&views).filter(|((_, spec), _)| spec.elements() > 0) {
+        ensure!(view.ptr != DevicePtr::NULL, "the scratch's {name} is null: expected room for {spec:?}");
+        checks::aligned(name, view, *spec)?;
+    }
+    let named: [Named<'_>; N] = std::array::from_fn(|i| (specs[i].0, Some(&views[i])));
+    let x_alone = [("x", Some(x).filter(|x| x.ptr != pointers[N - 1]))];
+    check::writable(&named, &[&x_alone, read], x.device)?;
+    check::writable(written, &[&named, &x_alone, read], x.device)?;
+    Ok(views)
 }

@@ -2,7 +2,8 @@
 
 use std::iter;
 
-use super::{FullAttentionConfig, FullAttentionScratch, LinearAttentionConfig, LinearAttentionScratch, checks};
+use super::{FullAttentionConfig, FullAttentionScratch, LinearAttentionConfig, LinearAttentionScratch};
+use crate::decoder::checks;
 use crate::tensor::Arena;
 use crate::{DType, DevicePtr, Result, Stream, Tensor, TensorSpec, ViewMut};
 

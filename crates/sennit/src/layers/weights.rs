@@ -1,6 +1,7 @@
 //! Borrowed weights, under their names in a checkpoint. Matrices are `[out, in]`. On a GPU each is aligned to 16 bytes.
 
-use super::{FullAttentionConfig, LinearAttentionConfig, checks};
+use super::{FullAttentionConfig, LinearAttentionConfig};
+use crate::decoder::checks;
 use crate::op::check::Named;
 use crate::{DType, Result, TensorSpec, View};
 

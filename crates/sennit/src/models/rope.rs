@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::files::Object;
 use crate::Result;
-use crate::layers::heads::{Rope, Yarn};
+use crate::layers::{Rope, Yarn};
 
 const POSITIVE: RangeInclusive<f64> = 1e-6..=1e12;
 

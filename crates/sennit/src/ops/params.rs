@@ -5,7 +5,7 @@ use crate::kernels::tiles::{DenseArray, TokenRows};
 use crate::tensor::RawView;
 use crate::{DType, Result, Stream};
 
-pub(super) fn token_rows(view: &RawView) -> TokenRows {
+pub(crate) fn token_rows(view: &RawView) -> TokenRows {
     let strides = view.strides();
     TokenRows {
         data: view.ptr,

@@ -1,0 +1,57 @@
+//! The kinds of block. Each has a file, which holds its weights, their checks, its caches and its work.
+
+pub(crate) mod attention;
+mod delta;
+mod mlp;
+
+pub use attention::Attention;
+pub use delta::{DeltaProjections, GatedDelta};
+pub use mlp::Mlp;
+
+use super::{CacheKind, Norm, Pass, Setting};
+use crate::tensor::RawView;
+use crate::{DType, Result, TensorSpec};
+
+/// `x += mixer(norm(x))`.
+#[derive(Debug, Clone)]
+pub struct Block<'a> {
+    /// Over the whole width of x.
+    pub norm: Norm<'a>,
+    /// What the block computes.
+    pub mixer: Mixer<'a>,
+}
+
+/// What a block computes from the normed stream.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+#[allow(clippy::large_enum_variant, missing_docs)] // A model has a few dozen, and each kind is documented.
+pub enum Mixer<'a> {
+    Attention(Attention<'a>),
+    GatedDelta(GatedDelta<'a>),
+    Mlp(Mlp<'a>),
+}
+
+impl Mixer<'_> {
+    pub(super) fn get(&self) -> &dyn Mix {
+        match self {
+            Self::Attention(mixer) => mixer,
+            Self::GatedDelta(mixer) => mixer,
+            Self::Mlp(mixer) => mixer,
+        }
+    }
+}
+
+pub(crate) trait Mix {
+    fn check(&self, model: &Setting) -> Result<()>;
+
+    /// The name, the kind and one entry of each. The mixer has passed its check.
+    fn caches(&self, _dtype: DType) -> Vec<(&'static str, CacheKind, TensorSpec)> {
+        Vec::new()
+    }
+
+    /// Adds the mixer's result to the residual stream. `caches` are its own pools.
+    ///
+    /// # Safety
+    /// The promises of [`super::pass`], and the mixer has passed its check.
+    unsafe fn run(&self, pass: &mut Pass<'_>, norm: &Norm<'_>, caches: &[RawView]) -> Result<()>;
+}

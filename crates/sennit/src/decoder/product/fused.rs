@@ -1,0 +1,140 @@
+//! What our own products share: which of them serves a call, their parameters, and the small kernels around them.
+//!
+//! The unsafe functions ask for the promises of [`crate::decoder::pass`].
+
+use super::{Finish, Residual};
+use crate::decoder::pass::knob;
+use crate::decoder::{Linear, Norm, Pass};
+use crate::device::Launch;
+use crate::kernels::decoder::RUN;
+use crate::kernels::decoder::product::*;
+use crate::kernels::{DECODER_HOPPER_SETTLE, DECODER_HOPPER_SHRINK, DECODER_SETTLE, DECODER_SHRINK};
+use crate::ops::params::dense_array;
+use crate::tensor::RawView;
+use crate::{DType, DevicePtr, Result, Route, TensorSpec};
+
+/// Past this, cuBLASLt's larger tiles win.
+const MOST_TOKENS: usize = 256;
+/// A token and a norm's weights then fit in any GPU's shared memory.
+const WIDEST_SETTLED: usize = 12 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kernels {
+    Few,
+    Many,
+}
+
+impl Kernels {
+    /// For a pass's dtype and tokens.
+    pub fn of_pass(pass: &Pass<'_>) -> Option<Self> {
+        match pass.route {
+            _ if pass.route == Route::Cpu || pass.dtype == DType::F32 => None,
+            _ if pass.tokens <= knob("K_FEW", FEW_TOKENS as usize) => Some(Self::Few),
+            Route::Hopper if pass.tokens <= knob("K_MANY", MOST_TOKENS) => Some(Self::Many),
+            _ => None,
+        }
+    }
+
+    pub fn of(pass: &Pass<'_>, x: &RawView, linears: &[&Linear<'_>], outs: &[RawView]) -> Option<Self> {
+        let has_ranks = linears.iter().flat_map(|linear| &linear.lora).all(|lora| lora.rank().is_multiple_of(4));
+        let has_pairs = linears.iter().all(|linear| linear.rows().is_multiple_of(2))
+            && outs.iter().all(|out| out.ptr.is_aligned_to(4));
+        Self::of_pass(pass).filter(|&kernels| has_runs(x) && has_ranks && (kernels == Self::Few || has_pairs))
+    }
+}
+
+fn has_runs(x: &RawView) -> bool {
+    x.ptr.is_aligned_to(16)
+        && [x.shape()[1], x.strides()[0] as usize].iter().all(|size| size.is_multiple_of(RUN as usize))
+}
+
+pub(super) fn can_settle(pass: &Pass<'_>, x: &RawView) -> bool {
+    Kernels::of_pass(pass).is_some() && has_runs(x) && is_settled_width(x.shape()[1])
+}
+
+pub(super) fn is_settled_width(width: usize) -> bool {
+    width <= WIDEST_SETTLED && width.is_multiple_of(RUN as usize)
+}
+
+/// Adds the parts to x, and writes its norm if there is one.
+pub(super) unsafe fn settle(
+    pass: &mut Pass<'_>,
+    Residual { x, parts, splits }: Residual,
+    norm: Option<(&Norm<'_>, RawView)>,
+) -> Result<()> {
+    let (columns, (norm, out)) = (x.shape()[1], norm.unzip());
+    let params = SettleParams {
+        x: x.ptr,
+        pitch: x.strides()[0],
+        parts: parts.ptr,
+        norm: Norm::describe(norm),
+        out: RawView::ptr_or_null(&out),
+        splits: splits as i32,
+        columns: columns as i32,
+        dtype: pass.dtype.tag(),
+    };
+    let threads = (columns / 4).next_multiple_of(32).min(knob("K_SETTLE", SETTLE_THREADS as usize));
+    let launch = Launch::linear(pass.tokens, threads, (32 + 2 * columns) * size_of::<f32>());
+    // SAFETY: the caller's promise.
+    unsafe { pass.launch([&DECODER_SETTLE, &DECODER_HOPPER_SETTLE], launch, &params) }
+}
+
+/// The parameters of a product that is not split. If it has adapters, this queues their first halves.
+pub(super) unsafe fn describe(
+    pass: &mut Pass<'_>,
+    x: RawView,
+    norm: Option<&Norm<'_>>,
+    linears: &[&Linear<'_>],
+    outs: &[RawView],
+    finish: Finish,
+) -> Result<Product> {
+    let (tokens, columns) = (pass.tokens, x.shape()[1]);
+    let input = ProductInput {
+        x: x.ptr,
+        pitch: x.strides()[0],
+        norm: Norm::describe(norm),
+        tokens: tokens as i32,
+        columns: columns as i32,
+        dtype: pass.dtype.tag(),
+    };
+    let split_steps = columns.div_ceil(STEP_COLUMNS as usize) as i32;
+    let mut product = Product { input, finish: finish as i32, split_steps, ..Product::default() };
+    let (mut shrink, mut ranks) = (ShrinkParams { input, ..ShrinkParams::default() }, 0);
+    for (index, linear) in linears.iter().enumerate() {
+        let rank = linear.lora.map_or(0, |lora| lora.rank());
+        product.siblings[index] = Sibling {
+            weight: linear.weight.ptr(),
+            out: outs.get(index).map_or(DevicePtr::NULL, |out| out.ptr),
+            bias: dense_array(&linear.bias.map(|bias| bias.raw)),
+            expander: dense_array(&linear.lora.map(|lora| lora.b.raw)),
+            rows: linear.rows() as i32,
+            rank: rank as i32,
+            first_rank: ranks as i32,
+            scale: linear.lora.map_or(0.0, |lora| lora.scale),
+        };
+        shrink.adapters[index] =
+            Shrinker { weight: dense_array(&linear.lora.map(|lora| lora.a.raw)), rank: rank as i32 };
+        ranks += rank.next_multiple_of(UNIT_ROWS as usize);
+    }
+    if ranks == 0 {
+        return Ok(product);
+    }
+    let parts = columns.div_ceil(SHRINK_COLUMNS as usize);
+    (shrink.shrunk, shrink.ranks) = (pass.take(TensorSpec::of(DType::F32, &[parts, tokens, ranks])).ptr, ranks as i32);
+    let launch = Launch {
+        grid: [ranks / UNIT_ROWS as usize, parts, tokens.div_ceil(FEW_TOKENS as usize)],
+        block: [SHRINK_THREADS as usize, 1, 1],
+        shared_bytes: (SHRINK_THREADS / 32 * FEW_TOKENS * UNIT_ROWS) as usize * size_of::<f32>(),
+    };
+    // SAFETY: the caller's promise.
+    unsafe { pass.launch([&DECODER_SHRINK, &DECODER_HOPPER_SHRINK], launch, &shrink) }?;
+    Ok(Product { shrunk: shrink.shrunk, parts: parts as i32, ranks: shrink.ranks, ..product })
+}
+
+/// The blocks that own `rows` rows each.
+pub(super) fn tiles(product: &Product, linears: &[&Linear<'_>], rows: usize) -> usize {
+    match product.finish {
+        FINISH_GATED => linears[0].rows().div_ceil(rows / 2),
+        _ => linears.iter().map(|linear| linear.rows().div_ceil(rows)).sum(),
+    }
+}

@@ -1,0 +1,36 @@
+// The products of a decode step, for any GPU in bf16 or fp16.
+#include "decoder/product/few.cuh"
+#include "decoder/product/rows.cuh"
+
+namespace sennit::decoder {
+
+SENNIT_KERNEL(kFewThreads, 4) decoder_few_1(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<InTurn, 1>(p, half_dtype(p.product.input.dtype));
+}
+
+SENNIT_KERNEL(kFewThreads, 4) decoder_few_2(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<InTurn, 2>(p, half_dtype(p.product.input.dtype));
+}
+
+SENNIT_KERNEL(kFewThreads, 4) decoder_few_4(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<InTurn, 4>(p, half_dtype(p.product.input.dtype));
+}
+
+SENNIT_KERNEL(kFewThreads, 2) decoder_few_8(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<InTurn, 8>(p, half_dtype(p.product.input.dtype));
+}
+
+SENNIT_KERNEL(kShrinkThreads, 2) decoder_shrink(SENNIT_PARAMS(ShrinkParams) p) { shrink<InTurn>(p, p.input.dtype); }
+
+SENNIT_KERNEL(kSettleThreads, 1) decoder_settle(SENNIT_PARAMS(SettleParams) p) { settle<InTurn>(p, p.dtype); }
+
+// For the products that cuBLASLt makes. Block (token, part) takes kRowThreads columns.
+SENNIT_KERNEL(kRowThreads, 1) decoder_adjust(SENNIT_PARAMS(AdjustParams) p) {
+  const int column = blockIdx.y * kRowThreads + threadIdx.x;
+  if (column >= p.columns) return;
+  const int64_t index = int64_t{blockIdx.x} * p.columns + column;
+  const float sum = load_float(p.out, index, p.dtype) + load_or_zero(p.bias, column);
+  store_float(p.out, index, p.dtype, p.term ? fmaf(load_float(p.term, index, p.dtype), p.scale, sum) : sum);
+}
+
+}  // namespace sennit::decoder
