@@ -23,6 +23,7 @@ from ._ops.delta_rule import (
     fused_recurrent_gated_delta_rule,
     fused_recurrent_kda,
 )
+from ._ops.experts import moe_experts, moe_routing
 from ._ops.head import cross_entropy, selective_log_softmax
 from ._ops.layer import causal_conv1d_fn, causal_conv1d_update
 from ._ops.norm import rms_norm, rms_norm_gated, rmsnorm_fn
@@ -56,6 +57,8 @@ __all__ = [
     "mamba_chunk_scan_combined",
     "mamba_chunk_scan_combined_varlen",
     "mlp",
+    "moe_experts",
+    "moe_routing",
     "rms_norm",
     "rms_norm_gated",
     "rmsnorm_fn",

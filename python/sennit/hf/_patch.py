@@ -14,6 +14,7 @@ from torch import nn
 from . import _attention, _fused, _prompts
 from ._cache import is_tested_version
 from ._forward import Forward, Replacement, has_own_forward, replacement_of
+from ._fused import _experts
 from ._inputs import Inner, Outer
 from ._parts import Parts, find_parts, foreign_mixer, refusal
 from ._probe import slow_mixers
@@ -44,9 +45,9 @@ def patch(
         model: A transformers model, or a module that holds one, such as PEFT's. If it is on a GPU,
             a `RuntimeWarning` names the mixers that will leave the tuned route.
         context_parallel: A process group whose ranks each hold an equal run of every row's tokens.
-        fuse: Also runs the norms, rotary embeddings, MLPs and loss of Qwen3.5, Qwen3-Next, Kimi
-            Linear, Nemotron-H, Llama and Qwen3 on our kernels. A projection or a norm is then read
-            and not called, for as long as it has no hook, wrapper or subclass.
+        fuse: Also runs the norms, rotary embeddings, MLPs, experts and loss of Qwen3.5, Qwen3-Next,
+            Kimi Linear, Nemotron-H, Llama and Qwen3 on our kernels. A projection or a norm is then
+            read and not called, for as long as it has no hook, wrapper or subclass.
         lazy_logits: With `labels`, a fused model takes its loss from the hidden states, and
             computes `logits` only if they are read. The loss's gradient does not pass through them.
 
@@ -94,6 +95,7 @@ def unpatch(model: Model) -> Model:
                 found.undo(module)
         for module in model.modules():  # PEFT copies modules, and its own may have our forward.
             vars(module).pop(_attention.PATCHED, None)
+            vars(module).pop(_experts.FORMER, None)
             if (replacement := replacement_of(module)) is not None:
                 replacement.remove(module)
     return model
@@ -185,6 +187,13 @@ class _Patch:
         self.replaced = [(each, Replacement(each, f)) for each, f in forwards]
         self.replaced += self.inner.layers + heads
 
+        self.previous_experts = None
+        if fuse and (experts := _experts.find_experts(backbone)):
+            shared = [x for each in self._sharing_config() if (x := each.previous_experts)]
+            self.previous_experts = shared[0] if shared else self.config._experts_implementation
+            backbone.set_experts_implementation(_experts.NAME)
+            for each in experts:
+                self._add(each, _experts.FORMER, self.previous_experts)
         for layer in parts.attentions:
             self._add(layer, _attention.PATCHED, True)
         if hasattr(parts.top, "init_continuous_batching"):
@@ -202,6 +211,7 @@ class _Patch:
     def _enlist(self) -> None:
         with _lock:
             _attention.register()
+            _experts.register()
             _patches.add(self)
 
     def _sharing_config(self) -> "list[_Patch]":
@@ -217,5 +227,8 @@ class _Patch:
         ours = self.config._attn_implementation == _attention.NAME
         if ours and self.previous_attention is not None and not self._sharing_config():
             backbone.set_attn_implementation(self.previous_attention)
+        ours = self.previous_experts and self.config._experts_implementation == _experts.NAME
+        if ours and not any(each.previous_experts for each in self._sharing_config()):
+            backbone.set_experts_implementation(self.previous_experts)
         if self.had_hub_kernels is not None:
             self.had_hub_kernels.use_kernels = True

@@ -47,7 +47,7 @@ def build_twin(kind: Any, config: Any) -> Any:
 
 def _shrink(original: Any) -> Any:
     config = copy.deepcopy(original)
-    config._attn_implementation = "eager"
+    config._attn_implementation = config._experts_implementation = "eager"
     values = vars(config)
     _drop_layers(config)
     for name, value in list(values.items()):

@@ -10,6 +10,7 @@ mod coverage;
 mod decode;
 mod decoder;
 mod engine;
+mod experts;
 mod faults;
 mod gdn_hopper;
 mod group_level;

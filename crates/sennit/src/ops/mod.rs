@@ -3,6 +3,7 @@
 pub mod attention;
 pub(crate) mod cpu;
 pub mod delta_rule;
+pub mod experts;
 pub mod head;
 pub mod layer;
 pub(crate) mod params;
@@ -18,6 +19,7 @@ pub static ALL: &[&[Operation]] = &[
     ssd::OPERATIONS,
     attention::OPERATIONS,
     layer::OPERATIONS,
+    experts::OPERATIONS,
     head::OPERATIONS,
     sample::OPERATIONS,
 ];

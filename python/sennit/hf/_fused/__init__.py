@@ -1,4 +1,4 @@
-"""Our forwards for the norms, MLPs, attention and head of the families that are fused whole."""
+"""Our forwards for the norms, MLPs, routers, attention and head of the families that are fused whole."""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .._forward import Forward
-from . import _attention, _mlp, _norm
+from . import _attention, _experts, _mlp, _norm
 from ._attention import rotates_otherwise
 from ._head import has_usual_loss, head, loss_function, with_lazy_logits
 
@@ -27,15 +27,20 @@ _QWEN = {
     "MLP": _mlp.gated,
     "Attention": _attention.gated,
 }
+_SPARSE_QWEN = _QWEN | {
+    "TopKRouter": _experts.softmax_router,
+    "SparseMoeBlock": _experts.gated_block,
+}
 _LLAMA = {"RMSNorm": _norm.scaled, "MLP": _mlp.gated, "Attention": _attention.ungated}
+_SIGMOID = _LLAMA | {"TopkRouter": _experts.sigmoid_router}
 
 # For each family the start of its classes' names, and our forward for each ending.
 FUSED: dict[str, tuple[str, dict[str, Forward]]] = {
     "qwen3_5": ("Qwen3_5", _QWEN),
-    "qwen3_5_moe": ("Qwen3_5Moe", _QWEN),
-    "qwen3_next": ("Qwen3Next", _QWEN),
-    "kimi_linear": ("KimiLinear", _LLAMA | {"Attention": _attention.latent}),
-    "nemotron_h": ("NemotronH", _LLAMA | {"MLP": _mlp.ungated}),
+    "qwen3_5_moe": ("Qwen3_5Moe", _SPARSE_QWEN),
+    "qwen3_next": ("Qwen3Next", _SPARSE_QWEN),
+    "kimi_linear": ("KimiLinear", _SIGMOID | {"Attention": _attention.latent}),
+    "nemotron_h": ("NemotronH", _SIGMOID | {"MLP": _mlp.ungated}),
     "llama": ("Llama", _LLAMA),
     "qwen3": ("Qwen3", _LLAMA),
 }

@@ -11,17 +11,17 @@ _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "ReLUSquaredActivation
 
 
 def gated(mlp: Any, earlier: Any, /, x: Tensor) -> Any:
-    if _activation(mlp.act_fn) != "silu":
+    if activation_of(mlp.act_fn) != "silu":
         return earlier(x)
     return feed_forward(x, (mlp.gate_proj, mlp.up_proj), mlp.down_proj, "silu")
 
 
 def ungated(mlp: Any, earlier: Any, /, x: Tensor) -> Any:
-    if _activation(mlp.act_fn) != "relu2":
+    if activation_of(mlp.act_fn) != "relu2":
         return earlier(x)
     return feed_forward(x, (mlp.up_proj,), mlp.down_proj, "relu2")
 
 
-def _activation(module: Any) -> str | None:
+def activation_of(module: Any) -> str | None:
     name = _ACTIVATIONS.get(type(module).__name__)
     return name if name is not None and is_plain(module) else None

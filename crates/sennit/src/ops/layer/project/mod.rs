@@ -2,10 +2,9 @@
 //!
 //! The unsafe functions ask for the promises of [`super::decoder`].
 
-mod cpu;
-
 use crate::device::Gemm;
-use crate::tensor::RawView;
+use crate::ops::cpu::product;
+use crate::tensor::{HostView, RawView};
 use crate::{Device, DevicePtr, Result, Stream, View};
 
 /// A weight, and where its product goes.
@@ -24,7 +23,11 @@ pub(crate) unsafe fn forward(
 ) -> Result<()> {
     if stream.device() == Device::Cpu {
         // SAFETY: the caller's promise.
-        return unsafe { cpu::forward(x, projections) };
+        let matrix =
+            |view: RawView, rows| unsafe { HostView::new(view.reshaped(&[rows, view.spec().elements() / rows])) };
+        let tokens = x.shape()[0];
+        let pair = |&(weight, out): &Projection<'_>| [matrix(weight.raw, weight.shape()[0]), matrix(out, tokens)];
+        return product::multiply(matrix(x, tokens), &Vec::from_iter(projections.iter().map(pair)));
     }
     projections.iter().try_for_each(|(weight, out)| {
         let (sizes, dtype) = ([x.shape()[0], weight.shape()[0], weight.shape()[1]], x.dtype());

@@ -1,15 +1,14 @@
-//! Projections on the CPU, summed in fp32. A task takes a band of one weight's rows, and widens it as it goes.
+//! Products with weights on the CPU, summed in fp32. A task takes a band of one weight's rows, and widens it as it goes.
 
 use std::ops::Range;
 
 use gemm_common::Parallelism;
 
-use super::Projection;
 use crate::Result;
 use crate::device::pool;
 use crate::ops::cpu::matrix::{dot, padded};
 use crate::ops::cpu::pieces;
-use crate::tensor::{HostView, RawView};
+use crate::tensor::HostView;
 
 /// With up to this many tokens the time goes into reading the weights, so each row is used as soon as it is read.
 const FEW_TOKENS: usize = 4;
@@ -22,22 +21,15 @@ struct Input {
     pitch: usize,
 }
 
-pub(super) unsafe fn forward(x: RawView, projections: &[Projection<'_>]) -> Result<()> {
-    let tokens = x.shape()[0];
-    // SAFETY: the caller's promise, and each band of an output has one task.
-    let as_matrix =
-        |view: RawView, rows| unsafe { HostView::new(view.reshaped(&[rows, view.spec().elements() / rows])) };
-    let x = as_matrix(x, tokens);
-    let pitch = padded(x.shape()[1]);
+/// `out = x weight^T` for each `[weight, out]`. All are matrices of any float dtype and strides, and x has rows.
+pub(crate) fn multiply(x: HostView, products: &[[HostView; 2]]) -> Result<()> {
+    let (tokens, pitch) = (x.shape()[0], padded(x.shape()[1]));
     let mut input = Input { values: vec![0.0; tokens * pitch], tokens, pitch };
     input.values.chunks_mut(pitch).enumerate().for_each(|(token, row)| x.row(&[token]).read(row));
 
-    let tasks = projections.iter().flat_map(|&(weight, out)| {
-        let rows = weight.shape()[0];
-        let (weight, out) = (as_matrix(weight.raw, rows), as_matrix(out, tokens));
-        pieces(0..rows, BAND_ROWS).map(move |band| (weight, out, band))
-    });
-    let count = projections.iter().map(|(weight, _)| weight.shape()[0].div_ceil(BAND_ROWS)).sum();
+    let bands = |weight: HostView| pieces(0..weight.shape()[0], BAND_ROWS);
+    let tasks = products.iter().flat_map(|&[weight, out]| bands(weight).map(move |band| (weight, out, band)));
+    let count = products.iter().map(|&[weight, _]| bands(weight).len()).sum();
     let few = tokens <= FEW_TOKENS;
     let buffers = || (vec![0.0; if few { 1 } else { BAND_ROWS } * pitch], vec![0.0; tokens * BAND_ROWS]);
     pool::for_each(tasks, count, buffers, |(widened, sums), (weight, out, band)| {
@@ -74,7 +66,14 @@ impl pulp::WithSimd for RowByRow<'_> {
 
 fn multiply_band(input: &Input, weight: HostView, band: Range<usize>, widened: &mut [f32], sums: &mut [f32]) {
     let (rows, tokens, columns, pitch) = (band.len(), input.tokens, weight.shape()[1], input.pitch as isize);
-    band.zip(widened.chunks_mut(input.pitch)).for_each(|(row, values)| weight.row(&[row]).read(values));
+    let [across, down] = if weight.is_column_major() {
+        let parts = (0..columns).zip(widened.chunks_mut(BAND_ROWS));
+        parts.for_each(|(column, values)| weight.transposed().row(&[column]).part(band.clone()).read(values));
+        [BAND_ROWS as isize, 1]
+    } else {
+        band.zip(widened.chunks_mut(input.pitch)).for_each(|(row, values)| weight.row(&[row]).read(values));
+        [1, pitch]
+    };
     let (sums, band, x, gemm) =
         (sums.as_mut_ptr(), widened.as_ptr(), input.values.as_ptr(), gemm_f32::gemm::f32::get_gemm_fn());
     // SAFETY: this is sums [rows, tokens] = band [rows, columns] x [columns, tokens]. Each matrix is followed by the
@@ -89,8 +88,8 @@ fn multiply_band(input: &Input, weight: HostView, band: Range<usize>, widened: &
             1,
             false,
             band,
-            1,
-            pitch,
+            across,
+            down,
             x,
             pitch,
             1,

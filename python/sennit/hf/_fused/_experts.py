@@ -1,0 +1,99 @@
+"""The routers, the experts, and Qwen's block around them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+import sennit
+
+from ..._blocks.plain import are_plain
+from .._forward import is_foreign
+from ._mlp import activation_of
+
+NAME = "sennit"
+# Set on the experts of a patched model: the implementation that they had.
+FORMER = "_sennit_former"
+
+# What transformers says of experts whose arithmetic or layout is another.
+_OTHERWISE = "has_bias", "is_transposed", "has_post_expert_norm"
+
+
+def register() -> None:
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    ALL_EXPERTS_FUNCTIONS.register(NAME, experts)
+
+
+def find_experts(backbone: nn.Module) -> list[nn.Module]:
+    """None if some are a quantiser's, which would look our name up among its own."""
+    found = [each for each in backbone.modules() if hasattr(each, "has_gate")]
+    homes = (type(each).forward.__module__ for each in found)
+    return found if all(home.startswith("transformers.models.") for home in homes) else []
+
+
+def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+    up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
+    activation = activation_of(getattr(module, "act_fn", None))
+    if activation is None or not _is_usual(module, up, down):
+        return _former(module)(module, hidden_states, top_k_index, top_k_weights)
+    routed = hidden_states, top_k_index, top_k_weights
+    return sennit.moe_experts(*routed, up, down, activation, module.has_gate).to(
+        hidden_states.dtype
+    )
+
+
+def _is_usual(module: Any, up: Tensor, down: Tensor) -> bool:
+    if any(getattr(module, name, False) for name in _OTHERWISE) or not module.is_concatenated:
+        return False
+    if not (are_plain(up, down) and up.dtype.itemsize > 1):
+        return False
+    gate = module._apply_gate
+    return torch.compiler.is_compiling() or (
+        getattr(gate, "__name__", "") == "_default_apply_gate" and not is_foreign(gate)
+    )
+
+
+def _former(module: Any) -> Any:
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    name = getattr(module, FORMER, "eager")
+    if name in ("eager", NAME, None):
+        return type(module).forward.__wrapped__
+    return ALL_EXPERTS_FUNCTIONS[name]
+
+
+def softmax_router(router: Any, earlier: Any, /, hidden_states: Tensor) -> Any:
+    weight = router.weight
+    if not are_plain(weight):
+        return earlier(hidden_states)
+    logits = linear(hidden_states.reshape(-1, router.hidden_dim), weight)
+    normalize = getattr(router, "norm_topk_prob", True)
+    return logits, *sennit.moe_routing(logits, router.top_k, normalize=normalize)
+
+
+def sigmoid_router(router: Any, earlier: Any, /, hidden_states: Tensor) -> Any:
+    weight, bias = router.weight, router.e_score_correction_bias
+    if not are_plain(weight, bias):
+        return earlier(hidden_states)
+    logits = linear(hidden_states.reshape(-1, router.hidden_dim).float(), weight.float())
+    return logits, *sennit.moe_routing(
+        logits,
+        router.top_k,
+        scoring="sigmoid",
+        bias=bias,
+        groups=router.num_group,
+        top_groups=router.topk_group,
+        normalize=bool(router.norm_topk_prob),
+        scale=router.routed_scaling_factor,
+    )
+
+
+def gated_block(block: Any, earlier: Any, /, hidden_states: Tensor) -> Any:
+    """The shared expert has a gate of its own."""
+    x = hidden_states.reshape(-1, hidden_states.shape[-1])
+    shared = block.shared_expert(x)
+    _, weights, index = block.gate(x)
+    routed = block.experts(x, index, weights)
+    return routed.addcmul(block.shared_expert_gate(x).sigmoid(), shared).view(hidden_states.shape)
