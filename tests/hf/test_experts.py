@@ -60,7 +60,10 @@ def test_the_routers_loss_and_logits_are_kept():
         output = model(tokens(2, 20), labels=tokens(2, 20), output_router_logits=True)
         output.loss.backward()
         found = {name: p.grad for name, p in model.named_parameters()}
-        return found | {"logits": torch.cat(output.router_logits), "aux": output.aux_loss}
+        return found | {
+            "logits": torch.cat(output.router_logits).detach(),
+            "aux": output.aux_loss.detach(),
+        }
 
     model = sparse(router_aux_loss_coef=0.5)
     assert_equal_in_fp32(balanced(sennit.hf.patch(copy.deepcopy(model))), balanced(model))
@@ -75,7 +78,9 @@ def test_autocast_over_fp32_weights(name, device):
         with torch.autocast(device, torch.bfloat16, enabled=enabled):
             out = block.experts(x, index, weights)
         out.square().sum().backward()
-        return {"out": out} | {n: p.grad for n, p in block.named_parameters() if p.grad is not None}
+        return {"out": out.detach()} | {
+            n: p.grad for n, p in block.named_parameters() if p.grad is not None
+        }
 
     got, want = lowered(sennit.hf.patch(sparse(name)), True), lowered(sparse(name), False)
     assert {x.dtype for x in got.values()} == {torch.float32}
@@ -91,15 +96,21 @@ def test_lora_on_the_experts_is_pefts():
     assert "moe_experts_backward" in assert_trains_alike(adapted)
 
 
-def test_experts_with_other_arithmetic_keep_their_implementation():
-    def clamped():
-        model = sparse(experts_implementation="batched_mm")
+@pytest.mark.parametrize(
+    ("former", "name", "value"),
+    [
+        ("batched_mm", "_apply_gate", lambda x: x.clamp(-1, 1).unflatten(-1, (2, -1)).prod(-2)),
+        ("eager", "act_fn", torch.nn.GELU()),
+    ],
+)
+def test_experts_with_other_arithmetic_keep_their_implementation(former, name, value):
+    def changed():
+        model = sparse(experts_implementation=former)
         for layer in model.model.layers:
-            layer.mlp.experts._apply_gate = lambda x: x.clamp(-1, 1).unflatten(-1, (2, -1)).prod(-2)
+            setattr(layer.mlp.experts, name, value)
         return model
 
-    for make in clamped, lambda: sparse(hidden_act="gelu", experts_implementation="eager"):
-        assert "moe_experts" not in assert_trains_alike(make)
+    assert "moe_experts" not in assert_trains_alike(changed)
 
 
 def test_unpatch_and_no_fusion_leave_the_former_implementation(tmp_path):

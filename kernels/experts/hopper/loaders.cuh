@@ -38,10 +38,9 @@ struct Loader {
   // Columns of 64 rows of `map`, as panels side by side.
   template <int Count>
   SENNIT_DEVICE void load_panels(Panel (&panels)[Count], const TensorMap& map, int column, int row, int expert,
-                                 Mbarrier& full, uint64_t policy) {
+                                 Mbarrier& full) {
 #pragma unroll
-    for (int i = 0; i < Count; ++i)
-      tma_load(shared_address(&panels[i]), map, column + 64 * i, row, 0, expert, full, policy);
+    for (int i = 0; i < Count; ++i) tma_load(shared_address(&panels[i]), map, column + 64 * i, row, 0, expert, full);
   }
 
   SENNIT_DEVICE void copy_piece(uint32_t to, const void* data, int width, int token, int column) {
@@ -62,22 +61,12 @@ struct Loader {
     for (int inner = 0; inner < product.a_width; inner += 64) {
       const auto boxes = [&](Stage& stage, Mbarrier& full) {
         if constexpr (K::kForm == kByTransposed) {
-          tma_load(shared_address(stage.b), p.b, inner, left, 0, job.expert, full, p.b_policy);
+          tma_load(shared_address(stage.b), p.b, inner, left, 0, job.expert, full);
         } else {
-          load_panels(stage.b, p.b, left, inner, job.expert, full, p.b_policy);
+          load_panels(stage.b, p.b, left, inner, job.expert, full);
         }
         for (int i = 0; i < panels && !kGathers; ++i)
-          tma_load(shared_address(&stage.a[i]), p.a, inner, job.first + 64 * i, 0, 0, full, p.a_policy);
-        if (p.knob & 15) {
-          const int ahead = inner + 64 * (p.knob & 15);
-          if (ahead < product.a_width) {
-            if constexpr (K::kForm == kByTransposed) {
-              tma_prefetch(p.b, ahead, left, 0, job.expert);
-            } else {
-              for (int i = 0; i < 4; ++i) tma_prefetch(p.b, left + 64 * i, ahead, 0, job.expert);
-            }
-          }
-        }
+          tma_load(shared_address(&stage.a[i]), p.a, inner, job.first + 64 * i, 0, 0, full);
       };
       fill(sizeof(Stage::b) + (kGathers ? 0 : panels * sizeof(Panel)), boxes, [&](Stage& stage) {
 #pragma unroll
@@ -116,9 +105,9 @@ struct Loader {
       next = token_at(inner + 64);
       const auto boxes = [&](Stage& stage, Mbarrier& full) {
         if constexpr (K::kGather == kGatherA) {
-          load_panels(stage.b, p.b, left, job.first + inner, 0, full, p.b_policy);
+          load_panels(stage.b, p.b, left, job.first + inner, 0, full);
         } else {
-          load_panels(stage.a, p.a, job.top, job.first + inner, 0, full, p.a_policy);
+          load_panels(stage.a, p.a, job.top, job.first + inner, 0, full);
         }
       };
       fill(K::kGather == kGatherA ? sizeof(Stage::b) : sizeof(Stage::a), boxes, [&](Stage& stage) {
@@ -138,7 +127,7 @@ struct Loader {
 #pragma unroll 1
     for (int column = left; column < end; column += 64) {
       const auto boxes = [&](Stage& stage, Mbarrier& full) {
-        tma_load(shared_address(stage.b), p.saved, column, job.first, 0, 0, full, p.a_policy);
+        tma_load(shared_address(stage.b), p.saved, column, job.first, 0, 0, full);
       };
       fill(p.unit.gated ? sizeof(Stage::b) : sizeof(Stage::b) / 2, boxes, [](Stage&) {});
     }

@@ -19,10 +19,6 @@ struct GroupedParams {
   GroupedProduct product;
   ExpertUnit unit;
   int32_t* tickets;  // starts at 0
-  uint64_t a_policy;
-  uint64_t b_policy;
-  uint64_t out_policy;
-  int32_t knob;
 };
 
 }  // namespace sennit::experts::hopper

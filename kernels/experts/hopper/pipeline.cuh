@@ -5,7 +5,7 @@
 #include "experts/hopper/params.cuh"
 #include "experts/job.cuh"
 #include "primitives/barrier.cuh"
-#include "primitives/streaming.cuh"
+#include "primitives/copy_arrival.cuh"
 #include "tiles/transfer.cuh"
 
 namespace sennit::experts::hopper {

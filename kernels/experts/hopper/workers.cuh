@@ -24,7 +24,7 @@ struct Worker {
 
   SENNIT_DEVICE Stage& wait() {
     mbarrier_wait(shared.full[turn.stage()], turn.parity());
-    if (K::kGather != kGatherNone && (p.knob & 16)) fence_async_proxy();
+    if (K::kGather != kGatherNone) fence_async_proxy();  // a gathered piece is an ordinary write
     return shared.stages[turn.stage()];
   }
   SENNIT_DEVICE void release(uint32_t count) { warp_arrive(shared.empty[count % kStages]); }
@@ -77,7 +77,7 @@ struct Worker {
     fence_async_proxy();
     sync_warp();
     if (elect_lane()) {
-      tma_store(map, column, row, half, expert, shared_address(&strip), p.out_policy);
+      tma_store(map, column, row, half, expert, shared_address(&strip));
       store_commit();
     }
   }

@@ -121,11 +121,11 @@ SENNIT_DEVICE void tensor_product(const GroupedProduct& p) {
 
 }  // namespace
 
-SENNIT_KERNEL(kProductThreads, 1) experts_portable_bf16(SENNIT_PARAMS(PortableProductParams) p) {
+SENNIT_KERNEL(kProductThreads, 2) experts_portable_bf16(SENNIT_PARAMS(PortableProductParams) p) {
   tensor_product<kBFloat16>(p.product);
 }
 
-SENNIT_KERNEL(kProductThreads, 1) experts_portable_fp16(SENNIT_PARAMS(PortableProductParams) p) {
+SENNIT_KERNEL(kProductThreads, 2) experts_portable_fp16(SENNIT_PARAMS(PortableProductParams) p) {
   tensor_product<kFloat16>(p.product);
 }
 

@@ -65,10 +65,6 @@ pub(super) unsafe fn multiply(
         p.projected = projected(unit.d_projected, [UNIT, 1])?;
         p.saved = projected(unit.projected, [TILE_ROWS as usize, halves])?;
     }
-    let knobs: Vec<usize> =
-        std::env::var("KNOB").map_or(vec![0; 4], |text| text.split(',').map(|n| n.parse().unwrap()).collect());
-    let policy = |i: usize| [0x1000000000000000u64, 0x12F0000000000000, 0x14F0000000000000][knobs[i]];
-    (p.a_policy, p.b_policy, p.out_policy, p.knob) = (policy(0), policy(1), policy(2), knobs[3] as i32);
 
     let column_tiles = out_width.div_ceil(COLUMNS);
     p.product.column_tiles = column_tiles as i32;
