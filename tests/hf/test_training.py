@@ -42,6 +42,7 @@ def expected_operations(name, attention="flash_attn_func"):
         forward |= {"rms_norm", "sqrelu" if name == "nemotron_h" else "swiglu"}
         forward |= set() if name in ("kimi_linear", "nemotron_h") else {"apply_rotary_pos_emb"}
         forward |= {"sigmoidglu"} if name in HYBRIDS and name.startswith("qwen") else set()
+        forward |= {"moe_routing", "moe_experts"} if name == "qwen3_5_moe" else set()
     return forward | {f"{op}_backward" for op in forward}
 
 
