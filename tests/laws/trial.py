@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from support.checks import REFUSALS, moved
+from support.draws import INDICES
 from support.faults import faults_raised
 from support.placement import place
 
@@ -31,7 +32,7 @@ def misshapen(call, random, device):
 
 def wild_indices(call, random, device):
     """Offsets, ids and slots hold anything. They may be refused, and nothing strays."""
-    names = [name for name in _tensors(call) if not call.arguments[name].is_floating_point()]
+    names = [name for name in _tensors(call) if call.arguments[name].dtype in INDICES]
     if not names:
         return valid(call, random, device)
     arguments = dict(call.arguments)

@@ -21,7 +21,7 @@ mod _native {
         attention::{check_flash_attention, empty_mask},
         caller::{copied, current_stream, describe, synchronize},
         info::{driver_version, gpus, route_setting},
-        models::{Model, sequence::ModelSequence},
+        models::{Model, sequence::ModelSequence, text::TextStream, text::Tokenizer},
         operation::{Operation, operations},
         tensor::Tensor,
         torch::wants_gradient,

@@ -2,6 +2,7 @@
 
 mod layer;
 pub mod sequence;
+pub mod text;
 
 use std::path::PathBuf;
 

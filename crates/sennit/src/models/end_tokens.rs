@@ -7,11 +7,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::files::{self, Object};
+use super::text::MAX_TOKENIZER_BYTES;
 use crate::Result;
 
 const QWENS: [&str; 2] = ["<|endoftext|>", "<|im_end|>"];
-/// Qwen3.5's has 20 MB.
-const MAX_TOKENIZER_BYTES: u64 = 256 << 20;
 
 /// What one of the configs lists.
 pub(super) fn listed(object: &Object<'_>) -> Result<Option<Vec<u32>>> {

@@ -42,13 +42,22 @@ pub(super) fn read_json_if_present(path: &Path) -> Result<Map<String, Value>> {
     if is_present(path) { read_json(path) } else { Ok(Map::new()) }
 }
 
-pub(super) fn read_as<T: DeserializeOwned>(path: &Path, most_bytes: u64) -> Result<T> {
+/// Without a byte-order mark.
+fn read_bytes(path: &Path, most_bytes: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     open(path)?.0.take(most_bytes + 1).read_to_end(&mut bytes).map_err(|error| broken(path, error))?;
     if bytes.len() as u64 > most_bytes {
         return Err(broken(path, format_args!("the file is larger than the limit of {most_bytes} bytes")));
     }
-    let text = quote_infinities(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).map(Vec::from).unwrap_or(bytes))
+}
+
+pub(super) fn read_text(path: &Path) -> Result<String> {
+    String::from_utf8(read_bytes(path, MAX_JSON_BYTES)?).map_err(|error| broken(path, error))
+}
+
+pub(super) fn read_as<T: DeserializeOwned>(path: &Path, most_bytes: u64) -> Result<T> {
+    let text = quote_infinities(&read_bytes(path, most_bytes)?);
     serde_json::from_slice(&text)
         .map_err(|error| broken(path, format_args!("expected a JSON object in UTF-8: {}", brief(error))))
 }

@@ -22,8 +22,10 @@ mod qwen35;
 mod rope;
 mod sequence;
 mod shard;
+mod text;
 mod weights;
 
 pub use config::{LayerType, Qwen35Config};
 pub use qwen35::{Layer, Qwen35};
 pub use sequence::Sequence;
+pub use text::{Chat, TextStream, Tokenizer};

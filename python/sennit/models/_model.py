@@ -1,21 +1,15 @@
 """Whole language models from Hugging Face folders, run by the Rust crate: Qwen3.5's decoder."""
 
-import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import SupportsIndex, TypeAlias
 
 import torch
 
-from . import _native
-
-__all__ = ["Config", "Layer", "Qwen35", "Sequence"]
-
-# A token id, a list of them, or a tensor or an array of shape [], [T] or [1, T].
-_Ids: TypeAlias = Iterable[SupportsIndex] | SupportsIndex
+from .. import _native
+from ._ids import Ids, to_count, to_tokens
 
 
 @dataclass(frozen=True)
@@ -52,12 +46,12 @@ class Qwen35:
     def __repr__(self) -> str:
         return f"Qwen35({len(self.config.layer_types)} layers, {self.dtype}, {self.device})"
 
-    def __call__(self, ids: _Ids) -> torch.Tensor:
+    def __call__(self, ids: Ids) -> torch.Tensor:
         """The logits after each token of a text, [T, vocab_size]."""
-        tokens = _tokens("ids", ids)
+        tokens = to_tokens("ids", ids)
         return self.sequence(max(len(tokens), 1)).feed(tokens, all_logits=True)
 
-    def generate(self, ids: _Ids, max_new_tokens: int, *, stop: _Ids | None = None) -> list[int]:
+    def generate(self, ids: Ids, max_new_tokens: int, *, stop: Ids | None = None) -> list[int]:
         """The tokens that follow a prompt, chosen greedily.
 
         They end with one of `stop`, by default `config.eos_token_ids`, or at `max_new_tokens`.
@@ -65,9 +59,9 @@ class Qwen35:
         """
         return list(self.stream(ids, max_new_tokens, stop=stop))
 
-    def stream(self, ids: _Ids, max_new_tokens: int, *, stop: _Ids | None = None) -> Iterator[int]:
+    def stream(self, ids: Ids, max_new_tokens: int, *, stop: Ids | None = None) -> Iterator[int]:
         """Like `generate`, but yields each token as soon as it is known."""
-        tokens, count = _tokens("ids", ids), _count("max_new_tokens", max_new_tokens)
+        tokens, count = to_tokens("ids", ids), to_count("max_new_tokens", max_new_tokens)
         ends = self._ends(stop)
         sequence = self.sequence(max(len(tokens) + count, 1))
         sequence._sequence.feed(tokens, None)
@@ -81,39 +75,39 @@ class Qwen35:
         """One decoder layer, with an empty cache of its own for `capacity` tokens."""
         return Layer(self, index, capacity)
 
-    def _ends(self, stop: _Ids | None) -> list[int]:
-        return self.config.eos_token_ids if stop is None else _tokens("stop", stop)
+    def _ends(self, stop: Ids | None) -> list[int]:
+        return self.config.eos_token_ids if stop is None else to_tokens("stop", stop)
 
 
 class Sequence:
     """The caches of one text, from `Qwen35.sequence`. One thread may use it at a time."""
 
     def __init__(self, model: Qwen35, capacity: int, piece_tokens: int | None) -> None:
-        self.model, self.capacity = model, _count("capacity", capacity)
-        piece = None if piece_tokens is None else _count("piece_tokens", piece_tokens)
+        self.model, self.capacity = model, to_count("capacity", capacity)
+        piece = None if piece_tokens is None else to_count("piece_tokens", piece_tokens)
         self._sequence = model._model.sequence(self.capacity, piece)
 
     def __len__(self) -> int:
         return len(self._sequence)
 
-    def feed(self, ids: _Ids, *, all_logits: bool = False) -> torch.Tensor:
+    def feed(self, ids: Ids, *, all_logits: bool = False) -> torch.Tensor:
         """Appends tokens. Returns the logits after the last, [vocab_size], or after each.
 
         Ctrl-C stops a prompt between its pieces, and `len` then says how many tokens were taken.
         """
-        tokens, model = _tokens("ids", ids), self.model
+        tokens, model = to_tokens("ids", ids), self.model
         shape = len(tokens) if all_logits else 1, model.config.vocab_size
         logits = torch.empty(shape, dtype=model.dtype, device=model.device)
         self._sequence.feed(tokens, logits)
         return logits if all_logits else logits[0]
 
-    def stream(self, max_new_tokens: int, *, stop: _Ids | None = None) -> Iterator[int]:
+    def stream(self, max_new_tokens: int, *, stop: Ids | None = None) -> Iterator[int]:
         """Appends and yields greedy tokens, as `Qwen35.stream`.
 
         A token for which there is no room raises ValueError. After that, or after Ctrl-C, the
         sequence ends with the last token that was yielded.
         """
-        return self._continue(_count("max_new_tokens", max_new_tokens), self.model._ends(stop))
+        return self._continue(to_count("max_new_tokens", max_new_tokens), self.model._ends(stop))
 
     def _continue(self, count: int, ends: list[int]) -> Iterator[int]:
         # Python handles signals after a call, but not between an iterator's item and its yield.
@@ -135,10 +129,12 @@ class Layer:
     """
 
     def __init__(self, model: Qwen35, index: int, capacity: int) -> None:
-        self.model, self.index, self.length = model, _count("index", index), 0
+        self.model, self.index, self.length = model, to_count("index", index), 0
         self.cache = {
             name: torch.zeros(shape, dtype=getattr(torch, dtype), device=model.device)
-            for name, dtype, shape in model._model.cache_specs(index, _count("capacity", capacity))
+            for name, dtype, shape in model._model.cache_specs(
+                index, to_count("capacity", capacity)
+            )
         }
         self.type = model.config.layer_types[index]
 
@@ -166,29 +162,3 @@ def _device(given: torch.device | str | int | None) -> torch.device:
     if not torch.cuda.is_available():
         raise RuntimeError(f"device is {device}, but torch sees no GPU")
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-
-
-def _count(name: str, given: SupportsIndex) -> int:
-    """The extension knows the real limits."""
-    if not isinstance(given, SupportsIndex):
-        raise TypeError(f"{name} has type {type(given).__name__}: expected an integer")
-    value = operator.index(given)
-    if not 0 <= value < 2**32:
-        raise ValueError(f"{name} is {value}: expected an integer that is not negative, below 2^32")
-    return value
-
-
-def _tokens(name: str, ids: _Ids) -> list[int]:
-    if hasattr(ids, "shape") and hasattr(ids, "tolist"):
-        shape = list(ids.shape)
-        if shape[:-1] not in ([], [1]):
-            raise ValueError(f"{name} has shape {shape}: expected [T] or [1, T], a single text")
-        ids = ids.tolist()[0] if len(shape) == 2 else ids.tolist()
-    if isinstance(ids, int):
-        ids = [ids]
-    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-        raise TypeError(f"{name} has type {type(ids).__name__}: expected a list of token ids")
-    return [
-        token if type(token) is int and 0 <= token < 2**32 else _count(f"{name}[{place}]", token)
-        for place, token in enumerate(ids)
-    ]
