@@ -171,3 +171,26 @@ def test_a_backward_through_a_function_without_gradients_raises(example):
         for x in (x for n, x in got.items() if n != "lse" and x.is_floating_point()):
             with pytest.raises(NotImplementedError, match=f"{example.name}.* has no"):
                 (x.sum() + source.sum()).backward(retain_graph=True)
+
+
+def _split_off(pool):
+    return pool.split(1)[0].squeeze(0)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda pool: pool[0], lambda pool: pool.unbind()[0], _split_off, torch.no_grad(_split_off)],
+    ids=["select", "unbind", "split", "no_grad"],
+)
+@each_example(lambda call: call.compiles and not call.wrt and call.floats.keys() & call.written)
+def test_a_backward_through_any_view_that_was_written_raises(example, view):
+    call = example()
+    first = next(name for name in call.floats if name not in call.written)
+    source = call.tensors[first].clone().requires_grad_()
+    pools = {name: torch.stack([call.tensors[name]] * 2) for name in call.written}
+    views = {name: view(pool) for name, pool in pools.items()}
+    for _ in range(2):
+        call.changed(**views, **{first: source}).forward()
+    for x in (*views.values(), *pools.values()):
+        with pytest.raises(NotImplementedError, match=f"{example.name}.* has no"):
+            (x.sum() + source.sum()).backward(retain_graph=True)

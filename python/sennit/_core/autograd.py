@@ -97,14 +97,19 @@ class RefuseBackward(torch.autograd.Function):
         raise NotImplementedError(ctx.message)
 
 
+def allow_history(written: Any) -> None:
+    """Torch lets no node into the history of some views: one of several from `unbind`, say, or one
+    that was made under `no_grad`. It could not give them right gradients, but ours only raises."""
+    if isinstance(written, Tensor) and written._is_view():
+        core: Any = torch._C._autograd
+        core._set_creation_meta(written, core.CreationMeta.DEFAULT)
+
+
 def refuse_backward(message: str, result: Result, sources: Arguments) -> Result:
     """Makes a backward through a tensor that a call has just written raise."""
     if not isinstance(result, Tensor) or result.is_inference():
         return result
-    core: Any = torch._C._autograd
-    if result._is_view() and core._get_creation_meta(result) != core.CreationMeta.DEFAULT:
-        # Torch lets no node into the history of such a view: one of several from `unbind`, say.
-        return result
+    allow_history(result)
     apply: Any = RefuseBackward.apply
     return apply(result, message, *(x for x in sources if x is not result))
 

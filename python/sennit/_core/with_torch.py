@@ -59,7 +59,7 @@ def record(
     if buffers or signature.written:
         autograd.require_writable(signature, arguments, buffers)
     if not signature.gradients:
-        return _without_backward(signature, arguments, into, (*arguments, *buffers.values()))
+        return _without_backward(signature, arguments, into, tuple(buffers.values()))
     results = None if signature.node is None else signature.node(arguments)
     return _filled(signature, results or _node(signature)(*arguments), buffers)
 
@@ -109,18 +109,20 @@ def _fill(name: str, buffer: Any, result: Tensor) -> Any:
 
 
 def _without_backward(
-    signature: Signature, arguments: Arguments, into: Buffers | None, sources: Arguments
+    signature: Signature, arguments: Arguments, into: Buffers | None, buffers: Arguments
 ) -> Results:
-    message = autograd.no_backward(signature, arguments)
-    results = tuple(
+    message, sources = autograd.no_backward(signature, arguments), arguments + buffers
+    written = [arguments[i] for i in signature.written]
+    results = signature.native.forward(arguments, into)
+    # All before any node, since they may be views of one tensor.
+    for x in (*written, *buffers):
+        autograd.allow_history(x)
+    for x in written:
+        autograd.refuse_backward(message, x, sources)
+    return tuple(
         x if field.name in signature.detached else autograd.refuse_backward(message, x, sources)
-        for field, x in zip(
-            signature.results, signature.native.forward(arguments, into), strict=True
-        )
+        for field, x in zip(signature.results, results, strict=True)
     )
-    for i in signature.written:
-        autograd.refuse_backward(message, arguments[i], sources)
-    return results
 
 
 def run_backward(
