@@ -29,7 +29,7 @@ def run(signature: Signature, arguments: Arguments, into: Buffers | None) -> Res
     """Takes one of three ways. A traced call takes the operator, and one that wants a gradient a
     node of autograd. Any other enters the extension once, and never meets torch's dispatcher.
     """
-    results = False if is_compiling() else signature.native.plain(arguments, into)
+    results = False if is_compiling() else signature.plain(arguments, into)
     if results is True:
         return _recorder()(signature, arguments)
     if results is not False:

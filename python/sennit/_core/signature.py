@@ -70,6 +70,7 @@ class Signature:
             node: Runs a call in eager autograd, or returns None and leaves it to the usual node.
         """
         DECLARED[operator], self.native = self, NATIVE[operator]
+        self.plain = self.native.plain
         self.operator, self.function, self.gradients_in_order, *lists = self.native.signature()
         self.arguments, self.results, self.incoming, self.gradients = (
             tuple(Field(*field) for field in fields) for fields in lists

@@ -61,7 +61,9 @@ def record(
     if not signature.gradients:
         return _without_backward(signature, arguments, into, tuple(buffers.values()))
     results = None if signature.node is None else signature.node(arguments)
-    return _filled(signature, results or _node(signature)(*arguments), buffers)
+    # Autograd looks into each input of a node, so the settings go as one.
+    results = results or _node(signature)(*arguments[: len(signature.tensors)], arguments)
+    return _filled(signature, results, buffers) if buffers else results
 
 
 # This form of `torch.compiler.disable` imports the compiler only when it is called.
@@ -140,10 +142,10 @@ def run_backward(
 def _node(signature: Signature) -> Any:
     """The `apply` of an operation's node in eager autograd."""
     native, run = signature.native, functools.partial(run_backward, signature)
-    kept = dict.fromkeys(signature.always_kept + ("tape",) * signature.has_tape, ...)
+    kept: Buffers = dict.fromkeys(signature.always_kept + ("tape",) * signature.has_tape, ...)
 
-    def forward(ctx: Any, *arguments: Any) -> Results:
-        outputs: Buffers = kept.copy()
+    def forward(ctx: Any, *given: Any) -> Results:
+        arguments, outputs = given[-1], kept.copy()
         results = native.forward(arguments, outputs)
         ctx.route = outputs["route"]
         ctx.route_setting = _native.route_setting() if signature.has_tape else ""

@@ -6,7 +6,7 @@ from typing import Any, cast
 from .._core.op import across_ranks, run
 from .._core.signature import Signature
 from .._core.tracing import records_gradients
-from .._core.types import Arguments, Array, Result, Results
+from .._core.types import Arguments, Array, Buffers, Result, Results
 
 CHUNK = 64
 
@@ -179,18 +179,16 @@ def fused_recurrent_kda(
     # In chunk_kda's order of arguments this place is the scale's.
     if not use_gate_in_kernel and isinstance(A_log, (int, float)):
         raise TypeError(f"A_log is {A_log}: expected a tensor or None. Pass scale by keyword")
-    pool = None
-    if inplace_final_state or ssm_state_indices is not None:
-        pool, initial_state = _pool(initial_state, inplace_final_state), None
+    is_pooled = inplace_final_state or ssm_state_indices is not None
     call = (
-        q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, scale,
+        q, k, v, g, beta, A_log, dt_bias, None if is_pooled else initial_state, cu_seqlens, scale,
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
         safe_gate, lower_bound, state_v_first, False,
     )  # fmt: skip
     into = None if out is None else {"o": out}
-    if pool is None:
-        return run(_RECURRENT, call + (output_final_state,), into)  # noqa: RUF005 (it is faster)
-    return run(_IN_PLACE, call + (pool, ssm_state_indices), into)[0], pool  # noqa: RUF005
+    if is_pooled:
+        return _step_pool(call, initial_state, ssm_state_indices, inplace_final_state, into)
+    return run(_RECURRENT, call + (output_final_state,), into)  # noqa: RUF005 (it is faster)
 
 
 def chunk_gated_delta_rule(
@@ -279,18 +277,16 @@ def fused_recurrent_gated_delta_rule(
     if kwargs or gk is not None or gv is not None:
         kwargs |= {"gk": gk, "gv": gv}
         state_v_first = read_keywords("fused_recurrent_gated_delta_rule", kwargs, state_v_first)
-    pool = None
-    if inplace_final_state or ssm_state_indices is not None:
-        pool, initial_state = _pool(initial_state, inplace_final_state), None
+    is_pooled = inplace_final_state or ssm_state_indices is not None
     call = (
-        q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, scale,
+        q, k, v, g, beta, A_log, dt_bias, None if is_pooled else initial_state, cu_seqlens, scale,
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
         False, None, state_v_first, True,
     )  # fmt: skip
     into = None if out is None else {"o": out}
-    if pool is None:
-        return run(_RECURRENT, call + (output_final_state,), into)  # noqa: RUF005 (it is faster)
-    return run(_IN_PLACE, call + (pool, ssm_state_indices), into)[0], pool  # noqa: RUF005
+    if is_pooled:
+        return _step_pool(call, initial_state, ssm_state_indices, inplace_final_state, into)
+    return run(_RECURRENT, call + (output_final_state,), into)  # noqa: RUF005 (it is faster)
 
 
 def _run_chunks(
@@ -316,18 +312,20 @@ def _run_chunks(
     return run(_WITH_STATES, call + rest, {"intermediate_states": ...})
 
 
-def _pool(initial_state: Array | None, in_place: bool | None) -> Array:
-    """The states that a call with indices, or one that works in place, updates."""
+def _step_pool(
+    call: Arguments, pool: Any, indices: Array | None, in_place: bool | None, into: Buffers | None
+) -> Results:
     if not in_place and in_place is not None:
         raise NotImplementedError(
             "ssm_state_indices updates the pool in place: inplace_final_state cannot be False"
         )
-    if initial_state is None:
+    if pool is None:
         raise ValueError(
             "initial_state is None: ssm_state_indices and inplace_final_state need the pool "
             "of states to update"
         )
-    return initial_state
+    (o,) = run(_IN_PLACE, call + (pool, indices), into)  # noqa: RUF005
+    return o, pool
 
 
 def read_keywords(function: str, keywords: dict[str, Any], state_v_first: bool) -> bool:

@@ -5,7 +5,6 @@ mod request;
 pub mod setting;
 
 use pyo3::exceptions::{PyNotImplementedError, PyTypeError};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyString, PyTuple};
 use sennit::op::{self, Field, Kind, Output, Rule, Signature};
@@ -25,6 +24,7 @@ pub struct Operation {
     first: usize,
     tensors: Vec<usize>,
     has_activations: bool,
+    results: usize,
     /// The names of the outputs.
     keys: Vec<Py<PyString>>,
 }
@@ -44,6 +44,7 @@ pub fn operations(py: Python<'_>) -> Vec<Operation> {
                 .collect(),
             has_activations: arguments().any(|(_, field)| field.rule == Rule::Activation),
             keys: signature.outputs.iter().map(|output| PyString::intern(py, output.field.name).unbind()).collect(),
+            results: returned(&signature.outputs).count(),
             form,
             signature,
         }
@@ -88,8 +89,7 @@ impl Operation {
         guard(|| {
             *unlent = true;
             let (caller, signature, mut values) = (self.caller(arguments)?, &self.signature, Values::new());
-            let results = returned(&signature.outputs).count();
-            let mut request = Request::new(&caller, arguments, Side::Forward(buffers), name, results);
+            let mut request = Request::new(&caller, arguments, Side::Forward(buffers), name, self.results);
             request.read(&signature.arguments, arguments, &mut values)?;
             *unlent = false;
             if let Some(buffers) = buffers {
@@ -130,14 +130,14 @@ impl Operation {
         let declined = |only_autograd| Ok(PyBool::new(py, only_autograd).to_owned().into_any());
         let first = arguments.get_borrowed_item(self.first)?;
         let is_torchs = torch.owns(&first);
-        if is_torchs && (torch.may_be_tracing(py)? || self.has_activations && torch.has_autocast(py)?) {
+        if is_torchs && torch.may_step_in(&first, self.has_activations)? {
             return declined(false);
         }
         let tensors = || self.tensors.iter().filter_map(|&position| arguments.get_item(position).ok());
         if torch.wants_gradient(py, tensors().chain(buffers.into_iter().flat_map(|all| all.iter().map(|(_, x)| x))))? {
-            let are_usual =
-                is_torchs && buffers.is_none() && tensors().all(|x| x.is_none() || torch.has_plain_type(&x));
-            return declined(are_usual && !first.getattr(intern!(py, "is_meta"))?.is_truthy()?);
+            return declined(
+                is_torchs && buffers.is_none() && tensors().all(|x| x.is_none() || torch.has_plain_type(&x)),
+            );
         }
         match self.run_forward(arguments, buffers, None, &mut unlent) {
             Err(_) if is_torchs && unlent => declined(false),

@@ -18,7 +18,7 @@ pub struct Allocator {
     on_host: Py<PyAny>,
     /// It allocates on the current GPU, which the second function tells. A torch without CUDA lacks that.
     on_gpu: Option<(Py<PyAny>, Py<PyAny>)>,
-    /// The arguments for recent specs, each at a hash of its size. A model asks for the same few at every step.
+    /// The arguments for recent specs, each at a hash of its shape and size. A model asks for the same few at every step.
     recent: Mutex<[Recent; PLACES]>,
 }
 
@@ -51,7 +51,8 @@ impl Allocator {
         // Making a tuple may run Python's collector, and so any code. The lock is not held for that.
         let recent = || self.recent.lock().unwrap_or_else(PoisonError::into_inner);
         let (py, shape) = (dtype.py(), spec.shape());
-        let place = (spec.bytes() + shape.len()) % PLACES;
+        let place =
+            shape.iter().fold(spec.dtype().size(), |hash, &size| hash.wrapping_mul(31).wrapping_add(size)) % PLACES;
         if let Some((known, arguments)) = &recent()[place]
             && *known == spec
         {

@@ -38,9 +38,8 @@ pub struct Torch {
     increment_version: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
     is_deterministic: Py<PyAny>,
-    has_autocast: Py<PyAny>,
-    /// Each is true or positive under some tracer.
-    signs_of_tracing: Vec<Py<PyAny>>,
+    /// Of `torch.jit`, which later versions lack.
+    is_tracing: Option<Py<PyAny>>,
     /// The variables of `torch.autograd.forward_ad`.
     forward_ad: Py<PyDict>,
 }
@@ -73,17 +72,12 @@ impl Torch {
         let tensor_type = module.getattr("Tensor")?.cast_into::<PyType>()?;
         let dtypes = DTYPES.iter().map(|(dtype, _)| module.getattr(dtype.name()).map(Bound::unbind));
         let core = module.getattr("_C")?;
-        let mut signs_of_tracing = Vec::new();
-        for name in ["_len_torch_dispatch_stack", "_is_torch_function_mode_enabled", "_is_tracing"] {
-            signs_of_tracing.extend(core.getattr_opt(name)?.map(Bound::unbind));
-        }
         Ok(Self {
-            signs_of_tracing,
+            is_tracing: core.getattr_opt("_is_tracing")?.map(Bound::unbind),
             reader: PyOnceLock::new(),
             core: core.clone().unbind(),
             parameter_type: module.getattr("nn")?.getattr("Parameter")?.unbind(),
             is_deterministic: core.getattr("_get_deterministic_algorithms")?.unbind(),
-            has_autocast: core.getattr("_is_any_autocast_enabled")?.unbind(),
             exchange: exchange_table(&tensor_type),
             tensor_type: tensor_type.unbind(),
             dtypes: dtypes.collect::<PyResult<_>>()?,
@@ -241,13 +235,15 @@ impl Torch {
         self.is_deterministic.bind(py).call0()?.is_truthy()
     }
 
-    pub fn has_autocast(&self, py: Python<'_>) -> PyResult<bool> {
-        self.has_autocast.bind(py).call0()?.is_truthy()
-    }
-
-    /// False only if `sennit._core.tracing` would find no tracer, torch.compile apart.
-    pub fn may_be_tracing(&self, py: Python<'_>) -> PyResult<bool> {
-        self.signs_of_tracing.iter().try_fold(false, |seen, sign| Ok(seen || sign.bind(py).call0()?.is_truthy()?))
+    /// False only if a call with this first tensor is neither traced, torch.compile apart, nor lowered by `autocast`.
+    pub fn may_step_in(&self, first: &Bound<'_, PyAny>, autocast: bool) -> PyResult<bool> {
+        // SAFETY: the type is checked.
+        let is_alone = |reader: &Reader| !reader.has_mode(autocast) && unsafe { reader.device(first) }.is_some();
+        Ok(!self.reader_of(first).is_some_and(is_alone)
+            || self
+                .is_tracing
+                .as_ref()
+                .map_or(Ok(false), |is_tracing| is_tracing.bind(first.py()).call0()?.is_truthy())?)
     }
 
     /// Whether autograd must record a call with these arguments.

@@ -1,7 +1,7 @@
-//! Reads a plain tensor's layout through functions that torch's loaded library exports.
+//! Reads a plain tensor's layout, and this thread's modes, through functions that torch's loaded library exports.
 //!
-//! This takes a third of the time of DLPack and `Tensor.is_neg`, which a decode step with ten tensors notices. All but
-//! three of the functions belong to torch's stable C interface. With a build that lacks any, calls are only slower.
+//! This takes a third of the time of DLPack and of Python's functions, which a decode step with ten tensors notices. The
+//! getters belong to torch's stable C interface. With a build that lacks any function, calls are only slower.
 
 use std::ffi::c_void;
 
@@ -21,6 +21,9 @@ pub struct Reader {
     flags: [unsafe extern "C" fn(Handle) -> bool; 2],
     /// It takes what a handle points to.
     requires_grad: unsafe extern "C" fn(usize) -> bool,
+    dispatch_modes: unsafe extern "C" fn() -> i64,
+    has_function_mode: unsafe extern "C" fn() -> bool,
+    has_autocast: unsafe extern "C" fn(i8) -> bool,
     layout: Getter<i32>,
     dtype: Getter<i32>,
     device_type: Getter<i32>,
@@ -60,6 +63,9 @@ impl Reader {
                     *library.get("_ZN2at6native14_is_zerotensorERKNS_6TensorE").ok()?,
                 ],
                 requires_grad: *library.get("_ZNK3c1010TensorImpl13requires_gradEv").ok()?,
+                dispatch_modes: *library.get("_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv").ok()?,
+                has_function_mode: *library.get("_ZN2at4impl27torch_function_mode_enabledEv").ok()?,
+                has_autocast: *library.get("_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE").ok()?,
                 layout: *library.get("aoti_torch_get_layout").ok()?,
                 dtype: *library.get("aoti_torch_get_dtype").ok()?,
                 device_type: *library.get("aoti_torch_get_device_type").ok()?,
@@ -75,6 +81,16 @@ impl Reader {
                 dtypes: dtypes.collect::<Option<_>>()?,
                 _library: library,
             })
+        }
+    }
+
+    /// Whether a mode is on, or with `autocast` also that.
+    pub fn has_mode(&self, autocast: bool) -> bool {
+        // SAFETY: these read the thread's own state, and autocast knows both types of device.
+        unsafe {
+            (self.dispatch_modes)() > 0
+                || (self.has_function_mode)()
+                || autocast && [self.cuda, self.cpu].iter().any(|&kind| (self.has_autocast)(kind as i8))
         }
     }
 
