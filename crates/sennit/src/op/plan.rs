@@ -35,23 +35,24 @@ impl<'a, O: Op> Plan<'a, O> {
         check: impl FnOnce() -> Result<O::Problem<'a>>,
     ) -> Result<Self> {
         let given = || O::Inputs::FIELDS.iter().zip(inputs.views()).enumerate();
-        let mut sizes = Sizes::default();
+        let (mut sizes, mut has_derived) = (Sizes::default(), false);
         for (index, (field, view)) in given() {
             let Some(view) = view else { continue };
             check::device(field.label, view, stream.device())?;
-            if let Some(dims) = field.dims {
-                sizes.bind(index, dims, view.shape());
-            }
-            Shapes { sizes: &sizes, inputs, derived: |_: &str| None }.check(field, view)?;
+            let agrees = field.dims.is_some_and(|dims| sizes.bind(index, dims, view.shape()));
+            Shapes { sizes: &sizes, inputs, derived: |_: &str| None }.check(field, view, agrees)?;
+            has_derived |= field.has_derived();
         }
         let problem = check()?;
         let (function, untuned) = (O::function(&problem), O::why_untuned(&problem));
         let choice = choose::route(function, stream.properties(), Forced::read(route)?, untuned)?;
+        // A plan is large, and this way it is not moved.
+        if !has_derived {
+            return Ok(Self { stream, inputs: *inputs, problem, sizes, choice });
+        }
         let plan = Self { stream, inputs: *inputs, problem, sizes, choice };
-        for (_, (field, view)) in given() {
-            if let Some(view) = view.filter(|_| field.dims.unwrap_or_default().iter().any(|dim| dim.is_derived())) {
-                plan.shapes().check(field, view)?;
-            }
+        for (_, (field, view)) in given().filter(|(_, (field, _))| field.has_derived()) {
+            view.map_or(Ok(()), |view| plan.shapes().check(field, view, false))?;
         }
         Ok(plan)
     }
@@ -99,7 +100,7 @@ impl<'a, O: Op> Plan<'a, O> {
             match O::spec(self, field.name)? {
                 _ if field.rule == Rule::Tape => check::tape(view, self.spec_of(field)?, self.choice.route)?,
                 Some(spec) => check::spec((field.label, Some(view)), spec)?,
-                None => self.shapes().check(field, view)?,
+                None => self.shapes().check(field, view, false)?,
             }
         }
         O::check_outputs(self, outputs)?;

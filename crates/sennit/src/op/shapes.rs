@@ -10,7 +10,7 @@ const MOST_SIZES: usize = 12;
 /// The sizes that a call's inputs show, each with the place of the input that showed it first.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Sizes {
-    keys: [u64; MOST_SIZES],
+    keys: [u32; MOST_SIZES],
     values: [usize; MOST_SIZES],
     shown_by: [u8; MOST_SIZES],
     count: usize,
@@ -31,22 +31,24 @@ impl Sizes {
         self.keys[..self.count].iter().position(|&key| key == dim.key)
     }
 
-    /// Takes the sizes that input `index` is the first to show.
-    pub(super) fn bind(&mut self, index: usize, dims: &[Dim], shape: &[usize]) {
+    /// Takes the sizes that input `index` is the first to show. Returns true if it has also seen all other sizes in
+    /// capitals agree.
+    pub(super) fn bind(&mut self, index: usize, dims: &[Dim], shape: &[usize]) -> bool {
         let (has_leading, dims) = split(dims);
         let Some(extra) = shape.len().checked_sub(dims.len()).filter(|&extra| has_leading || extra == 0) else {
-            return;
+            return false;
         };
-        if has_leading {
-            self.leading.get_or_insert((index as u8, extra as u8));
-        }
-        for (&dim, &size) in dims.iter().zip(&shape[extra..]) {
-            if !dim.is_derived() && self.place(dim).is_none() {
-                (self.keys[self.count], self.values[self.count]) = (dim.key, size);
-                self.shown_by[self.count] = index as u8;
+        let mut agrees = !has_leading || self.leading.get_or_insert((index as u8, extra as u8)).0 == index as u8;
+        for (&dim, &size) in dims.iter().zip(&shape[extra..]).filter(|(dim, _)| !dim.is_derived) {
+            if let Some(at) = self.place(dim) {
+                agrees &= self.values[at] == size;
+            } else {
+                (self.keys[self.count], self.values[self.count], self.shown_by[self.count]) =
+                    (dim.key, size, index as u8);
                 self.count += 1;
             }
         }
+        agrees
     }
 }
 
@@ -59,7 +61,7 @@ pub(super) struct Shapes<'s, I, D> {
 
 impl<I: Tensors, D: Fn(&str) -> Option<usize>> Shapes<'_, I, D> {
     fn size(&self, dim: Dim) -> Option<usize> {
-        if dim.is_derived() { (self.derived)(dim.name) } else { self.sizes.place(dim).map(|at| self.sizes.values[at]) }
+        if dim.is_derived { (self.derived)(dim.name) } else { self.sizes.place(dim).map(|at| self.sizes.values[at]) }
     }
 
     fn leading(&self) -> Option<&[usize]> {
@@ -67,7 +69,9 @@ impl<I: Tensors, D: Fn(&str) -> Option<usize>> Shapes<'_, I, D> {
         Some(&self.inputs.views().nth(index.into())??.shape()[..count.into()])
     }
 
-    pub(super) fn check(&self, field: &Field, view: &RawView) -> Result<()> {
+    /// With `agrees`, the shape is known to be right.
+    #[inline]
+    pub(super) fn check(&self, field: &Field, view: &RawView, agrees: bool) -> Result<()> {
         let (name, dtype) = (field.label, view.dtype());
         match field.rule {
             Rule::Float | Rule::Activation => check::float(name, view)?,
@@ -85,8 +89,11 @@ impl<I: Tensors, D: Fn(&str) -> Option<usize>> Shapes<'_, I, D> {
             }
             _ => {}
         }
-        let Some(dims) = field.dims else { return Ok(()) };
-        let ((has_leading, named), shape) = (split(dims), view.shape());
+        field.dims.filter(|_| !agrees).map_or(Ok(()), |dims| self.check_shape(name, dims, view.shape()))
+    }
+
+    fn check_shape(&self, name: &str, dims: &[Dim], shape: &[usize]) -> Result<()> {
+        let (has_leading, named) = split(dims);
         let fits = shape.len().checked_sub(named.len()).is_some_and(|extra| {
             let (front, back) = shape.split_at(extra);
             (if has_leading { self.leading().is_none_or(|leading| leading == front) } else { extra == 0 })

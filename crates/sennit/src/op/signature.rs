@@ -70,25 +70,22 @@ pub struct Dim {
     /// As it was declared.
     pub name: &'static str,
     /// A hash of the name, since every call compares many.
-    pub(super) key: u64,
+    pub(super) key: u32,
+    pub(super) is_derived: bool,
 }
 
 impl Dim {
     pub(crate) const fn new(name: &'static str) -> Self {
-        let (mut key, mut i) = (0u64, 0);
+        let (mut key, mut i) = (0u32, 0);
         while i < name.len() {
-            key = key.wrapping_mul(131).wrapping_add(name.as_bytes()[i] as u64);
+            key = key.wrapping_mul(131).wrapping_add(name.as_bytes()[i] as u32);
             i += 1;
         }
-        Self { name, key }
+        Self { name, key, is_derived: name.as_bytes()[0].is_ascii_lowercase() }
     }
 
     pub(super) fn is_leading(self) -> bool {
         self.key == const { Self::new("..").key }
-    }
-
-    pub(super) fn is_derived(self) -> bool {
-        self.name.as_bytes()[0].is_ascii_lowercase()
     }
 }
 
@@ -120,6 +117,10 @@ impl Field {
             [name, .., label] => (name, label),
         };
         Self { name, label, kind: T::KIND, optional: T::OPTIONAL, rule: Rule::Any, dims: None, when: None }
+    }
+
+    pub(super) fn has_derived(&self) -> bool {
+        self.dims.unwrap_or_default().iter().any(|dim| dim.is_derived)
     }
 
     /// The input or result that its rule names.

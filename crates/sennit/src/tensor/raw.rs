@@ -120,10 +120,10 @@ impl RawView {
         if shape.len() > MAX_RANK || given.len() != shape.len() {
             return None;
         }
-        let is_empty = shape.contains(&0);
+        let is_empty = shape.iter().min() == Some(&0);
         let (mut sizes, mut strides, mut pitch, mut span) = ([1; MAX_RANK], [1; MAX_RANK], 1u64, 0u64);
-        for i in (0..MAX_RANK).rev() {
-            sizes[i] = shape.get(i).copied().unwrap_or(1);
+        for i in (0..shape.len()).rev() {
+            sizes[i] = shape[i];
             strides[i] = if sizes[i] > 1 && !is_empty { given[i] } else { pitch as i64 };
             let steps = sizes[i].max(1) as u64;
             span = span.saturating_add(strides[i].unsigned_abs().saturating_mul(steps - 1));

@@ -52,8 +52,8 @@ pub(super) const OPERATIONS: &[crate::op::Operation] = &[
     norm::forms::GATED,
     norm::forms::RESIDUAL,
     packing::Packing::OPERATION,
-    glu::forms::SWIGLU,
-    glu::forms::SIGMOIDGLU,
-    glu::forms::SQRELU,
+    glu::SWIGLU,
+    glu::SIGMOIDGLU,
+    glu::SQRELU,
     Rotary::OPERATION,
 ];

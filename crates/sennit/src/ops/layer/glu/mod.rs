@@ -1,13 +1,12 @@
 //! The activations, alone or as the gate of a linear unit.
 
 mod cpu;
-pub(crate) mod forms;
 mod gpu;
 
 use crate::kernels::layer::{GLU_SIGMOID, GLU_SILU, GLU_SQUARED, GLU_SQUARED_RELU, GLU_SUM};
 use crate::op::check::raw;
 use crate::op::stage::{Need, Staging};
-use crate::op::{Backward, Op, Work, operation, specs};
+use crate::op::{Backward, Call, Op, Operation, Work, form, operation, specs};
 use crate::tensor::RawView;
 use crate::{DevicePtr, Result, Route, Stream, Tensor, View, ViewMut, error::ensure};
 
@@ -51,6 +50,26 @@ pub struct GluOptions {
     /// The route to take, or else fail. `None` leaves it to `SENNIT_ROUTE` and then to the plan.
     pub route: Option<Route>,
 }
+
+fn of<'a>(call: &Call<'a>, activation: Activation, x: View<'a>, y: Option<View<'a>>) -> Result<GluPlan<'a>> {
+    GluPlan::new(call.stream(), &GluInputs { x, y }, &GluOptions { activation, route: call.route() })
+}
+
+pub(super) const SWIGLU: Operation = form!(
+    Glu, operator "swiglu", function "swiglu", with backward;
+    |call, x: View<'_> = Activation[.., M], y: View<'_> = Like(x)[.., M]| of(call, Activation::Silu, x, Some(y))
+);
+
+pub(super) const SIGMOIDGLU: Operation = form!(
+    Glu, operator "sigmoidglu", function "sigmoidglu", with backward;
+    |call, x: View<'_> = Activation[.., M], y: View<'_> = Like(x)[.., M]| of(call, Activation::Sigmoid, x, Some(y))
+);
+
+pub(super) const SQRELU: Operation = form!(
+    Glu, operator "sqrelu", function "sqrelu", with backward;
+    |call, x: View<'_> = Activation[.., M], squared: bool|
+    of(call, if squared { Activation::AfterSquaredRelu } else { Activation::SquaredRelu }, x, None)
+);
 
 /// A pass as its route sees it, with tensors `[batch, H, M]`. `GluParams` explains them.
 #[derive(Clone, Copy)]
