@@ -84,7 +84,7 @@ def test_a_static_cache(name, device):
     options = {"attention_mask": padding([(0, 0), (3, 0)], 5, device)}
     options["cache_implementation"] = "static"
     ran = assert_generates_the_same(name, device, tokens(2, 5, device), **options)
-    assert "flash_attn_with_kvcache" in ran
+    assert ran & {"flash_attn_with_kvcache", "decode_step"}
 
 
 @one_of_each

@@ -4,8 +4,10 @@
 
 mod attention;
 mod caller;
+mod decoder;
 mod dlpack;
 mod error;
+mod graph;
 mod info;
 mod models;
 mod operation;
@@ -20,6 +22,8 @@ mod _native {
     use crate::{
         attention::{check_flash_attention, empty_mask},
         caller::{copied, current_stream, describe, synchronize},
+        decoder::Decoder,
+        graph::Graph,
         info::{driver_version, gpus, route_setting},
         models::{Model, sequence::ModelSequence, text::TextStream, text::Tokenizer},
         operation::{Operation, operations},

@@ -61,6 +61,14 @@ def replacement_of(module: nn.Module) -> Replacement | None:
     return forward.args[1] if _is_ours(forward) else None
 
 
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether others have set a `forward` on it. accelerate's only turns autocast on."""
+    forward: Any = module.__dict__.get("_original_forward", module.__dict__.get("forward"))
+    if _is_ours(forward):
+        forward = forward.args[1].earlier
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+
+
 def has_own_forward(module: nn.Module) -> bool:
     """Whether the module runs other code than transformers wrote for it, apart from ours."""
     found = replacement_of(module)

@@ -69,10 +69,16 @@ class Mask(NamedTuple):
 
 
 class Carrier(NamedTuple):
-    """Stands for the attention mask of a packed row, and takes its `Batch` into each `Mask`."""
+    """Stands for the attention mask, and takes what is already known into each `Mask`.
+
+    Attributes:
+        batch: That of a packed row.
+        pads: For a decode step on fixed buffers, int32 [B]: the pads before each row's keys.
+    """
 
     batch: Any
     shape: tuple[int, int, int, int]
+    pads: Tensor | None = None
     ndim: int = 4
 
 
@@ -96,6 +102,10 @@ def make_mask(**request: Any) -> Mask:
         size = _find_window(request, causal, cuts)
     window = _UNBOUNDED if size is None else (size - 1, 0) if causal else (size, size)
 
+    if isinstance(given, Carrier) and given.pads is not None:
+        dropped = request["kv_offset"]
+        end = (request["q_offset"] + (1 - dropped)).int().expand_as(given.pads)
+        return Mask(window, ((given.pads - dropped).clamp(min=0), end))
     if isinstance(given, Carrier):
         return Mask(window, batch=given.batch)
     length = request["q_length"]

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import nn
 
-from . import _attention, _fused, _prompts
+from . import _attention, _fused, _generate, _prompts
 from ._cache import is_tested_version
 from ._forward import Forward, Replacement, has_own_forward, replacement_of
 from ._fused import _experts
@@ -34,6 +34,7 @@ def patch(
     *,
     fuse: bool = True,
     lazy_logits: bool = True,
+    fast_generate: bool = True,
 ) -> Model:
     """Runs the model's convolutions, recurrences and attention on sennit's kernels.
 
@@ -50,6 +51,8 @@ def patch(
             read and not called, for as long as it has no hook, wrapper or subclass.
         lazy_logits: With `labels`, a fused model takes its loss from the hidden states, and
             computes `logits` only if they are read. The loss's gradient does not pass through them.
+        fast_generate: On a GPU, greedy and sampled `generate` replay each token's step as a CUDA
+            graph. Without it they take transformers' own loop.
 
     Returns:
         The same model.
@@ -76,7 +79,7 @@ def patch(
         if not tested:
             prove(parts, install, fuse)
         unpatch(parts.backbone)
-        inner = _Patch(parts, context_parallel, fuse, lazy_logits).inner
+        inner = _Patch(parts, context_parallel, fuse, lazy_logits, fast_generate).inner
         inner.group = None
         inner.leak, inner.group = find_leak(parts, install), context_parallel
         _prompts.adopt_later_wrappers()
@@ -102,7 +105,7 @@ def unpatch(model: Model) -> Model:
 
 
 def _install(twin: Model, fuse: bool) -> Model:
-    _Patch(find_parts(twin), None, fuse, lazy_logits=True)
+    _Patch(find_parts(twin), None, fuse, lazy_logits=True, fast_generate=False)
     return twin
 
 
@@ -153,7 +156,9 @@ def _refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
 class _Patch:
     """What was done to one model. It is copied and pickled along with that model."""
 
-    def __init__(self, parts: Parts, group: object, fuse: bool, lazy_logits: bool) -> None:
+    def __init__(
+        self, parts: Parts, group: object, fuse: bool, lazy_logits: bool, fast_generate: bool
+    ) -> None:
         backbone = parts.backbone
         self.config, self.previous_attention = backbone.config, None
         self.inner = Inner(parts, group)
@@ -183,6 +188,8 @@ class _Patch:
             forwards.append((model, Outer(model, parts, group, fuses_head)))
             if head is not None and fuses_head:
                 heads.append((head, Replacement(head, _fused.head, True)))
+            if model.can_generate() and "generate" not in vars(model):
+                self._add(model, "generate", _generate.wrap(model, parts, fuse, fast_generate))
         self.inner.layers = [(each, Replacement(each, f, True)) for each, f in layers]
         self.replaced = [(each, Replacement(each, f)) for each, f in forwards]
         self.replaced += self.inner.layers + heads

@@ -23,6 +23,7 @@ pub(super) struct Gpu {
     modules: Modules,
     blas: Blas,
     faults: Faults,
+    recorders: graph::Recorders,
 }
 
 impl Gpu {
@@ -59,6 +60,7 @@ impl Gpu {
             modules: Modules::default(),
             blas: Blas::default(),
             faults: Faults::default(),
+            recorders: graph::Recorders::default(),
         })
     }
 }
@@ -255,13 +257,13 @@ impl Driver for Gpu {
 
     fn begin_capture(&self) -> Result<StreamHandle> {
         let _context = self.context.enter()?;
-        graph::begin().map(|stream| stream.expose_provenance())
+        self.recorders.begin().map(|stream| stream.expose_provenance())
     }
 
     unsafe fn end_capture(&self, stream: StreamHandle) -> Result<GraphHandle> {
         let _context = self.context.enter()?;
         // SAFETY: the caller's promise.
-        unsafe { graph::end(raw(stream)) }.map(|graph| graph.expose_provenance())
+        unsafe { self.recorders.end(raw(stream)) }.map(|graph| graph.expose_provenance())
     }
 
     unsafe fn launch_graph(&self, stream: StreamHandle, graph: GraphHandle) -> Result<()> {

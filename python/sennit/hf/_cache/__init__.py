@@ -1,4 +1,4 @@
-"""transformers' versions and its cache. No other file knows the cache's keyword or its methods."""
+"""transformers' versions and its cache. Nothing else knows the cache's keyword or its methods."""
 
 import inspect
 import re
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import forbid
+from .._checks import forbid
 
 OLDEST, NEWEST = (5, 17, 0), (5, 27, 1)
 
@@ -70,6 +70,13 @@ def will_cache(model: Any, keywords: dict[str, Any]) -> bool:
         wanted = getattr(model.config, "use_cache", False)
     checkpoints = getattr(model, "gradient_checkpointing", False) and model.training
     return bool(wanted) and not (checkpoints and torch.is_grad_enabled())
+
+
+def checkpoints_drop_it() -> bool:
+    """Whether a checkpointed layer drops its cache in training mode even without gradients."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    return "__call__" in vars(GradientCheckpointingLayer)
 
 
 def has_past(cache: Any, recurrent_layer: int | None) -> bool | Tensor:

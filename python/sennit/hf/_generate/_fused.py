@@ -1,0 +1,113 @@
+"""The fused tier: the Rust decoder's step, on the model's own parameters."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _native
+from .._cache.fixed import Fixed
+from ._describe import Describer, UnfusableError
+from ._graph import Graph
+
+
+class Decoder:
+    """The model as it is now. It lasts for one call of `generate`."""
+
+    def __init__(self, model: Any, describer: Describer) -> None:
+        description = describer.model(model)
+        self.caches, self.dtype = describer.caches, describer.dtype
+        self.vocabulary = len(description["head"]["weight"])
+        try:
+            self.native = _native.Decoder(description)
+        except (NotImplementedError, ValueError) as error:
+            raise UnfusableError(str(error)) from None
+
+
+class _Windows:
+    """The convolutions' last inputs. transformers keeps them by channel, and with one more
+    column, which no step reads."""
+
+    def __init__(self, columns: list[Tensor]) -> None:
+        self.columns = columns
+        self.pools = torch.stack([each[:, :, 1:].mT for each in columns]) if columns else None
+        self.oldest: deque[Tensor] = deque(maxlen=2)
+
+    def note_oldest(self) -> None:
+        if self.pools is not None:
+            self.oldest.append(self.pools[:, :, :1].clone())
+
+    def give_back(self, halted: bool) -> None:
+        if self.pools is not None:
+            oldest = self.oldest[-1 - halted] if self.oldest else self.pools[:, :, :1]
+            for columns, new in zip(self.columns, torch.cat([oldest, self.pools], 2), strict=True):
+                columns.copy_(new.mT)
+
+
+class Fused:
+    """`inputs` are the plain loop's for the next step. A cache that is `seen` outlasts the call."""
+
+    halts = True
+
+    def __init__(self, decoder: Decoder, fixed: Fixed, inputs: dict[str, Any], seen: bool) -> None:
+        tokens, self.fixed, self.seen, self.runs = inputs["input_ids"][:, 0], fixed, seen, 0
+        rows, device = len(tokens), tokens.device
+        self.tokens = tokens.int()
+        self.slots = torch.arange(rows, dtype=torch.int32, device=device)
+        counters = torch.full((2, rows), fixed.length, dtype=torch.int32, device=device)
+        counters[1] = _positions(inputs)
+        self.logits = tokens.new_empty(rows, decoder.vocabulary, dtype=decoder.dtype)
+
+        convolutions = [layer for layer, name in decoder.caches if name == "conv"]
+        self.windows = _Windows([fixed.states(layer)[0] for layer in convolutions])
+        pools = iter(() if self.windows.pools is None else self.windows.pools)
+        caches = [
+            next(pools) if name == "conv" else _pool(fixed, layer, name)
+            for layer, name in decoder.caches
+        ]
+        size = decoder.native.workspace_bytes(tokens, fixed.length + fixed.room)
+        workspace = tokens.new_empty(size, dtype=torch.uint8)
+        indices, logits = (self.tokens, *counters, fixed.pads, self.slots), self.logits
+
+        def step() -> None:
+            decoder.native.step(indices, caches, logits, workspace)
+            counters.add_(1)
+
+        self.graph = Graph(tokens, step, allocates=False)
+
+    def __call__(self, tokens: Tensor, finished: Tensor | None) -> Tensor:
+        torch.clamp(tokens, min=0, out=self.tokens)
+        if finished is not None:
+            self.slots.masked_fill_(finished.all(), -1)
+        if self.seen:
+            self.windows.note_oldest()
+        self.graph()
+        self.runs += 1
+        return self.logits
+
+    def close(self, steps: int, keep: bool) -> None:
+        self.graph.close()
+        if keep:
+            self.windows.give_back(halted=self.runs > steps)
+            self.fixed.count(steps)
+
+
+def _pool(fixed: Fixed, layer: int, name: str) -> Tensor:
+    if name == "state":
+        return fixed.states(layer)[1]
+    keys: Tensor = getattr(fixed.keys[layer], name)
+    return keys.transpose(1, 2)
+
+
+def _positions(inputs: dict[str, Any]) -> Tensor:
+    """Of the next token in each row. Images have three planes, which agree for text."""
+    positions: Tensor | None = inputs.get("position_ids")
+    if positions is None or positions.is_floating_point():
+        raise UnfusableError("position_ids are not given as integers")
+    if positions.ndim == 3:
+        planes = positions[-3:]
+        if not (planes == planes[0]).all():
+            raise UnfusableError("the planes of position_ids differ")
+        positions = planes[0]
+    return positions[:, -1]

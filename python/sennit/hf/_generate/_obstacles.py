@@ -1,0 +1,105 @@
+"""Why a call of `generate` must take transformers' own loop."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+
+from ..._blocks.plain import are_plain
+from .. import _attention, _cache
+from .._cache import fixed
+from .._forward import is_foreign, is_wrapped
+from .._parts import Parts
+
+# The CPU gains nothing from a graph.
+DEVICES = ("cuda",)
+
+# Code from elsewhere may keep count of its calls, which a replay would skip.
+_HOMES = "torch", "transformers", "peft"
+
+# Hooks that do nothing in a decode step: transformers' recorders, and those by which transformers,
+# PEFT and TRL make embeddings want a gradient.
+_IDLE_HOOKS = "output_capturing_hook", "make_inputs_require_grad", "make_inputs_require_grads"
+
+
+def in_model(model: Any, parts: Parts) -> str | None:
+    if model.device.type not in DEVICES:
+        return f"the model is on the {model.device.type}"
+    if modules._global_forward_hooks or modules._global_forward_pre_hooks:
+        return "there is a global forward hook"
+    if parts.family is not None and parts.family.attention == "sparse":
+        return "the model's sparse attention is not sennit's"
+    if parts.attentions and parts.backbone.config._attn_implementation != _attention.NAME:
+        return "the model's attention is not sennit's"
+    if model.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return "a graph is being captured"
+    device, checked = model.device, set()
+    for module in model.modules():
+        if (kind := type(module)) not in checked:
+            checked.add(kind)
+            if not _is_library_code(kind.forward) or _home(kind) not in _HOMES:
+                return f"{kind.__name__} is not wholly the code of torch, transformers or PEFT"
+        if reason := _in_module(module, device):
+            return f"{kind.__name__} {reason}"
+    return None
+
+
+def _home(thing: Any) -> str:
+    return str(getattr(thing, "__module__", "")).partition(".")[0]
+
+
+def _is_library_code(forward: Any) -> bool:
+    return getattr(forward, "__globals__", {}).get("__name__", "").startswith("peft.") or (
+        not is_foreign(forward)
+    )
+
+
+def _in_module(module: nn.Module, device: torch.device) -> str | None:
+    attributes = module.__dict__
+    if module._forward_pre_hooks or module._forward_hooks:
+        for hook in *module._forward_pre_hooks.values(), *module._forward_hooks.values():
+            if getattr(hook, "__name__", None) not in _IDLE_HOOKS:
+                return "has a forward hook"
+    if "_hf_hook" in attributes:
+        return "is dispatched by accelerate"
+    if attributes.get("_compiled_call_impl") is not None or is_wrapped(module):
+        return "has a forward that was replaced"
+    if isinstance(module, nn.Dropout) and module.training and module.p:
+        return "is active"
+    if (
+        attributes.get("gradient_checkpointing")
+        and module.training
+        and _cache.checkpoints_drop_it()
+    ):
+        return "drops its cache, as it is checkpointed"
+    if (kind := attributes.get("rope_type")) and any(x in str(kind) for x in ("dynamic", "long")):
+        return "changes its frequencies with the length"
+    for weight in module._parameters.values():
+        if weight is not None and not (are_plain(weight) and weight.device == device):
+            return "has a weight that is sharded, quantized or on another device"
+    return None
+
+
+def in_request(config: Any, arguments: dict[str, Any]) -> str | None:
+    for name in "custom_generate", "assistant_model", "synced_gpus":
+        if arguments.get(name) is not None and arguments[name] is not False:
+            return f"{name} is given"
+    if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
+        return f"the mode is {mode}"
+    for name in "output_attentions", "output_hidden_states", "token_healing", "is_assistant":
+        if getattr(config, name, False):
+            return f"{name} is on"
+    if config.cache_implementation == "paged":
+        return "the cache is paged"
+    return "use_cache is off" if config.use_cache is False else None
+
+
+def in_inputs(
+    model: Any, input_ids: Tensor, processors: Any, keywords: dict[str, Any]
+) -> str | None:
+    if input_ids.device != model.device:
+        return f"input_ids is on the {input_ids.device.type}, and not on the model's device"
+    if any("Guidance" in type(each).__name__ for each in processors):
+        return "guidance calls the model itself"
+    return fixed.obstacle(_cache.given_cache(keywords), keywords.get("attention_mask"))
