@@ -70,7 +70,7 @@ impl Indices {
     }
 }
 
-pub(super) fn explain(fault: &Fault) -> String {
+pub(crate) fn explain(fault: &Fault) -> String {
     let Fault { kind, index, value, low, high } = *fault;
     match kind {
         FAULT_SLOT => fault.of_slots("slots", "each pool of states"),

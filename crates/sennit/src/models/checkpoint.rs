@@ -1,13 +1,14 @@
 //! The decoder's tensors in a Hugging Face folder, in one file or in shards.
 //!
 //! A tensor's name is its key without the modules that only wrap others, such as `layers.0.mlp.up_proj.weight`.
+//! Where families or versions call one module differently, it has one of those names.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
 use super::files::{self, Object, brief, broken};
 use super::shard::{Shard, Stored};
-use crate::{DType, Result};
+use crate::Result;
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -15,8 +16,10 @@ const INDEX: &str = "model.safetensors.index.json";
 /// The modules of the decoder. A key of any other, such as the vision tower, is passed over.
 const MODULES: [&str; 4] = ["embed_tokens.", "layers.", "norm.", "lm_head."];
 /// Those of transformers, PEFT, data parallelism, `torch.compile`, FSDP and activation checkpointing.
-const WRAPPERS: [&str; 7] = [
+const WRAPPERS: [&str; 9] = [
     "model",
+    "backbone",
+    "forget_gate",
     "language_model",
     "base_model",
     "module",
@@ -24,6 +27,17 @@ const WRAPPERS: [&str; 7] = [
     "_fsdp_wrapped_module",
     "_checkpoint_wrapped_module",
 ];
+/// A module's name in a key, and ours for it.
+const SYNONYMS: [(&str, &str); 6] = [
+    ("embeddings", "embed_tokens"),
+    ("norm_f", "norm"),
+    ("block_sparse_moe", "mlp"),
+    ("w1", "gate_proj"),
+    ("w3", "up_proj"),
+    ("w2", "down_proj"),
+];
+/// Old checkpoints of Llama have it. transformers computes it anew, as we do.
+const FREQUENCIES: &str = "rotary_emb.inv_freq";
 
 pub(super) struct Checkpoint {
     /// The file that says which tensors there are.
@@ -86,9 +100,8 @@ impl Checkpoint {
         self.homes.contains_key(name)
     }
 
-    pub(super) fn names_under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
-        let names = self.homes.range(prefix.to_owned()..).map(|(name, _)| name.as_str());
-        names.take_while(move |name| name.starts_with(prefix))
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.homes.keys().map(String::as_str)
     }
 
     pub(super) fn get(&self, name: &str) -> Result<Stored<'_>> {
@@ -98,27 +111,28 @@ impl Checkpoint {
 
     /// The key that a missing tensor would have, to judge by the layers'.
     fn likely_key(&self, name: &str) -> String {
-        let prefix = self.names_under("layers.").next().and_then(|first| self.homes[first].1.split_once("layers."));
+        let prefix = self.homes.values().find_map(|(_, key)| key.split_once("layers."));
         let prefix = if name.starts_with("lm_head.") { "" } else { prefix.map_or("model.", |(prefix, _)| prefix) };
         brief(format_args!("{prefix}{name}"))
     }
 
-    /// The stored dtype of a float tensor that must have this shape.
-    pub(super) fn check(&self, name: &str, shape: &[usize]) -> Result<DType> {
+    /// Fails unless this is a float tensor of this shape.
+    pub(super) fn check(&self, name: &str, shape: &[usize]) -> Result<()> {
         let stored = self.get(name)?;
-        let dtype = stored.dtype()?;
+        stored.dtype()?;
         if stored.shape() != shape {
             let found = brief(format_args!("{:?}", stored.shape()));
             return Err(stored.broken(format_args!("has shape {found}, but config.json implies {shape:?}")));
         }
-        Ok(dtype)
+        Ok(())
     }
 }
 
 /// `None` for a tensor that is not the decoder's.
 fn name_of(key: &str) -> Option<String> {
-    let name = key.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".");
-    MODULES.iter().any(|module| name.starts_with(module)).then_some(name)
+    let ours = |part| SYNONYMS.iter().find(|pair| pair.0 == part).map_or(part, |pair| pair.1);
+    let name = key.split('.').filter(|part| !WRAPPERS.contains(part)).map(ours).collect::<Vec<_>>().join(".");
+    (MODULES.iter().any(|module| name.starts_with(module)) && !name.ends_with(FREQUENCIES)).then_some(name)
 }
 
 fn stays_inside(file: &Path) -> bool {

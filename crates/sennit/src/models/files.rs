@@ -11,8 +11,8 @@ use serde_json::{Map, Value};
 
 use crate::{Error, Result};
 
-/// The most JSON in a file or a header. A dense model of 1,000 layers needs a tenth of it.
-pub(super) const MAX_JSON_BYTES: u64 = 16 << 20;
+/// The most JSON in a file or a header. The index of 100,000 experts' matrices needs a fifth of it.
+pub(super) const MAX_JSON_BYTES: u64 = 64 << 20;
 
 pub(super) fn broken(path: &Path, problem: impl Display) -> Error {
     Error::Value(format!("{}: {problem}", path.display()))
@@ -145,7 +145,20 @@ impl<'a> Object<'a> {
     }
 
     pub(super) fn flag(&self, key: &str) -> Result<bool> {
-        Ok(self.read(key, "true or false", Value::as_bool)?.unwrap_or(false))
+        self.flag_or(key, false)
+    }
+
+    /// The default stands for a key that is not there. A null is false, as in Python.
+    pub(super) fn flag_or(&self, key: &str, default: bool) -> Result<bool> {
+        Ok(self.read(key, "true or false", Value::as_bool)?.unwrap_or(default && !self.has(key)))
+    }
+
+    /// Refuses a key that is there with a value other than these.
+    pub(super) fn allow(&self, key: &str, values: &[Value], supported: &str) -> Result<()> {
+        match self.entries.get(key) {
+            Some(value) if !values.contains(value) => Err(self.unsupported(key, supported)),
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn number(&self, key: &str, range: RangeInclusive<f64>) -> Result<Option<f64>> {

@@ -16,7 +16,9 @@
 mod checkpoint;
 mod config;
 mod end_tokens;
+mod families;
 mod files;
+mod module;
 mod pass;
 mod qwen35;
 mod rope;
@@ -25,7 +27,8 @@ mod shard;
 mod text;
 mod weights;
 
-pub use config::{LayerType, Qwen35Config};
+pub use config::Config;
+pub use families::{LayerType, Qwen35Config};
 pub use qwen35::{Layer, Qwen35};
 pub use sequence::Sequence;
 pub use text::{Chat, TextStream, Tokenizer};

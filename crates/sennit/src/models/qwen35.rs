@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::weights::Weights;
-use super::{LayerType, Qwen35Config, Sequence};
+use super::{Config, LayerType, Qwen35Config, Sequence};
 use crate::layers::{FullAttentionLayer, Head, LinearAttentionLayer};
 use crate::{DType, Result, Stream, TensorSpec, View, error::ensure};
 
@@ -31,13 +31,9 @@ impl Qwen35 {
     /// `dtype` is that of the matrices and activations: bf16, fp16 or fp32, or `None` for that of the stored embedding.
     /// Every tensor is checked before any is read. An error names the file and the key.
     pub fn load(stream: &Stream, folder: impl AsRef<Path>, dtype: Option<DType>) -> Result<Self> {
-        if let Some(dtype) = dtype {
-            let known = matches!(dtype, DType::BF16 | DType::F16 | DType::F32);
-            ensure!(known, "dtype is {dtype}: expected bfloat16, float16 or float32");
-        }
-        let config = Qwen35Config::load(&folder)?;
-        let weights = Weights::load(stream, folder.as_ref(), &config, dtype)?;
-        stream.synchronize()?;
+        let general = Config::load(&folder)?;
+        let (config, weights) =
+            (Qwen35Config::new(&general)?, Weights::load(stream, folder.as_ref(), &general, dtype)?);
         Ok(Self(Arc::new((config, weights))))
     }
 
@@ -52,12 +48,12 @@ impl Qwen35 {
 
     /// The stream that holds the weights and runs every sequence.
     pub fn stream(&self) -> &Stream {
-        self.weights().embedding.stream()
+        self.weights().stream()
     }
 
     /// The dtype of the matrices, activations and logits.
     pub fn dtype(&self) -> DType {
-        self.weights().embedding.dtype()
+        self.weights().description().dtype()
     }
 
     /// The memory that the weights take.
@@ -72,21 +68,22 @@ impl Qwen35 {
 
     /// The table of embeddings, `[vocabulary, hidden]`.
     pub fn embedding(&self) -> View<'_> {
-        self.weights().embedding.view()
+        self.weights().description().embedding()
     }
 
     /// A decoder layer, counted from 0.
     pub fn layer(&self, index: usize) -> Result<Layer<'_>> {
         let (kind, config) = (self.layer_type(index)?, self.config());
-        let weights = &self.weights().layers[index];
+        let (weights, fits) = (self.weights(), "the config is that of dense Qwen3.5");
         match kind {
             LayerType::FullAttention => {
-                let mut layer = FullAttentionLayer::new(&config.full_attention, &weights.full_attention())?;
+                let mut layer =
+                    FullAttentionLayer::new(&config.full_attention, &weights.full_attention(index).expect(fits))?;
                 layer.yarn = config.yarn;
                 Ok(Layer::FullAttention(layer))
             }
             LayerType::LinearAttention => {
-                let weights = weights.linear_attention();
+                let weights = weights.linear_attention(index).expect(fits);
                 LinearAttentionLayer::new(&config.linear_attention, &weights).map(Layer::LinearAttention)
             }
         }
@@ -107,8 +104,8 @@ impl Qwen35 {
 
     /// The last norm, and the projection to logits.
     pub fn head(&self) -> Head<'_> {
-        let Weights { embedding, norm, head, .. } = self.weights();
-        Head { norm: norm.view(), lm_head: head.as_ref().unwrap_or(embedding).view(), eps: self.config().rms_norm_eps }
+        let decoder = self.weights().description();
+        Head { norm: decoder.norm().weight, lm_head: decoder.head().weight, eps: self.config().rms_norm_eps }
     }
 
     fn layer_type(&self, index: usize) -> Result<LayerType> {

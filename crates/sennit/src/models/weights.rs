@@ -1,168 +1,118 @@
-//! The tensors of a Qwen3.5 checkpoint: their names and shapes, and their copies on a device.
+//! A checkpoint's tensors on a device, and the decoder that they make.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use super::Config;
 use super::checkpoint::Checkpoint;
-use super::{LayerType, Qwen35Config};
-use crate::layers::{FullAttentionWeights, LinearAttentionWeights, MlpWeights};
-use crate::{DType, Result, Stream, Tensor, TensorSpec, View};
+use super::module::{Module, Source, Wanted};
+use crate::decoder::{Decoder, Linear};
+use crate::{DType, Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
 const HEAD: &str = "lm_head.weight";
 const EMBEDDING: &str = "embed_tokens.weight";
-const NORM: &str = "norm.weight";
 
-/// Matrices have the model's dtype. The rest are small and stay in fp32, which loses nothing that a file holds.
 pub(super) struct Weights {
-    pub(super) embedding: Tensor,
-    pub(super) layers: Vec<LayerWeights>,
-    pub(super) norm: Tensor,
-    /// `None` if the embedding is the head too.
-    pub(super) head: Option<Tensor>,
+    /// It borrows from the other fields, which never change.
+    decoder: Decoder<'static>,
+    tensors: BTreeMap<String, Tensor>,
+    _constants: Vec<Vec<f32>>,
+    stream: Stream,
 }
 
 impl Weights {
     /// Checks every tensor before it allocates any. Without a `dtype`, the model takes that of its embedding.
-    pub(super) fn load(stream: &Stream, folder: &Path, config: &Qwen35Config, dtype: Option<DType>) -> Result<Self> {
+    pub(super) fn load(stream: &Stream, folder: &Path, config: &Config, dtype: Option<DType>) -> Result<Self> {
+        dtype.map_or(Ok(()), check_dtype)?;
         let (checkpoint, tied) = (Checkpoint::open(folder)?, config.tie_word_embeddings);
-        let layer_prefix = |index: usize| format!("layers.{index}.");
-        let (table, width) = ([config.vocab_size, config.hidden_size], [config.hidden_size]);
         // Of a tied pair, either may be stored, or both.
         let embedding = if tied && !checkpoint.has(EMBEDDING) && checkpoint.has(HEAD) { HEAD } else { EMBEDDING };
         let head = if tied && !checkpoint.has(HEAD) { EMBEDDING } else { HEAD };
-
-        let stored = checkpoint.check(embedding, &table)?;
-        checkpoint.check(NORM, &width)?;
-        checkpoint.check(head, &table)?;
-        for module in [EMBEDDING, NORM, HEAD].map(|name| name.trim_end_matches("weight")) {
-            refuse_others(&checkpoint, module, |name| name == "weight", "this model")?;
-        }
-        for (index, &kind) in config.layer_types.iter().enumerate() {
-            check_layer(&checkpoint, &layer_prefix(index), config, kind)?;
-        }
+        let wanted = wanted(config, [embedding, head])?;
+        let stored = wanted.iter().map(|wanted| check(&checkpoint, wanted)).collect::<Result<Vec<_>>>()?;
+        refuse_others(&checkpoint, config, stored.iter().flatten().map(String::as_str).collect())?;
 
         let shared = embedding == head || tied && checkpoint.get(embedding)?.equals(&checkpoint.get(head)?)?;
-        let dtype = dtype.unwrap_or(if stored == DType::F64 { DType::F32 } else { stored });
-        let read = |name: &str, shape: &[usize]| {
-            let dtype = if shape.len() == 2 { dtype } else { DType::F32 };
-            let mut tensor = Tensor::empty(stream, TensorSpec::new(dtype, shape)?)?;
-            checkpoint.get(name)?.read(stream, tensor.view_mut()).map(|()| tensor)
-        };
-        let layers = config.layer_types.iter().enumerate().map(|(index, &kind)| {
-            let named = |(name, shape): (_, Vec<_>)| Ok((name, read(&(layer_prefix(index) + name), &shape)?));
-            layer_shapes(config, kind).into_iter().map(named).collect::<Result<_>>().map(LayerWeights)
-        });
-        Ok(Self {
-            embedding: read(embedding, &table)?,
-            layers: layers.collect::<Result<_>>()?,
-            norm: read(NORM, &width)?,
-            head: (!shared).then(|| read(head, &table)).transpose()?,
-        })
+        let found = checkpoint.get(embedding)?.dtype()?;
+        let dtype = dtype.unwrap_or(if found == DType::F64 { DType::F32 } else { found });
+        let is_twin = |wanted: &Wanted| shared && wanted.name == head && head != embedding;
+        let tensors =
+            wanted.iter().zip(&stored).filter(|(wanted, _)| !is_twin(wanted)).map(|(wanted, names)| {
+                Ok((wanted.name.clone(), read(stream, &checkpoint, names, wanted.spec(dtype)?)?))
+            });
+        Self::new(stream, config, tensors.collect::<Result<_>>()?, [embedding, if shared { embedding } else { head }])
+    }
+
+    /// `tables` are the names of the embedding and of the head.
+    fn new(stream: &Stream, config: &Config, tensors: BTreeMap<String, Tensor>, tables: [&str; 2]) -> Result<Self> {
+        let source = Source { tensors, ..Source::default() };
+        let (parts, [embedding, head]) = (config.parts(&source)?, tables.map(|name| table(config, &source, name)));
+        assert!(source.wanted.borrow().is_empty());
+        let decoder = Decoder::new(embedding?, parts.layers.concat(), parts.norm, Linear::new(head?))?;
+        stream.synchronize()?;
+        Ok(Self { decoder, tensors: source.tensors, _constants: source.constants.into_inner(), stream: stream.clone() })
+    }
+
+    pub(super) fn description(&self) -> &Decoder<'_> {
+        &self.decoder
+    }
+
+    pub(super) fn stream(&self) -> &Stream {
+        &self.stream
     }
 
     pub(super) fn bytes(&self) -> usize {
-        let layers = self.layers.iter().flat_map(|layer| layer.0.values());
-        layers.chain([&self.embedding, &self.norm]).chain(&self.head).map(|tensor| tensor.spec().bytes()).sum()
+        self.tensors.values().map(|tensor| tensor.spec().bytes()).sum()
     }
 }
 
-fn check_layer(checkpoint: &Checkpoint, prefix: &str, config: &Qwen35Config, kind: LayerType) -> Result<()> {
-    let shapes = layer_shapes(config, kind);
-    for (name, shape) in &shapes {
-        checkpoint.check(&format!("{prefix}{name}"), shape)?;
+fn check_dtype(dtype: DType) -> Result<()> {
+    let known = matches!(dtype, DType::BF16 | DType::F16 | DType::F32);
+    ensure!(known, "dtype is {dtype}: expected bfloat16, float16 or float32");
+    Ok(())
+}
+
+fn table(config: &Config, source: &Source, name: &str) -> Result<View<'static>> {
+    Module::new(source, config.hidden_size).matrix(name, [config.vocab_size, config.hidden_size])
+}
+
+/// Each of the model's tensors, once.
+fn wanted(config: &Config, [embedding, head]: [&str; 2]) -> Result<Vec<Wanted>> {
+    let source = Source::default();
+    table(config, &source, embedding)?;
+    if head != embedding {
+        table(config, &source, head)?;
     }
-    let known = |name: &str| shapes.iter().any(|(listed, _)| name == *listed);
-    refuse_others(checkpoint, prefix, known, &format!("a {} layer", kind.name()))
+    config.parts(&source)?;
+    Ok(source.wanted.into_inner())
+}
+
+/// The names under which a tensor is stored, whole or in pieces, each with the shape that it must have.
+fn check(checkpoint: &Checkpoint, wanted: &Wanted) -> Result<Vec<String>> {
+    let pieces = wanted.pieces.as_ref().filter(|pieces| pieces.names().any(|name| checkpoint.has(&name)));
+    match pieces.filter(|_| !checkpoint.has(&wanted.name)) {
+        Some(pieces) => pieces.names().map(|name| checkpoint.check(&name, &pieces.shape).map(|()| name)).collect(),
+        None => checkpoint.check(&wanted.name, &wanted.shape).map(|()| vec![wanted.name.clone()]),
+    }
 }
 
 /// A tensor that a module would ignore, such as a bias, a scale or an adapter's, means that this is some other model.
-fn refuse_others(checkpoint: &Checkpoint, module: &str, known: impl Fn(&str) -> bool, place: &str) -> Result<()> {
-    match checkpoint.names_under(module).find(|name| !known(&name[module.len()..])) {
-        Some(name) => Err(checkpoint.get(name)?.broken(format_args!("has no place in {place}"))),
+fn refuse_others(checkpoint: &Checkpoint, config: &Config, used: BTreeSet<&str>) -> Result<()> {
+    let is_past_the_last = |name: &str| {
+        let number = name.strip_prefix("layers.").and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
+        number.is_some_and(|number| number >= config.layer_types.len())
+    };
+    match checkpoint.names().find(|name| !used.contains(name) && !is_past_the_last(name)) {
+        Some(name) => Err(checkpoint.get(name)?.broken("has no place in the model that config.json describes")),
         None => Ok(()),
     }
 }
 
-fn layer_shapes(config: &Qwen35Config, kind: LayerType) -> Vec<(&'static str, Vec<usize>)> {
-    let (full, linear) = (&config.full_attention, &config.linear_attention);
-    let (hidden, wide) = (config.hidden_size, full.intermediate_size);
-    let (queries, keys) = (full.heads * full.head_dim, full.key_value_heads * full.head_dim);
-    let values = linear.value_heads * linear.value_head_dim;
-    let channels = 2 * linear.key_heads * linear.key_head_dim + values;
-    let mut shapes = match kind {
-        LayerType::FullAttention => vec![
-            ("self_attn.q_proj.weight", vec![2 * queries, hidden]),
-            ("self_attn.k_proj.weight", vec![keys, hidden]),
-            ("self_attn.v_proj.weight", vec![keys, hidden]),
-            ("self_attn.o_proj.weight", vec![hidden, queries]),
-            ("self_attn.q_norm.weight", vec![full.head_dim]),
-            ("self_attn.k_norm.weight", vec![full.head_dim]),
-        ],
-        LayerType::LinearAttention => vec![
-            ("linear_attn.in_proj_qkv.weight", vec![channels, hidden]),
-            ("linear_attn.in_proj_z.weight", vec![values, hidden]),
-            ("linear_attn.in_proj_a.weight", vec![linear.value_heads, hidden]),
-            ("linear_attn.in_proj_b.weight", vec![linear.value_heads, hidden]),
-            ("linear_attn.conv1d.weight", vec![channels, 1, linear.conv_width]),
-            ("linear_attn.A_log", vec![linear.value_heads]),
-            ("linear_attn.dt_bias", vec![linear.value_heads]),
-            ("linear_attn.norm.weight", vec![linear.value_head_dim]),
-            ("linear_attn.out_proj.weight", vec![hidden, values]),
-        ],
-    };
-    shapes.extend([
-        ("input_layernorm.weight", vec![hidden]),
-        ("post_attention_layernorm.weight", vec![hidden]),
-        ("mlp.gate_proj.weight", vec![wide, hidden]),
-        ("mlp.up_proj.weight", vec![wide, hidden]),
-        ("mlp.down_proj.weight", vec![hidden, wide]),
-    ]);
-    shapes
-}
-
-/// The tensors that [`layer_shapes`] lists for one type of layer.
-pub(super) struct LayerWeights(BTreeMap<&'static str, Tensor>);
-
-impl LayerWeights {
-    fn view(&self, name: &str) -> View<'_> {
-        self.0[name].view()
+fn read(stream: &Stream, checkpoint: &Checkpoint, names: &[String], spec: TensorSpec) -> Result<Tensor> {
+    let mut tensor = Tensor::empty(stream, spec)?;
+    let pieces = tensor.view_mut().raw.reshaped(&[names.len(), spec.elements() / names.len()]);
+    for (index, name) in names.iter().enumerate() {
+        checkpoint.get(name)?.read(stream, ViewMut::new(pieces.narrowed(0, index..index + 1)))?;
     }
-
-    pub(super) fn full_attention(&self) -> FullAttentionWeights<'_> {
-        FullAttentionWeights {
-            input_layernorm: self.view("input_layernorm.weight"),
-            q_proj: self.view("self_attn.q_proj.weight"),
-            k_proj: self.view("self_attn.k_proj.weight"),
-            v_proj: self.view("self_attn.v_proj.weight"),
-            o_proj: self.view("self_attn.o_proj.weight"),
-            q_norm: self.view("self_attn.q_norm.weight"),
-            k_norm: self.view("self_attn.k_norm.weight"),
-            mlp: self.mlp(),
-        }
-    }
-
-    pub(super) fn linear_attention(&self) -> LinearAttentionWeights<'_> {
-        LinearAttentionWeights {
-            input_layernorm: self.view("input_layernorm.weight"),
-            in_proj_qkv: self.view("linear_attn.in_proj_qkv.weight"),
-            in_proj_z: self.view("linear_attn.in_proj_z.weight"),
-            in_proj_a: self.view("linear_attn.in_proj_a.weight"),
-            in_proj_b: self.view("linear_attn.in_proj_b.weight"),
-            conv1d: self.view("linear_attn.conv1d.weight"),
-            a_log: self.view("linear_attn.A_log"),
-            dt_bias: self.view("linear_attn.dt_bias"),
-            norm: self.view("linear_attn.norm.weight"),
-            out_proj: self.view("linear_attn.out_proj.weight"),
-            mlp: self.mlp(),
-        }
-    }
-
-    fn mlp(&self) -> MlpWeights<'_> {
-        MlpWeights {
-            post_attention_layernorm: self.view("post_attention_layernorm.weight"),
-            gate_proj: self.view("mlp.gate_proj.weight"),
-            up_proj: self.view("mlp.up_proj.weight"),
-            down_proj: self.view("mlp.down_proj.weight"),
-        }
-    }
+    Ok(tensor)
 }

@@ -7,6 +7,8 @@ use sennit::decoder::*;
 use sennit::{DType, Route, Stream, Tensor, View};
 use sennit_emulator::array::Array;
 
+use super::families::Sparse;
+
 #[derive(Debug, Clone, Copy)]
 pub enum Kind {
     /// As in Qwen3.5: gated, with norms, and partly rotated. The query heads, the key heads and their size.
@@ -18,6 +20,14 @@ pub enum Kind {
     Interleaved(usize, usize, usize, usize),
     Swiglu(usize),
     Squared(usize),
+    /// H, P, G and N.
+    Mamba(usize, usize, usize, usize),
+    /// KDA's heads and their size.
+    Channels(usize, usize),
+    /// H, R, D and S.
+    Latent(usize, usize, usize, usize),
+    /// All experts, those of a token, and their width.
+    Routed(Sparse, usize, usize, usize),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -43,7 +53,7 @@ impl Sizes {
 /// Each weight is an allocation of its own, so that the emulator sees an overrun.
 pub struct Weights {
     stream: Stream,
-    sizes: Sizes,
+    pub sizes: Sizes,
     rng: RefCell<Rng>,
     tensors: RefCell<Vec<Tensor>>,
 }
@@ -60,15 +70,15 @@ impl Weights {
         view.unwrap()
     }
 
-    fn normal(&self, dtype: DType, shape: &[usize], mean: f32, spread: f32) -> View<'_> {
+    pub fn normal(&self, dtype: DType, shape: &[usize], mean: f32, spread: f32) -> View<'_> {
         self.keep(Array::normal(&mut self.rng.borrow_mut(), dtype, shape, mean, spread).upload(&self.stream).unwrap())
     }
 
-    fn vector(&self, shape: &[usize]) -> View<'_> {
+    pub fn vector(&self, shape: &[usize]) -> View<'_> {
         self.normal(self.sizes.small, shape, 0.2, 0.3)
     }
 
-    fn norm(&self, width: usize, zero_centered: bool) -> Norm<'_> {
+    pub fn norm(&self, width: usize, zero_centered: bool) -> Norm<'_> {
         Norm {
             weight: self.normal(self.sizes.small, &[width], f32::from(!zero_centered), 0.2),
             eps: 1e-2,
@@ -76,7 +86,7 @@ impl Weights {
         }
     }
 
-    fn linear(&self, rows: usize, columns: usize) -> Linear<'_> {
+    pub fn linear(&self, rows: usize, columns: usize) -> Linear<'_> {
         let Sizes { dtype, small, biases, rank, .. } = self.sizes;
         let matrix =
             |dtype, rows, columns: usize| self.normal(dtype, &[rows, columns], 0.0, (columns as f32).powf(-0.5));
@@ -110,8 +120,13 @@ impl Weights {
         }
     }
 
+    pub fn convolution(&self, channels: usize) -> Convolution<'_> {
+        let weight = self.vector(&[channels, 1, self.sizes.taps]);
+        Convolution { weight, bias: self.sizes.biases.then(|| self.vector(&[channels])) }
+    }
+
     fn delta(&self, [key_heads, heads, key_dim, values]: [usize; 4], interleaved: bool) -> GatedDelta<'_> {
-        let (Sizes { hidden, taps, biases, .. }, width) = (self.sizes, heads * values);
+        let (hidden, width) = (self.sizes.hidden, heads * values);
         let (channels, linear) = (2 * key_heads * key_dim + width, |rows| self.linear(rows, hidden));
         GatedDelta {
             projections: match interleaved {
@@ -123,10 +138,7 @@ impl Weights {
                     b: linear(heads),
                 },
             },
-            conv: Convolution {
-                weight: self.vector(&[channels, 1, taps]),
-                bias: biases.then(|| self.vector(&[channels])),
-            },
+            conv: self.convolution(channels),
             a_log: self.normal(self.sizes.small, &[heads], -2.0, 0.5),
             dt_bias: self.vector(&[heads]),
             norm: self.norm(values, false),
@@ -136,7 +148,7 @@ impl Weights {
         }
     }
 
-    fn mlp(&self, width: usize, gated: bool) -> Mlp<'_> {
+    pub fn mlp(&self, width: usize, gated: bool) -> Mlp<'_> {
         let up = || self.linear(width, self.sizes.hidden);
         Mlp { gate: gated.then(up), up: up(), down: self.linear(self.sizes.hidden, width) }
     }
@@ -156,6 +168,10 @@ impl Weights {
                 }
                 Kind::Swiglu(width) => Mixer::Mlp(self.mlp(width, true)),
                 Kind::Squared(width) => Mixer::Mlp(self.mlp(width, false)),
+                Kind::Mamba(heads, size, groups, state) => Mixer::Mamba2(self.mamba([heads, size, groups, state])),
+                Kind::Channels(heads, size) => Mixer::Kda(self.kda(heads, size)),
+                Kind::Latent(heads, rank, own, shared) => Mixer::LatentAttention(self.latent([heads, rank, own, shared])),
+                Kind::Routed(family, count, top_k, width) => Mixer::Experts(self.experts(family, [count, top_k, width])),
             },
         };
         let (embedding, blocks) =

@@ -215,16 +215,9 @@ impl GatedDelta<'_> {
             (inputs.a_log, inputs.dt_bias) = (Some(self.a_log), Some(self.dt_bias));
             pass.delta_rule(&inputs, &Options { scalar_gate: true, ..Options::fused(None) }, states, y)?;
         }
-        let mut inputs = NormInputs::new(View::new(y), self.norm.weight);
-        inputs.z = Some(View::new(z.reshaped(y.shape())));
-        let Norm { eps, zero_centered, .. } = self.norm;
-        let plan = NormPlan::new(
-            pass.stream,
-            &inputs,
-            &NormOptions { eps, zero_centered, route: pass.forced, ..NormOptions::default() },
-        )?;
-        let mut out = ViewMut::new(out.reshaped(y.shape()));
-        pass.lend(plan.forward_workspace_bytes(&out)?, |workspace| plan.forward(&mut out, workspace))
+        let [z, out] = [z, out].map(|view| view.reshaped(y.shape()));
+        // SAFETY: the caller's promises.
+        unsafe { pass.gated_norm([y, z, out], &self.norm, &NormOptions::default()) }
     }
 }
 
@@ -237,6 +230,23 @@ pub(crate) fn in_heads(view: RawView, heads: usize) -> RawView {
 }
 
 impl Pass<'_> {
+    /// Writes the norm of y, with the gate z, to `out`. The options say how the two meet.
+    ///
+    /// # Safety
+    /// The promises of [`crate::decoder::pass`].
+    pub(super) unsafe fn gated_norm(
+        &mut self,
+        [y, z, out]: [RawView; 3],
+        norm: &Norm<'_>,
+        options: &NormOptions,
+    ) -> Result<()> {
+        let (&Norm { weight, eps, zero_centered }, mut out) = (norm, ViewMut::new(out));
+        let inputs = NormInputs { z: Some(View::new(z)), ..NormInputs::new(View::new(y), weight) };
+        let plan =
+            NormPlan::new(self.stream, &inputs, &NormOptions { eps, zero_centered, route: self.forced, ..*options })?;
+        self.lend(plan.forward_workspace_bytes(&out)?, |workspace| plan.forward(&mut out, workspace))
+    }
+
     /// Either delta rule, on the sequences' slots of `pool`. The inputs are `[1, T, ..]`, and `out` is `[T, HV, V]`.
     ///
     /// # Safety

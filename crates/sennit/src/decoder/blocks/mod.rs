@@ -2,10 +2,18 @@
 
 pub(crate) mod attention;
 mod delta;
+mod experts;
+mod kda;
+mod latent;
+mod mamba;
 mod mlp;
 
 pub use attention::Attention;
 pub use delta::{DeltaProjections, GatedDelta};
+pub use experts::{Experts, Router};
+pub use kda::Kda;
+pub use latent::LatentAttention;
+pub use mamba::Mamba2;
 pub use mlp::Mlp;
 
 use super::{CacheKind, Norm, Pass, Setting};
@@ -29,6 +37,10 @@ pub enum Mixer<'a> {
     Attention(Attention<'a>),
     GatedDelta(GatedDelta<'a>),
     Mlp(Mlp<'a>),
+    Mamba2(Mamba2<'a>),
+    Kda(Kda<'a>),
+    LatentAttention(LatentAttention<'a>),
+    Experts(Experts<'a>),
 }
 
 impl Mixer<'_> {
@@ -37,6 +49,10 @@ impl Mixer<'_> {
             Self::Attention(mixer) => mixer,
             Self::GatedDelta(mixer) => mixer,
             Self::Mlp(mixer) => mixer,
+            Self::Mamba2(mixer) => mixer,
+            Self::Kda(mixer) => mixer,
+            Self::LatentAttention(mixer) => mixer,
+            Self::Experts(mixer) => mixer,
         }
     }
 }

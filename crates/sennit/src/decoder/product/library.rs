@@ -37,7 +37,7 @@ impl Pass<'_> {
 }
 
 /// The view, or a copy of it that is dense and has the pass's dtype.
-unsafe fn staged(pass: &mut Pass<'_>, view: RawView) -> Result<RawView> {
+pub(crate) unsafe fn staged(pass: &mut Pass<'_>, view: RawView) -> Result<RawView> {
     if view.is_dense() && view.dtype() == pass.dtype {
         return Ok(view);
     }

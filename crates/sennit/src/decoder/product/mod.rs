@@ -21,10 +21,10 @@ use crate::ops::layer::{Combine, combine};
 use crate::tensor::RawView;
 use crate::{DType, Result, TensorSpec};
 use fused::Kernels;
+pub(super) use library::staged;
 
 /// What a projection multiplies. Rows are `[T, width]` with any pitch.
 #[derive(Clone, Copy)]
-#[allow(dead_code)]
 pub(crate) enum Input<'a> {
     /// The norm of the residual stream.
     Stream(&'a Norm<'a>),
@@ -119,11 +119,10 @@ impl Pass<'_> {
         })
     }
 
-    /// Adds dense rows to the residual stream.
-    #[allow(dead_code)]
-    pub(crate) unsafe fn add_rows(&mut self, rows: RawView) -> Result<()> {
+    /// The residual stream, whole, for a kernel that adds to it.
+    pub(super) unsafe fn settled(&mut self) -> Result<RawView> {
         // SAFETY: the caller's promise.
-        unsafe { self.settle().and_then(|()| self.accumulate(rows, self.residual.x)) }
+        unsafe { self.settle() }.map(|()| self.residual.x)
     }
 
     unsafe fn accumulate(&self, rows: RawView, sum: RawView) -> Result<()> {
@@ -136,7 +135,6 @@ impl Pass<'_> {
     }
 
     /// The input with its norm applied.
-    #[allow(dead_code)]
     pub(crate) unsafe fn materialize(&mut self, input: Input<'_>) -> Result<RawView> {
         // SAFETY: the caller's promise.
         unsafe { self.resolve(input).and_then(|(x, norm)| self.normed(x, norm)) }
