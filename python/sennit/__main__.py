@@ -1,4 +1,4 @@
-"""The command line: `python -m sennit {info,demo,bench}`."""
+"""The command line: `python -m sennit {info,generate,demo,bench}`."""
 
 import argparse
 import importlib
@@ -11,6 +11,7 @@ from . import __version__
 
 _COMMANDS = {
     "info": "show the devices, the driver and the routes that they can run",
+    "generate": "stream a language model's reply to a prompt",
     "demo": "train a small byte-level hybrid language model and write a sample",
     "bench": "time the kernels against the installed peers",
 }

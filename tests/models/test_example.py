@@ -1,5 +1,6 @@
-"""The Rust example `generate`, which `cargo test` and `cargo build --examples` build."""
+"""`python -m sennit generate`, and the Rust example, which `cargo build --examples` builds."""
 
+import argparse
 import json
 import os
 import shutil
@@ -7,10 +8,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from tokenizers import Tokenizer
-from transformers import Qwen3_5Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5Tokenizer
 
 from models.cases import checkpoint, greedy_of
+from sennit._cli import generate
 
 PROMPT = "Grüße, 世界! --a <b>"
 
@@ -52,7 +55,7 @@ def test_it_prints_the_text_of_transformers_in_whole_characters(program, folder,
         timeout=60,
         check=True,
     )
-    assert done.stdout.decode().removesuffix("\n").rstrip("\ufffd") == text.rstrip("\ufffd")
+    assert done.stdout.decode().removesuffix("\n") == text
     assert f"float32 on {device}" in done.stderr.decode()
 
 
@@ -86,3 +89,57 @@ def test_a_bad_request_gets_a_message(program, folder, words, message):
     done = run(program, folder, *words)
     assert (done.returncode, done.stdout) == (1, "")
     assert message in done.stderr
+
+
+@pytest.fixture(params=["python", "rust"])
+def command(request, capsys):
+    """Gives what either of them prints, as the reply and the figures."""
+
+    def python(*words):
+        generate.add_arguments(parser := argparse.ArgumentParser())
+        capsys.readouterr()
+        assert generate.main(parser.parse_args(map(str, words))) == 0
+        return capsys.readouterr()
+
+    def rust(*words):
+        done = run(request.getfixturevalue("program"), *words)
+        assert done.returncode == 0, done.stderr
+        return done.stdout, done.stderr
+
+    return {"python": python, "rust": rust}[request.param]
+
+
+def test_the_chat_template_is_applied_unless_the_prompt_is_raw(command, folder):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }} and so")
+    chat, plain, raw = (
+        command(folder, *words, "--max-tokens", "9")[0]
+        for words in ([PROMPT], [PROMPT + " and so", "--raw"], [PROMPT, "--raw"])
+    )
+    assert chat == plain != raw
+
+
+def test_a_seed_repeats_a_sample(command, folder):
+    texts = [command(folder, PROMPT, "--max-tokens", "9", "--seed", seed)[0] for seed in "112"]
+    assert texts[0] == texts[1] != texts[2]
+
+
+@pytest.fixture(scope="module")
+def smol():
+    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {str(error).splitlines()[0]}")
+    chat = [{"role": "user", "content": question}]
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    added = model.generate(**ids, max_new_tokens=20, do_sample=False)[0, len(ids["input_ids"][0]) :]
+    return name, question, tokenizer.decode(added, skip_special_tokens=True)
+
+
+def test_a_real_model_by_its_name_gives_the_reply_of_transformers(command, smol):
+    name, question, want = smol
+    reply, figures = command(name, question, "--max-tokens", "20", "--dtype", "float32")
+    assert reply == want + "\n"
+    assert "Paris" in reply
+    assert "tokens a second" in figures

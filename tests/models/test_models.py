@@ -167,14 +167,16 @@ def test_results_follow_torchs_current_stream():
 @pytest.mark.gpu
 def test_a_decode_step_is_one_graph_launch():
     """The profiler gives a kernel the id of the call that launched it."""
-    sequence = Qwen35(checkpoint("real heads")[0], "cuda", torch.bfloat16).sequence(64)
-    sequence.feed([1])
+    batch = Qwen35(checkpoint("real heads")[0], "cuda", torch.bfloat16).batch(3, 64)
+    batch.fork(batch.add([1]))
+    batch.step()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        list(sequence.stream(10, stop=[]))
+        for _ in range(10):
+            batch.step()
         torch.cuda.synchronize()
     on_gpu = [event for event in profile.events() if event.device_type.name == "CUDA"]
-    launches = [event.id for event in on_gpu if not event.name.startswith("Memcpy")]
+    launches = [event.id for event in on_gpu]
     assert len(set(launches)) == 10 < len(launches)
 
 

@@ -25,7 +25,7 @@ mod _native {
         decoder::Decoder,
         graph::Graph,
         info::{driver_version, gpus, route_setting},
-        models::{Model, sequence::ModelSequence, text::TextStream, text::Tokenizer},
+        models::{Model, batch::ModelBatch, sequence::ModelSequence, text::TextStream, text::Tokenizer},
         operation::{Operation, operations},
         tensor::Tensor,
         torch::wants_gradient,

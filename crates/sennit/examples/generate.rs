@@ -1,38 +1,45 @@
-//! Continues a prompt with a Qwen3.5 model from a Hugging Face folder, and prints the text as it comes.
+//! Streams a language model's reply to a prompt.
 //!
-//!     cargo run --example generate -- FOLDER "prompt"
+//!     cargo run --example generate -- MODEL "prompt"
 
 use std::error::Error;
 use std::ffi::OsString;
-use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
+use std::{env, fs};
 
-use sennit::models::Qwen35;
+use sennit::models::{Chat, Model, Sampling, Tokenizer};
 use sennit::{DType, Device, Stream};
-use tokenizers::Tokenizer;
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-const USAGE: &str = "usage: generate FOLDER PROMPT [--max-tokens N] [--device cpu|cuda|cuda:N] [--dtype NAME]
+const USAGE: &str = "usage: generate MODEL PROMPT [OPTIONS]
 
-  --max-tokens  the most tokens to add (default: 256)
-  --device      default: the first GPU, or the CPU if there is none
-  --dtype       bfloat16, float16 or float32 (default: that of the weights)
-  --            takes what follows as it is, for a prompt that looks like an option";
+  MODEL           a folder, or the name of a model that `hf download` has fetched
+  --max-tokens N  the most tokens to add (default: 256)
+  --device NAME   cpu, cuda or cuda:N (default: the first GPU, or the CPU if there is none)
+  --dtype NAME    bfloat16, float16 or float32 (default: that of the weights)
+  --raw           continue the prompt, without the chat template
+  --sample        sample as the model recommends (default: greedy)
+  --seed N        sample with this seed
+  --              takes what follows as it is, for a prompt that looks like an option";
 
+#[derive(Default)]
 struct Request {
-    folder: PathBuf,
+    model: PathBuf,
     prompt: String,
     max_tokens: u32,
     device: Option<Device>,
     dtype: Option<DType>,
+    raw: bool,
+    sample: bool,
+    seed: Option<u64>,
 }
 
 fn main() -> ExitCode {
-    let outcome = parse(std::env::args_os().skip(1)).and_then(|request| match request {
+    let outcome = parse(env::args_os().skip(1)).and_then(|request| match request {
         Some(request) => generate(&request, &mut io::stdout()),
         None => Ok(writeln!(io::stdout(), "{USAGE}")?),
     });
@@ -47,12 +54,14 @@ fn main() -> ExitCode {
 
 /// `None` asks for help.
 fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Option<Request>> {
-    let (mut plain, mut max_tokens, mut device, mut dtype) = (Vec::new(), 256, None, None);
+    let (mut plain, mut request) = (Vec::new(), Request { max_tokens: 256, ..Request::default() });
     while let Some(word) = words.next() {
-        let Some(option @ ("--max-tokens" | "--device" | "--dtype")) = word.to_str() else {
+        let Some(option @ ("--max-tokens" | "--device" | "--dtype" | "--seed")) = word.to_str() else {
             match word.to_str() {
                 Some("-h" | "--help") => return Ok(None),
                 Some("--") => plain.extend(&mut words),
+                Some("--raw") => request.raw = true,
+                Some("--sample") => request.sample = true,
                 _ => plain.push(word),
             }
             continue;
@@ -60,18 +69,18 @@ fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Option<Request>> {
         let value = words.next().ok_or_else(|| format!("{option} needs a value"))?.to_string_lossy().into_owned();
         let refusal = || format!("{option} is {value:?}\n{USAGE}");
         match option {
-            "--max-tokens" => max_tokens = value.parse().map_err(|_| refusal())?,
-            "--device" => device = Some(parse_device(&value).ok_or_else(refusal)?),
+            "--max-tokens" => request.max_tokens = value.parse().map_err(|_| refusal())?,
+            "--seed" => request.seed = Some(value.parse().map_err(|_| refusal())?),
+            "--device" => request.device = Some(parse_device(&value).ok_or_else(refusal)?),
             _ => {
                 let named = [DType::BF16, DType::F16, DType::F32].into_iter().find(|dtype| dtype.name() == value);
-                dtype = Some(named.ok_or_else(refusal)?);
+                request.dtype = Some(named.ok_or_else(refusal)?);
             }
         }
     }
-    let [folder, prompt] =
-        plain.try_into().map_err(|got| format!("expected a folder and a prompt: {got:?}\n{USAGE}"))?;
+    let [model, prompt] = plain.try_into().map_err(|got| format!("expected a model and a prompt: {got:?}\n{USAGE}"))?;
     let prompt = prompt.into_string().map_err(|_| "the prompt is not UTF-8")?;
-    Ok(Some(Request { folder: folder.into(), prompt, max_tokens, device, dtype }))
+    Ok(Some(Request { model: model.into(), prompt, ..request }))
 }
 
 fn parse_device(name: &str) -> Option<Device> {
@@ -89,48 +98,50 @@ fn best_device() -> Device {
     })
 }
 
-/// transformers saves the truncation and padding of a tokenizer's latest call with it, and ignores them when it loads.
-fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
-    let mut tokenizer: Tokenizer = fs::read_to_string(path)?.trim_start_matches('\u{feff}').parse()?;
-    tokenizer.with_truncation(None)?.with_padding(None);
-    Ok(tokenizer)
+/// The folder of this name, or else the snapshot that Hugging Face's cache has under it.
+fn find(model: &Path) -> Result<PathBuf> {
+    let under = |variable, rest| Some(PathBuf::from(env::var_os(variable)?).join(rest));
+    let cached = || {
+        let cache = (under("HF_HUB_CACHE", "").or_else(|| under("HF_HOME", "hub")))
+            .or_else(|| under("XDG_CACHE_HOME", "huggingface/hub"))
+            .or_else(|| under("HOME", ".cache/huggingface/hub"))?;
+        let home = cache.join(format!("models--{}", model.to_str()?.replace('/', "--")));
+        Some(home.join("snapshots").join(fs::read_to_string(home.join("refs/main")).ok()?.trim()))
+    };
+    let absent = || format!("{0} is no folder: if it is a name on the Hub, run `hf download {0}`", model.display());
+    Ok(model.exists().then(|| model.into()).or_else(cached).ok_or_else(absent)?)
 }
 
 fn generate(request: &Request, out: &mut impl Write) -> Result<()> {
-    let stream = Stream::new(request.device.unwrap_or_else(best_device))?;
-    let model = Qwen35::load(&stream, &request.folder, request.dtype)?;
-    let path = request.folder.join("tokenizer.json");
-    let tokenizer = read_tokenizer(&path).map_err(|error| format!("{}: {error}", path.display()))?;
-    let encoding = tokenizer.encode_fast(request.prompt.as_str(), true)?;
-    let prompt = encoding.get_ids();
-    if prompt.is_empty() {
+    if request.prompt.is_empty() {
         return Err("the prompt is empty: the model needs a token to continue from".into());
     }
-    let stop = &model.config().eos_token_ids;
+    let (folder, stream) = (find(&request.model)?, Stream::new(request.device.unwrap_or_else(best_device))?);
+    let (model, tokenizer) = (Model::load(&stream, &folder, request.dtype)?, Tokenizer::load(&folder)?);
+    let prompt = match tokenizer.has_chat_template() && !request.raw {
+        true => tokenizer.encode_chat(&Chat::for_reply().with("user", &request.prompt))?,
+        false => tokenizer.encode(&request.prompt)?,
+    };
+    let mut sampling = if request.sample || request.seed.is_some() { model.sampling()? } else { Sampling::GREEDY };
+    sampling.seed = request.seed;
 
-    let mut sequence = model.sequence(prompt.len() + request.max_tokens as usize)?;
-    let began = Instant::now();
-    sequence.feed(prompt)?;
-    sequence.greedy()?;
-    let prefill = began.elapsed();
-    // A token may hold part of a character, so the decoder keeps bytes back until they are whole.
-    let mut decoder = tokenizer.decode_stream(false);
-    for token in sequence.generate(stop) {
-        let token = token?;
-        if !stop.contains(&token)
-            && let Some(text) = decoder.step(token)?
-        {
-            write!(out, "{text}")?;
-            out.flush()?;
+    let mut batch = model.batch(1, prompt.len() + request.max_tokens as usize)?;
+    batch.add(&prompt, &sampling)?;
+    let (began, mut times, mut text) = (Instant::now(), Vec::new(), tokenizer.text_stream());
+    for _ in 0..request.max_tokens {
+        let token = batch.step()?[0].id;
+        times.push(began.elapsed().as_secs_f64());
+        if model.config().eos_token_ids.contains(&token) {
+            break;
         }
+        write!(out, "{}", text.push(token)?)?;
+        out.flush()?;
     }
-    writeln!(out)?;
-    stream.synchronize()?;
-    let (added, decode) = (sequence.len() - prompt.len(), began.elapsed() - prefill);
-    let (dtype, device, rate) = (model.dtype(), stream.device(), added as f64 / decode.as_secs_f64());
-    eprintln!(
-        "{dtype} on {device}: {} tokens read in {prefill:.1?}, {added} added at {rate:.1} a second",
-        prompt.len()
-    );
+    writeln!(out, "{}", text.finish()?)?;
+    if let [first, rest @ ..] = &times[..] {
+        let rate = rest.last().map(|last| format!(" at {:.1} tokens a second", rest.len() as f64 / (last - first)));
+        let (dtype, device, rate) = (model.dtype(), stream.device(), rate.unwrap_or_default());
+        eprintln!("{dtype} on {device}: {} tokens read in {first:.2} s, {} added{rate}", prompt.len(), times.len());
+    }
     Ok(())
 }

@@ -8,14 +8,18 @@ from typing import SupportsIndex, TypeAlias
 Ids: TypeAlias = Iterable[SupportsIndex] | SupportsIndex
 
 
-def to_count(name: str, given: SupportsIndex) -> int:
+def to_count(name: str, given: SupportsIndex, bits: int = 32) -> int:
     """The extension knows the real limits."""
     if not isinstance(given, SupportsIndex):
         raise TypeError(f"{name} has type {type(given).__name__}: expected an integer")
     value = operator.index(given)
-    if not 0 <= value < 2**32:
-        raise ValueError(f"{name} is {value}: expected an integer that is not negative, below 2^32")
+    if not 0 <= value < 2**bits:
+        raise ValueError(f"{name} is {value}: expected an integer from 0 to 2^{bits} - 1")
     return value
+
+
+def to_limit(name: str, given: SupportsIndex | None) -> int | None:
+    return None if given is None else to_count(name, given)
 
 
 def to_tokens(name: str, ids: Ids) -> list[int]:

@@ -1,15 +1,18 @@
-"""Whole language models from Hugging Face folders, run by the Rust crate: Qwen3.5's decoder."""
+"""A text decoder of any family, and the caches of a single text."""
 
 import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .. import _native
-from ._ids import Ids, to_count, to_tokens
+from ._batch import GREEDY, Batch, Completion, Sampling, checked
+from ._ids import Ids, to_count, to_limit, to_tokens
 
 
 @dataclass(frozen=True)
@@ -20,15 +23,18 @@ class Config:
     hidden_size: int
     layer_types: list[str]
     eos_token_ids: list[int]
+    model_type: str
 
 
-class Qwen35:
-    """The text decoder in a Hugging Face folder, for inference on one text at a time.
+class Model:
+    """The text decoder in a Hugging Face folder, for inference.
 
     `device` is by default the current GPU, or the CPU if there is none. `dtype` is that of the
     matrices and activations, by default that of the stored embedding. A broken folder raises
     ValueError, and a model of another kind NotImplementedError. Both name the file and the key.
     """
+
+    _WITH_LAYERS = False
 
     def __init__(
         self,
@@ -36,56 +42,108 @@ class Qwen35:
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | str | None = None,
     ) -> None:
-        self.device = _device(device)
+        device, path = _device(device), Path(folder).expanduser()
         name = None if dtype is None else str(dtype).removeprefix("torch.")
-        self._model = _native.Model(Path(folder).expanduser(), self.device.index, name)
-        self.dtype: torch.dtype = getattr(torch, self._model.dtype)
-        self.weight_bytes = self._model.weight_bytes
-        self.config = Config(**self._model.config())
+        self._hold(_native.Model(path, device.index, name, self._WITH_LAYERS), device)
+
+    def _hold(self, model: _native.Model, device: torch.device) -> None:
+        self._model, self.device = model, device
+        self.dtype: torch.dtype = getattr(torch, model.dtype)
+        self.weight_bytes = model.weight_bytes
+        self.config = Config(**model.config())
+
+    @staticmethod
+    def _copy_of(theirs: Any) -> "Model":
+        """With the weights of a plain transformers model, which never touch the disk."""
+        first, tensors = theirs.get_input_embeddings().weight.detach(), theirs.state_dict().items()
+        with tempfile.TemporaryDirectory() as folder:
+            theirs.config.save_pretrained(folder)
+            model = Model.__new__(Model)
+            model._hold(_native.Model.with_tensors(Path(folder), first, [*tensors]), first.device)
+        return model
 
     def __repr__(self) -> str:
-        return f"Qwen35({len(self.config.layer_types)} layers, {self.dtype}, {self.device})"
+        layers = len(self.config.layer_types)
+        return f"{type(self).__name__}({layers} layers, {self.dtype}, {self.device})"
 
     def __call__(self, ids: Ids) -> torch.Tensor:
         """The logits after each token of a text, [T, vocab_size]."""
         tokens = to_tokens("ids", ids)
         return self.sequence(max(len(tokens), 1)).feed(tokens, all_logits=True)
 
-    def generate(self, ids: Ids, max_new_tokens: int, *, stop: Ids | None = None) -> list[int]:
-        """The tokens that follow a prompt, chosen greedily.
+    def sampling(self) -> Sampling:
+        """What `generation_config.json` recommends, and else transformers' defaults."""
+        return Sampling(**self._model.sampling())
+
+    def generate(
+        self, ids: Ids, max_new_tokens: int, *, stop: Ids | None = None, sampling: Sampling = GREEDY
+    ) -> list[int]:
+        """The tokens that follow a prompt.
 
         They end with one of `stop`, by default `config.eos_token_ids`, or at `max_new_tokens`.
         Logits that are NaN raise RuntimeError.
         """
-        return list(self.stream(ids, max_new_tokens, stop=stop))
+        return list(self.stream(ids, max_new_tokens, stop=stop, sampling=sampling))
 
-    def stream(self, ids: Ids, max_new_tokens: int, *, stop: Ids | None = None) -> Iterator[int]:
+    def stream(
+        self, ids: Ids, max_new_tokens: int, *, stop: Ids | None = None, sampling: Sampling = GREEDY
+    ) -> Iterator[int]:
         """Like `generate`, but yields each token as soon as it is known."""
         tokens, count = to_tokens("ids", ids), to_count("max_new_tokens", max_new_tokens)
-        ends = self._ends(stop)
-        sequence = self.sequence(max(len(tokens) + count, 1))
-        sequence._sequence.feed(tokens, None)
-        return sequence.stream(count, stop=ends)
+        ends, batch = self._ends(stop), self.batch(1, max(len(tokens) + count, 1))
+        batch.add(tokens, sampling)
+        return _until(ends, (batch.step()[0].id for _ in range(count)))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Ids],
+        max_new_tokens: int,
+        *,
+        stop: Ids | None = None,
+        sampling: Sampling = GREEDY,
+    ) -> list[Completion]:
+        """Like `generate` for many prompts, with the tokens' log-probabilities.
+
+        Prompt i draws with the seed plus i. Equal prompts in a row are read once, so repeat one for
+        several samples.
+        """
+        texts = [_prompt(f"prompts[{index}]", ids) for index, ids in enumerate(prompts)]
+        count = to_count("max_new_tokens", max_new_tokens)
+        made = self._model.generate_batch(texts, count, checked(sampling), self._ends(stop))
+        return list(map(Completion._make, made))
+
+    def batch(
+        self,
+        max_sequences: int,
+        capacity: int,
+        *,
+        total_tokens: int | None = None,
+        piece_tokens: int | None = None,
+    ) -> Batch:
+        """Empty caches for `max_sequences` texts of up to `capacity` tokens.
+
+        With `total_tokens` they share the keys of so many. Prompts run `piece_tokens` at a time.
+        """
+        sizes = to_count("max_sequences", max_sequences), to_count("capacity", capacity)
+        limits = to_limit("total_tokens", total_tokens), to_limit("piece_tokens", piece_tokens)
+        return Batch(self._model.batch(*sizes, limits))
 
     def sequence(self, capacity: int, *, piece_tokens: int | None = None) -> "Sequence":
         """Empty caches for `capacity` tokens. A long prompt runs `piece_tokens` at a time."""
         return Sequence(self, capacity, piece_tokens)
-
-    def layer(self, index: int, capacity: int = 4096) -> "Layer":
-        """One decoder layer, with an empty cache of its own for `capacity` tokens."""
-        return Layer(self, index, capacity)
 
     def _ends(self, stop: Ids | None) -> list[int]:
         return self.config.eos_token_ids if stop is None else to_tokens("stop", stop)
 
 
 class Sequence:
-    """The caches of one text, from `Qwen35.sequence`. One thread may use it at a time."""
+    """The caches of one text, from `Model.sequence`. One thread may use it at a time."""
 
-    def __init__(self, model: Qwen35, capacity: int, piece_tokens: int | None) -> None:
+    def __init__(self, model: Model, capacity: int, piece_tokens: int | None) -> None:
         self.model, self.capacity = model, to_count("capacity", capacity)
-        piece = None if piece_tokens is None else to_count("piece_tokens", piece_tokens)
-        self._sequence = model._model.sequence(self.capacity, piece)
+        self._sequence = model._model.sequence(
+            self.capacity, to_limit("piece_tokens", piece_tokens)
+        )
 
     def __len__(self) -> int:
         return len(self._sequence)
@@ -102,7 +160,7 @@ class Sequence:
         return logits if all_logits else logits[0]
 
     def stream(self, max_new_tokens: int, *, stop: Ids | None = None) -> Iterator[int]:
-        """Appends and yields greedy tokens, as `Qwen35.stream`.
+        """Appends and yields greedy tokens, as `Model.stream`.
 
         A token for which there is no room raises ValueError. After that, or after Ctrl-C, the
         sequence ends with the last token that was yielded.
@@ -110,11 +168,7 @@ class Sequence:
         return self._continue(to_count("max_new_tokens", max_new_tokens), self.model._ends(stop))
 
     def _continue(self, count: int, ends: list[int]) -> Iterator[int]:
-        # Python handles signals after a call, but not between an iterator's item and its yield.
-        for token in islice(iter(self._sequence.append_greedy, None), count):
-            yield token
-            if token in ends:
-                break
+        yield from _until(ends, islice(iter(self._sequence.append_greedy, None), count))
         self._sequence.settle()
 
     def reset(self) -> None:
@@ -122,33 +176,19 @@ class Sequence:
         self._sequence.reset()
 
 
-class Layer:
-    """One decoder layer, from `Qwen35.layer`. Each call continues the text of the calls before.
+def _until(ends: list[int], tokens: Iterator[int]) -> Iterator[int]:
+    # Python handles signals after a call, but not between an iterator's item and its yield.
+    for token in tokens:
+        yield token
+        if token in ends:
+            break
 
-    `cache` holds "keys" and "values" of which `length` rows are filled, or "state" and "conv".
-    """
 
-    def __init__(self, model: Qwen35, index: int, capacity: int) -> None:
-        self.model, self.index, self.length = model, to_count("index", index), 0
-        self.cache = {
-            name: torch.zeros(shape, dtype=getattr(torch, dtype), device=model.device)
-            for name, dtype, shape in model._model.cache_specs(
-                index, to_count("capacity", capacity)
-            )
-        }
-        self.type = model.config.layer_types[index]
-
-    def __call__(self, x: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Runs x, [T, hidden_size], and returns the scratch buffers. The last, "x_out", is the
-        layer's output."""
-        if not isinstance(x, torch.Tensor):
-            raise TypeError(f"x has type {type(x).__name__}: expected a torch tensor")
-        if x.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError("x requires a gradient, but a model's layer has no backward")
-        cache = tuple(self.cache.values())
-        buffers = self.model._model.run_layer(self.index, x.contiguous(), cache, self.length)
-        self.length += len(x)
-        return buffers
+def _prompt(name: str, ids: Ids) -> list[int]:
+    """A lone id would let one prompt pass for many."""
+    if not isinstance(ids, Iterable) or getattr(ids, "ndim", 1) == 0:
+        raise TypeError(f"{name} has type {type(ids).__name__}: expected a list of token ids")
+    return to_tokens(name, ids)
 
 
 def _device(given: torch.device | str | int | None) -> torch.device:

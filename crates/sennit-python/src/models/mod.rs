@@ -1,5 +1,6 @@
 //! A whole model, its sequences and its layers. Python's classes for them are in `sennit.models`.
 
+pub mod batch;
 mod layer;
 pub mod sequence;
 pub mod text;
@@ -8,33 +9,59 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use sennit::models::{Qwen35, Sequence};
-use sennit::{Device, Stream};
+use sennit::models::{self, Batch, BatchOptions, Qwen35, Sequence};
+use sennit::{DType, Device, Stream};
 
-use crate::caller::Object;
+use crate::caller::{Caller, Object};
 use crate::dlpack::DTYPES;
 use crate::error::{Error, Result, guard};
+use batch::{Completions, ModelBatch, Sampling};
 use sequence::ModelSequence;
 
 /// The name, dtype and shape of a tensor for Python to allocate.
 type Described = (&'static str, &'static str, Vec<usize>);
 
-/// Its work goes on the device's default stream.
+/// Its work goes on the device's default stream. The second field is there if it was loaded with its layers.
 #[pyclass(frozen, module = "sennit._native")]
-pub struct Model(Qwen35);
+pub struct Model(models::Model, Option<Qwen35>);
+
+fn dtype_named(name: &str) -> Result<DType> {
+    let found = DTYPES.into_iter().map(|(dtype, _)| dtype).find(|dtype| dtype.name() == name);
+    found.ok_or_else(|| Error::value(format!("dtype is {name}: expected bfloat16, float16 or float32")))
+}
+
+impl Model {
+    fn layers(&self) -> Result<&Qwen35> {
+        self.1.as_ref().ok_or_else(|| Error::value("the model was not loaded as Qwen35".into()))
+    }
+}
 
 #[pymethods]
 impl Model {
     /// `gpu` is an ordinal, or `None` for the CPU.
     #[new]
-    fn new(py: Python<'_>, folder: PathBuf, gpu: Option<u32>, dtype: Option<&str>) -> Result<Self> {
+    fn new(py: Python<'_>, folder: PathBuf, gpu: Option<u32>, dtype: Option<&str>, with_layers: bool) -> Result<Self> {
+        let (device, dtype) = (gpu.map_or(Device::Cpu, Device::Cuda), dtype.map(dtype_named).transpose()?);
+        let load = |stream: Stream| match with_layers {
+            true => {
+                Qwen35::load(&stream, folder, dtype).map(|layers| Self(models::Model::clone(&layers), Some(layers)))
+            }
+            false => models::Model::load(&stream, folder, dtype).map(|model| Self(model, None)),
+        };
+        guard(|| Ok(py.detach(|| Stream::new(device).and_then(load))?))
+    }
+
+    /// The folder's model with copies of tensors, on the device of the first and in its dtype.
+    #[staticmethod]
+    fn with_tensors(folder: PathBuf, first: Object<'_>, tensors: Vec<(String, Object<'_>)>) -> Result<Self> {
         guard(|| {
-            let named = |name| {
-                let found = DTYPES.into_iter().map(|(dtype, _)| dtype).find(|dtype| dtype.name() == name);
-                found.ok_or_else(|| Error::value(format!("dtype is {name}: expected bfloat16, float16 or float32")))
-            };
-            let (device, dtype) = (gpu.map_or(Device::Cpu, Device::Cuda), dtype.map(named).transpose()?);
-            Ok(Self(py.detach(|| Qwen35::load(&Stream::new(device)?, folder, dtype))?))
+            let caller = Caller::of("first", &first)?;
+            let (dtype, stream) =
+                (caller.input("first", &first)?.view().dtype(), Stream::new(caller.stream().device())?);
+            let held = tensors.iter().map(|(key, tensor)| caller.input(key, tensor)).collect::<Result<Vec<_>>>()?;
+            let views = Vec::from_iter(tensors.iter().zip(&held).map(|((key, _), held)| (key.as_str(), held.view())));
+            stream.wait_for(caller.stream())?;
+            Ok(Self(models::Model::with_tensors(&stream, &folder, dtype, &views)?, None))
         })
     }
 
@@ -51,21 +78,43 @@ impl Model {
     /// The fields of `sennit.models.Config`.
     fn config<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (config, fields) = (self.0.config(), PyDict::new(py));
-        let layer_types: Vec<_> = config.layer_types.iter().map(|kind| kind.name()).collect();
+        fields.set_item("model_type", config.model_type)?;
         fields.set_item("vocab_size", config.vocab_size)?;
         fields.set_item("hidden_size", config.hidden_size)?;
-        fields.set_item("layer_types", layer_types)?;
+        fields.set_item("layer_types", &config.layer_types)?;
         fields.set_item("eos_token_ids", &config.eos_token_ids)?;
         Ok(fields)
     }
 
     fn sequence(&self, py: Python<'_>, capacity: usize, piece_tokens: Option<usize>) -> Result<ModelSequence> {
-        let piece_tokens = piece_tokens.unwrap_or(Qwen35::PIECE_TOKENS);
+        let piece_tokens = piece_tokens.unwrap_or(models::Model::PIECE_TOKENS);
         guard(|| Ok(ModelSequence::new(py.detach(|| Sequence::new(&self.0, capacity, piece_tokens))?)))
     }
 
+    fn sampling(&self) -> Result<Sampling> {
+        Ok(self.0.sampling()?.into())
+    }
+
+    /// `limits` are the total tokens and those of a piece.
+    fn batch(&self, py: Python<'_>, rows: usize, capacity: usize, limits: [Option<usize>; 2]) -> Result<ModelBatch> {
+        let mut options = BatchOptions::default();
+        [options.total_tokens, options.piece_tokens] = limits;
+        guard(|| Ok(ModelBatch(py.detach(|| Batch::new(&self.0, rows, capacity, &options))?)))
+    }
+
+    fn generate_batch(
+        &self,
+        py: Python<'_>,
+        prompts: Vec<Vec<u32>>,
+        max_new_tokens: usize,
+        sampling: Sampling,
+        stop: Vec<u32>,
+    ) -> Result<Completions> {
+        guard(|| batch::generate(py, &self.0, &prompts, (max_new_tokens, sampling, &stop)))
+    }
+
     fn cache_specs(&self, index: usize, capacity: usize) -> Result<[Described; 2]> {
-        let specs = self.0.cache_specs(index, capacity)?;
+        let specs = self.layers()?.cache_specs(index, capacity)?;
         Ok(specs.map(|(name, spec)| (name, spec.dtype().name(), spec.shape().to_vec())))
     }
 
@@ -77,6 +126,6 @@ impl Model {
         cache: [Object<'py>; 2],
         past: usize,
     ) -> Result<Bound<'py, PyDict>> {
-        guard(|| layer::run(&self.0, index, x, &cache, past))
+        guard(|| layer::run(self.layers()?, index, x, &cache, past))
     }
 }

@@ -10,6 +10,8 @@ mod faults;
 mod graph;
 mod host;
 mod kernel;
+#[cfg(feature = "models")]
+mod mailbox;
 mod mark;
 pub(crate) mod pool;
 mod stream;
@@ -22,6 +24,8 @@ pub(crate) use faults::Reporter;
 pub use faults::synchronize;
 pub use graph::Graph;
 pub(crate) use kernel::{Kernel, KernelEntry, Module};
+#[cfg(feature = "models")]
+pub(crate) use mailbox::Mailbox;
 pub use mark::Mark;
 pub use stream::Stream;
 pub(crate) use tensor_map::{Swizzle, TensorMap, TensorMapSpec};

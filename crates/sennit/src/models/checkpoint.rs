@@ -129,7 +129,7 @@ impl Checkpoint {
 }
 
 /// `None` for a tensor that is not the decoder's.
-fn name_of(key: &str) -> Option<String> {
+pub(super) fn name_of(key: &str) -> Option<String> {
     let ours = |part| SYNONYMS.iter().find(|pair| pair.0 == part).map_or(part, |pair| pair.1);
     let name = key.split('.').filter(|part| !WRAPPERS.contains(part)).map(ours).collect::<Vec<_>>().join(".");
     (MODULES.iter().any(|module| name.starts_with(module)) && !name.ends_with(FREQUENCIES)).then_some(name)

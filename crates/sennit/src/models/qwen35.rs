@@ -1,17 +1,28 @@
-//! A Qwen3.5 text decoder on a device.
+//! A dense Qwen3.5 model, whose layers can also run one by one.
 
 use std::fmt;
+use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::weights::Weights;
-use super::{Config, LayerType, Qwen35Config, Sequence};
+use super::{Config, LayerType, Model, Qwen35Config};
 use crate::layers::{FullAttentionLayer, Head, LinearAttentionLayer};
-use crate::{DType, Result, Stream, TensorSpec, View, error::ensure};
+use crate::{DType, Result, Stream, TensorSpec, error::ensure};
 
-/// The config and the weights. It never changes, and its clones and [`Sequence`]s share it.
+/// A [`Model`] that also gives its parts as [`crate::layers`].
 #[derive(Clone)]
-pub struct Qwen35(Arc<(Qwen35Config, Weights)>);
+pub struct Qwen35 {
+    model: Model,
+    config: Arc<Qwen35Config>,
+}
+
+impl Deref for Qwen35 {
+    type Target = Model;
+
+    fn deref(&self) -> &Model {
+        &self.model
+    }
+}
 
 /// One of a model's decoder layers, to run on buffers of your own.
 #[allow(clippy::large_enum_variant)] // It is made on the stack for each call.
@@ -23,52 +34,16 @@ pub enum Layer<'a> {
 }
 
 impl Qwen35 {
-    /// The most tokens that a sequence runs at once unless it is told otherwise.
-    pub const PIECE_TOKENS: usize = 4096;
-
-    /// Reads a Hugging Face folder onto the stream's device, and waits until it is there.
-    ///
-    /// `dtype` is that of the matrices and activations: bf16, fp16 or fp32, or `None` for that of the stored embedding.
-    /// Every tensor is checked before any is read. An error names the file and the key.
+    /// Like [`Model::load`], but it refuses every other family.
     pub fn load(stream: &Stream, folder: impl AsRef<Path>, dtype: Option<DType>) -> Result<Self> {
         let general = Config::load(&folder)?;
-        let (config, weights) =
-            (Qwen35Config::new(&general)?, Weights::load(stream, folder.as_ref(), &general, dtype)?);
-        Ok(Self(Arc::new((config, weights))))
+        let config = Arc::new(Qwen35Config::new(&general)?);
+        Ok(Self { model: Model::load_as(stream, folder.as_ref(), general, dtype)?, config })
     }
 
     /// The sizes and constants.
     pub fn config(&self) -> &Qwen35Config {
-        &self.0.0
-    }
-
-    fn weights(&self) -> &Weights {
-        &self.0.1
-    }
-
-    /// The stream that holds the weights and runs every sequence.
-    pub fn stream(&self) -> &Stream {
-        self.weights().stream()
-    }
-
-    /// The dtype of the matrices, activations and logits.
-    pub fn dtype(&self) -> DType {
-        self.weights().description().dtype()
-    }
-
-    /// The memory that the weights take.
-    pub fn weight_bytes(&self) -> usize {
-        self.weights().bytes()
-    }
-
-    /// An empty sequence with room for `capacity` tokens. This allocates all that it will need.
-    pub fn sequence(&self, capacity: usize) -> Result<Sequence> {
-        Sequence::new(self, capacity, Self::PIECE_TOKENS)
-    }
-
-    /// The table of embeddings, `[vocabulary, hidden]`.
-    pub fn embedding(&self) -> View<'_> {
-        self.weights().description().embedding()
+        &self.config
     }
 
     /// A decoder layer, counted from 0.
@@ -104,7 +79,7 @@ impl Qwen35 {
 
     /// The last norm, and the projection to logits.
     pub fn head(&self) -> Head<'_> {
-        let decoder = self.weights().description();
+        let decoder = self.decoder();
         Head { norm: decoder.norm().weight, lm_head: decoder.head().weight, eps: self.config().rms_norm_eps }
     }
 

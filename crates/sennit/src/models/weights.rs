@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::Config;
-use super::checkpoint::Checkpoint;
+use super::checkpoint::{Checkpoint, name_of};
 use super::module::{Module, Source, Wanted};
 use crate::decoder::{Decoder, Linear};
-use crate::{DType, Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
+use crate::tensor::{self, RawView, copy};
+use crate::{DType, Error, Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
 const HEAD: &str = "lm_head.weight";
 const EMBEDDING: &str = "embed_tokens.weight";
@@ -41,6 +42,24 @@ impl Weights {
                 Ok((wanted.name.clone(), read(stream, &checkpoint, names, wanted.spec(dtype)?)?))
             });
         Self::new(stream, config, tensors.collect::<Result<_>>()?, [embedding, if shared { embedding } else { head }])
+    }
+
+    /// Takes whole tensors that are on the device, and waits for the copies.
+    pub(super) fn copied(stream: &Stream, config: &Config, dtype: DType, given: &[(&str, View<'_>)]) -> Result<Self> {
+        check_dtype(dtype)?;
+        let given: BTreeMap<_, _> = given.iter().filter_map(|(key, view)| Some((name_of(key)?, view.raw))).collect();
+        let tables = [EMBEDDING, if config.tie_word_embeddings { EMBEDDING } else { HEAD }];
+        let copied = |wanted: Wanted| {
+            let (name, mut tensor) = (&wanted.name, Tensor::empty(stream, wanted.spec(dtype)?)?);
+            let fits = |it: &&RawView| it.shape() == wanted.shape && it.device == stream.device() && it.is_aligned();
+            let absent =
+                || Error::Value(format!("expected {name} on {}, of shape {:?}", stream.device(), wanted.shape));
+            let source = *given.get(name).filter(fits).filter(|it| it.dtype().is_float()).ok_or_else(absent)?;
+            // SAFETY: the source is borrowed, and the new tensor has its shape.
+            unsafe { copy(stream, tensor::Source::View(source), tensor.view_mut().raw) }?;
+            Ok((wanted.name, tensor))
+        };
+        Self::new(stream, config, wanted(config, tables)?.into_iter().map(copied).collect::<Result<_>>()?, tables)
     }
 
     /// `tables` are the names of the embedding and of the head.

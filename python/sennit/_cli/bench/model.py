@@ -1,16 +1,15 @@
-"""A whole Qwen3.5 model with random weights, at batch 1: a prompt, then greedy tokens."""
+"""A whole Qwen3.5 model with random weights: prompts, then greedy tokens."""
 
 import copy
 import importlib
 import inspect
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from types import SimpleNamespace
 from typing import Any, ClassVar
 from unittest import mock
@@ -19,11 +18,11 @@ import torch
 from torch import Tensor
 
 import sennit
-from sennit.models import Qwen35
+from sennit.models import Model, Token
 
 from . import timing
 from .implementations import Implementation, ours
-from .measure import Floor, WrongResultError
+from .measure import Floor, judge
 from .reference import relative_error
 from .results import Measurement
 from .workloads import Call, Case, Random, Tensors
@@ -45,14 +44,17 @@ class Sizes:
     linear_num_value_heads: int = 16
 
 
+SIZES_4B = Sizes(248320, 2560, 9216, 32, 4, 16, 32)
+
+
 @dataclass(frozen=True)
 class Text(Case):
-    """A prompt of `tokens`, and `added` more. A call returns the time at which each came."""
+    """Prompts of `tokens`, and `added` more. A call returns the time at which each step ended."""
 
     sizes: Sizes = Sizes()
     added: int = 40
 
-    limits: ClassVar[Mapping[str, float]] = {"logits": 4e-2}
+    limits: ClassVar[Mapping[str, float]] = {"logits": 4e-2, "log_probs": 2e-2}
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -63,7 +65,8 @@ class Text(Case):
         return 1, 1
 
     def inputs(self, random: Random) -> Tensors:
-        return {"ids": (random.uniform(self.tokens) * (self.sizes.vocab_size - 1)).long()[None]}
+        ids = random.uniform(self.batch * self.tokens) * (self.sizes.vocab_size - 1)
+        return {"ids": ids.long().view(self.batch, self.tokens)}
 
     def reference(self, x: Tensors) -> Sequence[Tensor]:
         """The last logits, from transformers in fp32."""
@@ -102,17 +105,22 @@ def _random_model(sizes: Sizes, heads: int, dtype: torch.dtype, device: str) -> 
 
 
 @lru_cache(maxsize=1)
-def _loaded(theirs: Any) -> Qwen35:
-    with tempfile.TemporaryDirectory() as folder:
-        theirs.save_pretrained(folder)
-        return Qwen35(folder, theirs.device)
+def _loaded(theirs: Any) -> Model:
+    return Model._copy_of(theirs)
+
+
+def _steps(case: Text, model: Model, x: Tensors) -> Iterator[list[Token]]:
+    batch = model.batch(case.batch, case.tokens + case.added)
+    for ids in x["ids"].tolist():
+        batch.add(ids)
+    return (batch.step() for _ in range(case.added))
 
 
 def _sennit(case: Text, device: str) -> Call:
     model = _loaded(_theirs(case, device))
 
     def call(x: Tensors) -> tuple[Tensor]:
-        times = [time.perf_counter() for _ in model.stream(x["ids"], case.added, stop=[])]
+        times = [time.perf_counter() for _ in _steps(case, model, x)]
         return (torch.tensor(times, dtype=torch.float64),)
 
     return call
@@ -131,16 +139,54 @@ def _transformers(case: Text, device: str) -> Call:
     return call
 
 
-def _check(case: Text, model: Qwen35, x: Tensors, into: Measurement) -> None:
+def _check(case: Text, model: Model, x: Tensors, into: Measurement) -> None:
     """The logits after a prefill and after each of some decode steps."""
     ids, sequence = x["ids"][0].tolist(), model.sequence(case.tokens)
     with sennit.trace() as calls:
         logits = [sequence.feed(ids[:-_CHECKED_STEPS])]
         logits += [sequence.feed([token]) for token in ids[-_CHECKED_STEPS:]]
-    error = relative_error(torch.stack(logits), case.reference(x)[0])
-    into.routes, into.errors = sorted({call.route for call in calls}), {"logits": f"{error:.1e}"}
-    if problem := case.excess({"logits": error}):
-        raise WrongResultError(problem)
+    into.routes = sorted({call.route for call in calls})
+    want = case.reference({"ids": x["ids"][:1]})[0]
+    judge({"logits": relative_error(torch.stack(logits), want)}, case, SENNIT, into)
+
+
+def _check_batch(case: Text, model: Model, x: Tensors, into: Measurement) -> None:
+    """The log-probabilities of the last row's first tokens, in the batch that is timed."""
+    with sennit.trace() as calls:
+        chosen = [step[-1] for step in islice(_steps(case, model, x), 1 + _CHECKED_STEPS)]
+    into.routes = sorted({call.route for call in calls})
+    ids = x["ids"].new_tensor([token.id for token in chosen])
+    logits = case.reference({"ids": torch.cat([x["ids"][-1], ids[:-1]])[None]})[0]
+    want = logits.log_softmax(-1).gather(1, ids[:, None])[:, 0]
+    got = want.new_tensor([token.log_prob for token in chosen])
+    judge({"log_probs": relative_error(got, want)}, case, SENNIT, into)
+
+
+def _step_bytes(case: Text, theirs: Any) -> int:
+    """A step reads the weights and the keys and values, and reads and writes the fp32 states."""
+    config, size = theirs.config, case.dtype.itemsize
+    keys = 2 * case.tokens * config.num_key_value_heads * config.head_dim * size
+    state = (
+        config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+    )
+    row = sum(keys if kind == "full_attention" else 2 * 4 * state for kind in config.layer_types)
+    return int(size * theirs.num_parameters() + case.batch * row)
+
+
+def _step_us(case: Text, who: Implementation, device: str, x: Tensors) -> float:
+    times = who.build(case, device)(x)[0].tolist()
+    return 1e6 * float(statistics.median(b - a for a, b in pairwise(times)))
+
+
+def decoding(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
+    """The median time between two steps of a batch, by the wall clock."""
+    assert isinstance(case, Text)
+    x, theirs = case.inputs(Random(device, case.dtype)), _theirs(case, device)
+    if who is SENNIT:
+        _check_batch(case, _loaded(theirs), x, into)
+        torch.cuda.empty_cache()
+    into.values["step_us"] = _step_us(case, who, device, x)
+    return {"step_us": 1e6 * _step_bytes(case, theirs) / timing.copy_rate()}
 
 
 def generation(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
@@ -158,8 +204,7 @@ def generation(case: Case, who: Implementation, device: str, into: Measurement) 
 
         into.values["forward_ms"] = 1e3 * timing.on_host(prefill)
         floor["step_us"] = 1e6 * model.weight_bytes / timing.copy_rate()
-    times = who.build(case, device)(x)[0].tolist()
-    into.values["step_us"] = 1e6 * statistics.median(b - a for a, b in pairwise(times))
+    into.values["step_us"] = _step_us(case, who, device, x)
     return floor
 
 

@@ -269,7 +269,18 @@ def _model_sections() -> dict[str, Section]:
     cases = [model.Text(f"prompt of {tokens}", 1, tokens, 8) for tokens in (128, 8192)]
     title = "Qwen3.5 at the 0.8B model's sizes, prefill and decode"
     both = model.SENNIT, model.TRANSFORMERS
-    return {"model-generate": Section(title, cases, both, model.generation, needs="transformers")}
+    steps = [
+        model.Text(f"{name}, batch {batch}", batch, 1024, heads, sizes=sizes)
+        for name, heads, sizes in [("0.8B", 8, model.Sizes()), ("4B", 16, model.SIZES_4B)]
+        for batch in (1, 16, 64, 256)
+    ]
+    decode = "Qwen3.5, a step of greedy decode after 1024 tokens"
+    return {
+        "model-generate": Section(title, cases, both, model.generation, needs="transformers"),
+        "model-decode": Section(
+            decode, steps, [model.SENNIT], model.decoding, needs="transformers"
+        ),
+    }
 
 
 # A mixer's main section has its family's name.

@@ -69,7 +69,8 @@ impl Weights {
     pub fn experts(&self, family: Sparse, [count, top_k, width]: [usize; 3]) -> Experts<'_> {
         let Sizes { dtype, hidden, .. } = self.sizes;
         let (io, gated) = if let Sparse::Nemotron(io) = family { (io, false) } else { (hidden, true) };
-        let matrices = |dtype, shape: &[usize]| self.normal(dtype, shape, 0.0, (shape[shape.len() - 1] as f32).powf(-0.5));
+        let matrices =
+            |dtype, shape: &[usize]| self.normal(dtype, shape, 0.0, (shape[shape.len() - 1] as f32).powf(-0.5));
         let softmax = Router::softmax(matrices(dtype, &[count, hidden]), top_k);
         let sigmoid = Router { bias: Some(self.vector(&[count])), sigmoid: true, scale: 1.5, ..softmax };
         Experts {
@@ -140,8 +141,11 @@ fn an_adapter_of_the_latents_projection_acts_as_if_merged() -> Result<()> {
     let (cpu, [rows, rank, columns]) = (Stream::cpu(), [2 * (8 + 40), 3, 16]);
     let weights = Weights::new(&cpu, Sizes::new(F32, 16, &[]));
     let (ends, plain, mut rng) = (weights.decoder(None), weights.latent([2, columns, 8, 8]), Rng::with_seed(9));
-    let [base, a, b] = [[rows, columns], [rank, columns], [rows, rank]].map(|shape| Array::normal(&mut rng, F32, &shape, 0.0, 0.3));
-    let term = |at: usize| (0..rank).map(|r| b.values[at / columns * rank + r] * a.values[r * columns + at % columns]).sum::<f32>();
+    let [base, a, b] =
+        [[rows, columns], [rank, columns], [rows, rank]].map(|shape| Array::normal(&mut rng, F32, &shape, 0.0, 0.3));
+    let term = |at: usize| {
+        (0..rank).map(|r| b.values[at / columns * rank + r] * a.values[r * columns + at % columns]).sum::<f32>()
+    };
     let merged = Array::new(F32, &[rows, columns], |at| base.values[at] + 0.5 * term(at)).upload(&cpu)?;
     let (base, a, b) = (base.upload(&cpu)?, a.upload(&cpu)?, b.upload(&cpu)?);
     let logits = |kv_up| -> Result<Results> {

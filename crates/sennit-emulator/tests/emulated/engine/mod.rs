@@ -216,7 +216,17 @@ fn packed_prompts_in_pieces_agree_with_the_cpu() {
 #[test]
 fn a_text_has_the_same_logits_whole_in_pieces_and_token_by_token() -> Result<()> {
     let cpu = Stream::cpu();
-    let kinds = &[Delta(1, 2, 16, 8), Gated(4, 2, 16), Interleaved(2, 4, 8, 8), Plain(2, 1, 8), Swiglu(8), Mamba(4, 8, 2, 16), Channels(2, 8), Latent(3, 24, 8, 16), Routed(families::Sparse::Qwen, 6, 2, 8)];
+    let kinds = &[
+        Delta(1, 2, 16, 8),
+        Gated(4, 2, 16),
+        Interleaved(2, 4, 8, 8),
+        Plain(2, 1, 8),
+        Swiglu(8),
+        Mamba(4, 8, 2, 16),
+        Channels(2, 8),
+        Latent(3, 24, 8, 16),
+        Routed(families::Sparse::Qwen, 6, 2, 8),
+    ];
     let weights = Weights::new(&cpu, Sizes { biases: true, rank: 3, ..Sizes::new(F32, 16, kinds) });
     let decoder = weights.decoder(None);
     let whole = Memory::new(&cpu, &decoder, 1, 20, false)?.prefill(&cpu, &decoder, &[[0, 0, 20]])?;
@@ -234,7 +244,16 @@ fn a_text_has_the_same_logits_whole_in_pieces_and_token_by_token() -> Result<()>
 #[ignore = "needs an H100"]
 fn the_decoder_matches_the_cpu_on_a_gpu() {
     let gpu = Stream::new(Device::Cuda(0)).expect("a GPU");
-    for check in [check_mixers, check_products, check_prefill, rows::check_faults, rows::check_graph, families::check_recurrences, families::check_latents, families::check_experts] {
+    for check in [
+        check_mixers,
+        check_products,
+        check_prefill,
+        rows::check_faults,
+        rows::check_graph,
+        families::check_recurrences,
+        families::check_latents,
+        families::check_experts,
+    ] {
         check(&gpu);
     }
     let sizes = Sizes::new(BF16, 1024, &[Delta(4, 8, 128, 128), Swiglu(3584), Gated(8, 2, 256)]);

@@ -170,8 +170,12 @@ impl Weights {
                 Kind::Squared(width) => Mixer::Mlp(self.mlp(width, false)),
                 Kind::Mamba(heads, size, groups, state) => Mixer::Mamba2(self.mamba([heads, size, groups, state])),
                 Kind::Channels(heads, size) => Mixer::Kda(self.kda(heads, size)),
-                Kind::Latent(heads, rank, own, shared) => Mixer::LatentAttention(self.latent([heads, rank, own, shared])),
-                Kind::Routed(family, count, top_k, width) => Mixer::Experts(self.experts(family, [count, top_k, width])),
+                Kind::Latent(heads, rank, own, shared) => {
+                    Mixer::LatentAttention(self.latent([heads, rank, own, shared]))
+                }
+                Kind::Routed(family, count, top_k, width) => {
+                    Mixer::Experts(self.experts(family, [count, top_k, width]))
+                }
             },
         };
         let (embedding, blocks) =

@@ -110,15 +110,6 @@ impl Qwen35Config {
             eos_token_ids: config.eos_token_ids.clone(),
         })
     }
-
-    /// `None` if no layer is of this type.
-    pub(in crate::models) fn full(&self) -> Option<&FullAttentionConfig> {
-        self.layer_types.contains(&LayerType::FullAttention).then_some(&self.full_attention)
-    }
-
-    pub(in crate::models) fn linear(&self) -> Option<&LinearAttentionConfig> {
-        self.layer_types.contains(&LayerType::LinearAttention).then_some(&self.linear_attention)
-    }
 }
 
 /// Each is `None` unless the model has that layer, in the form of dense Qwen3.5.
