@@ -18,6 +18,15 @@ struct Job {
   int across;  // which tile of columns it is
 };
 
+// Tile number `own` of the expert whose rows are these.
+SENNIT_DEVICE Job tile_of_rows(const GroupedProduct& p, int expert, int start, int end, int own) {
+  const int band = own / (kBandTiles * p.column_tiles) * kBandTiles, rest = own - band * p.column_tiles;
+  const int height = min(kBandTiles, (end - start + kTileRows - 1) / kTileRows - band);
+  if (rest >= height * p.column_tiles) return {0, 0, -1, 0, 0};
+  const int first = start + (band + rest % height) * kTileRows;
+  return {expert, first, min(kTileRows, end - first), first, rest / height};
+}
+
 // A whole warp calls this.
 SENNIT_DEVICE Job find_job(const GroupedProduct& p, int form, int ticket) {
   const Schedule& schedule = p.schedule;
@@ -35,11 +44,8 @@ SENNIT_DEVICE Job find_job(const GroupedProduct& p, int form, int ticket) {
 #pragma unroll
   for (int bit = 1; bit < 32; bit *= 2) expert += shuffle_xor(expert, bit);
   if (expert == schedule.experts) return {0, 0, -1, 0, 0};
-  const int start = schedule.starts[expert], end = schedule.starts[expert + 1];
-  const int first_tile = schedule.tile_starts[expert], band = (tile - first_tile) / kBandTiles * kBandTiles;
-  const int height = min(kBandTiles, schedule.tile_starts[expert + 1] - first_tile - band);
-  const int own = ticket - (first_tile + band) * p.column_tiles, first = start + (band + own % height) * kTileRows;
-  return {expert, first, min(kTileRows, end - first), first, own / height};
+  const int own = ticket - schedule.tile_starts[expert] * p.column_tiles;
+  return tile_of_rows(p, expert, schedule.starts[expert], schedule.starts[expert + 1], own);
 }
 
 }  // namespace sennit::experts

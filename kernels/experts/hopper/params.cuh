@@ -9,16 +9,26 @@ constexpr int kGroupedThreads = 384;
 constexpr int kTileColumns = 256;
 constexpr int kGroupedBytes = 225 * 1024;
 
-// A map's coordinates are a column, a row, gate or up, and an expert. All boxes have 64 columns.
+// A map's coordinates are a column, a row and an expert. A factor's box is a panel, and a gathered one has no map.
+struct Term {
+  TensorMap a;
+  TensorMap b;
+  TensorMap b_up;  // for a gated unit, whose b is the gate's weight
+  int32_t depth;
+};
+
+// The boxes of the other maps have 16 rows. Without a gate, the one projection stands in the gate's place.
 struct GroupedParams {
-  TensorMap a;          // unless gathered. A box has 64 rows.
-  TensorMap b;          // unless gathered. A box is a whole step if it sums over columns, and else has 64 rows.
-  TensorMap out;        // a box has 16 rows
-  TensorMap projected;  // likewise: `projected` in a forward, and its gradient in a backward
-  TensorMap saved;      // `projected` in a backward. A box has a tile's rows, of both gate and up.
+  Term terms[2];  // A dense product may add a second, such as an adapter's.
+  TensorMap out;
+  TensorMap gate;  // written: the projections in a forward, and their gradients in a backward
+  TensorMap up;
+  TensorMap saved_gate;  // read in a backward
+  TensorMap saved_up;
   GroupedProduct product;
   ExpertUnit unit;
   int32_t* tickets;  // starts at 0
+  int32_t knob;
 };
 
 }  // namespace sennit::experts::hopper

@@ -13,10 +13,12 @@ namespace sennit::experts::hopper {
 // What becomes of a tile's sums.
 enum Ending { kStore, kUnit, kUnitBackward };
 
-template <int Form, int Gather, Ending End>
+// A dense product has no schedule: all rows are those of one expert, and there are no scales.
+template <int Form, int Gather, Ending End, bool Dense = false>
 struct Kind {
   static constexpr int kForm = Form, kGather = Gather;
   static constexpr Ending kEnding = End;
+  static constexpr bool kDense = Dense;
 };
 
 constexpr int kStages = 4;
@@ -40,6 +42,7 @@ struct Shared {
   Stage stages[kStages];
   Strip strips[kWorkerWarps][2];
   Mbarrier full[kStages], empty[kStages];
+  Mbarrier fetched[kWorkerWarps];  // for loads into the strips
   Job jobs[kJobs];  // whoever has waited for a job's first stage may read it
 };
 static_assert(sizeof(Shared) == kGroupedBytes);
@@ -52,21 +55,10 @@ struct Turn {
   SENNIT_DEVICE int parity() const { return count / kStages % 2; }
 };
 
-// The first column of a job's result. A gated unit's tile is half gate and half up.
+// The columns of the result that a tile gives. A gated unit's is half gate and half up.
 template <class K>
-SENNIT_DEVICE int first_column(const GroupedParams& p, const Job& job) {
-  return job.across * (K::kEnding == kUnit && p.unit.gated ? kTileColumns / 2 : kTileColumns);
-}
-
-// The stages after a job's steps, in which the unit's backward gets 64 columns each of what the forward saved.
-template <class K>
-SENNIT_DEVICE int saved_stages(const GroupedParams& p, int left) {
-  return K::kEnding == kUnitBackward ? min(kTileColumns, p.unit.width - left + 63) / 64 : 0;
-}
-
-template <class K>
-SENNIT_DEVICE int depth_of(const GroupedParams& p, const Job& job) {
-  return K::kForm == kOverRows ? job.rows : p.product.a_width;
+SENNIT_DEVICE int tile_width(const GroupedParams& p) {
+  return K::kEnding == kUnit && p.unit.gated ? kTileColumns / 2 : kTileColumns;
 }
 
 }  // namespace sennit::experts::hopper

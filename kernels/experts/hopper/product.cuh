@@ -16,6 +16,8 @@ using DownBackward = Kind<kByPlain, kGatherA, kUnitBackward>;
 using UpBackward = Kind<kByPlain, kGatherNone, kStore>;
 using DownGradient = Kind<kOverRows, kGatherA, kStore>;
 using UpGradient = Kind<kOverRows, kGatherB, kStore>;
+using DenseUp = Kind<kByTransposed, kGatherNone, kUnit, true>;
+using DenseDownBackward = Kind<kByPlain, kGatherNone, kUnitBackward, true>;
 
 template <class K, int DType>
 SENNIT_DEVICE void grouped_product(const GroupedParams& p) {
@@ -23,15 +25,16 @@ SENNIT_DEVICE void grouped_product(const GroupedParams& p) {
   if (threadIdx.x < kStages) {
     mbarrier_init(shared.full[threadIdx.x], K::kGather == kGatherNone ? 1 : 1 + kLoaders);
     mbarrier_init(shared.empty[threadIdx.x], kWorkerWarps);
-    fence_async_proxy();
   }
+  if (threadIdx.x < kWorkerWarps) mbarrier_init(shared.fetched[threadIdx.x], 1);
+  fence_async_proxy();
   sync_block();
   const int warp = warp_index();
   if (warp >= kWorkerWarps) {
-    shrink_registers<56>();
+    shrink_registers<40>();
     Loader<K>{p, shared, warp - kWorkerWarps}.run();
   } else {
-    grow_registers<224>();
+    grow_registers<232>();
     Worker<K, DType>{p, shared, warp}.run();
   }
 }

@@ -4,9 +4,9 @@
 //! The unsafe functions need tensors that are alive and meet the problem's needs, of which those that are written overlap
 //! nothing, and the memory that was carved.
 
-mod hopper;
 mod portable;
 mod schedule;
+mod tuned;
 
 use self::schedule::Sorted;
 use super::problem::Problem;
@@ -65,7 +65,7 @@ impl Pass {
         // SAFETY: the caller's promises.
         unsafe {
             match self.route {
-                Route::Hopper => hopper::multiply(stream, self, which, product, self.sorted.counter(counter)),
+                Route::Hopper => tuned::multiply(stream, self, which, product, self.sorted.counter(counter)),
                 _ => portable::multiply(stream, self, which, product),
             }
         }
