@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use sennit::DType::{self, BF16, F16, F32, F64, I32, I64};
+use sennit::ops::experts::dense::{MlpDownBackwardPlan, MlpDownInputs, MlpOptions, MlpUpInputs, MlpUpPlan};
 use sennit::ops::experts::{
     self, ExpertsIncoming, ExpertsInputs, ExpertsOptions, ExpertsPlan, RoutingIncoming, RoutingInputs, RoutingOptions,
     RoutingPlan,
@@ -151,4 +152,66 @@ fn the_routing_chooses_and_weighs_as_the_cpu_does() {
             Ok(results)
         });
     }
+}
+
+/// `[a, b]` side by side, for matrices of as many rows.
+fn joined(a: &Array, b: &Array) -> Array {
+    let (left, width) = (a.shape[1], a.shape[1] + b.shape[1]);
+    let value = |i: usize| match (i / width, i % width) {
+        (row, column) if column < left => a.values[row * left + column],
+        (row, column) => b.values[row * b.shape[1] + column - left],
+    };
+    Array::new(a.dtype, &[a.shape[0], width], value)
+}
+
+/// One expert that takes every token is a dense MLP. An adapter is more columns of x and of the first weights.
+#[test]
+fn a_dense_mlp_with_adapters_is_one_wider_expert() -> Result<()> {
+    for (dtype, gated, tokens, inner) in [(BF16, true, 131, 136), (F16, false, 9, 264)] {
+        let (rng, gpu, cpu) = (&mut Rng::with_seed(0), Emulator::h100_with(1, 0), Stream::cpu());
+        let mut normal = |rows, columns| Array::normal(rng, dtype, &[rows, columns], 0.0, 0.3);
+        let [x, low, d_out, d_low] = [72, 8, 72, 8].map(|columns| normal(tokens, columns));
+        let [gate, gate_adapter, up, up_adapter] = [72, 8, 72, 8].map(|columns| normal(inner, columns));
+        let (down, adapter) = (normal(72, inner), normal(8, inner));
+
+        let stacked = |parts: &[&Array]| {
+            let values = Vec::from_iter(parts.iter().flat_map(|part| part.values.clone()));
+            Array { dtype, shape: vec![1, values.len() / parts[0].shape[1], parts[0].shape[1]], values }.upload(&cpu)
+        };
+        let first = [&joined(&gate, &gate_adapter), &joined(&up, &up_adapter)];
+        let tensors = [
+            joined(&x, &low).upload(&cpu)?,
+            Array::new(F32, &[tokens, 1], |_| 1.0).upload(&cpu)?,
+            stacked(&first[..1 + usize::from(gated)])?,
+            stacked(&[&down, &adapter])?,
+            Tensor::zeros(&cpu, I32, &[tokens, 1])?,
+            joined(&d_out, &d_low).upload(&cpu)?,
+        ];
+        let plan = Case { gated, relu2: !gated, ..RAGGED }.plan(&cpu, &tensors, Route::Cpu)?;
+        let [out, projected] = plan.results(["out", "projected"])?;
+        let dx = plan.gradients(&ExpertsIncoming::new(projected.view(), tensors[5].view()))?.hidden_states;
+
+        let sent = [&x, &low, &d_out, &d_low, &gate, &gate_adapter, &up, &up_adapter, &down, &adapter];
+        let sent = sent.map(|array| array.upload(&gpu).unwrap());
+        let [x, low, d_out, d_low, gate, gate_adapter, up, up_adapter, down, adapter] = sent.each_ref().map(Tensor::view);
+        let (mut inputs, mut options) = (MlpUpInputs::new(x, gate), MlpOptions::default());
+        (inputs.low, inputs.gate_adapter, options.relu2) = (Some(low), Some(gate_adapter), !gated);
+        (inputs.up_weight, inputs.up_adapter) = (gated.then_some(up), gated.then_some(up_adapter));
+        let [hidden, projected] = MlpUpPlan::new(&gpu, &inputs, &options)?.results(["hidden", "projected"])?;
+        let mut inputs = MlpDownInputs::new(d_out, down, projected.view());
+        (inputs.d_low, inputs.adapter) = (Some(d_low), Some(adapter));
+        let [d_projected, again] = MlpDownBackwardPlan::new(&gpu, &inputs, &options)?.results(["d_projected", "hidden"])?;
+
+        // The products that the library would do.
+        let times = |rows: &Tensor, weight: &Tensor, strides: [usize; 2]| -> Result<Array> {
+            let (rows, weight) = (Array::download(rows)?, Array::download(weight)?);
+            let term = |i: usize, k| rows.values[i / 80 * rows.shape[1] + k] * weight.values[i % 80 * strides[0] + k * strides[1]];
+            Ok(Array::new(F32, &[tokens, 80], |i| (0..rows.shape[1]).map(|k| term(i, k)).sum()))
+        };
+        let got = vec![("out", times(&hidden, &tensors[3], [inner, 1])?), ("dx", times(&d_projected, &tensors[2], [1, 80])?)];
+        let (table, passed) = compare::table(&got, &download([("out", Some(out)), ("dx", Some(dx))])?, |_| 6e-3);
+        assert!(passed, "{table}");
+        assert_eq!(Array::download(&again)?.values, Array::download(&hidden)?.values);
+    }
+    Ok(())
 }
