@@ -14,8 +14,18 @@ import torch
 import sennit
 from cli.commands import bench
 from ops.delta_rule.cases import LIMITS, assert_close, exact
-from sennit._cli.bench import attention, kda, model, reference, runner, ssd, timing
-from sennit._cli.bench.results import Results
+from sennit._cli.bench import (
+    attention,
+    kda,
+    measure,
+    model,
+    reference,
+    runner,
+    ssd,
+    timing,
+    training,
+)
+from sennit._cli.bench.results import Measurement, Results
 from sennit._cli.bench.sections import PEERS, SECTIONS
 from sennit._cli.bench.worker import Worker
 from sennit._cli.bench.workloads import Workload
@@ -162,6 +172,27 @@ def test_every_case_passes_its_check_and_is_reported(name, tmp_path, capsys):
     assert [each.problem for each in measurements if each.problem or not each.values] == []
     printed = capsys.readouterr().out
     assert all(f"| {case.name} | " in printed for case in SECTIONS[name].cases)
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize(
+    ("name", "wrong", "noticed"),
+    [
+        ("moe_experts", lambda right: lambda *arguments: 0.8 * right(*arguments), "dexperts"),
+        (
+            "moe_routing",
+            lambda right: (
+                lambda x, *k, **o: right(x.masked_fill(x == x.amax(1, True), -9), *k, **o)
+            ),
+            "routing",
+        ),
+    ],
+)
+def test_the_sparse_steps_check_notices_wrong_experts(name, wrong, noticed, monkeypatch):
+    monkeypatch.setattr(sennit, name, wrong(getattr(sennit, name)))
+    case = replace(shrunk(training.QWEN_SPARSE), hidden=256)
+    with pytest.raises(measure.WrongResultError, match=noticed):
+        training.measure(case, training.SENNIT, "cpu", Measurement("", case.name, "sennit"))
 
 
 @pytest.mark.usefixtures("on_the_cpu")

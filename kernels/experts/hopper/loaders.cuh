@@ -32,7 +32,8 @@ struct Loader {
     Job& job = shared.jobs[jobs++ % kJobs];
     if (warp == 0) {
       const int number = gridDim.x + shuffle(ticket, 0);
-      const Job found = K::kDense ? tile_of_rows(p.product, 0, 0, p.unit.rows, number) : find_job(p.product, K::kForm, number);
+      const Job found =
+          K::kDense ? tile_of_rows(p.product, 0, 0, p.unit.rows, number) : find_job(p.product, K::kForm, number);
       if (elect_lane()) job = found;
     }
     kGathers ? sync_named(kLoadersBarrier, kLoaders) : sync_warp();
@@ -91,7 +92,6 @@ struct Loader {
     const GroupedProduct& product = p.product;
     const int left = job.across * tile_width<K>(p), panels = (job.rows + 63) / 64;
     const int row = 4 * warp + lane_index() / 8, piece = lane_index() % 8;
-    const int asks_at = max((product.a_width - 1) / 64 - (p.knob >> 4), 0) * 64;
     int tokens[kTileRows / kRowUnit];
 #pragma unroll
     for (int i = 0; i < kTileRows / kRowUnit; ++i)
@@ -111,23 +111,26 @@ struct Loader {
 #pragma unroll
           for (int i = 0; i < kTileRows / kRowUnit; ++i) {
             if (kRowUnit * i < job.rows)
-              copy_piece(piece_address(stage.a, i, row, piece), product.a, product.a_width, tokens[i], inner + 8 * piece);
+              copy_piece(piece_address(stage.a, i, row, piece), product.a, product.a_width, tokens[i],
+                         inner + 8 * piece);
           }
         });
-        if (which == 0 && inner == asks_at) ask();
       }
     }
+    ask();
   }
 
   // A warp's 16 rows of a step, whose tokens its lanes hold from `first_lane` on.
   template <int Count>
-  SENNIT_DEVICE void gather_rows(Panel (&panels)[Count], const void* data, int width, int column, int token, int first_lane) {
+  SENNIT_DEVICE void gather_rows(Panel (&panels)[Count], const void* data, int width, int column, int token,
+                                 int first_lane) {
     constexpr int kPieces = 8 * Count;
     const int piece = lane_index() % kPieces;
 #pragma unroll
     for (int first = 0; first < kRowUnit; first += 32 / kPieces) {
       const int row = first + lane_index() / kPieces;
-      copy_piece(piece_address(panels, warp, row, piece), data, width, shuffle(token, first_lane + row), column + 8 * piece);
+      copy_piece(piece_address(panels, warp, row, piece), data, width, shuffle(token, first_lane + row),
+                 column + 8 * piece);
     }
   }
 

@@ -28,7 +28,6 @@ struct GroupedParams {
   GroupedProduct product;
   ExpertUnit unit;
   int32_t* tickets;  // starts at 0
-  int32_t knob;
 };
 
 }  // namespace sennit::experts::hopper

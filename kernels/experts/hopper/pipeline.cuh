@@ -43,7 +43,7 @@ struct Shared {
   Strip strips[kWorkerWarps][2];
   Mbarrier full[kStages], empty[kStages];
   Mbarrier fetched[kWorkerWarps];  // for loads into the strips
-  Job jobs[kJobs];  // whoever has waited for a job's first stage may read it
+  Job jobs[kJobs];                 // whoever has waited for a job's first stage may read it
 };
 static_assert(sizeof(Shared) == kGroupedBytes);
 

@@ -94,8 +94,11 @@ struct Tail {
       Fragment x;
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        const uint32_t gate = held_pair(which, block, pair), up = p.unit.gated ? held_pair(which | 1, block, pair) : kTwoOnes;
-        const auto hidden = [&](int i) { return hidden_of(half_of<DType>(gate, i), half_of<DType>(up, i), scales[pair % 2], Relu2); };
+        const uint32_t gate = held_pair(which, block, pair),
+                       up = p.unit.gated ? held_pair(which | 1, block, pair) : kTwoOnes;
+        const auto hidden = [&](int i) {
+          return hidden_of(half_of<DType>(gate, i), half_of<DType>(up, i), scales[pair % 2], Relu2);
+        };
         x[pair] = pack_pair<DType>(hidden(0), hidden(1));
       }
       store(strip(uses % 2), 0, block, x);
@@ -147,11 +150,8 @@ struct Tail {
     Mbarrier& barrier = shared.fetched[warp];
     store_wait<0>();
     mbarrier_arrive_expecting(barrier, sizeof(Strip) * (1 + p.unit.gated));
-    for (int i = 0; i <= p.unit.gated; ++i) {
-      const TensorMap& map = i ? p.saved_up : p.saved_gate;
-      tma_load(shared_address(&strip(i)), map, column(), row, 0, 0, barrier);
-      if (move + kMoves < moves && !(p.knob & 1)) tma_prefetch(map, column() + 64, row, 0, 0);
-    }
+    tma_load(shared_address(&strip(0)), p.saved_gate, column(), row, 0, 0, barrier);
+    if (p.unit.gated) tma_load(shared_address(&strip(1)), p.saved_up, column(), row, 0, 0, barrier);
   }
 
   SENNIT_DEVICE void advance_unit_backward() {
@@ -177,7 +177,8 @@ struct Tail {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float sum = row_sum(d_scales[i]);
-      if (lane_index() % 4 == 0) p.unit.d_scales[int64_t{left / kTileColumns} * p.unit.rows + row + row_of(2 * i)] = sum;
+      if (lane_index() % 4 == 0)
+        p.unit.d_scales[int64_t{left / kTileColumns} * p.unit.rows + row + row_of(2 * i)] = sum;
       d_scales[i] = 0.0f;
     }
   }

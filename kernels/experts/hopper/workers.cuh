@@ -36,7 +36,7 @@ struct Worker {
   // must be left out.
   SENNIT_DEVICE void multiply(Sums& sums, int steps, int parts) {
     // The moves of a unit's backward wait for memory, so they are spread out where there is room.
-    const int rests = K::kEnding == kUnitBackward && steps >= 32 && !(p.knob & 2);
+    const int rests = K::kEnding == kUnitBackward && steps >= 32;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++turn.count) {
       const Stage& stage = wait();
@@ -69,7 +69,9 @@ struct Worker {
       wait();
       const Job& job = shared.jobs[n % kJobs];
       const int rows = shuffle(job.rows, 0);
-      const auto has_rows = [&](int first) { return first < (K::kForm == kOverRows ? p.product.a_width - shuffle(job.top, 0) : rows); };
+      const auto has_rows = [&](int first) {
+        return first < (K::kForm == kOverRows ? p.product.a_width - shuffle(job.top, 0) : rows);
+      };
       const int steps = K::kForm == kOverRows ? rows / 64 : (p.terms[0].depth + 63) / 64 + (p.terms[1].depth + 63) / 64;
       if (K::kForm == kOverRows ? rows > 0 : has_rows(warp / 4 * 64)) {
         Sums sums;

@@ -193,22 +193,27 @@ fn a_dense_mlp_with_adapters_is_one_wider_expert() -> Result<()> {
 
         let sent = [&x, &low, &d_out, &d_low, &gate, &gate_adapter, &up, &up_adapter, &down, &adapter];
         let sent = sent.map(|array| array.upload(&gpu).unwrap());
-        let [x, low, d_out, d_low, gate, gate_adapter, up, up_adapter, down, adapter] = sent.each_ref().map(Tensor::view);
+        let [x, low, d_out, d_low, gate, gate_adapter, up, up_adapter, down, adapter] =
+            sent.each_ref().map(Tensor::view);
         let (mut inputs, mut options) = (MlpUpInputs::new(x, gate), MlpOptions::default());
         (inputs.low, inputs.gate_adapter, options.relu2) = (Some(low), Some(gate_adapter), !gated);
         (inputs.up_weight, inputs.up_adapter) = (gated.then_some(up), gated.then_some(up_adapter));
         let [hidden, projected] = MlpUpPlan::new(&gpu, &inputs, &options)?.results(["hidden", "projected"])?;
         let mut inputs = MlpDownInputs::new(d_out, down, projected.view());
         (inputs.d_low, inputs.adapter) = (Some(d_low), Some(adapter));
-        let [d_projected, again] = MlpDownBackwardPlan::new(&gpu, &inputs, &options)?.results(["d_projected", "hidden"])?;
+        let [d_projected, again] =
+            MlpDownBackwardPlan::new(&gpu, &inputs, &options)?.results(["d_projected", "hidden"])?;
 
         // The products that the library would do.
         let times = |rows: &Tensor, weight: &Tensor, strides: [usize; 2]| -> Result<Array> {
             let (rows, weight) = (Array::download(rows)?, Array::download(weight)?);
-            let term = |i: usize, k| rows.values[i / 80 * rows.shape[1] + k] * weight.values[i % 80 * strides[0] + k * strides[1]];
+            let term = |i: usize, k| {
+                rows.values[i / 80 * rows.shape[1] + k] * weight.values[i % 80 * strides[0] + k * strides[1]]
+            };
             Ok(Array::new(F32, &[tokens, 80], |i| (0..rows.shape[1]).map(|k| term(i, k)).sum()))
         };
-        let got = vec![("out", times(&hidden, &tensors[3], [inner, 1])?), ("dx", times(&d_projected, &tensors[2], [1, 80])?)];
+        let got =
+            vec![("out", times(&hidden, &tensors[3], [inner, 1])?), ("dx", times(&d_projected, &tensors[2], [1, 80])?)];
         let (table, passed) = compare::table(&got, &download([("out", Some(out)), ("dx", Some(dx))])?, |_| 6e-3);
         assert!(passed, "{table}");
         assert_eq!(Array::download(&again)?.values, Array::download(&hidden)?.values);

@@ -5,7 +5,20 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from . import attention, gdn, kda, layer, measure, model, rowwise, shard, ssd, ssd_chunks, training
+from . import (
+    attention,
+    experts,
+    gdn,
+    kda,
+    layer,
+    measure,
+    model,
+    rowwise,
+    shard,
+    ssd,
+    ssd_chunks,
+    training,
+)
 from .implementations import Implementation
 from .measure import Floor
 from .results import Measurement
@@ -239,6 +252,17 @@ def _layer_sections() -> dict[str, Section]:
     }
 
 
+def _experts_sections() -> dict[str, Section]:
+    qwen = experts.Experts("Qwen3.5-35B", 1, 8192, 256, hidden=2048, intermediate=512, top_k=8)
+    nano = replace(qwen, name="Nemotron 3 Nano", heads=128, hidden=2688, intermediate=1856)
+    cases = [
+        qwen,
+        replace(qwen, name="Qwen3.5-35B, 2048 tokens", tokens=2048),
+        replace(nano, top_k=6, gated=False),
+    ]
+    return {"experts": Section("Routed experts", cases, [experts.SENNIT, experts.TRANSFORMERS])}
+
+
 def _training_sections() -> dict[str, Section]:
     def section(title: str, cases: Sequence[Case], *peers: Implementation) -> Section:
         implementations = training.SENNIT, training.COMPILED, training.LIGER, *peers
@@ -290,6 +314,7 @@ FAMILIES = {
     "ssd": _ssd_sections(),
     "attention": _attention_sections(),
     "layer": _layer_sections(),
+    "experts": _experts_sections(),
     "training": _training_sections(),
     "model": _model_sections(),
     "distributed": _distributed_sections(),

@@ -23,6 +23,7 @@ import sennit
 from sennit.hf import patch
 
 from . import timing
+from .experts import watched_routers
 from .implementations import OURS, Implementation
 from .measure import Floor, WrongResultError, judge
 from .reference import relative_error
@@ -40,8 +41,8 @@ class Step(Case):
     Attributes:
         rank: That of fp32 LoRA adapters on all projections, which train under autocast.
         rows: "padded" cuts the rows short by up to a half, and "packed" restarts their positions.
-        noisy: bf16 itself misses the limits, through depth or because tokens choose other experts.
-            Only the error beyond that of transformers' own code in bf16 then counts.
+        noisy: bf16 itself misses the limits at this depth. Only the error beyond that of
+            transformers' own code in bf16 then counts.
     """
 
     hidden: int
@@ -131,9 +132,20 @@ class Qwen(Step):
 
 
 class SparseQwen(Qwen):
-    """`intermediate` is the width of each of 256 experts, of which a token uses 8."""
+    """`intermediate` is the width of each of 256 experts, of which a token uses 8.
+
+    Rounding sends some tokens to other experts, which would drown every other error. So the
+    reference takes the experts that the checked step chose. The choice itself is checked by its
+    weights in order of size, which a near tie hardly moves.
+    """
 
     family = "qwen3_5_moe"
+    limits: ClassVar[Mapping[str, float]] = {**Step.limits, "dexperts": 6e-2, "routing": 3e-2}
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The third is the gradient of the first layer's first few experts."""
+        return "logits", "dconv", "dexperts", "routing"
 
     def config(self, transformers: Any, **common: Any) -> Any:
         width = common.pop("intermediate_size")
@@ -187,7 +199,6 @@ QWEN_SMALL = replace(QWEN_SMALL, layers=24, tied=True, noisy=True)
 QWEN_SPARSE = SparseQwen(
     "Qwen3.5-35B, 4 layers", 1, 8192, 32, hidden=2048, intermediate=512, vocabulary=24832, layers=4
 )
-QWEN_SPARSE = replace(QWEN_SPARSE, noisy=True)
 QWEN_SHAPES = (
     replace(QWEN, name="1x2048", tokens=2048),
     replace(QWEN, name="1x32768, checkpoints", tokens=32768, checkpoints=True),
@@ -231,16 +242,34 @@ def _choice(function: Any) -> Mapping[str, Any] | None:
 
 
 def _differentiate(model: Any, x: Tensors, lowered: bool = False) -> Sequence[Tensor]:
-    """Only the step that is checked reads its logits, as training does not."""
-    device = x["input_ids"].device.type
-    with torch.autocast(device, torch.bfloat16, enabled=lowered):
+    """Only the step that is checked reads its logits, as training does not.
+
+    With experts, `x` may hold their "choice", and the last result is the routers' own.
+    """
+    x, checked = dict(x), x["input_ids"].shape[1] <= _CHECKED_TOKENS
+    watching = watched_routers(model, x.pop("choice", None))
+    with (
+        watching if checked else contextlib.nullcontext([]) as routed,
+        torch.autocast(x["input_ids"].device.type, torch.bfloat16, enabled=lowered),
+    ):
         output = model(**x, use_cache=False)
-    checked = x["input_ids"].shape[1] <= _CHECKED_TOKENS
     logits, loss = [output.logits.detach()[x["labels"] >= 0]] if checked else [], output.loss
     del output
     loss.backward()
-    trained = (p for n, p in model.named_parameters() if "conv1d.weight" in n or "lora_A" in n)
-    return [*logits, next(p.grad for p in trained if p.requires_grad)] if checked else []
+    if not checked:
+        return []
+
+    def gradient(*names: str) -> Any:
+        found = (p for label, p in model.named_parameters() if any(n in label for n in names))
+        return next(p.grad for p in found if p.requires_grad)
+
+    results = [*logits, gradient("conv1d.weight", "lora_A")]
+    if routed:
+        results += [
+            gradient("gate_up_proj")[:32].clone(),
+            *map(torch.stack, zip(*routed, strict=True)),
+        ]
+    return results
 
 
 def _compiled(model: Any) -> Any:
@@ -283,15 +312,18 @@ def measure(case: Case, who: Implementation, device: str, into: Measurement) -> 
     """Checks a first step on fewer tokens. Memory includes the weights and AdamW's state."""
     inputs = case.inputs(Random(device, case.dtype))
     short = {name: x[:, :_CHECKED_TOKENS].contiguous() for name, x in inputs.items()}
-    exact = case.reference(short)
+    step = who.build(case, device)
+    got = step(short)
+    if isinstance(case, SparseQwen):
+        short["choice"] = got[-1]
+    exact = case.reference(short)[: len(case.outputs)]
     noise = [0.0] * len(exact)
     if isinstance(case, Step) and case.noisy:
         noise = list(map(relative_error, PLAIN.build(case, device)(short), exact))
-    gc.collect()
-    step = who.build(case, device)
-    errors = (relative_error(*pair) - n for *pair, n in zip(step(short), exact, noise, strict=True))
+    errors = (relative_error(*pair) - n for *pair, n in zip(got, exact, noise, strict=False))
     judge(dict(zip(case.outputs, errors, strict=True)), case, who, into)
-    del exact
+    del got, exact
+    gc.collect()
 
     with sennit.trace() as calls:
         step(inputs)

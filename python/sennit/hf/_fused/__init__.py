@@ -1,4 +1,4 @@
-"""Our forwards for the norms, MLPs, routers, attention and head of the families that are fused whole."""
+"""Our forwards for the norms, MLPs, routers, attention and head of the families fused whole."""
 
 import sys
 from collections.abc import Iterator

@@ -117,7 +117,10 @@ impl Op for MlpUp {
         let (unit, dtype) = (plan.problem, plan.inputs.x.dtype());
         let describe = |s: &mut Staging<'_>| {
             let (from, to) = (s.all(&plan.inputs, |_| Need::Rows(dtype)), s.all(outputs, |_| Need::Rows(dtype)));
-            let terms = [[Some(from.x), Some(from.gate_weight), from.up_weight], [from.low, from.gate_adapter, from.up_adapter]];
+            let terms = [
+                [Some(from.x), Some(from.gate_weight), from.up_weight],
+                [from.low, from.gate_adapter, from.up_adapter],
+            ];
             let (projected, a_width) = (raw(&to.projected).copied(), from.x.shape()[1] as i32);
             Grouped {
                 terms: terms.map(|term| term.map(|view| raw(&view).copied())),

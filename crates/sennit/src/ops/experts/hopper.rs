@@ -51,7 +51,12 @@ impl Grouped {
     /// # Safety
     /// The matrices and the schedule are alive, and are those that the kernel takes. What is written overlaps nothing,
     /// and the counter of tickets is 0.
-    pub unsafe fn launch(self, stream: &Stream, kernel: &'static Kernel<GroupedParams>, row_tiles: usize) -> Result<()> {
+    pub unsafe fn launch(
+        self,
+        stream: &Stream,
+        kernel: &'static Kernel<GroupedParams>,
+        row_tiles: usize,
+    ) -> Result<()> {
         let Self { terms: [first, second], out, written, saved, mut product, unit, tickets } = self;
         let (panel, strip) = (|matrix| map(stream, matrix, 64), |matrix| map(stream, matrix, ROW_UNIT));
         let term = |[a, b, b_up]: [Matrix; 3], depth| -> Result<Term> {
@@ -69,7 +74,6 @@ impl Grouped {
             product,
             unit,
             tickets,
-            knob: std::env::var("KNOB").map_or(0, |text| text.parse().unwrap()),
         };
         let multiprocessors = stream.properties().map_or(1, |device| device.multiprocessors);
         let blocks = multiprocessors.min(row_tiles * column_tiles);

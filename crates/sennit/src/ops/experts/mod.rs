@@ -40,7 +40,8 @@ use crate::op::{Backward, Op, Operation, Work, operation, specs};
 use crate::tensor::Arena;
 use crate::{DType, DevicePtr, Result, Route, Stream, Tensor, View, ViewMut};
 
-pub(super) const OPERATIONS: &[Operation] = &[Routing::OPERATION, Experts::OPERATION, dense::MlpUp::OPERATION, dense::MlpDownBackward::OPERATION];
+pub(super) const OPERATIONS: &[Operation] =
+    &[Routing::OPERATION, Experts::OPERATION, dense::MlpUp::OPERATION, dense::MlpDownBackward::OPERATION];
 
 operation! {
     /// For each token, the sum over its experts of `weight down(act(gate(x)) up(x))`, or of `weight down(act(up(x)))`.
