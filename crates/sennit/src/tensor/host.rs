@@ -38,6 +38,15 @@ impl HostView {
         HostRow { ptr: self.0.ptr, dtype: self.0.dtype(), len: self.0.spec().elements(), stride: 1 }
     }
 
+    /// A dense tensor of bf16 as words, if it is not empty and its rows are whole words. Nothing writes it meanwhile.
+    pub(crate) fn bf16_pairs(&self) -> Option<&[u32]> {
+        let (view, words) = (&self.0, self.0.spec().elements() / 2);
+        let has_words = view.ptr.is_aligned_to(4) && view.shape().last()?.is_multiple_of(2) && words > 0;
+        // SAFETY: the elements are alive, and these are exactly their bytes.
+        (view.dtype() == DType::BF16 && view.is_dense() && has_words)
+            .then(|| unsafe { slice::from_raw_parts(view.ptr.as_ptr(), words) })
+    }
+
     /// The elements along the last dimension, given the indices of all the others.
     #[inline]
     pub(crate) fn row(&self, index: &[usize]) -> HostRow {

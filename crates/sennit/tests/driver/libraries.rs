@@ -32,9 +32,10 @@ fn load(file: &str) {
 fn project() -> Result<()> {
     let stream = Stream::new(GPU)?;
     let zeros = |shape: &[usize]| Tensor::zeros(&stream, DType::BF16, shape);
-    let (x, norm) = (zeros(&[8, 8])?, zeros(&[8])?);
+    // Rows of 7 are left to cuBLASLt.
+    let (x, norm) = (zeros(&[7, 7])?, zeros(&[7])?);
     let head = Head { norm: norm.view(), lm_head: x.view(), eps: 1.0 };
-    head.forward(&stream, x.view(), &mut zeros(&[8, 8])?.view_mut(), None)
+    head.forward(&stream, x.view(), &mut zeros(&[7, 7])?.view_mut(), None)
 }
 
 fn assert_product_by(log: Option<String>, file: &str) {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use gemm_common::Parallelism;
 
+use super::pairs::{self, Dealt};
 use crate::Result;
 use crate::device::pool;
 use crate::ops::cpu::matrix::{dot, padded};
@@ -12,6 +13,8 @@ use crate::tensor::HostView;
 
 /// With up to this many tokens the time goes into reading the weights, so each row is used as soon as it is read.
 const FEW_TOKENS: usize = 4;
+/// Up to this many, widening bf16 in registers for every few tokens beats widening it once for the gemm crate.
+const MOST_DEALT_TOKENS: usize = 32;
 const BAND_ROWS: usize = 96;
 
 /// x in fp32, with rows padded to whole vectors.
@@ -30,10 +33,15 @@ pub(crate) fn multiply(x: HostView, products: &[[HostView; 2]]) -> Result<()> {
     let bands = |weight: HostView| pieces(0..weight.shape()[0], BAND_ROWS);
     let tasks = products.iter().flat_map(|&[weight, out]| bands(weight).map(move |band| (weight, out, band)));
     let count = products.iter().map(|&[weight, _]| bands(weight).len()).sum();
-    let few = tokens <= FEW_TOKENS;
+    let is_dealt = tokens <= MOST_DEALT_TOKENS && products.iter().all(|[weight, _]| weight.bf16_pairs().is_some());
+    let dealt = is_dealt.then(|| Dealt::new(input.values.chunks(pitch), x.shape()[1] / 2));
+    let few = tokens <= FEW_TOKENS || is_dealt;
     let buffers = || (vec![0.0; if few { 1 } else { BAND_ROWS } * pitch], vec![0.0; tokens * BAND_ROWS]);
     pool::for_each(tasks, count, buffers, |(widened, sums), (weight, out, band)| {
-        if few {
+        if let Some((dealt, words)) = dealt.as_ref().zip(weight.bf16_pairs()) {
+            let weight = &words[band.start * x.shape()[1] / 2..band.end * x.shape()[1] / 2];
+            pulp::Arch::new().dispatch(pairs::Product { x: dealt, weight, sums, pitch: BAND_ROWS });
+        } else if few {
             pulp::Arch::new().dispatch(RowByRow { input: &input, weight, band: band.clone(), row: widened, sums });
         } else {
             multiply_band(&input, weight, band.clone(), widened, sums);
