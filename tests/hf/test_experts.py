@@ -9,31 +9,10 @@ import torch
 import transformers
 
 import sennit.hf
-from hf.cases import assert_equal_in_fp32, build, operations, tokens, train
+from hf.cases import assert_equal_in_fp32, every_sparse, operations, sparse, tokens, train
 from support.checks import assert_within
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
-
-_SIZES = {"num_experts_per_tok": 3, "moe_intermediate_size": 24}
-_QWEN = _SIZES | {"num_experts": 8, "shared_expert_intermediate_size": 32}
-_GROUPS = _SIZES | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
-_NEMOTRON = _GROUPS | {"n_routed_experts": 12, "moe_shared_expert_intermediate_size": 32}
-_NEMOTRON |= {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"]}
-SPARSE = {
-    "qwen3_5_moe": _QWEN,
-    "qwen3_next": _QWEN | {"mlp_only_layers": [], "norm_topk_prob": False},
-    "kimi_linear": _GROUPS | {"num_local_experts": 12, "mlp_layer_types": ["dense", "sparse"]},
-    "nemotron_h": _NEMOTRON,
-}
-every_sparse = pytest.mark.parametrize("name", SPARSE)
-
-
-def sparse(name="qwen3_5_moe", **changes):
-    model = build(name, **SPARSE[name] | changes)
-    for label, buffer in model.named_buffers():
-        if label.endswith("e_score_correction_bias"):
-            buffer.normal_(std=0.2)
-    return model
 
 
 def assert_trains_alike(make, device="cpu"):

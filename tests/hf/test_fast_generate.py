@@ -15,6 +15,7 @@ from hf.cases import (
     MODELS,
     SPARSE,
     VOCABULARY,
+    WITH_EXPERTS,
     assert_same_logits,
     build,
     letter_tokenizer,
@@ -22,6 +23,7 @@ from hf.cases import (
     one_of_each,
     padding,
     plain,
+    sparse,
     tokens,
     with_vision,
 )
@@ -35,6 +37,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 
 STATES = "keys", "values", "conv_states", "recurrent_states"
 STATES += "cumulative_length", "cumulative_length_linear"
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
 
 each_tier = pytest.mark.parametrize("tier", ["fused", "captured"])
 
@@ -107,6 +111,34 @@ def prompts(device="cpu"):
 @pytest.mark.parametrize("name", FUSED)
 def test_each_fused_family(name, device):
     assert_like_the_loop(on_tier(name, "fused", device), "fused", **prompts(device))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen3_5_moe", {}),
+        ("qwen3_next", {}),
+        ("kimi_linear", {"q_lora_rank": 32}),
+        ("nemotron_h", {}),
+        ("nemotron_h", {"moe_latent_size": 32, "use_bias": True}),
+        ("llama", {"rope_parameters": YARN, "mlp_bias": True, "tie_word_embeddings": True}),
+    ],
+)
+def test_experts_and_other_options_of_the_fused_families(name, changes, device):
+    model = on_tier((sparse if name in WITH_EXPERTS else build)(name, **changes), "fused", device)
+    assert_like_the_loop(model, "fused", **prompts(device))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"hidden_act": "gelu"},
+        {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    ],
+)
+def test_what_the_decoder_lacks_is_captured(changes, device):
+    model = on_tier(build("qwen3", **changes), "fused", device)
+    assert_like_the_loop(model, "captured", **prompts(device))
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in SPARSE])

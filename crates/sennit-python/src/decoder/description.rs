@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use sennit::View;
 use sennit::decoder::*;
@@ -12,7 +13,7 @@ use crate::error::{Error, Result};
 /// A struct whose every field is read from the item of its name, by the method that follows it.
 macro_rules! read {
     ($reader:ident, $dict:ident, $($kind:ident)::+ { $($field:ident: $method:ident $(? $optional:tt)?),* $(,)? }) => {
-        $($kind)::+ { $($field: read!(@field $reader, $dict.get_item(stringify!($field))?, $method $($optional)?)),* }
+        $($kind)::+ { $($field: read!(@field $reader, $dict.get_item(intern!($dict.py(), stringify!($field)))?, $method $($optional)?)),* }
     };
     (@field $reader:ident, $item:expr, $method:ident) => { $reader.$method(&$item)? };
     (@field $reader:ident, $item:expr, $method:ident None) => {
@@ -65,6 +66,46 @@ impl<'py> Reader<'py> {
                     key_dim: value,
                 }
             )),
+            "latent_attention" => Mixer::LatentAttention(read!(self, d, LatentAttention {
+                q_down: normed_linear ? None, q: linear, kv_down: linear, kv_norm: norm, kv_up: linear, o: linear,
+                heads: value, scale: value,
+            })),
+            "kda" => Mixer::Kda(read!(
+                self,
+                d,
+                Kda {
+                    q: linear,
+                    k: linear,
+                    v: linear,
+                    conv: convolution,
+                    decay: chain,
+                    a_log: tensor,
+                    dt_bias: tensor,
+                    beta: linear,
+                    gate: chain,
+                    norm: norm,
+                    out: linear,
+                }
+            )),
+            "mamba2" => Mixer::Mamba2(read!(
+                self,
+                d,
+                Mamba2 {
+                    in_proj: linear,
+                    conv: convolution,
+                    a_log: tensor,
+                    dt_bias: tensor,
+                    d: tensor,
+                    norm: norm,
+                    out: linear,
+                    groups: value,
+                    dt_limit: value,
+                }
+            )),
+            "experts" => Mixer::Experts(read!(self, d, Experts {
+                router: router, up: tensor, down: tensor, shared: mlp ? None, shared_gate: linear ? None,
+                latent: chain ? None,
+            })),
             "mlp" => Mixer::Mlp(self.mlp(d)?),
             other => return Err(Error::value(format!("there is no mixer {other}"))),
         })
@@ -79,6 +120,21 @@ impl<'py> Reader<'py> {
 
     fn mlp(&self, d: &Object<'py>) -> Result<Mlp<'static>> {
         Ok(read!(self, d, Mlp { gate: linear ? None, up: linear, down: linear }))
+    }
+
+    fn router(&self, d: &Object<'py>) -> Result<Router<'static>> {
+        Ok(read!(self, d, Router {
+            weight: tensor, bias: tensor ? None, top_k: value, sigmoid: value, groups: value, top_groups: value,
+            normalize: value, scale: value,
+        }))
+    }
+
+    fn chain(&self, pair: &Object<'py>) -> Result<[Linear<'static>; 2]> {
+        Ok([self.linear(&pair.get_item(0)?)?, self.linear(&pair.get_item(1)?)?])
+    }
+
+    fn normed_linear(&self, pair: &Object<'py>) -> Result<(Linear<'static>, Norm<'static>)> {
+        Ok((self.linear(&pair.get_item(0)?)?, self.norm(&pair.get_item(1)?)?))
     }
 
     fn linear(&self, d: &Object<'py>) -> Result<Linear<'static>> {

@@ -34,14 +34,17 @@ def find_experts(backbone: nn.Module) -> list[nn.Module]:
 
 
 def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+    routed = hidden_states, top_k_index, top_k_weights
+    if (found := own_weights(module)) is None:
+        return _former(module)(module, *routed)
+    return sennit.moe_experts(*routed, *found, module.has_gate).to(hidden_states.dtype)
+
+
+def own_weights(module: Any) -> tuple[Tensor, Tensor, str] | None:
+    """The two stacks of weights and the activation, if our kernels can take them."""
     up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
     activation = activation_of(getattr(module, "act_fn", None))
-    if activation is None or not _is_usual(module, up, down):
-        return _former(module)(module, hidden_states, top_k_index, top_k_weights)
-    routed = hidden_states, top_k_index, top_k_weights
-    return sennit.moe_experts(*routed, up, down, activation, module.has_gate).to(
-        hidden_states.dtype
-    )
+    return (up, down, activation) if activation and _is_usual(module, up, down) else None
 
 
 def _is_usual(module: Any, up: Tensor, down: Tensor) -> bool:

@@ -1,172 +1,183 @@
-"""A model of a fused family as the list of blocks that the Rust decoder reads.
+"""A model of a fused family as the decoder's list of blocks. It is made anew in each call."""
 
-The description holds the model's own parameters, and is made anew in each call of `generate`.
-"""
-
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..._blocks.plain import _read_module as read_module
-from .._fused import FUSED, rotates_otherwise
+from .._fused import rotates_otherwise
+from .._fused._experts import own_weights
 from .._fused._mlp import activation_of
-from .._parts import Parts
-
-Part = dict[str, Any]
+from ._parts import Part, Reader, UnfusableError, expect, held
 
 
-class UnfusableError(Exception):
-    """The model has something that the decoder lacks."""
+def describe(read: Reader, wrappers: list[Any]) -> Part:
+    backbone = read.backbone
+    for each in *wrappers, backbone:
+        read.kind(each)
+    embedding = backbone.get_input_embeddings()
+    if type(embedding) is not nn.Embedding or embedding.max_norm is not None:
+        raise UnfusableError(f"the embedding is a {type(embedding).__name__}")
+    expect("is_causal", getattr(backbone.config, "is_causal", True), True)
+    layers = list(backbone.layers)[: backbone.config.num_hidden_layers]
+    return {
+        "embedding": read.matrix(embedding.weight),
+        "blocks": [block for layer in layers for block in _blocks(read, layer)],
+        "norm": read.norm(backbone._modules.get("norm_f") or backbone.norm),
+        "head": read.linear(wrappers[0].lm_head),
+    }
 
 
-class Describer:
-    """`dtype` is that of the products. Under autocast the matrices are cast to it, for this call.
-
-    Attributes:
-        caches: For each of the decoder's caches, its layer and its name.
-    """
-
-    def __init__(self, parts: Parts, family: str, dtype: torch.dtype) -> None:
-        self.parts, self.dtype, self.prefix = parts, dtype, FUSED[family][0]
-        self.home = f"transformers.models.{family}.modeling_{family}"
-        self.casts: dict[int, Tensor] = {}
-        self.caches: list[tuple[int, str]] = []
-
-    def model(self, model: Any) -> Part:
-        backbone = self.parts.backbone
-        for each in *self.parts.wrappers, backbone:
-            self._kind(each)
-        embedding = backbone.get_input_embeddings()
-        if type(embedding) is not nn.Embedding or embedding.max_norm is not None:
-            raise UnfusableError(f"the embedding is a {type(embedding).__name__}")
-        layers = backbone.layers[: backbone.config.num_hidden_layers]
-        return {
-            "embedding": self._matrix(embedding.weight),
-            "blocks": [block for layer in layers for block in self._blocks(layer)],
-            "norm": self._norm(backbone.norm_f if hasattr(backbone, "norm_f") else backbone.norm),
-            "head": self._linear(model.lm_head),
-        }
-
-    def _kind(self, module: Any) -> str:
-        """The class's name without the family's."""
-        kind = type(module)
-        if kind.__module__ != self.home:
-            raise UnfusableError(f"{kind.__name__} is not one of the family's own modules")
-        return str(kind.__name__.removeprefix(self.prefix))
-
-    def _blocks(self, layer: Any) -> Iterator[Part]:
-        parts = layer._modules
-        if self._kind(layer) == "Block":
-            pairs = [(parts["norm"], parts["mixer"])]
-        else:
-            mixer = parts["linear_attn"] if "linear_attn" in parts else parts["self_attn"]
-            pairs = [(parts["input_layernorm"], mixer)]
-            pairs += [(parts["post_attention_layernorm"], parts["mlp"])]
-        for norm, mixer in pairs:
-            if (describe := _MIXERS.get(self._kind(mixer))) is None:
-                raise UnfusableError(f"the decoder has no {type(mixer).__name__}")
-            yield {"norm": self._norm(norm), "mixer": describe(self, mixer)}
-
-    def _keeps(self, mixer: Any, *names: str) -> None:
-        self.caches += [(mixer.layer_idx, name) for name in names]
-
-    def _matrix(self, weight: Tensor) -> Tensor:
-        if weight.dtype == self.dtype:
-            return _held(weight)
-        if id(weight) not in self.casts:
-            self.casts[id(weight)] = _held(weight.to(self.dtype))
-        return self.casts[id(weight)]
-
-    def _linear(self, module: Any) -> Part:
-        if type(module) is nn.Linear:  # The head has a forward of ours.
-            return {"weight": self._matrix(module.weight), "bias": _held(module.bias), "lora": None}
-        if (linear := read_module(module)) is None:
-            raise UnfusableError(f"a {type(module).__name__} is neither plain nor plain LoRA")
-        lora = None
-        if linear.down is not None and linear.up is not None:
-            lora = {"a": _held(linear.down), "b": _held(linear.up), "scale": linear.scale}
-        return {"weight": self._matrix(linear.weight), "bias": _held(linear.bias), "lora": lora}
-
-    def _linears(self, module: Any, **names: str) -> Part:
-        return {ours: self._linear(module._modules[theirs]) for ours, theirs in names.items()}
-
-    def _norm(self, norm: Any, kind: str = "RMSNorm") -> Part:
-        if self._kind(norm) != kind:
-            raise UnfusableError(f"a norm is a {type(norm).__name__}")
-        zero_centered = "variance_epsilon" not in vars(norm)
-        eps = norm.eps if zero_centered else norm.variance_epsilon
-        return {"weight": _held(norm.weight), "eps": eps, "zero_centered": zero_centered}
-
-    def _convolution(self, mixer: Any) -> Part:
-        if type(conv := mixer.conv1d) is not nn.Conv1d:
-            raise UnfusableError(f"a convolution is a {type(conv).__name__}")
-        _expect("a convolution's activation", mixer.activation, "silu", "swish")
-        return {"weight": _held(conv.weight), "bias": _held(conv.bias)}
-
-    def attention(self, layer: Any) -> Part:
-        _expect("the sliding window", getattr(layer, "sliding_window", None), None)
-        _expect("is_causal", layer.is_causal and getattr(layer.config, "is_causal", True), True)
-        if rotates_otherwise(layer):
-            raise UnfusableError("the rotary function is not transformers' own")
-        self._keeps(layer, "keys", "values")
-        norms = {name: layer._modules.get(name) for name in ("q_norm", "k_norm")}
-        return {
-            "kind": "attention",
-            **self._linears(layer, q="q_proj", k="k_proj", v="v_proj", o="o_proj"),
-            **{name: norm and self._norm(norm) for name, norm in norms.items()},
-            "head_dim": layer.head_dim,
-            "gated": self.prefix in ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next"),
-            "rotary": self._rotary(),
-            "scale": layer.scaling,
-        }
-
-    def _rotary(self) -> Part | None:
-        if (rotary := self.parts.backbone._modules.get("rotary_emb")) is None:
-            return None
-        self._kind(rotary)
-        return {"inv_freq": rotary.inv_freq.float(), "scale": rotary.attention_scaling}
-
-    def gated_delta(self, mixer: Any) -> Part:
-        _expect("the gate's activation", mixer.norm.activation, "silu", "swish")
-        names = ("qkvz", "ba") if "in_proj_qkvz" in mixer._modules else ("qkv", "z", "a", "b")
-        self._keeps(mixer, "state", "conv")
-        return {
-            "kind": "gated_delta",
-            "projections": self._linears(mixer, **{name: f"in_proj_{name}" for name in names}),
-            "conv": self._convolution(mixer),
-            "a_log": _held(mixer.A_log),
-            "dt_bias": _held(mixer.dt_bias),
-            "norm": self._norm(mixer.norm, "RMSNormGated"),
-            "out": self._linear(mixer.out_proj),
-            "key_heads": mixer.key_dim // mixer.head_k_dim,
-            "key_dim": mixer.head_k_dim,
-        }
-
-    def mlp(self, mlp: Any) -> Part:
-        _expect("an MLP", self._kind(mlp), "MLP")
-        gate = mlp._modules.get("gate_proj")
-        _expect("an MLP's activation", activation_of(mlp.act_fn), "silu" if gate else "relu2")
-        linears = self._linears(mlp, up="up_proj", down="down_proj")
-        return {"kind": "mlp", "gate": gate and self._linear(gate), **linears}
+def _blocks(read: Reader, layer: Any) -> Iterator[Part]:
+    parts = layer._modules
+    if read.kind(layer) == "Block":
+        pairs = [(parts["norm"], parts["mixer"])]
+    else:
+        pairs = [(parts["input_layernorm"], parts.get("linear_attn") or parts["self_attn"])]
+        pairs += [(parts["post_attention_layernorm"], parts["mlp"])]
+    for norm, mixer in pairs:
+        if (describe := _MIXERS.get(read.kind(mixer))) is None:
+            raise UnfusableError(f"the decoder has no {type(mixer).__name__}")
+        yield {"norm": read.norm(norm), "mixer": describe(read, mixer)}
 
 
-_MIXERS: dict[str, Callable[[Describer, Any], Part]] = {
-    "Attention": Describer.attention,
-    "GatedDeltaNet": Describer.gated_delta,
-    "MLP": Describer.mlp,
+def _attention(read: Reader, layer: Any) -> Part:
+    expect("the sliding window", vars(layer).get("sliding_window"), None)
+    expect("is_causal", layer.is_causal, True)
+    read.keeps(layer, "keys", "values")
+    if "kv_b_proj" in layer._modules:
+        return _latent_attention(read, layer)
+    if rotates_otherwise(layer):
+        raise UnfusableError("the rotary function is not transformers' own")
+    if (rotary := read.backbone._modules.get("rotary_emb")) is not None:
+        read.kind(rotary)
+        rotary = {"inv_freq": rotary.inv_freq.float(), "scale": rotary.attention_scaling}
+    norms = {name: layer._modules.get(name) for name in ("q_norm", "k_norm")}
+    return {
+        "kind": "attention",
+        **read.linears(layer, q="q_proj", k="k_proj", v="v_proj", o="o_proj"),
+        **{name: norm and read.norm(norm) for name, norm in norms.items()},
+        "head_dim": layer.head_dim,
+        "gated": read.prefix in ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next"),
+        "rotary": rotary,
+        "scale": layer.scaling,
+    }
+
+
+def _latent_attention(read: Reader, layer: Any) -> Part:
+    narrow = layer.q_lora_rank is not None
+    return {
+        "kind": "latent_attention",
+        "q_down": (read.linear(layer.q_a_proj), read.norm(layer.q_a_layernorm)) if narrow else None,
+        "q": read.linear(layer.q_b_proj if narrow else layer.q_proj),
+        **read.linears(layer, kv_down="kv_a_proj_with_mqa", kv_up="kv_b_proj", o="o_proj"),
+        "kv_norm": read.norm(layer.kv_a_layernorm),
+        "heads": layer.num_heads,
+        "scale": layer.scaling,
+    }
+
+
+def _decay(module: Any) -> Part:
+    parameters = module._parameters
+    return {"a_log": held(parameters["A_log"]), "dt_bias": held(parameters["dt_bias"])}
+
+
+def _gated_delta(read: Reader, mixer: Any) -> Part:
+    names = ("qkvz", "ba") if "in_proj_qkvz" in mixer._modules else ("qkv", "z", "a", "b")
+    read.keeps(mixer, "state", "conv")
+    return {
+        "kind": "gated_delta",
+        "projections": read.linears(mixer, **{name: f"in_proj_{name}" for name in names}),
+        "conv": read.convolution(mixer),
+        **_decay(mixer),
+        "norm": read.gated_norm(mixer._modules["norm"]),
+        **read.linears(mixer, out="out_proj"),
+        "key_heads": mixer.key_dim // mixer.head_k_dim,
+        "key_dim": mixer.head_k_dim,
+    }
+
+
+def _kda(read: Reader, mixer: Any) -> Part:
+    read.kind(forget := mixer.forget_gate)
+    read.keeps(mixer, "state", "conv")
+    return {
+        "kind": "kda",
+        **read.linears(mixer, q="q_proj", k="k_proj", v="v_proj", beta="b_proj", out="o_proj"),
+        "conv": read.convolution(mixer),
+        "decay": read.chain(forget, "f_a_proj", "f_b_proj"),
+        **_decay(forget),
+        "gate": read.chain(mixer, "g_a_proj", "g_b_proj"),
+        "norm": read.gated_norm(mixer.o_norm, ("sigmoid",)),
+    }
+
+
+def _mamba2(read: Reader, mixer: Any) -> Part:
+    expect("a norm's group", mixer.norm.group_size, mixer.intermediate_size // mixer.n_groups)
+    read.keeps(mixer, "state", "conv")
+    return {
+        "kind": "mamba2",
+        **read.linears(mixer, in_proj="in_proj", out="out_proj"),
+        "conv": read.convolution(mixer),
+        **_decay(mixer),
+        "d": held(mixer.D),
+        "norm": read.gated_norm(mixer.norm),
+        "groups": mixer.n_groups,
+        "dt_limit": (0.0, math.inf),  # transformers' decode step has no limits.
+    }
+
+
+def _mlp(read: Reader, mlp: Any) -> Part:
+    expect("an MLP", read.kind(mlp), "MLP")
+    gate, activation = mlp._modules.get("gate_proj"), activation_of(mlp._modules.get("act_fn"))
+    expect("an MLP's activation", activation, "silu" if gate else "relu2")
+    linears = read.linears(mlp, up="up_proj", down="down_proj")
+    return {"kind": "mlp", "gate": gate and read.linear(gate), **linears}
+
+
+def _experts(read: Reader, block: Any) -> Part:
+    parts = block._modules
+    read.kind(experts := parts["experts"])
+    if (found := own_weights(experts)) is None:
+        raise UnfusableError("the experts have another layout or activation")
+    up, down, activation = found
+    expect("the experts' activation", activation, "silu" if experts.has_gate else "relu2")
+    gate = parts.get("shared_expert_gate")
+    latent = [parts.get("fc1_latent_proj"), parts.get("fc2_latent_proj")]
+    is_latent = any(each is not None and type(each) is not nn.Identity for each in latent)
+    return {
+        "kind": "experts",
+        "router": _router(read, parts["gate"]),
+        "up": read.matrix(up),
+        "down": read.matrix(down),
+        "shared": _mlp(read, parts.get("shared_expert") or parts["shared_experts"]),
+        "shared_gate": gate and read.linear(gate),
+        "latent": [read.linear(each) for each in latent] if is_latent else None,
+    }
+
+
+def _router(read: Reader, router: Any) -> Part:
+    read.kind(router)
+    sigmoid = "num_group" in vars(router)
+    return {
+        "weight": held(router.weight) if sigmoid else read.matrix(router.weight),
+        "bias": held(router.e_score_correction_bias) if sigmoid else None,
+        "top_k": router.top_k,
+        "sigmoid": sigmoid,
+        "groups": router.num_group if sigmoid else 1,
+        "top_groups": router.topk_group if sigmoid else 1,
+        "normalize": bool(vars(router).get("norm_topk_prob", True)),
+        "scale": router.routed_scaling_factor if sigmoid else 1.0,
+    }
+
+
+# By the class's name without the family's.
+_MIXERS: dict[str, Callable[[Reader, Any], Part]] = {
+    "Attention": _attention,
+    "DeltaAttention": _kda,
+    "GatedDeltaNet": _gated_delta,
+    "Mamba2Mixer": _mamba2,
+    "MLP": _mlp,
+    "MoE": _experts,
+    "SparseMoeBlock": _experts,
 }
-
-
-def _held(weight: Any) -> Any:
-    """Its memory stays while the call runs, whatever is assigned to the parameter's `data`."""
-    if weight is None:
-        return None
-    weight = weight.detach().contiguous()
-    return weight.clone() if weight.data_ptr() % 16 else weight
-
-
-def _expect(what: str, found: Any, *known: Any) -> None:
-    if found not in known:
-        raise UnfusableError(f"{what} is {found}")

@@ -8,16 +8,19 @@ from torch import Tensor
 
 from ... import _native
 from .._cache.fixed import Fixed
-from ._describe import Describer, UnfusableError
+from .._parts import Parts
+from ._describe import describe
 from ._graph import Graph
+from ._parts import Reader, UnfusableError
 
 
 class Decoder:
     """The model as it is now. It lasts for one call of `generate`."""
 
-    def __init__(self, model: Any, describer: Describer) -> None:
-        description = describer.model(model)
-        self.caches, self.dtype = describer.caches, describer.dtype
+    def __init__(self, parts: Parts, family: str, dtype: torch.dtype) -> None:
+        reader = Reader(parts.backbone, family, dtype)
+        description = describe(reader, parts.wrappers)
+        self.caches, self.dtype = reader.caches, dtype
         self.vocabulary = len(description["head"]["weight"])
         try:
             self.native = _native.Decoder(description)

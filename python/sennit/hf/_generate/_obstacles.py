@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
-from ..._blocks.plain import are_plain
 from .. import _attention, _cache
 from .._cache import fixed
 from .._forward import is_foreign, is_wrapped
@@ -17,6 +16,8 @@ DEVICES = ("cuda",)
 
 # Code from elsewhere may keep count of its calls, which a replay would skip.
 _HOMES = "torch", "transformers", "peft"
+
+_TENSORS = nn.Parameter, Tensor
 
 # Hooks that do nothing in a decode step: transformers' recorders, and those by which transformers,
 # PEFT and TRL make embeddings want a gradient.
@@ -34,8 +35,11 @@ def in_model(model: Any, parts: Parts) -> str | None:
         return "the model's attention is not sennit's"
     if model.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return "a graph is being captured"
-    device, checked = model.device, set()
-    for module in model.modules():
+    device, checked, waiting = model.device, set(), [model]
+    while waiting:  # `modules()` would take as long as all the checks.
+        if (module := waiting.pop()) is None:
+            continue
+        waiting += module._modules.values()
         if (kind := type(module)) not in checked:
             checked.add(kind)
             if not _is_library_code(kind.forward) or _home(kind) not in _HOMES:
@@ -63,7 +67,7 @@ def _in_module(module: nn.Module, device: torch.device) -> str | None:
                 return "has a forward hook"
     if "_hf_hook" in attributes:
         return "is dispatched by accelerate"
-    if attributes.get("_compiled_call_impl") is not None or is_wrapped(module):
+    if attributes.get("_compiled_call_impl") or ("forward" in attributes and is_wrapped(module)):
         return "has a forward that was replaced"
     if isinstance(module, nn.Dropout) and module.training and module.p:
         return "is active"
@@ -76,7 +80,7 @@ def _in_module(module: nn.Module, device: torch.device) -> str | None:
     if (kind := attributes.get("rope_type")) and any(x in str(kind) for x in ("dynamic", "long")):
         return "changes its frequencies with the length"
     for weight in module._parameters.values():
-        if weight is not None and not (are_plain(weight) and weight.device == device):
+        if weight is not None and (type(weight) not in _TENSORS or weight.device != device):
             return "has a weight that is sharded, quantized or on another device"
     return None
 
@@ -87,7 +91,13 @@ def in_request(config: Any, arguments: dict[str, Any]) -> str | None:
             return f"{name} is given"
     if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
         return f"the mode is {mode}"
-    for name in "output_attentions", "output_hidden_states", "token_healing", "is_assistant":
+    for name in (
+        "output_attentions",
+        "output_hidden_states",
+        "token_healing",
+        "is_assistant",
+        "penalty_alpha",
+    ):
         if getattr(config, name, False):
             return f"{name} is on"
     if config.cache_implementation == "paged":

@@ -1,5 +1,6 @@
 """All that we need of transformers' generation beyond its public names."""
 
+import copy
 import functools
 import inspect
 from typing import Any
@@ -10,7 +11,7 @@ from .. import _cache
 from .._forward import is_foreign
 
 _REPLACED = "_sample", "_update_model_kwargs_for_generation"
-_CALLED = *_REPLACED, "_prefill", "_prepare_generation_config", "prepare_inputs_for_generation"
+_CALLED = *_REPLACED, "_prefill", "prepare_inputs_for_generation"
 
 
 @functools.cache
@@ -43,10 +44,15 @@ def obstacle(model: Any) -> str | None:
 
 
 def settings(model: Any, arguments: dict[str, Any]) -> Any:
-    """The `GenerationConfig` that a call with these arguments will have."""
-    own = _names(type(model).generate)
-    rest = {name: x for name, x in arguments.items() if name not in own}
-    return model._prepare_generation_config(arguments.get("generation_config"), **rest)[0]
+    """The `GenerationConfig` of a call with these arguments, unchecked and without the defaults.
+
+    transformers' own merge takes milliseconds, and will run anyway.
+    """
+    config = copy.copy(model.generation_config)
+    if (given := arguments.get("generation_config")) is not None:
+        vars(config).update((name, x) for name, x in vars(given).items() if x is not None)
+    vars(config).update((name, x) for name, x in arguments.items() if name in vars(config))
+    return config
 
 
 def pad_token(config: Any) -> Tensor:

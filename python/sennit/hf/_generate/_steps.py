@@ -12,9 +12,9 @@ from .._fused import fused_family
 from .._parts import Parts
 from . import _private
 from ._captured import Captured
-from ._describe import Describer, UnfusableError
 from ._fused import Decoder, Fused
 from ._graph import CaptureError
+from ._parts import UnfusableError
 
 # Keys get room for this many more tokens, or for half as many again if that is more.
 ROOM = 512
@@ -124,9 +124,7 @@ class Steps:
         if self.family is not None:
             try:
                 if self.decoder is None:
-                    self.decoder = Decoder(
-                        self.model, Describer(self.parts, self.family, fixed.dtype)
-                    )
+                    self.decoder = Decoder(self.parts, self.family, fixed.dtype)
                 return Fused(self.decoder, fixed, inputs, self.seen), ("fused", "")
             except UnfusableError as error:
                 self.family, self.decoder, self.why_unfused = None, None, str(error)

@@ -1,0 +1,103 @@
+"""A model's projections and norms, as the Rust decoder reads them: dicts of its own parameters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._blocks.plain import _read_module as read_module
+from .._fused import FUSED
+
+Part = dict[str, Any]
+
+_SILU = "silu", "swish"
+
+
+class UnfusableError(Exception):
+    """The model has something that the decoder lacks."""
+
+
+def expect(what: str, found: Any, *known: Any) -> None:
+    if found not in known:
+        raise UnfusableError(f"{what} is {found}")
+
+
+def held(weight: Any) -> Any:
+    """Its memory stays while the call runs, whatever is assigned to the parameter's `data`."""
+    if weight is None:
+        return None
+    if weight.is_contiguous() and not weight.data_ptr() % 16:
+        return weight.data
+    return weight.data.clone(memory_format=torch.contiguous_format)
+
+
+class Reader:
+    """`dtype` is that of the products. Under autocast the matrices are cast to it, for this call.
+
+    It goes through `_modules` and `_parameters`, since attributes would take a millisecond.
+
+    Attributes:
+        caches: For each of the decoder's caches, its layer and its name.
+    """
+
+    def __init__(self, backbone: Any, family: str, dtype: torch.dtype) -> None:
+        self.backbone, self.dtype, self.prefix = backbone, dtype, FUSED[family][0]
+        self.home = f"transformers.models.{family}.modeling_{family}"
+        self.casts: dict[int, Tensor] = {}
+        self.caches: list[tuple[int, str]] = []
+
+    def kind(self, module: Any) -> str:
+        """The class's name without the family's."""
+        kind = type(module)
+        if kind.__module__ != self.home:
+            raise UnfusableError(f"{kind.__name__} is not one of the family's own modules")
+        return str(kind.__name__.removeprefix(self.prefix))
+
+    def keeps(self, mixer: Any, *names: str) -> None:
+        self.caches += [(mixer.layer_idx, name) for name in names]
+
+    def matrix(self, weight: Tensor) -> Any:
+        if weight.dtype == self.dtype:
+            return held(weight)
+        if id(weight) not in self.casts:
+            self.casts[id(weight)] = held(weight.to(self.dtype))
+        return self.casts[id(weight)]
+
+    def linear(self, module: Any) -> Part:
+        if type(module) is nn.Linear:
+            weight, bias, lora = module._parameters["weight"], module._parameters["bias"], None
+        elif (linear := read_module(module)) is None:
+            raise UnfusableError(f"a {type(module).__name__} is neither plain nor plain LoRA")
+        else:
+            weight, bias, lora = linear.weight, linear.bias, None
+            if linear.down is not None:
+                lora = {"a": held(linear.down), "b": held(linear.up), "scale": linear.scale}
+        return {"weight": self.matrix(weight), "bias": held(bias), "lora": lora}
+
+    def linears(self, module: Any, **names: str) -> Part:
+        return {ours: self.linear(module._modules[theirs]) for ours, theirs in names.items()}
+
+    def chain(self, module: Any, *names: str) -> list[Part]:
+        return [self.linear(module._modules[name]) for name in names]
+
+    def norm(self, norm: Any) -> Part:
+        expect("a norm", self.kind(norm), "RMSNorm")
+        return _norm(norm)
+
+    def gated_norm(self, norm: Any, activations: tuple[str, ...] = _SILU) -> Part:
+        """Some families borrow the class from another."""
+        expect("a gated norm", type(norm).__name__[-12:], "RMSNormGated")
+        expect("a gate's activation", vars(norm).get("activation", "silu"), *activations)
+        return _norm(norm)
+
+    def convolution(self, mixer: Any) -> Part:
+        if type(conv := mixer._modules["conv1d"]) is not nn.Conv1d:
+            raise UnfusableError(f"a convolution is a {type(conv).__name__}")
+        expect("a convolution's activation", mixer.activation, *_SILU)
+        return {name: held(conv._parameters[name]) for name in ("weight", "bias")}
+
+
+def _norm(norm: Any) -> Part:
+    zero_centered = "variance_epsilon" not in vars(norm)
+    eps = norm.eps if zero_centered else norm.variance_epsilon
+    return {"weight": held(norm._parameters["weight"]), "eps": eps, "zero_centered": zero_centered}
