@@ -2,7 +2,7 @@
 
 use super::{Field, Kind, Rule, Tensors};
 use crate::tensor::{Arena, RawView, Source, copy};
-use crate::{DType, DevicePtr, Result, Stream, TensorSpec};
+use crate::{DType, DevicePtr, Result, Stream, TensorSpec, ViewMut};
 
 /// What a GPU route needs of a tensor. The CPU route takes any strides and float dtype, except where it needs `Flat`.
 #[derive(Debug, Clone, Copy)]
@@ -130,6 +130,14 @@ impl<'a> Staging<'a> {
         let staged = self.scratch(need.applied_to(view.spec()));
         self.after.push((Source::View(staged), view));
         need.shown(staged)
+    }
+
+    /// A dense gradient like `input`, which routes always write. One that is not wanted goes to the workspace.
+    pub(crate) fn required(&mut self, wanted: &Option<ViewMut<'_>>, input: RawView) -> RawView {
+        match wanted {
+            Some(view) => self.output(view.raw, Need::Dense(input.dtype())),
+            None => self.scratch(input.spec()),
+        }
     }
 
     /// Every tensor of a struct, as an input or an output. `need` is given its name, or a gradient's input's.

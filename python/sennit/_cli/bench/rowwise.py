@@ -117,3 +117,11 @@ def _sennit(case: StreamNorm | Activation | Rotation, device: str) -> Call:
 
 
 SENNIT = ours(_sennit)
+CASES = [
+    *(StreamNorm(f"rms_norm-8192x1x{n}", 1, 8192, 1, size=n) for n in (1024, 2560, 4096)),
+    Activation("swiglu-8192x1x9216", 1, 8192, 1, size=9216, function="swiglu"),
+    Activation("sigmoidglu-8192x16x256", 1, 8192, 16, size=256, function="sigmoidglu"),
+    Activation("sqrelu-8192x1x21504", 1, 8192, 1, size=21504, function="sqrelu"),
+    Rotation("rotary-8192x16/4x256", 1, 8192, 16, size=256, key_heads=4, width=64),
+    Rotation("rotary-8192x32/8x128", 1, 8192, 32, key_heads=8),
+]

@@ -227,28 +227,12 @@ def _layer_sections() -> dict[str, Section]:
     ]
     heads = replace(norm(32, 128), before_gate=True, sliced=False)
     norms = [heads, norm(8, 1024), norm(1, 5120), norm(1, 8192)]
-    streams = [
-        rowwise.StreamNorm(f"rms_norm-8192x1x{n}", 1, 8192, 1, size=n) for n in (1024, 2560, 4096)
-    ]
-    units = [
-        rowwise.Activation(
-            f"{function}-8192x{count}x{n}", 1, 8192, count, size=n, function=function
-        )
-        for function, count, n in (
-            ("swiglu", 1, 9216),
-            ("sigmoidglu", 16, 256),
-            ("sqrelu", 1, 21504),
-        )
-    ]
-    rotations = [
-        rowwise.Rotation("rotary-8192x16/4x256", 1, 8192, 16, size=256, key_heads=4, width=64),
-        rowwise.Rotation("rotary-8192x32/8x128", 1, 8192, 32, key_heads=8),
-    ]
-    title, others = "Norm, activations and rotary", [*streams, *units, *rotations]
     return {
         "layer-conv": Section("Causal convolution", convs, [layer.SENNIT], measure.streaming),
         "layer-norm": Section("Gated RMS norm", norms, [layer.SENNIT], measure.streaming),
-        "layer-rows": Section(title, others, [rowwise.SENNIT], measure.streaming),
+        "layer-rows": Section(
+            "Norm, activations and rotary", rowwise.CASES, [rowwise.SENNIT], measure.streaming
+        ),
     }
 
 

@@ -37,8 +37,8 @@ impl Tensors for Inputs<'_> {
         field!(q: View),
         field!(k: View),
         field!(v: View),
-        field!(cu_seqlens_q: Option<View>),
-        field!(cu_seqlens_k: Option<View>),
+        field!(cu_seqlens_q: Option<View> = I32),
+        field!(cu_seqlens_k: Option<View> = I32),
     ];
 
     fn views(&self) -> impl Iterator<Item = Option<&RawView>> + Clone {

@@ -2,7 +2,7 @@
 
 use super::cache::indices;
 use super::call::{Cache, Call, Filled, ForwardCall, Shape};
-use super::problem::{Layout, Problem, blind, check_int32, check_rows, check_shape};
+use super::problem::{Layout, Problem, blind, check_rows, check_shape};
 use super::{CacheSeqlens, Forward, ForwardOutputs, KvCache, Options, cache, cpu};
 use crate::op::stage::{Need, Staging};
 use crate::op::{Op, Tensors, Work, check, operation};
@@ -16,9 +16,9 @@ operation! {
     /// The tensors of a [`KvCache`]. With `k` and `v`, the caches were lent for writing.
     inputs CacheInputs {
         q: View<'a> = Any, k_cache: View<'a> = Any, v_cache: View<'a> = Any;
-        k: Option<View<'a>> = Any, v: Option<View<'a>> = Any, cache_seqlens: Option<View<'a>> = Any,
-        cache_batch_idx: Option<View<'a>> = Any, cache_leftpad: Option<View<'a>> = Any,
-        block_table: Option<View<'a>> = Any,
+        k: Option<View<'a>> = Any, v: Option<View<'a>> = Any, cache_seqlens: Option<View<'a>> = I32,
+        cache_batch_idx: Option<View<'a>> = I32, cache_leftpad: Option<View<'a>> = I32,
+        block_table: Option<View<'a>> = I32,
     };
     options CacheOptions;
     outputs ForwardOutputs;
@@ -184,9 +184,7 @@ fn check_cache(cache: &CacheInputs<'_>, filled: Option<usize>) -> Result<Shape> 
     let (batch_idx, leftpad) =
         (("cache_batch_idx", cache.cache_batch_idx.as_ref()), ("cache_leftpad", cache.cache_leftpad.as_ref()));
     for (name, view) in [("cache_seqlens", cache.cache_seqlens.as_ref()), batch_idx, leftpad] {
-        let Some(view) = view else { continue };
-        check_int32(name, view)?;
-        check::shape(name, &view.raw, &[batch], format_args!("q has a batch of {batch}"))?;
+        view.map_or(Ok(()), |view| check::shape(name, &view.raw, &[batch], format_args!("q has a batch of {batch}")))?;
     }
 
     let mut room = shape.keys;
@@ -194,7 +192,6 @@ fn check_cache(cache: &CacheInputs<'_>, filled: Option<usize>) -> Result<Shape> 
         for (name, view) in [batch_idx, leftpad] {
             ensure!(view.is_none(), "{name} cannot be given together with block_table");
         }
-        check_int32("block_table", table)?;
         let given = table.shape();
         ensure!(
             given.len() == 2 && given[0] == batch,

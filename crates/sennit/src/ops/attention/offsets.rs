@@ -1,7 +1,7 @@
 //! Checks the offsets of a packed batch: at once on the CPU, and on a GPU in a kernel.
 
 use super::call::{Rule, Shape};
-use super::problem::{MAX_SEQUENCES, check_int32};
+use super::problem::MAX_SEQUENCES;
 use crate::device::Launch;
 use crate::kernels::ATTENTION_CHECK_OFFSETS;
 use crate::kernels::attention::offsets::{CHECK_THREADS, FAULT_LENGTH, OffsetCheck};
@@ -25,7 +25,6 @@ fn explain(side: usize, fault: &Fault) -> String {
 /// Returns the number of sequences. `side` is 0 for the queries, and 1 for the keys.
 pub(super) fn check_on_host(side: usize, offsets: &View<'_>, rows: usize, longest: usize) -> Result<usize> {
     let (name, owner) = SIDES[side];
-    check_int32(name, offsets)?;
     let count = check::indices(name, &offsets.raw)?;
     ensure!(count > 0, "{name} is empty: expected S + 1 offsets for S sequences");
     ensure!(count - 1 <= MAX_SEQUENCES, "{name} has {} sequences: the limit is 2^24", count - 1);

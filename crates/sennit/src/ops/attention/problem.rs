@@ -7,7 +7,7 @@ use crate::op::Work;
 use crate::op::check::{self, raw};
 use crate::op::stage::{Need, Staging};
 use crate::tensor::{RawView, Source, copy};
-use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, error::ensure};
 
 const MAX_ROWS: usize = 1 << 30;
 pub(super) const MAX_SEQUENCES: usize = 1 << 24;
@@ -67,11 +67,6 @@ pub(super) fn check_heads(name: &str, heads: usize, size: usize) -> Result<()> {
 
 pub(super) fn check_rows(name: &str, batch: usize, tokens: usize) -> Result<()> {
     ensure!(batch * tokens <= MAX_ROWS, "{name} has {batch} x {tokens} tokens: the limit is 2^30 in all");
-    Ok(())
-}
-
-pub(super) fn check_int32(name: &str, view: &View<'_>) -> Result<()> {
-    ensure!(view.dtype() == DType::I32, "{name} has dtype {}: expected int32", view.dtype());
     Ok(())
 }
 
@@ -236,11 +231,6 @@ impl Problem {
         staging.input(self.layout.show(view.raw), Need::Rows(self.shape.dtype))
     }
 
-    /// The same, as a route writes it.
-    pub(super) fn stage_result(&self, staging: &mut Staging<'_>, view: &ViewMut<'_>) -> RawView {
-        staging.output(self.layout.show(view.raw), Need::Dense(self.shape.dtype))
-    }
-
     pub(super) fn stage_inputs(&self, staging: &mut Staging<'_>, inputs: &Inputs<'_>) -> Call {
         let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|view| self.stage_rows(staging, view));
         let [cu_seqlens_q, cu_seqlens_k] = stage_offsets(staging, inputs);
@@ -255,7 +245,7 @@ impl Problem {
         bytes: usize,
     ) -> ForwardCall {
         ForwardCall {
-            o: self.stage_result(staging, &outputs.o),
+            o: staging.output(self.layout.show(outputs.o.raw), Need::Dense(self.shape.dtype)),
             lse: raw(&outputs.lse).map(|lse| self.show_lse(staging.output(*lse, Need::Flat))),
             workspace: staging.reserve(bytes),
         }

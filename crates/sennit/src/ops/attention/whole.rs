@@ -6,7 +6,7 @@ use super::{FlashAttentionGrads, Forward, GradientOutputs, Inputs, Options, cpu,
 use crate::op::check::raw;
 use crate::op::choose::Target;
 use crate::op::stage::{Need, Staging};
-use crate::op::{Backward, Op, Work, operation};
+use crate::op::{Backward, Op, Work, operation, specs};
 use crate::{DevicePtr, Result, Stream, TensorSpec, View, ViewMut};
 
 operation! {
@@ -102,17 +102,14 @@ impl Backward for Attention {
     }
 }
 
-impl Plan<'_> {
+specs!(Plan {
     /// The output: q's shape and dtype, with v's head size.
-    pub fn o_spec(&self) -> TensorSpec {
-        self.problem.o_spec
-    }
-
+    o_spec = out,
     /// The log-sum-exp: fp32 `[B, H, Tq]`, or `[H, Nq]` if packed.
-    pub fn lse_spec(&self) -> TensorSpec {
-        self.problem.lse_spec()
-    }
+    lse_spec = lse,
+});
 
+impl Plan<'_> {
     /// # Safety
     /// The call keeps the promises of [`super::call`].
     unsafe fn route_forward(&self, call: &Call, out: &ForwardCall) -> Result<()> {
@@ -155,19 +152,17 @@ impl Plan<'_> {
             lse: Some(lse),
             workspace: staging.reserve(self.route_bytes()),
         });
-        // Routes always write all three, so one that is not wanted goes to the workspace.
-        let mut required = |view: &Option<ViewMut<'_>>, input: &View<'_>| match view {
-            Some(view) => problem.stage_result(staging, view),
-            None => staging.scratch(problem.layout.show(input.raw).spec()),
+        let mut required = |wanted: &Option<ViewMut<'_>>, input| {
+            staging.required(&raw(wanted).map(|&view| ViewMut::new(problem.layout.show(view))), input)
         };
         let out = BackwardCall {
             o,
             lse,
             d_o,
             deterministic,
-            dq: required(&gradients.q, &self.inputs.q),
-            dk: required(&gradients.k, &self.inputs.k),
-            dv: required(&gradients.v, &self.inputs.v),
+            dq: required(&gradients.q, call.q),
+            dk: required(&gradients.k, call.k),
+            dv: required(&gradients.v, call.v),
             workspace: staging.reserve(match self.target() {
                 Target::Hopper(gpu) => hopper::backward_workspace_bytes(shape, gpu, deterministic),
                 Target::Portable(gpu) => portable::backward_workspace_bytes(shape, rule, gpu, deterministic),

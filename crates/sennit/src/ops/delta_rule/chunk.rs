@@ -9,7 +9,6 @@ use crate::op::check::{self, raw};
 use crate::op::choose::Target;
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Backward, Op, Operation, Passed, Tensors, Work, form, operation, specs};
-use crate::tensor::RawView;
 use crate::{DType, Device, DevicePtr, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 const STATE: Need = Need::Dense(DType::F32);
@@ -188,17 +187,12 @@ impl Backward for Chunk {
         }
         let describe = |staging: &mut Staging<'_>| {
             let call = problem.stage(staging, &plan.inputs, STATE);
-            // Routes always write these five, so one that is not wanted goes to the workspace.
-            let mut required = |view: &Option<ViewMut<'_>>, input: RawView| match view {
-                Some(view) => staging.output(view.raw, Need::Dense(input.dtype())),
-                None => staging.scratch(input.spec()),
-            };
             let out = BackwardCall {
-                dq: required(&to.q, call.q),
-                dk: required(&to.k, call.k),
-                dv: required(&to.v, call.v),
-                dg: required(&to.g, call.g),
-                d_beta: required(&to.beta, call.beta),
+                dq: staging.required(&to.q, call.q),
+                dk: staging.required(&to.k, call.k),
+                dv: staging.required(&to.v, call.v),
+                dg: staging.required(&to.g, call.g),
+                d_beta: staging.required(&to.beta, call.beta),
                 d_a_log: raw(&to.a_log).map(|view| staging.output(*view, Need::Flat)),
                 d_dt_bias: raw(&to.dt_bias).map(|view| staging.output(*view, Need::Flat)),
                 d_initial_state: raw(&to.initial_state).map(|view| problem.keys_first(staging.output(*view, STATE))),

@@ -104,17 +104,12 @@ impl Scanner<'_> {
         let (call, shape) = (self.problem.stage(staging, self.inputs), &self.problem.shape);
         let [da, dd, d_dt_bias] = [&gradients.a, &gradients.d, &gradients.dt_bias]
             .map(|view| raw(view).map(|view| staging.output(*view, Need::Flat)));
-        // Routes always write these, so one that is not wanted goes to the workspace.
-        let mut required = |view: &Option<ViewMut<'_>>, input: RawView| match view {
-            Some(view) => staging.output(view.raw, Need::Dense(input.dtype())),
-            None => staging.scratch(input.spec()),
-        };
         let out = BackwardCall {
-            dx: required(&gradients.x, call.x),
-            d_dt: required(&gradients.dt, call.dt),
-            db: required(&gradients.b, call.b),
-            dc: required(&gradients.c, call.c),
-            dz: call.z.map(|z| required(&gradients.z, z)),
+            dx: staging.required(&gradients.x, call.x),
+            d_dt: staging.required(&gradients.dt, call.dt),
+            db: staging.required(&gradients.b, call.b),
+            dc: staging.required(&gradients.c, call.c),
+            dz: call.z.map(|z| staging.required(&gradients.z, z)),
             da,
             dd,
             d_dt_bias,

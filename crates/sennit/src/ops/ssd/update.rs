@@ -4,9 +4,9 @@ use super::call::{Rule, UpdateCall};
 use super::sizes::{self, MAX_COUNT};
 use super::{Options, cpu, decode};
 use crate::op::stage::{Need, Staging};
-use crate::op::{Op, Operation, Passed, Work, check, form, operation};
+use crate::op::{Op, Operation, Passed, Work, check, form, operation, specs};
 use crate::tensor::RawView;
-use crate::{Device, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{Device, Error, Result, Stream, View, ViewMut, error::ensure};
 
 const MAX_CHANNELS: usize = 1 << 24;
 
@@ -155,9 +155,7 @@ impl Op for Update {
     }
 }
 
-impl UpdatePlan<'_> {
+specs!(UpdatePlan {
     /// The output: x's shape and dtype.
-    pub fn out_spec(&self) -> TensorSpec {
-        self.inputs.x.spec()
-    }
-}
+    out_spec = out,
+});
