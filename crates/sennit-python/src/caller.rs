@@ -54,6 +54,7 @@ fn cupy_stream<'py>(array: &Bound<'py, PyAny>, device: Device) -> PyResult<Optio
 impl<'py> Caller<'py> {
     /// The library of a call's first tensor. Work goes on torch's or CuPy's current stream for that tensor's device,
     /// and for any other library on the default stream.
+    #[inline]
     pub fn of(name: &str, first: &Bound<'py, PyAny>) -> Result<Self> {
         let py = first.py();
         let (library, device, handle) = if let Some(torch) = Torch::of(first)? {
@@ -149,6 +150,7 @@ impl<'py> Caller<'py> {
     }
 
     /// A dense tensor and its memory. Torch gives it the order of axes of `model`, which has the same spec.
+    #[inline(always)]
     pub fn new_tensor(
         &self,
         name: &str,

@@ -183,12 +183,12 @@ def fused_recurrent_kda(
     call = (
         q, k, v, g, beta, A_log, dt_bias, None if is_pooled else initial_state, cu_seqlens, scale,
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
-        safe_gate, lower_bound, state_v_first, False,
+        safe_gate, lower_bound, state_v_first, False, output_final_state,
     )  # fmt: skip
     into = None if out is None else {"o": out}
     if is_pooled:
         return _step_pool(call, initial_state, ssm_state_indices, inplace_final_state, into)
-    return run(_RECURRENT, call + (output_final_state,), into)  # noqa: RUF005 (it is faster)
+    return run(_RECURRENT, call, into)
 
 
 def chunk_gated_delta_rule(
@@ -281,12 +281,12 @@ def fused_recurrent_gated_delta_rule(
     call = (
         q, k, v, g, beta, A_log, dt_bias, None if is_pooled else initial_state, cu_seqlens, scale,
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
-        False, None, state_v_first, True,
+        False, None, state_v_first, True, output_final_state,
     )  # fmt: skip
     into = None if out is None else {"o": out}
     if is_pooled:
         return _step_pool(call, initial_state, ssm_state_indices, inplace_final_state, into)
-    return run(_RECURRENT, call + (output_final_state,), into)  # noqa: RUF005 (it is faster)
+    return run(_RECURRENT, call, into)
 
 
 def _run_chunks(
@@ -324,7 +324,8 @@ def _step_pool(
             "initial_state is None: ssm_state_indices and inplace_final_state need the pool "
             "of states to update"
         )
-    (o,) = run(_IN_PLACE, call + (pool, indices), into)  # noqa: RUF005
+    *shared, _output_final_state = call
+    (o,) = run(_IN_PLACE, (*shared, pool, indices), into)
     return o, pool
 
 

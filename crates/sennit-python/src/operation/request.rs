@@ -99,6 +99,7 @@ impl<'a, 'py> Request<'a, 'py> {
         Ok(PyTuple::new(self.arguments.py(), self.returned.drain(..))?)
     }
 
+    #[inline(always)]
     fn lend(&mut self, memory: Borrowed<'py>) -> View<'static> {
         // SAFETY: its owner is held here.
         let (view, owner) = unsafe { memory.into_parts() };
@@ -114,6 +115,7 @@ impl<'a, 'py> Request<'a, 'py> {
         view.map_or_else(lend, Ok).map(Value::Tensor)
     }
 
+    #[inline(always)]
     fn new_tensor(&mut self, output: Option<&Output>, spec: TensorSpec, model: Option<usize>) -> Result<View<'static>> {
         let (name, model) =
             (output.map_or("workspace", |it| it.field.label), model.map(|at| self.arguments.get_item(at)));

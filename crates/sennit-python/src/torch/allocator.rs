@@ -3,7 +3,7 @@
 //! They take half the time of `torch.empty`, which a decode step notices. They are private to torch, so a version that
 //! lacks them only costs that time.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -40,7 +40,8 @@ impl Allocator {
         Ok(match (device, &self.on_gpu) {
             (Device::Cpu, _) => Some(&self.on_host),
             (Device::Cuda(ordinal), Some((allocate, current))) => {
-                (current.call0(py)?.extract::<u32>(py)? == ordinal).then_some(allocate)
+                static IS_ALONE: LazyLock<bool> = LazyLock::new(|| Device::gpus().is_ok_and(|gpus| gpus.len() == 1));
+                (*IS_ALONE || current.call0(py)?.extract::<u32>(py)? == ordinal).then_some(allocate)
             }
             _ => None,
         })

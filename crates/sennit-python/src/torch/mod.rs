@@ -169,6 +169,7 @@ impl Torch {
 
     /// A new tensor on `device`, which is that of `beside`. The exchange table can allocate too, but its tensors ignore
     /// `record_stream` and cannot be resized, and it does not raise `torch.OutOfMemoryError`.
+    #[inline(always)]
     pub fn empty<'py>(
         &self,
         name: &str,

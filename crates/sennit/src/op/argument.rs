@@ -65,7 +65,10 @@ impl<T: Tensors> Argument for T {
 
     #[inline(always)]
     fn read(call: &mut Call<'_>) -> Result<Self> {
-        T::build(|| call.next_tensor())
+        T::build(
+            #[inline(always)]
+            || call.next_tensor(),
+        )
     }
 }
 

@@ -111,10 +111,12 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn forward<O: Op>(&mut self, plan: fn(&mut Self) -> Result<Plan<'a, O>>) -> Result<()> {
+        // A plan and its outputs are large, so they are used where they were made.
         let plan = plan(self);
         let (plan, signature) = (plan.as_ref().map_err(Clone::clone)?, self.signature);
         self.next = signature.arguments.len();
-        let (outputs, fresh) = &self.outputs(&signature.outputs, |output| plan.spec_of(&output.field).map(Some))?;
+        let outputs = self.outputs(&signature.outputs, |output| plan.spec_of(&output.field).map(Some));
+        let (outputs, fresh) = outputs.as_ref().map_err(Clone::clone)?;
         plan.run_forward(outputs, *fresh, Work::hosted(self.stream, self.host, plan.choice()))
     }
 

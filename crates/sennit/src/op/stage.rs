@@ -51,6 +51,7 @@ impl Need {
     }
 
     /// A view that meets the need, as the route sees it.
+    #[inline]
     fn shown(self, view: RawView) -> RawView {
         match self {
             Self::Stack { .. } => view.as_stack().expect("its batches are evenly spaced"),
@@ -113,23 +114,25 @@ impl<'a> Staging<'a> {
     }
 
     /// The view itself if it meets the need, and else a dense copy.
+    #[inline]
     pub(crate) fn input(&mut self, view: RawView, need: Need) -> RawView {
-        if need.is_met(&view) {
-            return need.shown(view);
-        }
-        let staged = self.scratch(need.applied_to(view.spec()));
-        self.before.push((Source::View(view), staged));
-        need.shown(staged)
+        need.shown(if need.is_met(&view) { view } else { self.replace(&view, need, Kind::Read) })
     }
 
     /// The view itself if it meets the need, and else a dense tensor that will be copied into it.
+    #[inline]
     pub(crate) fn output(&mut self, view: RawView, need: Need) -> RawView {
-        if need.is_met(&view) {
-            return need.shown(view);
-        }
+        need.shown(if need.is_met(&view) { view } else { self.replace(&view, need, Kind::Written) })
+    }
+
+    #[cold]
+    fn replace(&mut self, view: &RawView, need: Need, kind: Kind) -> RawView {
         let staged = self.scratch(need.applied_to(view.spec()));
-        self.after.push((Source::View(staged), view));
-        need.shown(staged)
+        match kind {
+            Kind::Read => self.before.push((Source::View(*view), staged)),
+            _ => self.after.push((Source::View(staged), *view)),
+        }
+        staged
     }
 
     /// A dense gradient like `input`, which routes always write. One that is not wanted goes to the workspace.
