@@ -10,13 +10,22 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from models.cases import checkpoint, tokens
-from sennit.models import Qwen35
+from models.families import FAMILIES, family
+from sennit.models import Model
 
 WEIGHTS = "model.safetensors"
 
 
-def copy_of(name, tmp_path):
-    return Path(shutil.copytree(checkpoint(name)[0], tmp_path / "a földer"))
+def _original(name):
+    return (family if name in FAMILIES else checkpoint)(name)[0]
+
+
+def copy_of(name, tmp_path, changes=None):
+    """`changes` are made to its config."""
+    folder = Path(shutil.copytree(_original(name), tmp_path / "a földer"))
+    if changes:
+        edit(folder / "config.json", changes)
+    return folder
 
 
 def changed(entries, changes):
@@ -34,11 +43,11 @@ def rewrite_tensors(folder, change):
 
 
 def assert_loads_as_before(folder, name="untied"):
-    got, want = Qwen35(folder, "cpu"), Qwen35(checkpoint(name)[0], "cpu")
+    got, want = Model(folder, "cpu"), Model(_original(name), "cpu")
     assert torch.equal(got(tokens(5)), want(tokens(5)))
     assert got.weight_bytes == want.weight_bytes
 
 
 def assert_refused(folder, *words, error=ValueError):
     with pytest.raises(error, match=".*".join(re.escape(str(word)) for word in words)):
-        Qwen35(folder, "cpu")
+        Model(folder, "cpu")

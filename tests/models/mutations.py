@@ -63,7 +63,7 @@ def mutated(rng, name, data):
 def runs(folder):
     """Anything but a refusal that names a file is a failure: a panic is a RuntimeError."""
     try:
-        model = _native.Model(folder, None, None)
+        model = _native.Model(folder, None, None, False)
     except (ValueError, NotImplementedError) as error:
         if not str(error).startswith(str(folder)) or len(str(error)) > 1000:
             raise

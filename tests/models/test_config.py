@@ -6,14 +6,14 @@ import pytest
 import torch
 import transformers
 
-from models.cases import SMALL_HEADS, YARN, checkpoint, logits_of, tokens
+from models.cases import YARN, checkpoint, logits_of, tokens
+from models.families import FAMILIES, PLAIN, family
 from models.folders import assert_loads_as_before, assert_refused, copy_of, edit
 from sennit.models import Qwen35
 
 OTHER_MODELS = [
-    ("model_type", "qwen3_5_moe"),
+    ("model_type", "mistral"),
     ("hidden_act", "gelu"),
-    ("attention_bias", True),
     ("is_causal", False),
     ("is_causal", None),
     ("is_encoder_decoder", True),
@@ -24,40 +24,51 @@ OTHER_MODELS = [
     ("transformers_weights", "other.safetensors"),
     ("rope_parameters", {"full_attention": {"rope_theta": 50}}),
     ("rope_parameters", {"rope_type": "dynamic", "factor": 2}),
-    ("rope_scaling", {"type": "linear"}),
+    ("rope_scaling", {"type": "longrope"}),
     ("rope_parameters", {"partial_rotary_factor": 0.1}),
     ("head_dim", 512),
     ("linear_key_head_dim", 12),
     ("linear_conv_kernel_dim", 5),
 ]
-OBEYED = {*SMALL_HEADS, "max_position_embeddings", "partial_rotary_factor", "rope_theta"}
-OBEYED |= {"text_config", "tie_word_embeddings"}
+# The keys that we obey or refuse, beside those above and those that the checkpoints set.
+JUDGED = """
+    attention_chunk_size first_k_dense_replace mamba_hidden_act max_position_embeddings
+    max_window_layers mlp_hidden_act mlp_layer_types moe_renormalize num_expert_group
+    num_experts_per_token num_shared_experts partial_rotary_factor rope_theta routed_scaling_factor
+    sliding_window time_step_limit use_sliding_window
+"""
 # transformers reads these too, but they leave the logits of a text as they are.
 HARMLESS = """
     architectures attention_dropout auto_map bos_token_id chunk_size_feed_forward decoder dtype
     fusion_config generator gradient_checkpointing id2label initializer_range is_heterogeneous
-    label2id mlp_layer_types mtp_layer_types num_heads num_labels number_of_conv_states
+    label2id mtp_layer_types num_heads num_labels number_of_conv_states
     output_attentions output_hidden_states pad_token_id problem_type return_dict
     transformers_version use_cache vision_aspect_ratio vision_feature_layer
     vision_feature_select_strategy name_or_path sub_configs sub_configs_defaults default_rope_type
     default_theta ignore_keys_at_rope_validation base_model_ep_plan base_model_fsdp_plan
     base_model_pp_plan base_model_tp_plan has_no_defaults_at_init
+    expand hidden_dropout mamba_proj_bias mamba_ssm_cache_dtype model_max_length
+    moe_shared_expert_overlap mtp_layers_block_type num_logits_to_keep num_nextn_predict_layers
+    output_router_logits pretraining_tp qk_head_dim rescale_prenorm_residual residual_in_fp32
+    router_aux_loss_coef time_step_floor time_step_max use_mamba_kernels
 """
 
 
-def test_transformers_reads_no_key_that_we_have_not_judged(monkeypatch):
-    folder, read = checkpoint("untied")[0], set()
-    plain = transformers.Qwen3_5TextConfig.__getattribute__
+@pytest.mark.parametrize("name", ["qwen3_5, biases", *PLAIN])
+def test_transformers_reads_no_key_that_we_have_not_judged(monkeypatch, name):
+    (folder, reference), read = family(name), set()
+    plain = type(reference.config).__getattribute__
 
     def recording(config, key):
         if not key.startswith("_") and not callable(getattr(type(config), key, None)):
             read.add(key)
         return plain(config, key)
 
-    monkeypatch.setattr(transformers.Qwen3_5TextConfig, "__getattribute__", recording)
-    logits_of(transformers.AutoModelForCausalLM.from_pretrained(folder), [1, 2])
+    monkeypatch.setattr(type(reference.config), "__getattribute__", recording)
+    transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([[1, 2]]))
     assert "is_causal" in read
-    assert read - OBEYED - dict(OTHER_MODELS).keys() - set(HARMLESS.split()) == set()
+    known = {*dict(OTHER_MODELS), *JUDGED.split(), *HARMLESS.split()}
+    assert sorted(read.difference(known, *(sizes for _, sizes in FAMILIES.values()))) == []
 
 
 @pytest.mark.parametrize(("key", "value"), OTHER_MODELS)

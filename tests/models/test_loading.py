@@ -184,8 +184,9 @@ def test_the_index_cannot_name_a_file_elsewhere_or_a_wrong_one(sharded):
     assert_refused(sharded, sharded / wrong, KEY, "is missing")
 
 
-def test_mutated_folders_load_or_are_refused_within_a_cap_on_memory_and_time(tmp_path):
-    folder, script = copy_of("multimodal", tmp_path), Path(__file__).with_name("mutations.py")
+@pytest.mark.parametrize("name", ["multimodal", "nemotron_h, latent", "kimi_linear"])
+def test_mutated_folders_load_or_are_refused_within_a_cap_on_memory_and_time(tmp_path, name):
+    folder, script = copy_of(name, tmp_path), Path(__file__).with_name("mutations.py")
     child = subprocess.run(
         [sys.executable, script, folder, "600"], capture_output=True, text=True, check=False
     )

@@ -10,7 +10,7 @@ pub(super) const MAX_LAYERS: usize = 1 << 10;
 pub(in crate::models) const MAX_WIDTH: usize = 1 << 16;
 pub(super) const MAX_INTERMEDIATE: usize = 1 << 18;
 pub(super) const MAX_HEADS: usize = 1 << 10;
-pub(super) const MAX_EXPERTS: usize = 1 << 10;
+pub(super) const MAX_EXPERTS: usize = 1 << 12;
 const MAX_HEAD_SIZE: usize = 256;
 
 pub(super) const FULL: &str = "full_attention";
