@@ -28,9 +28,10 @@ from hf.cases import (
     with_vision,
 )
 from sennit._cli.bench.reference import relative_error
+from sennit.hf import _generate
 from sennit.hf._cache import keyword_of, returned_cache
 from sennit.hf._fused import FUSED
-from sennit.hf._generate import _obstacles, _steps
+from sennit.hf._generate import _steps
 from support.checks import assert_within
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
@@ -46,7 +47,7 @@ each_tier = pytest.mark.parametrize("tier", ["fused", "captured"])
 @pytest.fixture(autouse=True)
 def _fast_on_the_cpu_too(monkeypatch):
     """There a graph's replay is a call. Little room makes the keys grow in short texts."""
-    monkeypatch.setattr(_obstacles, "DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(_generate, "DEVICES", ("cpu", "cuda"))
     monkeypatch.setattr(_steps, "ROOM", 4)
 
 

@@ -1,5 +1,6 @@
 """On a transformers that we have not seen, `patch` proves itself on a tiny twin or refuses."""
 
+import functools
 import re
 import sys
 from pathlib import Path
@@ -9,14 +10,16 @@ import torch
 import transformers
 
 import sennit.hf
-from hf.cases import MODELS, every_model, plain, tokens
-from sennit.hf import _cache, _proof
+from hf.cases import MODELS, SPARSE, every_model, plain, tokens, with_vision
+from sennit.hf import _cache, _generate, _proof
+from sennit.hf._fused import FUSED
 
 
 @pytest.fixture
 def unseen(monkeypatch):
     monkeypatch.setattr("transformers.__version__", "5.99.0")
     monkeypatch.setattr(_proof, "_proved", set())
+    monkeypatch.setattr(_proof, "_tiers", {})
 
 
 def test_the_extras_end_at_the_newest_minor_version_that_patch_trusts():
@@ -49,6 +52,8 @@ def test_each_family_is_proved_and_the_random_state_is_kept(name, unseen):
     state = torch.get_rng_state()
     sennit.hf.patch(model)
     assert len(_proof._proved) == 1
+    tiers = set() if name in SPARSE else {"captured", "fused"} if name in FUSED else {"captured"}
+    assert [each - {"plain"} for each in _proof._tiers.values()] == [tiers]
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -60,7 +65,8 @@ def test_the_twin_of_a_model_of_real_size_is_tiny(name, unseen, monkeypatch):
         config = getattr(transformers, MODELS[name][0])()
         model = transformers.AutoModelForCausalLM.from_config(config)
     sennit.hf.patch(sennit.hf.patch(model))
-    assert len(twins) == 1
+    assert len(twins) == 2
+    assert list(_proof._tiers.values()) == [{"captured", "fused"}]
     assert twins[0].num_parameters() < 2e6
 
 
@@ -95,3 +101,26 @@ def test_a_layer_that_has_begun_to_mix_tokens_is_refused(unseen, monkeypatch):
     monkeypatch.setattr(kind, "forward", lambda self, x: x.cumsum(1))
     with pytest.raises(NotImplementedError, match="differs from the plain one"):
         sennit.hf.patch(model)
+
+
+def test_a_model_whose_head_changed_does_not_generate_on_the_fused_tier(unseen, monkeypatch):
+    model = plain("llama").eval()
+    original = type(model).forward
+
+    @functools.wraps(original)
+    def forward(self, *args, **kwargs):
+        output = original(self, *args, **kwargs)
+        output.logits = output.logits.tanh()
+        return output
+
+    monkeypatch.setattr(type(model), "forward", forward)
+    monkeypatch.setattr(_generate._obstacles, "_is_library_code", lambda forward: True)
+    monkeypatch.setattr(_generate, "DEVICES", ("cpu",))
+    with sennit.trace() as calls:
+        sennit.hf.patch(model).generate(tokens(1, 4), max_new_tokens=3)
+    assert [call.route for call in calls if call.op == "generate"][-1] == "captured"
+
+
+def test_a_model_with_a_vision_tower_is_proved_by_its_text_model(unseen):
+    sennit.hf.patch(with_vision()[0])
+    assert list(_proof._tiers.values()) == [{"captured", "fused"}]

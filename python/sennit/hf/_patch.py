@@ -18,7 +18,7 @@ from ._fused import _experts
 from ._inputs import Inner, Outer
 from ._parts import Parts, find_parts, foreign_mixer, refusal
 from ._probe import slow_mixers
-from ._proof import find_leak, prove
+from ._proof import find_leak, prove, prove_generation
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -75,11 +75,13 @@ def patch(
         message = f"sennit leaves {unknown} unfused: the forward is not transformers' own"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     install = functools.partial(_install, fuse=fuse)
+    policy = _generate.Policy(fuse, None if fast_generate else _generate.OFF)
     with _lock:
         if not tested:
             prove(parts, install, fuse)
+            policy = prove_generation(parts, install, policy)
         unpatch(parts.backbone)
-        inner = _Patch(parts, context_parallel, fuse, lazy_logits, fast_generate).inner
+        inner = _Patch(parts, context_parallel, fuse, lazy_logits, policy).inner
         inner.group = None
         inner.leak, inner.group = find_leak(parts, install), context_parallel
         _prompts.adopt_later_wrappers()
@@ -105,7 +107,9 @@ def unpatch(model: Model) -> Model:
 
 
 def _install(twin: Model, fuse: bool) -> Model:
-    _Patch(find_parts(twin), None, fuse, lazy_logits=True, fast_generate=False)
+    _Patch(
+        find_parts(twin), None, fuse, lazy_logits=True, policy=_generate.Policy(fuse, _generate.OFF)
+    )
     return twin
 
 
@@ -157,7 +161,7 @@ class _Patch:
     """What was done to one model. It is copied and pickled along with that model."""
 
     def __init__(
-        self, parts: Parts, group: object, fuse: bool, lazy_logits: bool, fast_generate: bool
+        self, parts: Parts, group: object, fuse: bool, lazy_logits: bool, policy: _generate.Policy
     ) -> None:
         backbone = parts.backbone
         self.config, self.previous_attention = backbone.config, None
@@ -189,7 +193,7 @@ class _Patch:
             if head is not None and fuses_head:
                 heads.append((head, Replacement(head, _fused.head, True)))
             if model.can_generate() and "generate" not in vars(model):
-                self._add(model, "generate", _generate.wrap(model, parts, fuse, fast_generate))
+                self._add(model, "generate", _generate.wrap(model, parts, policy))
         self.inner.layers = [(each, Replacement(each, f, True)) for each, f in layers]
         self.replaced = [(each, Replacement(each, f)) for each, f in forwards]
         self.replaced += self.inner.layers + heads

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core.trace import trace
 from . import _cache
-from ._parts import Parts, refusal
+from ._generate import Policy, wrap
+from ._parts import Parts, find_parts, refusal
 from ._twin import VOCABULARY, build_twin
 
 _LENGTHS = 7, 2, 11
@@ -26,6 +28,7 @@ _KNOWN_PACKAGES = frozenset(
 Install = Callable[[nn.Module], Any]
 
 _proved: set[tuple[type, str, bool]] = set()
+_tiers: dict[tuple[type, bool], set[str]] = {}
 
 
 def prove(parts: Parts, install: Install, fuse: bool) -> None:
@@ -50,6 +53,40 @@ def prove(parts: Parts, install: Install, fuse: bool) -> None:
         reason = f"{untested} sennit's {layers} differs from the plain one in {wrong}. {advice}"
         raise refusal(parts.top, reason)
     _proved.add((type(model), version, fuse))
+
+
+def prove_generation(parts: Parts, install: Install, policy: Policy) -> Policy:
+    """The policy, without each tier on which a tiny twin generates otherwise than plain."""
+    config = parts.backbone.config
+    if policy.why_plain is not None or not parts.top.can_generate():
+        return policy
+    if (kind := (type(parts.top), policy.fuse)) not in _tiers:
+        _tiers[kind] = set()
+        with contextlib.suppress(Exception), _undisturbed():  # What fails is not proved.
+            from transformers import MODEL_FOR_CAUSAL_LM_MAPPING as TEXT_MODELS
+
+            top = type(parts.top) if parts.top.config is config else TEXT_MODELS[type(config)]
+            twin = install(build_twin(top, config))
+            for fuse in {False, policy.fuse}:
+                _tiers[kind] |= _tiers_that_agree(twin, Policy(fuse, anywhere=True))
+    if "captured" not in _tiers[kind]:
+        return Policy(False, "a tiny copy of the model failed on this version of transformers")
+    return Policy("fused" in _tiers[kind])
+
+
+def _tiers_that_agree(twin: Any, policy: Policy) -> set[str]:
+    ids = torch.randint(3, VOCABULARY, (2, 9))
+    options: dict[str, Any] = {
+        "attention_mask": (torch.arange(9) >= torch.tensor([[0], [3]])).long()
+    }
+    options |= {"do_sample": False, "max_new_tokens": 4, "eos_token_id": None, "pad_token_id": 0}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    with trace() as calls:
+        got = wrap(twin, find_parts(twin), policy)(ids, **options)
+    want = type(twin).generate(twin, ids, **options)
+    if _differ(torch.stack(got.logits), torch.stack(want.logits)):
+        return set()
+    return {call.route for call in calls if call.op == "generate"}
 
 
 def find_leak(parts: Parts, install: Install) -> str | None:

@@ -7,41 +7,56 @@ tiers: our fused decoder, a CUDA graph of the model's forward, or the plain forw
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._parts import Parts
 from . import _obstacles, _padding, _private
 from ._loop import decode
 from ._steps import Steps, report
 
+DEVICES = ("cuda",)
+OFF = "fast_generate is off"
 
-def wrap(model: Any, parts: Parts, fuse: bool, fast: bool) -> Callable[..., Any]:
+
+class Policy(NamedTuple):
+    """What `patch` decided.
+
+    Attributes:
+        fuse: Whether to try the fused tier.
+        why_plain: Set if every call takes transformers' loop.
+        anywhere: Runs the fast tiers on the CPU too, which gains nothing but tests them.
+    """
+
+    fuse: bool
+    why_plain: str | None = None
+    anywhere: bool = False
+
+
+def wrap(model: Any, parts: Parts, policy: Policy) -> Callable[..., Any]:
     """The model's new `generate`. It keeps the signature, and is copied with the model."""
-    wrapper = functools.partial(_generate, model, parts, fuse, fast)
+    wrapper = functools.partial(_generate, model, parts, policy)
     return functools.update_wrapper(wrapper, model.generate, ("__name__", "__doc__"), ())
 
 
-def _generate(
-    model: Any, parts: Parts, fuse: bool, fast: bool, /, *args: Any, **kwargs: Any
-) -> Any:
+def _generate(model: Any, parts: Parts, policy: Policy, /, *args: Any, **kwargs: Any) -> Any:
     arguments = _private.by_name(model, args, kwargs)
     if arguments is None:
         report(model, "plain", f"{type(model).__name__} has a generate of its own")
         return type(model).generate(model, *args, **kwargs)
     arguments, restore = _padding.to_the_left(arguments)
-    if fast:
-        return restore(_choose(model, parts, fuse, arguments))
-    report(model, "plain", "fast_generate is off", warn=False)
-    return restore(type(model).generate(model, **arguments))
+    return restore(_choose(model, parts, policy, arguments))
 
 
-def _choose(model: Any, parts: Parts, fuse: bool, arguments: dict[str, Any]) -> Any:
-    reason = _obstacles.in_model(model, parts) or _private.obstacle(model)
+def _choose(model: Any, parts: Parts, policy: Policy, arguments: dict[str, Any]) -> Any:
+    reason = policy.why_plain
+    if reason is None and not (policy.anywhere or model.device.type in DEVICES):
+        reason = f"the model is on the {model.device.type}"
+    reason = reason or _obstacles.in_model(model, parts) or _private.obstacle(model)
     if reason is None:
         config = _private.settings(model, arguments)
         reason = _obstacles.in_request(config, arguments)
     if reason is not None:
-        report(model, "plain", reason)
+        report(model, "plain", reason, warn=reason != OFF)
         return type(model).generate(model, **arguments)
     streamer = arguments.get("streamer")
 
@@ -57,7 +72,9 @@ def _choose(model: Any, parts: Parts, fuse: bool, arguments: dict[str, Any]) -> 
         if reason := _obstacles.in_inputs(model, input_ids, logits_processor, keywords):
             report(model, "plain", reason)
             return _private.plain_loop(model, *prepared, streamer, keywords)
-        return decode(Steps(model, parts, fuse, generation_config, keywords), *prepared, streamer)
+        return decode(
+            Steps(model, parts, policy.fuse, generation_config, keywords), *prepared, streamer
+        )
 
     arguments = arguments | _stop_strings(config, arguments) | {"custom_generate": loop}
     return type(model).generate(model, **arguments)

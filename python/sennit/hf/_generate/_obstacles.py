@@ -11,9 +11,6 @@ from .._cache import fixed
 from .._forward import is_foreign, is_wrapped
 from .._parts import Parts
 
-# The CPU gains nothing from a graph.
-DEVICES = ("cuda",)
-
 # Code from elsewhere may keep count of its calls, which a replay would skip.
 _HOMES = "torch", "transformers", "peft"
 
@@ -25,8 +22,6 @@ _IDLE_HOOKS = "output_capturing_hook", "make_inputs_require_grad", "make_inputs_
 
 
 def in_model(model: Any, parts: Parts) -> str | None:
-    if model.device.type not in DEVICES:
-        return f"the model is on the {model.device.type}"
     if modules._global_forward_hooks or modules._global_forward_pre_hooks:
         return "there is a global forward hook"
     if parts.family is not None and parts.family.attention == "sparse":
