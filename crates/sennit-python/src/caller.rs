@@ -159,7 +159,7 @@ impl<'py> Caller<'py> {
     ) -> Result<(Object<'py>, Borrowed<'py>)> {
         match &self.library {
             Library::Torch { torch, first } => match model.filter(|model| torch.owns(model)) {
-                Some(model) => torch.empty_like(name, spec, model),
+                Some(model) => torch.lend_new(name, spec, torch.empty_like.bind(self.py).call1((model,))?),
                 None => {
                     let device = self.stream.device();
                     let quick = self.allocator.get().map_or_else(|| torch.quick_allocator(first, device), Ok)?;

@@ -30,7 +30,7 @@ pub struct Torch {
     exchange: Option<&'static ffi::ExchangeApi>,
     /// In the order of [`DTYPES`].
     dtypes: Vec<Py<PyAny>>,
-    empty_like: Py<PyAny>,
+    pub empty_like: Py<PyAny>,
     allocator: Option<Allocator>,
     /// It is set up with the first tensor that is read.
     reader: PyOnceLock<Option<Reader>>,
@@ -197,18 +197,8 @@ impl Torch {
         self.lend_new(name, spec, beside.call_method(intern!(py, "new_empty"), (), Some(&keywords))?)
     }
 
-    /// A new dense tensor with the device, the order of axes and the `spec` of another.
-    pub fn empty_like<'py>(
-        &self,
-        name: &str,
-        spec: TensorSpec,
-        model: &Bound<'py, PyAny>,
-    ) -> Result<(Bound<'py, PyAny>, Borrowed<'py>)> {
-        self.lend_new(name, spec, self.empty_like.bind(model.py()).call1((model,))?)
-    }
-
     /// Trusts no mode or subclass to have made what it was asked for.
-    fn lend_new<'py>(
+    pub fn lend_new<'py>(
         &self,
         name: &str,
         spec: TensorSpec,

@@ -116,10 +116,6 @@ impl<'a, O: Op> Plan<'a, O> {
         unsafe { O::forward(self, outputs, work) }
     }
 
-    pub(crate) fn measure_forward(&self, outputs: &O::Outputs<'_>) -> Result<usize> {
-        Work::measure(self.stream, |work| self.run_forward(outputs, 0, work))
-    }
-
     pub(crate) fn queue_forward(&self, outputs: &mut O::Outputs<'_>, workspace: Option<ViewMut<'_>>) -> Result<()> {
         self.run_forward(outputs, 0, Work::own(self.stream, raw(&workspace)))
     }
@@ -128,7 +124,7 @@ impl<'a, O: Op> Plan<'a, O> {
 impl<O: Backward> Plan<'_, O> {
     /// The workspace that [`Self::forward`] needs for these outputs.
     pub fn forward_workspace_bytes(&self, outputs: &impl OutputsOf<O>) -> Result<usize> {
-        self.measure_forward(&Tensors::starting_with(outputs))
+        Work::measure(self.stream, |work| self.run_forward(&Tensors::starting_with(outputs), 0, work))
     }
 
     /// Queues the forward.
@@ -140,7 +136,7 @@ impl<O: Backward> Plan<'_, O> {
 impl<O: Step> Plan<'_, O> {
     /// The workspace that [`Self::run`] needs for these outputs.
     pub fn workspace_bytes(&self, outputs: &O::Outputs<'_>) -> Result<usize> {
-        self.measure_forward(outputs)
+        Work::measure(self.stream, |work| self.run_forward(outputs, 0, work))
     }
 
     /// Queues an operation that has no backward.

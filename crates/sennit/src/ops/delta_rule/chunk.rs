@@ -8,8 +8,8 @@ use super::{Inputs, Options, cpu, hopper, packed, portable};
 use crate::op::check::{self, raw};
 use crate::op::choose::Target;
 use crate::op::stage::{Need, Staging, pass_state};
-use crate::op::{Backward, Op, Operation, Passed, Tensors, Work, form, operation, specs};
-use crate::{DType, Device, DevicePtr, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::op::{Backward, Op, Operation, Passed, Tensors, TrainingContext, Work, form, operation, specs};
+use crate::{DType, Device, DevicePtr, Result, Route, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
 const STATE: Need = Need::Dense(DType::F32);
 
@@ -265,4 +265,58 @@ impl ChunkPlan<'_> {
         // SAFETY: the caller's promise.
         unsafe { self.queue_backward(Some(&tape.raw), incoming, gradients, workspace) }
     }
+}
+
+/// The results of a forward pass.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Forward {
+    /// The output, `[B, T, HV, V]`.
+    pub o: Tensor,
+    /// The state after each sequence's last token, in fp32.
+    pub final_state: Tensor,
+    /// The route that ran.
+    pub route: Route,
+}
+
+/// What a [`training_forward`] leaves for [`training_backward`].
+pub type RecurrentKdaTrainingContext<'a> = TrainingContext<'a, Chunk, Tensor>;
+
+impl RecurrentKdaTrainingContext<'_> {
+    /// Bytes whose layout belongs to the route.
+    pub fn state_checkpoints(&self) -> &Tensor {
+        &self.tape
+    }
+
+    /// The step size after its activation: fp32 `[B * T, HV]`.
+    pub fn beta_active(&self) -> &Tensor {
+        &self.kept
+    }
+}
+
+/// Runs the sequences in chunks, and keeps nothing for a backward.
+pub fn forward(stream: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Forward> {
+    let plan = ChunkPlan::new(stream, inputs, options)?;
+    let [o, final_state] = plan.results(["o", "final_state"])?;
+    Ok(Forward { o, final_state, route: plan.choice().route })
+}
+
+/// Runs the sequences in chunks, and keeps what [`training_backward`] needs.
+pub fn training_forward<'a>(
+    stream: &'a Stream,
+    inputs: &Inputs<'a>,
+    options: &Options,
+) -> Result<(Forward, RecurrentKdaTrainingContext<'a>)> {
+    let plan = ChunkPlan::new(stream, inputs, options)?;
+    let [o, final_state, beta_active, tape] = plan.results(["o", "final_state", "beta_active", "tape"])?;
+    let forward = Forward { o, final_state, route: plan.choice().route };
+    Ok((forward, TrainingContext { plan, tape, kept: beta_active }))
+}
+
+/// The gradients of the inputs of a [`training_forward`], on its stream. It may be repeated, and gives the same bits.
+pub fn training_backward(
+    context: &RecurrentKdaTrainingContext<'_>,
+    incoming: &OutputGradients<'_>,
+) -> Result<Gradients> {
+    context.gradients(incoming)
 }

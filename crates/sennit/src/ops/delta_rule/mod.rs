@@ -29,7 +29,6 @@
 //! # Ok::<(), sennit::Error>(())
 //! ```
 
-mod allocating;
 mod arguments;
 mod call;
 mod choose;
@@ -44,9 +43,6 @@ mod problem;
 mod recurrence;
 mod recurrent;
 
-pub use allocating::{
-    Forward, RecurrentKdaTrainingContext, decode, forward, recurrent, training_backward, training_forward,
-};
 pub use arguments::{Inputs, Options};
 pub use chunk::*;
 pub use recurrent::*;

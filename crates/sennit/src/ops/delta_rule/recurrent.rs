@@ -2,12 +2,12 @@
 
 use super::call::RecurrentCall;
 use super::problem::Problem;
-use super::{Inputs, Options, cpu, decode, packed};
+use super::{Forward, Inputs, Options, cpu, packed};
 use crate::op::check::{self, raw};
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Field, Op, Operation, Passed, Slot, Tensors, Work, field, form, operation, specs};
 use crate::tensor::RawView;
-use crate::{Device, Error, Result, Stream, View, ViewMut, error::ensure};
+use crate::{Device, Error, Result, Stream, Tensor, View, ViewMut, error::ensure};
 
 operation! {
     /// The delta rule token by token: for decode. For a [`StatePool`], leave the initial state out.
@@ -157,7 +157,7 @@ impl Op for Recurrent {
         // SAFETY: the caller's promises, and staging keeps those that routes rely on.
         unsafe {
             work.run(describe, |(call, out)| match stream.device() {
-                Device::Cuda(_) => decode::recurrent(stream, plan.choice().op, call, out),
+                Device::Cuda(_) => super::decode::recurrent(stream, plan.choice().op, call, out),
                 Device::Cpu => cpu::recurrent(call, out),
             })
         }
@@ -170,3 +170,18 @@ specs!(RecurrentPlan {
     /// The final state: fp32 `[N, HV, K, V]`, or V first.
     final_state_spec = final_state,
 });
+
+/// Runs the sequences token by token.
+pub fn recurrent(stream: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Forward> {
+    let plan = RecurrentPlan::new(stream, inputs, options)?;
+    let [o, final_state] = plan.results(["o", "final_state"])?;
+    Ok(Forward { o, final_state, route: plan.choice().route })
+}
+
+/// Runs the sequences token by token, updates their states in `pool`, and returns the output.
+pub fn decode(stream: &Stream, inputs: &Inputs<'_>, options: &Options, pool: StatePool<'_>) -> Result<Tensor> {
+    let plan = RecurrentPlan::new(stream, inputs, options)?;
+    let mut o = Tensor::empty(stream, plan.o_spec())?;
+    plan.run(&mut RecurrentOutputs { o: o.view_mut(), final_state: None, pool: Some(pool) }, None)?;
+    Ok(o)
+}

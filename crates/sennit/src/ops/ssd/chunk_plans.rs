@@ -5,12 +5,12 @@ use super::faults::require;
 use super::scanner::stage_states;
 use super::sizes::{self, MAX_CHUNK_SIZE, MAX_COUNT, MAX_ROWS, MAX_SIZE};
 use super::wrapped::wrapped_plan;
-use super::{Options, chunk_state, cpu};
+use super::{Options, cpu};
 use crate::kernels::ssd::{FAULT_UNCOVERED, FAULT_WRONG_CHUNK};
 use crate::op::check::{self, host_indices};
 use crate::op::stage::{Need, Staging};
 use crate::op::{Call, Op, Operation, Passed, Work, form, operation, tensors};
-use crate::{DType, Device, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, Device, Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
 tensors! {
     /// The tokens and steps of K chunks of at most Q tokens, all on one device and with any strides.
@@ -121,7 +121,7 @@ impl Op for ChunkState {
         unsafe {
             work.run(describe, |call| match plan.stream.device() {
                 _ if call.inputs.chunks == 0 => Ok(()),
-                Device::Cuda(_) => chunk_state::chunk_state(plan.stream, call),
+                Device::Cuda(_) => super::chunk_state::chunk_state(plan.stream, call),
                 Device::Cpu => cpu::chunk_state(call),
             })
         }
@@ -248,7 +248,7 @@ impl Op for VarlenState {
         unsafe {
             work.run(describe, |call| match plan.stream.device() {
                 _ if call.sequences == 0 => Ok(()),
-                Device::Cuda(_) => chunk_state::varlen_state(plan.stream, call),
+                Device::Cuda(_) => super::chunk_state::varlen_state(plan.stream, call),
                 Device::Cpu => cpu::varlen_state(call),
             })
         }
@@ -276,4 +276,28 @@ fn check_chunk_offsets(offsets: &View<'_>, chunks: &Chunks) -> Result<()> {
     sizes::chunks(offsets, "x", chunks.tokens, chunks.chunk_size)?;
     let count = chunks.chunks;
     check::shape("cu_chunk_seqlens", &offsets.raw, &[count + 1], format_args!("dt has {count} chunks"))
+}
+
+/// What each chunk adds to the state: fp32 `[K, H, P, N]`.
+pub fn chunk_state(
+    stream: &Stream,
+    inputs: &ChunkInputs<'_>,
+    cu_chunk_seqlens: View<'_>,
+    options: &Options,
+) -> Result<Tensor> {
+    let plan = ChunkStatePlan::new(stream, inputs, cu_chunk_seqlens, options)?;
+    let mut states = Tensor::empty(stream, plan.states_spec(DType::F32)?)?;
+    plan.run(&mut states.view_mut(), None)?;
+    Ok(states)
+}
+
+/// Each sequence's final state: `[S, H, P, N]` in the dtype of [`Sequences::chunk_states`].
+pub fn chunk_state_varlen(
+    stream: &Stream,
+    inputs: &ChunkInputs<'_>,
+    sequences: &Sequences<'_>,
+    options: &Options,
+) -> Result<Tensor> {
+    let [states] = VarlenStatePlan::new(stream, inputs, sequences, options)?.0.results(["states"])?;
+    Ok(states)
 }

@@ -6,7 +6,7 @@ use super::wrapped::wrapped_plan;
 use super::{Options, chunk_state, cpu};
 use crate::op::stage::{Need, Staging};
 use crate::op::{Op, Work, operation, tensors};
-use crate::{DType, Device, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, Device, Result, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
 /// What a [`CumsumPlan`] reads, all on one device and with any strides.
 #[derive(Debug, Clone, Copy)]
@@ -123,4 +123,20 @@ impl<'a> CumsumPlan<'a> {
     pub fn spec(&self) -> TensorSpec {
         self.0.problem.1
     }
+}
+
+/// The results of [`chunk_cumsum`], both fp32 `[H, K, Q]`.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Cumsum {
+    /// The running sum of `dt_out A` in each chunk.
+    pub da_cumsum: Tensor,
+    /// The step, and 0 past a chunk's last token.
+    pub dt_out: Tensor,
+}
+
+/// The steps of each chunk, and the running sums of their log decays.
+pub fn chunk_cumsum(stream: &Stream, inputs: &CumsumInputs<'_>, options: &Options) -> Result<Cumsum> {
+    let [da_cumsum, dt_out] = CumsumPlan::new(stream, inputs, options)?.0.results(["dA_cumsum", "dt_out"])?;
+    Ok(Cumsum { da_cumsum, dt_out })
 }

@@ -30,7 +30,6 @@
 //! # Ok::<(), sennit::Error>(())
 //! ```
 
-mod allocating;
 mod arguments;
 mod call;
 mod chunk_plans;
@@ -51,27 +50,19 @@ mod update;
 mod varlen;
 mod wrapped;
 
-pub use allocating::{
-    Cumsum, Forward, TrainingContext, VarlenForward, chunk_cumsum, chunk_state, chunk_state_varlen, forward,
-    state_update, training_backward, training_forward, varlen_forward,
-};
 pub use arguments::{Inputs, Options};
-pub use chunk_plans::{ChunkInputs, ChunkStatePlan, Sequences, VarlenStatePlan};
-pub use cumsum::{CumsumInputs, CumsumOutputs, CumsumPlan};
-pub use scan::{ForwardOutputs, GradientOutputs, Gradients, OutputGradients, Scan, ScanPlan};
-pub use update::{Update, UpdateInputs, UpdateOutputs, UpdatePlan};
-pub use varlen::{Chunking, VarlenOutputs, VarlenPlan};
+pub use {chunk_plans::*, cumsum::*, scan::*, update::*, varlen::*};
 
 pub(super) const OPERATIONS: &[crate::op::Operation] = &[
-    scan::SCAN,
-    scan::PACKED_SCAN,
-    scan::SCAN_WITH_VARLEN_STATES,
-    scan::SCAN_WITH_TYPED_STATES,
-    varlen::VARLEN_SCAN,
-    update::UPDATE,
-    update::UPDATE_WITH_LIMIT,
-    cumsum::ChunkCumsum::OPERATION,
-    chunk_plans::CHUNK_STATE,
-    chunk_plans::CHUNK_STATE_INTO,
-    chunk_plans::VARLEN_STATE,
+    SCAN,
+    PACKED_SCAN,
+    SCAN_WITH_VARLEN_STATES,
+    SCAN_WITH_TYPED_STATES,
+    VARLEN_SCAN,
+    UPDATE,
+    UPDATE_WITH_LIMIT,
+    ChunkCumsum::OPERATION,
+    CHUNK_STATE,
+    CHUNK_STATE_INTO,
+    VARLEN_STATE,
 ];

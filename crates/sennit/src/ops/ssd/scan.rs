@@ -8,7 +8,7 @@ use super::{Inputs, Options, hopper, sequences};
 use crate::op::check::raw;
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Backward, Op, Operation, Passed, Tensors, Work, form, operation, specs};
-use crate::{DType, DevicePtr, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, DevicePtr, Error, Result, Route, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
 operation! {
     /// The scan of whole rows: for prefill and training. To plan a backward anew, set [`Options::route`] to the
@@ -205,4 +205,50 @@ impl ScanPlan<'_> {
     fn is_empty(&self) -> bool {
         self.problem.shape.rows() == 0
     }
+}
+
+/// The results of a scan.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Forward {
+    /// The output, in x's shape and dtype.
+    pub out: Tensor,
+    /// The state after each row's last token, in fp32.
+    pub final_states: Tensor,
+    /// The state after each sequence of [`Inputs::cu_seqlens`], in C's dtype. Only [`forward`] gives it.
+    pub varlen_states: Option<Tensor>,
+    /// The route that ran.
+    pub route: Route,
+}
+
+/// What a [`training_forward`] leaves for [`training_backward`].
+pub type TrainingContext<'a> = crate::op::TrainingContext<'a, Scan>;
+
+/// Scans the rows, and keeps nothing for a backward.
+pub fn forward(stream: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Forward> {
+    let plan = ScanPlan::new(stream, inputs, options)?;
+    let route = plan.choice().route;
+    if inputs.cu_seqlens.is_none() {
+        let [out, final_states] = plan.results(["out", "final_states"])?;
+        return Ok(Forward { out, final_states, varlen_states: None, route });
+    }
+    let [out, final_states, varlen_states] = plan.results(["out", "final_states", "varlen_states"])?;
+    Ok(Forward { out, final_states, varlen_states: Some(varlen_states), route })
+}
+
+/// Scans the rows, and keeps what [`training_backward`] needs.
+pub fn training_forward<'a>(
+    stream: &'a Stream,
+    inputs: &Inputs<'a>,
+    options: &Options,
+) -> Result<(Forward, TrainingContext<'a>)> {
+    let plan = ScanPlan::new(stream, inputs, options)?;
+    let [out, final_states, tape] = plan.results(["out", "final_states", "tape"])?;
+    let forward = Forward { out, final_states, varlen_states: None, route: plan.choice().route };
+    Ok((forward, TrainingContext { plan, tape, kept: () }))
+}
+
+/// The gradients of the inputs of a [`training_forward`], on its stream. It may be repeated, and gives the same bits.
+pub fn training_backward(context: &TrainingContext<'_>, incoming: &OutputGradients<'_>) -> Result<Gradients> {
+    context.gradients(incoming)
 }

@@ -6,7 +6,7 @@ use super::{Options, cpu, decode};
 use crate::op::stage::{Need, Staging};
 use crate::op::{Op, Operation, Passed, Work, check, form, operation, specs};
 use crate::tensor::RawView;
-use crate::{Device, Error, Result, Stream, View, ViewMut, error::ensure};
+use crate::{Device, Error, Result, Stream, Tensor, View, ViewMut, error::ensure};
 
 const MAX_CHANNELS: usize = 1 << 24;
 
@@ -159,3 +159,16 @@ specs!(UpdatePlan {
     /// The output: x's shape and dtype.
     out_spec = out,
 });
+
+/// Advances `state` by one token in place, and returns the output.
+pub fn state_update(
+    stream: &Stream,
+    state: ViewMut<'_>,
+    inputs: &UpdateInputs<'_>,
+    options: &Options,
+) -> Result<Tensor> {
+    let plan = UpdatePlan::new(stream, inputs, options)?;
+    let mut out = Tensor::empty(stream, plan.out_spec())?;
+    plan.run(&mut UpdateOutputs::new(state, out.view_mut()), None)?;
+    Ok(out)
+}

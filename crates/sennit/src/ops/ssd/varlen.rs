@@ -11,7 +11,7 @@ use super::{Inputs, Options, hopper};
 use crate::kernels::ssd::{FAULT_INTERMEDIATE_PICK, FAULT_LAST_PICK};
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Op, Operation, Passed, Tensors, Work, check, form, operation, tensors};
-use crate::{DType, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, Result, Route, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
 tensors! {
     /// How a [`VarlenPlan`] cuts its tokens into K chunks, and which states it returns. All are int32 or int64, and a
@@ -190,4 +190,36 @@ fn check_picks(name: &str, kind: i32, indices: &Option<View<'_>>, chunks: usize)
     ensure!(count == 0 || chunks > 0, "{name} has {count} entries, but cu_chunk_seqlens has no chunks");
     let mut picks = check::host_indices(indices).enumerate();
     picks.try_for_each(|(i, chunk)| require(valid.contains(&chunk), kind, i, chunk, [0, chunks]))
+}
+
+/// The results of [`varlen_forward`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct VarlenForward {
+    /// The output, in x's shape and dtype.
+    pub out: Tensor,
+    /// The states that leave the chunks in [`Chunking::last_chunk_indices`].
+    pub states: Tensor,
+    /// Those that leave the chunks in [`Chunking::intermediate_chunk_indices`].
+    pub intermediate_states: Option<Tensor>,
+    /// The route that ran.
+    pub route: Route,
+}
+
+/// Scans packed chunks. The states come in `state_dtype`, or else in C's.
+pub fn varlen_forward(
+    stream: &Stream,
+    inputs: &Inputs<'_>,
+    chunking: &Chunking<'_>,
+    state_dtype: Option<DType>,
+    options: &Options,
+) -> Result<VarlenForward> {
+    let plan = VarlenPlan::new(stream, inputs, chunking, options)?;
+    let empty = |spec| Tensor::empty(stream, spec);
+    let (mut out, mut states) = (empty(plan.out_spec())?, empty(plan.states_spec(state_dtype)?)?);
+    let mut intermediate_states = plan.intermediate_states_spec(state_dtype)?.map(empty).transpose()?;
+    let mut outputs = VarlenOutputs::new(out.view_mut(), states.view_mut());
+    outputs.intermediate_states = intermediate_states.as_mut().map(Tensor::view_mut);
+    plan.run(&mut outputs, None)?;
+    Ok(VarlenForward { out, states, intermediate_states, route: plan.choice().route })
 }

@@ -5,7 +5,7 @@ macro_rules! wrapped_plan {
     ($(#[$doc:meta])* pub struct $name:ident($plan:ident), outputs $outputs:ident) => {
         $(#[$doc])*
         #[derive(Debug, Clone)]
-        pub struct $name<'a>(pub(super) $plan<'a>);
+        pub struct $name<'a>($plan<'a>);
 
         impl $name<'_> {
             /// The route, and why it was taken.
