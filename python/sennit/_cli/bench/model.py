@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice, pairwise
-from types import SimpleNamespace
 from typing import Any, ClassVar
 from unittest import mock
 
@@ -70,8 +69,8 @@ class Text(Case):
 
     def reference(self, x: Tensors) -> Sequence[Tensor]:
         """The last logits, from transformers in fp32."""
-        model = copy.deepcopy(_theirs(self, str(x["ids"].device))).float()
-        with _plain_prefill():
+        model = copy.deepcopy(theirs(self, str(x["ids"].device))).float()
+        with plain_prefill():
             return (model(x["ids"], use_cache=False, logits_to_keep=1 + _CHECKED_STEPS).logits[0],)
 
 
@@ -80,7 +79,7 @@ def _modeling() -> Any:
 
 
 @contextmanager
-def _plain_prefill() -> Iterator[None]:
+def plain_prefill() -> Iterator[None]:
     """Prefill by transformers is not timed, so it need not compile the kernels of other packages.
     Its decode steps use those that are installed."""
     modeling = _modeling()
@@ -89,7 +88,7 @@ def _plain_prefill() -> Iterator[None]:
         yield
 
 
-def _theirs(case: Text, device: str) -> Any:
+def theirs(case: Text, device: str) -> Any:
     return _random_model(case.sizes, case.heads, case.dtype, torch.device(device).type)
 
 
@@ -105,8 +104,8 @@ def _random_model(sizes: Sizes, heads: int, dtype: torch.dtype, device: str) -> 
 
 
 @lru_cache(maxsize=1)
-def _loaded(theirs: Any) -> Model:
-    return Model._copy_of(theirs)
+def _loaded(plain: Any) -> Model:
+    return Model._copy_of(plain)
 
 
 def _steps(case: Text, model: Model, x: Tensors) -> Iterator[list[Token]]:
@@ -117,24 +116,11 @@ def _steps(case: Text, model: Model, x: Tensors) -> Iterator[list[Token]]:
 
 
 def _sennit(case: Text, device: str) -> Call:
-    model = _loaded(_theirs(case, device))
+    model = _loaded(theirs(case, device))
 
     def call(x: Tensors) -> tuple[Tensor]:
         times = [time.perf_counter() for _ in _steps(case, model, x)]
         return (torch.tensor(times, dtype=torch.float64),)
-
-    return call
-
-
-def _transformers(case: Text, device: str) -> Call:
-    model = _theirs(case, device)
-
-    def call(x: Tensors) -> tuple[Tensor]:
-        times: list[float] = []
-        clock = SimpleNamespace(put=lambda ids: times.append(time.perf_counter()), end=lambda: None)
-        with _plain_prefill():
-            model.generate(x["ids"], max_new_tokens=case.added, do_sample=False, streamer=clock)
-        return (torch.tensor(times[1:], dtype=torch.float64),)  # the prompt comes first
 
     return call
 
@@ -162,15 +148,15 @@ def _check_batch(case: Text, model: Model, x: Tensors, into: Measurement) -> Non
     judge({"log_probs": relative_error(got, want)}, case, SENNIT, into)
 
 
-def _step_bytes(case: Text, theirs: Any) -> int:
+def _step_bytes(case: Text, plain: Any) -> int:
     """A step reads the weights and the keys and values, and reads and writes the fp32 states."""
-    config, size = theirs.config, case.dtype.itemsize
+    config, size = plain.config, case.dtype.itemsize
     keys = 2 * case.tokens * config.num_key_value_heads * config.head_dim * size
     state = (
         config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
     )
     row = sum(keys if kind == "full_attention" else 2 * 4 * state for kind in config.layer_types)
-    return int(size * theirs.num_parameters() + case.batch * row)
+    return int(size * plain.num_parameters() + case.batch * row)
 
 
 def _step_us(case: Text, who: Implementation, device: str, x: Tensors) -> float:
@@ -181,12 +167,12 @@ def _step_us(case: Text, who: Implementation, device: str, x: Tensors) -> float:
 def decoding(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
     """The median time between two steps of a batch, by the wall clock."""
     assert isinstance(case, Text)
-    x, theirs = case.inputs(Random(device, case.dtype)), _theirs(case, device)
+    x, plain = case.inputs(Random(device, case.dtype)), theirs(case, device)
     if who is SENNIT:
-        _check_batch(case, _loaded(theirs), x, into)
+        _check_batch(case, _loaded(plain), x, into)
         torch.cuda.empty_cache()
     into.values["step_us"] = _step_us(case, who, device, x)
-    return {"step_us": 1e6 * _step_bytes(case, theirs) / timing.copy_rate()}
+    return {"step_us": 1e6 * _step_bytes(case, plain) / timing.copy_rate()}
 
 
 def generation(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
@@ -194,7 +180,7 @@ def generation(case: Case, who: Implementation, device: str, into: Measurement) 
     assert isinstance(case, Text)
     x, floor = case.inputs(Random(device, case.dtype)), {}
     if who.ours:
-        model = _loaded(_theirs(case, device))
+        model = _loaded(theirs(case, device))
         _check(case, model, x, into)
         ids, sequence = x["ids"][0].tolist(), model.sequence(case.tokens)
 
@@ -209,4 +195,3 @@ def generation(case: Case, who: Implementation, device: str, into: Measurement) 
 
 
 SENNIT = ours(_sennit)
-TRANSFORMERS = Implementation("transformers", "transformers", "transformers", _transformers)

@@ -9,6 +9,7 @@ from . import (
     attention,
     experts,
     gdn,
+    generate,
     kda,
     layer,
     measure,
@@ -276,18 +277,24 @@ def _distributed_sections() -> dict[str, Section]:
 def _model_sections() -> dict[str, Section]:
     cases = [model.Text(f"prompt of {tokens}", 1, tokens, 8) for tokens in (128, 8192)]
     title = "Qwen3.5 at the 0.8B model's sizes, prefill and decode"
-    both = model.SENNIT, model.TRANSFORMERS
+    both = model.SENNIT, generate.PLAIN
     steps = [
         model.Text(f"{name}, batch {batch}", batch, 1024, heads, sizes=sizes)
         for name, heads, sizes in [("0.8B", 8, model.Sizes()), ("4B", 16, model.SIZES_4B)]
         for batch in (1, 16, 64, 256)
     ]
-    decode = "Qwen3.5, a step of greedy decode after 1024 tokens"
+
+    def decode(title: str, cases: Sequence[Case], *who: Implementation) -> Section:
+        return Section(title, cases, who, generate.decoding, needs="transformers")
+
+    step, fused = "a step of decode after 1024 tokens", generate.PATCHED
+    loops = fused, generate.CAPTURED, generate.COMPILED, generate.PLAIN
+    options = decode(f"Qwen3.5-0.8B, {step}", steps[:4], fused, generate.SAMPLED, generate.LORA)
     return {
         "model-generate": Section(title, cases, both, model.generation, needs="transformers"),
-        "model-decode": Section(
-            decode, steps, [model.SENNIT], model.decoding, needs="transformers"
-        ),
+        "model-decode": decode(f"Qwen3.5, {step}", steps, model.SENNIT, fused),
+        "model-options": replace(options, title=f"{options.title}, with options", needs="peft"),
+        "model-loops": decode(f"Qwen3.5-0.8B, {step}, in each loop", steps[:1], *loops),
     }
 
 
