@@ -10,11 +10,17 @@ SENNIT_KERNEL(kTeamThreads, 1) layer_norm_forward_bf16(SENNIT_PARAMS(NormParams)
 SENNIT_KERNEL(kTeamThreads, 1) layer_norm_forward_fp16(SENNIT_PARAMS(NormParams) p) { norm_pieces<kFloat16, false>(p); }
 SENNIT_KERNEL(kTeamThreads, 2) layer_norm_forward_any(SENNIT_PARAMS(NormParams) p) { norm_singles<false>(p); }
 
-SENNIT_KERNEL(kTeamThreads, 1) layer_norm_forward_stream(SENNIT_PARAMS(NormParams) p) { norm_stream<false, false>(p); }
-SENNIT_KERNEL(kTeamThreads, 1) layer_norm_forward_stream_bf16(SENNIT_PARAMS(NormParams) p) {
-  norm_stream<true, false>(p);
+SENNIT_KERNEL(kTeamThreads, 2) layer_norm_forward_stream(SENNIT_PARAMS(NormParams) p) { norm_stream_forward<false>(p); }
+SENNIT_KERNEL(kTeamThreads, 2) layer_norm_forward_stream_bf16(SENNIT_PARAMS(NormParams) p) {
+  norm_stream_forward<true>(p);
 }
 
+SENNIT_KERNEL(kTeamThreads, 1) layer_norm_backward_inner_bf16(SENNIT_PARAMS(NormParams) p) {
+  norm_pieces<kBFloat16, true, false, Gate::kInner>(p);
+}
+SENNIT_KERNEL(kTeamThreads, 1) layer_norm_backward_outer_bf16(SENNIT_PARAMS(NormParams) p) {
+  norm_pieces<kBFloat16, true, false, Gate::kOuter>(p);
+}
 SENNIT_KERNEL(kTeamThreads, 1) layer_norm_backward_bf16(SENNIT_PARAMS(NormParams) p) {
   norm_pieces<kBFloat16, true, false>(p);
 }
@@ -23,15 +29,17 @@ SENNIT_KERNEL(kTeamThreads, 1) layer_norm_backward_fp16(SENNIT_PARAMS(NormParams
 }
 SENNIT_KERNEL(kTeamThreads, 2) layer_norm_backward_any(SENNIT_PARAMS(NormParams) p) { norm_singles<true>(p); }
 SENNIT_KERNEL(kTeamThreads, 1) layer_norm_backward_stream(SENNIT_PARAMS(NormParams) p) {
-  norm_stream<false, true, false>(p);
+  norm_stream_backward<false, false>(p);
 }
 SENNIT_KERNEL(kTeamThreads, 1) layer_norm_backward_stream_bf16(SENNIT_PARAMS(NormParams) p) {
-  norm_stream<true, true, false>(p);
+  norm_stream_backward<true, false>(p);
 }
 
 // A bias and its gradient spill registers. These are apart so that the usual backward, which has none, cannot.
 SENNIT_KERNEL(kTeamThreads, 1) layer_norm_biased_bf16(SENNIT_PARAMS(NormParams) p) { norm_pieces<kBFloat16, true>(p); }
 SENNIT_KERNEL(kTeamThreads, 1) layer_norm_biased_fp16(SENNIT_PARAMS(NormParams) p) { norm_pieces<kFloat16, true>(p); }
-SENNIT_KERNEL(kTeamThreads, 1) layer_norm_biased_stream(SENNIT_PARAMS(NormParams) p) { norm_stream<false, true>(p); }
+SENNIT_KERNEL(kTeamThreads, 1) layer_norm_biased_stream(SENNIT_PARAMS(NormParams) p) {
+  norm_stream_backward<false, true>(p);
+}
 
 }  // namespace sennit::layer

@@ -10,16 +10,25 @@
 
 namespace sennit::layer {
 
+// Where a kernel knows the gate to be. One that does not know also serves a norm without a gate.
+enum class Gate { kInner, kOuter, kAny };
+
 // One channel of one row.
+template <Gate Place = Gate::kAny>
 struct Gated {
   float x, slope, inner, outer, u;
+
+  static SENNIT_DEVICE bool is_inner(const NormParams& p) {
+    return Place == Gate::kAny ? p.gate_first : Place == Gate::kInner;
+  }
 
   SENNIT_DEVICE Gated() {}
   SENNIT_DEVICE Gated(const NormParams& p, float input, float z) : x(input) {
     const Activation gate = sigmoid_or_silu(z, p.sigmoid);
     slope = gate.slope;
-    inner = p.z.data && p.gate_first ? gate.value : 1.0f;
-    outer = p.z.data && !p.gate_first ? gate.value : 1.0f;
+    const bool has_gate = Place != Gate::kAny || p.z.data;
+    inner = has_gate && is_inner(p) ? gate.value : 1.0f;
+    outer = has_gate && !is_inner(p) ? gate.value : 1.0f;
     u = x * inner;
   }
 
@@ -32,15 +41,16 @@ struct Gated {
     dw = fmaf(g, normal, dw);
     db += g;
     dx = du * inner;
-    dz = (p.gate_first ? du * x : dout * fmaf(normal, w, b)) * slope;
+    dz = (is_inner(p) ? du * x : dout * fmaf(normal, w, b)) * slope;
   }
 };
 
 // For bf16 and fp16: a thread's two pieces of a row wait in its ring. The backward reads them twice, because registers
 // are scarcer than instructions.
-template <int Dtype, bool Backward, bool Bias = true>
+template <int Dtype, bool Backward, bool Bias = true, Gate Place = Gate::kAny>
 SENNIT_DEVICE void norm_pieces(const NormParams& p) {
   using Io = Pieces<Dtype>;
+  using Gated = layer::Gated<Place>;
   constexpr int N = kPieceChannels, kTensors = Backward ? 3 : 2, kDepth = kNormRingSlots / kTensors;
   const Walk& walk = p.walk;
   Team team(walk);
@@ -90,7 +100,7 @@ SENNIT_DEVICE void norm_pieces(const NormParams& p) {
 #pragma unroll
       for (int i = 0; i < N; ++i) gated[j][i].add_to(sums, w[j][i], dout[i]);
     }
-    const Scales scales = team.scales<Backward>(sums);
+    const Scales scales = team.scales<Backward, Backward>(sums);
     const Stack at = Stack::narrow(row, p.inner);
 #pragma unroll
     for (int j = 0; j < kTeamPieces; ++j) {
@@ -117,6 +127,7 @@ SENNIT_DEVICE void norm_pieces(const NormParams& p) {
     }
   }
   Io::template wait<0>();
+  if (Backward && !Bias && p.by_blocks) return team.leave_part(p.parts[0], dw, [&](int j) { return team.channel(j); });
 #pragma unroll
   for (int j = 0; j < kTeamPieces; ++j) {
     if (!Backward || team.walker >= walk.walkers || team.channel(j) >= team.end) continue;
@@ -138,7 +149,7 @@ SENNIT_DEVICE void norm_singles(const NormParams& p) {
     const Stack at = Stack::wide(row, p.inner);
     const auto input = [&](int c) {
       const float x = at.read(p.x, c);
-      return Gated(p, p.residual.data ? rounded(x + at.read(p.residual, c), p.sum_dtype) : x, at.read(p.z, c));
+      return Gated<>(p, p.residual.data ? rounded(x + at.read(p.residual, c), p.sum_dtype) : x, at.read(p.z, c));
     };
     const auto scale = [&](int c) { return p.zero_centered ? at.read(p.weight, c) + 1.0f : at.read(p.weight, c); };
     Sums sums = {};
@@ -149,7 +160,7 @@ SENNIT_DEVICE void norm_singles(const NormParams& p) {
     const Scales scales = team.scales<Backward>(sums);
 #pragma unroll 1
     for (int c = team.first + team.lane; c < end; c += walk.team) {
-      const Gated gated = input(c);
+      const Gated<> gated = input(c);
       const float w = scale(c), b = at.read(p.bias, c), out = gated.out(scales.r, w, b);
       if (!Backward) {
         at.write(p.out, c, out);

@@ -1,6 +1,6 @@
 // The norm of the residual stream, which has one group and no gate:
 //   sum = u = x + residual, rounded      out = u r w + b      dx = dresidual = du + dsum
-// Each tensor is bf16, fp16 or fp32 by itself, so the host lays out the ring and picks its depth.
+// Each tensor is bf16, fp16 or fp32 by itself, so the host lays out the backward's ring and picks its depth.
 #pragma once
 
 #include "layer/team.cuh"
@@ -25,6 +25,13 @@ struct Mixed {
       const uint32_t other = shuffle_xor(is_odd() ? run.first.at[i] : run.second.at[i], 1);
       run.first.at[i] = is_odd() ? other : run.first.at[i];
       run.second.at[i] = is_odd() ? run.second.at[i] : other;
+    }
+  }
+
+  SENNIT_DEVICE void fetch(Run<kPieceChannels> (&runs)[kTeamPieces], const Team& team, const ChannelRows& of) const {
+#pragma unroll
+    for (int j = 0; j < kTeamPieces; ++j) {
+      if (of.data && team.channel(j) < end) runs[j].fetch(of.data, row.start(of) + team.channel(j), dtype_of(of));
     }
   }
 
@@ -74,38 +81,67 @@ struct Mixed {
   }
 };
 
-SENNIT_DEVICE void wait_for_oldest(int depth) {
-  static_assert(kStreamDepth == 4);
-  if (depth == 4) return copy_wait<3>();
-  if (depth == 3) return copy_wait<2>();
-  if (depth == 2) return copy_wait<1>();
-  copy_wait<0>();
+// A team takes one row, straight into registers. Many small blocks keep memory busier than a ring does.
+template <bool AllBf16>
+SENNIT_DEVICE void norm_stream_forward(const NormParams& p) {
+  using Io = Mixed<AllBf16>;
+  constexpr int N = kPieceChannels;
+  Team team(p.walk, true);
+  const Io io{Stack::narrow(team.walker, p.inner), team.walker < team.rows ? team.end : 0};
+  Run<N> x[kTeamPieces], residual[kTeamPieces];
+  io.fetch(x, team, p.x);
+  io.fetch(residual, team, p.residual);
+  Owned w, u;
+  Sums sums = {};
+#pragma unroll
+  for (int j = 0; j < kTeamPieces; ++j) load_scale(w[j], p.weight, team.channel(j), team.end, p.zero_centered);
+#pragma unroll
+  for (int j = 0; j < kTeamPieces; ++j) {
+    x[j].unpack(u[j], Io::dtype_of(p.x));
+    if (p.residual.data) {
+      float term[N];
+      residual[j].unpack(term, Io::dtype_of(p.residual));
+      add(u[j], term);
+      round_run(u[j], AllBf16 ? kBFloat16 : p.sum_dtype);
+    }
+    io.store(p.sum, team.channel(j), u[j]);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums.add(u[j][i], 0.0f, 0.0f);
+  }
+  const float r = team.scales<false>(sums).r;
+#pragma unroll
+  for (int j = 0; j < kTeamPieces; ++j) {
+    float b[N] = {};
+    if (!AllBf16) load_weights(b, p.bias, 0, team.channel(j), 1, team.end);
+#pragma unroll
+    for (int i = 0; i < N; ++i) u[j][i] = fmaf(u[j][i] * r, w[j][i], b[i]);
+    io.store(p.out, team.channel(j), u[j]);
+  }
 }
 
-template <bool AllBf16, bool Backward, bool Bias = true>
-SENNIT_DEVICE void norm_stream(const NormParams& p) {
+template <bool AllBf16, bool Bias>
+SENNIT_DEVICE void norm_stream_backward(const NormParams& p) {
   using Io = Mixed<AllBf16>;
   constexpr int N = kPieceChannels;
   const StreamRing& ring = p.ring;
-  Team team(p.walk);
+  Team team(p.walk, true);
   const auto at = [&](int64_t row) { return Io{Stack::narrow(row, p.inner), row < team.rows ? team.end : 0}; };
   const auto request = [&](int stage, int64_t row) {
     const Io io = at(row);
     io.request(team, stage * ring.stage, p.x);
     io.request(team, stage * ring.stage + ring.residual, p.residual);
-    if (Backward) io.request(team, stage * ring.stage + ring.out, p.out);
-    if (Backward) io.request(team, stage * ring.stage + ring.sum, p.sum);
+    io.request(team, stage * ring.stage + ring.out, p.out);
+    io.request(team, stage * ring.stage + ring.sum, p.sum);
     copy_commit();
   };
 
-#pragma unroll 1
-  for (int stage = 0; stage < ring.depth; ++stage) request(stage, team.walker + stage * p.walk.walkers);
-  Owned w, b = {}, dw = {}, db = {};
+  request(0, team.walker);
+  Owned w, dw = {}, db = {};
 #pragma unroll
-  for (int j = 0; j < kTeamPieces; ++j) {
-    load_scale(w[j], p.weight, team.channel(j), team.end, p.zero_centered);
-    if (!Backward) load_weights(b[j], p.bias, 0, team.channel(j), 1, team.end);
-  }
+  for (int j = 0; j < kTeamPieces; ++j) load_scale(w[j], p.weight, team.channel(j), team.end, p.zero_centered);
+  // After the weights, which would otherwise queue behind all of these copies.
+#pragma unroll 1
+  for (int stage = 1; stage < ring.depth; ++stage) request(stage, team.walker + stage * p.walk.walkers);
 
   int stage = 0;
 #pragma unroll 1
@@ -113,8 +149,8 @@ SENNIT_DEVICE void norm_stream(const NormParams& p) {
     const int64_t row = base + team.walker;
     const Io io = at(row);
     const int slot = stage * ring.stage;
-    wait_for_oldest(ring.depth);
-    Owned u, g = {};
+    ring.depth == kStreamDepth ? copy_wait<kStreamDepth - 1>() : copy_wait<0>();
+    Owned u, g;
     Sums sums = {};
 #pragma unroll
     for (int j = 0; j < kTeamPieces; ++j) {
@@ -125,44 +161,39 @@ SENNIT_DEVICE void norm_stream(const NormParams& p) {
         add(u[j], residual);
         round_run(u[j], AllBf16 ? kBFloat16 : p.sum_dtype);
       }
-      if (Backward) Io::take(g[j], slot + ring.out, j, p.out);
-      if (!Backward) io.store(p.sum, team.channel(j), u[j]);
+      Io::take(g[j], slot + ring.out, j, p.out);
 #pragma unroll
       for (int i = 0; i < N; ++i) sums.add(u[j][i], w[j][i], g[j][i]);
     }
-    Scales scales = team.scales<Backward>(sums);
+    Scales scales = team.scales<true, true>(sums);
     if (row >= team.rows) scales = {};
 #pragma unroll
     for (int j = 0; j < kTeamPieces; ++j) {
-      const ChannelRows& out = Backward ? p.again : p.out;
       float result[N];
-      if (out.data) {
-        // The backward has no registers in which to keep the bias.
-        if (Backward && Bias) load_weights(b[j], p.bias, 0, afresh(team.channel(j)), 1, team.end);
+      if (p.again.data) {
+        float b[N] = {};  // There are no registers in which to keep it.
+        if (Bias) load_weights(b, p.bias, 0, afresh(team.channel(j)), 1, team.end);
 #pragma unroll
-        for (int i = 0; i < N; ++i) result[i] = fmaf(u[j][i] * scales.r, w[j][i], b[j][i]);
-        io.store(out, team.channel(j), result);
+        for (int i = 0; i < N; ++i) result[i] = fmaf(u[j][i] * scales.r, w[j][i], b[i]);
+        io.store(p.again, team.channel(j), result);
       }
-      if (Backward) {
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-          result[i] = scales.du(u[j][i], w[j][i], g[j][i]);
-          dw[j][i] = fmaf(g[j][i], u[j][i] * scales.r, dw[j][i]);
-          db[j][i] += g[j][i];
-        }
-        if (p.sum.data) {
-          float dsum[N];
-          Io::take(dsum, slot + ring.sum, j, p.sum);
-          add(result, dsum);
-        }
-        io.store(p.dx, team.channel(j), result);
-        io.store(p.dresidual, team.channel(j), result);
+      for (int i = 0; i < N; ++i) {
+        result[i] = scales.du(u[j][i], w[j][i], g[j][i]);
+        dw[j][i] = fmaf(g[j][i], u[j][i] * scales.r, dw[j][i]);
+        db[j][i] += g[j][i];
       }
+      if (p.sum.data) {
+        float dsum[N];
+        Io::take(dsum, slot + ring.sum, j, p.sum);
+        add(result, dsum);
+      }
+      io.store(p.dx, team.channel(j), result);
+      io.store(p.dresidual, team.channel(j), result);
     }
     request(stage, row + ring.depth * p.walk.walkers);
   }
   copy_wait<0>();
-  if (!Backward) return;
   const auto channel = [&](int piece) { return team.channel(piece); };
   team.leave_part(p.parts[0], dw, channel);
   if (Bias) team.leave_part(p.parts[1], db, channel);

@@ -18,14 +18,16 @@ constexpr int kConvMaskBytes = kConvTileTokens + 16;
 constexpr int kConvWeightBytes = (kTaps + 1) * kConvThreads * 4;  // for each channel of a thread
 constexpr int kConvRingBytes = kConvDepth * kConvThreads * 16;    // for each tensor
 
-constexpr int kTeamThreads = 512;  // in a block of teams, at most
-constexpr int kTeamPieces = 2;     // of a thread
+constexpr int kTeamThreads = 512;    // in a block of teams, at most
+constexpr int kSpreadThreads = 128;  // in a block whose teams take one row each, unless a team has more
+constexpr int kTeamPieces = 2;       // of a thread
 constexpr int kTeamSumBytes = 2 * (kTeamThreads / 32) * 8;
 constexpr int kTeamSlotBytes = kTeamPieces * kTeamThreads * 16;  // for one row of a 16-bit tensor
 constexpr int kNormRingSlots = 6;                                // three rows of x and z, or two of x, z and dout
-constexpr int kStreamDepth = 4;                                  // rows in the stream's ring, at most
+constexpr int kStreamDepth = 2;  // rows in the stream's ring, if there is room. More are slower.
 
-constexpr int kRopeRingSlots = 6;  // six heads of x, or three of x and dout
+constexpr int kRopeRun = 4;   // heads that a team rotates at once
+constexpr int kRopeRing = 3;  // heads of x and of dout
 
 constexpr int kGluThreads = 256;
 constexpr int kGluPieces = 2;  // of a thread, or as many single elements
@@ -121,6 +123,7 @@ struct NormParams {
   StreamRing ring;
   int64_t inner;  // rows of each batch
   int32_t sum_dtype;
+  bool by_blocks;  // and not walkers, for the parts of a gated norm
   bool gate_first;
   bool sigmoid;
   bool zero_centered;

@@ -41,96 +41,172 @@ struct Head {
   }
 };
 
+constexpr int kAnyAngles = -1;  // in place of their dtype
+
 // For bf16 and fp16, where 16 divides R. The first lanes of a team rotate, and the others share the rest of the head.
-template <int Dtype, bool Backward>
-SENNIT_DEVICE void rotary_pieces(const RopeParams& p) {
+template <int Angles>
+struct RopeTeam : Team {
+  const RopeParams& rope;
+  const bool rotates = lane * kPieceChannels < rope.half;
+  Run<kPieceChannels> cosines[kTeamPieces], sines[kTeamPieces];
+
+  SENNIT_DEVICE explicit RopeTeam(const RopeParams& params) : Team(params.sides[blockIdx.y].walk, true), rope(params) {}
+
+  static SENNIT_DEVICE int dtype_of(const ChannelRows& angles) { return Angles == kAnyAngles ? angles.dtype : Angles; }
+
+  SENNIT_DEVICE int channel(int piece) const {
+    const int start = lane * kPieceChannels + (rotates ? 0 : rope.half);
+    return start + piece * (rotates ? rope.half : p.team * kPieceChannels - rope.half);
+  }
+
+  SENNIT_DEVICE void fetch_angles(Stack token, bool present) {
+#pragma unroll
+    for (int j = 0; j < kTeamPieces; ++j) {
+      cosines[j] = sines[j] = {};
+      if (!present || !rotates) continue;
+      cosines[j].fetch(rope.cos.data, token.start(rope.cos) + channel(j), dtype_of(rope.cos));
+      sines[j].fetch(rope.sin.data, token.start(rope.sin) + channel(j), dtype_of(rope.sin));
+    }
+  }
+
+  template <bool Transposed>
+  SENNIT_DEVICE void rotate(Owned& x) const {
+    if (!rotates) return;
+    Owned cos, sin;
+#pragma unroll
+    for (int j = 0; j < kTeamPieces; ++j) {
+      cosines[j].unpack(cos[j], dtype_of(rope.cos)), sines[j].unpack(sin[j], dtype_of(rope.sin));
+    }
+#pragma unroll
+    for (int i = 0; i < kPieceChannels; ++i) {
+      Turn{cos[0][i], cos[1][i], sin[0][i], sin[1][i]}.apply<Transposed>(x[0][i], x[1][i]);
+    }
+  }
+};
+
+// The forward, or transposed the backward without norms. A team takes one run of a token's heads, which share their
+// angles and go straight into registers.
+template <int Dtype, bool Transposed, int Angles = kAnyAngles>
+SENNIT_DEVICE void rotary_run(const RopeParams& p) {
+  constexpr int N = kPieceChannels;
+  const RopeSide& side = p.sides[blockIdx.y];
+  const HeadRows &source = Transposed ? side.out : side.x, &result = Transposed ? side.dx : side.out;
+  if (int64_t{blockIdx.x} * blockDim.x >= side.walk.rows * side.walk.team || !result.tokens.data) return;
+  RopeTeam<Angles> team(p);
+  const int heads = side.heads;
+  Head<uint32_t> at(team.number, (heads + kRopeRun - 1) / kRopeRun, p.tokens);
+  at.head *= kRopeRun;
+  const int count = team.number < side.walk.rows ? heads - at.head : 0;
+  const auto has = [&](int h, int j) { return h < count && team.channel(j) < team.end; };
+  const auto index = [&](const HeadRows& of, int h, int j) {
+    return at.start(of) + h * of.head_stride + team.channel(j);
+  };
+
+  Run<N> x[kRopeRun][kTeamPieces];
+#pragma unroll
+  for (int each = 0; each < kRopeRun * kTeamPieces; ++each) {
+    const int h = each / kTeamPieces, j = each % kTeamPieces;
+    if (has(h, j)) x[h][j].fetch(source.tokens.data, index(source, h, j), Dtype);
+  }
+  team.fetch_angles(at.token, count > 0);
+  const bool has_norm = !Transposed && side.weight.data;
+  Owned w;
+#pragma unroll
+  for (int j = 0; j < kTeamPieces; ++j) {
+    if (has_norm) load_scale(w[j], side.weight, team.channel(j), team.end, p.zero_centered);
+  }
+
+#pragma unroll
+  for (int h = 0; h < kRopeRun; ++h) {
+    Owned u;
+#pragma unroll
+    for (int j = 0; j < kTeamPieces; ++j) x[h][j].unpack(u[j], Dtype);
+    if (has_norm) {
+      Sums sums = {};
+#pragma unroll
+      for (int c = 0; c < kTeamPieces * N; ++c) sums.add(u[c / N][c % N], 0.0f, 0.0f);
+      const float r = team.template scales<false>(sums).r;
+#pragma unroll
+      for (int c = 0; c < kTeamPieces * N; ++c) u[c / N][c % N] = u[c / N][c % N] * r * w[c / N][c % N];
+    }
+    team.template rotate<Transposed>(u);
+#pragma unroll
+    for (int j = 0; j < kTeamPieces; ++j) {
+      if (has(h, j)) store_run(result.tokens.data, index(result, h, j), Dtype, u[j]);
+    }
+  }
+}
+
+// The backward with a norm. A team walks many heads through a ring, and keeps the weight's gradient.
+template <int Dtype>
+SENNIT_DEVICE void rotary_normed_backward(const RopeParams& p) {
   using Io = Pieces<Dtype>;
-  constexpr int N = kPieceChannels, kTensors = Backward ? 2 : 1, kDepth = kRopeRingSlots / kTensors;
+  constexpr int N = kPieceChannels;
   const RopeSide& side = p.sides[blockIdx.y];
   const Walk& walk = side.walk;
   const bool has_norm = side.weight.data;
-  Team team(walk);
-  const bool rotates = team.lane * N < p.half;
-  const int first = team.lane * N + (rotates ? 0 : p.half), apart = rotates ? p.half : walk.team * N - p.half;
-  const auto channel = [&](int piece) { return first + piece * apart; };
+  RopeTeam<kAnyAngles> team(p);
   const auto head = [&](int64_t row) { return Head<uint32_t>(row, side.heads, p.tokens); };
   const auto request = [&](int stage, int64_t row) {
     const auto at = head(row);
 #pragma unroll
     for (int j = 0; j < kTeamPieces; ++j) {
-      const bool present = row < team.rows && channel(j) < team.end;
-      const int slot = stage * kTensors;
-      Io::request(Team::slot(slot, j), side.x.tokens, at.start(side.x) + channel(j),
-                  present && (has_norm || !Backward));
-      if (Backward) Io::request(Team::slot(slot + 1, j), side.out.tokens, at.start(side.out) + channel(j), present);
+      const int channel = team.channel(j);
+      const bool present = row < team.rows && channel < team.end;
+      Io::request(Team::slot(2 * stage, j), side.x.tokens, at.start(side.x) + channel, present && has_norm);
+      Io::request(Team::slot(2 * stage + 1, j), side.out.tokens, at.start(side.out) + channel, present);
     }
     Io::commit();
   };
 
 #pragma unroll 1
-  for (int stage = 0; stage < kDepth - 1; ++stage) request(stage, team.walker + stage * walk.walkers);
-  Owned w, dw = {};
+  for (int stage = 0; stage < kRopeRing - 1; ++stage) request(stage, team.walker + stage * walk.walkers);
+  Owned w = {}, dw = {};
 #pragma unroll
-  for (int j = 0; j < kTeamPieces; ++j) load_scale(w[j], side.weight, channel(j), team.end, p.zero_centered);
+  for (int j = 0; j < kTeamPieces; ++j) {
+    if (has_norm) load_scale(w[j], side.weight, team.channel(j), team.end, p.zero_centered);
+  }
 
   int stage = 0;
 #pragma unroll 1
-  for (int64_t base = 0; base < walk.rows; base += walk.walkers, stage = stage + 1 < kDepth ? stage + 1 : 0) {
+  for (int64_t base = 0; base < walk.rows; base += walk.walkers, stage = stage + 1 < kRopeRing ? stage + 1 : 0) {
     const int64_t row = base + team.walker;
     const bool present = row < team.rows;
     const auto at = head(row);
-    Run<N> cosines[kTeamPieces], sines[kTeamPieces];
-#pragma unroll
-    for (int j = 0; j < kTeamPieces; ++j) {
-      if (!present || !rotates) continue;
-      cosines[j].fetch(p.cos.data, at.token.start(p.cos) + channel(j), p.cos.dtype);
-      sines[j].fetch(p.sin.data, at.token.start(p.sin) + channel(j), p.sin.dtype);
-    }
+    team.fetch_angles(at.token, present);
     // After the angles, which would otherwise queue behind these copies.
-    request(stage > 0 ? stage - 1 : kDepth - 1, row + (kDepth - 1) * walk.walkers);
-    const auto turn = [&](Owned& x) {
-      if (!rotates) return;
-      Owned cos, sin;
-#pragma unroll
-      for (int j = 0; j < kTeamPieces; ++j)
-        cosines[j].unpack(cos[j], p.cos.dtype), sines[j].unpack(sin[j], p.sin.dtype);
-#pragma unroll
-      for (int i = 0; i < N; ++i) Turn{cos[0][i], cos[1][i], sin[0][i], sin[1][i]}.apply<Backward>(x[0][i], x[1][i]);
-    };
+    request(stage > 0 ? stage - 1 : kRopeRing - 1, row + (kRopeRing - 1) * walk.walkers);
     const auto take = [&](Owned& x, int tensor) {
 #pragma unroll
-      for (int j = 0; j < kTeamPieces; ++j) Run<N>{*Team::slot(stage * kTensors + tensor, j)}.unpack(x[j], Dtype);
+      for (int j = 0; j < kTeamPieces; ++j) Run<N>{*Team::slot(2 * stage + tensor, j)}.unpack(x[j], Dtype);
     };
 
-    Io::template wait<kDepth - 1>();
-    Owned u, g = {};
-    if (Backward) take(g, 1), turn(g);
-    take(u, 0);
+    Io::template wait<kRopeRing - 1>();
+    Owned u, g;
+    take(g, 1);
+    team.rotate<true>(g);
     if (has_norm) {
+      take(u, 0);
       Sums sums = {};
 #pragma unroll
       for (int c = 0; c < kTeamPieces * N; ++c) sums.add(u[c / N][c % N], w[c / N][c % N], g[c / N][c % N]);
-      Scales scales = team.scales<Backward>(sums);
+      Scales scales = team.scales<true>(sums);
       if (!present) scales = {};
 #pragma unroll
       for (int c = 0; c < kTeamPieces * N; ++c) {
         const int j = c / N, i = c % N;
-        const float normal = u[j][i] * scales.r;
-        dw[j][i] = fmaf(g[j][i], normal, dw[j][i]);
+        dw[j][i] = fmaf(g[j][i], u[j][i] * scales.r, dw[j][i]);
         g[j][i] = scales.du(u[j][i], w[j][i], g[j][i]);
-        u[j][i] = normal * w[j][i];
       }
     }
-    if (!Backward) turn(u);
-    const HeadRows& result = Backward ? side.dx : side.out;
 #pragma unroll
     for (int j = 0; j < kTeamPieces; ++j) {
-      if (!present || channel(j) >= team.end || !result.tokens.data) continue;
-      Io::store(result.tokens, at.start(result) + channel(j), Backward ? g[j] : u[j]);
+      if (!present || team.channel(j) >= team.end || !side.dx.tokens.data) continue;
+      Io::store(side.dx.tokens, at.start(side.dx) + team.channel(j), g[j]);
     }
   }
   Io::template wait<0>();
-  if (Backward) team.leave_part(side.parts, dw, channel);
+  team.leave_part(side.parts, dw, [&](int piece) { return team.channel(piece); });
 }
 
 // For any dtypes, strides and sizes. A thread takes a pair or one channel that does not rotate. Each head is read

@@ -29,15 +29,16 @@ using Owned = float[kTeamPieces][kPieceChannels];
 
 struct Team {
   const Walk& p;
+  const bool is_whole;  // The kernel knows that there is one group.
   const int lane = threadIdx.x % p.team;
   const int number = blockIdx.x * (blockDim.x / p.team) + threadIdx.x / p.team;
-  const int walker = number / p.groups;
-  const int first = number % p.groups * p.group_size, end = first + p.group_size;  // channels
+  const int walker = is_whole ? number : number / p.groups;
+  const int first = is_whole ? 0 : number % p.groups * p.group_size, end = first + p.group_size;  // channels
   // Teams past the last walker have no rows, but keep the block's barriers company.
   const int64_t rows = walker < p.walkers ? p.rows : 0;
   int turn = 0;
 
-  SENNIT_DEVICE explicit Team(const Walk& walk) : p(walk) {}
+  SENNIT_DEVICE explicit Team(const Walk& walk, bool whole = false) : p(walk), is_whole(whole) {}
 
   // The first channel of one of this thread's pieces.
   SENNIT_DEVICE int channel(int piece) const { return first + (piece * p.team + lane) * kPieceChannels; }
@@ -58,14 +59,15 @@ struct Team {
     }
   }
 
-  // The whole block calls this, with each thread's share of the sums.
-  template <bool Backward>
+  // The whole block calls this, with each thread's share of the sums. Teams that wait `Apart` drift, so that one's
+  // arithmetic hides another's latency, but the named barriers let few blocks share a multiprocessor.
+  template <bool Backward, bool Apart = false>
   SENNIT_DEVICE Scales scales(Sums sums) {
     add_lanes<Backward>(sums, p.team);
     if (p.team > 32) {
       Sums* warps = shared_memory<Sums[2][kTeamThreads / 32]>()[turn ^= 1] + (threadIdx.x - lane) / 32;
       if (lane % 32 == 0) warps[lane / 32] = sums;
-      sync_block();
+      Apart ? sync_named(1 + threadIdx.x / p.team, p.team) : sync_block();
       sums = lane % 16 < p.team / 32 ? warps[lane % 16] : Sums{};
       add_lanes<Backward>(sums, 16);
     }
@@ -98,9 +100,16 @@ struct Team {
 
 // A piece of a norm's weight, with the 1 that a zero-centred one lacks.
 SENNIT_DEVICE void load_scale(float (&w)[kPieceChannels], const ChannelRows& of, int first, int end, bool centred) {
-  load_weights(w, of, 0, first, 1, end);
+  if (of.channel_stride == 1 && reinterpret_cast<uint64_t>(of.data) % sizeof(Piece) == 0) {
+    Run<kPieceChannels> run;
+    if (first < end) run.fetch(of.data, first, of.dtype);
+    run.unpack(w, of.dtype);
+  } else {
+    load_weights(w, of, 0, first, 1, end);
+  }
+  if (!centred) return;
 #pragma unroll
-  for (float& each : w) each = centred ? each + 1.0f : each;
+  for (float& each : w) each += 1.0f;
 }
 
 }  // namespace sennit::layer

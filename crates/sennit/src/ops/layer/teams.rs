@@ -2,13 +2,15 @@
 
 use crate::DeviceProperties;
 use crate::device::Launch;
-use crate::kernels::layer::{PIECE_CHANNELS, TEAM_PIECES, TEAM_SLOT_BYTES, TEAM_SUM_BYTES, TEAM_THREADS, Walk};
+use crate::kernels::layer::{
+    PIECE_CHANNELS, SPREAD_THREADS, TEAM_PIECES, TEAM_SLOT_BYTES, TEAM_SUM_BYTES, TEAM_THREADS, Walk,
+};
 
 const THREADS: usize = TEAM_THREADS as usize;
 const CHANNELS_IN_PIECES: usize = (TEAM_PIECES * PIECE_CHANNELS) as usize;
 pub(super) const MAX_GROUP_IN_PIECES: usize = THREADS * CHANNELS_IN_PIECES;
 /// Kernels that move pieces count rows in 32 bits.
-pub(super) const MAX_ROWS_IN_PIECES: usize = 1 << 31;
+pub(super) const MAX_ROWS_IN_PIECES: usize = 1 << 30;
 
 /// The slots of the largest ring that a block can have.
 pub(super) fn most_slots(device: &DeviceProperties) -> usize {
@@ -48,6 +50,14 @@ impl Teams {
             eps,
         };
         Self { walk, blocks: (walkers * groups).div_ceil(in_block), threads: in_block * size }
+    }
+
+    /// The same teams in small blocks, and so many of them that each takes one row. There is one group.
+    pub fn spread(self) -> Self {
+        let (size, walkers) = (self.walk.team as usize, self.walk.rows as usize);
+        let in_block = (SPREAD_THREADS as usize / size).max(1);
+        let walk = Walk { walkers: walkers as i32, ..self.walk };
+        Self { walk, blocks: walkers.div_ceil(in_block), threads: in_block * size }
     }
 
     /// With a ring of this many slots.

@@ -36,12 +36,17 @@ fn teams(device: &DeviceProperties, shape: &NormShape) -> Teams {
 }
 
 fn parts(teams: &Teams, shape: &NormShape) -> Parts {
-    let count = if shape.moves == Moves::Stream { teams.blocks } else { teams.walk.walkers as usize };
+    let count = if shape.sums_by_blocks { teams.blocks } else { teams.walk.walkers as usize };
     Parts { count, channels: shape.channels }
 }
 
 pub fn scratch_bytes(device: &DeviceProperties, shape: &NormShape, to: &NormGradients<'_>) -> usize {
     if to.weight.is_some() || to.bias.is_some() { 2 * parts(&teams(device, shape), shape).plane_bytes() } else { 0 }
+}
+
+/// And without a bias. Only terms in bf16 have a sum in bf16.
+fn is_all_bf16(shape: &NormShape, inputs: &NormInputs<'_>) -> bool {
+    [shape.sum_dtype, shape.out_dtype] == [DType::BF16; 2] && inputs.bias.is_none()
 }
 
 fn kernel(shape: &NormShape, inputs: &NormInputs<'_>, is_backward: bool) -> &'static Kernel<NormParams> {
@@ -70,8 +75,14 @@ fn kernel(shape: &NormShape, inputs: &NormInputs<'_>, is_backward: bool) -> &'st
         ],
     };
     match shape.moves {
-        // Only terms in bf16 have a sum in bf16.
-        Moves::Stream if [shape.sum_dtype, shape.out_dtype] == [DType::BF16; 2] => stream_bf16,
+        Moves::Stream if is_all_bf16(shape, inputs) => stream_bf16,
+        Moves::Gated if is_backward && is_all_bf16(shape, inputs) && inputs.z.is_some() => {
+            if shape.options.norm_before_gate {
+                &LAYER_NORM_BACKWARD_OUTER_BF16
+            } else {
+                &LAYER_NORM_BACKWARD_INNER_BF16
+            }
+        }
         Moves::Stream => stream,
         moves => kernel_for(&inputs.x.raw, moves == Moves::Gated, others),
     }
@@ -88,10 +99,11 @@ fn prepare(
     let (teams, residual) = (teams(device, shape), raw(&inputs.residual).copied());
     let read = [Some(inputs.x.raw), residual, is_backward.then_some(out), sum.filter(|_| is_backward)];
     let ring = ring(device, read.map(|view| view.map(|view| view.dtype())));
-    let slots = match shape.moves {
-        Moves::Stream => ring.stage * ring.depth,
-        Moves::Gated => NORM_RING_SLOTS,
-        Moves::Singles => 0,
+    let (teams, slots) = match shape.moves {
+        Moves::Stream if !is_backward => (teams.spread(), 0),
+        Moves::Stream => (teams, ring.stage * ring.depth),
+        Moves::Gated => (teams, NORM_RING_SLOTS),
+        Moves::Singles => (teams, 0),
     };
     let params = NormParams {
         x: rows(inputs.x.raw),
@@ -105,6 +117,7 @@ fn prepare(
         ring,
         inner: inputs.x.shape()[1] as i64,
         sum_dtype: shape.sum_dtype.tag(),
+        by_blocks: shape.sums_by_blocks,
         gate_first: !shape.options.norm_before_gate,
         sigmoid: shape.options.sigmoid,
         zero_centered: shape.options.zero_centered,

@@ -91,6 +91,8 @@ pub(crate) struct NormShape {
     /// Whether it may have a residual and a sum.
     is_stream: bool,
     moves: Moves,
+    /// Whether a block leaves one partial sum for all of its teams. `rmsnorm_fn` has a fixed order without that.
+    sums_by_blocks: bool,
 }
 
 /// The narrowest float dtype that holds both.
@@ -127,8 +129,20 @@ impl NormShape {
             _ if !is_stream && is_even && has_pieces(x, group_size) => Moves::Gated,
             _ => Moves::Singles,
         };
-        let options = *options;
-        let shape = Self { function, options, rows, channels, group_size, out_dtype, sum_dtype, is_stream, moves };
+        let is_per_head = moves == Moves::Gated && function == "rms_norm_gated" && inputs.bias.is_none();
+        let (options, sums_by_blocks) = (*options, moves == Moves::Stream || is_per_head);
+        let shape = Self {
+            function,
+            options,
+            rows,
+            channels,
+            group_size,
+            out_dtype,
+            sum_dtype,
+            is_stream,
+            moves,
+            sums_by_blocks,
+        };
         shape.require_stream("residual", residual.is_some()).map(|()| shape)
     }
 
