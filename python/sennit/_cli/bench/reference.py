@@ -55,7 +55,7 @@ def blocked_ssd(x: Tensor, d: Tensor, A: Tensor, B: Tensor, C: Tensor) -> tuple[
     pieces = zip(
         torch.split(x, heads, 2), torch.split(d, heads, 2), torch.split(A, heads), strict=True
     )
-    parts = [_recomputed(_ssd, *piece, B, C) for piece in pieces]
+    parts = [recomputed(_ssd, *piece, B, C) for piece in pieces]
     return torch.cat([y for y, _ in parts], 2), torch.cat([state for _, state in parts], 1)
 
 
@@ -86,7 +86,7 @@ def blocked_attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> Tenso
     attend, parts = partial(_attend, causal=causal), []
     for start in range(0, q.shape[1], size):
         seen = slice(start + size if causal else None)
-        parts.append(_recomputed(attend, q[:, start : start + size], k[:, seen], v[:, seen]))
+        parts.append(recomputed(attend, q[:, start : start + size], k[:, seen], v[:, seen]))
     return torch.cat(parts, 1)
 
 
@@ -117,7 +117,7 @@ class _Recomputed(torch.autograd.Function):
         return None, *torch.autograd.grad(outputs, inputs, gradients)
 
 
-_recomputed: Callable[..., Any] = _Recomputed.apply
+recomputed: Callable[..., Any] = _Recomputed.apply
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:

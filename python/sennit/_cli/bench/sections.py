@@ -10,6 +10,7 @@ from . import (
     experts,
     gdn,
     generate,
+    head,
     kda,
     layer,
     measure,
@@ -234,6 +235,7 @@ def _layer_sections() -> dict[str, Section]:
         "layer-rows": Section(
             "Norm, activations and rotary", rowwise.CASES, [rowwise.SENNIT], measure.streaming
         ),
+        "layer-head": Section("Head and loss", head.CASES, [head.SENNIT, head.COMPILED]),
     }
 
 

@@ -9,6 +9,7 @@ import gc
 import importlib
 import importlib.util
 import inspect
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -287,7 +288,15 @@ def _compiled(model: Any) -> Any:
 def _liger(model: Any) -> Any:
     """sennit's mixers, with Liger's norms, MLPs and loss."""
     patches = importlib.import_module("liger_kernel.transformers.monkey_patch")
-    patches._apply_liger_kernel_to_instance(model=model)
+    if model.config.model_type not in patches.MODEL_TYPE_TO_APPLY_LIGER_FN:  # It would not say so.
+        raise NotImplementedError(f"Liger has no patch for {model.config.model_type}")
+    # It also assigns to transformers' module, which later cases and their references must not see.
+    home = vars(sys.modules[type(model).__module__])
+    with mock.patch.dict(home):
+        patches._apply_liger_kernel_to_instance(model=model)
+        assigned = mock.patch.dict(home, dict(home))
+    for layer in model.model.layers:
+        layer.forward = assigned(layer.forward)
     return patch(model, fuse=False)
 
 
