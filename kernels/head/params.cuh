@@ -1,4 +1,4 @@
-// Parameters of the kernel that works on rows of logits.
+// Parameters of the head's kernels.
 #pragma once
 
 #include "faults/params.cuh"
@@ -7,7 +7,12 @@ namespace sennit::head {
 
 constexpr int kLogitThreads = 1024;  // at most
 constexpr int kLogitRing = 4;        // pieces that a thread has in flight
-constexpr int kLogitSumBytes = 1024;
+constexpr int kLogitSumBytes = 1152;
+constexpr int kHeavyShare = 60;
+// Of a score. Past it the logits are so coarse that the heavy classes are not known, and the rounded one stays.
+constexpr int kMostCorrection = 2;
+
+constexpr int kRescaleThreads = 1024;
 
 constexpr int kFaultTarget = kOwnFaults;
 
@@ -23,6 +28,9 @@ struct LogitRows {
 struct LogitParams {
   LogitRows logits;
   LogitRows gradient;  // in the same dtype, and perhaps in the same place
+  LogitRows hidden;    // With the weight [V, width] and the bias, what the logits were rounded from. All may be null.
+  LogitRows weight;
+  DenseArray bias;
   DenseArray target;
   const float* d_log_probs;
   const float* d_entropy;
@@ -35,14 +43,23 @@ struct LogitParams {
   int64_t ignore_index;
   uint32_t inner;  // rows of each batch
   int32_t classes;
+  int32_t width;
   int32_t dtype;
   int32_t held;   // of a thread's pieces, which stay in shared memory beside its ring
   float scale;    // 1 / temperature
   float softcap;  // or 0
   float smoothing;
   float sign;
+  bool in_pieces;  // Rows of the hidden states and the weight are whole, aligned pieces.
   bool ignores;
   bool all_sums;  // and not only that of the exponentials
+};
+
+struct RescaleParams {
+  void* values;  // from a multiple of 16 bytes
+  const float* factor;
+  int64_t count;
+  int32_t dtype;
 };
 
 }  // namespace sennit::head

@@ -24,6 +24,7 @@ struct Sums {
   float squares = 0.f;       // e^2
   float moments = 0.f;       // e (z - m)
   float scores = 0.f;        // z
+  float product = 0.f;       // the terms of the target's logit, if that is computed again
 
   SENNIT_DEVICE void raise_top(float to) {
     const float gap = bounded(top - to), factor = fast_exp(gap);
@@ -52,6 +53,7 @@ struct Sums {
       before = fmaxf(before, shuffle_xor(before, bit));
       exponentials += shuffle_xor(exponentials, bit), squares += shuffle_xor(squares, bit);
       moments += shuffle_xor(moments, bit), scores += shuffle_xor(scores, bit);
+      product += shuffle_xor(product, bit);
     }
   }
 
@@ -66,17 +68,14 @@ struct Sums {
     merge_lanes();
   }
 };
-static_assert(32 * sizeof(Sums) <= kLogitSumBytes);
 
 // A row's softmax: p = exp(z - top) share.
 struct Softmax {
   float top, share, log_sum;
   float rest;  // 1 - p of the target
   float entropy, log_sum_sq_probs;
-  bool is_top1;
 
   SENNIT_DEVICE Softmax(Sums sums, float own) {
-    is_top1 = own >= sums.top && own > sums.before;
     sums.raise_top(top = fmaxf(sums.top, own));
     const float e = fast_exp(own - top), others = sums.exponentials;
     share = 1.0f / (others + e), rest = others * share;

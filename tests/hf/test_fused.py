@@ -128,6 +128,32 @@ def test_adapters_equal_pefts(name, kind, device):
     assert_equal_in_fp32(got, want)
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_adapters_with_dropout_are_fused_and_draw_pefts_masks(name, checkpoints, monkeypatch):
+    def dropped(model):
+        model = adapted(model, lora_dropout=0.3)
+        if checkpoints:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        return train(model, tokens(2, 40), use_cache=False)
+
+    want = dropped(plain(name))
+    monkeypatch.setattr(torch.nn.functional, "dropout", None)
+    assert_equal_in_fp32(dropped(patched(name)), want)
+
+
+@pytest.mark.parametrize(
+    "trained", ["out_proj", "in_proj_b", "conv1d", "A_log", "linear_attn.norm"]
+)
+def test_one_part_of_a_mixer_may_train_alone(trained):
+    def alone(model):
+        for label, p in model.named_parameters():
+            p.requires_grad_(trained in label)
+        return train(model, tokens(2, 20), use_cache=False)
+
+    assert_equal_in_fp32(alone(patched("qwen3_5")), alone(plain("qwen3_5")))
+
+
 def test_the_state_of_an_adapter_is_read_at_each_call():
     def states(model):
         model.add_adapter(

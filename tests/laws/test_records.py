@@ -52,14 +52,18 @@ def test_another_seed_changes_values_and_no_shape_or_option(example):
         assert not all(torch.equal(got[name], x) for name, x in before.items())
 
 
+# Only the layers and the head's eager backward call these.
+INNER = {"packing", "rescale"}
+
+
 def test_every_declared_operation_is_reached_by_a_record():
     every = (operator_calls(example()) for example in examples(lambda call: call.compiles))
     reached = {op.name().removeprefix("sennit::") for calls in every for op in calls}
     declared = {name + "_forward" * each.has_tape for name, each in DECLARED.items()}
-    assert declared - reached == {"packing"}  # which only the layers call
+    assert declared - reached == INNER
 
 
-@pytest.mark.parametrize("name", [name for name in DECLARED if name != "packing"])
+@pytest.mark.parametrize("name", [name for name in DECLARED if name not in INNER])
 def test_a_function_passes_each_tensor_in_its_declared_place(name):
     """Arguments go by position, so two of one shape could change places unnoticed."""
     signature, checked = DECLARED[name], 0

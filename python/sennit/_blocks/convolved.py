@@ -1,4 +1,4 @@
-"""A short convolution and the scan that reads it. The convolution's result is never saved."""
+"""A short convolution of the value "mixed" [B, T, channels], SiLU, and the scan that reads it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,126 +6,97 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.autograd import first_order
-from .._core.signature import DECLARED, Signature
-from .._ops.layer import causal_conv1d_fn
-from . import plain
+from .values import Bound, Values, bind
 
 # The heads and their size for each of a scan's three inputs, in the order of the channels.
 Shapes = Sequence[tuple[int, int]]
 
+# Up to here a copy of the gradients costs less than two more launches.
+_JOINED_BYTES = 1 << 25
 
-class Convolution(NamedTuple):
-    """A causal convolution of x [B, T, channels], and then SiLU. `ids` is a `seq_idx`."""
-
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    ids: Tensor | None
-
-    def run(self) -> Tensor:
-        out: Tensor = causal_conv1d_fn(self.x.mT, *self[1:], activation="silu")
-        return out.mT
+_CONV = bind("causal_conv1d", x="channels", weight="conv_weight", bias="conv_bias", silu=True)
 
 
 def cut(mixed: Tensor, shapes: Shapes) -> list[Tensor]:
-    parts = mixed.split_with_sizes([heads * size for heads, size in shapes], -1)
-    return [part.unflatten(-1, shapes[i]) for i, part in enumerate(parts)]
+    parts, leading = mixed.split_with_sizes([n * size for n, size in shapes], -1), mixed.shape[:-1]
+    return [part.view(*leading, *shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def pays(conv: Convolution, *others: Tensor | None) -> bool:
-    """Whether the functions below may run, and there is a backward for them to save on."""
-    tensors = (conv.x, conv.weight, conv.bias, *others)
-    if not (torch.is_grad_enabled() and plain.runs_eagerly(conv.x) and plain.are_plain(*tensors)):
-        return False
-    return conv.x.dtype == plain.product_dtype(conv.x) and conv.x.requires_grad
+class Scan(NamedTuple):
+    """`inputs` names the three, and `heads` are those of the output."""
 
-
-def delta_rule(conv: Convolution, shapes: Shapes, g: Tensor, **options: Any) -> Any:
-    """`chunk_kda`, or with a g of three dimensions `chunk_gated_delta_rule`, of q, k and v."""
-    given = {name.removesuffix("_in_kernel"): x for name, x in options.items()}
-    given |= {"g": g, "scalar_gate": g.ndim == 3}
-    return _scan(DECLARED["chunk_delta_rule"], ("q", "k", "v"), conv, shapes, given)
-
-
-def mamba(conv: Convolution, shapes: Shapes, return_final_states: bool, **options: Any) -> Any:
-    """`mamba_chunk_scan_combined` of x, B and C. The final states may be None."""
-    given = {"with_final_states": return_final_states, **options}
-    return _scan(DECLARED["ssd_scan"], ("x", "B", "C"), conv, shapes, given)
-
-
-def _scan(
-    signature: Signature,
-    names: tuple[str, ...],
-    conv: Convolution,
-    shapes: Shapes,
-    given: dict[str, Any],
-) -> Any:
-    """Of the arguments that are not given, those that are optional are None and the rest False."""
-    fields = [field.name for field in signature.arguments]
-    if unknown := given.keys() - fields:
-        raise TypeError(f"{signature.operator} has no argument {unknown.pop()}")
-    arguments = [given.get(f.name, None if f.optional else False) for f in signature.arguments]
-    places = [fields.index(name) for name in names]
-    apply: Any = _Convolved.apply
-    return apply(_Layout(signature, places, shapes), *conv, *arguments)
-
-
-class _Layout(NamedTuple):
-    signature: Signature
-    places: list[int]
+    bound: Bound
+    inputs: tuple[str, ...]
+    heads: tuple[int, int]
     shapes: Shapes
 
-    def filled(self, values: Sequence[Any], mixed: Tensor) -> tuple[Any, ...]:
-        """One value for each argument of the scan, with the parts of `mixed` in their places."""
-        filled = list(values)
-        for place, part in zip(self.places, cut(mixed, self.shapes), strict=True):
-            filled[place] = part
-        return tuple(filled)
+    def _convolve(self, values: Values) -> None:
+        convolved, _ = _CONV.forward(values | {"channels": values["mixed"].mT})
+        values.update(zip(self.inputs, cut(convolved.mT, self.shapes), strict=True))
 
-
-class _Convolved(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, layout: _Layout, *values: Any) -> Any:
-        conv, signature = Convolution._make(values[:4]), layout.signature
-        arguments, count = values[4:], len(signature.tensors)
-        outputs: dict[str, Any] = {"tape": ...}
-        results = signature.native.forward(layout.filled(arguments, conv.run()), outputs)
-        ctx.layout, ctx.route, ctx.settings = layout, outputs["route"], arguments[count:]
-        tensors = [None if i in layout.places else x for i, x in enumerate(arguments[:count])]
-        ctx.save_for_backward(outputs["tape"], *conv, *tensors)
-        ctx.set_materialize_grads(signature.needs_zeros)
+    def forward(self, values: Values, taped: bool) -> Any:
+        """Returns the output, and the final state or None."""
+        self._convolve(values)
+        outputs: Values = {"tape": ...} if taped else {}
+        results = self.bound.forward(values, outputs)
+        values |= outputs
         return results
 
-    @staticmethod
-    @first_order("a fused scan")
-    def backward(ctx: Any, saved: Any, *arriving: Any) -> Any:
-        (tape, *saved), layout, needed = saved, ctx.layout, ctx.needs_input_grad
-        conv, signature = Convolution._make(saved[:4]), layout.signature
-        wanted = needed[5 : 5 + len(signature.gradients)]
-        gradients = signature.native.backward(
-            layout.filled((*saved[4:], *ctx.settings), conv.run()),
-            tuple(tape if i is None else arriving[i] for i in signature.arriving),
-            tuple(flag or i in layout.places for i, flag in enumerate(wanted)),
-            ctx.route,
+    def backward(self, values: Values, arriving: Sequence[Any], requests: Values) -> Values:
+        self._convolve(values)
+        tape, places = values["tape"], self.bound.signature.arriving
+        incoming = tuple([tape if i is None else arriving[i] for i in places])
+        asked = requests | dict.fromkeys(self.inputs, True)
+        found = self.bound.backward(values, incoming, asked, route=values["route"])
+        for name in self.inputs:
+            del values[name]
+        return found | _convolve_back(values, [found.pop(name) for name in self.inputs], requests)
+
+
+def _convolve_back(values: Values, parts: list[Tensor], requests: Values) -> Values:
+    """The scans give dense gradients, so each run of channels goes back by itself."""
+    parts, found = [part.flatten(2) for part in parts], Values()
+    if values["mixed"].nbytes <= _JOINED_BYTES:
+        parts = [torch.cat(parts, 2)]
+    sizes = [part.shape[2] for part in parts]
+
+    def runs(tensors: Values) -> list[Values]:
+        each: list[Values] = [{"seq_idx": values.get("seq_idx")} for _ in parts]
+        for name, x in tensors.items():
+            key, whole, dim = ("channels", x.mT, 1) if name == "mixed" else (name, x, 0)
+            pieces = whole.split_with_sizes(sizes, dim) if len(sizes) > 1 else [whole]
+            for run, piece in zip(each, pieces, strict=True):
+                run[key] = piece
+        return each
+
+    inputs = {
+        name: values[name] for name in ("mixed", "conv_weight", "conv_bias") if name in values
+    }
+    for name in inputs.keys() & requests.keys():
+        found[name] = (
+            inputs[name].new_empty(inputs[name].shape) if requests[name] is True else requests[name]
         )
-        parts = [gradients[i].flatten(2) for i in layout.places]
-        others = [None if i in layout.places else x for i, x in enumerate(gradients)]
-        unused = [None] * (len(needed) - 5 - len(others))
-        return None, *_convolve_back(conv, parts, needed[1:4]), None, *others, *unused
+    for given, into, part in zip(runs(inputs), runs(found), parts, strict=True):
+        _CONV.backward(given, (part.mT, None), into)
+    return found
 
 
-def _convolve_back(conv: Convolution, parts: list[Tensor], needed: Sequence[bool]) -> list[Any]:
-    """The scans give dense gradients, so each run of channels goes back by itself, not joined."""
-    tensors: Sequence[Any] = conv[:3]
-    results = [x.new_empty(x.shape) if needed[i] else None for i, x in enumerate(tensors)]
-    sizes, backward = [part.shape[2] for part in parts], DECLARED["causal_conv1d"].native.backward
+def _settings(options: dict[str, Any], values: Values) -> dict[str, Any]:
+    """Moves the tensors among the options to the values."""
+    values |= {name: x for name, x in options.items() if isinstance(x, Tensor)}
+    return {name: x for name, x in options.items() if not (x is None or name in values)}
 
-    def runs(three: Sequence[Any], absent: Any) -> Any:
-        rest = (3 * [absent] if y is None else y.split_with_sizes(sizes) for y in three[1:])
-        return zip(three[0].mT.split_with_sizes(sizes, 1), *rest, strict=True)
 
-    for inputs, into, part in zip(runs(tensors, None), runs(results, False), parts, strict=True):
-        # No initial states, SiLU, and no final states.
-        backward((*inputs, None, conv.ids, True, False), (part.mT, None), (*into, False))
-    return results
+def delta_rule(shapes: Shapes, values: Values, **options: Any) -> Scan:
+    """With the arguments of `chunk_kda`, and `scalar_gate` for `chunk_gated_delta_rule`."""
+    options = {name.removesuffix("_in_kernel"): x for name, x in options.items()}
+    return Scan(
+        bind("chunk_delta_rule", **_settings(options, values)), ("q", "k", "v"), shapes[-1], shapes
+    )
+
+
+def mamba(shapes: Shapes, values: Values, return_final_states: bool, **options: Any) -> Scan:
+    """With the arguments of `mamba_chunk_scan_combined`."""
+    settings = _settings(options, values)
+    bound = bind("ssd_scan", with_final_states=return_final_states, **settings)
+    return Scan(bound, ("x", "B", "C"), shapes[0], shapes)

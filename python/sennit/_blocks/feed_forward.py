@@ -5,23 +5,48 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._ops.activation import sqrelu, swiglu
-from .finish import SQRELU, SWIGLU, finish
+from . import plain
+from .block import Block
 from .linear import Linear
 from .operands import check_operands
-from .plain import Projection, call
 from .project import project
+from .projections import take
+from .values import bind
+
+# For an activation and the names of the first projections.
+_ROWS = {
+    ("silu", "gate", "up"): bind("swiglu", x="gate", y="up"),
+    ("relu2", "up"): bind("sqrelu", x="up"),
+}
 
 
 def feed_forward(
-    x: Tensor, first: Sequence[Projection], down: Projection, activation: str
+    x: Tensor, first: Sequence[plain.Projection], down: plain.Projection, activation: str
 ) -> Tensor:
     """`first` is the gate, if there is one, and then up."""
-    inputs = project(x, first)
-    if (activation, len(first)) in (("silu", 2), ("relu2", 1)):
-        return finish(SWIGLU if activation == "silu" else SQRELU, inputs, down)
+    names = ("gate", "up") if len(first) > 1 else ("up",)
+    linears = plain.read([*first, down], x)
+    if linears is not None and (row := _ROWS.get((activation, *names))) is not None:
+        *inner, last = linears
+        values, parts = (
+            {"input": plain.lowered(x, inner)},
+            dict.fromkeys(names, last.weight.shape[1:]),
+        )
+        block = Block(
+            x.shape[:-1],
+            take("first", inner, values),
+            parts,
+            None,
+            row,
+            take("last", [last], values),
+        )
+        return block(values)  # type: ignore[no-any-return]
+    u, *others = project(x, first)
     if activation == "silu":
-        return call(down, swiglu(inputs[0], inputs[0].new_ones(()).expand_as(inputs[0])))
-    return call(down, sqrelu(inputs[0]) * inputs[1])
+        h = swiglu(u, *(others or [u.new_ones(()).expand_as(u)]))
+    else:
+        h = sqrelu(u) * others[0] if others else sqrelu(u)
+    return project(h, [down])[0]
 
 
 def checked_mlp(

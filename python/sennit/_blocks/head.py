@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._ops.head import check_reduction, mean_of
+from .._ops.head import check_reduction
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -64,11 +64,11 @@ def linear_cross_entropy(
     check_reduction(reduction)
     check_head(input, linear_weight, linear_bias, target, ignore_index)
     target = shifted(target, ignore_index) if shift else target
-    rows = ignore_index, label_smoothing, 1.0, softcap, True
-    loss = head(input, linear_weight, linear_bias, target, rows, summed=reduction != "none")[0]
-    if reduction == "none":
-        return loss[..., :-1] if shift else loss
-    return loss if reduction == "sum" else mean_of(loss, target, ignore_index)
+    options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing, "softcap": softcap}
+    (loss,) = head(
+        input, linear_weight, linear_bias, target, reduction, False, **options, negated=True
+    )
+    return loss[..., :-1] if shift and reduction == "none" else loss
 
 
 def linear_log_probs(
@@ -101,7 +101,7 @@ def linear_log_probs(
     if not outputs or any(name not in _FIELDS for name in outputs):
         raise ValueError(f"outputs is {outputs!r}: expected a sequence of some of {_FIELDS}")
     check_head(input, linear_weight, linear_bias, target, ignore_index)
-    rows = ignore_index, 0.0, temperature, softcap, False
+    options = {"ignore_index": ignore_index, "temperature": temperature, "softcap": softcap}
     with_statistics = any(name != "log_probs" for name in outputs)
-    results = head(input, linear_weight, linear_bias, target, rows, with_statistics=with_statistics)
+    results = head(input, linear_weight, linear_bias, target, "none", with_statistics, **options)
     return LogProbs(*[results[i] if name in outputs else None for i, name in enumerate(_FIELDS)])

@@ -3,15 +3,33 @@ them into their gradient in place, and two more products take that to the input 
 """
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._ops.head import LOGIT_STATISTICS
+from .linear import product
 
-# ignore_index, label_smoothing, temperature, softcap, and whether log_probs are negated.
-RowOptions: TypeAlias = tuple[int, float, float, float | None, bool]
+
+class Operands(NamedTuple):
+    """A head's tensors, or something of each: a gradient, or whether one is wanted."""
+
+    x: Any
+    weight: Any
+    bias: Any
+
+
+class Settings(NamedTuple):
+    """`negated` gives -log_probs, and `dtype` is that of the products and the logits."""
+
+    ignore_index: int
+    label_smoothing: float = 0.0
+    temperature: float = 1.0
+    softcap: float | None = None
+    negated: bool = False
+    dtype: torch.dtype = torch.float32
+
 
 _CHUNK_BYTES = 1 << 30
 # Smaller chunks cost little when none of them adds to the weight's gradient.
@@ -19,7 +37,9 @@ _FROZEN_CHUNK_BYTES, _FROZEN_CHUNK_ROWS = 1 << 28, 1024
 _MOST_ROUNDINGS = 4  # of a weight's gradient that is summed in 16 bits
 _TILE_ROWS = 128
 
-_STATISTICS = torch.float32, torch.float32, torch.int32, torch.float32, torch.float32
+# The dtypes of the fields of `LogProbs`, of which the first two have gradients.
+STATISTICS = torch.float32, torch.float32, torch.int32, torch.float32, torch.float32
+WITH_GRADIENTS = 2
 
 
 def _ceil(count: int, unit: int) -> int:
@@ -31,7 +51,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def new_statistics(target: Tensor, with_statistics: bool) -> list[Tensor]:
-    dtypes = _STATISTICS if with_statistics else _STATISTICS[:1]
+    dtypes = STATISTICS if with_statistics else STATISTICS[:1]
     return [target.new_empty(target.shape, dtype=dtype) for dtype in dtypes]
 
 
@@ -48,48 +68,27 @@ def _chunk_rows(tokens: int, weight: Tensor, dtype: torch.dtype, is_trained: boo
     return rows if rows < _TILE_ROWS else min(_ceil(rows, _TILE_ROWS) * _TILE_ROWS, tokens)
 
 
-def _product(out: Tensor, a: Tensor, b: Tensor, adds: bool = False) -> None:
-    """`out` may be fp32 beside operands of 16 bits. Autocast leaves a call with `out` alone."""
-    options: dict[str, Any] = {"out": out}
-    if out.dtype != a.dtype and out.is_cuda:
-        options["out_dtype"] = out.dtype
-    else:
-        a, b = a.to(out.dtype), b.to(out.dtype)
-    if adds:
-        torch.addmm(out, a, b, **options)
-    else:
-        torch.mm(a, b, **options)
-
-
 def walk(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    operands: Operands,
     target: Tensor,
-    options: RowOptions,
-    dtype: torch.dtype,
+    settings: Settings,
     statistics: Sequence[Tensor],
-    upstream: tuple[Tensor | None, Tensor | None],
-    wanted: Sequence[bool],
-) -> list[Any]:
+    d_log_probs: Tensor,
+    d_entropy: Tensor | None,
+    wanted: Operands,
+) -> Operands:
     """Fills `statistics`, which are none or `new_statistics`, and returns the wanted gradients.
 
-    Args:
-        x, target: [N, H] and [N].
-        dtype: That of the products and the logits.
-        upstream: The gradients [N] of log_probs, where None stands for 1, and of the entropy.
-        wanted: For x, the weight and the bias. Only the weight's gradient has its own dtype. The
-            others are `wide`.
+    x is [N, H], and the target and the upstream gradients are [N]. Only the weight's gradient has
+    its operand's dtype. The others are `wide`.
     """
+    (x, weight, bias), (*options, dtype) = operands, settings
     native, tokens, classes = LOGIT_STATISTICS.native, len(x), len(weight)
-    rows = _chunk_rows(max(tokens, 1), weight, dtype, wanted[1])
+    rows = _chunk_rows(max(tokens, 1), weight, dtype, wanted.weight)
     sum_dtype = wide(weight.dtype) if tokens > _MOST_ROUNDINGS * rows else weight.dtype
-    dx: Any = x.new_empty(x.shape, dtype=wide(dtype)) if wanted[0] else None
-    d_weight: Any = weight.new_empty(weight.shape, dtype=sum_dtype) if wanted[1] else None
-    d_bias: Any = weight.new_zeros(classes, dtype=wide(dtype)) if wanted[2] else None
-    d_log_probs, d_entropy = upstream
-    if d_log_probs is None:
-        d_log_probs = x.new_ones(tokens, dtype=torch.float32)
+    dx: Any = x.new_empty(x.shape, dtype=wide(dtype)) if wanted.x else None
+    d_weight: Any = weight.new_empty(weight.shape, dtype=sum_dtype) if wanted.weight else None
+    d_bias: Any = weight.new_zeros(classes, dtype=wide(dtype)) if wanted.bias else None
     lowered, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     # Rows that start at multiples of 16 bytes keep the products and the row kernel fast.
     buffer = x.new_empty(rows, _ceil(classes, 8) * 8, dtype=dtype)[:, :classes]
@@ -98,15 +97,15 @@ def walk(
     for start in range(0, max(tokens, 1), rows):
         span = slice(start, start + rows)
         chunk = x[span].to(dtype)
-        if wanted[1]:  # An ignored row may hold NaN, which a gradient of 0 would not remove.
-            chunk = chunk.masked_fill((target[span] == options[0])[:, None], 0)
+        if wanted.weight:  # An ignored row may hold NaN, which a gradient of 0 would not remove.
+            chunk = chunk.where((target[span] != settings.ignore_index)[:, None], 0)
         logits = buffer[: len(chunk)]
         if bias is None:
             torch.mm(chunk, lowered.T, out=logits)
         else:
             torch.addmm(bias, chunk, lowered.T, out=logits)
 
-        arguments = logits, target[span], *options, len(statistics) > 1
+        arguments = logits, target[span], chunk, lowered, bias, *options, len(statistics) > 1
         named = zip(LOGIT_STATISTICS.results, statistics, strict=False)
         into: Any = {field.name: each[span] for field, each in named}
         if len(statistics) > 1 or not any(wanted):
@@ -115,12 +114,12 @@ def walk(
         if any(wanted):
             incoming = d_log_probs[span], None if d_entropy is None else d_entropy[span]
             native.backward(arguments, incoming, (logits,), again=into.get("log_probs"))
-        if wanted[0]:
-            _product(dx[span], logits, lowered)
-        if wanted[1]:
-            _product(d_weight, logits.T, chunk, adds=start > 0)
-        if wanted[2]:
+        if wanted.x:
+            product(dx[span], logits, lowered)
+        if wanted.weight:
+            product(d_weight, logits.T, chunk, adds=start > 0)
+        if wanted.bias:
             d_bias += logits.sum(0, dtype=d_bias.dtype)
 
     del buffer, logits, arguments
-    return [dx, d_weight.to(weight.dtype) if wanted[1] else None, d_bias]
+    return Operands(dx, d_weight.to(weight.dtype) if wanted.weight else None, d_bias)

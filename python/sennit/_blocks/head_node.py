@@ -5,22 +5,23 @@ has the logits. In every other case the backward makes the logits again.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.autograd import refuse_backward
-from .head_chunks import RowOptions, new_statistics, walk, wide
+from .._ops.head import rescale
+from .head_chunks import STATISTICS, WITH_GRADIENTS, Operands, Settings, new_statistics, walk, wide
 from .operands import check_operands
-from .plain import product_dtype, runs_eagerly
+from .plain import product_dtype, runs_eagerly, wants_gradient
 
-# What every pass takes first. Its tensors are flat, and the next five are `RowOptions`.
+# What every pass takes first: flat `Operands`, the target, the weight of a token, and `Settings`.
 _SHARED = (
-    "Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, "
+    "Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor unit, int ignore_index, "
     "float label_smoothing, float temperature, float? softcap, bool negated, ScalarType dtype"
 )
-_TENSORS, _SETTINGS = 4, 10
 
 
 def check_head(x: Tensor, weight: Tensor, bias: Any, target: Tensor, ignore_index: int) -> None:
@@ -60,124 +61,129 @@ def head(
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
-    options: RowOptions,
-    summed: bool = False,
+    reduction: str = "none",
     with_statistics: bool = False,
+    **options: Any,
 ) -> list[Tensor]:
-    """log_probs or their sum, and then perhaps the other statistics."""
-    dtype, tensors = product_dtype(x), (x, weight, bias)
-    wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors]
+    """log_probs, reduced, and then perhaps the other statistics. `options` are `Settings`."""
+    settings, summed = Settings(**options, dtype=product_dtype(x)), reduction != "none"
+    operands = Operands(x.reshape(target.numel(), x.shape[-1]), weight, bias)
+    wanted = Operands(*[torch.is_grad_enabled() and wants_gradient(x) for x in operands])
     # In fp16 a gradient needs its upstream scale, or it underflows.
-    is_early = dtype != torch.float16 and (summed or not (wanted[1] or wanted[2]))
-    early = [is_early and each for each in wanted]
+    is_early = settings.dtype != torch.float16 and (summed or not (wanted.weight or wanted.bias))
     # An int32 target would wrap a wider ignore_index when it is compared.
-    flat = x.reshape(target.numel(), x.shape[-1]), weight, bias, target.reshape(-1).long()
-    is_eager = all(t is None or runs_eagerly(t) for t in flat)
+    flat, unit = target.reshape(-1).long(), x.new_ones((), dtype=torch.float32)
+    if reduction == "mean":  # Early gradients take this factor, so that the backward's is often 1.
+        count = (flat != settings.ignore_index).sum()
+        unit = unit / count.clamp(min=1)
+    is_eager = all(each is None or runs_eagerly(each) for each in (*operands, flat))
     run: Any = _Head.apply if is_eager else _forward_operator
-    results = list(run(*flat, *options, dtype, summed, with_statistics, early))
+    early = [is_early and each for each in wanted]
+    first, *others = run(*operands, flat, unit, *settings, summed, with_statistics, early)
     if summed:
-        return results[:1]
-    results = [each.view(target.shape) for each in results[: 5 if with_statistics else 1]]
-    return [each.bool() if each.dtype == torch.int32 else each for each in results]
+        return [first.masked_fill(count == 0, torch.nan) if reduction == "mean" else first]
+    statistics = (first, *others)[: len(STATISTICS) if with_statistics else 1]
+    return [(x.bool() if x.dtype == torch.int32 else x).view(target.shape) for x in statistics]
 
 
-def _forward(*arguments: Any) -> list[Tensor]:
+def _forward(x: Tensor, weight: Tensor, bias: Any, target: Tensor, unit: Tensor, *rest: Any) -> Any:
     """The statistics, and then the early gradients."""
-    x, weight, bias, target, *options, dtype, summed, with_statistics, early = arguments
-    statistics, rows = new_statistics(target, with_statistics), (*options,)
-    gradients = walk(x, weight, bias, target, rows, dtype, statistics, (None, None), early)
-    return ([statistics[0].sum()] if summed else statistics) + _present(gradients)
+    *settings, summed, with_statistics, early = rest
+    statistics, operands = new_statistics(target, with_statistics), Operands(x, weight, bias)
+    upstream = unit.repeat(len(x)), None
+    found = walk(operands, target, Settings(*settings), statistics, *upstream, Operands(*early))
+    return ([statistics[0].sum() * unit] if summed else statistics) + _present(found)
 
 
-def _backward(*arguments: Any) -> list[Tensor]:
-    x, weight, bias, target, *options, dtype, d_log_probs, d_entropy, wanted = arguments
-    upstream = d_log_probs.expand(len(x)), d_entropy
-    return _present(walk(x, weight, bias, target, (*options,), dtype, (), upstream, wanted))
+def _backward(
+    x: Tensor, weight: Tensor, bias: Any, target: Tensor, unit: Tensor, *rest: Any
+) -> Any:
+    *settings, d_log_probs, d_entropy, wanted = rest
+    operands, upstream = Operands(x, weight, bias), ((d_log_probs * unit).expand(len(x)), d_entropy)
+    return _present(walk(operands, target, Settings(*settings), (), *upstream, Operands(*wanted)))
 
 
 def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     return [each for each in tensors if each is not None]
 
 
-def _save(ctx: Any, inputs: Sequence[Any], statistics: Sequence[Tensor], *more: Tensor) -> None:
-    ctx.settings = inputs[_TENSORS:_SETTINGS]
-    ctx.save_for_backward(*inputs[:_TENSORS], *more)
-    ctx.mark_non_differentiable(*statistics[2:], *more)
+def _save(ctx: Any, inputs: Sequence[Any], results: list[Tensor], saves: bool) -> list[Tensor]:
+    """Returns the statistics. The early gradients are saved too, or else only held."""
+    x, weight, bias, target, unit, *settings, _, _, early = inputs
+    ctx.settings, ctx.count = Settings(*settings), len(results) - sum(early)
+    ctx.wanted = Operands(*map(wants_gradient, (x, weight, bias)))
+    statistics, gradients = results[: ctx.count], results[ctx.count :]
+    saved, ctx.held = (gradients, []) if saves else ([], gradients)
+    ctx.save_for_backward(x, weight, bias, target, unit, *saved)
+    ctx.mark_non_differentiable(*statistics[WITH_GRADIENTS:], *saved)
     ctx.set_materialize_grads(False)
+    return statistics
 
 
-def _go_back(
-    ctx: Any,
-    saved: Sequence[Any],
-    arriving: Sequence[Any],
-    early: Sequence[Tensor],
-    scale: Callable[[Tensor, Tensor], Tensor],
-    again: Callable[..., list[Tensor]],
-) -> tuple[Any, ...]:
-    """`arriving` has a gradient or None for each statistic."""
-    x, _, _, target = saved
-    wanted, (ignore_index, *_, negated, _) = list(ctx.needs_input_grad[:3]), ctx.settings
-    d_log_probs, d_entropy = (*arriving, None)[:2]
+def _scaled(gradient: Tensor, like: Tensor, factor: Tensor, in_place: bool) -> Tensor:
+    """The factor has a dimension, or it would be rounded to the gradient's dtype."""
+    if in_place and gradient.ndim == 2 and factor.ndim == 1:
+        rescale(factor, gradient := gradient.to(like.dtype))
+        return gradient
+    return gradient.mul_(factor) if in_place else gradient * factor
+
+
+def _go_back(ctx: Any, arriving: Sequence[Any]) -> tuple[Any, ...]:
+    """Gradients that are only held are scaled in place, and given away."""
+    x, weight, bias, target, unit, *kept = ctx.saved_tensors
+    operands, settings, early, ctx.held = (x, weight, bias), ctx.settings, kept or ctx.held, []
+    d_log_probs, d_entropy, *_ = *arriving[: ctx.count], None
     with torch.no_grad():
         if d_log_probs is None:
-            d_log_probs = x.new_zeros((), dtype=torch.float32)
+            d_log_probs = torch.zeros_like(unit)
         if early and d_entropy is None:
-            # A factor without dimensions would be rounded to the gradient's dtype.
-            per_token = torch.where(target == ignore_index, 0, d_log_probs)[:, None]
-            factors = [per_token] * wanted[0] + [d_log_probs[None]] * sum(wanted[1:])
-            found = map(scale, early, factors)
+            factor = d_log_probs.reshape(-1)
+            if d_log_probs.ndim:  # Only x has an early gradient then.
+                factor = torch.where(target == settings.ignore_index, 0, factor)[:, None]
+            pairs = zip(early, compress(operands, ctx.wanted), strict=True)
+            found: Any = (_scaled(*pair, factor, in_place=not kept) for pair in pairs)
         else:
-            found = map(torch.detach, again(*saved, *ctx.settings, d_log_probs, d_entropy, wanted))
+            again = _backward if runs_eagerly(x) else _backward_operator
+            upstream = d_log_probs, d_entropy, list(ctx.wanted)
+            found = map(torch.detach, again(*operands, target, unit, *settings, *upstream))
         gradients = [
             next(found).to(each.dtype) if needed else None
-            for each, needed in zip(saved, wanted, strict=False)
+            for each, needed in zip(operands, ctx.wanted, strict=True)
         ]
     if torch.is_grad_enabled():
-        message = f"linear_{'cross_entropy' if negated else 'log_probs'} has no second derivative"
-        gradients = [refuse_backward(message, each, (*saved, *arriving)) for each in gradients]
-    return (*gradients, *[None] * len(ctx.needs_input_grad[3:]))
+        name = "linear_cross_entropy" if settings.negated else "linear_log_probs"
+        message, sources = f"{name} has no second derivative", (*operands, *arriving)
+        gradients = [refuse_backward(message, each, sources) for each in gradients]
+    return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))
 
 
 class _Head(torch.autograd.Function):
-    """Its first backward scales the early gradients in place and gives them away."""
-
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        results = _forward(*arguments)
-        count = len(results) - sum(arguments[-1])
-        ctx.early = results[count:]
-        _save(ctx, arguments, results[:count])
-        return tuple(results[:count])
+        return tuple(_save(ctx, arguments, _forward(*arguments), saves=False))
 
     @staticmethod
     def backward(ctx: Any, *arriving: Any) -> tuple[Any, ...]:
-        saved, early, ctx.early = ctx.saved_tensors, ctx.early, ()
-        again = _backward if runs_eagerly(saved[0]) else _backward_operator
-        return _go_back(ctx, saved, arriving, early, Tensor.mul_, again)
+        return _go_back(ctx, arriving)
 
 
-def _fake_gradients(arguments: Sequence[Any]) -> list[Tensor]:
-    x, weight, dtype, wanted = *arguments[:2], wide(arguments[_SETTINGS - 1]), arguments[-1]
-    specs = (x.shape, dtype), (weight.shape, weight.dtype), (weight.shape[:1], dtype)
+def _fake_gradients(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
+    *_, dtype, _, _, wanted = rest
+    specs = (x.shape, wide(dtype)), (weight.shape, weight.dtype), (weight.shape[:1], wide(dtype))
     kept = [spec for spec, needed in zip(specs, wanted, strict=True) if needed]
     return [x.new_empty(shape, dtype=dtype) for shape, dtype in kept]
 
 
-def _fake_forward(*arguments: Any) -> list[Tensor]:
-    summed, with_statistics = arguments[_SETTINGS:-1]
-    statistics = new_statistics(arguments[_TENSORS - 1], with_statistics)
-    return ([statistics[0].new_empty(())] if summed else statistics) + _fake_gradients(arguments)
+def _fake_forward(
+    x: Tensor, weight: Tensor, bias: Any, target: Tensor, unit: Any, *rest: Any
+) -> Any:
+    *_, summed, with_statistics, _ = rest
+    statistics = [torch.empty_like(unit)] if summed else new_statistics(target, with_statistics)
+    return statistics + _fake_gradients(x, weight, *rest)
 
 
 def _set_up_operator(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    ctx.count = len(output) - sum(inputs[-1])
-    _save(ctx, inputs, output[: ctx.count], *output[ctx.count :])
-
-
-def _operator_goes_back(ctx: Any, arriving: list[Any]) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors
-    inputs, early = saved[:_TENSORS], saved[_TENSORS:]
-    return _go_back(ctx, inputs, arriving[: ctx.count], early, torch.mul, _backward_operator)
+    _save(ctx, inputs, output, saves=True)
 
 
 def _operator(name: str, kernel: Callable[..., Any], more: str) -> Any:
@@ -189,8 +195,8 @@ _forward_operator = _operator(
     "linear_head", _forward, "bool summed, bool with_statistics, bool[] early"
 )
 _forward_operator.register_fake(_fake_forward)
-_forward_operator.register_autograd(_operator_goes_back, setup_context=_set_up_operator)
+_forward_operator.register_autograd(_go_back, setup_context=_set_up_operator)
 _backward_operator = _operator(
     "linear_head_backward", _backward, "Tensor d_log_probs, Tensor? d_entropy, bool[] wanted"
 )
-_backward_operator.register_fake(lambda *arguments: _fake_gradients(arguments))
+_backward_operator.register_fake(_fake_gradients)

@@ -11,7 +11,7 @@ from torch.nn.modules import module as modules
 from .._core.tracing import autocast_dtype, is_traced
 from .linear import Linear
 
-_TENSORS = Tensor, nn.Parameter, type(None)
+_TENSORS = frozenset((Tensor, nn.Parameter, type(None)))
 
 Projection = nn.Module | Linear
 
@@ -42,7 +42,11 @@ def _is_as_written(kind: Any) -> bool:
 
 
 def are_plain(*tensors: object) -> bool:
-    return all(type(each) in _TENSORS for each in tensors)
+    return _TENSORS.issuperset(map(type, tensors))
+
+
+def wants_gradient(x: Tensor | None) -> bool:
+    return x is not None and x.requires_grad
 
 
 def runs_eagerly(x: Tensor) -> bool:
@@ -65,12 +69,14 @@ def read(projections: Sequence[Projection], x: Tensor) -> list[Linear] | None:
     """With weights and biases in the products' dtype. None if any must be called."""
     if not runs_eagerly(x):
         return None
-    dtype, linears = product_dtype(x), []
+    dtype, device, linears = product_dtype(x), x.device, []
     for projection in projections:
         linear = projection if isinstance(projection, Linear) else _read_module(projection)
-        if linear is None or not are_plain(*linear[:-1]) or linear.weight.device != x.device:
+        if linear is None:
             return None
-        weight, bias = linear[:2]
+        weight, bias = linear.weight, linear.bias
+        if not are_plain(weight, bias, linear.down, linear.up) or weight.device != device:
+            return None
         if weight.dtype != dtype or (bias is not None and bias.dtype != dtype):
             if autocast_dtype(x) != dtype or weight.dtype not in (torch.float32, dtype):
                 return None
@@ -78,6 +84,12 @@ def read(projections: Sequence[Projection], x: Tensor) -> list[Linear] | None:
             linear = linear._replace(weight=weight.to(dtype), bias=bias)
         linears.append(linear)
     return linears
+
+
+def lowered(x: Tensor, linears: Sequence[Linear]) -> Tensor:
+    """The input of projections that `read` gave."""
+    dtype = linears[0].weight.dtype
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def call(projection: Projection, x: Tensor) -> Tensor:
@@ -102,11 +114,14 @@ def _read_module(module: Any) -> Linear | None:
         return base
     name = names[0]
     down, up, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
-    keeps_all = is_plain(dropout, nn.Identity) or (
-        is_plain(dropout, nn.Dropout) and not (dropout.training and dropout.p)
-    )
-    if len(names) > 1 or name in module.lora_variant or not keeps_all:
+    drops = is_plain(dropout, nn.Dropout) and not dropout.inplace
+    if (
+        len(names) > 1
+        or name in module.lora_variant
+        or not (drops or is_plain(dropout, nn.Identity))
+    ):
         return None
     if not (is_plain(down, nn.Linear) and is_plain(up, nn.Linear) and up.bias is None):
         return None
-    return base._replace(down=down.weight, up=up.weight, scale=float(module.scaling[name]))
+    scale, share = float(module.scaling[name]), dropout.p if drops and dropout.training else 0.0
+    return Linear(base.weight, base.bias, down.weight, up.weight, scale, share)

@@ -114,6 +114,11 @@ def refuse_backward(message: str, result: Result, sources: Arguments) -> Result:
     return apply(result, message, *(x for x in sources if x is not result))
 
 
+def bare_apply(node: Any) -> Any:
+    """`node.apply` without its support of torch.func, which takes several microseconds."""
+    return super(torch.autograd.Function, node).apply  # type: ignore[attr-defined, misc, unused-ignore]
+
+
 def first_order(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """For the backward of a node that is written by hand, which gets its saved tensors too.
 

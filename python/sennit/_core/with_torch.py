@@ -157,5 +157,4 @@ def _node(signature: Signature) -> Any:
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     node = type(signature.operator.title().replace("_", ""), (torch.autograd.Function,), methods)
-    # Function.apply would only add its support of torch.func, for several microseconds.
-    return super(torch.autograd.Function, node).apply  # type: ignore[attr-defined, misc, unused-ignore]
+    return autograd.bare_apply(node)

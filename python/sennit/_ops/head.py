@@ -1,12 +1,11 @@
 """Losses and log-probabilities of logits that exist, under the signatures of torch and TRL."""
 
-from typing import Any
-
 from .._core.op import declared
 from .._core.signature import Signature
 from .._core.types import Array, Result
 
 LOGIT_STATISTICS = Signature("logit_statistics")
+rescale = declared(Signature("rescale"))
 _cross_entropy = declared(Signature("cross_entropy"))
 _selective = declared(Signature("selective_log_softmax"))
 
@@ -14,12 +13,6 @@ _selective = declared(Signature("selective_log_softmax"))
 def check_reduction(reduction: str) -> None:
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction is {reduction!r}: expected 'none', 'sum' or 'mean'")
-
-
-def mean_of(total: Any, target: Any, ignore_index: int) -> Any:
-    """Over the targets that count. Without any it is NaN, and hands back a gradient of 0."""
-    count = (target.long() != ignore_index).sum()  # int32 would wrap a wider ignore_index
-    return (total / count.clamp(min=1)).masked_fill(count == 0, float("nan"))
 
 
 def cross_entropy(
@@ -49,7 +42,10 @@ def cross_entropy(
         return losses
     if not (hasattr(input, "requires_grad_") and hasattr(target, "requires_grad_")):
         raise TypeError(f"reduction is {reduction!r}, which needs torch tensors: pass 'none'")
-    return losses.sum() if reduction == "sum" else mean_of(losses.sum(), target, ignore_index)
+    if reduction == "sum":
+        return losses.sum()
+    count = (target.long() != ignore_index).sum()  # int32 would wrap a wider ignore_index
+    return (losses.sum() / count.clamp(min=1)).masked_fill(count == 0, float("nan"))
 
 
 def selective_log_softmax(logits: Array, index: Array) -> Result:

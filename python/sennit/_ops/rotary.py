@@ -1,15 +1,11 @@
-"""The rotary embedding, under the signature of transformers.
-
-The backward at the end serves fused layers, as those of `norm` do.
-"""
+"""The rotary embedding, under the signature of transformers."""
 
 from .._core.op import declared
 from .._core.signature import Signature
 from .._core.tracing import records_gradients
-from .._core.types import Arguments, Array, Result, Results
+from .._core.types import Array, Result
 
-_ROTARY = Signature("rotary")
-_rotary = declared(_ROTARY)
+_rotary = declared(Signature("rotary"))
 
 
 def apply_rotary_pos_emb(
@@ -44,23 +40,3 @@ def apply_rotary_pos_emb(
         if getattr(angles, "requires_grad", False) and records_gradients(angles):
             raise NotImplementedError(f"apply_rotary_pos_emb has no gradient for {name}: detach it")
     return _rotary(q, k, q_weight, k_weight, cos, sin, unsqueeze_dim, eps, zero_centered)
-
-
-def rotary_backward(
-    d_q_out: Array,
-    d_k_out: Array,
-    q: Array,
-    k: Array,
-    cos: Array,
-    sin: Array,
-    unsqueeze_dim: int = 1,
-    *,
-    q_weight: Array | None = None,
-    k_weight: Array | None = None,
-    eps: float = 1e-6,
-    zero_centered: bool = False,
-    into: Arguments = (True, True, True, True),
-) -> Results:
-    """The gradients of q, k and their weights. Without its weight, q or k gives only its shape."""
-    arguments = q, k, q_weight, k_weight, cos, sin, unsqueeze_dim, eps, zero_centered
-    return _ROTARY.native.backward(arguments, (d_q_out, d_k_out), into)

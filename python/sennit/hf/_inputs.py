@@ -9,7 +9,7 @@ from . import _attention, _cache, _ranks
 from ._batch import KEYWORD, Batch, find_batch, settle
 from ._checks import forbid, may_wait
 from ._forward import Replacement, by_name, positional_names, runs_ours, was_displaced
-from ._fused import with_lazy_logits
+from ._fused import fused_family, with_lazy_logits
 from ._mask import Carrier, prepared_mask_error
 from ._mixers import Mixer
 from ._packing import KEYWORDS, find_restarts, inner_padding, positions_of, read_marks
@@ -102,6 +102,7 @@ class Inner:
         self.foreign = foreign_mixer(parts.backbone, parts.family)
         self.layers: list[tuple[nn.Module, Replacement]] = []
         self.leak: str | None = None
+        self.is_fused = fused_family(parts.backbone) is not None
         rotary = getattr(parts.backbone.config, "rope_parameters", None) is not None
         self.counts_from_zero = rotary or parts.family is not None
 
@@ -140,7 +141,10 @@ class Inner:
         else:
             kwargs.pop("seq_idx", None)
         apart = batch.offsets is not None or batch.context is not None
-        if ours and apart and (mask is None or isinstance(mask, Tensor)):
+        # With a carrier transformers does not look for packed rows, and so does not wait.
+        is_bare = self.is_fused and mask is None and kwargs.get("position_ids") is None
+        is_bare = is_bare and length > 1 and not _cache.will_cache(backbone, inputs)
+        if ours and (apart or is_bare) and (mask is None or isinstance(mask, Tensor)):
             kwargs["attention_mask"] = Carrier(batch, (rows, 1, length, length))
         elif isinstance(mask, Tensor) and mask.ndim == 2 and length > 1:
             kwargs["attention_mask"] = (mask != 0).to(mask.dtype)

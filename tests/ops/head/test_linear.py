@@ -94,6 +94,18 @@ def test_every_dtype_is_exact(case, reduction, device):
     assert [x.dtype for x in got.values()] == [torch.float32, case, case, case]
 
 
+@pytest.mark.parametrize("deviation", [4, 8, 16])
+@pytest.mark.parametrize("confident", [False, True], ids=["random targets", "likeliest targets"])
+@named(only(CASES, "mean", "per token", "both"))
+def test_large_logits_cost_no_accuracy(case, confident, deviation, device):
+    """Rounded to bf16, they would put the gradients 7e-3 to 5e-2 off."""
+    call = case(classes=3000, width=52 if confident else 64, dtype=torch.bfloat16)
+    x, weight = call.tensors["input"], call.tensors["linear_weight"].mul_(deviation)
+    if confident:
+        call = call.changed(target=(x.float() @ weight.float().T).argmax(-1))
+    call.changed(softcap=50.0 if "softcap" in call.arguments else None).check(device)
+
+
 @named({"no tokens": (2, 0), "one token without dimensions": (), "three dimensions": (2, 3, 4)})
 def test_any_leading_shape_works(case, device):
     loss(case, reduction="sum").check(device)

@@ -24,11 +24,14 @@ from support.faults import refused
 from support.records import Record
 
 _statistics = declared(LOGIT_STATISTICS)
+NO_OPERANDS = None, None, None
 
 
 def statistics(logits, target, temperature, softcap):
     """The floats that `linear_log_probs` asks of a chunk of its logits."""
-    results = _statistics(logits, target, -100, 0.0, temperature, softcap, False, True)
+    results = _statistics(
+        logits, target, *NO_OPERANDS, -100, 0.0, temperature, softcap, False, True
+    )
     return results[:2] + results[3:]
 
 
@@ -152,7 +155,7 @@ def test_nan_spoils_its_own_row(place, route):
 def test_one_pass_gives_the_loss_and_leaves_the_gradient_in_place(classes, route):
     call = rows("cross_entropy", 5, classes).to(route.device)
     want, (logits, target), again = call.run(), call.tensors.values(), call.forward().zero_()
-    arguments = logits, target, -100, 0.0, 1.0, None, True, False
+    arguments = logits, target, *NO_OPERANDS, -100, 0.0, 1.0, None, True, False
     incoming = call.incoming["log_probs"], None
     LOGIT_STATISTICS.native.backward(arguments, incoming, (logits,), again=again)
     assert_same_bits({"log_probs": again, "dinput": logits}, want)

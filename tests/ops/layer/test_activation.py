@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import silu
 
 import sennit
-from sennit._ops import activation
+from ops.layer.backwards import backward
 from support.calls import ROUNDED_ONCE, Call
 from support.checks import (
     DTYPES,
@@ -88,7 +88,7 @@ def test_a_backward_works_in_place_on_slices_and_repeats_the_result(name, size, 
     call = unit(name, 2, 35, 3, size).to(route.device)
     want, d_out = call.run(), call.incoming["out"]
     slices = torch.cat(list(call.tensors.values()), 2).split(3, 2)
-    getattr(activation, f"{name}_backward")(d_out, *slices, into=slices, out=d_out)
+    backward(name, slices + (False,) * (name == "sqrelu"), (d_out,), slices, d_out)
     got = {f"d{each}": x for each, x in zip(call.wrt, slices, strict=True)}
     assert_same_bits(got | {"out": d_out}, want)
 
@@ -96,7 +96,7 @@ def test_a_backward_works_in_place_on_slices_and_repeats_the_result(name, size, 
 @named(DTYPES)
 def test_the_squared_relus_result_is_enough_for_its_backward(case, route):
     call = unit("sqrelu", dtype=case).to(route.device)
-    (dx,) = activation.sqrelu_backward(call.incoming["out"], call.forward(), squared=True)
+    (dx,) = backward("sqrelu", (call.forward(), True), (call.incoming["out"],), [True])
     call.assert_close({"dx": dx}, only(call.exact(), "dx"))
 
 

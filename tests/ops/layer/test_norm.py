@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import silu
 
 import sennit
-from sennit._ops.norm import rms_norm_gated_backward, rmsnorm_fn_backward
+from ops.layer.backwards import rms_norm_gated_backward, rmsnorm_fn_backward
 from support.calls import ROUNDED_ONCE, Call
 from support.checks import (
     DTYPES,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sennit
-from sennit._ops.norm import rms_norm_backward
+from ops.layer.backwards import rms_norm_backward
 from support.calls import ROUNDED_ONCE, Call
 from support.checks import (
     DTYPES,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sennit
-from sennit._ops.rotary import rotary_backward
+from ops.layer.backwards import rotary_backward
 from support.calls import ROUNDED_ONCE, Call
 from support.checks import (
     DTYPES,

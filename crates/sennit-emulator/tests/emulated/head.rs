@@ -3,7 +3,8 @@
 use fastrand::Rng;
 use sennit::DType::{self, BF16, F16, F32, F64, I32, I64};
 use sennit::ops::head::{
-    self, LogProbsGradients, LogProbsInputs, LogProbsOptions, LogProbsOutputGradients, LogProbsPlan,
+    self, LogProbsGradients, LogProbsInputs, LogProbsOptions, LogProbsOutputGradients, LogProbsPlan, RescaleInputs,
+    RescaleOptions, RescaleOutputs, RescalePlan,
 };
 use sennit::{Result, Stream, Tensor};
 use sennit_emulator::Emulator;
@@ -58,6 +59,48 @@ fn every_option_reaches_the_kernel() {
     (options.label_smoothing, options.temperature, options.softcap, options.negated) = (0.1, 0.7, Some(9.0), true);
     check_rows(F32, 2052, options, true);
     check_rows(BF16, 523, options, true);
+}
+
+/// The bias makes neighbours heavy, and two classes that one thread reads in different steps.
+#[test]
+fn heavy_classes_are_computed_again() {
+    for (dtype, classes, width, deviation) in [(BF16, 9000, 264, 0.3), (BF16, 70, 13, 0.1), (F16, 1003, 520, 0.2)] {
+        check(1, |stream| {
+            let rng = &mut Rng::with_seed(0);
+            let hidden = Array::normal(rng, dtype, &[6, width], 0.0, 1.0);
+            let weight = Array::normal(rng, dtype, &[classes, width], 0.0, deviation);
+            let bias = Array::new(dtype, &[classes], |i| if [3, 4, 8195].contains(&i) { 16.0 } else { 4.0 });
+            let logits = Array::new(dtype, &[6, classes], |i| {
+                let pairs = hidden.values[i / classes * width..].iter().zip(&weight.values[i % classes * width..]);
+                pairs.take(width).map(|(x, w)| x * w).sum::<f32>() + bias.values[i % classes]
+            });
+            let [hidden, weight, bias, logits] = [hidden, weight, bias, logits].map(|x| x.upload(stream).unwrap());
+            let target = Array::new(I64, &[6], |i| i as f32).upload(stream)?;
+            let mut inputs = LogProbsInputs::new(logits.view(), target.view());
+            (inputs.hidden, inputs.weight, inputs.bias) = (Some(hidden.view()), Some(weight.view()), Some(bias.view()));
+            let plan = LogProbsPlan::new(stream, &inputs, &LogProbsOptions::default())?;
+            let names = ["log_probs", "entropy", "log_sum_sq_probs"];
+            let (statistics, upstream) =
+                (plan.results(names)?, Array::normal(rng, F32, &[6], 0.0, 1.0).upload(stream)?);
+            let (mut incoming, mut to) = (LogProbsOutputGradients::new(upstream.view()), LogProbsGradients::default());
+            (incoming.entropy, to.logits) = (Some(upstream.view()), over(&logits));
+            plan.backward(incoming, &mut to, None)?;
+            download(names.into_iter().zip(statistics).chain([("dlogits", logits)]).map(|(name, x)| (name, Some(x))))
+        });
+    }
+}
+
+#[test]
+fn a_matrix_is_rescaled_in_place() {
+    for (dtype, factor) in [(BF16, 0.3), (F16, 1.0), (F32, -2.5), (F64, 0.1)] {
+        check(1, |stream| {
+            let mut values = Array::normal(&mut Rng::with_seed(0), dtype, &[3, 37], 0.0, 1.0).upload(stream)?;
+            let factor = Array::new(F32, &[1], |_| factor).upload(stream)?;
+            let plan = RescalePlan::new(stream, &RescaleInputs::new(factor.view()), &RescaleOptions::default())?;
+            plan.run(&mut RescaleOutputs::new(values.view_mut()), None)?;
+            download([("values", Some(values))])
+        });
+    }
 }
 
 #[test]

@@ -1,9 +1,4 @@
-"""The RMS norm, under the signatures of flash-linear-attention and mamba_ssm.
-
-The backwards at the end serve fused layers, which are autograd nodes of their own. For each
-gradient, `into` has a tensor to fill, True for a new one, or False. `out` receives the forward's
-result again. Each of those may be the very tensor of an input's rows or of an incoming gradient.
-"""
+"""The RMS norm, under the signatures of flash-linear-attention and mamba_ssm."""
 
 from typing import Any
 
@@ -29,12 +24,12 @@ def _prenorm_node(arguments: Arguments) -> Results | None:
     return node(_RESIDUAL, arguments)
 
 
-_MAMBA, _GATED = Signature("rms_norm"), Signature("rms_norm_gated")
 _RESIDUAL = Signature("rms_norm_residual", _dtypes, node=_prenorm_node)
-_mamba, _gated, _residual = declared(_MAMBA), declared(_GATED), declared(_RESIDUAL)
+_mamba, _gated = declared(Signature("rms_norm")), declared(Signature("rms_norm_gated"))
+_residual = declared(_RESIDUAL)
 
 
-def _is_sigmoid(activation: str) -> bool:
+def is_sigmoid(activation: str) -> bool:
     if activation not in ("swish", "silu", "sigmoid"):
         raise ValueError(f"activation is {activation!r}: expected 'swish', 'silu' or 'sigmoid'")
     return activation == "sigmoid"
@@ -102,7 +97,7 @@ def rms_norm_gated(
     Returns:
         The output, in x's shape and dtype.
     """
-    return _gated(x, weight, bias, g, eps, _is_sigmoid(activation))
+    return _gated(x, weight, bias, g, eps, is_sigmoid(activation))
 
 
 def rmsnorm_fn(
@@ -129,58 +124,3 @@ def rmsnorm_fn(
         The output, in x's shape and dtype.
     """
     return _mamba(x, weight, bias, z, eps, group_size, norm_before_gate)
-
-
-def rms_norm_backward(
-    d_out: Any,
-    x: Array,
-    weight: Array,
-    bias: Array | None = None,
-    eps: float = 1e-5,
-    *,
-    zero_centered: bool = False,
-    d_sum: Array | None = None,
-    into: Arguments = (True, True, False, False),
-    out: Array | None = None,
-) -> Results:
-    """The gradients of x, the weight and the bias, and x's once more in the dtype of `d_out`.
-
-    If the forward had a residual, x is the sum.
-    """
-    arguments = x, weight, bias, None, eps, zero_centered, False, d_out.dtype, False
-    return _RESIDUAL.native.backward(arguments, (d_out, d_sum), into, again=out)
-
-
-def rms_norm_gated_backward(
-    d_out: Array,
-    x: Array,
-    g: Array,
-    weight: Array,
-    bias: Array | None = None,
-    activation: str = "swish",
-    *,
-    eps: float = 1e-6,
-    into: Arguments = (True, True, False, True),
-    out: Array | None = None,
-) -> Results:
-    """The gradients of x, the weight, the bias and g."""
-    arguments = x, weight, bias, g, eps, _is_sigmoid(activation)
-    return _GATED.native.backward(arguments, (d_out,), into, again=out)
-
-
-def rmsnorm_fn_backward(
-    d_out: Array,
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    z: Array | None = None,
-    eps: float = 1e-6,
-    group_size: int | None = None,
-    norm_before_gate: bool = True,
-    *,
-    into: Arguments = (True, True, False, True),
-    out: Array | None = None,
-) -> Results:
-    """The gradients of x, the weight, the bias and z."""
-    arguments = x, weight, bias, z, eps, group_size, norm_before_gate
-    return _MAMBA.native.backward(arguments, (d_out,), into, again=out)

@@ -49,10 +49,12 @@ class _Prenorm(torch.autograd.Function):
         return autograd.go_back(ctx, ctx.signature, arriving, _gradients)
 
 
+_apply = autograd.bare_apply(_Prenorm)
+
+
 def node(signature: Signature, arguments: Arguments) -> Results | None:
     """A gradient has its input's order of axes, which the sum shows only for contiguous terms."""
     *given, prenorm = arguments
     x, _, _, residual, *_ = given
     is_dense = x.is_contiguous() and (residual is None or residual.is_contiguous())
-    apply: Any = _Prenorm.apply
-    return apply(*given, signature) if prenorm and is_dense else None
+    return _apply(*given, signature) if prenorm and is_dense else None

@@ -1,4 +1,4 @@
-"""Our forwards for the norms, MLPs, routers, attention and head of the families fused whole."""
+"""Our forwards for the layers, their parts and the head, in the families that are fused whole."""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .._forward import Forward
-from . import _attention, _experts, _mlp, _norm
+from . import _attention, _experts, _layer, _mlp, _norm
 from ._attention import rotates_otherwise
 from ._head import has_usual_loss, head, loss_function, with_lazy_logits
 
@@ -26,12 +26,18 @@ _QWEN = {
     "RMSNorm": _norm.zero_centered,
     "MLP": _mlp.gated,
     "Attention": _attention.gated,
+    "DecoderLayer": _layer.two_blocks,
 }
 _SPARSE_QWEN = _QWEN | {
     "TopKRouter": _experts.softmax_router,
     "SparseMoeBlock": _experts.gated_block,
 }
-_LLAMA = {"RMSNorm": _norm.scaled, "MLP": _mlp.gated, "Attention": _attention.ungated}
+_LLAMA = {
+    "RMSNorm": _norm.scaled,
+    "MLP": _mlp.gated,
+    "Attention": _attention.ungated,
+    "DecoderLayer": _layer.two_blocks,
+}
 _SIGMOID = _LLAMA | {"TopkRouter": _experts.sigmoid_router}
 
 # For each family the start of its classes' names, and our forward for each ending.
@@ -40,7 +46,7 @@ FUSED: dict[str, tuple[str, dict[str, Forward]]] = {
     "qwen3_5_moe": ("Qwen3_5Moe", _SPARSE_QWEN),
     "qwen3_next": ("Qwen3Next", _SPARSE_QWEN),
     "kimi_linear": ("KimiLinear", _SIGMOID | {"Attention": _attention.latent}),
-    "nemotron_h": ("NemotronH", _SIGMOID | {"MLP": _mlp.ungated}),
+    "nemotron_h": ("NemotronH", _SIGMOID | {"MLP": _mlp.ungated, "Block": _layer.one_block}),
     "llama": ("Llama", _LLAMA),
     "qwen3": ("Qwen3", _LLAMA),
 }

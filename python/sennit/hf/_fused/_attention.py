@@ -10,12 +10,14 @@ from torch import Tensor
 
 import sennit
 
-from ..._blocks.finish import SIGMOIDGLU, finish
-from ..._blocks.project import project
+from ..._blocks.project import finish, project
+from ..._blocks.values import bind
 from .. import _cache
 from .._attention import NAME, attention
 from .._forward import is_foreign
 from ._norm import options_of
+
+_GATE = bind("sigmoidglu", x="gate", y="out")
 
 
 def rotates_otherwise(layer: Any) -> bool:
@@ -52,7 +54,8 @@ def gated(layer: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
     both, k, v = _heads(layer, x)
     q, gate = both.unflatten(2, (-1, 2)).unbind(3)
     out = _attend(layer, *_rotate_and_cache(layer, q, k, v, keywords), keywords)
-    return finish(SIGMOIDGLU, (gate, out), layer.o_proj, merged=2)
+    fused = finish(_GATE, {"gate": gate, "out": out}, layer.o_proj, merged=2)
+    return layer.o_proj(sennit.sigmoidglu(gate, out).flatten(2)) if fused is None else fused
 
 
 @_layer

@@ -1,6 +1,7 @@
 """The head and the loss. With labels, the loss comes from the hidden states and not from logits."""
 
 import contextvars
+import functools
 from typing import Any, cast
 
 import torch
@@ -21,29 +22,32 @@ _WORTH_DROPPING = 1 / 32
 
 
 class _Request:
-    """One forward with labels.
-
-    Attributes:
-        rows: The tokens that have a target, if enough others have none.
-    """
+    """One forward with labels."""
 
     def __init__(self, head: nn.Module, keywords: dict[str, Any]) -> None:
         self.head, self.sources = head, list[Source]()
         labels, shifted = keywords["labels"], keywords.get("shift_labels")
         self.given = labels if shifted is None else shifted
         self.facts = _facts(self.given, shifted is None, keywords.get("ignore_index", _IGNORED))
-        self.rows: Tensor | None = None
-        if may_wait(labels.device):  # Now, before the layers are queued.
-            targets = _targets(labels, shifted, self.facts[-1])
-            rows = (targets != self.facts[-1]).nonzero()[:, 0]
-            if 0 < len(rows) < (1 - _WORTH_DROPPING) * len(targets):
-                self.rows = rows
+        device, self.ready = self.given.device, None
+        if device.type == "cuda" and may_wait(device):
+            self.ready = torch.cuda.current_stream(device).record_event()  # type: ignore[no-untyped-call]
 
-    def rows_for(self, labels: Tensor, shifted: Tensor | None, ignored: int) -> Tensor | None:
-        """None if the model takes its loss on other targets than those that it was given."""
+    def count(self, labels: Tensor, shifted: Tensor | None, ignored: int) -> int | None:
+        """The targets that are not ignored. It is None if only the layers' stream could tell."""
         given = labels if shifted is None else shifted
-        same = given is self.given and _facts(given, shifted is None, ignored) == self.facts
-        return self.rows if same else None
+        if given is not self.given or _facts(given, shifted is None, ignored) != self.facts:
+            return None
+        if self.ready is not None:  # A stream of its own waits for the labels, and for no layer.
+            with torch.cuda.stream(side := _side_stream(given.device)):
+                side.wait_event(self.ready)
+                given = given.cpu()
+        if not given.is_cpu:
+            return None
+        return int(((given[..., 1:] if shifted is None else given) != ignored).sum())
+
+
+_side_stream = functools.cache(torch.cuda.Stream)
 
 
 def _facts(targets: Tensor, shifts: bool, ignored: int) -> tuple[int, bool, int]:
@@ -86,7 +90,7 @@ def head(module: Any, earlier: Any, /, input: Tensor) -> Any:
     linears = plain.read([Linear(layer.weight, layer.bias)], input)
     if linears is None:
         return earlier(input)
-    weight, bias = linears[0][:2]
+    weight, bias = linears[0].weight, linears[0].bias
     request.sources.append(source := Source(input.to(weight.dtype), weight, bias))
     return lazy_logits(source)
 
@@ -107,9 +111,9 @@ def loss_function(
     if isinstance(logits, LazyLogits) and logits.value is None and logits.source.inputs:
         (hidden, weight, bias), request = logits.source.inputs, _request.get()
         hidden = hidden.flatten(0, -2)
-        rows = None if request is None else request.rows_for(labels, shift_labels, ignore_index)
-        if rows is not None and len(hidden) == len(targets):
-            rows = rows.to(hidden.device)
+        count = request and request.count(labels, shift_labels, ignore_index)
+        if count and count < (1 - _WORTH_DROPPING) * len(targets) and len(hidden) == len(targets):
+            rows = (targets != ignore_index).nonzero_static(size=count)[:, 0]
             hidden, targets = hidden.index_select(0, rows), targets[rows]
         loss: Tensor = sennit.linear_cross_entropy(
             hidden, weight, targets, linear_bias=bias, **options

@@ -8,7 +8,8 @@ from torch.nn.functional import pad
 
 import sennit
 
-from ..._blocks.convolved import Convolution, pays
+from ..._blocks import plain
+from ..._blocks.values import Values, present
 from ._frame import Call, Mixer, wants_gradient
 
 
@@ -37,24 +38,33 @@ def convolve(conv: Any, x: Tensor, activation: str | None, call: Call) -> Tensor
 
 def postponed(
     conv: Any, x: Tensor, activation: str | None, call: Call, *others: Tensor | None
-) -> Convolution | None:
-    """The convolution, if it is to run with its scan as one node. That also takes `others`."""
+) -> Values | None:
+    """The convolution's values, if it is to run with its scan as one node. That takes `others`."""
     batch, memory = call.batch, call.memory
-    if not call.fuse or activation is None or batch.context is not None:
+    if not call.fuse or batch.context is not None or batch.restarts is not None:
         return None
-    if batch.restarts is not None or (memory is not None and (memory.past or memory.records)):
+    if not wants_gradient(x) or (memory is not None and (memory.past or memory.records)):
         return None
-    if not pays(found := Convolution(x, *_weights(conv), batch.ids), *others):
+    if not plain.runs_eagerly(x) or x.dtype != plain.product_dtype(x):
         return None
-    found = found._replace(x=call.masked(x))
-    if memory is not None:
-        memory.append(found.x.mT, found.weight.shape[1])
-    return found
+    if (values := filter_of(conv, activation, call, *others)) is not None:
+        values["mixed"] = call.masked(x)
+        if memory is not None:
+            memory.append(values["mixed"].mT, values["conv_weight"].shape[1])
+    return values
+
+
+def filter_of(conv: Any, activation: str | None, call: Call, *others: Any) -> Values | None:
+    """None unless a block's node may take them and the `others`."""
+    weight, bias = _weights(conv)
+    if activation is None or not plain.are_plain(weight, bias, *others):
+        return None
+    return present(conv_weight=weight, conv_bias=bias, seq_idx=call.batch.ids)
 
 
 def _weights(conv: Any) -> tuple[Tensor, Tensor | None]:
     """The module is not called, so accelerate's hook must be told to fetch offloaded weights."""
-    hook = getattr(conv, "_hf_hook", None)
+    hook = vars(conv).get("_hf_hook")
     if hook is not None:
         hook.pre_forward(conv)
     weight, bias = conv.weight.squeeze(1), conv.bias

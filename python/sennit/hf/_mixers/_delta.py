@@ -9,13 +9,16 @@ from torch.nn.functional import softplus
 
 import sennit
 
+from ..._blocks.block import Block
 from ..._blocks.convolved import Shapes, cut, delta_rule
-from ..._blocks.finish import Activation, gated_norm
 from ..._blocks.linear import Linear
-from ..._blocks.plain import read
+from ..._blocks.plain import lowered, read
 from ..._blocks.project import project_linears
+from ..._blocks.projections import take
+from ..._blocks.values import Bound, bind
+from ..._ops.norm import is_sigmoid
 from .._forward import is_plain
-from ._conv import convolve, postponed
+from ._conv import convolve, filter_of, postponed
 from ._frame import Call, Mixer
 
 
@@ -68,7 +71,7 @@ def _delta_rule(
 
     weights = decay.A_log, decay.dt_bias
     conv = postponed(mixer.conv1d, mixed, mixer.activation, call, decay.g, beta, *weights)
-    mixed = convolve(mixer.conv1d, mixed, mixer.activation, call) if conv is None else conv.x
+    mixed = convolve(mixer.conv1d, mixed, mixer.activation, call) if conv is None else conv["mixed"]
     chunks: Callable[..., Any] = sennit.chunk_kda if each_channel else sennit.chunk_gated_delta_rule
     steps: Callable[..., Any] = (
         sennit.fused_recurrent_kda if each_channel else sennit.fused_recurrent_gated_delta_rule
@@ -78,8 +81,11 @@ def _delta_rule(
         more |= {"output_final_state": call.memory is not None, **options}
         if conv is None:
             return chunks(*cut(mixed, shapes), g, beta, **more, **batch.sharing())
-        ids = None if conv.ids is None else conv.ids.view(mixed.shape[:2])
-        return delta_rule(conv._replace(x=mixed, ids=ids), shapes, g, beta=beta, **more)
+        values = conv | {"mixed": mixed, "g": g, "beta": beta}
+        if batch.ids is not None:
+            values["seq_idx"] = batch.ids.view(mixed.shape[:2])
+        scan = delta_rule(shapes, values, scalar_gate=not each_channel, **more)
+        return Block(mixed.shape[:2], scan=scan)(values)
 
     def scan(tokens: Sequence[Tensor], state: Tensor | None, step: bool) -> Any:
         mixed, g, beta = tokens
@@ -95,14 +101,38 @@ def _delta_rule(
     return call.recur(scan, (mixed, decay.g, beta), weights)
 
 
+def _shapes(mixer: Any) -> Shapes:
+    key = mixer.key_dim // mixer.head_k_dim, mixer.head_k_dim
+    return key, key, (mixer.value_dim // mixer.head_v_dim, mixer.head_v_dim)
+
+
 def _gated_delta_rule(
     mixer: Any, mixed: Tensor, a: Tensor, b: Tensor, call: Call, reflects: bool = False
 ) -> Tensor:
-    key = mixer.key_dim // mixer.head_k_dim, mixer.head_k_dim
-    shapes = key, key, (mixer.value_dim // mixer.head_v_dim, mixer.head_v_dim)
-    return _delta_rule(
-        mixer, mixed, shapes, _Decay(a, mixer.A_log, mixer.dt_bias), b, call, reflects
-    )
+    decay = _Decay(a, mixer.A_log, mixer.dt_bias)
+    return _delta_rule(mixer, mixed, _shapes(mixer), decay, b, call, reflects)
+
+
+def _in_one_node(mixer: Any, x: Tensor, linears: list[Linear], call: Call) -> Tensor | None:
+    """A whole mixer of Qwen. Its first projections give q, k and v, the gate, beta and then g."""
+    (*inner, last), norm, batch = linears, mixer.norm, call.batch
+    weights = {"A_log": mixer.A_log, "dt_bias": mixer.dt_bias, "norm_weight": norm.weight}
+    if (values := filter_of(mixer.conv1d, mixer.activation, call, *weights.values())) is None:
+        return None
+    values |= weights | {"input": lowered(x, inner)}
+    if batch.ids is not None:  # The scan takes packed rows end to end.
+        values["input"], values["seq_idx"] = (
+            values["input"].flatten(0, 1)[None],
+            batch.ids.view(1, -1),
+        )
+        values["cu_seqlens"] = batch.offsets
+    _, _, (heads, size) = shapes = _shapes(mixer)
+    channels = 2 * mixer.key_dim + mixer.value_dim
+    parts = {"mixed": (channels,), "gate": (heads, size), "beta": (heads,), "g": (heads,)}
+    fused = dict.fromkeys(("use_qk_l2norm", "use_gate", "use_beta_sigmoid", "scalar_gate"), True)
+    stages = take("first", inner, values), parts, delta_rule(shapes, values, **fused), _step(norm)
+    out: Tensor = Block(values["input"].shape[:2], *stages, take("last", [last], values))(values)
+    return out if batch.ids is None else out.view(*x.shape[:2], -1)
 
 
 def _project_out(norm: Any, last: Any, o: Tensor, gate: Tensor, call: Call, rank: int) -> Tensor:
@@ -116,6 +146,9 @@ def _project_out(norm: Any, last: Any, o: Tensor, gate: Tensor, call: Call, rank
 
 def _qwen3_5(mixer: Any, x: Tensor, call: Call) -> Tensor:
     projections = mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_b, mixer.in_proj_a
+    linears = call.read_whole(x, mixer.norm, *projections, mixer.out_proj)
+    if linears is not None and (out := _in_one_node(mixer, x, linears, call)) is not None:
+        return out
     mixed, z, b, a = call.project(x, *projections)
     o = _gated_delta_rule(mixer, mixed, a, b, call)
     return _project_out(mixer.norm, mixer.out_proj, o, z, call, 2)
@@ -137,9 +170,12 @@ def _qwen3_next(mixer: Any, x: Tensor, call: Call) -> Tensor:
     # With many tokens the weights are the smaller thing to put in order.
     linears = read(projections, x) if call.fuse else None
     if linears is not None and x.shape[0] * x.shape[1] > x.shape[2]:
-        for i, (weight, bias, down, up, scale) in enumerate(linears):
-            weight, bias, up = (regroup(each, 0, sizes[i]) for each in (weight, bias, up))
-            linears[i] = Linear(weight, bias, down, up, scale)
+        for i, old in enumerate(linears):
+            weight, bias, up = (regroup(y, 0, sizes[i]) for y in (old.weight, old.bias, old.up))
+            linears[i] = old._replace(weight=weight, bias=bias, up=up)
+        last = call.read_whole(x, mixer.norm, mixer.out_proj)
+        if last is not None and (out := _in_one_node(mixer, x, linears + last, call)) is not None:
+            return out
         mixed, z, b, a = project_linears(x, linears, widths)
     else:
         qkvz, ba = (regroup(y, 2, sizes[i]) for i, y in enumerate(call.project(x, *projections)))
@@ -190,12 +226,14 @@ def _bailing(mixer: Any, x: Tensor, call: Call) -> Tensor:
     return _kda(mixer, x, call, ["f_proj"], [mixer.g_proj], bound)
 
 
-def _step(norm: Any) -> Activation:
-    return gated_norm(norm.activation, norm.variance_epsilon)
+def _step(norm: Any) -> Bound:
+    options = {"eps": norm.variance_epsilon, "sigmoid": is_sigmoid(norm.activation)}
+    return bind("rms_norm_gated", x="o", weight="norm_weight", z="gate", **options)
 
 
 def _norm(norm: Any, earlier: Any, /, hidden_states: Tensor, gate: Tensor) -> Any:
-    return _step(norm).forward(hidden_states, norm.weight, gate)
+    weight, eps = norm.weight, norm.variance_epsilon
+    return sennit.rms_norm_gated(hidden_states, gate, weight, None, norm.activation, eps=eps)
 
 
 def _probe_gdn(mixer: Any, zeros: Callable[..., Tensor]) -> Any:

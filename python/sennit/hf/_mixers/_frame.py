@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._blocks.finish import Activation, finish
-from ..._blocks.project import project
+from ..._blocks import plain
+from ..._blocks.linear import Linear
+from ..._blocks.project import finish, project
+from ..._blocks.values import Bound
 from .. import _cache
 from .._batch import KEYWORD, Batch
 from .._checks import refuse_unknown
@@ -36,12 +38,20 @@ class Call(NamedTuple):
         return project(x, projections, widths, self.fuse)
 
     def finish(
-        self, norm: Any, step: Callable[[Any], Activation], y: Tensor, gate: Tensor, last: Any
+        self, norm: Any, step: Callable[[Any], Bound], y: Tensor, gate: Tensor, last: Any
     ) -> Tensor | None:
-        """The gated norm of [B, T, ...] and the last projection. None for a norm to be called."""
+        """The gated norm of [B, T, ...] and the last projection. None if they must be called."""
         if not self.fuse or only_forward(norm) is None:
             return None
-        return finish(step(norm), (y, norm.weight, gate), last, y.ndim - 2)
+        values = {"o": y, "norm_weight": norm.weight, "gate": gate}
+        return finish(step(norm), values, last, y.ndim - 2)
+
+    def read_whole(self, x: Tensor, norm: Any, *projections: Any) -> list[Linear] | None:
+        """The projections, if nothing keeps the whole mixer from being one node."""
+        is_bare = self.memory is None and self.real is None and self.batch.context is None
+        if not (self.fuse and is_bare and self.batch.restarts is None and only_forward(norm)):
+            return None
+        return plain.read(projections, x)
 
     def masked(self, x: Tensor) -> Tensor:
         return x if self.real is None else (x * self.real[..., None]).to(x.dtype)

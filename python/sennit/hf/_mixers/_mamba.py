@@ -8,9 +8,12 @@ from torch.nn.functional import silu, softplus
 
 import sennit
 
-from ..._blocks.convolved import cut, mamba
-from ..._blocks.finish import Activation, mamba_norm
-from ._conv import convolve, postponed
+from ..._blocks.block import Block
+from ..._blocks.convolved import Shapes, cut, mamba
+from ..._blocks.plain import lowered
+from ..._blocks.projections import take
+from ..._blocks.values import Bound, bind
+from ._conv import convolve, filter_of, postponed
 from ._frame import Call, Mixer
 
 _NO_LIMIT = 0.0, float("inf")
@@ -21,32 +24,40 @@ def _widths(mixer: Any) -> list[int]:
     return [mixer.intermediate_size, mixer.conv_dim, mixer.num_heads]
 
 
+def _shapes(mixer: Any) -> Shapes:
+    group = mixer.n_groups, mixer.ssm_state_size
+    return (mixer.num_heads, mixer.head_dim), group, group
+
+
+def _options(mixer: Any, call: Call) -> dict[str, Any]:
+    """The scan's arguments, but for those of each token."""
+    options = {"A": -mixer.A_log.float().exp(), "D": mixer.D, "dt_bias": mixer.dt_bias}
+    options |= {"dt_softplus": mixer.dt_bias is not None, "dt_limit": tuple(mixer.time_step_limit)}
+    options |= {"chunk_size": mixer.chunk_size, "seq_idx": call.batch.ids}
+    return options | {"return_final_states": call.memory is not None}
+
+
 def _scan(mixer: Any, mixed: Tensor, dt: Tensor, call: Call) -> Tensor:
     """Convolves x, B and C, and scans them. Returns [B, T, heads P]."""
     batch, idle, memory = call.batch, call.idle, call.memory
-    group = mixer.n_groups, mixer.ssm_state_size
-    shapes = (mixer.num_heads, mixer.head_dim), group, group
-    A, D, bias = -mixer.A_log.float().exp(), mixer.D, mixer.dt_bias
-    # transformers' decode step has no limits.
-    decoding = mixed.shape[1] == 1 and memory is not None and memory.past
-    limit = _NO_LIMIT if decoding else (mixer.time_step_limit[0], mixer.time_step_limit[1])
+    shapes, options = _shapes(mixer), _options(mixer, call)
+    if mixed.shape[1] == 1 and memory is not None and memory.past:
+        options["dt_limit"] = _NO_LIMIT  # transformers' decode step has none.
     if idle is not None:
-        dt = softplus(dt.float() + bias).clamp(*limit) * ~idle[..., None]
-        bias, limit = None, _NO_LIMIT
+        dt = softplus(dt.float() + mixer.dt_bias).clamp(*options["dt_limit"]) * ~idle[..., None]
+        options |= {"dt_bias": None, "dt_softplus": False, "dt_limit": _NO_LIMIT}
+    A, D, bias = options["A"], options["D"], options["dt_bias"]
 
     conv = None
     if call.real is None:  # Else the convolution's bias must be taken off the pads.
         conv = postponed(mixer.conv1d, mixed, mixer.activation, call, dt, A, D, bias)
     if conv is None:
         mixed = call.masked(convolve(mixer.conv1d, mixed, mixer.activation, call))
-    options = {"A": A, "D": D, "dt_bias": bias, "dt_softplus": bias is not None, "dt_limit": limit}
-    options |= {"chunk_size": mixer.chunk_size, "seq_idx": batch.ids}
-    options["return_final_states"] = memory is not None
 
     def scan(tokens: Sequence[Tensor], state: Tensor | None, step: bool) -> Any:
         mixed, dt = tokens
         if conv is not None:
-            return mamba(conv, shapes, dt=dt, **options)
+            return Block(mixed.shape[:2], scan=mamba(shapes, conv, dt=dt, **options))(conv)
         x, B, C = cut(mixed, shapes)
         if step and state is not None:
             heads = x.shape[2:]
@@ -64,7 +75,22 @@ def _scan(mixer: Any, mixed: Tensor, dt: Tensor, call: Call) -> Tensor:
     return call.recur(scan, (mixed, dt), (A, D, bias)).flatten(2)
 
 
+def _in_one_node(mixer: Any, x: Tensor, call: Call) -> Tensor | None:
+    if (linears := call.read_whole(x, mixer.norm, mixer.in_proj, mixer.out_proj)) is None:
+        return None
+    (first, last), weights = linears, (mixer.A_log, mixer.D, mixer.dt_bias)
+    if (values := filter_of(mixer.conv1d, mixer.activation, call, *weights)) is None:
+        return None
+    values |= {"input": lowered(x, linears), "norm_weight": mixer.norm.weight}
+    parts = {name: (n,) for name, n in zip(("gate", "mixed", "dt"), _widths(mixer), strict=True)}
+    scan, row = mamba(_shapes(mixer), values, **_options(mixer, call)), _step(mixer.norm)
+    stages = take("first", [first], values), parts, scan, row, take("last", [last], values)
+    return Block(x.shape[:2], *stages)(values)  # type: ignore[no-any-return]
+
+
 def _mamba2(mixer: Any, x: Tensor, call: Call) -> Tensor:
+    if (out := _in_one_node(mixer, x, call)) is not None:
+        return out
     gate, mixed, dt = call.project(x, mixer.in_proj, widths=_widths(mixer))
     y = _scan(mixer, mixed, dt, call)
     out = call.finish(mixer.norm, _step, y, gate, mixer.out_proj)
@@ -81,13 +107,18 @@ def _falcon_h1(mixer: Any, x: Tensor, call: Call) -> Tensor:
     return out
 
 
-def _step(norm: Any) -> Activation:
+def _norm_options(norm: Any) -> dict[str, Any]:
     """Older norms have one group, and no attribute for it."""
-    return mamba_norm(norm.variance_epsilon, getattr(norm, "group_size", None), False)
+    size = getattr(norm, "group_size", None)
+    return {"eps": norm.variance_epsilon, "group_size": size, "norm_before_gate": False}
+
+
+def _step(norm: Any) -> Bound:
+    return bind("rms_norm", x="o", weight="norm_weight", z="gate", **_norm_options(norm))
 
 
 def _norm(norm: Any, earlier: Any, /, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
-    return _step(norm).forward(hidden_states, norm.weight, gate)
+    return sennit.rmsnorm_fn(hidden_states, norm.weight, None, gate, **_norm_options(norm))
 
 
 def _falcon_norm(

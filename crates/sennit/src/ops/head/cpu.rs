@@ -3,6 +3,7 @@
 use super::{Pass, Rows};
 use crate::Result;
 use crate::device::pool;
+use crate::kernels::head::{HEAVY_SHARE, MOST_CORRECTION};
 use crate::ops::cpu::math::{FORGET, exp, tanh};
 use crate::tensor::{HostView, RawView, vectorized};
 
@@ -36,22 +37,50 @@ fn largest(values: &[f32]) -> f32 {
     fold(values, f32::NEG_INFINITY, |x| x, |a, b| if b > a { b } else { a })
 }
 
-/// `[z, e, slopes]` are as long as a row. z holds the logits, and then the gradient if `upstream` is given.
-/// Returns the statistics in the order of the outputs.
+/// The value and the slope.
 #[inline(always)]
-fn run_row(rows: &Rows, all_sums: bool, y: usize, upstream: Option<[f32; 2]>, buffers: &mut [Vec<f32>; 3]) -> [f32; 5] {
+fn capped(logit: f32, cap: f32) -> (f32, f32) {
+    let unit = tanh(logit / cap);
+    (unit * cap, 1.0 - unit * unit)
+}
+
+/// `[z, e, slopes]` are as long as a row. z holds the logits, and then the gradient if `upstream` is given.
+/// `exact` gives a class's logit before it was rounded. Returns the statistics in the order of the outputs.
+#[inline(always)]
+fn run_row(
+    rows: &Rows,
+    all_sums: bool,
+    y: usize,
+    upstream: Option<[f32; 2]>,
+    exact: Option<impl FnMut(usize) -> f32>,
+    buffers: &mut [Vec<f32>; 3],
+) -> [f32; 5] {
     let ([z, e, slopes], classes) = (buffers, rows.classes as f32);
     let (scale, smoothing) = (rows.options.temperature.recip(), rows.options.label_smoothing);
     if let Some(cap) = rows.options.softcap {
         for (z, slope) in z.iter_mut().zip(&mut *slopes) {
-            let unit = tanh(*z / cap);
-            (*z, *slope) = (unit * cap, 1.0 - unit * unit);
+            (*z, *slope) = capped(*z, cap);
         }
     }
     z.iter_mut().for_each(|z| *z *= scale);
     let mean = if all_sums { sum(z, |z| z) / classes } else { 0.0 };
-    let (own, before) = (z[y], largest(&z[..y]));
-    let top = before.max(largest(&z[y..]));
+    let (before, after) = (largest(&z[..y]), largest(&z[y + 1..]));
+    let (mut top, is_top1) = (before.max(after), z[y] > before && z[y] >= after);
+    if let Some(mut exact) = exact {
+        let others = sum(&z[..y], |z| exp(z - top)) + sum(&z[y + 1..], |z| exp(z - top));
+        let bar = top + (others / HEAVY_SHARE as f32).ln();
+        for class in 0..z.len() {
+            if class == y || z[class] > bar {
+                let logit = exact(class);
+                let (score, slope) = rows.options.softcap.map_or((logit, 1.0), |cap| capped(logit, cap));
+                if (score * scale - z[class]).abs() <= MOST_CORRECTION as f32 {
+                    (z[class], slopes[class]) = (score * scale, slope);
+                }
+            }
+        }
+        top = largest(z);
+    }
+    let (own, top) = (z[y], top.max(z[y]));
     for (z, e) in z.iter_mut().zip(&mut *e) {
         *e = exp(*z - top);
         *z = (*z - top).max(FORGET);
@@ -79,7 +108,7 @@ fn run_row(rows: &Rows, all_sums: bool, y: usize, upstream: Option<[f32; 2]>, bu
         }
         z[y] = at_target * slopes[y];
     }
-    [rows.sign() * (gap - log_sum), entropy, f32::from(own == top && own > before), mean, squares]
+    [rows.sign() * (gap - log_sum), entropy, f32::from(is_top1), mean, squares]
 }
 
 pub(super) unsafe fn run(rows: &Rows, pass: &Pass) -> Result<()> {
@@ -87,8 +116,9 @@ pub(super) unsafe fn run(rows: &Rows, pass: &Pass) -> Result<()> {
     // SAFETY: the caller's promises, and each row has one task.
     let host = |view: RawView| unsafe { HostView::new(view) };
     // Without a cap the slopes stay 1.
-    let buffers = || [(); 3].map(|()| vec![1.0; rows.classes]);
-    pool::for_each(0..rows.count, rows.count, buffers, |buffers, row| {
+    let width = pass.operands.map_or(0, |[_, weight]| weight.shape()[1]);
+    let buffers = || ([(); 3].map(|()| vec![1.0; rows.classes]), [(); 2].map(|()| vec![0.0; width]));
+    pool::for_each(0..rows.count, rows.count, buffers, |(buffers, [x, w]), row| {
         let (place, target) = ([row / inner, row % inner], host(pass.target).flat().index(row));
         let mut statistics = [0.0; 5];
         if rows.options.ignore_index == Some(target) {
@@ -96,9 +126,20 @@ pub(super) unsafe fn run(rows: &Rows, pass: &Pass) -> Result<()> {
         } else {
             let upstream = [pass.d_log_probs, pass.d_entropy].map(|d| d.map_or(0.0, |d| host(d).flat().get(row)));
             host(pass.logits).row(&place).read(&mut buffers[0]);
+            let exact = pass.operands.map(|[hidden, weight]| {
+                host(hidden).row(&place).read(x);
+                move |class: usize| {
+                    host(weight).row(&[class]).read(w);
+                    w.iter_mut().zip(&*x).for_each(|(w, x)| *w *= x);
+                    sum(w, |product| product) + pass.bias.map_or(0.0, |bias| host(bias).flat().get(class))
+                }
+            });
             vectorized(
                 #[inline(always)]
-                || statistics = run_row(rows, all_sums, target as usize, pass.gradient.map(|_| upstream), buffers),
+                || {
+                    statistics =
+                        run_row(rows, all_sums, target as usize, pass.gradient.map(|_| upstream), exact, buffers)
+                },
             );
         }
         if let Some(gradient) = pass.gradient {

@@ -11,7 +11,7 @@ fn named<'a>(
     [(rows, logits), (name, target)]: [(&'static str, View<'a>); 2],
     options: LogProbsOptions,
 ) -> Result<LogProbsPlan<'a>> {
-    let (inputs, dtype) = (LogProbsInputs { logits, target }, target.dtype());
+    let (inputs, dtype) = (LogProbsInputs::new(logits, target), target.dtype());
     check::devices(&[(rows, Some(&logits.raw)), (name, Some(&target.raw))], call.stream().device())?;
     check::float(rows, &logits.raw)?;
     if dtype.is_float() {
@@ -48,8 +48,8 @@ pub(crate) const SELECTIVE: Operation = form!(
 /// For a chunk of a head's logits.
 pub(crate) const CHUNK: Operation = form!(
     LogProbs, operator "logit_statistics", function "linear_log_probs", with backward;
-    |call, logits: View<'_> = Float[.., V], target: View<'_> = Index[..], options: LogProbsOptions| {
+    |call, inputs: LogProbsInputs<'_>, options: LogProbsOptions| {
         let wording = Wording::of_target(if options.negated { "linear_cross_entropy" } else { "linear_log_probs" });
-        named(call, wording, [("logits", logits), ("target", target)], options)
+        LogProbsPlan::checked_by(call.stream(), &inputs, call.route(), || Rows::new(wording, &inputs, &options))
     }
 );

@@ -4,6 +4,7 @@ use super::{Pass, Rows};
 use crate::device::{DeviceProperties, Launch};
 use crate::kernels::head::{LOGIT_RING, LOGIT_SUM_BYTES, LOGIT_THREADS, LogitParams, LogitRows};
 use crate::kernels::{HEAD_LOGITS_BF16, HEAD_LOGITS_FP16, HEAD_LOGITS_WIDE};
+use crate::op::stage::Need;
 use crate::ops::params::dense_array;
 use crate::tensor::RawView;
 use crate::{DType, Result, Stream};
@@ -39,9 +40,15 @@ pub(super) unsafe fn run(stream: &Stream, device: &DeviceProperties, rows: &Rows
 
     let [log_probs, entropy, is_top1, mean_logits, log_sum_sq_probs] =
         pass.statistics.map(|x| RawView::ptr_or_null(&x));
+    let width = pass.operands.map_or(0, |[_, weight]| weight.shape()[1]);
     let params = LogitParams {
         logits: logit_rows(pass.logits),
         gradient: pass.gradient.map(logit_rows).unwrap_or_default(),
+        hidden: pass.operands.map(|[hidden, _]| logit_rows(hidden)).unwrap_or_default(),
+        weight: pass.operands.map(|[_, weight]| logit_rows(weight.with_unit_dimension(0))).unwrap_or_default(),
+        bias: dense_array(&pass.bias),
+        width: width as i32,
+        in_pieces: width % piece == 0 && pass.operands.iter().flatten().all(|view| Need::Rows(dtype).is_met(view)),
         target: dense_array(&Some(pass.target)),
         d_log_probs: RawView::ptr_or_null(&pass.d_log_probs),
         d_entropy: RawView::ptr_or_null(&pass.d_entropy),

@@ -17,6 +17,9 @@
 mod cpu;
 pub(crate) mod forms;
 mod gpu;
+mod rescale;
+
+pub use rescale::{Rescale, RescaleInputs, RescaleOptions, RescaleOutputs, RescalePlan};
 
 use crate::kernels::faults::Fault;
 use crate::kernels::head::FAULT_TARGET;
@@ -26,7 +29,8 @@ use crate::op::{Backward, Declared, Op, Work, operation, specs};
 use crate::tensor::RawView;
 use crate::{DevicePtr, Result, Stream, Tensor, View, ViewMut, error::ensure};
 
-pub(super) const OPERATIONS: &[crate::op::Operation] = &[forms::CROSS_ENTROPY, forms::SELECTIVE, forms::CHUNK];
+pub(super) const OPERATIONS: &[crate::op::Operation] =
+    &[forms::CROSS_ENTROPY, forms::SELECTIVE, forms::CHUNK, Rescale::OPERATION];
 
 operation! {
     /// The statistics of `p = softmax(z)` for each row, where `z = softcap tanh(logits / softcap) / temperature`.
@@ -38,7 +42,14 @@ operation! {
     inputs LogProbsInputs {
         logits: View<'a> = Float[.., V],
         /// int32 or int64, from 0 to V - 1 or else `ignore_index`. On a GPU any other is a fault, and its row gets NaN.
-        target: View<'a> = Index[..],
+        target: View<'a> = Index[..];
+        /// With `weight`, what logits of 16 bits are the rounded products of. The logits of the target and of the
+        /// likeliest classes are then computed again in fp32.
+        hidden: Option<View<'a>> = Like(logits)[.., H],
+        /// The head's weight.
+        weight: Option<View<'a>> = Like(logits)[V, H],
+        /// The head's bias.
+        bias: Option<View<'a>> = Like(logits)[V],
     };
     /// The options of the statistics.
     options LogProbsOptions {
@@ -109,6 +120,9 @@ impl Rows {
         let (count, classes) = (inputs.target.spec().elements(), inputs.logits.shape().last().copied().unwrap_or(0));
         ensure!((1..=MAX_CLASSES).contains(&classes), "the logits have {classes} classes: expected 1 to 2^30");
         ensure!(i32::try_from(count).is_ok(), "the logits have {count} rows: expected fewer than 2^31");
+        let width = inputs.weight.map_or(0, |weight| weight.shape()[1]);
+        ensure!(inputs.hidden.is_some() == inputs.weight.is_some(), "hidden and weight must be given together");
+        ensure!(width <= MAX_CLASSES, "the weight has {width} columns: expected at most 2^30");
         let smoothing = options.label_smoothing;
         ensure!((0.0..=1.0).contains(&smoothing), "label_smoothing is {smoothing}: expected 0 to 1");
         for (name, value) in [("temperature", options.temperature), ("softcap", options.softcap.unwrap_or(1.0))] {
@@ -132,6 +146,9 @@ impl Rows {
 struct Pass {
     logits: RawView,
     target: RawView,
+    /// The hidden states, which are stacked like the logits, and the weight, if the logits have 16 bits.
+    operands: Option<[RawView; 2]>,
+    bias: Option<RawView>,
     /// In the order of [`LogProbsOutputs`].
     statistics: [Option<RawView>; 5],
     gradient: Option<RawView>,
@@ -141,12 +158,27 @@ struct Pass {
 
 impl Pass {
     fn need(name: &str) -> Need {
-        if name == "logits" { Need::Stack { in_pieces: false } } else { Need::Flat }
+        match name {
+            "logits" | "hidden" => Need::Stack { in_pieces: false },
+            "weight" => Need::Any,
+            _ => Need::Flat,
+        }
     }
 
     fn reading(s: &mut Staging<'_>, inputs: &LogProbsInputs<'_>, statistics: [Option<RawView>; 5]) -> Self {
-        let LogProbsInputs { logits, target } = s.all(inputs, Self::need);
-        Self { logits: logits.raw, target: target.raw, statistics, gradient: None, d_log_probs: None, d_entropy: None }
+        let LogProbsInputs { logits, target, hidden, weight, bias } = s.all(inputs, Self::need);
+        let operands = hidden.zip(weight).filter(|_| logits.dtype().size() == 2).map(|(x, w)| [x.raw, w.raw]);
+        let bias = raw(&bias).copied();
+        Self {
+            logits: logits.raw,
+            target: target.raw,
+            operands,
+            bias,
+            statistics,
+            gradient: None,
+            d_log_probs: None,
+            d_entropy: None,
+        }
     }
 
     /// Whether it needs more than the sum of the exponentials.
