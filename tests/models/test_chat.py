@@ -95,8 +95,10 @@ def test_the_templates_of_released_models_give_the_text_of_transformers(ours, th
     "template",
     [
         "{{ bos_token }}{{ eos_token }}{{ documents }}{{ mood }}{{ enable_thinking is defined }}",
-        "{{ messages|tojson }}{{ tools|tojson(indent=2, sort_keys=true) }}{{ []|tojson(indent=1) }}",
-        "{{ messages|tojson(ensure_ascii=true, separators=(',', ':')) }}{{ '\x7f\x01'|tojson(true) }}",
+        "{{ messages|tojson }}{{ tools|tojson(indent=2, sort_keys=true) }}"
+        "{{ []|tojson(indent=1) }}",
+        "{{ messages|tojson(ensure_ascii=true, separators=(',', ':')) }}"
+        "{{ '\x7f\x01'|tojson(true) }}",
         "{{ messages[2].tool_calls }} {{ 1e16 }} {{ 1e-5|string }} {{ none }} {{ 2 > 1 }}",
         "{% for x in [none, true, 1, 'a', [], {}, nothing] %}{{ x is iterable }}{{ x is sequence }}"
         "{{ x is number }}{{ x is mapping }}{{ x is string }}{% endfor %}",

@@ -25,6 +25,7 @@ mod precise;
 mod probe;
 mod reports;
 mod rows;
+mod runner;
 mod sample;
 mod ssd_chunks;
 mod ssd_cpu;
