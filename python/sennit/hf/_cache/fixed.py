@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _CACHES = "DynamicCache", "StaticCache"
 _LAYERS = (
@@ -104,11 +105,11 @@ class Fixed:
     def _take(self, layer: Any, order: Tensor | None) -> Keys:
         held, buffers = min(self.length, layer.keys.shape[2]), []
         for name in "keys", "values":
-            old = getattr(layer, name)[:, :, :held]
-            new = old.new_empty(*old.shape[:2], held + self.room, old.shape[3])
-            new[:, :, :held] = old if order is None else old.take_along_dim(order, 2)
+            old = getattr(layer, name)
+            old = old if old.shape[2] == held else old.narrow(2, 0, held)
+            new = pad(old if order is None else old.take_along_dim(order, 2), (0, 0, 0, self.room))
             if order is None and not hasattr(layer, "max_cache_len"):
-                setattr(layer, name, new[:, :, :held])  # The keys need not be held twice.
+                setattr(layer, name, new.narrow(2, 0, held))  # The keys need not be held twice.
             buffers.append(new)
         return Keys(buffers[0], buffers[1], held, self.length - held)
 

@@ -34,7 +34,7 @@ class _Windows:
 
     def __init__(self, columns: list[Tensor]) -> None:
         self.columns = columns
-        self.pools = torch.stack([each[:, :, 1:].mT for each in columns]) if columns else None
+        self.pools = torch.stack(columns)[..., 1:].mT.contiguous() if columns else None
         self.oldest: deque[Tensor] = deque(maxlen=2)
 
     def note_oldest(self) -> None:

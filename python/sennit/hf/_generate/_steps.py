@@ -1,5 +1,6 @@
 """The model's steps in one call of `generate`, each on the fastest tier that works."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -63,6 +64,10 @@ class Steps:
         self.tier = "plain", "the text ended at its first token"
 
     def prefill(self, input_ids: Tensor, config: Any) -> Tensor:
+        if self.family is not None and not torch.is_autocast_enabled(input_ids.device.type):
+            # The modules were just checked, so reading them now takes half as long as later.
+            with contextlib.suppress(UnfusableError):
+                self.decoder = Decoder(self.parts, self.family, self.model.dtype)
         logits = _private.prefill(self.model, input_ids, config, self.keywords)
         _private.advance(self.model, self.keywords, 1)
         return logits
@@ -123,7 +128,7 @@ class Steps:
     def _record(self, fixed: Fixed, inputs: dict[str, Any]) -> tuple[Replayed, tuple[str, str]]:
         if self.family is not None:
             try:
-                if self.decoder is None:
+                if self.decoder is None or self.decoder.dtype != fixed.dtype:
                     self.decoder = Decoder(self.parts, self.family, fixed.dtype)
                 return Fused(self.decoder, fixed, inputs, self.seen), ("fused", "")
             except UnfusableError as error:
