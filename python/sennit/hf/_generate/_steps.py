@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from ..._core import trace
