@@ -5,7 +5,10 @@ import torch
 from torch.nn.functional import linear, relu, silu
 
 import sennit
-from support.checks import assert_within
+from sennit._blocks import tuned_mlp
+from sennit._blocks.feed_forward import feed_forward
+from sennit._blocks.linear import Linear
+from support.checks import assert_repeats_under_load, assert_within
 
 ACTIVATIONS = {"silu": silu, "relu2": lambda x: relu(x).square()}
 LIMITS = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
@@ -46,6 +49,63 @@ def assert_right(got, inputs, activation, dtype):
 def test_results_and_gradients(dtype, activation, gated, inner, device):
     inputs = drawn(gated, dtype, device, inner)
     assert_right(differentiated(sennit.mlp, inputs, activation), inputs, activation, dtype)
+
+
+@pytest.fixture
+def tuned(route, monkeypatch):
+    """Small calls take the products that end in the activation, on the one route that has them."""
+    monkeypatch.setattr(tuned_mlp, "_LEAST_ELEMENTS", 1)
+    yield route
+    assert ("mlp" in {call.op for call in route.calls}) == (route.name == "hopper")
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_tuned_products(dtype, activation, tuned):
+    inputs = drawn(activation == "silu", dtype, "cuda", 328)
+    assert_right(differentiated(sennit.mlp, inputs, activation), inputs, activation, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dropout", [0.0, 1.0])
+@pytest.mark.parametrize("ranks", [(8, 8, 8), (0, 72, 0), (4, 12, 16), (0, 0, 8), (16, 8)], ids=str)
+def test_the_tuned_products_take_adapters(ranks, dropout, tuned):
+    x, up, down, gate = drawn(True, torch.bfloat16, "cuda", 328).values()
+    weights, activation = [gate, up, down][-len(ranks) :], "silu" if len(ranks) == 3 else "relu2"
+    inputs = {"x": x}
+    for i, (weight, rank) in enumerate(zip(weights, ranks, strict=True)):
+        shapes = {f"a{i}": (rank, weight.shape[1]), f"b{i}": (len(weight), rank)} if rank else {}
+        inputs |= {name: (0.3 * torch.randn(s)).cuda() for name, s in shapes.items()}
+
+    def ours(x, activation, **adapters):
+        *first, last = (
+            Linear(
+                w, None, adapters.get(f"a{i}"), adapters.get(f"b{i}"), 0.7, dropout * bool(ranks[i])
+            )
+            for i, w in enumerate(weights)
+        )
+        return feed_forward(x, first, last, activation)
+
+    def merged(x, activation, **adapters):
+        *first, last = (
+            w.double()
+            + (0.7 * (1 - dropout) * adapters[f"b{i}"] @ adapters[f"a{i}"] if ranks[i] else 0)
+            for i, w in enumerate(weights)
+        )
+        return reference(x, first.pop(), last, *first, activation=activation)
+
+    want = differentiated(merged, {name: x.double() for name, x in inputs.items()}, activation)
+    assert_within(differentiated(ours, inputs, activation), want, dict.fromkeys(want, 1e-2))
+
+
+@pytest.mark.large
+def test_real_sizes_are_exact_and_repeat_under_load(route):
+    shapes = {"x": (2100, 2560), "up_weight": (9216, 2560), "down_weight": (2560, 9216)}
+    shapes["gate_weight"] = shapes["up_weight"]
+    inputs = {n: (0.1 * torch.randn(s, device="cuda")).bfloat16() for n, s in shapes.items()}
+    assert_right(differentiated(sennit.mlp, inputs, "silu"), inputs, "silu", torch.bfloat16)
+    assert_repeats_under_load(lambda: differentiated(sennit.mlp, inputs, "silu"))
 
 
 def test_autocast_lowers_fp32_weights(device):

@@ -11,6 +11,7 @@ from .linear import Linear
 from .operands import check_operands
 from .project import project
 from .projections import take
+from .tuned_mlp import TunedMlp, is_tuned
 from .values import bind
 
 # For an activation and the names of the first projections.
@@ -32,7 +33,7 @@ def feed_forward(
             {"input": plain.lowered(x, inner)},
             dict.fromkeys(names, last.weight.shape[1:]),
         )
-        block = Block(
+        block = (TunedMlp if is_tuned(x, inner, last) else Block)(
             x.shape[:-1],
             take("first", inner, values),
             parts,
