@@ -66,6 +66,23 @@ def test_autocast_over_fp32_weights(name, device):
     assert_within(got, want, dict.fromkeys(want, 2e-2))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_sigmoid_router_keeps_its_logits_in_fp32(dtype, device):
+    def routed(model):
+        router = model.model.layers[1].mlp.gate
+        router.weight.data.mul_(1.01)  # no longer exact in bf16
+        router.to(device, dtype)
+        x = torch.randn(1024, 64, generator=torch.Generator().manual_seed(0))
+        x = x.to(device, torch.bfloat16).requires_grad_()
+        logits, weights, _ = router(x)
+        assert logits.dtype == weights.dtype == torch.float32
+        weights.square().sum().backward()
+        return {"logits": logits.detach(), "dx": x.grad, "dweight": router.weight.grad}
+
+    got, want = routed(sennit.hf.patch(sparse("kimi_linear"))), routed(sparse("kimi_linear"))
+    assert_within(got, want, {"logits": 1e-6, "dx": 6e-3, "dweight": 6e-3})
+
+
 def test_lora_on_the_experts_is_pefts():
     def adapted():
         targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]

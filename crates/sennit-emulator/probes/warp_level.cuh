@@ -1,7 +1,7 @@
 // Probes of fp16, of tanh and log2, and of a thread's own asynchronous copies. Their values are in warp_level.rs.
 #pragma once
 
-#include "primitives/async_copy.cuh"
+#include "primitives/copy_arrival.cuh"
 #include "probe.cuh"
 
 namespace sennit {
@@ -41,6 +41,20 @@ SENNIT_KERNEL(64, 1) probe_async_copy(SENNIT_PARAMS(ProbeParams) p) {
   copy_wait<0>();
   sync_block();
   for (int i = threadIdx.x; i < 256; i += 64) p.out[256 + i] = words[511 - i];
+}
+
+// One warp copies 128 words, and the other writes them backwards once the barrier says that they have landed.
+SENNIT_KERNEL(64, 1) probe_copy_arrival(SENNIT_PARAMS(ProbeParams) p) {
+  ProbeShared& s = stage(p, 128);
+  if (threadIdx.x < 32) {
+    copy_async(shared_address(s.words + 4 * threadIdx.x), p.in + 128 + 4 * threadIdx.x);
+    mbarrier_arrive_after_copies(s.barriers[1]);
+    copy_commit();
+    copy_wait<0>();
+    return;
+  }
+  mbarrier_wait(s.barriers[1], 0);
+  for (int i = threadIdx.x - 32; i < 128; i += 32) p.out[i] = s.words[127 - i];
 }
 
 }  // namespace sennit

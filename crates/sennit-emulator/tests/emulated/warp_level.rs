@@ -13,7 +13,7 @@ pub fn probes() -> Vec<Probe> {
     };
     let want = sums([16, 8, 17], |m, n, k| if k == 16 { 1.0 } else { a.at(m, k) * b.at(n, k) });
     probes.push(Probe::new("probe_mma_fp16", 32, &[], [image(&a, 16), image(&b, 8)].concat(), want));
-    probes.push(async_copy(0));
+    probes.extend([async_copy(0), copy_arrival()]);
     probes
 }
 
@@ -40,6 +40,12 @@ fn math() -> Vec<Probe> {
         probe(3, 0.0, &random, &|a, _| widen(f16::from_bits(a as u16))),
         probe(4, 0.0, &random, &|a, _| widen(f16::from_bits((a >> 16) as u16))),
     ]
+}
+
+fn copy_arrival() -> Probe {
+    let input = random_words(256);
+    let expected = input[128..].iter().rev().copied().collect();
+    Probe::new("probe_copy_arrival", 64, &[], input, expected)
 }
 
 fn async_copy(fault: i32) -> Probe {

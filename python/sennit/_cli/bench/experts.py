@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -105,7 +105,9 @@ TRANSFORMERS = Implementation("transformers", "transformers", "transformers", _t
 
 
 @contextlib.contextmanager
-def watched_routers(model: Any, held: Tensor | None) -> Iterator[list[tuple[Tensor, Tensor]]]:
+def watched_routers(
+    modules: Iterable[Any], held: Tensor | None
+) -> Iterator[list[tuple[Tensor, Tensor]]]:
     """Collects the weights, in order of size, and the index that each of Qwen's routers gives.
 
     With `held` [routers, tokens, K], they then hand on that index and their own weights for it.
@@ -120,7 +122,7 @@ def watched_routers(model: Any, held: Tensor | None) -> Iterator[list[tuple[Tens
         index = held[len(seen) - 1]
         return logits, logits.gather(1, index).softmax(1), index
 
-    routers = (each for each in model.modules() if type(each).__name__.endswith("TopKRouter"))
+    routers = (each for each in modules if type(each).__name__.endswith("TopKRouter"))
     with contextlib.ExitStack() as hooks:
         for router in routers:
             hooks.enter_context(router.register_forward_hook(watch))

@@ -42,7 +42,7 @@ class Step(Case):
     Attributes:
         rank: That of fp32 LoRA adapters on all projections, which train under autocast.
         rows: "padded" cuts the rows short by up to a half, and "packed" restarts their positions.
-        noisy: bf16 itself misses the limits at this depth. Only the error beyond that of
+        noisy: bf16 itself nearly reaches the limits or misses them. Only the error beyond that of
             transformers' own code in bf16 then counts.
     """
 
@@ -200,6 +200,7 @@ QWEN_SMALL = replace(QWEN_SMALL, layers=24, tied=True, noisy=True)
 QWEN_SPARSE = SparseQwen(
     "Qwen3.5-35B, 4 layers", 1, 8192, 32, hidden=2048, intermediate=512, vocabulary=24832, layers=4
 )
+QWEN_SPARSE = replace(QWEN_SPARSE, noisy=True)
 QWEN_SHAPES = (
     replace(QWEN, name="1x2048", tokens=2048),
     replace(QWEN, name="1x32768, checkpoints", tokens=32768, checkpoints=True),
@@ -248,9 +249,9 @@ def _differentiate(model: Any, x: Tensors, lowered: bool = False) -> Sequence[Te
     With experts, `x` may hold their "choice", and the last result is the routers' own.
     """
     x, checked = dict(x), x["input_ids"].shape[1] <= _CHECKED_TOKENS
-    watching = watched_routers(model, x.pop("choice", None))
+    held = x.pop("choice", None)
     with (
-        watching if checked else contextlib.nullcontext([]) as routed,
+        watched_routers(model.modules() if checked else (), held) as routed,
         torch.autocast(x["input_ids"].device.type, torch.bfloat16, enabled=lowered),
     ):
         output = model(**x, use_cache=False)

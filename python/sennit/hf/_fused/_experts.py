@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 import sennit
 
 from ..._blocks.plain import are_plain
+from ..._blocks.wide import wide_linear
 from .._forward import is_foreign
 from ._mlp import activation_of
 
@@ -80,7 +81,7 @@ def sigmoid_router(router: Any, earlier: Any, /, hidden_states: Tensor) -> Any:
     weight, bias = router.weight, router.e_score_correction_bias
     if not are_plain(weight, bias):
         return earlier(hidden_states)
-    logits = linear(hidden_states.reshape(-1, router.hidden_dim).float(), weight.float())
+    logits = wide_linear(hidden_states.reshape(-1, router.hidden_dim), weight)
     return logits, *sennit.moe_routing(
         logits,
         router.top_k,

@@ -53,8 +53,8 @@ fn total_of(values: &[(f32, f32)], chosen: impl Iterator<Item = usize>, options:
 
 pub(super) unsafe fn run(pass: &Pass) -> Result<()> {
     let (options, experts, top_k) = (&pass.options, pass.experts, pass.options.top_k);
-    // SAFETY: the caller's promises, and each token has one task.
     let row = |view: RawView, token: usize, len: usize| {
+        // SAFETY: the caller's promises, and each token has one task.
         unsafe { HostView::new(view) }.flat().part(token * len..(token + 1) * len)
     };
     let mut bias = vec![0.0; experts];

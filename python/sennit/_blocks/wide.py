@@ -1,0 +1,47 @@
+"""A projection in fp32, which needs no fp32 product for an input in bf16."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.autograd import first_order
+from .._core.tracing import autocast_dtype
+from .linear import product
+from .plain import runs_eagerly
+
+# With fewer, the casts cost more than the fp32 product.
+_LEAST_TOKENS = 1024
+
+
+def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`linear(x.float(), weight.float())` for a matrix x. Gradients have the accuracy of x."""
+    is_exact = x.dtype == torch.bfloat16 and weight.dtype in (x.dtype, torch.float32)
+    if not (runs_eagerly(x) and is_exact and len(x) >= _LEAST_TOKENS) or autocast_dtype(x):
+        return torch.nn.functional.linear(x.float(), weight.float())
+    apply: Any = _Wide.apply
+    out: Tensor = apply(x, weight)
+    return out
+
+
+class _Wide(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        # Three bf16 numbers hold all the bits of one in fp32.
+        parts, rest = [weight.to(x.dtype)], weight
+        for _ in range(0 if weight.dtype == x.dtype else 2):
+            rest = rest - parts[-1]
+            parts.append(rest.to(x.dtype))
+        out = x.new_empty(len(x), len(parts), len(weight), dtype=torch.float32)
+        product(out.flatten(1), x, torch.cat(parts).T)
+        return out.sum(1)
+
+    @staticmethod
+    @first_order("a fused projection")
+    def backward(ctx: Any, saved: Any, dy: Tensor) -> Any:
+        (x, weight), (for_x, for_weight) = saved, ctx.needs_input_grad
+        dy, d_weight = dy.to(x.dtype), weight.new_empty(weight.shape) if for_weight else None
+        if d_weight is not None:
+            product(d_weight, dy.T, x)
+        return dy @ weight.to(x.dtype) if for_x else None, d_weight
