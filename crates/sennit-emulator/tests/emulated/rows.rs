@@ -3,8 +3,8 @@
 use fastrand::Rng;
 use sennit::DType::{self, BF16, F16, F32, F64};
 use sennit::ops::layer::{
-    self, Activation, GluGradients, GluInputs, GluOptions, GluPlan, NormGradients, NormInputs, NormOptions,
-    NormOutputGradients, NormPlan, RotaryInputs, RotaryOptions, RotaryOutputGradients,
+    self, Activation, DecayInputs, DecayOptions, GluGradients, GluInputs, GluOptions, GluPlan, NormGradients,
+    NormInputs, NormOptions, NormOutputGradients, NormPlan, RotaryInputs, RotaryOptions, RotaryOutputGradients,
 };
 use sennit::{Result, Stream, Tensor, View, ViewMut};
 use sennit_emulator::array::{Array, download, empty_like, view};
@@ -186,5 +186,23 @@ fn rotations_take_every_size() {
     for (tokens, key_heads) in [(0, 1), (3, 0), (2, 5), (150, 1)] {
         Rotation { tokens, key_heads, ..ROTATION }.check();
         Rotation { tokens, key_heads, size: 20, width: 6, ..ROTATION }.check();
+    }
+}
+
+#[test]
+fn the_gate_takes_every_dtype_and_size() {
+    let sizes = [(BF16, [21, 2, 136]), (F16, [3, 1, 1032]), (F32, [5, 2, 8]), (F64, [5, 2, 8]), (BF16, [9, 3, 75])];
+    for (i, (dtype, shape)) in sizes.into_iter().chain([(BF16, [0, 2, 8])]).enumerate() {
+        check(1, |stream| {
+            let mut normal = draws(stream);
+            let (g, d_out) = (normal(dtype, &shape.map(|size| size + 8))?, normal(F32, &shape)?);
+            let (a_log, dt_bias) = (normal(F32, &shape[2..])?, normal(dtype, &shape[2..])?);
+            let (mut inputs, mut options) = (DecayInputs::new(corner(&g, &shape)), DecayOptions::default());
+            (inputs.a_log, inputs.dt_bias) = ((i != 1).then(|| a_log.view()), (i != 2).then(|| dt_bias.view()));
+            options.lower_bound = (i % 2 == 1).then_some(-5.0);
+            let out = layer::decay(stream, &inputs, &options)?;
+            let new = layer::decay_backward(stream, &inputs, &options, d_out.view())?;
+            download([("out", Some(out)), ("dg", Some(new.g)), ("da_log", new.a_log), ("ddt_bias", new.dt_bias)])
+        });
     }
 }

@@ -7,6 +7,7 @@
 //! | RMS norm, with a gate or a residual | [`norm()`], [`prenorm`], [`norm_backward`] | [`NormPlan::forward`], [`NormPlan::backward`] |
 //! | activations and gates | [`glu()`], [`glu_backward`] | [`GluPlan::forward`], [`GluPlan::backward`] |
 //! | rotary embedding | [`rotary()`], [`rotary_backward`] | [`RotaryPlan::forward`], [`RotaryPlan::backward`] |
+//! | KDA's gate alone | [`decay()`], [`decay_backward`] | [`DecayPlan::forward`], [`DecayPlan::backward`] |
 //!
 //! ```
 //! use sennit::ops::layer::{ConvInputs, ConvOptions, ConvOutputs, ConvPlan};
@@ -24,6 +25,7 @@
 //! ```
 
 mod conv;
+mod decay;
 pub(crate) mod decoder;
 pub(crate) mod embed;
 mod glu;
@@ -40,6 +42,7 @@ mod total;
 
 pub use conv::update::*;
 pub use conv::*;
+pub use decay::*;
 pub use glu::*;
 pub use norm::*;
 pub use rotary::*;
@@ -56,4 +59,5 @@ pub(super) const OPERATIONS: &[crate::op::Operation] = &[
     glu::SIGMOIDGLU,
     glu::SQRELU,
     Rotary::OPERATION,
+    Decay::OPERATION,
 ];
