@@ -6,6 +6,12 @@ import typing as _typing
 from . import kda_training, ssd_chunk_state
 from ._blocks.head import linear_cross_entropy, linear_log_probs
 from ._blocks.mlp import mlp
+from ._blocks.packed_attention import (
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 from ._core.trace import trace
 from ._native import VERSION as __version__
 from ._native import Tensor, synchronize
@@ -47,7 +53,11 @@ __all__ = [
     "chunk_kda",
     "cross_entropy",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
@@ -74,7 +84,7 @@ __all__ = [
 ]
 
 # These import torch or more, so each waits until it is first named.
-_LAZY_MODULES = ("distributed", "hf", "layers", "models", "operators")
+_LAZY_MODULES = ("distributed", "dropin", "hf", "layers", "models", "operators")
 
 if not _typing.TYPE_CHECKING:
 

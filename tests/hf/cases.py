@@ -121,10 +121,10 @@ one_of_each = pytest.mark.parametrize("name", ONE_OF_EACH)
 
 
 # transformers calls a peer's kernels if it finds them, but its own code is the reference.
-_PLAIN_PATHS = contextlib.ExitStack()
+PLAIN_PATHS = contextlib.ExitStack()
 if any(map(importlib.util.find_spec, ("fla", "mamba_ssm", "causal_conv1d"))):
     for _name in HYBRIDS:
-        _PLAIN_PATHS.enter_context(on_path(_name, None))
+        PLAIN_PATHS.enter_context(on_path(_name, None))
 
 
 def configure(name, **changes):
