@@ -209,6 +209,7 @@ impl Norm {
 
 #[test]
 fn norms_take_every_dtype_and_gate() {
+    Norm { gate: None, bias: false, ..NORM }.check();
     for dtype in [BF16, F16, F32] {
         for gate in [None, Some(true), Some(false)] {
             Norm { dtype, gate, bias: gate != Some(false), ..NORM }.check();

@@ -152,8 +152,8 @@ class _Logits(torch.autograd.Function):
     """The way back for a second loss, which the user puts on the logits."""
 
     @staticmethod
-    def forward(ctx: Any, source: Source, *inputs: Any) -> Tensor:
-        ctx.save_for_backward(*inputs[:2])
+    def forward(ctx: Any, source: Source, hidden: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
         ctx.set_materialize_grads(False)
         return LazyLogits(source, source.hidden.dtype)
 
@@ -161,14 +161,11 @@ class _Logits(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None) -> Any:
         if dy is None:
             return None, None, None, None
-        (hidden, weight), needed, rows = (
-            ctx.saved_tensors,
-            ctx.needs_input_grad,
-            dy.flatten(0, -2),
-        )
+        (hidden, weight), rows = ctx.saved_tensors, dy.flatten(0, -2)
+        _, for_hidden, for_weight, for_bias = ctx.needs_input_grad
         return (
             None,
-            dy @ weight if needed[1] else None,
-            rows.T @ hidden.flatten(0, -2) if needed[2] else None,
-            rows.sum(0) if needed[3] else None,
+            dy @ weight if for_hidden else None,
+            rows.T @ hidden.flatten(0, -2) if for_weight else None,
+            rows.sum(0) if for_bias else None,
         )
