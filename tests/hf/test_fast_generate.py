@@ -31,7 +31,7 @@ from sennit._cli.bench.reference import relative_error
 from sennit.hf import _generate
 from sennit.hf._cache import keyword_of, returned_cache
 from sennit.hf._fused import FUSED
-from sennit.hf._generate import _steps
+from sennit.hf._generate import _captured, _fused, _steps
 from support.checks import assert_within
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
@@ -49,6 +49,7 @@ def _fast_on_the_cpu_too(monkeypatch):
     """There a graph's replay is a call. Little room makes the keys grow in short texts."""
     monkeypatch.setattr(_generate, "DEVICES", ("cpu", "cuda"))
     monkeypatch.setattr(_steps, "ROOM", 4)
+    monkeypatch.setattr(_fused, "_DIRECT_STEPS", 1)
 
 
 def on_tier(name, tier, device="cpu"):
@@ -415,18 +416,40 @@ def test_what_takes_the_plain_loop_says_why(change, options, reason):
 @each_tier
 @pytest.mark.parametrize("failures", [1, 3])
 def test_a_failed_capture_is_retried_or_falls_back(tier, failures, device, monkeypatch):
-    model, left, record = on_tier("qwen3_5", tier, device), [failures], _steps.Steps._record
+    model, left, record = on_tier("qwen3_5", tier, device), [failures], _fused.Graph
 
-    def flaky(*args):
+    def flaky(*args, **kwargs):
         if left[0]:
             left[0] -= 1
             raise _steps.CaptureError("disturbed")
-        return record(*args)
+        return record(*args, **kwargs)
 
-    monkeypatch.setattr(_steps.Steps, "_record", flaky)
+    monkeypatch.setattr(_fused, "Graph", flaky)
+    monkeypatch.setattr(_captured, "Graph", flaky)
     options = prompts(device) | {"output_logits": True, "return_dict_in_generate": True}
-    got = run(model, tier if failures == 1 else "plain", **options)
+    got = run(model, "plain" if (tier, failures) == ("captured", 3) else tier, **options)
+    assert left == [0]
     assert_same_output(got, loop(model, **options))
+
+
+@pytest.mark.gpu
+@each_tier
+def test_another_thread_synchronises_the_device_during_a_capture(tier, monkeypatch):
+    model, record, disturbed = on_tier("qwen3_5", tier, "cuda"), _fused.Graph, []
+
+    def graph(like, step, allocates):
+        def disturbed_once():
+            if not disturbed:
+                with ThreadPoolExecutor(1) as pool:
+                    disturbed.append(pool.submit(torch.cuda.synchronize).exception())
+            step()
+
+        return record(like, disturbed_once, allocates)
+
+    monkeypatch.setattr(_fused, "Graph", graph)
+    monkeypatch.setattr(_captured, "Graph", graph)
+    assert_like_the_loop(model, tier, **prompts("cuda"))
+    assert disturbed
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """The fused tier: the Rust decoder's step, on the model's own parameters."""
 
+import contextlib
 from collections import deque
 from typing import Any
 
@@ -10,8 +11,11 @@ from ... import _native
 from .._cache.fixed import Fixed
 from .._parts import Parts
 from ._describe import describe
-from ._graph import Graph
+from ._graph import ATTEMPTS, CaptureError, Graph
 from ._parts import Reader, UnfusableError
+
+# So many steps are launched kernel by kernel. The graph is then recorded while the GPU has work.
+_DIRECT_STEPS = 3
 
 
 class Decoder:
@@ -77,7 +81,8 @@ class Fused:
             decoder.native.step(indices, caches, logits, workspace)
             counters.add_(1)
 
-        self.graph = Graph(tokens, step, allocates=False)
+        self.step = step
+        self.graph: Graph | None = None
 
     def __call__(self, tokens: Tensor, finished: Tensor | None) -> Tensor:
         torch.clamp(tokens, min=0, out=self.tokens)
@@ -85,12 +90,15 @@ class Fused:
             self.slots.masked_fill_(finished.all(), -1)
         if self.seen:
             self.windows.note_oldest()
-        self.graph()
+        if self.graph is None and self.runs - _DIRECT_STEPS in range(ATTEMPTS):
+            with contextlib.suppress(CaptureError):  # The step works without a graph too.
+                self.graph = Graph(self.tokens, self.step, allocates=False)
+        (self.graph or self.step)()
         self.runs += 1
         return self.logits
 
     def close(self, steps: int, keep: bool) -> None:
-        self.graph.close()
+        self.graph = None
         if keep:
             self.windows.give_back(halted=self.runs > steps)
             self.fixed.count(steps)

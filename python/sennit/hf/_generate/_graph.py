@@ -13,6 +13,9 @@ from torch import Tensor
 
 from ... import _native
 
+# A capture may fail because another thread synchronised, or a library had yet to load.
+ATTEMPTS = 3
+
 # torch cannot free a pool of memory while it fills another.
 _lock = threading.RLock()
 

@@ -91,7 +91,8 @@ class _Report:
         if self.event is not None:
             self.event.synchronize()
         if min(self.tokens.tolist()) < 0:
-            sennit.synchronize()  # It raises the sampler's error.
+            sennit.synchronize()  # It raises the sampler's error, unless another thread has.
+            raise ValueError("a row's logits hold NaN, or no token can be chosen from them")
         if streamer is not None:
             streamer.put(self.tokens.long())
         return all(self.finished.tolist())
@@ -112,23 +113,26 @@ def decode(
         while True:
             tokens = ending.add(choose(logits, text), text, choose.scores)
             report.send(tokens, ending.finished)
+            del logits
+            if (left := ending.limit - text.length) <= 0:
+                steps.close()
+                report.receive(streamer)
+                break
             # A state cannot be cropped, so a cache that is seen must get no step too many.
-            left, halt = ending.limit - text.length, ending.finished if steps.seen else None
-            ahead = left > 0 and steps.may_run_ahead(halt is not None)
-            if ahead:
+            halt = ending.finished if steps.seen else None
+            if ahead := steps.may_run_ahead(halt is not None):
                 logits = steps.run(tokens, text, left, halt)
             try:
-                ended = report.receive(streamer)
+                if report.receive(streamer):
+                    break
             finally:
                 if ahead and halt is not None and all(report.finished.tolist()):
                     steps.take_back()
-            if ended or left <= 0:
-                break
             if not ahead:
                 logits = steps.run(tokens, text, left, None)
     finally:
-        del logits
         steps.close()
+    steps.report()
     ending.remind(text.length)
     if streamer is not None:
         streamer.end()

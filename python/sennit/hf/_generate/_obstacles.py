@@ -34,7 +34,7 @@ def in_model(model: Any, parts: Parts) -> str | None:
     while waiting:  # `modules()` would take as long as all the checks.
         if (module := waiting.pop()) is None:
             continue
-        waiting += module._modules.values()
+        waiting += module.__dict__["_modules"].values()
         if (kind := type(module)) not in checked:
             checked.add(kind)
             if not _is_library_code(kind.forward) or _home(kind) not in _HOMES:
@@ -56,27 +56,24 @@ def _is_library_code(forward: Any) -> bool:
 
 def _in_module(module: nn.Module, device: torch.device) -> str | None:
     attributes = module.__dict__
-    if module._forward_pre_hooks or module._forward_hooks:
+    for weight in attributes["_parameters"].values():
+        if weight is not None and (type(weight) not in _TENSORS or weight.device != device):
+            return "has a weight that is sharded, quantized or on another device"
+    if attributes["_forward_pre_hooks"] or attributes["_forward_hooks"]:
         for hook in *module._forward_pre_hooks.values(), *module._forward_hooks.values():
             if getattr(hook, "__name__", None) not in _IDLE_HOOKS:
                 return "has a forward hook"
-    if "_hf_hook" in attributes:
-        return "is dispatched by accelerate"
-    if attributes.get("_compiled_call_impl") or ("forward" in attributes and is_wrapped(module)):
-        return "has a forward that was replaced"
-    if isinstance(module, nn.Dropout) and module.training and module.p:
-        return "is active"
-    if (
-        attributes.get("gradient_checkpointing")
-        and module.training
-        and _cache.checkpoints_drop_it()
-    ):
-        return "drops its cache, as it is checkpointed"
-    if (kind := attributes.get("rope_type")) and any(x in str(kind) for x in ("dynamic", "long")):
+    if "forward" in attributes and is_wrapped(module):
+        return "is dispatched by accelerate" if "_hf_hook" in attributes else "has another forward"
+    if attributes.get("_compiled_call_impl") is not None:
+        return "is compiled"
+    if "rope_type" in attributes and any(x in str(module.rope_type) for x in ("dynamic", "long")):
         return "changes its frequencies with the length"
-    for weight in module._parameters.values():
-        if weight is not None and (type(weight) not in _TENSORS or weight.device != device):
-            return "has a weight that is sharded, quantized or on another device"
+    if attributes["training"]:
+        if isinstance(module, nn.Dropout) and module.p:
+            return "is active"
+        if attributes.get("gradient_checkpointing") and _cache.checkpoints_drop_it():
+            return "drops its cache, as it is checkpointed"
     return None
 
 

@@ -1,10 +1,8 @@
 """The model's steps in one call of `generate`, each on the fastest tier that works."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from ..._core import trace
@@ -15,13 +13,11 @@ from .._parts import Parts
 from . import _private
 from ._captured import Captured
 from ._fused import Decoder, Fused
-from ._graph import CaptureError
+from ._graph import ATTEMPTS, CaptureError
 from ._parts import UnfusableError
 
 # Keys get room for this many more tokens, or for half as many again if that is more.
 ROOM = 512
-# A capture may fail because another thread synchronised, or a library had yet to load.
-_ATTEMPTS = 3
 
 
 class Replayed(Protocol):
@@ -65,10 +61,6 @@ class Steps:
         self.tier = "plain", "the text ended at its first token"
 
     def prefill(self, input_ids: Tensor, config: Any) -> Tensor:
-        if self.family is not None and not torch.is_autocast_enabled(input_ids.device.type):
-            # The modules were just checked, so reading them now takes half as long as later.
-            with contextlib.suppress(UnfusableError):
-                self.decoder = Decoder(self.parts, self.family, self.model.dtype)
         logits = _private.prefill(self.model, input_ids, config, self.keywords)
         _private.advance(self.model, self.keywords, 1)
         return logits
@@ -85,7 +77,7 @@ class Steps:
         """The logits after the tokens. At most `left` steps remain, this one included."""
         if self.open is not None and self.taken == self.open[0].room:
             self._release(True)
-        if self.open is None and self.failures < _ATTEMPTS:
+        if self.open is None and self.failures < ATTEMPTS:
             self._fix(text(), left)
         if self.open is None:
             logits: Tensor = self.model(**self._inputs(text()), return_dict=True).logits
@@ -102,7 +94,9 @@ class Steps:
     def close(self) -> None:
         self._release(self.seen)
         self.decoder = None
-        report(self.model, *self.tier, warn=self.failures == _ATTEMPTS)
+
+    def report(self) -> None:
+        report(self.model, *self.tier, warn=self.failures == ATTEMPTS)
 
     def _inputs(self, text: Tensor) -> dict[str, Any]:
         prepare = self.model.prepare_inputs_for_generation
@@ -112,7 +106,7 @@ class Steps:
     def _fix(self, text: Tensor, left: int) -> None:
         mask = self.keywords.get("attention_mask")
         if reason := obstacle(self.cache, mask):  # The prompt's forward may have changed it.
-            self.failures, self.tier = _ATTEMPTS, ("plain", reason)
+            self.failures, self.tier = ATTEMPTS, ("plain", reason)
             return
         inputs, room = self._inputs(text), min(left, max(ROOM, text.shape[1] // 2))
         fixed = Fixed(self.cache, mask, text, room)
@@ -129,7 +123,7 @@ class Steps:
     def _record(self, fixed: Fixed, inputs: dict[str, Any]) -> tuple[Replayed, tuple[str, str]]:
         if self.family is not None:
             try:
-                if self.decoder is None or self.decoder.dtype != fixed.dtype:
+                if self.decoder is None:
                     self.decoder = Decoder(self.parts, self.family, fixed.dtype)
                 return Fused(self.decoder, fixed, inputs, self.seen), ("fused", "")
             except UnfusableError as error:
