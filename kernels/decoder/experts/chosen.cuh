@@ -1,131 +1,102 @@
 // Multiplies each pair's input by its expert's matrix, and reads no other expert.
 //
-// A block owns some rows of one expert, and serves all of its pairs, 8 at a time. A warp owns 16 rows and a share of
-// the columns. The weights go from memory straight to the tensor cores as their A operand, and the pairs are B. A lane
-// loads 8 adjacent columns of both, which permutes the summed index alike in the two.
+// There is a column of blocks for each pair. That of an expert's first pair serves all of its tokens, and the others
+// end at once. A block copies a slab of rows to shared memory, and a warp multiplies 8 of them over a share of the
+// columns, with the tokens as the rows of A. A lane reads 8 adjacent columns of both operands, which permutes the
+// summed index alike.
+//
+// The first product lets the next kernel start only after its own wait. So the second may read the choice before it
+// waits, and its weights stream in behind the first one's.
 #pragma once
 
 #include "decoder/common.cuh"
 #include "decoder/experts/params.cuh"
+#include "primitives/async_copy.cuh"
 
 namespace sennit::decoder::experts {
 
-// Walks the pairs of one expert in their order. Every warp has its own copy.
-struct Walk {
-  int first = -32;
-  uint32_t found = 0;
+constexpr int kWarps = kChosenThreads / 32;
 
-  // The next pair, or -1.
-  SENNIT_DEVICE int next(const ChosenParams& p, int expert) {
-    const int lane = threadIdx.x % 32;
-    while (!found && first + 32 < p.pairs) {
-      first += 32;
-      found = ballot(first + lane < p.pairs && p.chosen[first + lane] == expert);
-    }
-    if (!found) return -1;
-    const uint32_t lowest = found & (0 - found);
-    found ^= lowest;
-    return first + (float_bits(static_cast<float>(lowest)) >> 23) - 127;
+// The pair with this expert of token lane / 4, or -1.
+SENNIT_DEVICE int find_pair(const ChosenParams& p, int64_t expert) {
+  const int token = threadIdx.x % 32 / 4;
+  int found = -1;
+#pragma unroll 4
+  for (int k = threadIdx.x % 4; token < p.tokens && k < p.top_k; k += 4) {
+    if (p.chosen[token * p.top_k + k] == expert) found = token * p.top_k + k;
   }
-};
-
-SENNIT_DEVICE void multiply_rows(float (&sums)[4], const uint16_t* upper, const uint16_t* lower, const uint16_t* x,
-                                 int begin, int end, int dtype) {
-  constexpr int kBatch = 4;
-#pragma unroll 1
-  for (int first = begin; first < end; first += 32 * kBatch) {
-    const int column = first + threadIdx.x % 4 * 8;
-    Piece a[kBatch][2] = {};
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (column + 32 * i >= end) continue;
-      a[i][0] = *reinterpret_cast<const Piece*>(upper + column + 32 * i);
-      a[i][1] = *reinterpret_cast<const Piece*>(lower + column + 32 * i);
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      Piece b = {};
-      if (x && column + 32 * i < end) b = *reinterpret_cast<const Piece*>(x + column + 32 * i);
-#pragma unroll
-      for (int k = 0; k < 4; k += 2) {
-        const uint32_t fragment[4] = {a[i][0].at[k], a[i][1].at[k], a[i][0].at[k + 1], a[i][1].at[k + 1]};
-        mma_in(dtype, sums, fragment, b.at[k], b.at[k + 1]);
-      }
-    }
-  }
+  found = max(found, shuffle_xor(found, 1));
+  return max(found, shuffle_xor(found, 2));
 }
 
-// With fewer pairs than experts there is a column of blocks for each pair, and that of an expert's first pair works.
+// Threads that are `step` apart copy a row.
+SENNIT_DEVICE void request_row(uint8_t* target, const void* matrix, int64_t row, int bytes, int thread, int step) {
+  const uint8_t* source = static_cast<const uint8_t*>(matrix) + row * bytes;
+#pragma unroll 4
+  for (int at = 16 * thread; at < bytes; at += 16 * step) copy_async(shared_address(target) + at, source + at);
+}
+
 template <class Order>
 SENNIT_DEVICE void multiply_chosen(const ChosenParams& p, int dtype) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, slab_rows = 8 * kWarps / p.splits;
+  const int bytes = 2 * p.columns, pitch = (bytes + 127) / 128 * 128 + kRowGap;
+  const bool gated = p.activation == kSwiglu, is_second = p.activation == kKeep;
+  auto* shares = &shared_memory<Vector<float, 2>>();
+  uint8_t *slab = reinterpret_cast<uint8_t*>(shares + kChosenThreads), *inputs = slab + slab_rows * pitch;
+  if (!is_second) Order::wait();
   Order::release();
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, split = warp % p.splits;
-  const bool gated = p.activation == kSwiglu, by_pair = p.pairs < p.experts;
-  const int tile = (blockIdx.x * (kChosenThreads / 32) + warp) / p.splits;
-  const int row = tile * (gated ? 8 : 16) + lane / 4, upper = min(row, p.rows - 1);
-  const int lower = gated ? p.rows + upper : min(row + 8, p.rows - 1);
-  const int share = (p.columns + 32 * p.splits - 1) / (32 * p.splits) * 32;
-  Order::wait();
 
-  const int expert = by_pair ? static_cast<int>(p.chosen[blockIdx.y]) : blockIdx.y;
-  Walk walk;
-  int pair = walk.next(p, expert);
-  if (expert < 0 || expert >= p.experts || (by_pair && pair != static_cast<int>(blockIdx.y))) return;
-  const uint16_t* weight = static_cast<const uint16_t*>(p.weight) + int64_t{expert} * (p.rows << gated) * p.columns;
-  Quad* shares = &shared_memory<Quad>();
-
-  while (pair >= 0) {
-    int own = -1;
-    for (int place = 0; place < 8 && pair >= 0; ++place, pair = walk.next(p, expert)) {
-      if (place == lane / 4) own = pair;
-    }
-    const uint16_t* x =
-        own < 0 ? nullptr : static_cast<const uint16_t*>(p.x) + int64_t{own / p.pairs_per_row} * p.columns;
-    Quad sums = {};
-    multiply_rows(sums.at, weight + int64_t{upper} * p.columns, weight + int64_t{lower} * p.columns, x, split * share,
-                  min(split * share + share, p.columns), dtype);
-    shares[threadIdx.x] = sums;
-    sync_block();
-    if (split == 0) {
-      for (int other = 1; other < p.splits; ++other) {
-        const Quad more = shares[threadIdx.x + 32 * other];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums.at[i] += more.at[i];
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int target = shuffle(own, (lane % 4 * 2 + i % 2) * 4), out_row = row + i / 2 * 8;
-        if (target < 0 || out_row >= p.rows || (gated && i >= 2)) continue;
-        float value = rounded(sums.at[i], dtype);
-        if (gated) value = rounded(silu(value).value, dtype) * rounded(sums.at[i % 2 + 2], dtype);
-        if (p.activation == kSquaredRelu) value = value < 0.0f ? 0.0f : value * value;
-        store_float(p.out, int64_t{target} * p.rows + out_row, dtype, value);
-      }
-    }
-    if (pair >= 0) sync_block();
+  const int64_t expert = p.chosen[blockIdx.y];
+  const int own = find_pair(p, expert);
+  if (p.tokens > 1 && ballot(own >= 0 && own < static_cast<int>(blockIdx.y))) return Order::wait();
+  // In a gated slab, the gate's rows alternate with those that they multiply.
+  for (int slot = warp; slot < slab_rows; slot += kWarps) {
+    const int place = blockIdx.x * slab_rows + slot, row = min(place >> gated, p.rows - 1);
+    const int64_t first = gated ? (2 * expert + place % 2) * p.rows : expert * p.rows;
+    request_row(slab + slot * pitch, p.weight, first + row, bytes, lane, 32);
   }
-}
-
-// A thread owns one column of a token, and adds its parts in their order.
-template <class Order>
-SENNIT_DEVICE void mix(const MixParams& p, int dtype) {
-  Order::release();
-  const int64_t token = blockIdx.x;
-  const int column = blockIdx.y * kMixThreads + threadIdx.x;
-  const int64_t at = token * p.width + column;
-  Order::wait();
-  if (column >= p.width) return;
-  const float residual = p.residual ? load_float(p.residual, at, dtype) : 0.0f;
-  float shared = p.shared ? load_float(p.shared, at, dtype) : 0.0f, sum = 0.0f;
-  const float gate = p.shared_gate ? load_float(p.shared_gate, token, dtype) : 0.0f;
-#pragma unroll 8
-  for (int i = 0; i < p.count; ++i) {
-    const int64_t pair = token * p.count + i;
-    const float weight = p.weights.data ? load_float(p.weights.data, pair, p.weights.dtype) : 1.0f;
-    sum = fmaf(weight, load_float(p.parts, pair * p.width + column, dtype), sum);
+  if (is_second) Order::wait();
+  for (int token = 0; token < p.tokens; ++token) {
+    const int pair = shuffle(own, 4 * token);
+    if (pair >= 0)
+      request_row(inputs + token * pitch, p.x, is_second ? pair : token, bytes, threadIdx.x, kChosenThreads);
   }
-  if (p.shared_gate) shared *= sigmoid(gate).value;
-  store_float(p.out, at, dtype, residual + (sum + shared));
+  copy_commit();
+  copy_wait<0>();
+  sync_block();
+
+  const int tile = warp / p.splits, split = warp % p.splits;
+  const uint8_t *x = inputs + lane / 4 * pitch, *weights = slab + (8 * tile + lane / 4) * pitch;
+  float sums[2][4] = {};
+#pragma unroll 4
+  for (int first = 64 * split; first < bytes; first += 64 * p.splits) {
+    const int at = first + lane % 4 * 16;
+    Piece a = {}, b = {};
+    if (at < bytes) b = *reinterpret_cast<const Piece*>(weights + at);
+    if (at < bytes && own >= 0) a = *reinterpret_cast<const Piece*>(x + at);
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      const uint32_t fragment[4] = {a.at[2 * k], 0, a.at[2 * k + 1], 0};
+      mma_in(dtype, sums[k], fragment, b.at[2 * k], b.at[2 * k + 1]);
+    }
+  }
+  shares[threadIdx.x] = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1]};
+  sync_block();
+  if (split > 0 || own < 0) return;
+
+  float values[2] = {};
+  for (int other = 0; other < p.splits; ++other) {
+    const auto share = shares[threadIdx.x + 32 * other];
+    values[0] += share.at[0], values[1] += share.at[1];
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int row = (blockIdx.x * slab_rows + 8 * tile + lane % 4 * 2 + i) >> gated;
+    float value = rounded(values[i], dtype);
+    if (gated) value = rounded(silu(value).value, dtype) * rounded(values[1], dtype);
+    if (p.activation == kSquaredRelu) value = value < 0.0f ? 0.0f : value * value;
+    if (row < p.rows && !(gated && i == 1)) store_float(p.out, int64_t{own} * p.rows + row, dtype, value);
+  }
 }
 
 }  // namespace sennit::decoder::experts

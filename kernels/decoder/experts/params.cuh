@@ -5,30 +5,40 @@
 
 namespace sennit::decoder::experts {
 
-constexpr int kChosenThreads = 256;
-constexpr int kChosenSharedBytes = kChosenThreads * 16;
+constexpr int kChosenThreads = 128;
+constexpr int kChosenTokens = 8;  // at most
+constexpr int kRowGap = 64;       // bytes in shared memory, after a row that is rounded up to 128
 
-// What becomes of a product.
-constexpr int kKeep = 0;
-constexpr int kSwiglu = 1;  // the weight has twice the rows: the gate's, and then those that it multiplies
-constexpr int kSquaredRelu = 2;
+// The router's logits in fp32.
+struct ScoreParams {
+  const void* x;      // [tokens, columns], in bf16 or fp16
+  DenseArray weight;  // [experts, columns]
+  float* out;         // [tokens, experts]
+  int32_t columns;    // a multiple of 8
+  int32_t dtype;
+};
+
+// What becomes of a product. The first two are an expert's first, whose x has a row for each token.
+constexpr int kSwiglu = 0;  // the weight has twice the rows: the gate's, and then those that it multiplies
+constexpr int kSquaredRelu = 1;
+constexpr int kKeep = 2;  // its second, whose x has a row for each pair
 
 struct ChosenParams {
-  const void* x;          // [pairs / pairs_per_row, columns]
+  const void* x;
   const void* weight;     // [experts, rows, columns]
-  const int64_t* chosen;  // [pairs]
+  const int64_t* chosen;  // [tokens, top_k], from routing: within the experts, and distinct for each token
   void* out;              // [pairs, rows]
-  int32_t pairs;
-  int32_t pairs_per_row;
-  int32_t experts;
+  int32_t tokens;
+  int32_t top_k;
   int32_t rows;
   int32_t columns;  // a multiple of 8
-  int32_t splits;   // the warps that share a tile's columns: 1, 2, 4 or 8
+  int32_t splits;   // the warps that share 8 rows: 1, 2 or 4
   int32_t activation;
   int32_t dtype;  // bf16 or fp16
 };
 
 constexpr int kMixThreads = 128;
+constexpr int kMixColumns = 4;  // of one thread
 
 // out = residual + sum of weights parts + sigmoid(shared_gate) shared. All but the parts may be null.
 struct MixParams {

@@ -7,71 +7,81 @@ use crate::decoder::Pass;
 use crate::decoder::pass::knob;
 use crate::device::Launch;
 use crate::kernels::decoder::experts::*;
-use crate::kernels::{DECODER_CHOSEN, DECODER_HOPPER_CHOSEN, DECODER_HOPPER_MIX, DECODER_MIX};
+use crate::kernels::{
+    DECODER_CHOSEN, DECODER_HOPPER_CHOSEN, DECODER_HOPPER_MIX, DECODER_HOPPER_SCORE, DECODER_MIX, DECODER_SCORE,
+};
 use crate::ops::cpu::math::sigmoid;
 use crate::ops::params::dense_array;
 use crate::tensor::{HostView, RawView};
 use crate::{DType, DevicePtr, Result, Route, TensorSpec, View};
 
-/// Beyond this many pairs of a token and an expert, sorting them first is faster.
-const MOST_PAIRS: usize = 512;
-/// A warp takes about this many columns of its rows.
-const WARP_COLUMNS: usize = 256;
-const WARPS: usize = CHOSEN_THREADS as usize / 32;
+/// A slab is at most this large unless its rows are very long, so that several blocks fit side by side.
+const SLAB_BYTES: usize = 40 << 10;
+const BLOCK: [usize; 3] = [CHOSEN_THREADS as usize, 1, 1];
+const WARPS: usize = BLOCK[0] / 32;
 
-pub(super) fn fits(pass: &Pass<'_>, experts: &Experts<'_>) -> bool {
-    let in_runs = experts.down.shape()[1..].iter().all(|size| size.is_multiple_of(8));
+/// Whether these kernels serve rows of this width. With more tokens, sorting them by expert is faster.
+fn takes(pass: &Pass<'_>, width: usize) -> bool {
     pass.route != Route::Cpu
         && pass.dtype != DType::F32
-        && in_runs
-        && pass.tokens * experts.router.top_k <= knob("PAIRS", MOST_PAIRS)
+        && pass.tokens <= knob("TOKENS", CHOSEN_TOKENS as usize)
+        && width.is_multiple_of(8)
 }
 
-/// Each chosen expert's result, `[T top_k, L]`.
+/// The warps that share 8 rows of this width, and a block's shared memory.
+fn slab(pass: &Pass<'_>, width: usize) -> (usize, usize) {
+    let pitch = (2 * width).next_multiple_of(128) + ROW_GAP as usize;
+    let splits = (8 * WARPS * pitch).div_ceil(knob("SLAB", SLAB_BYTES)).next_power_of_two().min(WARPS);
+    (splits, BLOCK[0] * 2 * size_of::<f32>() + (8 * WARPS / splits + pass.tokens) * pitch)
+}
+
+pub(super) fn fits(pass: &Pass<'_>, experts: &Experts<'_>) -> bool {
+    let room = pass.stream.properties().map_or(0, |gpu| gpu.shared_memory_per_block);
+    experts.down.shape()[1..].iter().all(|&width| takes(pass, width) && slab(pass, width).1 <= room)
+}
+
+/// Writes `x weight^T` to the fp32 `out`. It returns false if it is not for these sizes.
+pub(super) unsafe fn score(pass: &mut Pass<'_>, x: RawView, weight: View<'_>, out: RawView) -> Result<bool> {
+    let [experts, columns] = [0, 1].map(|axis| weight.shape()[axis]);
+    if !takes(pass, columns) {
+        return Ok(false);
+    }
+    let (weight, dtype) = (dense_array(&Some(weight.raw)), pass.dtype.tag());
+    let params = ScoreParams { x: x.ptr, weight, out: out.ptr, columns: columns as i32, dtype };
+    let launch = Launch { grid: [experts, pass.tokens, 1], block: BLOCK, shared_bytes: WARPS * size_of::<f32>() };
+    // SAFETY: the caller's promises.
+    unsafe { pass.launch([&DECODER_SCORE, &DECODER_HOPPER_SCORE], launch, &params) }.map(|()| true)
+}
+
+/// Each chosen expert's result, `[T top_k, L]`. The indices are those of routing.
 pub(super) unsafe fn multiply(
     pass: &mut Pass<'_>,
     experts: &Experts<'_>,
     x: RawView,
     index: RawView,
 ) -> Result<RawView> {
-    let activation = if experts.is_gated() { SWIGLU } else { SQUARED_RELU };
-    // SAFETY: the caller's promises.
-    unsafe {
-        let active = product(pass, x, experts.up, index, activation)?;
-        product(pass, active, experts.down, index, KEEP)
-    }
-}
-
-/// x has a row for each token, or for each pair.
-unsafe fn product(
-    pass: &mut Pass<'_>,
-    x: RawView,
-    weight: View<'_>,
-    index: RawView,
-    activation: i32,
-) -> Result<RawView> {
-    let (pairs, [experts, all_rows, columns]) = (index.spec().elements(), [0, 1, 2].map(|axis| weight.shape()[axis]));
-    let rows = if activation == SWIGLU { all_rows / 2 } else { all_rows };
-    let splits = (columns / knob("COLUMNS", WARP_COLUMNS)).next_power_of_two().min(WARPS);
-    let out = pass.take(TensorSpec::of(pass.dtype, &[pairs, rows]));
-    let params = ChosenParams {
-        x: x.ptr,
-        weight: weight.ptr(),
-        chosen: index.ptr,
-        out: out.ptr,
-        pairs: pairs as i32,
-        pairs_per_row: (pairs / x.shape()[0]) as i32,
-        experts: experts as i32,
-        rows: rows as i32,
-        columns: columns as i32,
-        splits: splits as i32,
-        activation,
-        dtype: pass.dtype.tag(),
-    };
-    let grid = [all_rows.div_ceil(16 * WARPS / splits), pairs.min(experts), 1];
-    let launch = Launch { grid, block: [CHOSEN_THREADS as usize, 1, 1], shared_bytes: CHOSEN_SHARED_BYTES as usize };
-    // SAFETY: the caller's promises. The kernel follows no index outside the experts.
-    unsafe { pass.launch([&DECODER_CHOSEN, &DECODER_HOPPER_CHOSEN], launch, &params) }.map(|()| out)
+    let first = if experts.is_gated() { SWIGLU } else { SQUARED_RELU };
+    [(experts.up, first), (experts.down, KEEP)].into_iter().try_fold(x, |x, (weight, activation)| {
+        let (pairs, [all_rows, columns]) = (index.spec().elements(), [1, 2].map(|axis| weight.shape()[axis]));
+        let (rows, (splits, shared_bytes)) = (all_rows >> usize::from(activation == SWIGLU), slab(pass, columns));
+        let out = pass.take(TensorSpec::of(pass.dtype, &[pairs, rows]));
+        let params = ChosenParams {
+            x: x.ptr,
+            weight: weight.ptr(),
+            chosen: index.ptr,
+            out: out.ptr,
+            tokens: pass.tokens as i32,
+            top_k: experts.router.top_k as i32,
+            rows: rows as i32,
+            columns: columns as i32,
+            splits: splits as i32,
+            activation,
+            dtype: pass.dtype.tag(),
+        };
+        let launch = Launch { grid: [all_rows.div_ceil(8 * WARPS / splits), pairs, 1], block: BLOCK, shared_bytes };
+        // SAFETY: the caller's promises, and routing chooses distinct experts whatever its logits are.
+        unsafe { pass.launch([&DECODER_CHOSEN, &DECODER_HOPPER_CHOSEN], launch, &params) }.map(|()| out)
+    })
 }
 
 /// What the routed experts give: a row for each pair and its weight, or without weights their sum for each token.
@@ -129,8 +139,11 @@ impl Mixture {
             dtype: pass.dtype.tag(),
             ..rest
         };
-        let launch =
-            Launch { grid: [pass.tokens, width.div_ceil(threads), 1], block: [threads, 1, 1], shared_bytes: 0 };
+        let launch = Launch {
+            grid: [pass.tokens, width.div_ceil(threads * MIX_COLUMNS as usize), 1],
+            block: [threads, 1, 1],
+            shared_bytes: 0,
+        };
         // SAFETY: the caller's promises.
         unsafe { pass.launch([&DECODER_MIX, &DECODER_HOPPER_MIX], launch, &params) }
     }

@@ -2,6 +2,7 @@
 //!
 //! The unsafe functions ask for the promises of [`crate::decoder::pass`].
 
+use super::chosen;
 use crate::decoder::parts::leading;
 use crate::decoder::product::{Finish, staged};
 use crate::decoder::{Input, Linear, Pass, Setting};
@@ -94,8 +95,12 @@ impl<'a> Router<'a> {
 impl Pass<'_> {
     /// `x weight^T`, with both widened first.
     unsafe fn project_in_fp32(&mut self, x: RawView, weight: View<'_>) -> Result<RawView> {
+        let out = self.take(TensorSpec::of(DType::F32, &[self.tokens, leading(&weight)]));
+        // SAFETY: the caller's promises.
+        if unsafe { chosen::score(self, x, weight, out) }? {
+            return Ok(out);
+        }
         let dtype = std::mem::replace(&mut self.dtype, DType::F32);
-        let out = self.rows(leading(&weight));
         // SAFETY: the caller's promises.
         let done = self.scoped(|pass| unsafe {
             let (x, weight) = (staged(pass, x)?, Linear::new(View::new(staged(pass, weight.raw)?)));
