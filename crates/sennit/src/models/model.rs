@@ -67,11 +67,6 @@ impl Model {
         self.weights().bytes()
     }
 
-    /// The table of embeddings, `[vocabulary, hidden]`.
-    pub fn embedding(&self) -> View<'_> {
-        self.decoder().embedding()
-    }
-
     /// The sampling that `generation_config.json` recommends. What it leaves out is as in transformers: a temperature of
     /// 1, and the 50 likeliest tokens.
     pub fn sampling(&self) -> Result<Sampling> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{Config, LayerType, Model, Qwen35Config};
 use crate::layers::{FullAttentionLayer, Head, LinearAttentionLayer};
-use crate::{DType, Result, Stream, TensorSpec, error::ensure};
+use crate::{DType, Result, Stream, TensorSpec, View, error::ensure};
 
 /// A [`Model`] that also gives its parts as [`crate::layers`].
 #[derive(Clone)]
@@ -44,6 +44,11 @@ impl Qwen35 {
     /// The sizes and constants.
     pub fn config(&self) -> &Qwen35Config {
         &self.config
+    }
+
+    /// The table of embeddings, `[vocabulary, hidden]`.
+    pub fn embedding(&self) -> View<'_> {
+        self.decoder().embedding()
     }
 
     /// A decoder layer, counted from 0.
