@@ -49,7 +49,6 @@ def _fast_on_the_cpu_too(monkeypatch):
     """There a graph's replay is a call. Little room makes the keys grow in short texts."""
     monkeypatch.setattr(_generate, "DEVICES", ("cpu", "cuda"))
     monkeypatch.setattr(_steps, "ROOM", 4)
-    monkeypatch.setattr(_fused, "_DIRECT_STEPS", 1)
 
 
 def on_tier(name, tier, device="cpu"):
@@ -334,6 +333,14 @@ def test_weights_are_live(tier, device):
     assert replaced() is None
     texts.append(assert_like_the_loop(model, tier, input_ids).sequences)
     assert len({str(text.tolist()) for text in texts}) == 3
+
+
+def test_weights_that_are_odd_views(device):
+    model = on_tier("qwen3_5", "fused", device)
+    up, down = model.model.layers[0].mlp.up_proj.weight, model.model.layers[0].mlp.down_proj.weight
+    up.data = up.data.T.contiguous().T
+    down.data = torch.cat([down.new_zeros(1), down.data.flatten()])[1:].view_as(down)
+    assert_like_the_loop(model, "fused", **prompts(device))
 
 
 @each_tier

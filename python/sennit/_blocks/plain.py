@@ -71,7 +71,7 @@ def read(projections: Sequence[Projection], x: Tensor) -> list[Linear] | None:
         return None
     dtype, device, linears = product_dtype(x), x.device, []
     for projection in projections:
-        linear = projection if isinstance(projection, Linear) else _read_module(projection)
+        linear = projection if isinstance(projection, Linear) else read_module(projection)
         if linear is None:
             return None
         weight, bias = linear.weight, linear.bias
@@ -100,7 +100,7 @@ def call(projection: Projection, x: Tensor) -> Tensor:
     return out
 
 
-def _read_module(module: Any) -> Linear | None:
+def read_module(module: Any) -> Linear | None:
     if is_plain(module, nn.Linear):
         return Linear(module.weight, module.bias)
     lora = getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None)

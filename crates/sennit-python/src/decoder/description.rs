@@ -163,8 +163,10 @@ impl<'py> Reader<'py> {
 
     fn tensor(&self, object: &Object<'py>) -> Result<View<'static>> {
         let borrowed = self.caller.input("a weight", object)?;
-        self.owners.borrow_mut().push(borrowed.owner().clone().unbind());
-        // SAFETY: the owner is kept.
+        // The parameter itself would let its memory go if its `data` were assigned.
+        let storage = object.call_method0(intern!(object.py(), "untyped_storage"))?;
+        self.owners.borrow_mut().extend([storage.unbind(), borrowed.owner().clone().unbind()]);
+        // SAFETY: the owners are kept.
         Ok(unsafe { std::mem::transmute::<View<'_>, View<'static>>(borrowed.view()) })
     }
 }

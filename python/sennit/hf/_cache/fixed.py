@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 _CACHES = "DynamicCache", "StaticCache"
 _LAYERS = (
@@ -107,7 +106,8 @@ class Fixed:
         for name in "keys", "values":
             old = getattr(layer, name)
             old = old if old.shape[2] == held else old.narrow(2, 0, held)
-            new = pad(old if order is None else old.take_along_dim(order, 2), (0, 0, 0, self.room))
+            blank = old.new_empty(*old.shape[:2], self.room, old.shape[3])
+            new = torch.cat([old if order is None else old.take_along_dim(order, 2), blank], 2)
             if order is None and not hasattr(layer, "max_cache_len"):
                 setattr(layer, name, new.narrow(2, 0, held))  # The keys need not be held twice.
             buffers.append(new)

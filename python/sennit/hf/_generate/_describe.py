@@ -9,7 +9,7 @@ from torch import nn
 from .._fused import rotates_otherwise
 from .._fused._experts import own_weights
 from .._fused._mlp import activation_of
-from ._parts import Part, Reader, UnfusableError, expect, held
+from ._parts import Part, Reader, UnfusableError, expect
 
 
 def describe(read: Reader, wrappers: list[Any]) -> Part:
@@ -80,7 +80,7 @@ def _latent_attention(read: Reader, layer: Any) -> Part:
 
 def _decay(module: Any) -> Part:
     parameters = module._parameters
-    return {"a_log": held(parameters["A_log"]), "dt_bias": held(parameters["dt_bias"])}
+    return {"a_log": parameters["A_log"], "dt_bias": parameters["dt_bias"]}
 
 
 def _gated_delta(read: Reader, mixer: Any) -> Part:
@@ -120,7 +120,7 @@ def _mamba2(read: Reader, mixer: Any) -> Part:
         **read.linears(mixer, in_proj="in_proj", out="out_proj"),
         "conv": read.convolution(mixer),
         **_decay(mixer),
-        "d": held(mixer.D),
+        "d": mixer.D,
         "norm": read.gated_norm(mixer.norm),
         "groups": mixer.n_groups,
         "dt_limit": (0.0, math.inf),  # transformers' decode step has no limits.
@@ -160,8 +160,8 @@ def _router(read: Reader, router: Any) -> Part:
     read.kind(router)
     sigmoid = "num_group" in vars(router)
     return {
-        "weight": held(router.weight) if sigmoid else read.matrix(router.weight),
-        "bias": held(router.e_score_correction_bias) if sigmoid else None,
+        "weight": router.weight if sigmoid else read.matrix(router.weight),
+        "bias": router.e_score_correction_bias if sigmoid else None,
         "top_k": router.top_k,
         "sigmoid": sigmoid,
         "groups": router.num_group if sigmoid else 1,

@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ... import _native
 from .._cache.fixed import Fixed
 from .._parts import Parts
 from ._describe import describe
 from ._graph import ATTEMPTS, CaptureError, Graph
-from ._parts import Reader, UnfusableError
-
-# So many steps are launched kernel by kernel. The graph is then recorded while the GPU has work.
-_DIRECT_STEPS = 3
+from ._parts import Part, Reader, UnfusableError
 
 
 class Decoder:
@@ -27,9 +25,20 @@ class Decoder:
         self.caches, self.dtype = reader.caches, dtype
         self.vocabulary = len(description["head"]["weight"])
         try:
-            self.native = _native.Decoder(description)
+            self.native = _bind(description)
         except (NotImplementedError, ValueError) as error:
             raise UnfusableError(str(error)) from None
+
+
+def _bind(description: Part) -> _native.Decoder:
+    def tidied(weight: Tensor) -> Tensor:
+        is_tidy = weight.is_contiguous() and not weight.data_ptr() % 16
+        return weight if is_tidy else weight.clone(memory_format=torch.contiguous_format)
+
+    try:
+        return _native.Decoder(description)
+    except ValueError:  # Some weight may be a view that the kernels cannot read. That is rare.
+        return _native.Decoder(tree_map_only(Tensor, tidied, description))
 
 
 class _Windows:
@@ -90,7 +99,7 @@ class Fused:
             self.slots.masked_fill_(finished.all(), -1)
         if self.seen:
             self.windows.note_oldest()
-        if self.graph is None and self.runs - _DIRECT_STEPS in range(ATTEMPTS):
+        if self.graph is None and 0 < self.runs <= ATTEMPTS:  # The first step hides the recording.
             with contextlib.suppress(CaptureError):  # The step works without a graph too.
                 self.graph = Graph(self.tokens, self.step, allocates=False)
         (self.graph or self.step)()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._blocks.plain import _read_module as read_module
+from ..._blocks.plain import read_module
 from .._fused import FUSED
 
 Part = dict[str, Any]
@@ -20,15 +20,6 @@ class UnfusableError(Exception):
 def expect(what: str, found: Any, *known: Any) -> None:
     if found not in known:
         raise UnfusableError(f"{what} is {found}")
-
-
-def held(weight: Any) -> Any:
-    """Its memory stays while the call runs, whatever is assigned to the parameter's `data`."""
-    if weight is None:
-        return None
-    if weight.is_contiguous() and not weight.data_ptr() % 16:
-        return weight.data
-    return weight.data.clone(memory_format=torch.contiguous_format)
 
 
 class Reader:
@@ -56,11 +47,11 @@ class Reader:
     def keeps(self, mixer: Any, *names: str) -> None:
         self.caches += [(mixer.layer_idx, name) for name in names]
 
-    def matrix(self, weight: Tensor) -> Any:
+    def matrix(self, weight: Tensor) -> Tensor:
         if weight.dtype == self.dtype:
-            return held(weight)
+            return weight
         if id(weight) not in self.casts:
-            self.casts[id(weight)] = held(weight.to(self.dtype))
+            self.casts[id(weight)] = weight.to(self.dtype)
         return self.casts[id(weight)]
 
     def linear(self, module: Any) -> Part:
@@ -71,8 +62,8 @@ class Reader:
         else:
             weight, bias, lora = linear.weight, linear.bias, None
             if linear.down is not None:
-                lora = {"a": held(linear.down), "b": held(linear.up), "scale": linear.scale}
-        return {"weight": self.matrix(weight), "bias": held(bias), "lora": lora}
+                lora = {"a": linear.down, "b": linear.up, "scale": linear.scale}
+        return {"weight": self.matrix(weight), "bias": bias, "lora": lora}
 
     def linears(self, module: Any, **names: str) -> Part:
         return {ours: self.linear(module._modules[theirs]) for ours, theirs in names.items()}
@@ -94,10 +85,10 @@ class Reader:
         if type(conv := mixer._modules["conv1d"]) is not nn.Conv1d:
             raise UnfusableError(f"a convolution is a {type(conv).__name__}")
         expect("a convolution's activation", mixer.activation, *_SILU)
-        return {name: held(conv._parameters[name]) for name in ("weight", "bias")}
+        return {name: conv._parameters[name] for name in ("weight", "bias")}
 
 
 def _norm(norm: Any) -> Part:
     zero_centered = "variance_epsilon" not in vars(norm)
     eps = norm.eps if zero_centered else norm.variance_epsilon
-    return {"weight": held(norm._parameters["weight"]), "eps": eps, "zero_centered": zero_centered}
+    return {"weight": norm._parameters["weight"], "eps": eps, "zero_centered": zero_centered}
