@@ -19,7 +19,7 @@ from .values import Values
 _UP, _DOWN = NATIVE["mlp_up"], NATIVE["mlp_down_gradients"]
 
 # Tokens times the inner width. With fewer, the library's smaller tiles fill the GPU better.
-_LEAST_ELEMENTS = 2**22
+_LEAST_ELEMENTS = 6 * 2**20
 _MOST_TOKENS, _MOST_WIDTH = 2**24 - 1, 2**20
 
 
