@@ -61,14 +61,13 @@ class TunedMlp(Block):
 
     def forward(self, values: Values, taped: bool) -> Any:
         first, last, x = self.first, self.last, self._matrix(values["input"])
-        gated, term = len(first.members) > 1, [None] * 3
+        gated, term = len(first.members) > 1, [None] * (1 + len(first.members))
         if first.adapters is not None:
             first.adapters.prepare(values, x)
-            term = [values[first.adapters.low], *_widened_adapters(first, values, x.dtype), None][
-                :3
-            ]
-        weights = [*(values[name] for name in first.weights), None][:2]
-        values["h"], values["projected"] = _UP.forward((x, *weights, *term, not gated, taped))
+            term = [values[first.adapters.low], *_widened_adapters(first, values, x.dtype)]
+        no_up = [] if gated else [None]
+        tensors = x, *map(values.get, first.weights), *no_up, *term, *no_up
+        values["h"], values["projected"] = _UP.forward((*tensors, not gated, taped))
         if last.adapters is not None:
             last.adapters.prepare(values, values["h"])
         return x.new_empty((*self.leading, last.width))
@@ -77,9 +76,8 @@ class TunedMlp(Block):
         last, projected = self.last, values["projected"]
         if last.members[0].dropout:  # Its adapter's share of the gradient passes through a mask.
             parts = projected.view(*self.leading, -1).chunk(len(self.parts), -1)
-            return super().backward(
-                values | dict(zip(self.parts, parts, strict=True)), arriving, wanted
-            )
+            values = values | dict(zip(self.parts, parts, strict=True))
+            return super().backward(values, arriving, wanted)
         d_out = self._matrix(*arriving)
         dy, reads = last.receive(values, [d_out]), not last.readers.isdisjoint(wanted)
         term = (None, None) if last.adapters is None else (dy.low, values[last.adapters.down])
