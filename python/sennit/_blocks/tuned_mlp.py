@@ -61,7 +61,8 @@ class TunedMlp(Block):
 
     def forward(self, values: Values, taped: bool) -> Any:
         first, last, x = self.first, self.last, self._matrix(values["input"])
-        gated, term = len(first.members) > 1, [None] * (1 + len(first.members))
+        gated = len(first.members) > 1
+        term: list[Tensor | None] = [None] * (1 + len(first.members))
         if first.adapters is not None:
             first.adapters.prepare(values, x)
             term = [values[first.adapters.low], *_widened_adapters(first, values, x.dtype)]
