@@ -49,6 +49,14 @@ SENNIT_DEVICE float inverse_rms(float squares, int count, float eps) {
   return fast_rsqrt(fmaf(squares, fast_reciprocal(static_cast<float>(count)), eps));
 }
 
+// The pointer, which the compiler now computes here and not where it is used.
+template <class T>
+SENNIT_DEVICE T* pinned(T* pointer) {
+  const uint64_t address = reinterpret_cast<uint64_t>(pointer);
+  const uint64_t low = static_cast<uint32_t>(afresh(address)), high = static_cast<uint32_t>(afresh(address >> 32));
+  return reinterpret_cast<T*>(high << 32 | low);
+}
+
 using Piece = Vector<uint32_t, 4>;
 
 // Tells the compiler that a dtype is one of two.

@@ -1,7 +1,7 @@
 // What a decoder's kernels share. In all of them a plain pointer has the call's `dtype`, and pitches count elements.
 #pragma once
 
-#include "tiles/params.cuh"
+#include "faults/params.cuh"
 
 namespace sennit::decoder {
 
@@ -13,6 +13,7 @@ struct EmbedParams {
   const void* table;
   const int32_t* ids;
   void* out;
+  FaultSite faults;
   int32_t vocabulary;
   int32_t columns;
   int32_t dtype;

@@ -1,16 +1,18 @@
 // The embedding and the choice of a token. A block owns a row.
 #include "decoder/common.cuh"
+#include "faults/checks.cuh"
 
 namespace sennit::decoder {
 
-// An id outside the table gives zeros.
+// An id outside the table is a fault, and gives NaN.
 SENNIT_KERNEL(kRowThreads, 1) decoder_embed(SENNIT_PARAMS(EmbedParams) p) {
   const int64_t id = p.ids[blockIdx.x], halves = p.columns * (element_bytes(p.dtype) / 2);
   const bool known = id >= 0 && id < p.vocabulary;
   const uint16_t* __restrict__ row = static_cast<const uint16_t*>(p.table) + (known ? id : 0) * halves;
   uint16_t* __restrict__ out = static_cast<uint16_t*>(p.out) + blockIdx.x * halves;
 #pragma unroll 4
-  for (int i = threadIdx.x; i < halves; i += kRowThreads) out[i] = known ? row[i] : 0;
+  for (int i = threadIdx.x; i < halves; i += kRowThreads) out[i] = known ? row[i] : 0x7fff;
+  if (!known && threadIdx.x == 0) report(p.faults, {kOwnFaults, blockIdx.x, id, 0, p.vocabulary});
 }
 
 // A larger logit has a larger rank, NaN has the largest, and among equals the earlier index has.

@@ -8,6 +8,7 @@ namespace sennit::decoder {
 constexpr int kLargestHead = 256;
 constexpr int kBankSize = 32;
 constexpr int kTableBytes = 4 * kLargestHead * 4;
+constexpr int kShapeSharedBytes = kTableBytes + kRowThreads / 32 * kLargestHead * 4;
 
 struct FrequencyBank {
   float at[kBankSize];
@@ -64,11 +65,15 @@ struct AttendStepParams {
   float scale;
 };
 
+constexpr int kJoinThreads = 256;
+
 struct JoinParams {
   const int32_t* slots;
   Parts parts;
   const void* gates;  // [rows, heads, 2, size] with the gates second, or null
   void* out;
+  int32_t shift;  // 2 to this power is at least the number of parts
+  int32_t heads;
   int32_t size;
   int32_t dtype;
 };

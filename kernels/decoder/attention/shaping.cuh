@@ -36,34 +36,39 @@ SENNIT_DEVICE void fill_tables(HeadTables& tables, const Shaping& s, int positio
   }
 }
 
-// The head has at most Size features. `target` may be `source`.
-template <int Size>
-SENNIT_DEVICE void shape_head(void* target, const void* source, const HeadTables& tables, const Shaping& s, bool is_key,
+// Lane l has features 8 l to 8 l + 7 in x, or zeros past the head's end. They meet their partners in `row`, which is
+// the warp's own in shared memory, and has room for a head.
+SENNIT_DEVICE void shape_head(float (&x)[kRun], void* row, const HeadTables& tables, const Shaping& s, bool is_key,
                               int dtype) {
-  const int lane = threadIdx.x % 32;
-  const auto partner_of = [&](int i) { return i < s.pairs ? i + s.pairs : i - s.pairs; };
-  float own[Size / 32], partners[Size / 32], squares = 0.0f;
-#pragma unroll
-  for (int j = 0; j < Size / 32; ++j) {
-    const int i = lane + 32 * j;
-    own[j] = i < s.size ? load_float(source, i, dtype) : 0.0f;
-    partners[j] = i < 2 * s.pairs ? load_float(source, partner_of(i), dtype) : 0.0f;
-    squares = fmaf(own[j], own[j], squares);
-  }
+  const int first = threadIdx.x % 32 * kRun;
   const NormWeight& norm = is_key ? s.k_norm : s.q_norm;
-  const float scale = inverse_rms(sum_lanes<1, 32>(squares), s.size, norm.eps);
-  const auto normed = [&](float x, int i) {
-    return norm.weight.data ? rounded(x * scale * tables.factors[is_key][i], dtype) : x;
-  };
-  sync_warp();
+  if (norm.weight.data) {
+    float factors[kRun];
+    read_floats(factors, tables.factors[is_key] + first);
+    const float scale = inverse_rms(sum_lanes<1, 32>(dot(x, x)), s.size, norm.eps);
 #pragma unroll
-  for (int j = 0; j < Size / 32; ++j) {
-    const int i = lane + 32 * j;
-    if (i >= s.size) continue;
-    float x = normed(own[j], i);
-    if (i < 2 * s.pairs) x = fmaf(normed(partners[j], partner_of(i)), tables.sines[i], x * tables.cosines[i]);
-    store_float(target, i, dtype, x);
+    for (int i = 0; i < kRun; ++i) x[i] = first < s.size ? rounded(x[i] * scale * factors[i], dtype) : 0.0f;
   }
+  const bool turns = first < 2 * s.pairs;
+  if (turns) store_run(row, first, dtype, x);
+  sync_warp();
+  if (turns) {
+    float partners[kRun], cosines[kRun], sines[kRun];
+    read_floats(cosines, tables.cosines + first);
+    read_floats(sines, tables.sines + first);
+    if (s.pairs % kRun == 0) {
+      load_run(partners, row, first < s.pairs ? first + s.pairs : first - s.pairs, dtype);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) x[i] = fmaf(partners[i], sines[i], x[i] * cosines[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const int own = first + i, partner = own < s.pairs ? own + s.pairs : own - s.pairs;
+        if (own < 2 * s.pairs) x[i] = fmaf(load_float(row, partner, dtype), sines[i], x[i] * cosines[i]);
+      }
+    }
+  }
+  sync_warp();
 }
 
 }  // namespace sennit::decoder

@@ -64,7 +64,9 @@ SENNIT_DEVICE void attend_step(const AttendStepParams& p, int dtype) {
   const auto part_of = [&](int head, int part) {
     return (int64_t{row} * s.heads + first_head + head) * p.parts.count + part;
   };
-  if (slot < 0 || (split > 0 && begin >= end)) {
+  // The last split has the fewest old keys, so it also takes the new one.
+  const bool is_last = split == gridDim.y - 1, present = lane * kRun < s.size;
+  if (slot < 0 || (!is_last && begin >= end)) {
     Order::wait();
     if (threadIdx.x < heads) write_floats(p.parts.statistics + 2 * part_of(threadIdx.x, split), {kNoScore, 0.0f});
     return;
@@ -79,23 +81,32 @@ SENNIT_DEVICE void attend_step(const AttendStepParams& p, int dtype) {
   values.request(address_of(p.values, place, key_head), end - first, s.size);
   const Place new_place = place_of(p.rows, row, length);
   fill_tables(header.tables, s, position);
+  // A warp takes two queries. The last two warps also take the new key and the new value.
+  const uint16_t* sources[3];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int64_t head = int64_t{row} * s.heads + first_head + warp + i * kAttendWarps;
+    sources[i] = pinned(static_cast<const uint16_t*>(p.q) + head * s.query_pitch + lane * kRun);
+  }
+  sources[2] = pinned(static_cast<const uint16_t*>(warp % 2 ? p.v : p.k) +
+                      (int64_t{row} * s.key_heads + key_head) * s.size + lane * kRun);
+  sync_block();
 
   Order::wait();
-  for (int i = threadIdx.x; i < (kAttendHeads + 2) * Tile::kPieces; i += kAttendThreads) {
-    const int head = i / Tile::kPieces, column = i % Tile::kPieces * kRun;
-    const int64_t index = head < kNewKey ? (int64_t{row} * s.heads + first_head + head) * s.query_pitch
-                                         : (int64_t{row} * s.key_heads + key_head) * s.size;
-    const uint16_t* source = static_cast<const uint16_t*>(head < kNewKey ? p.q : head == kNewKey ? p.k : p.v) + index;
-    const bool present = column < s.size && (head < kNewKey ? head < heads : split == 0);
-    copy_async(shared_address(&header.heads[head][column]), source + column, present);
+  const bool takes[3] = {warp < heads, warp + kAttendWarps < heads, is_last && warp >= 2};
+  Run<kRun> runs[3];
+#pragma unroll
+  for (int i = 0; i < 3; ++i) {
+    if (takes[i] && present) runs[i].fetch(sources[i], 0, dtype);
   }
-  copy_commit();
-  copy_wait<0>();
-  sync_block();
-#pragma unroll 1
-  for (int i = warp; i < heads + (split == 0); i += kAttendWarps) {
-    uint16_t* head = header.heads[i < heads ? i : kNewKey];
-    shape_head<Size>(head, head, header.tables, s, i >= heads, dtype);
+#pragma unroll
+  for (int i = 0; i < 3; ++i) {
+    if (i == 2 && !takes[i]) break;
+    uint16_t* own = header.heads[i < 2 ? warp + i * kAttendWarps : kNewKey + warp % 2];
+    float x[kRun];
+    runs[i].unpack(x, dtype);
+    if (takes[i] && (i < 2 || warp == 2)) shape_head(x, own, header.tables, s, i == 2, dtype);
+    store_run(own, lane * kRun, dtype, x);
   }
   sync_block();
 
@@ -184,10 +195,9 @@ SENNIT_DEVICE void attend_step(const AttendStepParams& p, int dtype) {
     if (column == 0) write_floats(p.parts.statistics + 2 * part_of(head, split), {most, total});
     if (column < s.size) write_floats(p.parts.sums + part_of(head, split) * s.size + column, sum);
   }
-  if (split > 0) return;
+  if (!is_last) return;
 
   // The new key is a part of its own, and joins the cache.
-  const bool present = lane * kRun < s.size;
   float key[kRun] = {}, value[kRun], query[kRun] = {};
   if (present) load_run(key, header.heads[kNewKey], lane * kRun, dtype);
   if (present) load_run(value, header.heads[kNewValue], lane * kRun, dtype);
@@ -204,35 +214,47 @@ SENNIT_DEVICE void attend_step(const AttendStepParams& p, int dtype) {
   }
 }
 
-// Block (row, head) joins the parts and applies the gate. A thread has a feature, and each lane a part's statistics.
+// Joins the parts and applies the gate. Neighbouring lanes have the same four features of one head, each for its part.
 template <class Order>
 SENNIT_DEVICE void join_parts(const JoinParams& p, int dtype) {
   Order::release();
-  const int lane = threadIdx.x % 32, own = min(static_cast<int>(threadIdx.x), p.size - 1);
-  const int64_t head = int64_t{blockIdx.x} * gridDim.y + blockIdx.y, first = head * p.parts.count;
-  const int count = p.slots[blockIdx.x] < 0 ? 0 : p.parts.count;
+  const int lanes = 1 << p.shift, part = threadIdx.x & lanes - 1, row = blockIdx.y;
+  const int feature = (blockIdx.x * kJoinThreads + threadIdx.x >> p.shift) * 4, head = feature / p.size;
+  const int64_t own = int64_t{row} * p.heads + head, column = feature - head * p.size;
+  const bool is_present = head < p.heads, has_part = is_present && part < p.parts.count && p.slots[row] >= 0;
+  const float* const statistics = pinned(p.parts.statistics + 2 * (own * p.parts.count + part));
+  const float* const terms = pinned(p.parts.sums + (own * p.parts.count + part) * p.size + column);
+  const uint16_t* const gates = pinned(static_cast<const uint16_t*>(p.gates) + (2 * own + 1) * p.size + column);
+  uint16_t* const out = pinned(static_cast<uint16_t*>(p.out) + own * p.size + column);
 
   Order::wait();
-  float statistics[2] = {kNoScore, 0.0f}, sums[kMostParts];
-  if (lane < count) read_floats(statistics, p.parts.statistics + 2 * (first + lane));
+  float largest_and_total[2] = {kNoScore, 0.0f}, sums[4] = {};
+  Run<4> gate;
+  if (has_part) read_floats(largest_and_total, statistics), read_floats(sums, terms);
+  if (is_present && p.gates) gate.fetch(gates, 0, dtype);
+  float most = largest_and_total[0], total = largest_and_total[1];
+#pragma unroll 1
+  for (int bit = 1; bit < lanes; bit *= 2) most = fmaxf(most, shuffle_xor(most, bit));
+  // An empty part has left its sums unwritten.
+  const float weight = fast_exp2(largest_and_total[0] - most);
 #pragma unroll
-  for (int i = 0; i < kMostParts; ++i) sums[i] = i < count ? p.parts.sums[(first + i) * p.size + own] : 0.0f;
-  const float gate = p.gates ? load_float(p.gates, (2 * head + 1) * p.size + own, dtype) : 0.0f;
-  float most = statistics[0];
+  for (float& sum : sums) sum = total == 0.0f ? 0.0f : sum * weight;
+  total = total == 0.0f ? 0.0f : total * weight;
+#pragma unroll 1
+  for (int bit = 1; bit < lanes; bit *= 2) {
+    total += shuffle_xor(total, bit);
 #pragma unroll
-  for (int bit = 1; bit < 32; bit *= 2) most = fmaxf(most, shuffle_xor(most, bit));
-  const float weight = statistics[1] == 0.0f ? 0.0f : fast_exp2(statistics[0] - most);
-  const float total = sum_lanes<1, 32>(weight * statistics[1]);
-  float sum = 0.0f;
-#pragma unroll
-  for (int i = 0; i < kMostParts; ++i) {
-    // An empty part has left its sums unwritten.
-    const float share = shuffle(weight, i);
-    sum = share == 0.0f ? sum : fmaf(share, sums[i], sum);
+    for (float& sum : sums) sum += shuffle_xor(sum, bit);
   }
-  sum = count ? sum * fast_reciprocal(total) : 0.0f;
-  if (p.gates) sum = rounded(sum, dtype) * rounded(sigmoid(gate).value, dtype);
-  if (threadIdx.x < p.size) store_float(p.out, head * p.size + own, dtype, sum);
+  if (!is_present || part > 0) return;
+  const float scale = has_part ? fast_reciprocal(total) : 0.0f;
+  float logits[4];
+  gate.unpack(logits, dtype);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    sums[i] = rounded(sums[i] * scale, dtype) * (p.gates ? rounded(sigmoid(logits[i]).value, dtype) : 1.0f);
+  }
+  store_run(out, 0, dtype, sums);
 }
 
 }  // namespace sennit::decoder

@@ -35,6 +35,7 @@ struct DeltaStepParams {
   int32_t key_size;
   int32_t value_size;
   int32_t dtype;
+  bool prefetches;  // the states of the later value heads
 };
 
 }  // namespace sennit::decoder

@@ -54,7 +54,7 @@ SENNIT_DEVICE void delta_step(const DeltaStepParams& p, int keys, int values, in
     }
   };
   load_state();
-  for (int at = keys * values + 32 * thread; at < keys * width; at += 32 * kDeltaThreads) {
+  for (int at = keys * values + 32 * thread; p.prefetches && at < keys * width; at += 32 * kDeltaThreads) {
     prefetch_line(state - 4 * thread + at);
   }
 

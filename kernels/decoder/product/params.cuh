@@ -48,15 +48,21 @@ struct Product {
 };
 
 constexpr int kFewTokens = 16;
-constexpr int kFewThreads = 256;  // at most
+constexpr int kNormedTokens = 8;  // that the product can norm itself
+constexpr int kFewThreads = 256;
 constexpr int kUnitRows = 8;
-constexpr int kMostDepth = 8;
+constexpr int kMostDepth = 6;                       // unless the slots hold every step
+constexpr int kTokenBytes = 2 * kStepColumns + 16;  // of one step, with the pad that spreads tokens over the banks
+constexpr int kStepFactorBytes = 4 * kStepColumns;
 
+// A warp's shared memory has its slots, and then a norm's factors for each of its steps.
 struct FewParams {
   Product product;
-  int32_t depth;       // the slots in a warp's ring
-  int32_t slot_bytes;  // a step's weights, tokens and norm weights
-  int32_t ahead;       // the steps after those in the rings that are asked into L2 before the wait
+  int32_t depth;       // its slots
+  int32_t slot_bytes;  // a multiple of 128
+  int32_t factors_at;
+  int32_t warp_bytes;
+  bool is_one_wave;  // whether all blocks start ahead of their input
 };
 
 constexpr int kGroupTokens = 64;
@@ -70,7 +76,6 @@ struct ManyParams {
   TensorMap weights[kMostSiblings];
   Product product;
   int32_t stages;
-  int32_t ahead;  // the steps after those in the ring that are asked into L2 before the wait
 };
 
 constexpr int kShrinkThreads = 256;
@@ -89,6 +94,8 @@ struct ShrinkParams {
 };
 
 constexpr int kSettleThreads = 1024;  // at most
+constexpr int kMostQuads = 2;         // of a thread
+constexpr int kMostSplits = 8;
 
 // x += the sum of `parts`, and then `out` = norm(x) if there is a norm.
 struct SettleParams {

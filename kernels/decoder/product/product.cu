@@ -4,25 +4,23 @@
 
 namespace sennit::decoder {
 
-SENNIT_KERNEL(kFewThreads, 4) decoder_few_1(SENNIT_PARAMS(FewParams) p) {
-  multiply_few<InTurn, 1>(p, half_dtype(p.product.input.dtype));
+SENNIT_KERNEL(kFewThreads, 2) decoder_few_1(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<InTurn, 1, false>(p, half_dtype(p.product.input.dtype));
 }
 
-SENNIT_KERNEL(kFewThreads, 4) decoder_few_2(SENNIT_PARAMS(FewParams) p) {
-  multiply_few<InTurn, 2>(p, half_dtype(p.product.input.dtype));
+SENNIT_KERNEL(kFewThreads, 2) decoder_few_2(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<InTurn, 2, false>(p, half_dtype(p.product.input.dtype));
 }
 
-SENNIT_KERNEL(kFewThreads, 4) decoder_few_4(SENNIT_PARAMS(FewParams) p) {
-  multiply_few<InTurn, 4>(p, half_dtype(p.product.input.dtype));
-}
-
-SENNIT_KERNEL(kFewThreads, 2) decoder_few_8(SENNIT_PARAMS(FewParams) p) {
-  multiply_few<InTurn, 8>(p, half_dtype(p.product.input.dtype));
+SENNIT_KERNEL(kFewThreads, 2) decoder_few_4(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<InTurn, 4, false>(p, half_dtype(p.product.input.dtype));
 }
 
 SENNIT_KERNEL(kShrinkThreads, 2) decoder_shrink(SENNIT_PARAMS(ShrinkParams) p) { shrink<InTurn>(p, p.input.dtype); }
 
-SENNIT_KERNEL(kSettleThreads, 1) decoder_settle(SENNIT_PARAMS(SettleParams) p) { settle<InTurn>(p, p.dtype); }
+SENNIT_KERNEL(kSettleThreads, 1) decoder_settle(SENNIT_PARAMS(SettleParams) p) {
+  settle<InTurn>(p, half_dtype(p.dtype));
+}
 
 // For the products that cuBLASLt makes. Block (token, part) takes kRowThreads columns.
 SENNIT_KERNEL(kRowThreads, 1) decoder_adjust(SENNIT_PARAMS(AdjustParams) p) {

@@ -65,61 +65,69 @@ SENNIT_DEVICE void shrink(const ShrinkParams& p, int dtype) {
       sum;
 }
 
-// Adds a split product to the stream, and norms that. A block owns a token, and a thread every so many fours of it,
-// which it parks in shared memory with their factors.
-template <class Order>
-SENNIT_DEVICE void settle(const SettleParams& p, int dtype) {
+// Adds a split product to the stream, and norms that. A block owns a token, and a thread `Quads` fours of it.
+template <class Order, int Quads>
+SENNIT_DEVICE void settle_quads(const SettleParams& p, int dtype) {
   Order::release();
   float* shares = &shared_memory<float>();
-  float *values = shares + 32, *factors = values + p.columns;
   const int64_t token = blockIdx.x;
-  const int first = 4 * threadIdx.x, stride = 4 * blockDim.x;
+  const int first = 4 * threadIdx.x, stride = 4 * blockDim.x, split_pitch = gridDim.x * p.columns;
   const bool normed = p.norm.weight.data;
-  float x[4];
-  for (int column = first; normed && column < p.columns; column += stride) {
+  uint16_t* const stream = pinned(static_cast<uint16_t*>(p.x) + token * p.pitch + first);
+  uint16_t* const out = pinned(static_cast<uint16_t*>(p.out) + token * p.columns + first);
+  const float* const parts = pinned(p.parts + token * p.columns + first);
+  float factors[Quads][4], x[Quads][4] = {}, squares = 0.0f;
+#pragma unroll
+  for (int quad = 0; quad < Quads; ++quad) {
     Run<4> run;
-    run.fetch(p.norm.weight.data, column, p.norm.weight.dtype);
-    run.unpack(x, p.norm.weight.dtype);
-    write_floats(factors + column, x);
+    if (normed && first + quad * stride < p.columns)
+      run.fetch(p.norm.weight.data, first + quad * stride, p.norm.weight.dtype);
+    run.unpack(factors[quad], p.norm.weight.dtype);
+#pragma unroll
+    for (float& factor : factors[quad]) factor += p.norm.offset;
   }
   if (threadIdx.x < 32) shares[threadIdx.x] = 0.0f;
   sync_block();
 
   Order::wait();
-  float squares = 0.0f;
-  for (int column = first; column < p.columns; column += stride) {
-    constexpr int kBatch = 8;
+#pragma unroll
+  for (int quad = 0; quad < Quads; ++quad) {
+    if (first + quad * stride >= p.columns) break;
     Run<4> run;
-    run.fetch(p.x, token * p.pitch + column, dtype);
-    float sums[4] = {};
-    for (int split = 0; split < p.splits; split += kBatch) {
-      float parts[kBatch][4] = {};
+    run.fetch(stream, quad * stride, dtype);
+    float terms[kMostSplits][4] = {};
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (split + i < p.splits)
-          read_floats(parts[i], p.parts + ((split + i) * gridDim.x + token) * p.columns + column);
-      }
-#pragma unroll
-      for (int i = 0; i < 4 * kBatch; ++i) sums[i % 4] += parts[i / 4][i % 4];
+    for (int split = 0; split < kMostSplits; ++split) {
+      if (split < p.splits) read_floats(terms[split], parts + (split * split_pitch + quad * stride));
     }
-    run.unpack(x, dtype);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) x[i] = rounded(finished(kFinishAdded, sums[i], x[i], dtype), dtype);
-    if (p.splits) store_run(p.x, token * p.pitch + column, dtype, x);
-    write_floats(values + column, x);
-    squares += dot(x, x);
+    for (int i = 4; i < 4 * kMostSplits; ++i) terms[0][i % 4] += terms[i / 4][i % 4];
+    run.unpack(x[quad], dtype);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x[quad][i] = rounded(finished(kFinishAdded, terms[0][i], x[quad][i], dtype), dtype);
+    if (p.splits) store_run(stream, quad * stride, dtype, x[quad]);
+    squares += dot(x[quad], x[quad]);
   }
   if (!normed) return;
   squares = sum_lanes<1, 32>(squares);
   if (threadIdx.x % 32 == 0) shares[threadIdx.x / 32] = squares;
   sync_block();
-  const float scale = inverse_rms(sum_lanes<1, 32>(shares[threadIdx.x % 32]), p.columns, p.norm.eps);
-  for (int column = first; column < p.columns; column += stride) {
-    read_floats(x, values + column);
+  float eight[8];
+  read_floats(eight, shares + threadIdx.x % 4 * 8);
+  squares = (eight[0] + eight[1]) + (eight[2] + eight[3]) + ((eight[4] + eight[5]) + (eight[6] + eight[7]));
+  const float scale = inverse_rms(sum_lanes<1, 4>(squares), p.columns, p.norm.eps);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) x[i] *= scale * (factors[column + i] + p.norm.offset);
-    store_run(p.out, token * p.columns + column, dtype, x);
+  for (int quad = 0; quad < Quads; ++quad) {
+    if (first + quad * stride >= p.columns) break;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x[quad][i] *= scale * factors[quad][i];
+    store_run(out, quad * stride, dtype, x[quad]);
   }
+}
+
+template <class Order>
+SENNIT_DEVICE void settle(const SettleParams& p, int dtype) {
+  p.columns <= 4 * blockDim.x ? settle_quads<Order, 1>(p, dtype) : settle_quads<Order, kMostQuads>(p, dtype);
 }
 
 }  // namespace sennit::decoder

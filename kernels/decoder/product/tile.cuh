@@ -26,22 +26,6 @@ struct RowTile {
   SENNIT_DEVICE int row_of(int slot) const { return first_row + (gated && slot >= Rows / 2 ? slot - Rows / 2 : slot); }
 };
 
-// Multiplies eight elements of bf16 by a norm's factors, and adds their squares to `squares`.
-SENNIT_DEVICE void apply_factors(Piece& x, const float (&factors)[kRun], float& squares) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float low = low_bf16(x.at[i]), high = high_bf16(x.at[i]);
-    squares = fmaf(high, high, fmaf(low, low, squares));
-    x.at[i] = pack_bf16(low * factors[2 * i], high * factors[2 * i + 1]);
-  }
-}
-
-SENNIT_DEVICE void load_factors(float (&factors)[kRun], const void* weight, int index, const NormWeight& norm) {
-  load_run(factors, weight, index, norm.weight.dtype);
-#pragma unroll
-  for (float& factor : factors) factor += norm.offset;
-}
-
 // Adds 32 columns' products. A lane gives eight of them, for tokens l / 4 and l / 4 + 8 and for row l / 4.
 SENNIT_DEVICE void multiply_pieces(float* sums, const Piece (&x)[2], const Piece& weight, int dtype) {
 #pragma unroll
@@ -60,8 +44,8 @@ SENNIT_DEVICE void prefetch_expanders(const Product& p, const RowTile<Rows>& til
   }
 }
 
-// A warp adds scale B (A x) for 16 tokens and `Units` units of one sibling.
-template <int Units>
+// A warp adds scale B (A x) for 16 tokens and `Units` units of one sibling. It reads `Batch` parts at a time.
+template <int Units, int Batch>
 SENNIT_DEVICE void expand(float* sums, const Product& p, const Sibling& s, int first_token, int first_row, int dtype) {
   const int lane = threadIdx.x % 32, tokens = p.input.tokens;
 #pragma unroll 1
@@ -74,18 +58,18 @@ SENNIT_DEVICE void expand(float* sums, const Product& p, const Sibling& s, int f
       if (row < s.rows && rank < s.rank) weights[unit].fetch(s.expander.data, row * s.rank + rank, s.expander.dtype);
     }
     float shrunk[2][4] = {};
-#pragma unroll 4
-    for (int part = 0; part < p.parts; ++part) {
+#pragma unroll 1
+    for (int part = 0; part < p.parts; part += Batch) {
+      float terms[Batch][2][4] = {};
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int token = first_token + lane / 4 + 8 * half;
-        float values[4] = {};
-        if (token < tokens && rank < s.rank) {
-          read_floats(values, p.shrunk + (int64_t{part} * tokens + token) * p.ranks + s.first_rank + rank);
+      for (int i = 0; i < 2 * Batch; ++i) {
+        const int token = first_token + lane / 4 + i % 2 * 8, line = (part + i / 2) * tokens + token;
+        if (part + i / 2 < p.parts && token < tokens && rank < s.rank) {
+          read_floats(terms[i / 2][i % 2], p.shrunk + s.first_rank + rank + int64_t{line} * p.ranks);
         }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) shrunk[half][i] = fmaf(values[i], s.scale, shrunk[half][i]);
       }
+#pragma unroll
+      for (int i = 0; i < 8 * Batch; ++i) shrunk[i / 4 % 2][i % 4] += s.scale * terms[i / 8][i / 4 % 2][i % 4];
     }
     uint32_t a[4];
 #pragma unroll
@@ -97,14 +81,6 @@ SENNIT_DEVICE void expand(float* sums, const Product& p, const Sibling& s, int f
       mma_in(dtype, sums + 4 * unit, a, pack_pair(b[0], b[1], dtype), pack_pair(b[2], b[3], dtype));
     }
   }
-}
-
-// The same for half `half` of a tile.
-template <int Rows>
-SENNIT_DEVICE void expand_half(float* sums, const Product& p, const RowTile<Rows>& tile, int half, int first_token,
-                               int dtype) {
-  const int slot = half * Rows / 2;
-  expand<(Rows / kUnitRows + 1) / 2>(sums, p, p.siblings[tile.sibling_of(slot)], first_token, tile.row_of(slot), dtype);
 }
 
 // `other` is the second sibling's sum, or what `out` held. The roundings are those of separate modules.

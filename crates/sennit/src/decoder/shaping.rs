@@ -5,7 +5,7 @@ use super::convolution::floats;
 use super::{Norm, Pass, Setting, checks};
 use crate::device::Launch;
 use crate::kernels::DECODER_SHAPE_HEADS;
-use crate::kernels::decoder::attention::{ShapeHeadsParams, Shaping, TABLE_BYTES};
+use crate::kernels::decoder::attention::{SHAPE_SHARED_BYTES, ShapeHeadsParams, Shaping};
 use crate::tensor::{HostView, RawView};
 use crate::{DType, Device, DevicePtr, Result, Route, TensorSpec, View, error::ensure};
 
@@ -126,7 +126,7 @@ impl Shaper<'_> {
             first_position: first as i32,
             is_one_run,
         };
-        let launch = Launch { shared_bytes: TABLE_BYTES as usize, ..in_rows(pass.tokens, 1) };
+        let launch = Launch { shared_bytes: SHAPE_SHARED_BYTES as usize, ..in_rows(pass.tokens, 1) };
         // SAFETY: the caller's promise.
         unsafe { pass.stream.launch(&DECODER_SHAPE_HEADS, launch, &params) }
     }

@@ -3,6 +3,7 @@
 use super::halves;
 use crate::decoder::product::Finish;
 use crate::decoder::{Linear, checks};
+use crate::kernels::faults::Fault;
 use crate::op::check;
 use crate::ops::layer::embed;
 use crate::ops::layer::greedy::{self, Greedy};
@@ -10,7 +11,7 @@ use crate::{DType, Error, Result, Stream, TensorSpec, View, ViewMut, error::ensu
 
 /// Copies the rows of `table`, `[vocabulary, E]`, that the int32 `ids`, `[T]`, name to `out`, `[T, E]`.
 ///
-/// An id outside the table is an error on the CPU. A GPU cannot report it, and writes zeros.
+/// An id outside the table is an error. A GPU writes NaN for it, and the next call on that device returns the error.
 pub fn embed(stream: &Stream, table: View<'_>, ids: View<'_>, out: &mut ViewMut<'_>) -> Result<()> {
     let read = [("table", Some(&table.raw)), ("ids", Some(&ids.raw))];
     check::devices(&read, stream.device())?;
@@ -19,9 +20,11 @@ pub fn embed(stream: &Stream, table: View<'_>, ids: View<'_>, out: &mut ViewMut<
     checks::dense("ids", &ids.raw, TensorSpec::of(DType::I32, &[tokens]))?;
     checks::dense("out", &out.raw, TensorSpec::new(table.dtype(), &[tokens, width])?)?;
     check::writable(&[("out", Some(&out.raw))], &[&read], stream.device())?;
-    for (i, id) in check::host_indices(&ids).enumerate() {
-        ensure!((0..vocabulary as i64).contains(&id), "ids[{i}] is {id}, but the vocabulary has {vocabulary} tokens");
+    for (index, value) in (0..).zip(check::host_indices(&ids)) {
+        let fault = Fault { index, value, high: vocabulary as i64, ..Fault::default() };
+        ensure!((0..fault.high).contains(&value), "{}", embed::explain(&fault));
     }
+    stream.raise_fault()?;
     // SAFETY: the views are borrowed, and passed the checks.
     unsafe { embed::forward(stream, table.raw, &ids, out.raw) }
 }

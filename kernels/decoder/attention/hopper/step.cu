@@ -15,7 +15,7 @@ SENNIT_KERNEL(kAttendThreads, 3) decoder_hopper_attend_256(SENNIT_PARAMS(AttendS
   attend_step<Overlapped, 256>(p, kBFloat16);
 }
 
-SENNIT_KERNEL(kLargestHead, 4) decoder_hopper_join(SENNIT_PARAMS(JoinParams) p) {
+SENNIT_KERNEL(kJoinThreads, 8) decoder_hopper_join(SENNIT_PARAMS(JoinParams) p) {
   join_parts<Overlapped>(p, kBFloat16);
 }
 

@@ -4,20 +4,28 @@
 
 namespace sennit::decoder {
 
-SENNIT_KERNEL(kFewThreads, 4) decoder_hopper_few_1(SENNIT_PARAMS(FewParams) p) {
-  multiply_few<Overlapped, 1>(p, kBFloat16);
+SENNIT_KERNEL(kFewThreads, 2) decoder_hopper_few_1(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<Overlapped, 1, false>(p, kBFloat16);
 }
 
-SENNIT_KERNEL(kFewThreads, 4) decoder_hopper_few_2(SENNIT_PARAMS(FewParams) p) {
-  multiply_few<Overlapped, 2>(p, kBFloat16);
+SENNIT_KERNEL(kFewThreads, 3) decoder_hopper_few_2(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<Overlapped, 2, false>(p, kBFloat16);
 }
 
-SENNIT_KERNEL(kFewThreads, 4) decoder_hopper_few_4(SENNIT_PARAMS(FewParams) p) {
-  multiply_few<Overlapped, 4>(p, kBFloat16);
+SENNIT_KERNEL(kFewThreads, 2) decoder_hopper_few_4(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<Overlapped, 4, false>(p, kBFloat16);
 }
 
-SENNIT_KERNEL(kFewThreads, 2) decoder_hopper_few_8(SENNIT_PARAMS(FewParams) p) {
-  multiply_few<Overlapped, 8>(p, kBFloat16);
+SENNIT_KERNEL(kFewThreads, 4) decoder_hopper_whole_1(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<Overlapped, 1, true>(p, kBFloat16);
+}
+
+SENNIT_KERNEL(kFewThreads, 4) decoder_hopper_whole_2(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<Overlapped, 2, true>(p, kBFloat16);
+}
+
+SENNIT_KERNEL(kFewThreads, 3) decoder_hopper_whole_4(SENNIT_PARAMS(FewParams) p) {
+  multiply_few<Overlapped, 4, true>(p, kBFloat16);
 }
 
 SENNIT_KERNEL(kShrinkThreads, 3) decoder_hopper_shrink(SENNIT_PARAMS(ShrinkParams) p) {

@@ -50,9 +50,6 @@ SENNIT_DEVICE void copy_steps(const ManyParams& p, const RowTile<Rows>& tile, Ri
   };
   const int filled = min(end, first + ring.stages * kStepColumns);
   for (int column = first; column < filled; column += kStepColumns, ++ring.stage) request_weights(column);
-  for (int column = filled; column < min(end, filled + p.ahead * kStepColumns); column += kStepColumns) {
-    for_boxes([&](int, const TensorMap& map, int row) { tma_prefetch(map, column, row, 0, 0); });
-  }
   Overlapped::wait();
   ring.stage = 0;
   for (int column = first; column < end; column += kStepColumns, ring.advance()) {
@@ -143,8 +140,9 @@ SENNIT_DEVICE void multiply_many(const ManyParams& many) {
   Overlapped::wait();
   if (p.shrunk && blockIdx.z == 0) {
 #pragma unroll
-    for (int slot = 0; slot < Rows; slot += 16) {
-      expand<2>(sums + slot / 2, p, p.siblings[tile.sibling_of(slot)], token + 16 * warp, tile.row_of(slot), kBFloat16);
+    for (int slot = 0; slot < Rows; slot += Rows / 2) {
+      const Sibling& sibling = p.siblings[tile.sibling_of(slot)];
+      expand<Rows / 16, Rows / 64 + 1>(sums + slot / 2, p, sibling, token + 16 * warp, tile.row_of(slot), kBFloat16);
     }
   }
   if (p.finish == kFinishParts) return store_sums<kFinishParts>(p, tile, sums, token + 16 * warp);
@@ -155,6 +153,6 @@ SENNIT_DEVICE void multiply_many(const ManyParams& many) {
 
 SENNIT_KERNEL(kManyThreads, 2) decoder_hopper_many_64(SENNIT_PARAMS(ManyParams) p) { multiply_many<64>(p); }
 
-SENNIT_KERNEL(kManyThreads, 2) decoder_hopper_many_128(SENNIT_PARAMS(ManyParams) p) { multiply_many<128>(p); }
+SENNIT_KERNEL(kManyThreads, 1) decoder_hopper_many_128(SENNIT_PARAMS(ManyParams) p) { multiply_many<128>(p); }
 
 }  // namespace sennit::decoder

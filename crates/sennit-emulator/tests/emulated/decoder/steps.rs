@@ -85,14 +85,16 @@ fn greedy_takes_the_first_of_the_largest_logits() {
 }
 
 #[test]
-fn an_unknown_id_is_refused_on_the_cpu_and_gives_zeros_on_a_gpu() {
+fn an_unknown_id_is_an_error_on_either_device() {
     let look_up = |stream: &Stream| {
         let table = Tensor::from_slice(stream, &[1.0f32, 2.0], &[2, 1])?;
-        let ids = Tensor::from_slice(stream, &[1, 2, -1], &[3])?;
+        let ids = Tensor::from_slice(stream, &[1, 2, 0], &[3])?;
         let mut out = Tensor::from_slice(stream, &[9.0f32; 3], &[3, 1])?;
         embed(stream, table.view(), ids.view(), &mut out.view_mut())?;
         out.to_vec::<f32>()
     };
-    assert_eq!(look_up(&Emulator::h100(8)).unwrap(), [2.0, 0.0, 0.0]);
-    assert_eq!(look_up(&Stream::cpu()).unwrap_err().to_string(), "ids[1] is 2, but the vocabulary has 2 tokens");
+    let message = "ids[1] is 2, but the vocabulary has 2 tokens";
+    assert_eq!(look_up(&Stream::cpu()).unwrap_err().to_string(), message);
+    let fault = look_up(&Emulator::h100(8)).unwrap_err().to_string();
+    assert_eq!(fault, format!("in an earlier call of embed on cuda:0, {message}"));
 }

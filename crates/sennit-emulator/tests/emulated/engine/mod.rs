@@ -176,7 +176,11 @@ fn check_products(stream: &Stream) {
     for (dtype, route) in [(BF16, Route::Hopper), (F16, Route::Portable)] {
         step(&[1]).check(stream, adapted(dtype, 1096, &[Swiglu(8)]), route);
         step(&lengths(3)).check(stream, Sizes::new(dtype, 72, &[Swiglu(40), Squared(24)]), route);
-        step(&lengths(16)).check(stream, adapted(dtype, 16, &[Swiglu(72), Squared(2568), Delta(1, 1, 8, 8)]), route);
+        step(&[0, 0]).check(stream, Sizes::new(dtype, 8, &[Squared(6664)]), route);
+        step(&[0]).check(stream, Sizes::new(dtype, 4104, &[Swiglu(8)]), route);
+        step(&[0]).check(stream, Sizes::new(dtype, 56, &[Squared(6664)]), route);
+        step(&lengths(7)).check(stream, Sizes::new(dtype, 2056, &[Swiglu(56)]), route);
+        step(&lengths(16)).check(stream, adapted(dtype, 16, &[Swiglu(72), Squared(2568), Delta(1, 2, 8, 8)]), route);
     }
     step(&lengths(17)).check(stream, adapted(BF16, 136, &[Swiglu(40), Squared(200), Delta(1, 2, 8, 8)]), Route::Hopper);
     step(&lengths(130)).check(

@@ -1,7 +1,6 @@
 //! Softmax attention over cached keys.
 
 use super::Mix;
-use crate::decoder::pass::knob;
 use crate::decoder::shaping::{Positions, Shaper};
 use crate::decoder::{CacheKind, Input, Linear, Norm, Pass, Rotary, Segment, Setting, checks};
 use crate::device::Launch;
@@ -108,7 +107,9 @@ impl Attention<'_> {
         };
         let (bundles, round) =
             (key_heads * (heads / key_heads).div_ceil(ATTEND_HEADS as usize), threads / 32 * WARP_KEYS as usize);
-        let filling = knob("K_ATT", 2) * gpu.multiprocessors * (256 / padded).min(2) / (rows * bundles);
+        // A small batch fills each multiprocessor twice. In a large one, more and shorter blocks even out the end.
+        let waves = if rows > 32 { 6 } else { 2 };
+        let filling = waves * gpu.multiprocessors * (256 / padded).min(2) / (rows * bundles);
         let splits = filling.min(pass.batch.capacity.div_ceil(round)).clamp(1, MOST_PARTS as usize - 1);
         let [sums, statistics] =
             [size, 2].map(|width| pass.take(TensorSpec::of(DType::F32, &[rows, heads, splits + 1, width])).ptr);
@@ -131,6 +132,8 @@ impl Attention<'_> {
             parts,
             gates,
             out: out.ptr,
+            shift: (splits + 1).next_power_of_two().ilog2() as i32,
+            heads: heads as i32,
             size: size as i32,
             dtype: pass.dtype.tag(),
         };
@@ -141,7 +144,8 @@ impl Attention<'_> {
                 Launch { grid: [bundles, splits, rows], block: [threads, 1, 1], shared_bytes },
                 &params,
             )?;
-            let launch = Launch { grid: [rows, heads, 1], block: [size.next_multiple_of(32), 1, 1], shared_bytes: 0 };
+            let (lanes, threads) = ((heads * size / 4) << join.shift, JOIN_THREADS as usize);
+            let launch = Launch { grid: [lanes.div_ceil(threads), rows, 1], block: [threads, 1, 1], shared_bytes: 0 };
             pass.launch([&DECODER_JOIN, &DECODER_HOPPER_JOIN], launch, &join)?;
         }
         Ok(out)

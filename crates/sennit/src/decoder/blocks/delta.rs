@@ -12,6 +12,9 @@ use crate::ops::params::dense_array;
 use crate::tensor::RawView;
 use crate::{DType, Result, Route, TensorSpec, View, ViewMut};
 
+/// With more rows the memory is busy, and asking for a state early only slows the others.
+const FEW_ROWS: usize = 4;
+
 /// The projections of a gated delta mixer, whose Nk key heads have size K and whose Nv value heads have size V.
 #[derive(Debug, Clone, Copy)]
 #[allow(clippy::large_enum_variant)] // It is part of a description, and is never moved in a pass.
@@ -172,6 +175,7 @@ impl GatedDelta<'_> {
             key_size: keys as i32,
             value_size: values as i32,
             dtype: pass.dtype.tag(),
+            prefetches: pass.tokens <= FEW_ROWS,
         };
         let (grid, block) = ([self.key_heads, pass.tokens, 1], [DELTA_THREADS as usize, 1, 1]);
         let launch = Launch { grid, block, shared_bytes: DELTA_SHARED_BYTES as usize };

@@ -2,8 +2,7 @@
 //!
 //! The unsafe functions ask for the promises of [`crate::decoder::pass`].
 
-use super::{Finish, Residual};
-use crate::decoder::pass::knob;
+use super::{Finish, Residual, few, many};
 use crate::decoder::{Linear, Norm, Pass};
 use crate::device::Launch;
 use crate::kernels::decoder::RUN;
@@ -15,8 +14,13 @@ use crate::{DType, DevicePtr, Result, Route, TensorSpec};
 
 /// Past this, cuBLASLt's larger tiles win.
 const MOST_TOKENS: usize = 256;
-/// A token and a norm's weights then fit in any GPU's shared memory.
-const WIDEST_SETTLED: usize = 12 << 10;
+/// So they do with a head of so many rows, if the tokens need several tiles.
+const HEAD_ROWS: usize = 32 << 10;
+/// From here on, the tokens cost a narrow product more to load than its weights, unless it is split.
+const SPLIT_TOKENS: usize = 3;
+/// The kernels count the bytes of a few rows in 32 bits.
+const LONGEST_PITCH: i64 = 1 << 24;
+const WIDEST_SETTLED: usize = (4 * SETTLE_THREADS * MOST_QUADS) as usize;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kernels {
@@ -29,8 +33,8 @@ impl Kernels {
     pub fn of_pass(pass: &Pass<'_>) -> Option<Self> {
         match pass.route {
             _ if pass.route == Route::Cpu || pass.dtype == DType::F32 => None,
-            _ if pass.tokens <= knob("K_FEW", FEW_TOKENS as usize) => Some(Self::Few),
-            Route::Hopper if pass.tokens <= knob("K_MANY", MOST_TOKENS) => Some(Self::Many),
+            _ if pass.tokens <= FEW_TOKENS as usize => Some(Self::Few),
+            Route::Hopper if pass.tokens <= MOST_TOKENS => Some(Self::Many),
             _ => None,
         }
     }
@@ -39,12 +43,14 @@ impl Kernels {
         let has_ranks = linears.iter().flat_map(|linear| &linear.lora).all(|lora| lora.rank().is_multiple_of(4));
         let has_pairs = linears.iter().all(|linear| linear.rows().is_multiple_of(2))
             && outs.iter().all(|out| out.ptr.is_aligned_to(4));
-        Self::of_pass(pass).filter(|&kernels| has_runs(x) && has_ranks && (kernels == Self::Few || has_pairs))
+        let is_large = pass.tokens > (MOST_GROUPS * GROUP_TOKENS) as usize && linears[0].rows() >= HEAD_ROWS;
+        Self::of_pass(pass).filter(|_| has_runs(x) && has_ranks && has_pairs && !is_large)
     }
 }
 
 fn has_runs(x: &RawView) -> bool {
     x.ptr.is_aligned_to(16)
+        && x.strides()[0] <= LONGEST_PITCH
         && [x.shape()[1], x.strides()[0] as usize].iter().all(|size| size.is_multiple_of(RUN as usize))
 }
 
@@ -52,7 +58,7 @@ pub(super) fn can_settle(pass: &Pass<'_>, x: &RawView) -> bool {
     Kernels::of_pass(pass).is_some() && has_runs(x) && is_settled_width(x.shape()[1])
 }
 
-pub(super) fn is_settled_width(width: usize) -> bool {
+fn is_settled_width(width: usize) -> bool {
     width <= WIDEST_SETTLED && width.is_multiple_of(RUN as usize)
 }
 
@@ -73,20 +79,20 @@ pub(super) unsafe fn settle(
         columns: columns as i32,
         dtype: pass.dtype.tag(),
     };
-    let threads = (columns / 4).next_multiple_of(32).min(knob("K_SETTLE", SETTLE_THREADS as usize));
-    let launch = Launch::linear(pass.tokens, threads, (32 + 2 * columns) * size_of::<f32>());
+    let threads = (columns / 4).next_multiple_of(32).min(SETTLE_THREADS as usize);
+    let launch = Launch::linear(pass.tokens, threads, 32 * size_of::<f32>());
     // SAFETY: the caller's promise.
     unsafe { pass.launch([&DECODER_SETTLE, &DECODER_HOPPER_SETTLE], launch, &params) }
 }
 
-/// The parameters of a product that is not split. If it has adapters, this queues their first halves.
+/// The parameters of a product. If it has adapters, this queues their first halves.
 pub(super) unsafe fn describe(
     pass: &mut Pass<'_>,
     x: RawView,
     norm: Option<&Norm<'_>>,
     linears: &[&Linear<'_>],
     outs: &[RawView],
-    finish: Finish,
+    (finish, splits): (Finish, usize),
 ) -> Result<Product> {
     let (tokens, columns) = (pass.tokens, x.shape()[1]);
     let input = ProductInput {
@@ -97,7 +103,7 @@ pub(super) unsafe fn describe(
         columns: columns as i32,
         dtype: pass.dtype.tag(),
     };
-    let split_steps = columns.div_ceil(STEP_COLUMNS as usize) as i32;
+    let split_steps = columns.div_ceil(STEP_COLUMNS as usize).div_ceil(splits) as i32;
     let mut product = Product { input, finish: finish as i32, split_steps, ..Product::default() };
     let (mut shrink, mut ranks) = (ShrinkParams { input, ..ShrinkParams::default() }, 0);
     for (index, linear) in linears.iter().enumerate() {
@@ -137,4 +143,25 @@ pub(super) fn tiles(product: &Product, linears: &[&Linear<'_>], rows: usize) -> 
         FINISH_GATED => linears[0].rows().div_ceil(rows / 2),
         _ => linears.iter().map(|linear| linear.rows().div_ceil(rows)).sum(),
     }
+}
+
+/// The most parts in which a product waits to join a residual stream of this width. With none, it joins at once.
+pub(super) fn most_splits(pass: &Pass<'_>, width: usize) -> usize {
+    let multiprocessors = pass.stream.properties().map_or(1, |gpu| gpu.multiprocessors);
+    let splits = match Kernels::of_pass(pass).filter(|_| is_settled_width(width) && pass.tokens >= SPLIT_TOKENS) {
+        Some(Kernels::Many) => multiprocessors / many::blocks(pass, width),
+        // One wave of blocks, or two if one would not be split.
+        Some(Kernels::Few) => match width.div_ceil(few::MOST_ROWS) {
+            blocks if 2 * blocks <= multiprocessors => multiprocessors / blocks,
+            blocks => 2 * multiprocessors / blocks,
+        },
+        None => return 0,
+    };
+    splits.clamp(1, MOST_SPLITS as usize)
+}
+
+/// Up to `most` parts, none of which is empty.
+pub(super) fn splits(linear: &Linear<'_>, most: usize) -> usize {
+    let steps = linear.weight.shape()[1].div_ceil(STEP_COLUMNS as usize);
+    steps.div_ceil(steps.div_ceil(most))
 }

@@ -1,14 +1,11 @@
 //! The launch of the product for up to a few hundred tokens.
 
-use super::fused::{Kernels, is_settled_width, tiles};
-use crate::decoder::pass::knob;
+use super::fused::tiles;
 use crate::decoder::{Linear, Pass};
 use crate::device::{Launch, Swizzle, TensorMapSpec};
 use crate::kernels::decoder::product::*;
 use crate::kernels::{DECODER_HOPPER_MANY_64, DECODER_HOPPER_MANY_128};
 use crate::{DevicePtr, Result};
-
-const MOST_SPLITS: usize = 8;
 
 /// How a product of the pass's tokens is cut into blocks.
 struct Tiling {
@@ -17,58 +14,38 @@ struct Tiling {
     token_tiles: usize,
     /// Of the weights, in a block.
     rows: usize,
-    multiprocessors: usize,
 }
 
 impl Tiling {
     fn new(pass: &Pass<'_>, all_rows: usize) -> Self {
         let multiprocessors = pass.stream.properties().map_or(1, |gpu| gpu.multiprocessors);
-        let groups = pass.tokens.div_ceil(GROUP_TOKENS as usize).min(knob("K_G", MOST_GROUPS as usize));
+        let groups = pass.tokens.div_ceil(GROUP_TOKENS as usize).min(MOST_GROUPS as usize);
         let token_tiles = pass.tokens.div_ceil(groups * GROUP_TOKENS as usize);
-        let is_wide = groups > 1 || all_rows / 128 * token_tiles >= multiprocessors * 2 / 3;
-        let class = if all_rows > 100_000 {
-            "K_RH"
-        } else if all_rows < 3000 {
-            "K_RA"
-        } else {
-            "K_RP"
-        };
-        Self { groups, token_tiles, rows: knob(class, if is_wide { 128 } else { 64 }), multiprocessors }
-    }
-
-    fn most_splits(&self, rows: usize) -> usize {
-        (self.multiprocessors * knob("K_F", 100) / 100 / (rows.div_ceil(self.rows) * self.token_tiles))
-            .clamp(1, MOST_SPLITS)
+        let is_wide = groups > 1 || all_rows / 128 >= 2 * multiprocessors;
+        Self { groups, token_tiles, rows: if is_wide { 128 } else { 64 } }
     }
 }
 
-/// The most parts in which a product waits to join a residual stream of this width.
-pub(super) fn most_splits(pass: &Pass<'_>, width: usize) -> usize {
-    let is_split = Kernels::of_pass(pass) == Some(Kernels::Many) && is_settled_width(width);
-    if is_split { Tiling::new(pass, width).most_splits(width) } else { 0 }
-}
-
-/// Up to `most` parts, none of which is empty.
-pub(super) fn splits(_: &Pass<'_>, linear: &Linear<'_>, most: usize) -> usize {
-    let steps = linear.weight.shape()[1].div_ceil(STEP_COLUMNS as usize);
-    steps.div_ceil(steps.div_ceil(most))
+/// The blocks of a product with this many rows, if it is not split.
+pub(super) fn blocks(pass: &Pass<'_>, rows: usize) -> usize {
+    let tiling = Tiling::new(pass, rows);
+    rows.div_ceil(tiling.rows) * tiling.token_tiles
 }
 
 /// # Safety
 /// The promises of [`crate::decoder::pass`], for what `product` describes.
 pub(super) unsafe fn launch(
     pass: &mut Pass<'_>,
-    mut product: Product,
+    product: Product,
     linears: &[&Linear<'_>],
     splits: usize,
 ) -> Result<()> {
-    let Tiling { groups, token_tiles, rows, .. } = Tiling::new(pass, linears.iter().map(|linear| linear.rows()).sum());
-    let (columns, steps) = (product.input.columns as usize, (product.split_steps as usize).div_ceil(splits));
+    let Tiling { groups, token_tiles, rows } = Tiling::new(pass, linears.iter().map(|linear| linear.rows()).sum());
+    let (columns, steps) = (product.input.columns as usize, product.split_steps as usize);
     let stage_bytes = (rows + groups * GROUP_TOKENS as usize) * 2 * STEP_COLUMNS as usize;
-    let stages = ((knob("K_MS", 100) << 10) / stage_bytes).min(steps).clamp(2, MOST_STAGES as usize);
-    product.split_steps = steps as i32;
-    let mut params =
-        ManyParams { product, stages: stages as i32, ahead: knob("K_ML", 0) as i32, ..ManyParams::default() };
+    // With one warpgroup, a block leaves room for one of the next kernel.
+    let stages = ((if groups > 1 { 200 } else { 100 } << 10) / stage_bytes).min(steps).clamp(2, MOST_STAGES as usize);
+    let mut params = ManyParams { product, stages: stages as i32, ..ManyParams::default() };
     if pass.is_real() {
         let map = |base: DevicePtr, rows: usize, pitch: usize, box_rows: i32| {
             pass.stream.tensor_map(&TensorMapSpec {

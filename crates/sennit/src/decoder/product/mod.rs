@@ -2,9 +2,11 @@
 //!
 //! | tokens | on a GPU |
 //! |---|---|
-//! | up to 16 | [`few`], with the norm inside |
-//! | up to 256, on an H100 in bf16 | [`many`]. A split product waits in parts until the next norm adds it to the stream. |
+//! | up to 16 | [`few`] |
+//! | up to 256, on an H100 in bf16 | [`many`] |
 //! | more, fp32, or odd sizes; and the CPU | [`library`] |
+//!
+//! From three tokens on, these two split a product that ends in the stream. It waits in parts until the next norm.
 //!
 //! The unsafe functions ask for the promises of [`super::pass`].
 
@@ -63,7 +65,7 @@ impl Residual {
 impl Pass<'_> {
     /// Takes room for a residual stream, which the caller fills.
     pub(super) fn start_stream(&mut self, width: usize) -> RawView {
-        let (x, most) = (self.rows(width), many::most_splits(self, width));
+        let (x, most) = (self.rows(width), fused::most_splits(self, width));
         self.residual =
             Residual { x, parts: self.take(TensorSpec::of(DType::F32, &[most, self.tokens, width])), splits: 0 };
         x
@@ -110,10 +112,10 @@ impl Pass<'_> {
         // SAFETY: the caller's promise.
         self.scoped(|pass| unsafe {
             pass.settle()?;
-            if Kernels::of(pass, &rows, &[linear], &[parts]) != Some(Kernels::Many) || parts.shape()[0] == 0 {
+            if Kernels::of(pass, &rows, &[linear], &[parts]).is_none() || parts.shape()[0] == 0 {
                 return pass.multiply(rows, None, &[linear], &[x], Finish::Added);
             }
-            let splits = many::splits(pass, linear, parts.shape()[0]);
+            let splits = fused::splits(linear, parts.shape()[0]);
             pass.residual.splits = splits;
             pass.multiply(rows, None, &[linear], &[parts.narrowed(0, 0..splits)], Finish::Parts)
         })
@@ -126,12 +128,11 @@ impl Pass<'_> {
     }
 
     unsafe fn accumulate(&self, rows: RawView, sum: RawView) -> Result<()> {
-        // SAFETY: the caller's promise.
-        if self.is_real() {
-            unsafe { combine(self.stream, self.route, Combine::Add, [sum, rows, sum]) }
-        } else {
-            Ok(())
+        if !self.is_real() {
+            return Ok(());
         }
+        // SAFETY: the caller's promise.
+        unsafe { combine(self.stream, self.route, Combine::Add, [sum, rows, sum]) }
     }
 
     /// The input with its norm applied.
@@ -193,17 +194,16 @@ impl Pass<'_> {
     ) -> Result<()> {
         let kernels = Kernels::of(self, &x, linears, outs).filter(|&it| it == Kernels::Few || finish != Finish::Added);
         // The norm's scale comes after the product, so x times its factors must not overflow.
-        let folded = norm.filter(|_| kernels == Some(Kernels::Few) && self.dtype == DType::BF16);
+        let folded = norm.filter(|_| kernels == Some(Kernels::Few) && self.dtype == DType::BF16 && few::can_norm(&x));
         // SAFETY: the caller's promise.
         unsafe {
             let x = self.normed(x, norm.filter(|_| folded.is_none()))?;
             let Some(kernels) = kernels else { return library::multiply(self, x, linears, outs, finish) };
-            let product = fused::describe(self, x, folded, linears, outs, finish)?;
+            let splits = if finish == Finish::Parts { outs[0].shape()[0] } else { 1 };
+            let product = fused::describe(self, x, folded, linears, outs, (finish, splits))?;
             match kernels {
-                Kernels::Few => few::launch(self, product, linears),
-                Kernels::Many => {
-                    many::launch(self, product, linears, if finish == Finish::Parts { outs[0].shape()[0] } else { 1 })
-                }
+                Kernels::Few => few::launch(self, product, linears, splits),
+                Kernels::Many => many::launch(self, product, linears, splits),
             }
         }
     }
