@@ -3,8 +3,9 @@
 use fastrand::Rng;
 use sennit::DType::{self, BF16, F16, F32, F64};
 use sennit::ops::layer::{
-    self, Activation, DecayInputs, DecayOptions, GluGradients, GluInputs, GluOptions, GluPlan, NormGradients,
-    NormInputs, NormOptions, NormOutputGradients, NormPlan, RotaryInputs, RotaryOptions, RotaryOutputGradients,
+    self, Activation, DecayInputs, DecayOptions, DecayPlan, GluGradients, GluInputs, GluOptions, GluPlan,
+    NormGradients, NormInputs, NormOptions, NormOutputGradients, NormPlan, RotaryInputs, RotaryOptions,
+    RotaryOutputGradients,
 };
 use sennit::{Result, Stream, Tensor, View, ViewMut};
 use sennit_emulator::array::{Array, download, empty_like, view};
@@ -200,8 +201,8 @@ fn the_gate_takes_every_dtype_and_size() {
             let (mut inputs, mut options) = (DecayInputs::new(corner(&g, &shape)), DecayOptions::default());
             (inputs.a_log, inputs.dt_bias) = ((i != 1).then(|| a_log.view()), (i != 2).then(|| dt_bias.view()));
             options.lower_bound = (i % 2 == 1).then_some(-5.0);
-            let out = layer::decay(stream, &inputs, &options)?;
-            let new = layer::decay_backward(stream, &inputs, &options, d_out.view())?;
+            let plan = DecayPlan::new(stream, &inputs, &options)?;
+            let ([out], new) = (plan.results(["out"])?, plan.gradients(&d_out.view())?);
             download([("out", Some(out)), ("dg", Some(new.g)), ("da_log", new.a_log), ("ddt_bias", new.dt_bias)])
         });
     }

@@ -1,4 +1,4 @@
-//! The macros with which operations are declared. `ops/layer/glu/mod.rs` is a short example.
+//! The macros with which operations are declared. `ops/layer/decay/mod.rs` is a short example.
 //!
 //! A field is written `name: Type = Rule(tensor)[dims] if flag`, where all that follows the type is optional. After the
 //! name, `as "other"` renames it for Python and in errors, and `as "other" / "label"` gives errors a name of their own.

@@ -7,7 +7,7 @@
 //! | RMS norm, with a gate or a residual | [`norm()`], [`prenorm`], [`norm_backward`] | [`NormPlan::forward`], [`NormPlan::backward`] |
 //! | activations and gates | [`glu()`], [`glu_backward`] | [`GluPlan::forward`], [`GluPlan::backward`] |
 //! | rotary embedding | [`rotary()`], [`rotary_backward`] | [`RotaryPlan::forward`], [`RotaryPlan::backward`] |
-//! | KDA's gate alone | [`decay()`], [`decay_backward`] | [`DecayPlan::forward`], [`DecayPlan::backward`] |
+//! | KDA's gate alone | [`DecayPlan::results`], [`DecayPlan::gradients`] | [`DecayPlan::forward`], [`DecayPlan::backward`] |
 //!
 //! ```
 //! use sennit::ops::layer::{ConvInputs, ConvOptions, ConvOutputs, ConvPlan};
@@ -36,6 +36,7 @@ pub mod packing;
 pub(crate) mod project;
 mod rotary;
 mod rows;
+mod rowwise;
 mod sums;
 mod teams;
 mod total;

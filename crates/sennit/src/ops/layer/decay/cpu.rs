@@ -1,6 +1,6 @@
 //! A task takes some rows.
 
-use super::{DecayGradients, DecayInputs, DecayShape};
+use super::{DecayGradients, DecayInputs, DecayOptions, Rows};
 use crate::op::check::raw;
 use crate::ops::cpu::math::{sigmoid, softplus};
 use crate::ops::layer::rows::stacked_row;
@@ -25,7 +25,7 @@ fn gate(x: f32, rate: f32, lower_bound: Option<f32>) -> [f32; 3] {
 /// # Safety
 /// The views are alive on the host and aligned, and those that are written overlap nothing.
 unsafe fn run(
-    shape: &DecayShape,
+    shape: &Rows<DecayOptions>,
     inputs: &DecayInputs<'_>,
     d_out: Option<RawView>,
     target: Option<RawView>,
@@ -41,7 +41,7 @@ unsafe fn run(
         row_of(inputs.g.raw).read(x);
         d_out.into_iter().for_each(|view| row_of(view).read(incoming));
         for (i, x) in x.iter_mut().enumerate() {
-            let [value, slope, a_log_slope] = gate(*x + biases[i], rates[i], shape.lower_bound);
+            let [value, slope, a_log_slope] = gate(*x + biases[i], rates[i], shape.options.lower_bound);
             *x = if d_out.is_some() { incoming[i] * slope } else { value };
             if let Some([d_a_log, d_bias]) = sums.get_mut(i) {
                 *d_a_log += f64::from(incoming[i] * a_log_slope);
@@ -51,15 +51,20 @@ unsafe fn run(
         target.into_iter().for_each(|view| row_of(view).write(x));
     };
     // SAFETY: the caller's promises.
-    unsafe { walk_and_total(shape.rows, totals, || [zeros(), zeros()], work) }
+    unsafe { walk_and_total(shape.count, totals, || [zeros(), zeros()], work) }
 }
 
-pub unsafe fn forward(shape: &DecayShape, inputs: &DecayInputs<'_>, out: &ViewMut<'_>) -> Result<()> {
+pub unsafe fn forward(shape: &Rows<DecayOptions>, inputs: &DecayInputs<'_>, out: &ViewMut<'_>) -> Result<()> {
     // SAFETY: the caller's promises.
     unsafe { run(shape, inputs, None, Some(out.raw), [None; 2]) }
 }
 
-pub unsafe fn backward(shape: &DecayShape, inputs: &DecayInputs, d_out: &View, to: &DecayGradients) -> Result<()> {
+pub unsafe fn backward(
+    shape: &Rows<DecayOptions>,
+    inputs: &DecayInputs,
+    d_out: &View,
+    to: &DecayGradients,
+) -> Result<()> {
     let [dg, totals @ ..] = [&to.g, &to.a_log, &to.dt_bias].map(|view| raw(view).copied());
     // SAFETY: the caller's promises.
     unsafe { run(shape, inputs, Some(d_out.raw), dg, totals) }

@@ -1,6 +1,6 @@
 //! Launches the gate's kernels, which serve every GPU.
 
-use super::{DecayGradients, DecayInputs, DecayShape};
+use super::{DecayGradients, DecayInputs, DecayOptions, Rows};
 use crate::device::{DeviceProperties, Launch};
 use crate::kernels::layer::PIECE_CHANNELS;
 use crate::kernels::layer::decay::{DECAY_BLOCKS, DECAY_THREADS, DecayParams};
@@ -12,36 +12,36 @@ use crate::tensor::RawView;
 use crate::{DevicePtr, Result, Stream, View, ViewMut};
 
 /// One wave of blocks, and the partial sums that its walkers leave.
-fn grid(device: &DeviceProperties, shape: &DecayShape) -> (Launch, Parts) {
+fn grid(device: &DeviceProperties, shape: &Rows<DecayOptions>) -> (Launch, Parts) {
     let (threads, each) = (DECAY_THREADS as usize, if shape.in_pieces { PIECE_CHANNELS as usize } else { 1 });
     let across = shape.channels.div_ceil(threads * each);
-    let count = (device.multiprocessors * DECAY_BLOCKS as usize / across).min(shape.rows).max(1);
+    let count = (device.multiprocessors * DECAY_BLOCKS as usize / across).min(shape.count).max(1);
     let launch = Launch { grid: [across, count, 1], block: [threads, 1, 1], shared_bytes: 0 };
     (launch, Parts { count, channels: shape.channels })
 }
 
-fn params(shape: &DecayShape, inputs: &DecayInputs<'_>, out: RawView) -> DecayParams {
+fn params(shape: &Rows<DecayOptions>, inputs: &DecayInputs<'_>, out: RawView) -> DecayParams {
     DecayParams {
         g: rows(inputs.g.raw),
         out: rows(out),
         a_log: rows_or_null(raw(&inputs.a_log).copied()),
         dt_bias: rows_or_null(raw(&inputs.dt_bias).copied()),
-        rows: shape.rows as i32,
+        rows: shape.count as i32,
         inner: out.shape()[1].max(1) as i32,
         channels: shape.channels as i32,
-        lower_bound: shape.lower_bound.unwrap_or(0.0),
+        lower_bound: shape.options.lower_bound.unwrap_or(0.0),
         ..Default::default()
     }
 }
 
-pub fn scratch_bytes(device: &DeviceProperties, shape: &DecayShape, to: &DecayGradients<'_>) -> usize {
+pub fn scratch_bytes(device: &DeviceProperties, shape: &Rows<DecayOptions>, to: &DecayGradients<'_>) -> usize {
     if to.a_log.is_some() || to.dt_bias.is_some() { 2 * grid(device, shape).1.plane_bytes() } else { 0 }
 }
 
 pub unsafe fn forward(
     stream: &Stream,
     device: &DeviceProperties,
-    shape: &DecayShape,
+    shape: &Rows<DecayOptions>,
     inputs: &DecayInputs<'_>,
     out: &ViewMut<'_>,
 ) -> Result<()> {
@@ -53,7 +53,7 @@ pub unsafe fn forward(
 pub unsafe fn backward(
     stream: &Stream,
     device: &DeviceProperties,
-    shape: &DecayShape,
+    shape: &Rows<DecayOptions>,
     inputs: &DecayInputs<'_>,
     d_out: &View<'_>,
     to: &DecayGradients<'_>,
