@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._core.tracing import is_compiling, is_traced
+from ._core import dynamo
+from ._core.tracing import is_traced
 from ._core.types import Arguments, Array, Buffers, Result
 from ._ops.delta_rule import CHUNKED
 
@@ -227,7 +228,7 @@ def _tensors(arguments: Arguments) -> dict[str, Any]:
 
 def _refuse_tracing(q: Array) -> None:
     """torch.compile breaks its graph here, but another tracer would record constants."""
-    if not is_compiling() and is_traced(q):
+    if not dynamo.is_compiling() and is_traced(q):
         raise NotImplementedError("kda_training cannot be traced: call chunk_kda")
 
 

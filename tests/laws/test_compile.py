@@ -11,6 +11,7 @@ from torch.utils import checkpoint
 
 import sennit
 import sennit.operators
+from sennit._core import dynamo
 from support.checks import assert_same_bits, laid_out, only, poisoned_allocations
 from support.records import Example, each_example, examples
 from support.tracing import WHOLE_GRAPHS, compiled, needs_whole_graphs, operator_calls
@@ -107,6 +108,17 @@ def test_eager_calls_stay_out_of_the_dispatcher():
         for call in calls:
             call.run()
     assert not [event for event in profile.events() if event.name.startswith("sennit::")]
+
+
+@needs_whole_graphs
+def test_the_first_call_may_be_compiled_and_stays_so(monkeypatch):
+    monkeypatch.delitem(vars(dynamo), "is_compiling", raising=False)
+    x = torch.linspace(-2, 2, 8)
+    step = torch.compile(sennit.swiglu, backend="eager", fullgraph=True)
+    first, eager = step(x, x), sennit.swiglu(x, x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(step(x, x), eager)
+    assert torch.equal(first, eager)
 
 
 @needs_whole_graphs

@@ -1,10 +1,10 @@
 """The call of any operation."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from . import dynamo
 from .signature import Signature
 from .types import Arguments, Buffers, Result, Results
 
@@ -29,10 +29,7 @@ def run(signature: Signature, arguments: Arguments, into: Buffers | None) -> Res
     """Takes one of three ways. A traced call takes the operator, and one that wants a gradient a
     node of autograd. Any other enters the extension once, and never meets torch's dispatcher.
     """
-    # `tracing.is_compiling`, whose frame would show in a decode step.
-    compiler = getattr(sys.modules.get("torch"), "compiler", None)
-    is_compiling = compiler is not None and compiler.is_dynamo_compiling()
-    results = False if is_compiling else signature.plain(arguments, into)
+    results = False if dynamo.is_compiling() else signature.plain(arguments, into)
     if results is True:
         return _recorder()(signature, arguments)
     if results is not False:

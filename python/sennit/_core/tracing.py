@@ -8,12 +8,6 @@ def _torch_of(first: object) -> Any:
     return sys.modules.get("torch") if hasattr(first, "requires_grad_") else None
 
 
-def is_compiling() -> bool:
-    """Whether torch.compile is reading this code."""
-    compiler = getattr(sys.modules.get("torch"), "compiler", None)
-    return compiler is not None and compiler.is_dynamo_compiling()
-
-
 def is_traced(first: Any) -> bool:
     """Whether a call with this first tensor must go through an operator, as nothing is computed yet
     or a tracer must see it.

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _native
+from .._core import dynamo
 from .._core.op import across_ranks, declared
 from .._core.signature import Derive, Signature
-from .._core.tracing import autocast_dtype, is_compiling, is_traced
+from .._core.tracing import autocast_dtype, is_traced
 from .._core.types import Array, Result
 
 
@@ -218,7 +219,7 @@ class FlashAttention:
     causal: bool
 
     def __post_init__(self) -> None:
-        if not is_compiling():  # every call checks the fields again
+        if not dynamo.is_compiling():  # every call checks the fields again
             _native.check_flash_attention(self.dim, self.num_heads)
 
     def forward(self, q: Array, k: Array, v: Array) -> Result:

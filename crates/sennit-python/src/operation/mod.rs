@@ -130,7 +130,7 @@ impl Operation {
         let declined = |only_autograd| Ok(PyBool::new(py, only_autograd).to_owned().into_any());
         let first = arguments.get_borrowed_item(self.first)?;
         let is_torchs = torch.owns(&first);
-        if is_torchs && torch.may_step_in(&first, self.has_activations)? {
+        if is_torchs && torch.may_step_in(&first, self.has_activations) {
             return declined(false);
         }
         let tensors = || self.tensors.iter().filter_map(|&position| arguments.get_item(position).ok());

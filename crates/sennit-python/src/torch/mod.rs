@@ -38,8 +38,6 @@ pub struct Torch {
     increment_version: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
     is_deterministic: Py<PyAny>,
-    /// Of `torch.jit`, which later versions lack.
-    is_tracing: Option<Py<PyAny>>,
     /// The variables of `torch.autograd.forward_ad`.
     forward_ad: Py<PyDict>,
 }
@@ -73,7 +71,6 @@ impl Torch {
         let dtypes = DTYPES.iter().map(|(dtype, _)| module.getattr(dtype.name()).map(Bound::unbind));
         let core = module.getattr("_C")?;
         Ok(Self {
-            is_tracing: core.getattr_opt("_is_tracing")?.map(Bound::unbind),
             reader: PyOnceLock::new(),
             core: core.clone().unbind(),
             parameter_type: module.getattr("nn")?.getattr("Parameter")?.unbind(),
@@ -227,14 +224,10 @@ impl Torch {
     }
 
     /// False only if a call with this first tensor is neither traced, torch.compile apart, nor lowered by `autocast`.
-    pub fn may_step_in(&self, first: &Bound<'_, PyAny>, autocast: bool) -> PyResult<bool> {
+    pub fn may_step_in(&self, first: &Bound<'_, PyAny>, autocast: bool) -> bool {
         // SAFETY: the type is checked.
         let is_alone = |reader: &Reader| !reader.has_mode(autocast) && unsafe { reader.device(first) }.is_some();
-        Ok(!self.reader_of(first).is_some_and(is_alone)
-            || self
-                .is_tracing
-                .as_ref()
-                .map_or(Ok(false), |is_tracing| is_tracing.bind(first.py()).call0()?.is_truthy())?)
+        !self.reader_of(first).is_some_and(is_alone)
     }
 
     /// Whether autograd must record a call with these arguments.
@@ -252,8 +245,11 @@ impl Torch {
             Some(reader) => Ok(unsafe { reader.requires_grad(&tensor) }),
             None => tensor.getattr(intern!(py, "requires_grad"))?.is_truthy(),
         };
-        Ok(self.is_grad_enabled.bind(py).call0()?.is_truthy()?
-            && tensors.try_fold(false, |seen, x| if seen { Ok(true) } else { requires_grad(x) })?)
+        let is_enabled = match self.reader.get(py) {
+            Some(Some(reader)) => reader.is_grad_enabled(),
+            _ => self.is_grad_enabled.bind(py).call0()?.is_truthy()?,
+        };
+        Ok(is_enabled && tensors.try_fold(false, |seen, x| if seen { Ok(true) } else { requires_grad(x) })?)
     }
 
     /// Whether tensors may carry forward-mode tangents, which `requires_grad` does not show.

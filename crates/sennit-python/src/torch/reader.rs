@@ -24,6 +24,9 @@ pub struct Reader {
     dispatch_modes: unsafe extern "C" fn() -> i64,
     has_function_mode: unsafe extern "C" fn() -> bool,
     has_autocast: unsafe extern "C" fn(i8) -> bool,
+    is_grad_enabled: unsafe extern "C" fn() -> bool,
+    /// The address of a `shared_ptr`, which is null unless `torch.jit` is tracing. Later versions have no such tracer.
+    tracing_state: Option<unsafe extern "C" fn() -> *const usize>,
     layout: Getter<i32>,
     dtype: Getter<i32>,
     device_type: Getter<i32>,
@@ -66,6 +69,11 @@ impl Reader {
                 dispatch_modes: *library.get("_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv").ok()?,
                 has_function_mode: *library.get("_ZN2at4impl27torch_function_mode_enabledEv").ok()?,
                 has_autocast: *library.get("_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE").ok()?,
+                is_grad_enabled: *library.get("_ZN3c108GradMode10is_enabledEv").ok()?,
+                tracing_state: match core.hasattr("_is_tracing").ok()? {
+                    true => Some(*library.get("_ZN5torch3jit6tracer15getTracingStateEv").ok()?),
+                    false => None,
+                },
                 layout: *library.get("aoti_torch_get_layout").ok()?,
                 dtype: *library.get("aoti_torch_get_dtype").ok()?,
                 device_type: *library.get("aoti_torch_get_device_type").ok()?,
@@ -84,14 +92,20 @@ impl Reader {
         }
     }
 
-    /// Whether a mode is on, or with `autocast` also that.
+    /// Whether a mode or a tracer is on, or with `autocast` also that.
     pub fn has_mode(&self, autocast: bool) -> bool {
         // SAFETY: these read the thread's own state, and autocast knows both types of device.
         unsafe {
             (self.dispatch_modes)() > 0
                 || (self.has_function_mode)()
+                || self.tracing_state.is_some_and(|state| state().read() != 0)
                 || autocast && [self.cuda, self.cpu].iter().any(|&kind| (self.has_autocast)(kind as i8))
         }
+    }
+
+    pub fn is_grad_enabled(&self) -> bool {
+        // SAFETY: it reads the thread's own state.
+        unsafe { (self.is_grad_enabled)() }
     }
 
     /// Where a tensor is, if on the host or a GPU.
