@@ -73,7 +73,7 @@ class Fused:
         self.slots = torch.arange(rows, dtype=torch.int32, device=device)
         counters = torch.full((2, rows), fixed.length, dtype=torch.int32, device=device)
         counters[1] = _positions(inputs)
-        self.logits = tokens.new_empty(rows, decoder.vocabulary, dtype=decoder.dtype)
+        self.logits: Tensor = tokens.new_empty(rows, decoder.vocabulary, dtype=decoder.dtype)
 
         convolutions = [layer for layer, name in decoder.caches if name == "conv"]
         self.windows = _Windows([fixed.states(layer)[0] for layer in convolutions])

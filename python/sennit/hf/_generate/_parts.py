@@ -55,6 +55,8 @@ class Reader:
         return self.casts[id(weight)]
 
     def linear(self, module: Any) -> Part:
+        weight: Any
+        bias: Any
         if type(module) is nn.Linear:
             weight, bias, lora = module._parameters["weight"], module._parameters["bias"], None
         elif (linear := read_module(module)) is None:

@@ -84,7 +84,7 @@ def plain_loop(
 
 
 def output(sequences: Tensor, scores: Any, logits: Any, cache: Any) -> Any:
-    from transformers.generation import GenerateDecoderOnlyOutput as Output
+    from transformers.generation.utils import GenerateDecoderOnlyOutput as Output
 
     name = next(name for name in _cache.KEYWORDS if name in Output.__dataclass_fields__)
     fields: dict[str, Any] = {"sequences": sequences, "scores": scores, "logits": logits}
