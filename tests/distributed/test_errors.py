@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from distributed.cases import OPERATIONS, Batch, check, sharded
+from distributed.cases import OPERATIONS, Batch, check, first, sharded
 from sennit.distributed import Context
 from support.checks import named
 from support.ranks import FOUR, NCCL, SHARED_CARD, TWO, on_ranks
@@ -78,6 +78,24 @@ def test_ranks_must_make_the_same_call(device, operation):
         run(ROW, learns=is_last())
     with pytest.raises(ValueError, match=r"the call is .* but Context\.gather"):
         Context().gather(torch.ones(1, 1, device=device)) if is_last() else run(ROW)
+
+
+@on_ranks(TWO, SHARED_CARD)
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_a_rank_that_falls_out_of_step_is_refused(device, operation):
+    call = OPERATIONS[operation](ROW, device)
+    call.tokens = {name: x.requires_grad_() for name, x in call.tokens.items()}
+
+    def loss():
+        return first(call.function(**sharded(call, Context()))).sum()
+
+    losses = loss(), loss()
+    with pytest.raises(ValueError, match=r"the backward of .* on rank 0, but the backward of"):
+        losses[is_last()].backward()
+    skipped = loss()
+    with pytest.raises(ValueError, match=r"the call is the backward of .* on rank 0, but \w+ on"):
+        loss() if is_last() else skipped.backward()
+    check(OPERATIONS[operation](ROW, device), ROW)
 
 
 @on_ranks(FOUR, NCCL)

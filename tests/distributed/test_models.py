@@ -205,6 +205,14 @@ def test_a_patched_model_refuses_unequal_shards(device):
 
 
 @on_ranks(TWO)
+def test_a_patched_model_refuses_zigzag_shards(device):
+    model = sennit.hf.patch(hf_cases.plain("qwen3_5"), context_parallel=dist.group.WORLD)
+    own = torch.arange(16).view(4, 4)[[dist.get_rank(), 3 - dist.get_rank()]].view(1, 8)
+    with pytest.raises(NotImplementedError, match="two runs of tokens on each rank"):
+        model(input_ids=hf_cases.tokens(1, 8), position_ids=own)
+
+
+@on_ranks(TWO)
 def test_a_layer_shares_its_refusal(device):
     x = torch.ones(1, 4, HIDDEN + dist.get_rank())
     with pytest.raises(ValueError, match=f"expected .B, T, {HIDDEN}"):

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ _SHARED = "_sennit_raised_on_every_rank"
 _KINDS = (NotImplementedError, TypeError, ValueError, RuntimeError)
 _MESSAGE_BYTES = 1024
 _PATIENCE_SECONDS = 10.0
+_AGREEMENTS: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -45,6 +47,12 @@ def agreement(group: Group, facts: Mapping[str, object] | None) -> Iterator[None
     if objection is not None:
         setattr(objection, _SHARED, True)
         raise objection
+    _AGREEMENTS[group or dist.group.WORLD] = count_agreements(group) + 1
+
+
+def count_agreements(group: Group) -> int:
+    """How often the group has agreed, which is the same number on every rank."""
+    return _AGREEMENTS.get(group or dist.group.WORLD, 0)
 
 
 def digest(text: str) -> int:

@@ -100,7 +100,9 @@ def _to_heads(x: Tensor, context: Ranks) -> Tensor:
 
 
 def _to_tokens(x: Tensor, context: Ranks) -> Tensor:
-    """The inverse of `_to_heads`."""
+    """The inverse of `_to_heads`. The backward begins here."""
     batch, length, heads, size = x.shape
     parts = x.view(batch, context.size, length // context.size, heads, size).movedim(1, 0)
-    return all_to_all(parts, context.group).movedim(0, 2).flatten(2, 3)
+    received = all_to_all(parts, context.group)
+    context._agree_on_backward("flash_attn_func", received)
+    return received.movedim(0, 2).flatten(2, 3)

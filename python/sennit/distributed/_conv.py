@@ -20,6 +20,7 @@ def conv(context: Ranks, function: Callable[..., Any], arguments: Arguments) -> 
     reach = initial.shape[2]
     apply: Any = _Edges.apply
     x, first, lasts = apply(arguments["x"], reach, context.group)
+    context._agree_on_backward(function.__name__, lasts)
     # Channels last. Shards shorter than the halo are in it whole, so it has no gaps that matter.
     history = torch.cat([initial.mT, *lasts], 1)
     halo = history.narrow(1, layout.rank * lasts.shape[2], reach)

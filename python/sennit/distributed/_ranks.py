@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._core.types import Array
-from ._agreement import agreement, digest
+from ._agreement import agreement, count_agreements, digest
 from ._collectives import all_gather
 from ._layout import Layout
 
@@ -63,7 +63,9 @@ class Ranks:
         """All ranks' shards, joined along `dim`. It is a collective, and has a backward."""
         with self.agree("Context.gather", x=x, dim=dim):
             x.size(dim)
-        return torch.cat(all_gather(x, self.group).unbind(), dim)
+        shards = all_gather(x, self.group)
+        self._agree_on_backward("Context.gather", shards)
+        return torch.cat(shards.unbind(), dim)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def positions(self, batch: int, length: int, device: torch.device | str = "cpu") -> Tensor:
@@ -80,6 +82,22 @@ class Ranks:
         if not self.check:
             return nullcontext()
         return agreement(self.group, {"the call": name, "the packing": self._packing, **facts})
+
+    def _agree_on_backward(self, name: str, result: Tensor) -> None:
+        """Before the node that made `result` runs, the ranks check that it is the same call's.
+
+        Otherwise a rank that has skipped a call or a backward would trade with another layer.
+        """
+        if not self.check or result.grad_fn is None:
+            return
+        call = f"the backward of {name} (the group's call {count_agreements(self.group)})"
+        device = result.new_empty(0, dtype=torch.uint8)
+
+        def compare(_: object) -> None:
+            with self.agree(call, device=device):
+                pass
+
+        result.grad_fn.register_prehook(compare)
 
     def _sharing_errors(self) -> AbstractContextManager[None]:
         shares = self.check and not torch.compiler.is_compiling()

@@ -67,6 +67,7 @@ def scan(
     plan = _Plan(group, layout, crossings, rule.state_shape, rule.wants_final, rule.pull, sizes)
     apply: Any = _Join.apply
     out, final = apply(plan, out, final, transition, transitions, *(x for xs in kept for x in xs))
+    context._agree_on_backward(name, out)
     return out, final
 
 

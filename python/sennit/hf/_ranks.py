@@ -74,5 +74,19 @@ def _whole_batch(
         for x in (own.real, own.numbers, own.ids, own.positions)
     )
     real = None if real is None else real.bool()
+    if positions is not None and ranks.size > 1 and length % 2 == 0:
+        _refuse_zigzag(positions, ranks.size)
     marks = Marks(real, numbers, ids, own.offsets, positions, None, own.consecutive)
     return real, find_restarts(marks, rows, ranks.size * length)
+
+
+def _refuse_zigzag(positions: Tensor, size: int) -> None:
+    """Such shards would pass for a packed row. Rank r has runs r and 2 * size - 1 - r."""
+    runs = torch.arange(positions.shape[-1], device=positions.device).view(2, size, -1)
+    zigzag = torch.stack([runs[0], runs[1].flip(0)], 1).flatten()
+    forbid(
+        (positions - positions[..., :1] == zigzag).all(-1),
+        NotImplementedError,
+        "position_ids show two runs of tokens on each rank, as Megatron and torch deal them: "
+        "give each rank one, with Context(group).shard",
+    )
