@@ -6,19 +6,13 @@
 namespace sennit::attention::cache {
 
 // A token's pieces count through its key and then its value.
-SENNIT_DEVICE const uint8_t* new_piece(const CacheAppend& a, int sequence, int head, int token, int piece) {
-  const bool is_key = piece < a.key_pieces;
-  const uint8_t* row =
-      row_address(is_key ? a.new_keys : a.new_values, a.keys.dtype == kFloat32 ? 4 : 2, {sequence, token}, head);
-  return row + 16 * (is_key ? piece : piece - a.key_pieces);
-}
-
 SENNIT_DEVICE void append_piece(const CacheAppend& a, const CacheSlots& c, int sequence, int head, int token,
                                 int piece) {
   const bool is_key = piece < a.key_pieces;
   const int offset = 16 * (is_key ? piece : piece - a.key_pieces), element_bytes = a.keys.dtype == kFloat32 ? 4 : 2;
   using Halves = Vector<uint16_t, 8>;
-  const Halves halves = *reinterpret_cast<const Halves*>(new_piece(a, sequence, head, token, piece));
+  const uint8_t* from = row_address(is_key ? a.new_keys : a.new_values, element_bytes, {sequence, token}, head);
+  const Halves halves = *reinterpret_cast<const Halves*>(from + offset);
 
   const int home = home_of(c, sequence), slot = filled_slots(c, sequence) + token;
   if (slot >= c.capacity || is_padding(c, sequence, home)) return;

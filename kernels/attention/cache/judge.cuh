@@ -30,52 +30,57 @@ SENNIT_DEVICE Finding own_fault(const CacheSlots& c, int sequence, int home) {
   return finding;
 }
 
-// The columns of the block table that a sequence needs. It writes those from `written` on.
+// The columns of the block table that a sequence with `given` slots needs. It writes those from `written` on.
 struct Columns {
   uint32_t first, written, end;
 };
 
-SENNIT_DEVICE Columns columns_of(const CacheSlots& c, int sequence) {
-  const int given = given_count(c, sequence);
+SENNIT_DEVICE Columns columns_of(const CacheSlots& c, int given) {
   const uint32_t filled = has_room(c, given) ? given : 0, end = has_room(c, given) ? given + c.added : 0;
   const uint32_t size = max(c.page_size, 1), first = min(max(int(end) - c.reach, 0), int(filled));
   return {first / size, filled / size, (end + size - 1) / size};
 }
 
-// Looks for a page that this sequence writes among those that any sequence writes, and among those that another needs
-// in the same column, as one with a common prefix does.
+// Looks for a page that one sequence writes and another needs. In the same column, as with a common prefix, it is the
+// writer's fault. In any other it is found by the one that needs it, since the writer would have to read the whole
+// table.
 SENNIT_DEVICE void find_shared_page(Finding& finding, const CacheSlots& c, int sequence, Columns own) {
-  constexpr int kAtOnce = 4;
+  constexpr int kAtOnce = 8;
   const uint32_t each = uint32_t(c.added + c.page_size - 2) / c.page_size + 1, all = each * c.sequences;
-  if (all == 1) return;
+  // Each thread of a team takes some of the written pages. If there are few, several teams divide the columns.
+  uint32_t team = blockDim.x, teams = 1;
+  while (team >= 2 * all) team /= 2, teams *= 2;
   const auto page_at = [&](uint32_t row, uint32_t column, bool is_wanted) {
     const int page = c.block_table[row * c.pages + (is_wanted ? column : 0)];
     return is_wanted ? page : -1;
   };
 #pragma unroll 1
-  for (uint32_t first = threadIdx.x; first < all; first += kAtOnce * blockDim.x) {
-    uint32_t numbers[kAtOnce] = {};
-    int written[kAtOnce] = {-1, -1, -1, -1};
+  for (uint32_t first = threadIdx.x / teams; first < all; first += kAtOnce * team) {
+    // A load may queue behind the block's copies for microseconds, so there are two rounds of them and no branch.
+    const auto number = [&](int i) { return min(int(first + i * team), int(all - 1)); };
+    int given[kAtOnce], written[kAtOnce];
+    uint32_t written_at[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) given[i] = given_count(c, number(i) / each);
+    int shared = -1;
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (i * blockDim.x >= all) break;
-      numbers[i] = min(int(first + i * blockDim.x), int(all - 1));
-      const uint32_t other = numbers[i] / each, step = numbers[i] % each, column = own.written + step;
-      const Columns its = columns_of(c, other);
-      written[i] = page_at(other, its.written + step, its.written + step < its.end);
+      const uint32_t other = number(i) / each, step = number(i) % each, column = own.written + step;
+      const Columns its = columns_of(c, given[i]);
+      const bool pads = (given[i] == 0) & (page_at(other, 0, true) < 0);
+      written_at[i] = its.written + step, written[i] = page_at(other, written_at[i], written_at[i] < its.end);
+      written[i] = pads ? -1 : written[i];
       const bool both_need = (other != sequence) & (column < own.end) & (column >= its.first) & (column < its.end);
       const int page = page_at(other, column, both_need);
-      finding.note(both_need & (page == page_at(sequence, column, both_need)), {kFaultSharedPage, page});
+      shared = both_need & !pads & (page == page_at(sequence, column, both_need)) ? page : shared;
     }
-    for (uint32_t column = own.written; column < own.end; ++column) {
+#pragma unroll 4
+    for (uint32_t column = own.first + threadIdx.x % teams; column < own.end; column += teams) {
       const int page = page_at(sequence, column, true);
-      bool is_shared = false;
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        is_shared |= (written[i] == page) & (numbers[i] != sequence * each + column - own.written);
-      }
-      finding.note(is_shared, {kFaultSharedPage, page});
+      for (int i = 0; i < kAtOnce; ++i) shared = (written[i] == page) & (written_at[i] != column) ? page : shared;
     }
+    finding.note(shared >= 0, {kFaultSharedPage, shared});
   }
 }
 
@@ -87,7 +92,7 @@ SENNIT_DEVICE bool judge(const CacheSlots& c, int sequence, bool writes, bool re
   Finding finding = own_fault(c, sequence, home);
   bool is_refused = bool(finding);
   if (!is_refused && c.block_table) {
-    const Columns own = columns_of(c, sequence);
+    const Columns own = columns_of(c, given_count(c, sequence));
     // One warp may have thousands of pages to read, so it waits for many at once.
     constexpr int kAtOnce = 16;
 #pragma unroll 1
@@ -102,7 +107,7 @@ SENNIT_DEVICE bool judge(const CacheSlots& c, int sequence, bool writes, bool re
     is_refused = any_in_block(bool(finding));
     if (!is_refused && writes) find_shared_page(finding, c, sequence, own), is_refused = any_in_block(bool(finding));
   } else if (!is_refused && c.entries && writes) {
-#pragma unroll 4
+#pragma unroll 8
     for (int other = threadIdx.x; other < c.sequences; other += blockDim.x) {
       finding.note((c.entries[other] == home) & (other != sequence), {kFaultSharedRow, home});
     }

@@ -4,7 +4,7 @@
 // after a decode this kernel's time is all latency. A part that saw no key has lse = +inf, and its o is not read.
 #include "attention/cache/params.cuh"
 #include "attention/portable/scores.cuh"
-#include "tiles/runs.cuh"
+#include "faults/checks.cuh"
 
 namespace sennit::attention::cache {
 
@@ -18,6 +18,8 @@ SENNIT_KERNEL(kMergeThreads, 1) cache_merge(SENNIT_PARAMS(CacheMergeParams) p) {
   const int column = warp % slabs * kMergeColumns + lane % 8 * 4;
   const uint32_t token = row / p.heads,
                  lse_index = (token / p.queries * p.heads + row % p.heads) * p.queries + token % p.queries;
+
+  const bool is_refused = p.refusals[token / p.queries];
 
   float top = kLowest, total = 0.0f, sum[4] = {};
   auto raise = [&](float higher) {
@@ -50,7 +52,7 @@ SENNIT_KERNEL(kMergeThreads, 1) cache_merge(SENNIT_PARAMS(CacheMergeParams) p) {
   }
   const float of_half = fmaxf(top, shuffle_xor(top, 8));
   raise(fmaxf(of_half, shuffle_xor(of_half, 16)));
-  total = sum_lanes<8, 32>(total);
+  total = sum_lanes<8, 32>(is_refused ? kNaN : total);
 #pragma unroll
   for (int i = 0; i < 4; ++i) sum[i] = sum_lanes<8, 32>(sum[i]) * inverse_or_zero(total);
 

@@ -54,8 +54,9 @@ struct CacheAppendParams {
 };
 
 struct CacheMergeParams {
-  const float* parts;      // [splits, B, Tq, H, Dv]
-  const float* parts_lse;  // [splits, B, H, Tq]
+  const float* parts;       // [splits, B, Tq, H, Dv]
+  const float* parts_lse;   // [splits, B, H, Tq]
+  const int32_t* refusals;  // [B]: whether a sequence's results are NaN
   DenseArray o;
   float* lse;    // or null
   int64_t rows;  // B * Tq * H

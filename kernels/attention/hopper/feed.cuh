@@ -194,9 +194,9 @@ SENNIT_DEVICE void follow(Shared& shared, const PassParams& p, int warp) {
   }
 }
 
-// A whole kernel. Each warp of a worker runs Worker{shared, p, its number from 0}.run().
+// A whole kernel. Each warp of a worker calls work(shared, its number from 0).
 template <class T, class Shared, class Worker>
-SENNIT_DEVICE void run_block(const PassParams& p) {
+SENNIT_DEVICE void run_block(const PassParams& p, Worker work) {
   static_assert(sizeof(Shared) <= kSharedBytes);
   Shared& shared = fixed_shared_memory<Shared>();
   if (threadIdx.x == 0) {
@@ -212,7 +212,7 @@ SENNIT_DEVICE void run_block(const PassParams& p) {
     if (warp == 1 || warp == 2) follow<T>(shared, p, warp);
   } else {
     grow_registers<T::kWorkers == 2 ? 240 : 160>();
-    Worker{shared, p, warp - 4}.run();
+    work(shared, warp - 4);
   }
 }
 

@@ -128,7 +128,7 @@ struct ForwardWorker {
 
 template <class T>
 SENNIT_DEVICE void forward(const PassParams& p) {
-  run_block<T, ForwardShared<T>, ForwardWorker<T>>(p);
+  run_block<T, ForwardShared<T>>(p, [&](auto& shared, int warp) { ForwardWorker<T>{shared, p, warp}.run(); });
 }
 
 template <Format F>

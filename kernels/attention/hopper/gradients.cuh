@@ -4,6 +4,7 @@
 
 #include "attention/hopper/feed.cuh"
 #include "attention/hopper/mask.cuh"
+#include "primitives/vote.cuh"
 
 namespace sennit::attention::hopper {
 
@@ -19,10 +20,6 @@ struct RowValues {
   SENNIT_DEVICE void for_each(Visit visit) const {
     for_elements<End, First>([&](int b, int e) { visit(b, e, values[own_row(e)]); });
   }
-  template <int Blocks>
-  SENNIT_DEVICE bool any_needs_bound() const {
-    return ballot(needs_bound(values[0]) | needs_bound(values[1]));
-  }
 };
 
 struct ColumnValues {
@@ -36,13 +33,6 @@ struct ColumnValues {
       if (e == 0) values = own[4 * b];
       visit(b, e, values.at[own_column(e)]);
     });
-  }
-  template <int Blocks>
-  SENNIT_DEVICE bool any_needs_bound() const {
-    bool found = false;
-#pragma unroll
-    for (int i = 0; i < 16 * Blocks; i += 32) found |= needs_bound(slots[(i + threadIdx.x % 32) % (16 * Blocks)]);
-    return ballot(found);
   }
 };
 
@@ -62,23 +52,21 @@ struct FetchedValues {
   }
 };
 
-template <int End, int First = 0, int Blocks, class Values>
-SENNIT_DEVICE void weigh(Block (&scores)[Blocks], float scale, const Values& shifts, bool bounds) {
+template <bool Bounds, int End, int First = 0, int Blocks, class Values>
+SENNIT_DEVICE void weigh(Block (&scores)[Blocks], float scale, const Values& shifts) {
   shifts.template for_each<End, First>([&](int b, int e, float shift) {
-    scores[b][e] = bounds ? weight_of(scores[b][e], scale, shift) : fast_exp2(fmaf(scores[b][e], scale, -shift));
+    scores[b][e] = Bounds ? weight_of(scores[b][e], scale, shift) : fast_exp2(fmaf(scores[b][e], scale, -shift));
   });
 }
 
 // Takes S and dP of step n as two products in flight, and leaves P and dS in their place. Calls `done` when both have
 // ended. As many weights are found before that as take the time of dP, and the rest among the arithmetic of dS.
-// Calls `use` last. All of that is compiled twice, so that only warps with large shifts pay for the weights' bound.
-template <class T, class Values, class Done, class Use>
+template <bool Bounds, class T, class Values, class Done>
 SENNIT_DEVICE void differentiate(Block (&scores)[T::kBlocks], Block (&slopes)[T::kBlocks], const PassParams& p,
                                  Control<T>& control, uint32_t n, const Mask<T::kStep, T::kKept>& mask,
-                                 const Work& work, int row_block, const Values& shifts, const Values& deltas, Done done,
-                                 Use use) {
+                                 const Work& work, int row_block, const Values& shifts, const Values& deltas,
+                                 Done done) {
   constexpr int kBlocks = T::kBlocks, kEarly = T::kValueSize == 64 ? kBlocks / 2 : kBlocks;
-  const bool is_large = shifts.template any_needs_bound<kBlocks>();
   end_products<1>(scores);
   if (__builtin_expect(p.cap_scale != 0.0f, 0)) {
     end_products(slopes);
@@ -88,18 +76,28 @@ SENNIT_DEVICE void differentiate(Block (&scores)[T::kBlocks], Block (&slopes)[T:
     });
   }
   mask.apply(scores, work, row_block);
-  const auto finish = [&](bool bounds) __attribute__((always_inline)) {
-    weigh<kEarly>(scores, p.exp_scale, shifts, bounds);
-    pin(scores);
-    control.first.hold_order(n);
-    end_products(slopes);
-    done();
-    weigh<kBlocks, kEarly>(scores, p.exp_scale, shifts, bounds);
-    deltas.template for_each<kBlocks>(
-        [&](int b, int e, float delta) { slopes[b][e] = scores[b][e] * (slopes[b][e] - delta); });
-    use();
-  };
-  __builtin_expect(is_large, 0) ? finish(true) : finish(false);
+  weigh<Bounds, kEarly>(scores, p.exp_scale, shifts);
+  pin(scores);
+  control.first.hold_order(n);
+  end_products(slopes);
+  done();
+  weigh<Bounds, kBlocks, kEarly>(scores, p.exp_scale, shifts);
+  deltas.template for_each<kBlocks>(
+      [&](int b, int e, float delta) { slopes[b][e] = scores[b][e] * (slopes[b][e] - delta); });
+}
+
+// A whole kernel of the backward. It is compiled twice, so that only a call with a large shift pays for the weights'
+// bound, which changes no bit of the other rows.
+template <class T, class Shared, template <class, bool> class Worker>
+SENNIT_DEVICE void run_backward(const PassParams& p) {
+  int is_large = 0;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < p.slot_count; i += blockDim.x) is_large |= p.large_shifts[i];
+  // Taken from one lane, or the compiler would suspect all that follows of divergence.
+  const bool bounds = shuffle(int(any_in_block(is_large)), 0);
+  run_block<T, Shared>(p, [&](Shared& shared, int warp) {
+    bounds ? Worker<T, true>{shared, p, warp}.run() : Worker<T, false>{shared, p, warp}.run();
+  });
 }
 
 }  // namespace sennit::attention::hopper

@@ -33,7 +33,7 @@ struct KeyShared {
   Control<T> control;
 };
 
-template <class T>
+template <class T, bool Bounds>
 struct KeyWorker {
   static constexpr int kBlocks = T::kBlocks, kSizeBlocks = T::kKeySize / 16;
   static constexpr int kScoresReady = 3;  // a named barrier
@@ -93,13 +93,11 @@ struct KeyWorker {
 
       Fragment weights[kBlocks], d_scores[kBlocks];
       const ColumnValues shifts{shared.shifts[n]}, deltas{shared.deltas[n]};
-      const auto release = [&] {
+      differentiate<Bounds>(scores, slopes, p, control, n, mask, work, warp, shifts, deltas, [&] {
         if (!T::kFused && tiles == 1 && head + 1 == p.batch.group) control.kept[turns.worker].release(loads);
-      };
-      differentiate(scores, slopes, p, control, n, mask, work, warp, shifts, deltas, release, [&] {
-        round_to<T::kFormat>(weights, scores);
-        round_to<T::kFormat>(d_scores, slopes);
       });
+      round_to<T::kFormat>(weights, scores);
+      round_to<T::kFormat>(d_scores, slopes);
       if constexpr (T::kFused) share(d_scores);
 
       Block d_queries[4];
@@ -145,7 +143,7 @@ struct KeyWorker {
 
 template <class T>
 SENNIT_DEVICE void keys(const PassParams& p) {
-  run_block<T, KeyShared<T>, KeyWorker<T>>(p);
+  run_backward<T, KeyShared<T>, KeyWorker>(p);
 }
 
 }  // namespace sennit::attention::hopper

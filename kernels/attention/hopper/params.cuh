@@ -77,11 +77,13 @@ struct PassParams {
   float cap_scale;  // from q.k to the argument of tanh, or 0 without a softcap
   float exp_scale;  // from q.k, or from its tanh, to bits
   float scale;
-  uint16_t* results[2];  // o, dq, or dk and dv
-  float* lse;            // the forward's, or null
-  const float* shifts;   // lse in bits, for each head and padded query, placed by column_slot()
-  const float* deltas;   // the sums of o * dO, likewise
-  float* dq_sums;        // what the fused pass adds to, for each head and padded query
+  uint16_t* results[2];     // o, dq, or dk and dv
+  float* lse;               // the forward's, or null
+  const float* shifts;      // lse in bits, for each head and padded query, placed by column_slot()
+  const float* deltas;      // the sums of o * dO, likewise
+  float* dq_sums;           // what the fused pass adds to, for each head and padded query
+  const int* large_shifts;  // for each head of each slot, whether a weight there may reach its bound
+  int slot_count;           // of those
 };
 
 // Block 0 fills the table of query tiles, and block 1 that of key tiles.
@@ -98,6 +100,7 @@ struct SlotParams {
   TokenRows d_o;
   const float* lse;
   float* shifts;
+  int* large_shifts;
   float* deltas;
   float* dq_sums;  // null unless the pass is fused
   uint16_t* dq;

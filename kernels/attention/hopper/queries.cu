@@ -17,7 +17,7 @@ struct QueryShared {
   Control<T> control;
 };
 
-template <class T>
+template <class T, bool Bounds>
 struct QueryWorker {
   QueryShared<T>& shared;
   const PassParams& p;
@@ -45,12 +45,11 @@ struct QueryWorker {
       turns.pass();
 
       Fragment d_scores[T::kBlocks];
-      const auto release = [&] {
+      differentiate<Bounds>(scores, slopes, p, control, n, mask, work, warp, shifts, deltas, [&] {
         control.second.release(n);
         if (tiles == 1) control.kept[turns.worker].release(loads);
-      };
-      differentiate(scores, slopes, p, control, n, mask, work, warp, shifts, deltas, release,
-                    [&] { round_to<T::kFormat>(d_scores, slopes); });
+      });
+      round_to<T::kFormat>(d_scores, slopes);
 
       begin_products(d_queries, d_scores);
       product<kAdd>(d_queries, d_scores, shared.first[n].over_rows());
@@ -78,7 +77,7 @@ struct QueryWorker {
 
 template <class T>
 SENNIT_DEVICE void queries(const PassParams& p) {
-  run_block<T, QueryShared<T>, QueryWorker<T>>(p);
+  run_backward<T, QueryShared<T>, QueryWorker>(p);
 }
 
 template <Format F>

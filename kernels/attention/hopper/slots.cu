@@ -1,6 +1,7 @@
 // The kernels before and after the backward's passes. A block takes one head of one slot of 128 padded queries.
 #include "attention/hopper/mask.cuh"
 #include "attention/hopper/result.cuh"
+#include "primitives/vote.cuh"
 #include "tiles/activations.cuh"
 #include "tiles/runs.cuh"
 
@@ -38,6 +39,7 @@ SENNIT_KERNEL(kHelperThreads, 4) attention_hopper_prepare(SENNIT_PARAMS(SlotPara
   constexpr int kAtOnce = kHelperThreads / 8, kRounds = kSlotRows / kAtOnce;
   if (blockIdx.x == 0 && threadIdx.x < 2) p.tickets[threadIdx.x] = 0;
   Slot slot;
+  if (threadIdx.x == 0) p.large_shifts[blockIdx.x] = 0;
   if (!slot.find(p.batch)) return;
   const bool packed = p.batch.table.entries;
   const int at = slot.sequence.query_at, own = threadIdx.x / 8;
@@ -47,10 +49,11 @@ SENNIT_KERNEL(kHelperThreads, 4) attention_hopper_prepare(SENNIT_PARAMS(SlotPara
     return *reinterpret_cast<const Piece*>(static_cast<const uint16_t*>(rows.data) + index + column);
   };
 
+  float shift = kInfinity;
   if (threadIdx.x < kSlotRows) {
     const int row = slot.first_row + threadIdx.x;
-    p.shifts[slot.padded + column_slot(threadIdx.x)] =
-        row < 0 ? kInfinity : shift_of_lse(p.lse[lse_index(p.batch, slot.sequence, slot.head) + row]);
+    if (row >= 0) shift = shift_of_lse(p.lse[lse_index(p.batch, slot.sequence, slot.head) + row]);
+    p.shifts[slot.padded + column_slot(threadIdx.x)] = shift;
   }
   float sums[kRounds] = {};
   for (int column = threadIdx.x % 8 * 8; column < p.value_size; column += 64) {
@@ -69,6 +72,8 @@ SENNIT_KERNEL(kHelperThreads, 4) attention_hopper_prepare(SENNIT_PARAMS(SlotPara
     const float delta = sum_lanes<1, 8>(sums[i]);
     if (threadIdx.x % 8 == 0) p.deltas[slot.padded + column_slot(row)] = slot.first_row + row < 0 ? 0.0f : delta;
   }
+
+  if (any_in_block(needs_bound(shift)) && threadIdx.x == 0) p.large_shifts[blockIdx.x] = 1;
 
   if (!p.dq_sums) return;
   Quad* quads = reinterpret_cast<Quad*>(p.dq_sums + int64_t(slot.padded) * p.value_size);

@@ -19,7 +19,6 @@ struct Softmax {
 
   float shifts[2];
   float sums[2];  // of this lane's columns
-  float limit;    // a tile's sum beyond it starts the tile again
 
   static SENNIT_DEVICE float row_max(float x) {
     x = fmaxf(x, shuffle_xor(x, 1));
@@ -51,8 +50,6 @@ struct Softmax {
 
   SENNIT_DEVICE void weigh_anew(Weights& weights, float (&tile_sums)[2], const Scores& scores, float scale) {
     weigh(weights, tile_sums, scores, {scale_at(shifts[0], scale), scale_at(shifts[1], scale)});
-    limit = has_own_scale(0) | has_own_scale(1) ? -1.0f : kLargestSum;
-    pin_register(limit);
   }
 
   SENNIT_DEVICE void choose_shifts(const Scores& scores, float scale) {
@@ -70,7 +67,8 @@ struct Softmax {
   SENNIT_DEVICE void add(Weights& weights, Block (&output)[OutputBlocks], const Scores& scores, float scale) {
     float tile_sums[2] = {};
     weigh(weights, tile_sums, scores, {scale, scale});
-    if (ballot(fmaxf(tile_sums[0], tile_sums[1]) > limit)) {
+    // No register is spare to remember a huge row: with one more, ptxas stalls the exponentials, which costs 3%.
+    if (ballot((fmaxf(tile_sums[0], tile_sums[1]) > kLargestSum) | has_own_scale(0) | has_own_scale(1))) {
       float factors[2];
 #pragma unroll
       for (int r = 0; r < 2; ++r) {

@@ -26,7 +26,7 @@ struct WideKeyShared {
   Control<T> control;
 };
 
-template <class T>
+template <class T, bool Bounds>
 struct WideKeyWorker {
   static constexpr int kBlocks = T::kBlocks;
   static constexpr int kWeightsReady = 3;  // a named barrier
@@ -45,15 +45,12 @@ struct WideKeyWorker {
   // The first worker's arithmetic, from S to P.
   SENNIT_DEVICE void find_weights(Fragment (&weights)[kBlocks], Block (&scores)[kBlocks],
                                   const Mask<T::kStep, T::kKept>& mask, const Work& work,
-                                  const FetchedValues<kBlocks>& shifts, bool is_large) {
+                                  const FetchedValues<kBlocks>& shifts) {
     if (__builtin_expect(p.cap_scale == 0.0f, 1)) {
       mask.apply(scores, work, warp);
-      const auto finish = [&](bool bounds) __attribute__((always_inline)) {
-        weigh<kBlocks>(scores, p.exp_scale, shifts, bounds);
-        round_to<T::kFormat>(weights, scores);
-        share(weights);
-      };
-      __builtin_expect(is_large, 0) ? finish(true) : finish(false);
+      weigh<Bounds, kBlocks>(scores, p.exp_scale, shifts);
+      round_to<T::kFormat>(weights, scores);
+      share(weights);
     } else {
       Block slopes[kBlocks];
       for_elements<kBlocks>([&](int b, int e) { scores[b][e] = fast_tanh(scores[b][e] * p.cap_scale); });
@@ -101,12 +98,11 @@ struct WideKeyWorker {
       rows.multiply(scores, kept, 0, own[n]);
       turns.pass();
       const FetchedValues<kBlocks> values(Worker == 0 ? shared.shifts[n] : shared.deltas[n]);
-      const bool is_large = Worker == 0 && ColumnValues{shared.shifts[n]}.any_needs_bound<kBlocks>();
       other_ring.wait_full(n);
       end_products(scores);
 
       Fragment rounded[kBlocks];
-      Worker == 0 ? find_weights(rounded, scores, mask, work, values, is_large) : find_slopes(rounded, scores, values);
+      Worker == 0 ? find_weights(rounded, scores, mask, work, values) : find_slopes(rounded, scores, values);
       turns.take();
       begin_products(sums, rounded);
       product<kAdd>(sums, rounded, other[n].over_rows());
@@ -148,7 +144,7 @@ struct WideKeyWorker {
 
 template <class T>
 SENNIT_DEVICE void wide_keys(const PassParams& p) {
-  run_block<T, WideKeyShared<T>, WideKeyWorker<T>>(p);
+  run_backward<T, WideKeyShared<T>, WideKeyWorker>(p);
 }
 
 }  // namespace sennit::attention::hopper

@@ -6,7 +6,8 @@
 //
 // Decode is the same walk by blocks of one warp and 16 rows, each with its own part of the keys. Several such blocks
 // share a multiprocessor. One warp's barriers cost nothing, so it refills each buffer as soon as it has used it, and
-// nearly all of shared memory is in flight. It also stores the new keys, which saves a launch.
+// nearly all of shared memory is in flight. It also stores the new keys, which saves a launch, and reads them where
+// the caller has them, so that no block waits for that store.
 #pragma once
 
 #include "attention/cache/append.cuh"
@@ -46,7 +47,7 @@ SENNIT_DEVICE int count_parts(const AttendParams& p, int keys) {
 // Copies one step's keys or values after another. Those that lie in one page are a plain run of rows.
 template <class T>
 struct Reader {
-  const TokenRows& rows;
+  const TokenRows &rows, &new_rows;
   int width;
   const uint8_t* next;
 
@@ -54,13 +55,27 @@ struct Reader {
     next = thread_start<T>(cache::row_address(rows, T::kElementBytes, place, head), rows.token_stride);
   }
 
+  // Starts to fill the rows before `end` that hold new tokens. The first of those is in row `start`.
+  SENNIT_DEVICE void copy_new(Matrix<T, T::kStep>& to, const Work& work, int start, int end) const {
+    constexpr int kPieces = 8 * T::kPanels;
+#pragma unroll 1
+    for (uint32_t i = max(start, 0) * kPieces + threadIdx.x; i < end * kPieces; i += 32) {
+      const int row = i / kPieces, piece = i % kPieces;
+      const uint8_t* from = cache::row_address(new_rows, T::kElementBytes, {work.batch, row - start}, work.head);
+      copy_async(shared_address(&to.at(row, piece)), from + 16 * piece, 16 * piece < width * T::kElementBytes);
+    }
+  }
+
   // Starts to copy up to `count` rows, from the sequence's key `first` on.
-  SENNIT_DEVICE void copy(Matrix<T, T::kStep>& to, const cache::CacheSlots& c, const Work& work, int first, int count) {
+  SENNIT_DEVICE void copy(Matrix<T, T::kStep>& to, const cache::CacheSlots& c, const Work& work, int first, int count,
+                          int first_new) {
+    const int stored = T::kWarps == 1 ? first_new - first : T::kStep, copied = min(count, T::kStep);
     if (c.block_table || !c.aligned) {
       const int slot = work.visited.first + first;
       const cache::Place start = cache::place_of(c, work.home, slot);
-      if (!c.aligned || !cache::is_valid(c, start.entry) || start.slot + min(count, T::kStep) > c.page_size) {
+      if (!c.aligned || !cache::is_valid(c, start.entry) || start.slot + copied > c.page_size) {
         gather_rows(to, count, width, c.aligned, [&, home = work.home, head = work.head](int row) {
+          if (row >= stored) return cache::row_address(new_rows, T::kElementBytes, {work.batch, row - stored}, head);
           const cache::Place place = cache::place_of(c, home, slot + row);
           return cache::is_valid(c, place.entry) ? cache::row_address(rows, T::kElementBytes, place, head) : nullptr;
         });
@@ -68,49 +83,27 @@ struct Reader {
       }
       seek(start, work.head);
     }
-    copy_rows(to, next, rows.token_stride, count, width);
+    copy_rows(to, next, rows.token_stride, count, width, stored, max(copied - stored, 0));
+    if (stored < copied) copy_new(to, work, stored, copied);
     copy_commit();
     next += rows.token_stride * (T::kStep * T::kElementBytes);
   }
 };
 
 // Checks the sequence's indices, and in a decode then stores its new keys. Returns whether it is refused.
-//
-// Every block that reads a new key does both, so none waits for another. The last part always does, as a window may
-// hide some from every query. Its NaN spoils the other parts in the merge.
 template <bool Decodes>
-SENNIT_DEVICE bool admit(const AttendParams& p, const Work& work, bool reads_new) {
+SENNIT_DEVICE bool admit(const AttendParams& p, const Work& work) {
   const cache::CacheSlots& c = p.slots;
   const uint32_t pieces = Decodes ? p.append.pieces : 0;
-  const bool is_last = work.split == p.splits - 1;
-  if (!is_last && !reads_new) return false;
   if (c.verdicts) return c.verdicts[work.batch];
-  if (c.faults.record && cache::judge(c, work.batch, pieces > 0, is_last && work.head == 0)) return true;
+  if (c.faults.record && cache::judge(c, work.batch, pieces > 0, work.head == 0 && work.rows.first == 0)) return true;
   if constexpr (Decodes) {
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < c.added * pieces; i += 32) {
       cache::append_piece(p.append, c, work.batch, work.head, i / pieces, i % pieces);
     }
-    sync_block();
   }
   return false;
-}
-
-// The first step's copies start before the checks, to hide their wait, and so before the new keys are stored. This puts
-// those among its `count` rows, from row `first` on.
-template <class T>
-SENNIT_DEVICE void insert_new_keys(ForwardShared<T>& shared, const AttendParams& p, const Work& work, int first,
-                                   int count) {
-  const uint32_t pieces = p.append.pieces;
-  copy_wait<0>();
-  sync_block();
-#pragma unroll 1
-  for (uint32_t i = threadIdx.x; i < p.slots.added * pieces; i += 32) {
-    const int token = i / pieces, piece = i % pieces, row = first + token, of_value = piece - p.append.key_pieces;
-    if (row < 0 || row >= count) continue;
-    const_cast<Piece&>(of_value < 0 ? shared.k.at(row, piece) : shared.v.at(row, of_value)) =
-        *reinterpret_cast<const Piece*>(cache::new_piece(p.append, work.batch, work.head, token, piece));
-  }
 }
 
 // The running softmax of a lane's rows. `top` follows a row's largest score only when that has grown by more than
@@ -134,8 +127,8 @@ struct Softmax {
 
   SENNIT_DEVICE void weigh(float& x, int r, float scale) { total[r] += x = fast_exp2(fmaf(x, scale, -top[r])); }
 
-  // Turns scores into weights and calls `use`. That is compiled twice, so that only warps with a huge row pay for a
-  // scale for each row.
+  // Turns scores into weights and calls `use`. Unless the warp decodes, and so waits for memory, that is compiled
+  // twice, so that only warps with a huge row pay for a scale for each row.
   template <class Use>
   SENNIT_DEVICE void step(typename T::Scores& scores, typename T::Sums& sums, float outer, Use use) {
     float largest[T::kLaneRows] = {};
@@ -160,12 +153,13 @@ struct Softmax {
         any_huge |= has_own_scale(r);
       }
       for_elements(sums, [&](float& x, int r, int, int) { x *= factor[r]; });
-      if (__builtin_expect(ballot(any_huge) != 0, 0)) {
+      if (T::kWarps > 1 && __builtin_expect(ballot(any_huge) != 0, 0)) {
         for_elements(scores, [&](float& x, int r, int, int) { weigh(x, r, scale_at(top[r], outer)); });
         return use();
       }
     }
-    for_elements(scores, [&](float& x, int r, int, int) { weigh(x, r, outer); });
+    for_elements(scores,
+                 [&](float& x, int r, int, int) { weigh(x, r, T::kWarps > 1 ? outer : scale_at(top[r], outer)); });
     use();
   }
 };
@@ -181,23 +175,28 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
   if (!in.key_offsets) found.visited = cached_keys(p.slots, found.batch, found.home);
 
   const Sight sight = sight_of<false>(in, found);
-  const int seen = max(sight.any.end - sight.any.begin, 0), parts = kDecodes ? count_parts(p, seen) : p.splits;
+  // Where the keys are split, a block after the last part admits the sequence, and the merge reads its verdict.
+  const bool only_admits = found.split == p.splits;
+  const int seen = max(sight.any.end - sight.any.begin, 0);
+  const int parts = kDecodes && !only_admits ? count_parts(p, seen) : p.splits;
   const int share = (static_cast<uint32_t>(seen + T::kStep - 1) / T::kStep + parts - 1) / parts * T::kStep;
   const int begin = sight.any.begin + min(found.split, parts) * share, end = min(begin + share, sight.any.end);
-  Reader<T> keys = {in.k, in.key_size}, values = {in.v, in.value_size};
+  const int first_new = found.visited.count - (p.append.pieces > 0 ? p.slots.added : 0);
+  Reader<T> keys = {in.k, p.append.new_keys, in.key_size}, values = {in.v, p.append.new_values, in.value_size};
   keys.seek({found.home, found.visited.first + begin}, found.head);
   values.seek({found.home, found.visited.first + begin}, found.head);
   if (begin < end) {
-    keys.copy(shared.k, p.slots, found, begin, end - begin);
+    keys.copy(shared.k, p.slots, found, begin, end - begin, first_new);
     copy_query_rows(shared.q, in.q, in.key_size, in, found);
     copy_commit();
-    if constexpr (kDecodes) values.copy(shared.v, p.slots, found, begin, end - begin);
+    if constexpr (kDecodes) values.copy(shared.v, p.slots, found, begin, end - begin, first_new);
   }
-  const int first_new = found.visited.count - p.slots.added;
-  const bool reads_new = kDecodes && p.append.pieces > 0 && begin < end && end > first_new;
-  found.is_refused = admit<kDecodes>(p, found, reads_new);
-  if (reads_new && first_new < begin + T::kStep) {
-    insert_new_keys(shared, p, found, first_new - begin, min(end - begin, T::kStep));
+  if (__builtin_expect(p.splits == 1 || only_admits, false)) {
+    found.is_refused = admit<kDecodes>(p, found);
+    if (only_admits && threadIdx.x == 0 && found.head == 0 && found.rows.first == 0) {
+      p.refusals[found.batch] = found.is_refused;
+    }
+    if (only_admits) return;
   }
   const Work& work = set_aside(shared.work, found);
 
@@ -208,20 +207,20 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
     const int next = first + T::kStep;
     copy_wait<kDecodes ? 1 : 0>();
     sync_block();
-    if constexpr (!kDecodes) values.copy(shared.v, p.slots, work, first, end - first);
+    if constexpr (!kDecodes) values.copy(shared.v, p.slots, work, first, end - first, first_new);
     typename T::Scores scores;
     find_scores(scores, shared.q, shared.k, in.key_size);
 
     if constexpr (!kDecodes) copy_wait<0>();
     sync_block();
-    next < end ? keys.copy(shared.k, p.slots, work, next, end - next) : copy_commit();
+    next < end ? keys.copy(shared.k, p.slots, work, next, end - next, first_new) : copy_commit();
     shape_scores<T>(scores, in);
     mask_scores<T, false>(scores, in, work, sight, first);
     softmax.step(scores, sums, in.outer, [&]() __attribute__((always_inline)) {
       if constexpr (kDecodes) copy_wait<1>(), sync_block();
       add_weighted(sums, scores, shared.v, in.value_size);
     });
-    if (kDecodes && next < end) sync_block(), values.copy(shared.v, p.slots, work, next, end - next);
+    if (kDecodes && next < end) sync_block(), values.copy(shared.v, p.slots, work, next, end - next, first_new);
   }
 
   const int64_t batch = int64_t{work.split} * in.sequences + work.batch;

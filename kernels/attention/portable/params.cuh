@@ -70,6 +70,7 @@ struct AttendParams {
   cache::CacheAppend append;  // for a decode kernel, or one of no pieces
   void* o;                    // [splits, B, Tq, H, Dv], in fp32 if there are several
   float* lse;                 // [splits, B, H, Tq], or null
+  int32_t* refusals;          // [B], if there are several splits
   TileOrder order;
   int32_t splits;
   float shared_parts;  // what a decode divides among the sequences by their lengths, or 0 to give each `splits`

@@ -43,12 +43,21 @@ def share_page(random, x, b, other):
     return [b, other]
 
 
+def read_written_page(random, x, b, other):
+    columns = x["cache_seqlens"] // x["k_cache"].shape[1]
+    if choices := [column for column in range(columns[b]) if column != columns[other]]:
+        x["block_table"][b, random.choice(choices)] = x["block_table"][other, columns[other]]
+        return [b]
+    return share_page(random, x, b, other)
+
+
 FAULTS = {
     spoil_length: "cache_seqlens",
     spoil_row: "cache_batch_idx",
     share_row: "cache_batch_idx",
     spoil_page: "block_table",
     share_page: "block_table",
+    read_written_page: "block_table",
 }
 
 

@@ -67,7 +67,7 @@ fn a_small_max_seqlen_is_refused_or_changes_nothing() {
 /// that stores its keys, one that finds them stored, a prefill, and a call without queries.
 #[track_caller]
 fn spoils(cache: Cache, faulty: &[usize], words: &str, change: impl Fn(&mut Data)) {
-    for (queries, new, splits) in [(1, 1, 1), (9, 3, 3), (2, 7, 2), (20, 20, 1), (0, 2, 1)] {
+    for (queries, new, splits) in [(1, 1, 1), (9, 3, 3), (2, 7, 2), (2, 9, 2), (20, 20, 1), (0, 2, 1)] {
         let batch = Batch::Cached(Cache { queries, new, splits, ..cache });
         let case =
             Case { pass: Pass::Output, batch, key_heads: 2, group: 2, key_size: 8, value_size: 8, ..Case::default() };
@@ -150,4 +150,17 @@ fn a_sequence_does_not_write_over_a_common_prefix() {
         let table = data.block_table.as_mut().unwrap();
         table.values.copy_within(..5, 2 * table.shape[1]);
     });
+}
+
+#[test]
+fn a_page_that_is_written_is_found_in_any_column_of_its_reader() {
+    for filled in [&[130, 15, 70][..], &[40; 35]] {
+        let last = filled.len() - 1;
+        for reader in [0, last] {
+            spoils(Cache { filled, ..placed(Placement::Paged(16)) }, &[reader], "block_table has", |data| {
+                let table = data.block_table.as_mut().unwrap();
+                table.values[reader * table.shape[1] + 1] = table.values[last * table.shape[1] + filled[last] / 16];
+            });
+        }
+    }
 }

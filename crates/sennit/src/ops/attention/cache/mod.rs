@@ -16,6 +16,8 @@ use crate::{DType, DeviceProperties, DevicePtr, Result, Stream};
 
 /// The most new tokens that a decode kernel stores itself. Each costs it a wait for memory, where a launch costs a few.
 const FEW_TOKENS: usize = 4;
+/// The same where the keys are split, since no block that reads them then has to wait.
+const FEW_TOKENS_IN_PARTS: usize = 8;
 
 /// Why a call on a GPU of compute capability 9.0 does not count as tuned. `aligned` is [`Cache::aligned`].
 pub(super) fn why_untuned(shape: &Shape, aligned: bool) -> Option<&'static str> {
@@ -42,16 +44,17 @@ fn plan(gpu: &DeviceProperties, call: &Call, cache: &Cache) -> Option<Forward> {
 }
 
 /// Whether the new keys take a launch of their own.
-fn appends_first(shape: &Shape, cache: &Cache) -> bool {
-    cache.new.is_some() && (shape.queries == 0 || !is_decode(shape) || added(cache) > FEW_TOKENS)
+fn appends_first(shape: &Shape, cache: &Cache, plan: Option<&Forward>) -> bool {
+    let few = |plan: &Forward| if plan.is_split() { FEW_TOKENS_IN_PARTS } else { FEW_TOKENS };
+    cache.new.is_some() && plan.is_none_or(|plan| !is_decode(shape) || added(cache) > few(plan))
 }
 
 /// The verdicts, if a kernel must check the sequences before that launch. Without a row or page that two of them could
 /// share, each of its threads sees a fault by itself, and the forward reports it.
-fn carve_verdicts(arena: &mut Arena, shape: &Shape, cache: &Cache) -> Option<DevicePtr> {
+fn carve_verdicts(arena: &mut Arena, shape: &Shape, cache: &Cache, plan: Option<&Forward>) -> Option<DevicePtr> {
     let unreported = shape.queries == 0 && has_indices(cache);
     let is_needed = unreported || cache.entries.is_some() || cache.block_table.is_some();
-    (appends_first(shape, cache) && is_needed).then(|| arena.take::<i32>(shape.batch))
+    (appends_first(shape, cache, plan) && is_needed).then(|| arena.take::<i32>(shape.batch))
 }
 
 fn has_indices(cache: &Cache) -> bool {
@@ -87,8 +90,9 @@ fn slots(stream: &Stream, call: &Call, cache: &Cache, verdicts: Option<DevicePtr
 
 /// The addresses in `call` and `cache` must not be followed.
 pub(super) fn workspace_bytes(gpu: &DeviceProperties, call: &Call, cache: &Cache) -> usize {
-    let parts = plan(gpu, call, cache).map_or(0, |plan| plan.workspace_bytes());
-    Arena::measure(|arena| (arena.take_bytes(parts), carve_verdicts(arena, &call.shape, cache)))
+    let plan = plan(gpu, call, cache);
+    let parts = plan.as_ref().map_or(0, Forward::workspace_bytes);
+    Arena::measure(|arena| (arena.take_bytes(parts), carve_verdicts(arena, &call.shape, cache, plan.as_ref())))
 }
 
 /// # Safety
@@ -104,7 +108,7 @@ pub(super) unsafe fn forward(
     check_limits(shape)?;
     let (plan, arena) = (plan(gpu, call, cache), &mut Arena::new(out.workspace));
     arena.take_bytes(plan.as_ref().map_or(0, Forward::workspace_bytes));
-    let verdicts = carve_verdicts(arena, shape, cache);
+    let verdicts = carve_verdicts(arena, shape, cache, plan.as_ref());
     let slots = slots(stream, call, cache, verdicts)?;
     if verdicts.is_some() {
         // SAFETY: the caller's promises. The kernel reads only the indices, and there is a verdict for each block.
@@ -119,7 +123,7 @@ pub(super) unsafe fn forward(
         key_pieces: pieces(shape.key_size),
         pieces: pieces(shape.key_size + shape.value_size),
     });
-    if let Some(append) = append.take_if(|_| appends_first(shape, cache)) {
+    if let Some(append) = append.take_if(|_| appends_first(shape, cache, plan.as_ref())) {
         let (rows, threads) = (shape.batch * added(cache) * shape.key_heads, APPEND_THREADS as usize);
         let params = CacheAppendParams { append, slots, rows: rows as i64, key_heads: shape.key_heads as i32 };
         let launch = Launch::linear((rows * append.pieces as usize).div_ceil(threads), threads, 0);

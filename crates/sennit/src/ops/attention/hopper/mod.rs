@@ -171,7 +171,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
 /// The call keeps the promises of [`super::call`].
 pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &BackwardCall) -> Result<()> {
     let (launcher, shape) = (Launcher { stream, gpu, call }, &call.shape);
-    let BackwardScratch { tickets, tables, shifts, deltas, dq_sums } =
+    let BackwardScratch { tickets, tables, shifts, large_shifts, deltas, dq_sums } =
         BackwardScratch::carve(&mut Arena::new(out.workspace), shape, out.deterministic);
     // Unless blocks walk in step, dq's sums leave the L2 cache between additions, and two passes are faster.
     let unmasked = (call.rule.left, call.rule.right) == (None, None);
@@ -184,6 +184,7 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         d_o: token_rows(&out.d_o),
         lse: out.lse.ptr,
         shifts,
+        large_shifts,
         deltas,
         dq_sums,
         dq: out.dq.ptr,
@@ -191,11 +192,13 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         value_size: shape.value_size as i32,
         scale: call.rule.scale,
     };
-    let slot_grid = Launch::linear(Pass::queries(shape).items(shape), HELPER_THREADS as usize, 0);
+    let slot_count = Pass::queries(shape).items(shape);
+    let slot_grid = Launch::linear(slot_count, HELPER_THREADS as usize, 0);
     let run = |pass: Pass, results| {
         let side = usize::from(pass.kept == Side::Keys);
         let tickets = tickets.add_bytes(side * size_of::<i32>());
         let params = launcher.params(&pass, tables[side], Some(out.d_o))?;
+        let params = PassParams { large_shifts, slot_count: slot_count as i32, ..params };
         // SAFETY: it is called below, after the kernels that fill the tables and zero the tickets.
         unsafe { launcher.run(&pass, &PassParams { tickets, results, shifts, deltas, dq_sums, ..params }) }
     };

@@ -39,6 +39,7 @@ pub(super) struct BackwardScratch {
     /// Likewise.
     pub tables: [TileTable; 2],
     pub shifts: DevicePtr,
+    pub large_shifts: DevicePtr,
     pub deltas: DevicePtr,
     /// If the shape suits the fused pass.
     pub dq_sums: Option<DevicePtr>,
@@ -53,6 +54,7 @@ impl BackwardScratch {
             tickets: arena.take::<i32>(2),
             tables: [Pass::queries(shape), Pass::keys(shape, fused)].map(|pass| table(arena, shape, &pass)),
             shifts: arena.take::<f32>(rows),
+            large_shifts: arena.take::<i32>(Pass::queries(shape).items(shape)),
             deltas: arena.take::<f32>(rows),
             dq_sums: fused.then(|| arena.take::<f32>(rows * shape.key_size)),
         }

@@ -36,6 +36,14 @@ pub(in super::super) fn is_decode(shape: &Shape) -> bool {
     !shape.packed && shape.queries * shape.group() <= DECODE_ROWS
 }
 
+/// What the merge reads.
+#[derive(Clone, Copy)]
+struct Parts {
+    o: DevicePtr,
+    lse: DevicePtr,
+    refusals: DevicePtr,
+}
+
 pub(in super::super) struct Forward {
     shape: Shape,
     kernel: &'static Kernel<AttendParams>,
@@ -63,15 +71,23 @@ impl Forward {
         };
         let affordable = MOST_WORKSPACE_BYTES / (rows(shape) * shape.value_size * size_of::<f32>());
         let splits = wanted.min(steps).min(affordable).clamp(1, MOST_SPLITS);
-        let (launch, order) = tiling.grid(shape, gpu, tiles, splits);
+        // After the parts comes a block that only checks the sequence and stores its new keys.
+        let (launch, order) = tiling.grid(shape, gpu, tiles, splits + usize::from(splits > 1));
         let shared_parts = if splits > 1 { shared_parts } else { 0.0 };
         Self { shape: *shape, kernel: tiling.kernel, launch, order, splits, shared_parts }
     }
 
-    /// The parts' outputs and their lse.
-    fn carve(&self, arena: &mut Arena) -> Option<(DevicePtr, DevicePtr)> {
+    pub fn is_split(&self) -> bool {
+        self.splits > 1
+    }
+
+    fn carve(&self, arena: &mut Arena) -> Option<Parts> {
         let rows = self.splits * rows(&self.shape);
-        (self.splits > 1).then(|| (arena.take::<f32>(rows * self.shape.value_size), arena.take::<f32>(rows)))
+        self.is_split().then(|| Parts {
+            o: arena.take::<f32>(rows * self.shape.value_size),
+            lse: arena.take::<f32>(rows),
+            refusals: arena.take::<i32>(self.shape.batch),
+        })
     }
 
     pub fn workspace_bytes(&self) -> usize {
@@ -96,8 +112,9 @@ impl Forward {
             problem: problem(call),
             slots,
             append: append.unwrap_or_default(),
-            o: parts.map_or(o.data, |(o, _)| o),
-            lse: parts.map_or(lse, |(_, lse)| lse),
+            o: parts.map_or(o.data, |parts| parts.o),
+            lse: parts.map_or(lse, |parts| parts.lse),
+            refusals: parts.map_or(DevicePtr::NULL, |parts| parts.refusals),
             order: self.order,
             splits: self.splits as i32,
             shared_parts: self.shared_parts,
@@ -105,10 +122,11 @@ impl Forward {
         // SAFETY: the caller's promises. The kernel clamps offsets and lengths, and skips entries outside the cache.
         unsafe { stream.launch(self.kernel, self.launch, &params) }?;
 
-        let Some((parts, parts_lse)) = parts else { return Ok(()) };
+        let Some(Parts { o: parts, lse: parts_lse, refusals }) = parts else { return Ok(()) };
         let params = CacheMergeParams {
             parts,
             parts_lse,
+            refusals,
             o,
             lse,
             rows: rows(shape) as i64,
