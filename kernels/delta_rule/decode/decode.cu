@@ -270,6 +270,12 @@ SENNIT_KERNEL(128, 7) decode_vk_one(SENNIT_PARAMS(DecodeParams) p) {
 SENNIT_KERNEL(128, 7) decode_kv_one(SENNIT_PARAMS(DecodeParams) p) {
   Decode<128, AlongValues, Tuned<kFloat32, true>>(p).run();
 }
+SENNIT_KERNEL(128, 7) decode_vk_one_bf16(SENNIT_PARAMS(DecodeParams) p) {
+  Decode<128, AlongKeys, Tuned<kBFloat16, true>>(p).run();
+}
+SENNIT_KERNEL(128, 7) decode_kv_one_bf16(SENNIT_PARAMS(DecodeParams) p) {
+  Decode<128, AlongValues, Tuned<kBFloat16, true>>(p).run();
+}
 SENNIT_KERNEL(128, 6) decode_vk_fp32(SENNIT_PARAMS(DecodeParams) p) {
   Decode<128, AlongKeys, Tuned<kFloat32>>(p).run();
 }

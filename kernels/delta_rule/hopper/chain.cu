@@ -29,11 +29,13 @@ SENNIT_DEVICE void read_block(Block& x, const float* own) {
 template <bool Backward>
 SENNIT_DEVICE void chain(const ChainParams& p) {
   ChainShared& shared = shared_memory<ChainShared>();
-  const Segment first = p.cuts[blockIdx.x / p.heads];
-  if (first.piece != 0 || first.pieces < 3) return;
+  // Of the blocks that land on a sequence's pieces, the first takes it.
+  const Segment found = p.cuts[blockIdx.x / p.heads * p.least_pieces];
+  if (found.piece >= p.least_pieces || found.pieces < 3) return;
   constexpr int kDown = 16 * kHeadSize, kAlong = 16, kNextBlock = Backward ? kDown : kAlong;
-  const int warp = warp_index(), lane = lane_index(), steps = first.pieces - 2;
-  const int64_t start = (int64_t(first.cut + (Backward ? first.pieces - 1 : 0)) * p.heads + blockIdx.x % p.heads);
+  const int warp = warp_index(), lane = lane_index(), steps = found.pieces - 2;
+  const int64_t start =
+      (int64_t(found.cut - found.piece + (Backward ? found.pieces - 1 : 0)) * p.heads + blockIdx.x % p.heads);
   const int64_t stride = int64_t(Backward ? -p.heads : p.heads) * kStateSize;
   float* own = p.boundaries + start * kStateSize + warp * kDown + blockIdx.y * kChainColumns + lane_offset();
   const float* M = p.transitions + start * kStateSize + stride + warp * (Backward ? kAlong : kDown) + lane_offset();

@@ -37,6 +37,14 @@ struct Walk {
 
   SENNIT_DEVICE Place place(int chunk) const { return {segment.batch, segment.begin + chunk * kChunk, head}; }
 
+  // Without its tokens if the head has a mark by now. One thread decides that for a block, as others may be marking it.
+  SENNIT_DEVICE Walk unless_marked(const Marks& marks, const Recurrence& in) const {
+    Walk walk = *this;
+    if (has_own_mark(marks, in, segment.sequence, head))
+      mark(marks, in, segment.sequence, head), walk.segment.length = 0;
+    return walk;
+  }
+
   // The chunk's first token in a dense [batch, tokens, heads] tensor, and in a strided one.
   SENNIT_DEVICE int64_t row(const Recurrence& in, int chunk) const {
     return (int64_t(segment.batch) * in.tokens + place(chunk).token) * in.value_heads + head;

@@ -18,7 +18,7 @@ SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardPa
   if (walk.segment.pieces == 0 || (p.summarize && walk.last()) || (job == Job::kTransition && walk.first())) return;
 
   if (threadIdx.x == 0) {
-    shared.walk = walk;
+    shared.walk = p.beta_active ? walk : walk.unless_marked(p.marks, p.inputs);
     for (int stage = 0; stage < 2; ++stage) {
       mbarrier_init(shared.inputs_loaded[stage], 1);
       mbarrier_init(shared.values_loaded[stage], 1);

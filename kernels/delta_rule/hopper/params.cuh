@@ -92,8 +92,10 @@ struct ScheduleParams {
   Segment* cuts;  // the pieces of sequences that were cut, in order
   int max_cuts;
   PortableStart* starts;  // for the precise kernels; null for a dense batch
-  uint8_t* marks;         // to zero
-  int64_t mark_bytes;     // a multiple of 16
+  Marks marks;
+  TokenRows beta;
+  float beta_ceiling;
+  int heads;
 };
 
 struct ChainParams {
@@ -101,6 +103,7 @@ struct ChainParams {
   const float* transitions;
   float* boundaries;
   int heads;
+  int least_pieces;  // of a sequence that needs a chain
   int backward;
 };
 

@@ -1,8 +1,10 @@
 // Turns a batch into the scans' table of segments, on the device, so that no call waits for the offsets.
+#include "delta_rule/activations.cuh"
 #include "delta_rule/hopper/params.cuh"
+#include "delta_rule/recurrence/marks.cuh"
 #include "primitives/barrier.cuh"
 #include "primitives/grid.cuh"
-#include "tiles/elements.cuh"
+#include "tiles/runs.cuh"
 
 namespace sennit::delta_rule::hopper {
 
@@ -44,16 +46,38 @@ SENNIT_DEVICE Counts for_segments(const ScheduleParams& p, int first, int end, i
   return counts;
 }
 
-// One block. Each thread takes a run of sequences.
+// Starts the mark of one head of a sequence from its first tokens, which spares the scans most heads that have one.
+SENNIT_DEVICE void start_mark(const ScheduleParams& p, int64_t number) {
+  constexpr int kTokens = 8;
+  if (number >= int64_t(p.sequences) * p.heads) return;
+  const int sequence = number / p.heads, head = number % p.heads;
+  const auto offset = [&](int i) { return load_offset(p.offsets.data, i, p.offsets.dtype, p.tokens); };
+  const int begin = p.offsets.data ? offset(sequence) : 0, end = p.offsets.data ? offset(sequence + 1) : p.tokens;
+  bool found = false;
+  if (begin < end) {
+    Element beta[kTokens];
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      const int64_t index = row_index(p.beta, p.offsets.data ? 0 : sequence, min(begin + t, end - 1), head);
+      beta[t].fetch(p.beta.data, index, p.beta.dtype);
+    }
+#pragma unroll
+    for (const Element& raw : beta)
+      found |= needs_mark(p.marks, activate_beta(raw.value(p.beta.dtype), p.beta_ceiling).value);
+  }
+  p.marks.heads[1 + number] = found;
+}
+
+// The first block makes the table, and each of its threads takes a run of sequences. Any others start the marks.
 SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParams) p) {
   release_next_grid();
+  if (blockIdx.x > 0) return start_mark(p, int64_t(blockIdx.x - 1) * kHelperThreads + threadIdx.x);
   ScheduleShared& shared = shared_memory<ScheduleShared>();
   const int thread = threadIdx.x, run = (p.sequences + kHelperThreads - 1) / kHelperThreads;
   const int first = min(thread * run, p.sequences), end = min(first + run, p.sequences);
   const int busy = (p.sequences + run - 1) / run;
 
-  for (int64_t i = thread; i < p.mark_bytes / 16; i += kHelperThreads)
-    reinterpret_cast<Vector<uint32_t, 4>*>(p.marks)[i] = {};
+  if (p.marks.heads && thread == 0) p.marks.heads[0] = 0;
 
   int begin = 0;
   if (p.offsets.data) {

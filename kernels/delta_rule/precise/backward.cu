@@ -44,7 +44,7 @@ struct Round {
 };
 
 struct BackwardShared {
-  uint8_t of_task[kGradientBytes];
+  uint8_t of_task[kTaskBytes];
   Round round;
   int task;  // counted from the round's first; -1 once there are no more
 };
@@ -71,7 +71,7 @@ template <class Preparer>
 SENNIT_DEVICE void scan_window(const PreciseBackwardParams& p, const Round& round, int task) {
   StripWalk walk(p.scan, round.first_scan + task, warp_index() % kScanWarps, true);
   const int sequence = walk.span.sequence;
-  if (!is_marked(p.scan.marks, walk.in, sequence, walk.head)) return;
+  if (walk.chunks == 0 || !is_marked(p.scan.marks, walk.in, sequence, walk.head)) return;
   StateEntry<const float> from{p.scan.first_state, sequence};
   StateEntry<float> to{p.scan.last_state, sequence};
   int first = walk.span.first_chunk, end = first + walk.chunks;
@@ -79,7 +79,7 @@ SENNIT_DEVICE void scan_window(const PreciseBackwardParams& p, const Round& roun
   if (first < round.scanned.first) first = round.scanned.first, to = {p.carried, 1 - round.number % 2};
   walk.chunks = end - first, walk.span = some_chunks(walk.span, first, walk.chunks);
   PreciseScan<Preparer, true>{walk}.run(
-      from, to, [](const Span&) -> uint8_t* { return nullptr; },
+      from, to, [&](const Span& chunk) { return record_of(p.tape.factors, walk.in, chunk, walk.head); },
       [&](const Span& chunk) { return d_states_of(p, chunk, walk.head); });
 }
 

@@ -15,7 +15,7 @@ SENNIT_DEVICE void forward(const PreciseForwardParams& p) {
   for (unsigned number = blockIdx.x; number < count_slabs(in) * in.value_heads * in.sequences; number += gridDim.x) {
     const StripWalk walk(scan, number, warp_index() % kScanWarps, false);
     const int sequence = walk.span.sequence;
-    if (!is_marked(scan.marks, in, sequence, walk.head)) continue;
+    if (walk.chunks == 0 || !is_marked(scan.marks, in, sequence, walk.head)) continue;
     PreciseScan<Preparer, false>{walk}.run(
         {scan.first_state, sequence}, {scan.last_state, sequence},
         [&](const Span& chunk) {

@@ -1,5 +1,5 @@
 // The gated delta rule's operands. q and k stay as the caller gave them, so they are exact, and results take the
-// factors in fp32. A whole chunk is prepared at once, with a step for each warp.
+// factors in fp32. Two chunks take turns in shared memory, so a warp prepares its step while the last is in use.
 #pragma once
 
 #include "delta_rule/portable/chunked/gdn_gates.cuh"
@@ -11,13 +11,10 @@ namespace sennit::delta_rule::portable {
 struct GdnOperandSteps {
   Tile q, k[1];
   StepSquares squares[kStepsInChunk];
-  TokenVector q_read, k_read, write;  // as RowFactors has them, but from each step's start and to its end
+  StepFactors factors;
   float decays[kStepsInChunk];
 
   SENNIT_DEVICE const auto& w() const { return k; }
-  SENNIT_DEVICE void weigh_q(Block& x, int step) const { weigh_columns(x, q_read, step); }
-  SENNIT_DEVICE void weigh_k(Block& x, int step) const { weigh_columns(x, k_read, step); }
-  SENNIT_DEVICE void weigh_w(Block& x, int step) const { weigh_columns(x, write, step); }
   SENNIT_DEVICE void decay(Block& state, int step, int) const {
 #pragma unroll
     for (int e = 0; e < 8; ++e) state[e] *= decays[step];
@@ -26,105 +23,114 @@ struct GdnOperandSteps {
 
 class GdnPreparer {
  public:
-  static constexpr int kSteps = kStepsInChunk;
-  using Stage = GdnOperandSteps;
-  struct Scratch {
-    GdnFactors factors;
-    TokenVector norms[2];
-  };
-  static_assert(sizeof(GdnFactors) <= kFactorBytes);
+  struct Shared {
+    GdnOperandSteps stages[2];
+    TokenVector norms[2], level, step;
 
-  SENNIT_DEVICE GdnPreparer(const StripWalk& walk, Scratch& scratch, const Steps& first)
-      : in_(walk.in), scratch_(scratch), head_(walk.head), warp_(walk.warp) {
-    if (warp_ == 0) gates_.fetch(in_, first.chunk, head_);
+    SENNIT_DEVICE GdnOperandSteps& stage(int turn) { return stages[turn % 2]; }
+  };
+  static_assert(sizeof(GdnFactors) <= kGdnFactorBytes);
+
+  SENNIT_DEVICE GdnPreparer(const StripWalk& walk, Shared& shared)
+      : in_(walk.in), shared_(shared), head_(walk.head), key_head_(head_ / in_.group), warp_(walk.warp) {
+    gates_.start(in_, walk.chunk_at(0), head_);
   }
 
-  // `recorded` gets the chunk's GdnFactors, unless it is null.
-  SENNIT_DEVICE void prepare(Stage& stage, const Steps& now, const Steps& next, uint8_t* recorded) {
-    const int key_head = head_ / in_.group;
-    copy_tile<kPreparers>(stage.q, in_.q, now.chunk, key_head, in_.key_size);
-    copy_tile<kPreparers>(stage.k[0], in_.k, now.chunk, key_head, in_.key_size);
-    copy_commit();
-    prefetch(next.chunk, key_head);
-    if (warp_ == 0) {
-      gates_.activate(scratch_.factors.tokens, in_, now.chunk, head_);
-      if (tokens_in(next.chunk) > 0) gates_.fetch(in_, next.chunk, head_);
-    }
+  // Forwards, `recorded` gets the step's part of the chunk's GdnFactors, unless it is null.
+  template <bool Reverse, class Await>
+  SENNIT_DEVICE void prepare(int turn, const Span& chunk, const Span& next, uint8_t* recorded, Await await_room) {
+    GdnOperandSteps& stage = shared_.stage(turn);
+    copy_step(stage.q, in_.q, chunk), copy_step(stage.k[0], in_.k, chunk), copy_commit();
+    prefetch(next);
+    gates_.activate(in_, chunk), gates_.accumulate();
+    if (tokens_in(next) > 0) gates_.fetch(in_, next, head_);
     copy_wait<0>();
-    sync_preparers();
+    sync_warp();
 
     Block scores[2];
-    find_scores(scores[0], stage, 0, in_.scale);
-    find_scores(scores[1], stage, 1, 1.0f);
-    sync_preparers();
-    if (warp_ == 0) gates_.write(scratch_.factors, scratch_.norms, in_);
-    sync_preparers();
-
+    find_scores(scores, stage);
+    sync_warp();
+    write_factors(stage, Reverse ? nullptr : reinterpret_cast<GdnFactors*>(recorded));
+    sync_warp();
     weigh_scores(stage.squares[warp_], scores);
-    write_step_factors(stage);
     sync_warp();
     stage.squares[warp_].finish();
-    if (recorded) record(recorded);
+    await_room();  // for the next turn's stage
   }
 
  private:
-  SENNIT_DEVICE void prefetch(const Span& chunk, int key_head) const {
-    const int token = thread_index() / 2, channel = thread_index() % 2 * 64;
-    if (token >= tokens_in(chunk) || channel >= in_.key_size) return;
-    prefetch_line(row_start(in_.q, chunk, token, key_head) + channel);
-    prefetch_line(row_start(in_.k, chunk, token, key_head) + channel);
+  SENNIT_DEVICE void copy_step(Tile& to, const TokenRows& rows, const Span& chunk) const {
+    const int row = lane_index() / 16, piece = lane_index() % 16, token = kStep * warp_ + row;
+    const int left = 8 * piece < in_.key_size ? tokens_in(chunk) - token : 0;
+    const uint16_t* from = row_start(rows, chunk, token, key_head_) + 8 * piece;
+#pragma unroll
+    for (int i = 0; i < kStep; i += 2, from += 2 * rows.token_stride) {
+      copy_async(piece_address(to, warp_, row + i, piece), from, i < left);
+    }
   }
 
-  // The step's q k^T or k k^T, each row times its norm's factor and `scale`.
-  SENNIT_DEVICE void find_scores(Block& scores, const Stage& stage, int keys, float scale) const {
-    Fragment rows[8], y;
-    float norms[2];
-    load_with_norms(rows, norms, scratch_.norms[keys], keys ? stage.k[0] : stage.q, in_, warp_);
-    fill(scores, 0.0f);
+  SENNIT_DEVICE void prefetch(const Span& chunk) const {
+    const int token = kStep * warp_ + lane_index() / 2, channel = lane_index() % 2 * 64;
+    if (token >= tokens_in(chunk) || channel >= in_.key_size) return;
+    prefetch_line(row_start(in_.q, chunk, token, key_head_) + channel);
+    prefetch_line(row_start(in_.k, chunk, token, key_head_) + channel);
+  }
+
+  // The step's q k^T and k k^T, each row times its norm's factor.
+  SENNIT_DEVICE void find_scores(Block (&scores)[2], const GdnOperandSteps& stage) const {
+    Block of_queries = {};
+    fill(scores[0], 0.0f), fill(scores[1], 0.0f);
 #pragma unroll
-    for (int c = 0; c < 8; ++c) load_right(y, stage.k[0], warp_, c), multiply(scores, rows[c], y);
+    for (int c = 0; c < 8; ++c) {
+      Fragment q, k, y;
+      load(q, stage.q, warp_, c), load(k, stage.k[0], warp_, c);
+      load_right(y, stage.k[0], warp_, c), multiply(scores[0], q, y), multiply(scores[1], k, y);
+      load_right(y, stage.q, warp_, c), multiply(of_queries, q, y);
+    }
 #pragma unroll
-    for (int e = 0; e < 8; ++e) scores[e] *= scale * norms[own_row(e)];
+    for (int keys = 0; keys < 2; ++keys) {
+      float norms[2];
+      diagonal(norms, keys ? scores[1] : of_queries);
+      finish_norms(norms, shared_.norms[keys], in_, warp_);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) scores[keys][e] *= (keys ? 1.0f : in_.scale) * norms[own_row(e)];
+    }
+  }
+
+  // Every warp has the gates of the whole chunk, and eight of its lanes those of its step.
+  SENNIT_DEVICE void write_factors(GdnOperandSteps& to, GdnFactors* recorded) const {
+    const float before = shuffle(gates_.level[1], max(8 * warp_ - 1, 0)), start = warp_ > 0 ? before : 0.0f;
+    const float end = shuffle(gates_.level[1], 8 * warp_ + 7);
+    if (lane_index() / 8 != warp_) return;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int slot = column_slot(2 * lane_index()) + i;
+      const float level = gates_.level[i], from_start = fast_exp2(level - start), k_norm = shared_.norms[1][slot];
+      const float step = gates_.b[i].value * k_norm;
+      shared_.level[slot] = level, shared_.step[slot] = step;
+      to.factors.q_read[slot] = from_start * shared_.norms[0][slot] * in_.scale;
+      to.factors.k_read[slot] = from_start * k_norm;
+      to.factors.write[slot] = fast_exp2(end - level) * step;
+      if (i == 1 && lane_index() % 8 == 7) to.decays[warp_] = from_start;
+    }
+    if (recorded) gates_.write(*recorded, shared_.norms, in_);
   }
 
   // Entries above the diagonal may overflow. Nothing reads them.
   SENNIT_DEVICE void weigh_scores(StepSquares& to, const Block (&scores)[2]) const {
-    const GdnFactors& factors = scratch_.factors;
-    const auto levels = load_columns(factors.level, warp_), b = load_columns(factors.tokens.b, warp_);
-    const auto norms = load_columns(factors.tokens.k_norm, warp_);
+    const auto levels = load_columns(shared_.level, warp_), steps = load_columns(shared_.step, warp_);
     float rows[2];
-    load_row_values(rows, factors.level, warp_);
+    load_row_values(rows, shared_.level, warp_);
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      const int column = own_column(e);
-      const float weight = fast_exp2(rows[own_row(e)] - levels.at[column]) * b.at[column] * norms.at[column];
-      to.scores.entries[row_of(e)][column_of(e)] = scores[0][e] * weight;
-      to.inverse.entries[row_of(e)][column_of(e)] = scores[1][e] * weight;
-    }
-  }
-
-  // A step's last token keeps its place under column_slot().
-  SENNIT_DEVICE void write_step_factors(Stage& to) const {
-    if (lane_index() >= kStep) return;
-    const GdnFactors& factors = scratch_.factors;
-    const int first = kStep * warp_, slot = first + lane_index();
-    const float start = first > 0 ? factors.level[first - 1] : 0.0f, end = factors.level[first + kStep - 1];
-    const float from_start = fast_exp2(factors.level[slot] - start), k_norm = factors.tokens.k_norm[slot];
-    to.q_read[slot] = from_start * factors.tokens.q_norm[slot] * in_.scale;
-    to.k_read[slot] = from_start * k_norm;
-    to.write[slot] = fast_exp2(end - factors.level[slot]) * factors.tokens.b[slot] * k_norm;
-    if (lane_index() == kStep - 1) to.decays[warp_] = from_start;
-  }
-
-  SENNIT_DEVICE void record(uint8_t* to) const {
-    for (int i = thread_index(); i < int(sizeof(GdnFactors) / sizeof(Quad)); i += kPreparers) {
-      reinterpret_cast<Quad*>(to)[i] = reinterpret_cast<const Quad*>(&scratch_.factors)[i];
+      const float weight = fast_exp2(rows[own_row(e)] - levels.at[own_column(e)]) * steps.at[own_column(e)];
+      to.set(e, scores[0][e] * weight, scores[1][e] * weight);
     }
   }
 
   const Recurrence& in_;
-  Scratch& scratch_;
-  int head_, warp_;
+  Shared& shared_;
+  int head_, key_head_, warp_;
   ScalarGates gates_;
 };
 

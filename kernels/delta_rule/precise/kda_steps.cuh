@@ -1,5 +1,7 @@
-// KDA's operands, one step at a time. Every decay is a running product of factors in [0, 1], so one method serves any
-// gate. Ks and Ws are split, and the scores are found with plain multiply-adds.
+// KDA's operands. A lane takes two channels of a step's tokens at a time, so every decay is a running product F.
+//
+// The scores are products of q F and k F with k / F. Where F would leave fp32's range, the columns from that token on
+// take another round, in which F starts anew. That never happens while every a is at least -5.
 #pragma once
 
 #include "delta_rule/precise/squares.cuh"
@@ -7,162 +9,290 @@
 
 namespace sennit::delta_rule::portable {
 
-struct KdaOperandStep {
-  TurnedRows<1> q, k[2], writes[2];
-  StepSquares squares[1];
-  ChannelDecay channels;
+struct KdaOperandSteps {
+  TurnedTile q, k[2], writes[2];
+  StepSquares squares[kStepsInChunk];
+  StepFactors factors;
+  ChannelDecay decays[kStepsInChunk];
 
   SENNIT_DEVICE const auto& w() const { return writes; }
-  SENNIT_DEVICE void weigh_q(Block&, int) const {}
-  SENNIT_DEVICE void weigh_k(Block&, int) const {}
-  SENNIT_DEVICE void weigh_w(Block&, int) const {}
-  SENNIT_DEVICE void decay(Block& state, int, int block) const { weigh_columns(state, channels.across, block); }
+  SENNIT_DEVICE void decay(Block& state, int step, int block) const {
+    weigh_columns(state, decays[step].across, block);
+  }
+  // There is room for one chunk only, so a warp replaces its step as soon as that has been used.
+  SENNIT_DEVICE KdaOperandSteps& stage(int) { return *this; }
 };
+
+// What the forward leaves for the backward, which so needs no norms and no scores.
+struct KdaStepRecord {
+  TokenFactors tokens;
+  StepSquares squares[kStepsInChunk];
+};
+static_assert(sizeof(KdaStepRecord) == kKdaFactorBytes && kKdaFactorBytes <= kKdaOperandBytes);
 
 class KdaPreparer {
  public:
-  static constexpr int kSteps = 1;
-  using Stage = KdaOperandStep;
-  // Past the sequence's end q, k and b are 0, and the decay is 1.
-  struct alignas(16) Scratch {
-    float q[kStep][kMostKeys], k[kStep][kMostKeys], decay[kStep][kMostKeys];
-    float b[kStep];
-  };
-  static_assert(sizeof(TokenFactors) <= kFactorBytes && kPreparers == kMostKeys);
+  using Shared = KdaOperandSteps;
 
-  SENNIT_DEVICE KdaPreparer(const StripWalk& walk, Scratch& scratch, const Steps& first)
-      : in_(walk.in), scratch_(scratch), head_(walk.head), warp_(walk.warp) {
+  SENNIT_DEVICE KdaPreparer(const StripWalk& walk, Shared& shared)
+      : in_(walk.in), to_(shared), head_(walk.head), key_head_(head_ / in_.group), warp_(walk.warp) {
     rate_ = fast_exp(load_or_zero(in_.a_log, head_));
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      bias_[i] = channel() < in_.key_size ? load_or_zero(in_.dt_bias, head_ * in_.key_size + channel() + i) : 0.0f;
+    for (int i = 0; i < 4; ++i) {
+      const int channel = first_channel(i / 2) + (i % 2 ^ swaps());
+      bias_[i / 2][i % 2] = channel < in_.key_size ? load_or_zero(in_.dt_bias, head_ * in_.key_size + channel) : 0.0f;
     }
-    fetch(first);
+    fetch(walk.chunk_at(0), 0);
   }
 
-  // `recorded` gets the step's part of the chunk's TokenFactors, unless it is null.
-  SENNIT_DEVICE void prepare(Stage& stage, const Steps& now, const Steps& next, uint8_t* recorded) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) activate(now, half, reinterpret_cast<TokenFactors*>(recorded));
-    fetch(next);
-    sync_preparers();
-    find_scores(stage.squares[0]);
-    sync_preparers();
-    if (warp_ == 0) stage.squares[0].finish();
-    write_operands(stage);
+  // Forwards, `recorded` gets the step's part of a KdaStepRecord, unless it is null. Backwards it has that.
+  template <bool Reverse, class Await>
+  SENNIT_DEVICE void prepare(int, const Span& chunk, const Span& next, uint8_t* recorded, Await await_room) {
+    KdaStepRecord* record = reinterpret_cast<KdaStepRecord*>(recorded);
+    Reverse ? replay(chunk, next, *record, await_room) : find(chunk, next, record, await_room);
   }
 
  private:
-  struct Fetched {
-    Run<8> q, k, g;
-    Element beta;
+  // F starts at kLift, which the tokens' factors take out again. 16 tokens at a = -5 leave it above kLeast.
+  static constexpr float kLift = 0x1p32f, kLeast = 0x1p-84f;
+
+  // Past the sequence's end q and k are 0, and the decay is 1.
+  struct Channels {
+    uint32_t q[kStep], k[kStep];
+    float decay[2][kStep];
   };
 
-  // A thread reads 8 channels of one token in each half of a step.
-  static SENNIT_DEVICE int channel() { return thread_index() % 16 * 8; }
-  static SENNIT_DEVICE int token(int half) { return thread_index() / 16 + 8 * half; }
+  static SENNIT_DEVICE int first_channel(int half) { return 64 * half + 2 * lane_index(); }
+  // These lanes take their second channel first, so that a warp's stores meet in no bank.
+  static SENNIT_DEVICE int swaps() { return lane_index() / 4 % 2; }
+  static SENNIT_DEVICE float unpaired(uint32_t pair, int i) { return i ? high_bf16(pair) : low_bf16(pair); }
 
-  SENNIT_DEVICE void fetch(const Steps& steps) {
-    const Span& chunk = steps.chunk;
+  template <class Await>
+  SENNIT_DEVICE void find(const Span& chunk, const Span& next, KdaStepRecord* record, Await await_room) {
+    const int token = lane_index() % kStep;
+    const bool present = token < tokens_in(chunk) - kStep * warp_;
+    Element beta;
+    if (present) beta.fetch(in_.beta.data, index_of(in_.beta, chunk, head_, token), in_.beta.dtype);
+    Block scores[2] = {};
+    float squares[2 * kStep] = {};
+    for_halves(chunk, next, await_room, [&](const Channels& x, int half) {
 #pragma unroll
+      for (int n = 0; n < 4 * kStep; ++n) {
+        const float entry = unpaired((n / 2 < kStep ? x.q : x.k)[n / 2 % kStep], n % 2);
+        squares[n / 2] = fmaf(entry, entry, squares[n / 2]);
+      }
+      find_scores(scores, x, half);
+    });
+    // The first half of the lanes get the norms of q, and the second those of k.
+    const float sum = sum_each(squares), norm = in_.normalize ? inverse_norm(sum) : 1.0f;
+    const Activation b = present ? activate_beta(beta.value(in_.beta.dtype), in_.beta_ceiling) : Activation{};
+    write_factors(norm, b.value);
+    sync_warp();
+    weigh_scores(scores);
+    sync_warp();
+    to_.squares[warp_].finish();
+    if (!record) return;
+    TokenFactors& tokens = record->tokens;
+    norms_in(tokens)[slot()] = norm;
+    if (lane_index() < kStep) tokens.b[slot()] = b.value, tokens.beta_slope[slot()] = b.slope;
+    sync_warp();
+    for_pieces(record->squares[warp_], [](Quad& shared, Quad& recorded) { recorded = shared; });
+  }
+
+  template <class Await>
+  SENNIT_DEVICE void replay(const Span& chunk, const Span& next, KdaStepRecord& record, Await await_room) {
+    const float norm = norms_in(record.tokens)[slot()], b = record.tokens.b[slot()];
+    const auto copy_squares = [&] {
+      await_room();
+      for_pieces(record.squares[warp_], [](Quad& to, Quad& from) { copy_async(shared_address(&to), &from); });
+      copy_commit();
+    };
+    for_halves(chunk, next, copy_squares, [&](const Channels& x, int half) { write_round<false>(x, half, 0); });
+    write_factors(norm, b);
+    copy_wait<0>();
+  }
+
+  static SENNIT_DEVICE float* norms_in(TokenFactors& x) { return lane_index() < kStep ? x.q_norm : x.k_norm; }
+  SENNIT_DEVICE int slot() const { return column_slot(kStep * warp_ + lane_index() % kStep); }
+
+  template <class Visit>
+  SENNIT_DEVICE void for_pieces(StepSquares& recorded, Visit visit) const {
+#pragma unroll
+    for (int first = 0; first < int(sizeof recorded / sizeof(Quad)); first += 32) {
+      const int i = first + lane_index();
+      visit(reinterpret_cast<Quad*>(&to_.squares[warp_])[i], reinterpret_cast<Quad*>(&recorded)[i]);
+    }
+  }
+
+  // Leaves Qs, Ks and Ws, 64 channels at a time. `write_reads` makes the first two.
+  template <class Await, class WriteReads>
+  SENNIT_DEVICE void for_halves(const Span& chunk, const Span& next, Await await_room, WriteReads write_reads) {
+#pragma unroll 1
     for (int half = 0; half < 2; ++half) {
-      Fetched& raw = raw_[half] = {};
-      const int at = chunk.start + kStep * steps.first + token(half), key_head = head_ / in_.group;
-      if (at >= chunk.end) continue;
-      raw.beta.fetch(in_.beta.data, row_index(in_.beta, chunk.batch, at, head_), in_.beta.dtype);
-      if (channel() >= in_.key_size) continue;
-      raw.q.fetch(in_.q.data, row_index(in_.q, chunk.batch, at, key_head) + channel(), kBFloat16);
-      raw.k.fetch(in_.k.data, row_index(in_.k, chunk.batch, at, key_head) + channel(), kBFloat16);
-      raw.g.fetch(in_.g.data, row_index(in_.g, chunk.batch, at, head_) + channel(), in_.g.dtype);
+      Channels x;
+      activate(x, tokens_in(chunk) - kStep * warp_, half);
+      fetch(half ? next : chunk, 1 - half);
+      if (half == 0) await_room();
+      write_reads(x, half);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        float w[kStep], to_end = 1.0f;
+#pragma unroll
+        for (int t = kStep - 1; t >= 0; --t) w[t] = unpaired(x.k[t], i) * to_end, to_end *= x.decay[i][t];
+        const int channel = first_channel(half) + (i ^ swaps());
+        store_channel<2>(to_.writes, channel, w);
+        to_.decays[warp_].across[column_slot(channel)] = to_end;
+      }
     }
   }
 
-  SENNIT_DEVICE float norm_of(const float (&x)[8]) const {
-    return in_.normalize ? inverse_norm(sum_lanes<1, 16>(dot(x, x))) : 1.0f;
+  SENNIT_DEVICE int64_t index_of(const TokenRows& rows, const Span& chunk, int head, int token = 0) const {
+    return row_index(rows, chunk.batch, chunk.start + kStep * warp_ + token, head);
   }
 
-  SENNIT_DEVICE void activate(const Steps& steps, int half, TokenFactors* recorded) const {
-    const Fetched& raw = raw_[half];
-    const int t = token(half), in_chunk = kStep * steps.first + t;
-    const bool present = in_chunk < tokens_in(steps.chunk);
-    float q[8], k[8], g[8], decay[8];
-    raw.q.unpack(q, kBFloat16), raw.k.unpack(k, kBFloat16), raw.g.unpack(g, in_.g.dtype);
-    const float q_norm = norm_of(q), k_norm = norm_of(k);
-    Gate gates[8];
-    activate_gates(gates, in_, g, bias_, rate_);
+  SENNIT_DEVICE void fetch(const Span& chunk, int half) {
+    const int channel = first_channel(half), tokens = channel < in_.key_size ? tokens_in(chunk) - kStep * warp_ : 0;
+    const auto read = [&](uint32_t (&words)[kStep], const TokenRows& rows, int head, int bytes, int word) {
+      const uint8_t* from = static_cast<const uint8_t*>(rows.data) + (index_of(rows, chunk, head) + channel) * bytes;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      q[i] *= q_norm * in_.scale, k[i] *= k_norm;
-      decay[i] = present ? fast_exp(gates[i].log_decay) : 1.0f;
-    }
-    write_floats(&scratch_.q[t][channel()], q);
-    write_floats(&scratch_.k[t][channel()], k);
-    write_floats(&scratch_.decay[t][channel()], decay);
-    if (channel() != 0) return;
-    const Activation b = present ? activate_beta(raw.beta.value(in_.beta.dtype), in_.beta_ceiling) : Activation{};
-    scratch_.b[t] = b.value;
-    if (!recorded) return;
-    const int slot = column_slot(in_chunk);
-    recorded->q_norm[slot] = q_norm, recorded->k_norm[slot] = k_norm;
-    recorded->b[slot] = b.value, recorded->beta_slope[slot] = b.slope;
+      for (int t = 0; t < kStep; ++t, from += rows.token_stride * bytes) {
+        words[t] = t < tokens ? reinterpret_cast<const uint32_t*>(from)[word] : 0;
+      }
+    };
+    const bool wide = in_.g.dtype == kFloat32;
+    read(q_, in_.q, key_head_, 2, 0), read(k_, in_.k, key_head_, 2, 0), read(g_[0], in_.g, head_, wide ? 4 : 2, 0);
+    if (wide) read(g_[1], in_.g, head_, 4, 1);
   }
 
-  // The 8 channels that a thread takes of the scores.
-  static SENNIT_DEVICE void read_channels(float (&x)[8], const float* row) {
+  SENNIT_DEVICE void activate(Channels& x, int tokens, int half) const {
+    const uint32_t order = swaps() ? 0x1032 : 0x3210;
+    float g[2 * kStep], bias[2 * kStep];
+    const auto for_entries = [](auto visit) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Quad quad = reinterpret_cast<const Quad*>(row)[thread_index() % 16 + 16 * half];
+      for (int n = 0; n < 2 * kStep; ++n) visit(n, n / 2, n % 2);
+    };
+    const auto pair = [&](int t) { return permute_bytes(g_[0][t], 0, order); };
+    if (in_.g.dtype == kFloat32) {
+      for_entries([&](int n, int t, int i) { g[n] = bits_float(swaps() ? g_[1 - i][t] : g_[i][t]); });
+    } else if (in_.g.dtype == kBFloat16) {
+      for_entries([&](int n, int t, int i) { g[n] = unpaired(pair(t), i); });
+    } else {
+      for_entries([&](int n, int t, int i) { g[n] = i ? high_fp16(pair(t)) : low_fp16(pair(t)); });
+    }
+    for_entries([&](int n, int, int i) { bias[n] = half ? bias_[1][i] : bias_[0][i]; });
+    Gate gates[2 * kStep];
+    activate_gates(gates, in_, g, bias, rate_);
+    for_entries([&](int n, int t, int i) {
+      x.decay[i][t] = t < tokens ? fast_exp(gates[n].log_decay) : 1.0f;
+      if (i == 0) x.q[t] = permute_bytes(q_[t], 0, order), x.k[t] = permute_bytes(k_[t], 0, order);
+    });
+  }
+
+  template <int Parts>
+  SENNIT_DEVICE void store_channel(TurnedTile* parts, int channel, float (&x)[kStep]) const {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) x[4 * half + i] = quad.at[i];
+    for (int part = 0; part < Parts; ++part) shed_row(parts[part].blocks[warp_][channel / 16], channel % 16, x);
+  }
+
+  // Stores q F and k F, for an F that starts before token `first`, and for the scores k / F in the place of Ws. Returns
+  // the first token at which F is too small for those.
+  template <bool ForScores>
+  SENNIT_DEVICE int write_round(const Channels& x, int half, int first) const {
+    float F[2][kStep];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float q[kStep], k[kStep], w[kStep], product = kLift;
+#pragma unroll
+      for (int t = 0; t < kStep; ++t) {
+        F[i][t] = product = t < first ? product : product * x.decay[i][t];
+        q[t] = unpaired(x.q[t], i) * product, k[t] = unpaired(x.k[t], i) * product;
+        w[t] = unpaired(x.k[t], i) * fast_reciprocal(product);
+      }
+      const int channel = first_channel(half) + (i ^ swaps());
+      store_channel<1>(&to_.q, channel, q), store_channel<2>(to_.k, channel, k);
+      if (ForScores) store_channel<2>(to_.writes, channel, w);
+    }
+    if (!ForScores) return kStep;
+    const auto too_small = [&](int t) { return ballot(fminf(F[0][t], F[1][t]) < kLeast) != 0; };
+    int end = kStep;
+    if (too_small(kStep - 1)) {
+#pragma unroll
+      for (int t = 0; t < kStep; ++t) end -= too_small(t);
+    }
+    return end;
+  }
+
+  // Adds these channels' share of columns `first` to before `end`. The others may have overflowed.
+  SENNIT_DEVICE void add_scores(Block (&scores)[2], int half, int first, int end) const {
+    Block sums[2] = {};
+#pragma unroll
+    for (int c = 4 * half; c < 4 * half + 4; ++c) {
+      SplitBlock k, w;
+      Fragment q;
+      load_transposed(q, to_.q.blocks[warp_][c]);
+      load_transposed(k.high, to_.k[0].blocks[warp_][c]), load_transposed(k.low, to_.k[1].blocks[warp_][c]);
+      load_right(w.high, to_.writes[0], warp_, c), load_right(w.low, to_.writes[1], warp_, c);
+      multiply(sums[0], q, w.low), multiply(sums[0], q, w.high), multiply(sums[1], k, w);
+    }
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      if (column_of(e) >= first && column_of(e) < end) scores[0][e] += sums[0][e], scores[1][e] += sums[1][e];
     }
   }
 
-  // Sixteen threads go down column j from the diagonal, and then down column 15 - j, which makes 17 entries for any j.
-  // Even threads end with those of P, and odd ones with those of A.
-  SENNIT_DEVICE void find_scores(StepSquares& to) const {
-    const int pair = thread_index() / 16;
-    const bool odd = thread_index() % 2;
-    const auto row = [&](int n) { return pair + n < kStep ? pair + n : n - 1; };
-    const auto column = [&](int n) { return pair + n < kStep ? pair : kStep - 1 - pair; };
-    float w[8] = {}, sums[kStep + 1];
-#pragma unroll
-    for (int n = 0; n <= kStep; ++n) {
-      const int i = row(n), j = column(n);
-      float q[8], k[8], decay[8];
-      read_channels(q, scratch_.q[i]), read_channels(k, scratch_.k[i]), read_channels(decay, scratch_.decay[i]);
-#pragma unroll
-      for (int c = 0; c < 8; ++c) w[c] = i == j ? k[c] : w[c] * decay[c];
-      const float read = dot(q, w), recalled = dot(k, w);
-      sums[n] = scratch_.b[j] * sum_lanes<2, 16>((odd ? recalled : read) + shuffle_xor(odd ? read : recalled, 1));
+  // After several rounds, one more brings back the first's Qs and Ks.
+  SENNIT_DEVICE void find_scores(Block (&scores)[2], const Channels& x, int half) const {
+#pragma unroll 1
+    for (int first = 0;;) {
+      const int end = write_round<true>(x, half, first % kStep);
+      if (first == kStep) break;
+      sync_warp();
+      add_scores(scores, half, first, end);
+      sync_warp();
+      if (end - first == kStep) break;
+      first = end;
     }
-    if (thread_index() % 16 >= 2) return;
-#pragma unroll
-    for (int n = 0; n <= kStep; ++n) (odd ? to.inverse : to.scores).entries[row(n)][column(n)] = sums[n];
   }
 
-  // A thread takes a channel.
-  SENNIT_DEVICE void write_operands(Stage& to) const {
-    const int c = thread_index();
-    float q[kStep], k[kStep], w[kStep], from_start = 1.0f, to_end = 1.0f;
+  // Lane n gets the sum of x[n] over the warp.
+  static SENNIT_DEVICE float sum_each(float (&x)[32]) {
 #pragma unroll
-    for (int t = 0; t < kStep; ++t) {
-      const int back = kStep - 1 - t;
-      from_start *= scratch_.decay[t][c];
-      q[t] = scratch_.q[t][c] * from_start, k[t] = scratch_.k[t][c] * from_start;
-      w[back] = scratch_.k[back][c] * scratch_.b[back] * to_end;
-      to_end *= scratch_.decay[back][c];
+    for (int level = 0; level < 5; ++level) {
+      const int bit = 16 >> level;
+      const bool upper = lane_index() & bit;
+#pragma unroll
+      for (int n = 0; n < 16; ++n) {
+        if (n < bit) x[n] = (upper ? x[n + bit] : x[n]) + shuffle_xor(upper ? x[n] : x[n + bit], bit);
+      }
     }
-    to.channels.across[column_slot(c)] = from_start;
-    shed_row(to.q.blocks[0][c / 16], c % 16, q);
-    for (auto& part : to.k) shed_row(part.blocks[0][c / 16], c % 16, k);
-    for (auto& part : to.writes) shed_row(part.blocks[0][c / 16], c % 16, w);
+    return x[0];
+  }
+
+  SENNIT_DEVICE void write_factors(float norm, float b) const {
+    StepFactors& to = to_.factors;
+    if (lane_index() < kStep) {
+      to.q_read[slot()] = norm * in_.scale * (1.0f / kLift);
+    } else {
+      to.k_read[slot()] = norm * (1.0f / kLift), to.write[slot()] = b * norm;
+    }
+  }
+
+  SENNIT_DEVICE void weigh_scores(const Block (&scores)[2]) const {
+    float q_read[2], k_read[2];
+    load_row_values(q_read, to_.factors.q_read, warp_), load_row_values(k_read, to_.factors.k_read, warp_);
+    const auto write = load_columns(to_.factors.write, warp_);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      const float step = write.at[own_column(e)] * kLift;
+      to_.squares[warp_].set(e, scores[0][e] * (q_read[own_row(e)] * step), scores[1][e] * (k_read[own_row(e)] * step));
+    }
   }
 
   const Recurrence& in_;
-  Scratch& scratch_;
-  int head_, warp_;
-  float rate_, bias_[8];
-  Fetched raw_[2];
+  Shared& to_;
+  int head_, key_head_, warp_;
+  float rate_, bias_[2][2];
+  uint32_t q_[kStep], k_[kStep], g_[2][kStep] = {};  // of the half that comes next
 };
 
 }  // namespace sennit::delta_rule::portable

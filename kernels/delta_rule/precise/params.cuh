@@ -6,9 +6,10 @@
 namespace sennit::delta_rule::portable {
 
 constexpr int kPreciseThreads = 256;
-constexpr int kPreciseSharedBytes = 98 * 1024 + 128;
-// Room for the factors of a chunk's tokens.
-constexpr int kFactorBytes = 21 * 128;
+constexpr int kPreciseSharedBytes = 99 * 1024;
+// Room for the factors of a chunk's tokens. KDA also keeps its steps' T and P there.
+constexpr int kGdnFactorBytes = 21 * 128;
+constexpr int kKdaFactorBytes = 9 * 1024;
 
 // One for each chunk and value head, so many bytes apart.
 struct Records {

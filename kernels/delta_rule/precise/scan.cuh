@@ -32,8 +32,8 @@ SENNIT_DEVICE void feed_state(Strip& state, const Block& x, const Rows (&rows)[P
 
 // E = T (V - Ks S)      o = Qs S + P E      S <- S * decay + Ws^T E      x brings V, and leaves with o.
 template <class Stage>
-SENNIT_DEVICE void step_forward(Strip& S, Fragment& x, const Stage& stage, const StepSquares& squares, int step,
-                                StoredBlock* saved_errors) {
+SENNIT_DEVICE void step_forward(Strip& S, Fragment& x, const Stage& stage, int step, StoredBlock* saved_errors) {
+  const StepSquares& squares = stage.squares[step];
   Block recalled[2] = {}, o = {}, rest, errors = {};
   SplitBlock split;
 #pragma unroll
@@ -46,23 +46,24 @@ SENNIT_DEVICE void step_forward(Strip& S, Fragment& x, const Stage& stage, const
   }
 #pragma unroll
   for (int e = 0; e < 8; ++e) rest[e] = recalled[0][e] + recalled[1][e];
-  stage.weigh_k(rest, step), stage.weigh_q(o, step);
+  weigh_columns(rest, stage.factors.k_read, step), weigh_columns(o, stage.factors.q_read, step);
 #pragma unroll
   for (int e = 0; e < 8; ++e) rest[e] = element(x, e) - rest[e];
   split.assign(rest), multiply(errors, split, squares.inverse.right<false>());
   split.assign(errors), multiply(o, split, squares.scores.right<false>());
-  stage.weigh_w(errors, step), feed_state(S, errors, stage.w(), step);
+  weigh_columns(errors, stage.factors.write, step), feed_state(S, errors, stage.w(), step);
   pack(x, o);
   if (saved_errors) store(saved_errors[step], split.high);
 }
 
 // dV = T^T (P^T dO + Ws Z)      Z <- Z * decay + Qs^T dO - Ks^T dV      x brings dO, and leaves with dV.
 template <class Stage>
-SENNIT_DEVICE void step_back(Strip& Z, Fragment& x, const Stage& stage, const StepSquares& squares, int step) {
+SENNIT_DEVICE void step_back(Strip& Z, Fragment& x, const Stage& stage, int step) {
+  const StepSquares& squares = stage.squares[step];
   Block recalled[2] = {}, d_errors, dV = {}, read;
   SplitBlock split;
   Fragment weighted;
-  unpack(read, x), stage.weigh_q(read, step), pack(weighted, read);
+  unpack(read, x), weigh_columns(read, stage.factors.q_read, step), pack(weighted, read);
 #pragma unroll
   for (int c = 0; c < 8; ++c) {
     Fragment y;
@@ -73,14 +74,14 @@ SENNIT_DEVICE void step_back(Strip& Z, Fragment& x, const Stage& stage, const St
   }
 #pragma unroll
   for (int e = 0; e < 8; ++e) d_errors[e] = recalled[0][e] + recalled[1][e];
-  stage.weigh_w(d_errors, step);
+  weigh_columns(d_errors, stage.factors.write, step);
   const SplitBlock P = squares.scores.right<true>();
   multiply(d_errors, x, P.low), multiply(d_errors, x, P.high);
   split.assign(d_errors), multiply(dV, split, squares.inverse.right<true>());
   pack(x, dV);
 #pragma unroll
   for (int e = 0; e < 8; ++e) dV[e] = -dV[e];
-  stage.weigh_k(dV, step), feed_state(Z, dV, stage.k, step);
+  weigh_columns(dV, stage.factors.k_read, step), feed_state(Z, dV, stage.k, step);
 }
 
 // Entry `entry` of a stack of states, which may be null.
@@ -90,26 +91,29 @@ struct StateEntry {
   int entry;
 };
 
-// The preparers fill one stage while the other is in use, and the whole block meets once for each.
+// What a scan or the gradients of a chunk may take of the shared memory.
+constexpr int kTaskBytes = kPreciseSharedBytes - 128;
+
+// Each of the first four warps prepares one step of every chunk, and the other four take the state through them all.
+// A step has two barriers, at which its preparer meets those four: when it is ready, and when it has been used.
 template <class Preparer, bool Reverse>
 struct PreciseScan {
-  static constexpr int kSteps = Preparer::kSteps, kStages = kStepsInChunk / kSteps;  // in a chunk
-
+  using Prepared = typename Preparer::Shared;
   struct Shared {
     Panel source;
-    typename Preparer::Stage stages[2];
-    typename Preparer::Scratch scratch;
+    Prepared prepared;
   };
-  static_assert(sizeof(Shared) <= kGradientBytes);
+  static_assert(sizeof(Panel) + sizeof(Prepared) <= kTaskBytes && kGradientBytes <= kTaskBytes);
+  static constexpr int kReady = 1, kUsed = kReady + kStepsInChunk, kMeeting = 32 * (1 + kScanWarps);
 
   const StripWalk& walk;
   Shared& shared = shared_memory<Shared>();
 
-  // For a walk that has tokens. factors(chunk) and saved(chunk) say where a chunk's records go, or are null. The
+  // For a walk that has tokens. factors(chunk) and saved(chunk) say where a chunk's records are, or are null. The
   // second gives the head's StripHistory, or backwards its StripState, for each strip.
   template <class Factors, class Saved>
   SENNIT_DEVICE void run(StateEntry<const float> first, StateEntry<float> last, Factors factors, Saved saved) const {
-    if (warp_index() < kPreparers / 32) return prepare(factors);
+    if (warp_index() < kStepsInChunk) return prepare(factors);
     walk.load_source(shared.source, walk.chunk_at(0)), copy_commit();
     Strip state;
     walk.load_state(state, first.states, first.entry);
@@ -123,18 +127,16 @@ struct PreciseScan {
   }
 
  private:
-  SENNIT_DEVICE Steps steps_at(int count) const {
-    return {walk.chunk_at(count / kStages), (Reverse ? kStages - 1 - count % kStages : count % kStages) * kSteps};
-  }
-
   template <class Factors>
   SENNIT_DEVICE void prepare(Factors factors) const {
-    Preparer preparer(walk, shared.scratch, steps_at(0));
+    Preparer preparer(walk, shared.prepared);
 #pragma unroll 1
-    for (int count = 0; count < walk.chunks * kStages; ++count) {
-      const Steps now = steps_at(count);
-      preparer.prepare(shared.stages[count % 2], now, steps_at(count + 1), factors(now.chunk));
-      sync_block();
+    for (int turn = 0; turn < walk.chunks; ++turn) {
+      const Span chunk = walk.chunk_at(turn);
+      preparer.template prepare<Reverse>(turn, chunk, walk.chunk_at(turn + 1), factors(chunk), [&] {
+        if (turn > 0) sync_named(kUsed + walk.warp, kMeeting);
+      });
+      arrive_named(kReady + walk.warp, kMeeting);
     }
   }
 
@@ -143,36 +145,40 @@ struct PreciseScan {
 
   template <class Saved>
   SENNIT_DEVICE void advance(Strip& state, int turn, Saved* saved) const {
+    const Recurrence& in = walk.in;
     const Span chunk = walk.chunk_at(turn);
     walk.store_intermediate_state(state, chunk);
     if (saved) {
-#pragma unroll
-      for (int c = 0; c < 8; ++c) {
-        Fragment rounded;
-        pack(rounded, state[c]), store(state_of(*saved).blocks[c], rounded);
-      }
+      Fragment rounded[8];
+      pack_all(rounded, state), store_all(state_of(*saved).blocks, rounded);
     }
-    Fragment x[kStepsInChunk];
+    Fragment x[kStepsInChunk];  // in the order of their use
     copy_wait<0>();
     sync_warp();
 #pragma unroll
-    for (int i = 0; i < kStepsInChunk; ++i) load_transposed(x[i], shared.source, i, walk.warp);
+    for (int n = 0; n < kStepsInChunk; ++n) load_transposed(x[n], shared.source, step_at(n), walk.warp);
     sync_warp();
     walk.load_source(shared.source, walk.chunk_at(turn + 1)), copy_commit();
-#pragma unroll
+    const ResultStrip result(walk.p.result, in, chunk, in.value_heads, walk.head, in.value_size, walk.strip);
+    const auto& stage = shared.prepared.stage(turn);
+#pragma unroll 1
     for (int n = 0; n < kStepsInChunk; ++n) {
-      const int step = Reverse ? kStepsInChunk - 1 - n : n;
-      if (n % kSteps == 0) sync_block();
-      const auto& stage = shared.stages[(turn * kStages + n / kSteps) % 2];
+      const int step = step_at(n);
+      Fragment y[1] = {{x[0][0], x[0][1], x[0][2], x[0][3]}};
+#pragma unroll
+      for (int i = 0; i < 4 * (kStepsInChunk - 1); ++i) x[i / 4][i % 4] = x[i / 4 + 1][i % 4];
+      sync_named(kReady + step, kMeeting);
       if constexpr (Reverse) {
-        step_back(state, x[step], stage, stage.squares[step % kSteps], step);
+        step_back(state, y[0], stage, step);
       } else {
-        step_forward(state, x[step], stage, stage.squares[step % kSteps], step, saved ? saved->errors : nullptr);
+        step_forward(state, y[0], stage, step, saved ? saved->errors : nullptr);
       }
+      if (turn + 1 < walk.chunks) arrive_named(kUsed + step, kMeeting);
+      result.store(y, step);
     }
-    const Recurrence& in = walk.in;
-    ResultStrip(walk.p.result, in, chunk, in.value_heads, walk.head, in.value_size, walk.strip).store(x);
   }
+
+  static SENNIT_DEVICE int step_at(int n) { return Reverse ? kStepsInChunk - 1 - n : n; }
 };
 
 SENNIT_DEVICE uint8_t* record_of(const Records& records, const Recurrence& in, const Span& chunk, int head) {

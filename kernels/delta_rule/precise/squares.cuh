@@ -10,9 +10,10 @@ namespace sennit::delta_rule::portable {
 constexpr int kStep = 16;
 constexpr int kStepsInChunk = kPortableChunk / kStep;
 
-// A block's first four warps prepare the steps, and the other four take the state through them.
-constexpr int kPreparers = 128;
-SENNIT_DEVICE void sync_preparers() { sync_named(1, kPreparers); }
+// These turn the rows of a step's operands into those of Qs, Ks and Ws, from the step's start and to its end.
+struct alignas(16) StepFactors {
+  TokenVector q_read, k_read, write;
+};
 
 // Rounds one row of a block and stores it. What the rounding lost stays in x.
 SENNIT_DEVICE void shed_row(StoredBlock& block, int row, float (&x)[16]) {
@@ -49,6 +50,11 @@ union Square {
 struct StepSquares {
   Square inverse, scores;
 
+  SENNIT_DEVICE void set(int element, float of_P, float of_A) {
+    scores.entries[row_of(element)][column_of(element)] = of_P;
+    inverse.entries[row_of(element)][column_of(element)] = of_A;
+  }
+
   // One warp turns the entries of A below the diagonal into T, and those of P up to the diagonal into P. Half of its
   // lanes find a row of each.
   SENNIT_DEVICE void finish() {
@@ -70,12 +76,6 @@ struct StepSquares {
     sync_warp();
     for (StoredBlock& part : (inverts ? inverse : scores).parts) shed_row(part, row, x);
   }
-};
-
-// Some steps of a chunk, which are prepared together.
-struct Steps {
-  Span chunk;
-  int first;
 };
 
 }  // namespace sennit::delta_rule::portable

@@ -1,4 +1,4 @@
-// The chunked kernels mark the heads that they cannot serve as they read beta. The marks start as zeros.
+// The chunked kernels mark the heads that they cannot serve as they read beta.
 #pragma once
 
 #include "delta_rule/recurrence/params.cuh"
@@ -12,6 +12,11 @@ SENNIT_DEVICE void mark(const Marks& marks, const Recurrence& in, int sequence, 
 }
 
 SENNIT_DEVICE bool any_marked(const Marks& marks) { return marks.heads && marks.heads[0]; }
+
+// For a forward, whose results for such a head the precise kernels would replace.
+SENNIT_DEVICE bool has_own_mark(const Marks& marks, const Recurrence& in, int sequence, int head) {
+  return marks.heads && marks.heads[1 + int64_t(sequence) * in.value_heads + head];
+}
 
 // The value heads of a key head share dq and dk, so one mark counts for them all.
 SENNIT_DEVICE bool is_marked(const Marks& marks, const Recurrence& in, int sequence, int head) {

@@ -4,13 +4,23 @@
 """
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.nn.functional import rms_norm, silu
 
 from ops.delta_rule import reference
-from ops.delta_rule.cases import PER_TOKEN, REPEATED_KEY_LIMITS, assert_close, chunked
+from ops.delta_rule.cases import (
+    PER_TOKEN,
+    REPEATED_KEY_LIMITS,
+    Case,
+    assert_close,
+    both_rules,
+    chunked,
+    differentiate,
+    exact,
+)
 from sennit._cli.bench.reference import blocked_scan, relative_error
 from support.checks import converted, moved, widened, with_gradients
 
@@ -55,8 +65,8 @@ def measure(scalar_gate, most_beta):
     """Our results, plain PyTorch's and the float64 ones."""
     arguments, do = draw(scalar_gate, most_beta)
     arguments, do = moved(arguments, "cuda"), do.cuda()
-    exact = functools.partial(reference.kda, scan=blocked_scan)
-    runs = (chunked, arguments), (in_bfloat16, arguments), (exact, widened(arguments))
+    wide = functools.partial(reference.kda, scan=blocked_scan)
+    runs = (chunked, arguments), (in_bfloat16, arguments), (wide, widened(arguments))
     return [through_a_norm(mixer, given, do) for mixer, given in runs]
 
 
@@ -69,3 +79,14 @@ def test_a_models_inputs_are_as_accurate_as_in_plain_bfloat16(scalar_gate, most_
     print(*(f"{n} {relative_error(ours[n], x):.1e} ({theirs[n]:.1e})" for n, x in want.items()))
     assert_close(ours, want, REPEATED_KEY_LIMITS)
     assert_close(ours, want, {name: 1.25 * error for name, error in theirs.items()})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys_differ", [0.02, 0.0])
+@both_rules(Case(tokens=2048, heads=4, regime="slow", bias_shift=-4.5, beta_mean=5.4))
+def test_closer_keys_are_within_the_limits_or_plain_bfloat16s_error(case, keys_differ, route):
+    call = replace(case, repeated_keys=True, keys_differ=keys_differ).make(route.device)
+    want, plain = exact(*call, blocked=True), differentiate(in_bfloat16, *call)
+    theirs = {name: 1.1 * relative_error(plain[name], x) for name, x in want.items()}
+    limits = {name: max(error, REPEATED_KEY_LIMITS[name]) for name, error in theirs.items()}
+    assert_close(differentiate(chunked, *call), want, limits)

@@ -95,9 +95,15 @@ fn a_pool_changes_only_in_the_given_slots() {
     let dense = Case { batch: Batch::Dense(4, 1), ..tuned() };
     let packed = Case { batch: Batch::Packed(&[2, 1, 0, 2], 1), index_dtype: I64, ..tuned() };
     let small = Case { batch: packed.batch, ..small() };
-    for (case, dtype, gap) in
-        [(dense, F32, 0), (packed, BF16, 0), (dense, F32, 4), (small, F16, 8), (small, F32, 3), (small, F64, 0)]
-    {
+    for (case, dtype, gap) in [
+        (dense, F32, 0),
+        (dense, BF16, 0),
+        (packed, BF16, 0),
+        (dense, F32, 4),
+        (small, F16, 8),
+        (small, F32, 3),
+        (small, F64, 0),
+    ] {
         for state_v_first in [false, true] {
             let case = Case { state_v_first, ..case };
             let (got, _) = paged(&Emulator::h100(0), &case, dtype, gap, [3.0, -1.0, 0.0, -1.0]).unwrap();

@@ -26,7 +26,8 @@ template <Job J>
 SENNIT_DEVICE Shared<J>& begin_scan(const GdnScanParams& p, const Walk& walk) {
   Shared<J>& shared = fixed_shared_memory<Shared<J>>();
   if (threadIdx.x == 0) {
-    shared.walk = walk, shared.key_head = walk.head / p.inputs.group, shared.turns = walk.chunks();
+    const Walk own = backwards(J) || p.beta_active ? walk : walk.unless_marked(p.marks, p.inputs);
+    shared.walk = own, shared.key_head = walk.head / p.inputs.group, shared.turns = own.chunks();
     for (auto& barriers : shared.barriers) barriers.init(J);
     fence_async_proxy();
   }

@@ -59,6 +59,7 @@ SENNIT_DEVICE void save_factors(const GdnScanParams& p, const Turn<J>& turn) {
 template <Job J>
 struct GateReader : TokenPair {
   float rate, bias;  // exp(A_log) and dt_bias
+  float largest_b = 0.0f;
 
   SENNIT_DEVICE GateReader(Shared<J>& shared, const Recurrence& in, uint32_t turns, int warp) {
     if (turns > 0) fetch_for({shared, 0}, in, warp);
@@ -101,7 +102,7 @@ struct GateReader : TokenPair {
   }
 
   // Writes b, which is 0 past the sequence's end. The scores' group turns it into the step.
-  SENNIT_DEVICE void write_steps(const GdnScanParams& p, const Turn<J>& turn) const {
+  SENNIT_DEVICE void write_steps(const GdnScanParams& p, const Turn<J>& turn) {
     const Recurrence& in = p.inputs;
     Activation b[2];
 #pragma unroll
@@ -118,8 +119,7 @@ struct GateReader : TokenPair {
     write_floats(turn.factors().step + slot, {b[0].value, b[1].value});
     if (J != kForward) return;
     write_floats(turn.factors().beta_slope + slot, {b[0].slope, b[1].slope});
-    const Walk& walk = turn.shared.walk;
-    if (needs_mark(p.marks, fmaxf(b[0].value, b[1].value))) mark(p.marks, in, walk.segment.sequence, walk.head);
+    largest_b = fmaxf(largest_b, fmaxf(b[0].value, b[1].value));
   }
 };
 

@@ -185,6 +185,7 @@ SENNIT_DEVICE void run_gates(Shared<J>& shared, const GdnScanParams& p, uint32_t
     if (count >= 2 && J != kSummary) find_inverse(earlier, 2 + (afresh(warp) & 1));
     if (count < turns) gates.write(p, {shared, count}, turns, warp);
   }
+  if (needs_mark(p.marks, gates.largest_b)) mark(p.marks, p.inputs, shared.walk.segment.sequence, shared.walk.head);
 }
 
 // Backwards the factors come from the tape, so those two only find T.

@@ -15,21 +15,16 @@ struct Triangle {
   SENNIT_DEVICE const StoredBlock& at(int i, int j) const { return blocks[index(i, j)]; }
 };
 
-// A matrix of tokens by 128 channels, from warps that hold it with channels as rows. It has room for `Blocks` of a
-// chunk's four blocks of tokens at a time.
-template <int Blocks>
-struct TurnedRows {
-  StoredBlock blocks[Blocks][8];
+// A matrix of tokens by 128 channels, from warps that hold it with channels as rows.
+struct TurnedTile {
+  StoredBlock blocks[4][8];
 };
-using TurnedTile = TurnedRows<4>;
 
-template <int Blocks>
-SENNIT_DEVICE void load_right(Fragment& y, const TurnedRows<Blocks>& rows, int row_block, int column_block) {
-  load_right_transposed(y, rows.blocks[row_block % Blocks][column_block]);
+SENNIT_DEVICE void load_right(Fragment& y, const TurnedTile& tile, int row_block, int column_block) {
+  load_right_transposed(y, tile.blocks[row_block][column_block]);
 }
-template <int Blocks>
-SENNIT_DEVICE void load_right_transposed(Fragment& y, const TurnedRows<Blocks>& rows, int row_block, int column_block) {
-  load_right(y, rows.blocks[row_block % Blocks][column_block]);
+SENNIT_DEVICE void load_right_transposed(Fragment& y, const TurnedTile& tile, int row_block, int column_block) {
+  load_right(y, tile.blocks[row_block][column_block]);
 }
 
 // What store() does for a panel on sm_90.

@@ -33,12 +33,12 @@ SENNIT_DEVICE void find_scores(Block (&scores)[4], GdnPrepareShared& shared, con
 
 SENNIT_DEVICE void write_factors(GdnFactors& to, GdnPrepareShared& shared, const Recurrence& in, ScalarGates& gates,
                                  int warp) {
-  gates.write(to, shared.norms, in);
+  gates.accumulate(), gates.write(to, shared.norms, in);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int slot = column_slot(2 * lane_index()) + i;
     shared.level[warp][slot] = gates.level[i];
-    shared.step[warp][slot] = gates.b[i] * shared.norms[1][slot];
+    shared.step[warp][slot] = gates.b[i].value * shared.norms[1][slot];
   }
 }
 
@@ -78,9 +78,9 @@ SENNIT_KERNEL(kGdnPrepareThreads, 4) gdn_portable_prepare(SENNIT_PARAMS(ChunkedP
   copy_tile<kGdnPrepareThreads>(shared.inputs[0], in.q, chunk, key_head, in.key_size);
   copy_tile<kGdnPrepareThreads>(shared.inputs[1], in.k, chunk, key_head, in.key_size);
   ScalarGates gates;
-  gates.fetch(in, chunk, own_head);
+  gates.start(in, chunk, own_head);
   if (warp < heads) {
-    gates.activate(operands[warp].factors.tokens, in, chunk, own_head);
+    gates.activate(in, chunk);
     report_steps(gates.b, p, chunk, own_head);
   }
   finish_copies();

@@ -92,7 +92,8 @@ SENNIT_KERNEL(kChannelThreads, 2) kda_portable_prepare(SENNIT_PARAMS(ChunkedPrep
   if (warp == 0) beta.fetch(in.beta, chunk.batch, chunk.start, tokens_in(chunk), head);
   const ChannelGate gate(in, head, warp, in.key_size);
   Decay decay;
-  float fraction[2] = {}, b[2], norms[2];
+  float fraction[2] = {}, norms[2];
+  Activation b[2];
   g.convert(decay.log, in.g.dtype);
   gate.activate(decay.log, in, tokens_in(chunk));
   const bool steep = decay.accumulate(fraction);
@@ -101,7 +102,7 @@ SENNIT_KERNEL(kChannelThreads, 2) kda_portable_prepare(SENNIT_PARAMS(ChunkedPrep
     operands.decay.across[row_slot(warp, row)] =
         fast_exp2(row ? decay.start[4][1] + fraction[1] : decay.start[4][0] + fraction[0]);
   }
-  if (warp == 0) activate_steps(b, shared.tokens, beta, in, chunk), report_steps(b, p, chunk, head);
+  if (warp == 0) activate_steps(b, beta, in, chunk), record_steps(shared.tokens, b), report_steps(b, p, chunk, head);
   finish_copies();
 
   Fragment rows[8];

@@ -9,39 +9,49 @@
 
 namespace sennit::delta_rule::portable {
 
-// Loads 16 rows of q or k, and finds the norm's factor for the lane's two, which also go to `slots`.
-SENNIT_DEVICE void load_with_norms(Fragment (&x)[8], float (&norms)[2], float* slots, const Tile& tile,
-                                   const Recurrence& in, int block) {
-  load_rows(x, tile, block);
-  row_products(norms, x, x);
+// Turns the sums of squares of the lane's two rows into the norm's factors, which also go to `slots`.
+SENNIT_DEVICE void finish_norms(float (&norms)[2], float* slots, const Recurrence& in, int block) {
   for (float& norm : norms) norm = in.normalize ? inverse_norm(norm) : 1.0f;
   const int row = lane_index() % 4;
   if (row < 2) slots[row_slot(block, row)] = row ? norms[1] : norms[0];
 }
 
-// One warp finds b for a chunk, which is 0 past the sequence's end, and records it.
-SENNIT_DEVICE void activate_steps(float (&b)[2], TokenFactors& to, const TokenPair& beta, const Recurrence& in,
-                                  const Span& chunk) {
+// Loads 16 rows of q or k, and finds those factors.
+SENNIT_DEVICE void load_with_norms(Fragment (&x)[8], float (&norms)[2], float* slots, const Tile& tile,
+                                   const Recurrence& in, int block) {
+  load_rows(x, tile, block);
+  row_products(norms, x, x);
+  finish_norms(norms, slots, in, block);
+}
+
+// One warp finds b for a chunk, which is 0 past the sequence's end.
+SENNIT_DEVICE void activate_steps(Activation (&b)[2], const TokenPair& beta, const Recurrence& in, const Span& chunk) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int token = 2 * lane_index() + i;
-    Activation step = {};
-    if (token < tokens_in(chunk)) step = activate_beta(beta.raw[i].value(in.beta.dtype), in.beta_ceiling);
-    b[i] = to.b[column_slot(token)] = step.value;
-    to.beta_slope[column_slot(token)] = step.slope;
+    b[i] = {};
+    if (2 * lane_index() + i < tokens_in(chunk))
+      b[i] = activate_beta(beta.raw[i].value(in.beta.dtype), in.beta_ceiling);
+  }
+}
+
+SENNIT_DEVICE void record_steps(TokenFactors& to, const Activation (&b)[2]) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int slot = column_slot(2 * lane_index()) + i;
+    to.b[slot] = b[i].value, to.beta_slope[slot] = b[i].slope;
   }
 }
 
 // The same warp then gives b to the caller, and marks the head if it must.
-SENNIT_DEVICE void report_steps(const float (&b)[2], const ChunkedPrepareParams& p, const Span& chunk, int head) {
+SENNIT_DEVICE void report_steps(const Activation (&b)[2], const ChunkedPrepareParams& p, const Span& chunk, int head) {
   const Recurrence& in = p.inputs;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int token = chunk.start + 2 * lane_index() + i;
     if (p.beta_active && token < chunk.end)
-      p.beta_active[dense_index(in, chunk.batch, token, in.value_heads, head)] = b[i];
+      p.beta_active[dense_index(in, chunk.batch, token, in.value_heads, head)] = b[i].value;
   }
-  if (needs_mark(p.marks, fmaxf(b[0], b[1]))) mark(p.marks, in, chunk.sequence, head);
+  if (needs_mark(p.marks, fmaxf(b[0].value, b[1].value))) mark(p.marks, in, chunk.sequence, head);
 }
 
 // Puts block (i, j) of -A in the panel. One on the diagonal is strictly lower, and its inverse takes its place.

@@ -81,20 +81,25 @@ struct ResultStrip {
     tokens_left = channel < size ? tokens_in(chunk) - token : 0;
   }
 
-  // x has the channels as rows. Neighbouring lanes trade pairs, so that each store fills whole sectors.
-  SENNIT_DEVICE void store(const Fragment (&x)[4]) const {
+  // The lane's four channels of a token in one half of x, which has the channels as rows. Neighbouring lanes trade
+  // pairs, so that each store fills whole sectors.
+  static SENNIT_DEVICE uint64_t run_of(const Fragment& x, int half) {
     const bool odd = lane_index() % 2;
-    uint64_t runs[8];
+    const uint32_t low = transpose_matrix(x[2 * half]), high = transpose_matrix(x[2 * half + 1]);
+    const uint32_t traded = shuffle_xor(odd ? low : high, 1);
+    return uint64_t(odd ? high : traded) << 32 | (odd ? traded : low);
+  }
+
+  // Stores some blocks of 16 tokens, from block `skipped` on.
+  template <int Blocks>
+  SENNIT_DEVICE void store(const Fragment (&x)[Blocks], int skipped = 0) const {
+    uint64_t runs[2 * Blocks];
+    uint16_t* to = first + 16 * skipped * int64_t(pitch);
 #pragma unroll
-    for (int n = 0; n < 8; ++n) {
-      const uint32_t low = transpose_matrix(x[n / 2][n % 2 * 2]), high = transpose_matrix(x[n / 2][n % 2 * 2 + 1]);
-      const uint32_t traded = shuffle_xor(odd ? low : high, 1);
-      runs[n] = uint64_t(odd ? high : traded) << 32 | (odd ? traded : low);
-    }
-    uint16_t* to = first;
+    for (int n = 0; n < 2 * Blocks; ++n) runs[n] = run_of(x[n / 2], n % 2);
 #pragma unroll
-    for (int n = 0; n < 8; ++n, to += 8 * int64_t(pitch)) {
-      if (8 * n < tokens_left) *reinterpret_cast<uint64_t*>(to) = runs[n];
+    for (int n = 0; n < 2 * Blocks; ++n, to += 8 * int64_t(pitch)) {
+      if (16 * skipped + 8 * n < tokens_left) *reinterpret_cast<uint64_t*>(to) = runs[n];
     }
   }
 

@@ -64,9 +64,8 @@ struct ChunkScan : StripWalk {
   }
 
   SENNIT_DEVICE void run() const {
-    // The forward leaves a marked head to be written over, since ptxas would schedule its loop 12% slower with this
-    // test.
-    if (Reverse && hands_over(p.marks, in, span.sequence, head)) return;
+    // With the loop of is_marked() here, ptxas would schedule the forward's own 12% slower.
+    if (Reverse ? hands_over(p.marks, in, span.sequence, head) : has_own_mark(p.marks, in, span.sequence, head)) return;
     load_ahead(0);
     Strip state;
     load_state(state, p.first_state, span.sequence);

@@ -8,8 +8,9 @@ use crate::kernels::delta_rule::decode::{
     DECODE_THREAD_BYTES, DECODE_TUNED_SIZE, DECODE_VALUES, DecodeParams, DecodeStates,
 };
 use crate::kernels::{
-    DECODE_KV_128, DECODE_KV_256, DECODE_KV_BF16, DECODE_KV_FP32, DECODE_KV_ONE, DECODE_STRIDED_256, DECODE_VK_128,
-    DECODE_VK_256, DECODE_VK_BF16, DECODE_VK_FP32, DECODE_VK_ONE,
+    DECODE_KV_128, DECODE_KV_256, DECODE_KV_BF16, DECODE_KV_FP32, DECODE_KV_ONE, DECODE_KV_ONE_BF16,
+    DECODE_STRIDED_256, DECODE_VK_128, DECODE_VK_256, DECODE_VK_BF16, DECODE_VK_FP32, DECODE_VK_ONE,
+    DECODE_VK_ONE_BF16,
 };
 use crate::ops::params::{dense_array, in_grid_layers};
 use crate::tensor::RawView;
@@ -51,15 +52,17 @@ fn tuned_state_dtype(call: &Call, out: &RecurrentCall) -> Option<DType> {
 /// The most special kernel that takes the call, and its threads.
 fn choose(call: &Call, out: &RecurrentCall) -> (&'static Kernel<DecodeParams>, usize) {
     let runs_along = |inner| call.initial_state.iter().chain(&out.final_state).all(|state| has_runs(state, inner));
-    let [one, fp32, bf16, narrow, wide] = if runs_along(VALUES) {
-        [&DECODE_KV_ONE, &DECODE_KV_FP32, &DECODE_KV_BF16, &DECODE_KV_128, &DECODE_KV_256]
+    let [one, one_bf16, fp32, bf16, narrow, wide] = if runs_along(VALUES) {
+        [&DECODE_KV_ONE, &DECODE_KV_ONE_BF16, &DECODE_KV_FP32, &DECODE_KV_BF16, &DECODE_KV_128, &DECODE_KV_256]
     } else if runs_along(KEYS) {
-        [&DECODE_VK_ONE, &DECODE_VK_FP32, &DECODE_VK_BF16, &DECODE_VK_128, &DECODE_VK_256]
+        [&DECODE_VK_ONE, &DECODE_VK_ONE_BF16, &DECODE_VK_FP32, &DECODE_VK_BF16, &DECODE_VK_128, &DECODE_VK_256]
     } else {
         return (&DECODE_STRIDED_256, 256);
     };
+    let is_one_token = call.shape.tokens == 1 && !call.shape.packed;
     match tuned_state_dtype(call, out) {
-        Some(DType::F32) if call.shape.tokens == 1 && !call.shape.packed => (one, 128),
+        Some(DType::F32) if is_one_token => (one, 128),
+        Some(DType::BF16) if is_one_token => (one_bf16, 128),
         Some(DType::F32) => (fp32, 128),
         Some(DType::BF16) => (bf16, 128),
         _ if call.shape.key_size <= 128 => (narrow, 128),

@@ -17,7 +17,9 @@ use crate::tensor::Arena;
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
 /// A window of the backward has so many chunks of value heads for each SM. With fewer, SMs wait at its end.
-const WINDOW_DEPTH: usize = 4;
+fn window_depth(shape: &Shape) -> usize {
+    if shape.scalar_gate { 2 } else { 4 }
+}
 
 pub(super) fn mark_bytes(shape: &Shape) -> usize {
     if shape.large_beta { (1 + shape.sequences * shape.value_heads).next_multiple_of(16) } else { 0 }
@@ -55,7 +57,7 @@ impl Scratch {
             return (earlier(arena), Self::default());
         }
         let chunks = shape.chunk_capacity();
-        let window = (WINDOW_DEPTH * gpu.multiprocessors / shape.value_heads).max(1);
+        let window = (window_depth(shape) * gpu.multiprocessors / shape.value_heads).max(1);
         let states = if window < chunks { 2 * shape.value_heads } else { 0 };
         let progress = arena.take::<Progress>(1);
         arena.overlay(earlier, |arena| {

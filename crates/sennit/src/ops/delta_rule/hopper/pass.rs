@@ -2,6 +2,7 @@
 
 use super::super::call::{BackwardCall, Call, ForwardCall, Shape};
 use super::super::precise::{self, Handover};
+use super::super::recurrence::recurrence;
 use super::maps::dense_rows;
 use super::plan::{Cutting, ForwardScratch, Parts, Tables, Tape};
 use crate::device::{Kernel, Launch};
@@ -90,11 +91,12 @@ impl<'a> Pass<'a> {
         unsafe { self.overlap(kernel, launch, &params) }
     }
 
-    /// Fills the tables, and clears the marks.
+    /// Fills the tables, and starts the marks.
     ///
     /// # Safety
     /// The tables were carved for this cutting, and the call's offsets are alive.
     pub unsafe fn schedule(&self, call: &Call) -> Result<()> {
+        let inputs = recurrence(call);
         let params = ScheduleParams {
             offsets: dense_array(&call.cu_seqlens),
             sequences: self.shape.sequences as i32,
@@ -106,11 +108,15 @@ impl<'a> Pass<'a> {
             cuts: self.tables.cuts,
             max_cuts: self.cutting.max_cuts as i32,
             starts: self.tables.starts,
-            marks: self.tables.marks,
-            mark_bytes: precise::mark_bytes(self.shape) as i64,
+            marks: self.precise.marks(DevicePtr::NULL),
+            beta: inputs.beta,
+            beta_ceiling: inputs.beta_ceiling,
+            heads: inputs.value_heads,
         };
+        let marks = if self.shape.large_beta { self.shape.sequences * self.shape.value_heads } else { 0 };
+        let launch = helper_grid([1 + marks.div_ceil(HELPER_THREADS as usize), 1], SCHEDULE_SHARED_BYTES);
         // SAFETY: the caller vouches for the buffers, and the cutting's bounds hold whatever the offsets are.
-        unsafe { self.stream.launch(&KDA_HOPPER_SCHEDULE, helper_grid([1, 1], SCHEDULE_SHARED_BYTES), &params) }
+        unsafe { self.stream.launch(&KDA_HOPPER_SCHEDULE, launch, &params) }
     }
 
     /// Joins the summaries in `boundaries`.
@@ -118,13 +124,23 @@ impl<'a> Pass<'a> {
     /// # Safety
     /// The tables are filled, and `boundaries` was carved for this cutting.
     pub unsafe fn chain(&self, boundaries: DevicePtr, backward: bool) -> Result<()> {
-        if self.cutting.max_cuts < 3 {
-            return Ok(());
-        }
         let heads = self.shape.value_heads;
         let Tables { cuts, transitions, .. } = self.tables;
-        let params = ChainParams { cuts, transitions, boundaries, heads: heads as i32, backward: backward.into() };
-        let blocks = [self.cutting.max_cuts * heads, (HEAD_SIZE / CHAIN_COLUMNS) as usize];
+        // Where all sequences have as many pieces, no block is spare. Otherwise those that need a chain have three.
+        let cut_count = self.cutting.max_cuts;
+        let least_pieces = if self.shape.packed { 3 } else { cut_count / self.shape.batch };
+        if cut_count < 3 || least_pieces < 3 {
+            return Ok(());
+        }
+        let params = ChainParams {
+            cuts,
+            transitions,
+            boundaries,
+            heads: heads as i32,
+            least_pieces: least_pieces as i32,
+            backward: backward.into(),
+        };
+        let blocks = [cut_count.div_ceil(least_pieces) * heads, (HEAD_SIZE / CHAIN_COLUMNS) as usize];
         // SAFETY: the caller vouches for the buffers, and the grid stays inside them.
         unsafe { self.overlap(&KDA_HOPPER_CHAIN, helper_grid(blocks, CHAIN_SHARED_BYTES), &params) }
     }

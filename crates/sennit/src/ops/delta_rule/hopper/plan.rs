@@ -6,7 +6,7 @@ use super::super::precise::{self, Handover};
 use crate::kernels::delta_rule::hopper::gdn::HISTORY_BYTES;
 use crate::kernels::delta_rule::hopper::{HEAD_SIZE, RECORD_BYTES, STATE_SIZE, Segment};
 use crate::kernels::delta_rule::portable::chunked::STRIP_HISTORY_BYTES;
-use crate::kernels::delta_rule::precise::{FACTOR_BYTES, PreciseTape, Records};
+use crate::kernels::delta_rule::precise::{GDN_FACTOR_BYTES, KDA_FACTOR_BYTES, PreciseTape, Records};
 use crate::tensor::Arena;
 use crate::{DeviceProperties, DevicePtr};
 
@@ -18,7 +18,8 @@ const MOST_SHARING: usize = 4;
 
 /// A marked head's record holds the precise kernels' history, and then their factors.
 const PRECISE_HISTORY_BYTES: i32 = HEAD_SIZE / 16 * STRIP_HISTORY_BYTES;
-const _: () = assert!(PRECISE_HISTORY_BYTES + FACTOR_BYTES <= HISTORY_BYTES && HISTORY_BYTES <= RECORD_BYTES);
+const _: () = assert!(PRECISE_HISTORY_BYTES + GDN_FACTOR_BYTES <= HISTORY_BYTES);
+const _: () = assert!(PRECISE_HISTORY_BYTES + KDA_FACTOR_BYTES <= RECORD_BYTES);
 
 /// Bounds that hold whatever the offsets are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
