@@ -14,6 +14,9 @@ SENNIT_KERNEL(kTeamThreads, 2) layer_norm_forward_stream(SENNIT_PARAMS(NormParam
 SENNIT_KERNEL(kTeamThreads, 2) layer_norm_forward_stream_bf16(SENNIT_PARAMS(NormParams) p) {
   norm_stream_forward<true>(p);
 }
+SENNIT_KERNEL(kTeamThreads, 3) layer_norm_forward_lone_bf16(SENNIT_PARAMS(NormParams) p) {
+  norm_stream_forward<true, false>(p);
+}
 
 SENNIT_KERNEL(kTeamThreads, 1) layer_norm_backward_inner_bf16(SENNIT_PARAMS(NormParams) p) {
   norm_pieces<kBFloat16, true, false, Gate::kInner>(p);

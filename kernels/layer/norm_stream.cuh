@@ -81,8 +81,9 @@ struct Mixed {
   }
 };
 
-// A team takes one row, straight into registers. Many small blocks keep memory busier than a ring does.
-template <bool AllBf16>
+// A team takes one row, straight into registers. Many small blocks keep memory busier than a ring does. Without `Adds`
+// there is neither a residual nor a sum, and the row waits in its own dtype, so that more threads have registers.
+template <bool AllBf16, bool Adds = true>
 SENNIT_DEVICE void norm_stream_forward(const NormParams& p) {
   using Io = Mixed<AllBf16>;
   constexpr int N = kPieceChannels;
@@ -90,31 +91,35 @@ SENNIT_DEVICE void norm_stream_forward(const NormParams& p) {
   const Io io{Stack::narrow(team.walker, p.inner), team.walker < team.rows ? team.end : 0};
   Run<N> x[kTeamPieces], residual[kTeamPieces];
   io.fetch(x, team, p.x);
-  io.fetch(residual, team, p.residual);
-  Owned w, u;
+  if (Adds) io.fetch(residual, team, p.residual);
+  Owned u;
   Sums sums = {};
-#pragma unroll
-  for (int j = 0; j < kTeamPieces; ++j) load_scale(w[j], p.weight, team.channel(j), team.end, p.zero_centered);
 #pragma unroll
   for (int j = 0; j < kTeamPieces; ++j) {
     x[j].unpack(u[j], Io::dtype_of(p.x));
-    if (p.residual.data) {
+    if (Adds && p.residual.data) {
       float term[N];
       residual[j].unpack(term, Io::dtype_of(p.residual));
       add(u[j], term);
       round_run(u[j], AllBf16 ? kBFloat16 : p.sum_dtype);
     }
-    io.store(p.sum, team.channel(j), u[j]);
+    if (Adds) io.store(p.sum, team.channel(j), u[j]);
 #pragma unroll
     for (int i = 0; i < N; ++i) sums.add(u[j][i], 0.0f, 0.0f);
   }
   const float r = team.scales<false>(sums).r;
 #pragma unroll
   for (int j = 0; j < kTeamPieces; ++j) {
-    float b[N] = {};
+    float w[N], b[N] = {};
+    load_scale(w, p.weight, team.channel(j), team.end, p.zero_centered);
     if (!AllBf16) load_weights(b, p.bias, 0, team.channel(j), 1, team.end);
+    if (!Adds) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) u[j][i] = fmaf(u[j][i] * r, w[j][i], b[i]);
+      for (uint32_t& pair : x[j].first.at) pair = afresh(pair);
+      x[j].unpack(u[j], kBFloat16);
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) u[j][i] = fmaf(u[j][i] * r, w[i], b[i]);
     io.store(p.out, team.channel(j), u[j]);
   }
 }

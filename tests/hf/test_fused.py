@@ -21,7 +21,9 @@ from hf.cases import (
     tokens,
     train,
 )
+from sennit._blocks import convolved
 from sennit.hf._fused import FUSED
+from support.checks import assert_within, captured
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 every_fused = pytest.mark.parametrize("name", FUSED)
@@ -152,6 +154,38 @@ def test_one_part_of_a_mixer_may_train_alone(trained):
         return train(model, tokens(2, 20), use_cache=False)
 
     assert_equal_in_fp32(alone(patched("qwen3_5")), alone(plain("qwen3_5")))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_large_convolution_goes_back_in_runs_of_channels(name, use_cache, monkeypatch):
+    monkeypatch.setattr(convolved, "_JOINED_BYTES", 0)
+    got, want = (train(make(name), tokens(2, 40), use_cache=use_cache) for make in (patched, plain))
+    assert_equal_in_fp32(got, want)
+
+
+@pytest.mark.parametrize("part", ["linear_attn", "mlp"])
+def test_a_plain_block_is_one_node(part):
+    block = patched("qwen3_5").model.layers[0].get_submodule(part)
+    edges = block(torch.ones(1, 8, 64)).grad_fn.next_functions
+    reached = {getattr(node, "variable", None) for node, _ in edges}
+    assert {p for name, p in block.named_parameters() if "proj" in name} <= reached
+
+
+@pytest.mark.gpu
+def test_a_graph_captures_the_loss_and_its_gradients():
+    model, ids = patched("qwen3_5").cuda().bfloat16(), tokens(2, 40, "cuda")
+
+    def step():
+        loss = model(ids, labels=ids, use_cache=False).loss
+        weights = dict(model.model.layers.named_parameters())
+        found = torch.autograd.grad(loss, list(weights.values()))
+        return {"loss": loss.detach()} | dict(zip(weights, found, strict=True))
+
+    graph, got = captured(step)
+    ids.copy_(ids.flip(1))
+    graph.replay()
+    assert_within(got, step(), dict.fromkeys(got, 1e-2))
 
 
 def test_the_state_of_an_adapter_is_read_at_each_call():

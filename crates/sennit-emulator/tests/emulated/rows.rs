@@ -76,6 +76,18 @@ fn the_streams_norm_takes_every_size() {
 }
 
 #[test]
+fn a_norm_without_a_sum_takes_every_size() {
+    for shape in [[300, 8], [19, 1048], [3, 8192]] {
+        check(1, |stream| {
+            let mut normal = draws(stream);
+            let (x, weight) = (normal(BF16, &shape)?, normal(BF16, &shape[1..])?);
+            let out = layer::norm(stream, &NormInputs::new(x.view(), weight.view()), &NormOptions::default())?;
+            download([("out", Some(out))])
+        });
+    }
+}
+
+#[test]
 fn a_sigmoid_gate_takes_a_slice_and_works_in_place() {
     for size in [128, 75] {
         check(1, |stream| {

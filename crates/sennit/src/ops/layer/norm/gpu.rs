@@ -49,7 +49,8 @@ fn is_all_bf16(shape: &NormShape, inputs: &NormInputs<'_>) -> bool {
     [shape.sum_dtype, shape.out_dtype] == [DType::BF16; 2] && inputs.bias.is_none()
 }
 
-fn kernel(shape: &NormShape, inputs: &NormInputs<'_>, is_backward: bool) -> &'static Kernel<NormParams> {
+/// `adds` if there is a residual or a sum.
+fn kernel(shape: &NormShape, inputs: &NormInputs<'_>, adds: bool, is_backward: bool) -> &'static Kernel<NormParams> {
     use kernels::*;
     let [stream_bf16, stream, others @ ..] = match (is_backward, inputs.bias) {
         (false, _) => [
@@ -75,6 +76,7 @@ fn kernel(shape: &NormShape, inputs: &NormInputs<'_>, is_backward: bool) -> &'st
         ],
     };
     match shape.moves {
+        Moves::Stream if is_all_bf16(shape, inputs) && !adds && !is_backward => &LAYER_NORM_FORWARD_LONE_BF16,
         Moves::Stream if is_all_bf16(shape, inputs) => stream_bf16,
         Moves::Gated if is_backward && is_all_bf16(shape, inputs) && inputs.z.is_some() => {
             if shape.options.norm_before_gate {
@@ -123,7 +125,7 @@ fn prepare(
         zero_centered: shape.options.zero_centered,
         ..Default::default()
     };
-    (kernel(shape, inputs, is_backward), teams.launch(slots as usize), params)
+    (kernel(shape, inputs, residual.or(sum).is_some(), is_backward), teams.launch(slots as usize), params)
 }
 
 pub unsafe fn forward(
