@@ -1,4 +1,4 @@
-// Flags between blocks. Blocks run one at a time, so a flag that is not raised yet never will be.
+// Counters, and flags between blocks. Blocks run one at a time, so a flag that is not raised yet never will be.
 #include "primitives/atomic.cuh"
 
 #include "block.h"
@@ -7,3 +7,5 @@ void sennit::wait_for_flag(const int* flag, int value) {
   ENTER();
   if (*flag < value) emulator::fault("deadlock: waits for a flag to reach %d, but it is %d", value, *flag);
 }
+
+void sennit::store_unseen(int* place, int value) { *place = value; }

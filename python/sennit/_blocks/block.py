@@ -6,7 +6,7 @@ activation are never saved.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ class Block(NamedTuple):
 
     leading: tuple[int, ...]
     first: Projections | None = None
-    parts: dict[str, tuple[int, ...]] = {}  # noqa: RUF012
+    parts: Mapping[str, tuple[int, ...]] = {}
     scan: Scan | None = None
     row: Bound | None = None
     last: Projections | None = None

@@ -69,13 +69,10 @@ def _convolve_back(values: Values, parts: list[Tensor], requests: Values) -> Val
                 run[key] = piece
         return each
 
-    inputs = {
-        name: values[name] for name in ("mixed", "conv_weight", "conv_bias") if name in values
-    }
+    inputs: Values = {x: values[x] for x in ("mixed", "conv_weight", "conv_bias") if x in values}
     for name in inputs.keys() & requests.keys():
-        found[name] = (
-            inputs[name].new_empty(inputs[name].shape) if requests[name] is True else requests[name]
-        )
+        x, into = inputs[name], requests[name]
+        found[name] = x.new_empty(x.shape) if into is True else into
     for given, into, part in zip(runs(inputs), runs(found), parts, strict=True):
         _CONV.backward(given, (part.mT, None), into)
     return found

@@ -1,5 +1,7 @@
 """Losses and log-probabilities of logits that exist, under the signatures of torch and TRL."""
 
+from typing import Any
+
 from .._core.op import declared
 from .._core.signature import Signature
 from .._core.types import Array, Result
@@ -44,7 +46,8 @@ def cross_entropy(
         raise TypeError(f"reduction is {reduction!r}, which needs torch tensors: pass 'none'")
     if reduction == "sum":
         return losses.sum()
-    count = (target.long() != ignore_index).sum()  # int32 would wrap a wider ignore_index
+    classes: Any = target
+    count = (classes.long() != ignore_index).sum()  # int32 would wrap a wider ignore_index
     return (losses.sum() / count.clamp(min=1)).masked_fill(count == 0, float("nan"))
 
 

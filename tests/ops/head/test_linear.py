@@ -106,6 +106,14 @@ def test_large_logits_cost_no_accuracy(case, confident, deviation, device):
     call.changed(softcap=50.0 if "softcap" in call.arguments else None).check(device)
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("width", [13, 64])
+def test_large_logits_stay_in_bounds(width, device):
+    call = loss((5,), 1003, width, torch.bfloat16)
+    call.tensors["linear_weight"].mul_(4)
+    call.check(device)
+
+
 @named({"no tokens": (2, 0), "one token without dimensions": (), "three dimensions": (2, 3, 4)})
 def test_any_leading_shape_works(case, device):
     loss(case, reduction="sum").check(device)

@@ -206,6 +206,8 @@ def test_a_bad_call_is_refused(case):
 def test_training_stays_in_bounds(dtype, route):
     norm(3, 136, dtype=dtype).check(route.device)
     norm(3, 1048, dtype=dtype, z=None).check(route.device)
+    norm(3, 1048, dtype=dtype, bias=None, norm_before_gate=False).check(route.device)
+    gated(norm(35, 3, 136, dtype=dtype, bias=None)).check(route.device)
 
 
 @pytest.mark.large

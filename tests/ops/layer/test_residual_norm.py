@@ -181,6 +181,7 @@ def test_a_bad_call_is_refused(case):
 def test_training_stays_in_bounds(stream, route):
     for width in 8, 136, 1048:
         norm(3, width, stream=stream).check(route.device)
+        norm(3, width, residual=None, bias=None, prenorm=False).check(route.device)
 
 
 @pytest.mark.large

@@ -170,6 +170,7 @@ def test_a_bad_call_is_refused(case):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_training_stays_in_bounds(dtype, route):
     rotation(3, 72, 48, dtype=dtype).check(route.device)
+    rotation(3, heads=(5, 1), dtype=dtype, angles=torch.float32).check(route.device)
     rotation(3, dtype=dtype, shared=True, **NO_NORMS).check(route.device)
 
 

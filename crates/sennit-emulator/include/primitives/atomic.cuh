@@ -5,7 +5,14 @@
 
 namespace sennit {
 
-SENNIT_DEVICE int atomic_add(int* counter, int amount) { return (*counter += amount) - amount; }
+void store_unseen(int* place, int value);
+
+// The search for races takes it for a read, since atomic operations do not race with each other.
+SENNIT_DEVICE int atomic_add(int* counter, int amount) {
+  const int before = *counter;
+  store_unseen(counter, before + amount);
+  return before;
+}
 
 SENNIT_DEVICE void atomic_add(float* sum, float amount) { *sum += amount; }
 

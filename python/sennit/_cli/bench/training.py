@@ -250,11 +250,12 @@ def _differentiate(model: Any, x: Tensors, lowered: bool = False) -> Sequence[Te
     """
     x, checked = dict(x), x["input_ids"].shape[1] <= _CHECKED_TOKENS
     held = x.pop("choice", None)
-    with (
-        watched_routers(model.modules() if checked else (), held) as routed,
-        torch.autocast(x["input_ids"].device.type, torch.bfloat16, enabled=lowered),
-    ):
+    autocast = torch.autocast(x["input_ids"].device.type, torch.bfloat16, enabled=lowered)
+    with watched_routers(model.modules() if checked else (), held) as routed, autocast:
         output = model(**x, use_cache=False)
+    if checked and output.logits is None:  # Liger makes none beside its loss.
+        with torch.no_grad(), autocast:
+            output.logits = model(**x | {"labels": None}, use_cache=False).logits
     logits, loss = [output.logits.detach()[x["labels"] >= 0]] if checked else [], output.loss
     del output
     loss.backward()
@@ -297,7 +298,8 @@ def _liger(model: Any) -> Any:
         patches._apply_liger_kernel_to_instance(model=model)
         assigned = mock.patch.dict(home, dict(home))
     for layer in model.model.layers:
-        layer.forward = assigned(layer.forward)
+        if hasattr(layer, "self_attn"):  # Only attention looks there, for its rotation.
+            layer.self_attn.forward = assigned(layer.self_attn.forward)
     return patch(model, fuse=False)
 
 

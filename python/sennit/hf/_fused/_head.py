@@ -31,7 +31,7 @@ class _Request:
         self.facts = _facts(self.given, shifted is None, keywords.get("ignore_index", _IGNORED))
         device, self.ready = self.given.device, None
         if device.type == "cuda" and may_wait(device):
-            self.ready = torch.cuda.current_stream(device).record_event()  # type: ignore[no-untyped-call]
+            self.ready = torch.cuda.current_stream(device).record_event()
 
     def count(self, labels: Tensor, shifted: Tensor | None, ignored: int) -> int | None:
         """The targets that are not ignored. It is None if only the layers' stream could tell."""

@@ -21,10 +21,8 @@ def two_blocks(layer: Any, earlier: Any, /, *args: Any, **keywords: Any) -> Any:
     if (norms := _read_norms(layer, args, first, second)) is None or not _is_ours(mixer):
         return earlier(*args, **keywords)
     before_mixer, before_mlp = norms
-    h, stream = sennit.rms_norm(*args, **before_mixer, prenorm=True)
-    h, stream = sennit.rms_norm(
-        stream, residual=_mix(mixer, h, keywords), **before_mlp, prenorm=True
-    )
+    h, stream = sennit.rms_norm(*args, **before_mixer)
+    h, stream = sennit.rms_norm(stream, residual=_mix(mixer, h, keywords), **before_mlp)
     return stream + _first(layer.mlp(h))
 
 
@@ -33,7 +31,7 @@ def one_block(layer: Any, earlier: Any, /, *args: Any, **keywords: Any) -> Any:
     mixer, mixes = layer.mixer, layer.block_type in ("linear_attention", "full_attention")
     if (norms := _read_norms(layer, args, layer.norm)) is None or not _is_ours(mixer):
         return earlier(*args, **keywords)
-    h, stream = sennit.rms_norm(*args, **norms[0], prenorm=True)
+    h, stream = sennit.rms_norm(*args, **norms[0])
     return stream + (_mix(mixer, h, keywords) if mixes else mixer(h))
 
 
@@ -48,7 +46,7 @@ def _read_norms(layer: Any, args: tuple[Any, ...], *norms: Any) -> list[dict[str
         options = options_of(norm)
         if options is None or not x.requires_grad or (weight := norm.weight).dtype != x.dtype:
             return None
-        found.append({"weight": weight, **options})
+        found.append({"weight": weight, "prenorm": True, **options})
     return found
 
 

@@ -48,7 +48,8 @@ pub(super) unsafe fn run(stream: &Stream, device: &DeviceProperties, rows: &Rows
         weight: pass.operands.map(|[_, weight]| logit_rows(weight.with_unit_dimension(0))).unwrap_or_default(),
         bias: dense_array(&pass.bias),
         width: width as i32,
-        in_pieces: width % piece == 0 && pass.operands.iter().flatten().all(|view| Need::Rows(dtype).is_met(view)),
+        in_pieces: width.is_multiple_of(piece)
+            && pass.operands.iter().flatten().all(|view| Need::Rows(dtype).is_met(view)),
         target: dense_array(&Some(pass.target)),
         d_log_probs: RawView::ptr_or_null(&pass.d_log_probs),
         d_entropy: RawView::ptr_or_null(&pass.d_entropy),
