@@ -1,5 +1,6 @@
 """Every family against transformers, in the forms that it saves and that are published."""
 
+import copy
 import math
 
 import pytest
@@ -20,32 +21,35 @@ from models.folders import (
 )
 from sennit.models import Model, Qwen35
 
-PIECES = 35, 1, 1, 2, 30, 1
+PIECES = 35, *[1] * 9, 2, 24
+TEXT = tokens(sum(PIECES))
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
-def errors_of_tokens(name, device, dtype):
+def our_logits(name, device, dtype):
     """Of a text that comes in prompts and in steps."""
-    folder, reference = family(name)
-    ids = tokens(sum(PIECES))
-    sequence = Model(folder, device, dtype).sequence(len(ids), piece_tokens=20)
-    got = torch.cat([sequence.feed(piece, all_logits=True) for piece in in_pieces(ids, PIECES)])
-    want = logits_of(reference, ids)
-    return (got.float().cpu() - want).norm(dim=1) / want.norm(dim=1)
+    sequence = Model(family(name)[0], device, dtype).sequence(len(TEXT), piece_tokens=20)
+    return torch.cat([sequence.feed(piece, all_logits=True) for piece in in_pieces(TEXT, PIECES)])
+
+
+def errors_of_tokens(name, logits):
+    want = logits_of(family(name)[1], TEXT)
+    return (logits.float().cpu() - want).norm(dim=1) / want.norm(dim=1)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_match_transformers(device, name):
-    assert errors_of_tokens(name, device, torch.float32).max() < MODEL_LIMITS[torch.float32]
+    errors = errors_of_tokens(name, our_logits(name, device, torch.float32))
+    assert errors.max() < MODEL_LIMITS[torch.float32]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_match_transformers_in_16_bits(device, name, dtype):
-    """A rounding can give a token another expert, so a few may be further off."""
-    errors = errors_of_tokens(name, device, dtype)
-    steps = errors[[35, 36, 69]]
-    assert max(errors.quantile(0.7), steps.median()) < MODEL_LIMITS[dtype]
+    """Against transformers' own error. A rounding can give any one token another expert."""
+    ours = errors_of_tokens(name, our_logits(name, device, dtype))
+    theirs = errors_of_tokens(name, logits_of(copy.deepcopy(family(name)[1]).to(dtype), TEXT))
+    assert max(ours.quantile(0.7), ours[35:44].median()) < 1.5 * theirs.quantile(0.7)
 
 
 @pytest.mark.parametrize("name", PLAIN)

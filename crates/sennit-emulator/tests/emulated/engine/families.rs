@@ -157,3 +157,26 @@ fn an_adapter_of_the_latents_projection_acts_as_if_merged() -> Result<()> {
     assert_close(&logits(adapted)?, &logits(Linear::new(merged.view()))?, F32, "on the CPU");
     Ok(())
 }
+
+#[test]
+fn a_block_whose_parts_do_not_fit_is_refused_by_name() {
+    let weights = Weights::new(&Stream::cpu(), Sizes::new(F32, 16, &[]));
+    let (ends, odd) = (weights.decoder(None), weights.vector(&[5]));
+    let (mamba, kda, latent) = (weights.mamba([4, 8, 2, 16]), weights.kda(2, 8), weights.latent([2, 16, 8, 8]));
+    let experts = weights.experts(Sparse::Qwen, [4, 2, 8]);
+    let with_bias = Linear { bias: Some(weights.vector(&[96])), ..latent.kv_up };
+    for (mixer, message) in [
+        (Mixer::Mamba2(Mamba2 { groups: 0, ..mamba }), "groups is 0"),
+        (Mixer::Mamba2(Mamba2 { d: odd, ..mamba }), "d has shape [5]"),
+        (Mixer::Mamba2(Mamba2 { dt_limit: (1.0, 0.5), ..mamba }), "dt_limit is (1, 0.5)"),
+        (Mixer::Kda(Kda { dt_bias: odd, ..kda }), "dt_bias has shape [5]"),
+        (Mixer::LatentAttention(LatentAttention { heads: 0, ..latent }), "heads is 0"),
+        (Mixer::LatentAttention(LatentAttention { kv_up: with_bias, ..latent }), "kv_up has a bias"),
+        (Mixer::Experts(Experts { down: odd, ..experts }), "down has shape [5]"),
+        (Mixer::Experts(Experts { router: Router { top_k: 5, ..experts.router }, ..experts }), "top_k is 5"),
+    ] {
+        let blocks = vec![Block { norm: ends.norm(), mixer }];
+        let error = Decoder::new(ends.embedding(), blocks, ends.norm(), ends.head()).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("block 0: {message}")), "{error}");
+    }
+}
