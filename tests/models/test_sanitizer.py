@@ -6,7 +6,10 @@ docs/internals/adding-a-kernel.md says how to run them under compute-sanitizer.
 import pytest
 import torch
 
+from models.cases import tokens
 from models.checks import check_buffers, check_logits
+from models.families import family
+from sennit.models import Model
 
 pytestmark = pytest.mark.sanitizer
 
@@ -27,3 +30,11 @@ def test_small_heads_stay_within_each_buffer(route, dtype):
 
 def test_a_model_stays_in_bounds(route):
     check_logits("real heads", route.device, torch.bfloat16, SIZES)
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "nemotron_h, latent", "kimi_linear"])
+def test_a_family_stays_in_bounds(route, name):
+    """The steps come after enough keys for latent attention to split them."""
+    sequence = Model(family(name)[0], route.device, torch.bfloat16).sequence(40)
+    for count in 35, 3, 1:
+        assert sequence.feed(tokens(count)).isfinite().all()

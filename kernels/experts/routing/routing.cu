@@ -62,14 +62,25 @@ struct Token {
     return load_float(p.logits.data, number * p.experts + expert, p.logits.dtype);
   }
 
-  // Calls visit(expert, logit) for the lane's share.
+  // Calls visit(expert, logit, bias) for the lane's share, with many loads in flight.
   template <class Visit>
   SENNIT_DEVICE void survey(Visit visit) {
-#pragma unroll 4
-    for (int i = lane_index(); i < p.experts; i += 32) {
-      const float x = logit(i);
-      largest = fmaxf(largest, x);
-      visit(i, x);
+    constexpr int kBatch = 8;
+    for (int first = lane_index(); first < p.experts; first += 32 * kBatch) {
+      Element logits[kBatch], biases[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int expert = min(first + 32 * i, p.experts - 1);
+        logits[i].fetch(p.logits.data, number * p.experts + expert, p.logits.dtype);
+        if (p.bias.data) biases[i].fetch(p.bias.data, expert, p.bias.dtype);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + 32 * i >= p.experts) break;
+        const float x = logits[i].value(p.logits.dtype);
+        largest = fmaxf(largest, x);
+        visit(first + 32 * i, x, biases[i].value(p.bias.dtype));
+      }
     }
 #pragma unroll
     for (int bit = 1; bit < 32; bit *= 2) largest = fmaxf(largest, shuffle_xor(largest, bit));
@@ -97,7 +108,7 @@ SENNIT_KERNEL(kRoutingThreads, 1) experts_routing(SENNIT_PARAMS(RoutingParams) p
   Token token{p};
   if (token.number >= p.tokens) return;
   uint32_t *keys = token.words<uint32_t>(0), *spare = token.words<uint32_t>(1);
-  token.survey([&](int i, float x) { keys[i] = key_of(p.sigmoid ? sigmoid(x).value + load_or_zero(p.bias, i) : x); });
+  token.survey([&](int i, float x, float bias) { keys[i] = key_of(p.sigmoid ? sigmoid(x).value + bias : x); });
   if (p.top_groups < p.groups) bar_groups(p, keys, spare);
   for (int k = 0; k < p.top_k; ++k) {
     const int expert = take_best(keys, p.experts);
@@ -117,7 +128,7 @@ SENNIT_KERNEL(kRoutingThreads, 1) experts_routing_backward(SENNIT_PARAMS(Routing
   if (token.number >= p.tokens) return;
   float* d_weights = token.words<float>(0);
   uint32_t* is_chosen = token.words<uint32_t>(1);
-  token.survey([&](int i, float) { d_weights[i] = 0.0f, is_chosen[i] = false; });
+  token.survey([&](int i, float, float) { d_weights[i] = 0.0f, is_chosen[i] = false; });
   sync_warp();
   float chosen = 0.0f, pull = 0.0f;
   for (int k = lane_index(); k < p.top_k; k += 32) {

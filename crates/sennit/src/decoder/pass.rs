@@ -129,7 +129,3 @@ impl<'a> Pass<'a> {
         if self.is_real() { unsafe { self.stream.launch(kernel, launch, params) } } else { Ok(()) }
     }
 }
-
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
-}

@@ -4,7 +4,6 @@
 
 use super::Experts;
 use crate::decoder::Pass;
-use crate::decoder::pass::knob;
 use crate::device::Launch;
 use crate::kernels::decoder::experts::*;
 use crate::kernels::{
@@ -24,14 +23,14 @@ const WARPS: usize = BLOCK[0] / 32;
 fn takes(pass: &Pass<'_>, width: usize) -> bool {
     pass.route != Route::Cpu
         && pass.dtype != DType::F32
-        && pass.tokens <= knob("TOKENS", CHOSEN_TOKENS as usize)
+        && pass.tokens <= CHOSEN_TOKENS as usize
         && width.is_multiple_of(8)
 }
 
 /// The warps that share 8 rows of this width, and a block's shared memory.
 fn slab(pass: &Pass<'_>, width: usize) -> (usize, usize) {
     let pitch = (2 * width).next_multiple_of(128) + ROW_GAP as usize;
-    let splits = (8 * WARPS * pitch).div_ceil(knob("SLAB", SLAB_BYTES)).next_power_of_two().min(WARPS);
+    let splits = (8 * WARPS * pitch).div_ceil(SLAB_BYTES).next_power_of_two().min(WARPS);
     (splits, BLOCK[0] * 2 * size_of::<f32>() + (8 * WARPS / splits + pass.tokens) * pitch)
 }
 
