@@ -55,25 +55,15 @@ struct Reader {
     next = thread_start<T>(cache::row_address(rows, T::kElementBytes, place, head), rows.token_stride);
   }
 
-  // Starts to fill the rows before `end` that hold new tokens. The first of those is in row `start`.
-  SENNIT_DEVICE void copy_new(Matrix<T, T::kStep>& to, const Work& work, int start, int end) const {
-    constexpr int kPieces = 8 * T::kPanels;
-#pragma unroll 1
-    for (uint32_t i = max(start, 0) * kPieces + threadIdx.x; i < end * kPieces; i += 32) {
-      const int row = i / kPieces, piece = i % kPieces;
-      const uint8_t* from = cache::row_address(new_rows, T::kElementBytes, {work.batch, row - start}, work.head);
-      copy_async(shared_address(&to.at(row, piece)), from + 16 * piece, 16 * piece < width * T::kElementBytes);
-    }
-  }
-
-  // Starts to copy up to `count` rows, from the sequence's key `first` on.
+  // Starts to copy up to `count` rows, from the sequence's key `first` on. A decode finds those from
+  // `first_new` on in `new_rows`.
   SENNIT_DEVICE void copy(Matrix<T, T::kStep>& to, const cache::CacheSlots& c, const Work& work, int first, int count,
                           int first_new) {
     const int stored = T::kWarps == 1 ? first_new - first : T::kStep, copied = min(count, T::kStep);
-    if (c.block_table || !c.aligned) {
+    if (c.block_table || !c.aligned || stored < copied) {
       const int slot = work.visited.first + first;
       const cache::Place start = cache::place_of(c, work.home, slot);
-      if (!c.aligned || !cache::is_valid(c, start.entry) || start.slot + copied > c.page_size) {
+      if (!c.aligned || stored < copied || !cache::is_valid(c, start.entry) || start.slot + copied > c.page_size) {
         gather_rows(to, count, width, c.aligned, [&, home = work.home, head = work.head](int row) {
           if (row >= stored) return cache::row_address(new_rows, T::kElementBytes, {work.batch, row - stored}, head);
           const cache::Place place = cache::place_of(c, home, slot + row);
@@ -83,8 +73,7 @@ struct Reader {
       }
       seek(start, work.head);
     }
-    copy_rows(to, next, rows.token_stride, count, width, stored, max(copied - stored, 0));
-    if (stored < copied) copy_new(to, work, stored, copied);
+    copy_rows(to, next, rows.token_stride, count, width);
     copy_commit();
     next += rows.token_stride * (T::kStep * T::kElementBytes);
   }

@@ -68,16 +68,14 @@ SENNIT_DEVICE const uint8_t* thread_start(const uint8_t* first_row, int64_t stri
 }
 
 // Starts to copy `count` rows of `width` numbers from a thread_start(). The rest of the matrix becomes zeros, so that
-// nothing of a neighbour, which may be NaN, enters a product. `gap` rows from `gap_start` on are left as they are.
+// nothing of a neighbour, which may be NaN, enters a product.
 template <class T, int Rows>
-SENNIT_DEVICE void copy_rows(Matrix<T, Rows>& to, const uint8_t* from, int64_t stride, int count, int width,
-                             int gap_start = 0, uint32_t gap = 0) {
+SENNIT_DEVICE void copy_rows(Matrix<T, Rows>& to, const uint8_t* from, int64_t stride, int count, int width) {
   constexpr int kPass = 4 * T::kWarps;
   const int thread = thread_index(), row = thread / 8, piece = thread % 8;
   const int rows_left = count - row, bytes_left = width * T::kElementBytes - 16 * piece;
 #pragma unroll
   for (int more = 0; more < Rows; more += kPass, from += stride * (kPass * T::kElementBytes)) {
-    if (uint32_t(row - gap_start + more) < gap) continue;
 #pragma unroll
     for (int panel = 0; panel < T::kPanels; ++panel) {
       copy_async(to.address(row, piece, more, 8 * panel), from + 128 * panel,

@@ -48,7 +48,7 @@ SENNIT_DEVICE Counts for_segments(const ScheduleParams& p, int first, int end, i
 
 // Starts the mark of one head of a sequence from its first tokens, which spares the scans most heads that have one.
 SENNIT_DEVICE void start_mark(const ScheduleParams& p, int64_t number) {
-  constexpr int kTokens = 8;
+  constexpr int kTokens = 16;
   if (number >= int64_t(p.sequences) * p.heads) return;
   const int sequence = number / p.heads, head = number % p.heads;
   const auto offset = [&](int i) { return load_offset(p.offsets.data, i, p.offsets.dtype, p.tokens); };

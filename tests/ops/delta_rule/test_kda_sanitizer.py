@@ -58,6 +58,7 @@ def test_copies_of_views_stay_in_bounds(route):
         "one token": Case(batch=2, tokens=1),
         "packed": Case(lengths=(2, 0, 3), spare=2),
         "bf16 state": Case(batch=2, tokens=1, state_dtype=torch.bfloat16),
+        "bf16 state, two tokens": Case(tokens=2, state_dtype=torch.bfloat16),
         "24 x 40": Case(tokens=2, K=24, V=40, dtype=torch.float16),
         "256 x 136": Case(tokens=2, K=256, V=136),
     }
