@@ -270,6 +270,75 @@ def test_a_users_processor_criterion_and_streamer_see_the_same_calls(tier, devic
     assert len(got.seen) == 20
 
 
+@each_tier
+def test_a_streamer_that_raises_leaves_the_callers_cache_at_its_text(tier, device):
+    class Impatient(Recorder):
+        def put(self, ids):
+            super().put(ids)
+            if len(self.seen) == 4:
+                raise KeyboardInterrupt
+
+    def interrupted(generate):
+        cache = transformers.DynamicCache(config=model.config)
+        with pytest.raises(KeyboardInterrupt):
+            generate(model, **prompts(device), **{keyword_of(model): cache}, streamer=Impatient())
+        return contents(cache)
+
+    model = on_tier("qwen3_5", tier, device)
+    got = interrupted(lambda model, **options: model.generate(**options, max_new_tokens=8))
+    torch.testing.assert_close(got, interrupted(loop), atol=2e-3, rtol=1e-3)
+
+
+def test_processors_may_force_a_token_or_leave_a_finished_row_none(device):
+    def constrain(input_ids, scores):
+        scores = scores.clone()
+        scores[0, 2] = torch.inf
+        return scores.masked_fill(
+            torch.isin(input_ids[:, -1:], input_ids.new_tensor([0, 2])), -torch.inf
+        )
+
+    def counts(input_ids, scores):
+        return input_ids.new_full((3,), int(input_ids.shape[1] > 13))
+
+    options = {"logits_processor": [constrain], "stopping_criteria": [counts], "eos_token_id": 2}
+    got = assert_like_the_loop(
+        on_tier("llama", "fused", device), "fused", **prompts(device), **options
+    )
+    assert got.sequences[0, 9:].tolist() == [2, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("window", [4, 11])
+def test_a_window_that_only_the_cache_knows(window, device):
+    model = on_tier(build("llama", sliding_window=window), "fused", device)
+    assert_like_the_loop(model, "captured", **prompts(device))
+
+
+def test_layers_that_were_not_renumbered_are_an_error_where_the_mask_would_be_wrong():
+    model = sennit.hf.patch(build("llama", num_hidden_layers=3), fast_generate=False)
+    del model.model.layers[0]
+    with pytest.raises(ValueError, match="renumber each layer_idx"):
+        model.generate(**prompts(), max_new_tokens=3)
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_grpo_rolls_out_on_the_fused_tier(patch_first, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    model = sennit.hf.patch(plain("qwen3_5")) if patch_first else plain("qwen3_5")
+    sizes = {"num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 4}
+    trainer = trl.GRPOTrainer(
+        model,
+        lambda completions, **_: [float(n) for n in range(len(completions))],
+        trl.GRPOConfig(tmp_path, **sizes, max_steps=1, use_cpu=True, bf16=True, report_to="none"),
+        train_dataset=datasets.Dataset.from_dict({"prompt": ["A sennit is", "Pull it"]}),
+        processing_class=letter_tokenizer(),
+    )
+    if not patch_first:
+        sennit.hf.patch(model)
+    with sennit.trace() as calls:
+        trainer.train()
+    assert [(call.route, call.reason) for call in calls if call.op == "generate"] == [("fused", "")]
+
+
 def test_stop_strings():
     model, tokenizer = on_tier("llama", "fused"), letter_tokenizer()
     text = loop(model, tokens(1, 5), suppress_tokens=list(range(97)))
@@ -278,6 +347,10 @@ def test_stop_strings():
         model, "fused", tokens(1, 5), suppress_tokens=list(range(97)), **options
     )
     assert got.sequences.shape[1] <= 9
+    options |= {"max_new_tokens": 8, "suppress_tokens": list(range(97))}
+    config = transformers.GenerationConfig(**{n: x for n, x in options.items() if n != "tokenizer"})
+    assert torch.equal(model.generate(tokens(1, 5), config, tokenizer=tokenizer), got.sequences)
+    assert config.stop_strings is not None
 
 
 @pytest.mark.parametrize(
@@ -333,6 +406,14 @@ def test_weights_are_live(tier, device):
     assert replaced() is None
     texts.append(assert_like_the_loop(model, tier, input_ids).sequences)
     assert len({str(text.tolist()) for text in texts}) == 3
+
+
+def test_a_weight_that_is_a_buffer_is_captured():
+    model = on_tier("llama", "fused")
+    up = model.model.layers[0].mlp.up_proj
+    weight = up._parameters.pop("weight").data
+    up.register_buffer("weight", weight)
+    assert_like_the_loop(model, "captured", **prompts())
 
 
 def test_weights_that_are_odd_views(device):
@@ -475,6 +556,9 @@ def test_prompts_padded_on_the_right_continue_their_own_text(name, beams):
     mask = padding([(0, 0), (0, 3)], 6)
     got = model.generate(input_ids, attention_mask=mask, **options)
     assert torch.equal(got.sequences[:, :6], input_ids)
+    assert torch.equal(
+        model.generate(input_ids * mask, **options).sequences[:, 6:], got.sequences[:, 6:]
+    )
     want = plain(name).eval().generate(input_ids[1:, :3], **options)
     assert torch.equal(got.sequences[1, 6:], want.sequences[0, 3:])
     assert returned_cache(got) is None

@@ -56,6 +56,11 @@ def attention(
     kind = query.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
     q, k, v = (x.to(dtype).transpose(1, 2) for x in (query, key, value))
+    if mask.keys not in (None, k.shape[1]) and (mask.span or mask.tokens):
+        raise ValueError(
+            f"the mask was made for {mask.keys} keys, but a layer has {k.shape[1]}: if layers were "
+            "removed, renumber each layer_idx and update the config"
+        )
     batch = kwargs.get(KEYWORD, mask.batch)
     refuse_unknown(module, kwargs, _OBEYED if batch is None else _OBEYED + batch.strays)
     if batch is None:

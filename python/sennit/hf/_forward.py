@@ -62,11 +62,26 @@ def replacement_of(module: nn.Module) -> Replacement | None:
 
 
 def is_wrapped(module: nn.Module) -> bool:
-    """Whether others have set a `forward` on it. accelerate's only turns autocast on."""
-    forward: Any = module.__dict__.get("_original_forward", module.__dict__.get("forward"))
-    if _is_ours(forward):
-        forward = forward.args[1].earlier
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+    """Whether others have set a `forward` on it that could change a decode step.
+
+    accelerate's only turns autocast on, and TRL's passes on every call but those of its loss.
+    """
+    forward: Any = module.__dict__.get("forward")
+    while forward is not None:
+        if _is_ours(forward):
+            forward = forward.args[1].earlier
+            continue
+        function = getattr(forward, "__func__", forward)
+        if function is type(module).forward:
+            break
+        home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+        if home in ("accelerate.utils.operations", "torch.amp.autocast_mode"):
+            forward = function.__wrapped__
+        elif home.startswith("trl.") and function.__code__.co_name == "_fused_forward":
+            forward = inspect.getclosurevars(function).nonlocals.get("original_forward", object())
+        else:
+            return True
+    return False
 
 
 def has_own_forward(module: nn.Module) -> bool:

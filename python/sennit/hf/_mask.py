@@ -53,6 +53,7 @@ class Mask(NamedTuple):
         real: bool [B, T], the queries that are not padding, if there are several and a mask.
         cuts: bool [B, T], where transformers itself begins a packed sequence.
         batch: That of a packed row, for layers that get no keywords.
+        keys: How many keys `span` and `tokens` were made for.
         ndim: `generate` may build a mask ahead. Models pass on one of four dimensions untouched.
     """
 
@@ -62,6 +63,7 @@ class Mask(NamedTuple):
     real: Tensor | None = None
     cuts: Tensor | None = None
     batch: Any = None
+    keys: int | None = None
     ndim: int = 4
 
     def contiguous(self) -> "Mask":
@@ -80,6 +82,17 @@ class Carrier(NamedTuple):
     shape: tuple[int, int, int, int]
     pads: Tensor | None = None
     ndim: int = 4
+
+
+class Dropped(int):
+    """The offset of a fixed cache's keys. That does not slide, so the mask must hide old keys."""
+
+    window: int | None
+
+    def __new__(cls, count: int, window: int | None) -> "Dropped":
+        dropped = super().__new__(cls, count)
+        dropped.window = window
+        return dropped
 
 
 def prepared_mask_error(mask: Tensor) -> NotImplementedError:
@@ -104,8 +117,13 @@ def make_mask(**request: Any) -> Mask:
 
     if isinstance(given, Carrier) and given.pads is not None:
         dropped = request["kv_offset"]
+        if not isinstance(dropped, Dropped):
+            raise NotImplementedError("the mask is made for a layer that has no keys in the cache")
         end = (request["q_offset"] + (1 - dropped)).int().expand_as(given.pads)
-        return Mask(window, ((given.pads - dropped).clamp(min=0), end))
+        first = (given.pads - int(dropped)).clamp(min=0)
+        if dropped.window is not None:
+            first = first.maximum(end - dropped.window)
+        return Mask(window, (first, end))
     if isinstance(given, Carrier):
         return Mask(window, batch=given.batch)
     length = request["q_length"]
@@ -118,7 +136,7 @@ def make_mask(**request: Any) -> Mask:
         )
     real = None if given is None or length == 1 else given[:, -length:]
     span, tokens = _find_keys(causal, **request)
-    return Mask(window, span, tokens, real, cuts)
+    return Mask(window, span, tokens, real, cuts, keys=request["kv_length"])
 
 
 def _find_cuts(request: dict[str, Any], causal: bool) -> Tensor | None:

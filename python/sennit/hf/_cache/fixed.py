@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._mask import Dropped
+
 _CACHES = "DynamicCache", "StaticCache"
 _LAYERS = (
     "DummyLayer",
@@ -64,12 +66,14 @@ class Keys(NamedTuple):
     Attributes:
         held: The columns that were filled when the cache was fixed.
         dropped: The earlier tokens, which a sliding window has let go.
+        window: For a layer that slides, the most keys that it shows a step.
     """
 
     keys: Tensor
     values: Tensor
     held: int
     dropped: int
+    window: int | None
 
 
 class Fixed:
@@ -111,7 +115,10 @@ class Fixed:
             if order is None and not hasattr(layer, "max_cache_len"):
                 setattr(layer, name, new.narrow(2, 0, held))  # The keys need not be held twice.
             buffers.append(new)
-        return Keys(buffers[0], buffers[1], held, self.length - held)
+        window = None
+        if layer.is_sliding:
+            window = getattr(layer, "sliding_window", None) or layer.max_cache_len
+        return Keys(buffers[0], buffers[1], held, self.length - held, window)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -150,7 +157,7 @@ class Fixed:
     def release(self, steps: int) -> None:
         """Adds the keys of so many steps to the cache, which then owns its memory again."""
         while self.keys:
-            index, (keys, values, held, _) = self.keys.popitem()
+            index, (keys, values, held, *_) = self.keys.popitem()
             new = slice(held, held + steps)
             self.cache.layers[index].update(keys[:, :, new], values[:, :, new])
 
@@ -167,14 +174,14 @@ class _Methods:
         if self.stored:
             raise NotImplementedError("the model stores a layer's keys twice in a step")
         self.stored = True
-        keys, values, _, dropped = self.held
+        keys, values, _, dropped, _ = self.held
         place = (self.length - dropped if dropped else self.length)[None]
         keys.index_copy_(2, place, k.to(keys.dtype))
         values.index_copy_(2, place, v.to(values.dtype))
         return keys, values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.held.keys.shape[2], self.held.dropped
+        return self.held.keys.shape[2], Dropped(self.held.dropped, self.held.window)
 
     def get_seq_length(self) -> Tensor:
         return self.length

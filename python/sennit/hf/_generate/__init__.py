@@ -5,6 +5,7 @@ model's own forward reads the prompt. Only the loop after that is ours, and its 
 tiers: our fused decoder, a CUDA graph of the model's forward, or the plain forward.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ def _generate(model: Any, parts: Parts, policy: Policy, /, *args: Any, **kwargs:
     if arguments is None:
         report(model, "plain", f"{type(model).__name__} has a generate of its own")
         return type(model).generate(model, *args, **kwargs)
-    arguments, restore = _padding.to_the_left(arguments)
+    arguments, restore = _padding.to_the_left(arguments, _private.settings(model, arguments))
     return restore(_choose(model, parts, policy, arguments))
 
 
@@ -76,11 +77,11 @@ def _choose(model: Any, parts: Parts, policy: Policy, arguments: dict[str, Any])
             Steps(model, parts, policy.fuse, generation_config, keywords), *prepared, streamer
         )
 
-    arguments = arguments | _stop_strings(config, arguments) | {"custom_generate": loop}
+    arguments = arguments | _stop_strings(model, config, arguments) | {"custom_generate": loop}
     return type(model).generate(model, **arguments)
 
 
-def _stop_strings(config: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def _stop_strings(model: Any, config: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """transformers drops the tokenizer when it is given a loop, so the criterion is made here."""
     from transformers import StoppingCriteriaList, StopStringCriteria
 
@@ -89,4 +90,11 @@ def _stop_strings(config: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     criteria = StoppingCriteriaList(arguments.get("stopping_criteria") or ())
     if StopStringCriteria not in map(type, criteria):
         criteria.append(StopStringCriteria(arguments["tokenizer"], config.stop_strings))
-    return {"stop_strings": None, "stopping_criteria": criteria}
+    changes: dict[str, Any] = {"stopping_criteria": criteria}
+    given = arguments.get("generation_config")
+    if given is None or "stop_strings" in arguments or model.generation_config.stop_strings:
+        return changes | {"stop_strings": None}
+    # transformers warns of a setting beside a config.
+    changes["generation_config"] = without = copy.copy(given)
+    without.stop_strings = None
+    return changes

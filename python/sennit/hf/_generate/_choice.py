@@ -19,6 +19,7 @@ _SERVED = {
     "TopPLogitsWarper": ("top_p", "top_p"),
     "MinPLogitsWarper": ("min_p", "min_p"),
 }
+_FORCED = 1e30  # It stays finite under any temperature that is in use.
 _USUAL = {"filter_value": -math.inf, "min_tokens_to_keep": 1, "prompt_ignore_length": None}
 
 
@@ -67,7 +68,7 @@ class Choice:
             seen.scatter_(1, prompts.long().clamp(max=vocabulary), 1)
             self.options["seen"] = seen[:, :vocabulary].contiguous()
 
-    def __call__(self, logits: Tensor, text: Callable[[], Tensor]) -> Tensor:
+    def __call__(self, logits: Tensor, text: Callable[[], Tensor], padded: Tensor | None) -> Tensor:
         """int32 [B], with -1 where a row has no token to choose. `text` gives all tokens so far."""
         if self.processors or self.scores is not None or self.logits is not None:
             logits = logits.to(torch.float32, copy=True)
@@ -77,6 +78,9 @@ class Choice:
             logits = self.processors(text(), logits)
         if self.scores is not None:
             self.scores += (logits,)
+        if self.processors:  # They may force a token with +inf, or leave a finished row none.
+            logits = logits.clamp(max=_FORCED)
+            logits = logits if padded is None else logits.masked_fill_(padded[:, None], 0)
         tokens: Tensor = sennit.sample(logits, **self.options)[0]
         if "positions" in self.options:
             self.options["positions"].add_(1)

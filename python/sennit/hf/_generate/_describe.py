@@ -9,7 +9,7 @@ from torch import nn
 from .._fused import rotates_otherwise
 from .._fused._experts import own_weights
 from .._fused._mlp import activation_of
-from ._parts import Part, Reader, UnfusableError, expect
+from ._parts import Part, Reader, UnfusableError, expect, name_of
 
 
 def describe(read: Reader, wrappers: list[Any]) -> Part:
@@ -18,7 +18,7 @@ def describe(read: Reader, wrappers: list[Any]) -> Part:
         read.kind(each)
     embedding = backbone.get_input_embeddings()
     if type(embedding) is not nn.Embedding or embedding.max_norm is not None:
-        raise UnfusableError(f"the embedding is a {type(embedding).__name__}")
+        raise UnfusableError(f"the embedding is a {name_of(embedding)} or has max_norm")
     expect("is_causal", getattr(backbone.config, "is_causal", True), True)
     layers = list(backbone.layers)[: backbone.config.num_hidden_layers]
     return {

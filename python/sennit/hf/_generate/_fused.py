@@ -21,7 +21,10 @@ class Decoder:
 
     def __init__(self, parts: Parts, family: str, dtype: torch.dtype) -> None:
         reader = Reader(parts.backbone, family, dtype)
-        description = describe(reader, parts.wrappers)
+        try:
+            description = describe(reader, parts.wrappers)
+        except (KeyError, AttributeError) as error:
+            raise UnfusableError(f"a module lacks one of its usual parts: {error}") from None
         self.caches, self.dtype = reader.caches, dtype
         self.vocabulary = len(description["head"]["weight"])
         try:
@@ -116,6 +119,8 @@ class Fused:
 def _pool(fixed: Fixed, layer: int, name: str) -> Tensor:
     if name == "state":
         return fixed.states(layer)[1]
+    if fixed.keys[layer].window is not None:
+        raise UnfusableError("the cache has a sliding window")
     keys: Tensor = getattr(fixed.keys[layer], name)
     return keys.transpose(1, 2)
 

@@ -52,16 +52,22 @@ class _Ending:
         if len(prompts) > 1 and any(hasattr(each, "eos_token_id") for each in criteria):
             self.pad = _private.pad_token(config).to(prompts.device, torch.int32)
 
+    @property
+    def padded(self) -> Tensor | None:
+        """The rows whose next token will be a pad, whatever is chosen."""
+        return None if self.pad is None else self.finished
+
     def add(self, tokens: Tensor, text: _Text, scores: Any) -> Tensor:
         """Appends the tokens, with a pad for each row that had ended, and returns them."""
-        if self.pad is not None and self.finished is not None:
-            tokens = torch.where(self.finished, self.pad, tokens)
+        if self.pad is not None and self.padded is not None:
+            tokens = torch.where(self.padded, self.pad, tokens)
         text.append(tokens)
         if self.finished is not None:
             if self.ends is not None:
                 self.finished |= torch.isin(tokens, self.ends)
             for criterion in self.others:
-                self.finished |= criterion(text(), scores)
+                stops = torch.as_tensor(criterion(text(), scores), device=tokens.device)
+                self.finished.logical_or_(stops)
         return tokens
 
     def remind(self, length: int) -> None:
@@ -109,9 +115,11 @@ def decode(
         _Ending(criteria, config, input_ids),
         _Report(input_ids),
     )
+    # A streamer may raise, after which the caller's cache must end where the streamed text does.
+    may_lead = streamer is None or not steps.given
     try:
         while True:
-            tokens = ending.add(choose(logits, text), text, choose.scores)
+            tokens = ending.add(choose(logits, text, ending.padded), text, choose.scores)
             report.send(tokens, ending.finished)
             del logits
             if (left := ending.limit - text.length) <= 0:
@@ -120,7 +128,7 @@ def decode(
                 break
             # A state cannot be cropped, so a cache that is seen must get no step too many.
             halt = ending.finished if steps.seen else None
-            if ahead := steps.may_run_ahead(halt is not None):
+            if ahead := may_lead and steps.may_run_ahead(halt is not None):
                 logits = steps.run(tokens, text, left, halt)
             try:
                 if report.receive(streamer):

@@ -13,9 +13,23 @@ _IDS = "inputs", "input_ids"
 _EACH_TOKEN = *_IDS, "inputs_embeds", "attention_mask", "token_type_ids", "mm_token_type_ids"
 
 
-def to_the_left(arguments: dict[str, Any]) -> tuple[dict[str, Any], Callable[[Any], Any]]:
+def _implied_mask(arguments: dict[str, Any], config: Any) -> Tensor | None:
+    """The one that transformers makes if it is given none."""
+    ids = next((arguments[name] for name in _IDS if arguments.get(name) is not None), None)
+    if not isinstance(ids, Tensor) or ids.is_floating_point() or config.pad_token_id is None:
+        return None
+    pad, ends = torch.as_tensor(config.pad_token_id).item(), config.eos_token_id
+    if ends is not None and pad in torch.as_tensor(ends).flatten().tolist():
+        return None
+    return (ids != pad).long()
+
+
+def to_the_left(
+    arguments: dict[str, Any], config: Any
+) -> tuple[dict[str, Any], Callable[[Any], Any]]:
     """Moves the pads before the prompts. The function puts them back in what `generate` returns."""
-    mask = arguments.get("attention_mask")
+    if (mask := arguments.get("attention_mask")) is None:
+        mask = _implied_mask(arguments, config)
     if not isinstance(mask, Tensor) or mask.ndim != 2 or not mask.numel() or mask[:, -1].all():
         return arguments, lambda output: output
     if _cache.given_cache(arguments) is not None or arguments.get("position_ids") is not None:
@@ -23,6 +37,7 @@ def to_the_left(arguments: dict[str, Any]) -> tuple[dict[str, Any], Callable[[An
             "attention_mask ends in padding, so generate would continue a pad: with a cache or "
             'position_ids of your own, pad on the left (padding_side="left")'
         )
+    arguments = arguments | {"attention_mask": mask}
     shift, moved = Shift.of(mask != 0), {}
     for name in _EACH_TOKEN:
         x = arguments.get(name)

@@ -22,6 +22,10 @@ def expect(what: str, found: Any, *known: Any) -> None:
         raise UnfusableError(f"{what} is {found}")
 
 
+def name_of(module: Any) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
 class Reader:
     """`dtype` is that of the products. Under autocast the matrices are cast to it, for this call.
 
@@ -60,7 +64,7 @@ class Reader:
         if type(module) is nn.Linear:
             weight, bias, lora = module._parameters["weight"], module._parameters["bias"], None
         elif (linear := read_module(module)) is None:
-            raise UnfusableError(f"a {type(module).__name__} is neither plain nor plain LoRA")
+            raise UnfusableError(f"a projection is a {name_of(module)}, and not plain LoRA")
         else:
             weight, bias, lora = linear.weight, linear.bias, None
             if linear.down is not None:
@@ -85,7 +89,7 @@ class Reader:
 
     def convolution(self, mixer: Any) -> Part:
         if type(conv := mixer._modules["conv1d"]) is not nn.Conv1d:
-            raise UnfusableError(f"a convolution is a {type(conv).__name__}")
+            raise UnfusableError(f"a convolution is a {name_of(conv)}")
         expect("a convolution's activation", mixer.activation, *_SILU)
         return {name: conv._parameters[name] for name in ("weight", "bias")}
 

@@ -44,6 +44,7 @@ class Steps:
 
     Attributes:
         keywords: The model's. While no tier is open, they describe the cache and one more token.
+        given: Whether the cache is the caller's.
         seen: Whether the cache outlasts the call.
     """
 
@@ -52,7 +53,8 @@ class Steps:
     ) -> None:
         self.model, self.parts, self.keywords = model, parts, keywords
         self.cache = _cache.given_cache(keywords)
-        self.seen = bool(config.return_dict_in_generate) or is_the_callers(self.cache)
+        self.given = is_the_callers(self.cache)
+        self.seen = self.given or bool(config.return_dict_in_generate)
         self.family = fused_family(parts.backbone) if fuse else None
         self.why_unfused = "the model is not fused"
         self.decoder: Decoder | None = None
