@@ -78,7 +78,7 @@ def _channel(group: Group, facts: Mapping[str, object]) -> Iterator[torch.device
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 def _announce(group: Group, error: Exception, device: torch.device) -> None:
