@@ -3,7 +3,7 @@
 // A block owns 64 or 128 rows of the weights over one split of their columns, and each of its warpgroups 64 tokens. The
 // last warp copies. It asks for the first stages' weights before the wait, and for their tokens after it.
 #include "decoder/product/tile.cuh"
-#include "primitives/tma.cuh"
+#include "primitives/streaming.cuh"
 #include "tiles/product.cuh"
 
 namespace sennit::decoder {
@@ -45,7 +45,7 @@ SENNIT_DEVICE void copy_steps(const ManyParams& p, const RowTile<Rows>& tile, Ri
     Mbarrier& full = ring.header.full[ring.stage];
     mbarrier_arrive_expecting(full, ring.stage_bytes());
     for_boxes([&](int slot, const TensorMap& map, int row) {
-      tma_load(ring.weights() + slot * 2 * kStepColumns, map, column, row, 0, 0, full);
+      tma_load_once(ring.weights() + slot * 2 * kStepColumns, map, column, row, full);
     });
   };
   const int filled = min(end, first + ring.stages * kStepColumns);

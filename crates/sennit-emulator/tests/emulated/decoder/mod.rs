@@ -79,7 +79,6 @@ fn check_yarn(stream: &Stream) {
     check(stream, Sizes { yarn: Some(yarn), ..Sizes::new(DType::F32, 8, 8) }, Route::Portable, &[3, 1]);
 }
 
-/// Long rows take slabs of 8, 4 and 2 rows, and each thread several runs of them.
 fn check_long_rows(stream: &Stream) {
     for (hidden_size, intermediate_size) in [(1032, 8), (8, 2568)] {
         check(stream, Sizes::new(DType::F32, hidden_size, intermediate_size), Route::Portable, &[1]);

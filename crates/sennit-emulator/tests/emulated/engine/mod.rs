@@ -176,7 +176,7 @@ fn check_products(stream: &Stream) {
     for (dtype, route) in [(BF16, Route::Hopper), (F16, Route::Portable)] {
         step(&[1]).check(stream, adapted(dtype, 1096, &[Swiglu(8)]), route);
         step(&lengths(3)).check(stream, Sizes::new(dtype, 72, &[Swiglu(40), Squared(24)]), route);
-        step(&[0, 0]).check(stream, Sizes::new(dtype, 8, &[Squared(6664)]), route);
+        step(&[0]).check(stream, Sizes::new(dtype, 8, &[Squared(6664)]), route);
         step(&[0]).check(stream, Sizes::new(dtype, 4104, &[Swiglu(8)]), route);
         step(&[0]).check(stream, Sizes::new(dtype, 56, &[Squared(6664)]), route);
         step(&lengths(7)).check(stream, Sizes::new(dtype, 2056, &[Swiglu(56)]), route);

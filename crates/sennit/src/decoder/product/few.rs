@@ -53,15 +53,15 @@ pub(super) unsafe fn launch(
     let (slot_bytes, tiles) = (slot_bytes(units), tiles(&product, linears, units * UNIT_ROWS as usize));
     let is_whole = steps * slot_bytes <= room && pass.route == Route::Hopper;
     let depth = if is_whole { steps } else { (room / slot_bytes).min(steps).clamp(1, MOST_DEPTH as usize) };
+    let shared_bytes = WARPS * (depth * slot_bytes + factor_bytes);
     let params = FewParams {
         product,
         depth: depth as i32,
         slot_bytes: slot_bytes as i32,
         factors_at: (depth * slot_bytes) as i32,
-        warp_bytes: (depth * slot_bytes + factor_bytes) as i32,
-        is_one_wave: tiles * splits <= 2 * gpu.multiprocessors,
+        warp_bytes: (shared_bytes / WARPS) as i32,
+        is_one_wave: tiles * splits <= gpu.multiprocessors * if shared_bytes <= SHARED_BYTES { 2 } else { 1 },
     };
-    let shared_bytes = WARPS * params.warp_bytes as usize;
     let launch = Launch { grid: [tiles, splits, 1], block: [FEW_THREADS as usize, 1, 1], shared_bytes };
     // SAFETY: the caller's promise, and the blocks are exactly the tiles and the splits.
     unsafe { pass.launch([portable, if is_whole { whole } else { ring }], launch, &params) }

@@ -16,8 +16,6 @@ use crate::{DType, DevicePtr, Result, Route, TensorSpec};
 const MOST_TOKENS: usize = 256;
 /// So they do with a head of so many rows, if the tokens need several tiles.
 const HEAD_ROWS: usize = 32 << 10;
-/// From here on, the tokens cost a narrow product more to load than its weights, unless it is split.
-const SPLIT_TOKENS: usize = 3;
 /// The kernels count the bytes of a few rows in 32 bits.
 const LONGEST_PITCH: i64 = 1 << 24;
 const WIDEST_SETTLED: usize = (4 * SETTLE_THREADS * MOST_QUADS) as usize;
@@ -148,14 +146,13 @@ pub(super) fn tiles(product: &Product, linears: &[&Linear<'_>], rows: usize) -> 
 /// The most parts in which a product waits to join a residual stream of this width. With none, it joins at once.
 pub(super) fn most_splits(pass: &Pass<'_>, width: usize) -> usize {
     let multiprocessors = pass.stream.properties().map_or(1, |gpu| gpu.multiprocessors);
-    let splits = match Kernels::of_pass(pass).filter(|_| is_settled_width(width) && pass.tokens >= SPLIT_TOKENS) {
+    let blocks = width.div_ceil(few::MOST_ROWS);
+    let splits = match Kernels::of_pass(pass).filter(|_| is_settled_width(width)) {
         Some(Kernels::Many) => multiprocessors / many::blocks(pass, width),
-        // One wave of blocks, or two if one would not be split.
-        Some(Kernels::Few) => match width.div_ceil(few::MOST_ROWS) {
-            blocks if 2 * blocks <= multiprocessors => multiprocessors / blocks,
-            blocks => 2 * multiprocessors / blocks,
-        },
-        None => return 0,
+        // Unsplit, a narrow product has tiles so small that they load more of the tokens than of the weights.
+        Some(Kernels::Few) if 2 * blocks <= multiprocessors && pass.tokens > 1 => multiprocessors / blocks,
+        Some(Kernels::Few) if pass.tokens > NORMED_TOKENS as usize => 2 * multiprocessors / blocks,
+        _ => return 0,
     };
     splits.clamp(1, MOST_SPLITS as usize)
 }

@@ -6,7 +6,7 @@
 //! | up to 256, on an H100 in bf16 | [`many`] |
 //! | more, fp32, or odd sizes; and the CPU | [`library`] |
 //!
-//! From three tokens on, these two split a product that ends in the stream. It waits in parts until the next norm.
+//! These two may split a product that ends in the stream. It then waits in parts until the next norm.
 //!
 //! The unsafe functions ask for the promises of [`super::pass`].
 
