@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from models.cases import checkpoint, logits_of, tokens
+from models.cases import SMALL_HEADS, checkpoint, greedy_of, logits_of, tokens, write
 from models.folders import edit, rewrite_tensors
 from models.test_generation import ctrl_c
 from sennit.models import Model, Sampling
@@ -84,6 +84,60 @@ def test_a_draw_depends_on_its_seed_and_not_on_the_batch(model):
     assert unseeded[0] != unseeded[1]
 
 
+@pytest.mark.parametrize("given", [{}, {"top_k": 40}, {"top_p": 0.9}, {"min_p": 0.01}])
+def test_a_filter_or_a_seed_samples_unless_the_temperature_is_0(model, given):
+    def text(**more):
+        return model.generate([1], 24, stop=[], sampling=Sampling(**given, **more))
+
+    greedy = model.generate([1], 24, stop=[])
+    assert text(seed=1) == text(seed=1, temperature=1) != greedy == text(seed=1, temperature=0)
+    assert (text() != greedy) == bool(given)
+
+
+def test_a_fork_samples_as_its_parent_with_draws_of_its_own(model):
+    def family(sampling):
+        batch = model.batch(4, 20)
+        parent = batch.add([1], sampling)
+        handles = [parent, child := batch.fork(parent), batch.fork(parent), batch.fork(child)]
+        for _ in range(12):
+            batch.step()
+        return [tuple(batch.tokens(handle)[1:]) for handle in handles]
+
+    texts, greedy = family(WARM), tuple(model.generate([1], 12, stop=[]))
+    assert texts == family(WARM)
+    assert list(texts[0]) == model.generate([1], 12, stop=[], sampling=WARM)
+    assert len({greedy, *texts, *family(replace(WARM, seed=WARM.seed + 1))}) == 9
+    assert set(family(Sampling())) == {greedy}
+    assert len(set(family(Sampling(presence_penalty=1e4))[3])) == 12
+
+
+def test_a_fork_keeps_its_parents_least_length(folder, device):
+    text = Model(folder, device).generate([1], 2)
+    edit(folder / "generation_config.json", {"eos_token_id": text[1]})
+    for least in 1, 2:
+        batch = Model(folder, device).batch(2, 9)
+        parent = batch.add([1], Sampling(min_new_tokens=least))
+        batch.step()
+        batch.fork(parent)
+        assert [token == text[1] for token in ids_of(batch.step())] == [least == 1] * 2
+
+
+def test_the_configs_end_tokens_may_lie_outside_the_vocabulary(folder):
+    edit(folder / "generation_config.json", {"eos_token_id": 999})
+    model = Model(folder, "cpu")
+    assert len(model.generate([1], 3, stop=model.config.eos_token_ids)) == 3
+
+
+def test_a_vocabulary_too_large_to_sample_from_is_decoded_greedily(tmp_path, device):
+    sizes = SMALL_HEADS | {"vocab_size": 2**20 + 8, "hidden_size": 8}
+    reference, model = write(tmp_path, sizes), Model(tmp_path, device)
+    want, sequence = greedy_of(reference, [2**20], 3), model.sequence(4)
+    sequence.feed([2**20])
+    assert model.generate([2**20], 3) == want == list(sequence.stream(3))
+    with pytest.raises(ValueError, match=r"sampling takes at most 2\^20"):
+        model.generate([1], 1, sampling=WARM)
+
+
 def test_more_prompts_than_rows_take_turns(model):
     prompts = [[index // 2 + 1] for index in range(300)]
     made = model.generate_batch(prompts, 3, stop=range(100))
@@ -141,6 +195,14 @@ def test_a_refusal_changes_nothing(model):
         (ValueError, "max_sequences is 0", lambda: model.batch(0, 1)),
         (ValueError, r"prompts\[1\] is empty", lambda: model.generate_batch([[1], []], 1)),
         (TypeError, r"prompts\[0\] has type int", lambda: model.generate_batch([1, 2], 1)),
+        (ValueError, r"stop\[1\] is 301", lambda: model.generate([1], 1, stop=[1, 301])),
+        (ValueError, r"stop\[0\] is 301", lambda: model.generate_batch([[1]], 1, stop=301)),
+        (ValueError, r"stop\[0\] is 301", lambda: model.sequence(1).stream(1, stop=301)),
+        (ValueError, "max_new_tokens is 16777216", lambda: model.generate([1], 2**24)),
+        (ValueError, "max_new_tokens is 16777216", lambda: model.generate_batch([[1]], 2**24)),
+        (ValueError, "gpu: expected cpu, cuda or cuda:N$", lambda: Model("absent", "gpu")),
+        (TypeError, "temperature has type str", lambda: Sampling(temperature="1")),
+        (TypeError, "presence_penalty has type None", lambda: Sampling(presence_penalty=None)),
         (TypeError, "sampling has type float", lambda: batch.add([1], 0.7)),
     ]:
         with pytest.raises(error, match=message):

@@ -62,6 +62,19 @@ def test_tokens_and_text_equal_transformers(ours, theirs):
     assert tokenizer.decode(ids) == TEXT + "<s>"
 
 
+@pytest.mark.parametrize("config", [{"vocab_size": 400}, {"text_config": {"vocab_size": 400}}])
+def test_only_ids_that_pad_the_models_vocabulary_have_no_text(ours, tmp_path, config):
+    with pytest.raises(ValueError, match="token 399 is outside the vocabulary"):
+        ours().decode([399])
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tokenizer = ours()
+    ids = [399, *tokenizer.encode("so")]
+    for decode in tokenizer.decode, tokenizer.decode_stream:
+        assert "".join(decode(ids)) == "so"
+        with pytest.raises(ValueError, match="token 400 is outside the vocabulary"):
+            "".join(decode([400]))
+
+
 def test_streamed_text_never_splits_a_character(ours):
     tokenizer = ours()
     ids = tokenizer.encode(TEXT)

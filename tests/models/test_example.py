@@ -81,7 +81,7 @@ def test_it_stops_at_an_end_token(program, folder, trained):
         ([], "usage: generate"),
         ([""], "the prompt is empty"),
         (["a", "--max-tokens", "-1"], '--max-tokens is "-1"'),
-        (["a", "--max-tokens", "4000000000"], "capacity"),
+        (["a", "--max-tokens", "4000000000"], "--max-tokens is 4000000000: expected at most"),
         (["a", "--dtype"], "--dtype needs a value"),
     ],
 )
@@ -121,6 +121,18 @@ def test_the_chat_template_is_applied_unless_the_prompt_is_raw(command, folder):
 def test_a_seed_repeats_a_sample(command, folder):
     texts = [command(folder, PROMPT, "--max-tokens", "9", "--seed", seed)[0] for seed in "112"]
     assert texts[0] == texts[1] != texts[2]
+
+
+def test_a_refusal_names_the_option(command, folder):
+    """The Rust command's message arrives in the assertion that it succeeded."""
+    (folder / "generation_config.json").write_text(json.dumps({"temperature": 0}))
+    for words, message in [
+        (["--max-tokens", "99999999"], "--max-tokens is 99999999: expected at most"),
+        (["--device", "gpu"], "cpu, cuda or cuda:N"),
+        (["--seed", "1"], "temperature of 0: raise it, or leave out --sample and --seed"),
+    ]:
+        with pytest.raises((ValueError, AssertionError), match=message):
+            command(folder, PROMPT, *words)
 
 
 @pytest.fixture(scope="module")

@@ -123,9 +123,14 @@ fn generate(request: &Request, out: &mut impl Write) -> Result<()> {
         false => tokenizer.encode(&request.prompt)?,
     };
     let mut sampling = if request.sample || request.seed.is_some() { model.sampling()? } else { Sampling::GREEDY };
+    if sampling.temperature == Some(0.0) {
+        return Err("generation_config.json has a temperature of 0: raise it, or leave out --sample and --seed".into());
+    }
     sampling.seed = request.seed;
 
-    let mut batch = model.batch(1, prompt.len() + request.max_tokens as usize)?;
+    let capacity = model.capacity_for(prompt.len(), request.max_tokens as usize);
+    let mut batch =
+        model.batch(1, capacity.map_err(|why| why.to_string().replace("max_new_tokens", "--max-tokens"))?)?;
     batch.add(&prompt, &sampling)?;
     let (began, mut times, mut text) = (Instant::now(), Vec::new(), tokenizer.text_stream());
     for _ in 0..request.max_tokens {

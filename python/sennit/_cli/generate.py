@@ -50,10 +50,17 @@ def main(args: argparse.Namespace) -> int:
         prompt = tokenizer.encode(args.prompt)
     samples = args.sample or args.seed is not None
     sampling = replace(model.sampling(), seed=args.seed) if samples else Sampling()
+    if sampling.temperature == 0:
+        advice = "raise it, or leave out --sample and --seed"
+        raise ValueError(f"generation_config.json has a temperature of 0: {advice}")
     times = [time.perf_counter()]
+    try:
+        tokens = model.stream(prompt, args.max_tokens, sampling=sampling)
+    except ValueError as error:
+        raise ValueError(str(error).replace("max_new_tokens", "--max-tokens")) from None
 
     def reply() -> Iterator[int]:
-        for token in model.stream(prompt, args.max_tokens, sampling=sampling):
+        for token in tokens:
             times.append(time.perf_counter())
             if token not in model.config.eos_token_ids:
                 yield token

@@ -1,31 +1,36 @@
 """Texts that a model continues together."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 from .. import _native
-from ._ids import Ids, to_count, to_tokens
+from ._ids import Ids, to_count, to_limit, to_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """How one sequence's tokens are chosen, as in `sennit.sample`. The default is greedy.
 
-    The model's end tokens are not chosen before `min_new_tokens` others. A draw depends only on
-    `seed` and its position, and without a seed each sequence takes a new one.
+    Without a temperature, any of `top_k`, `top_p`, `min_p` and `seed` samples at 1. The model's end
+    tokens are not chosen before `min_new_tokens` others. A draw depends only on `seed` and its
+    position, and without a seed each sequence takes a new one.
     """
 
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     min_new_tokens: int = 0
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        to_count("top_k", self.top_k)
+        for name in "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty":
+            given = getattr(self, name)
+            if not isinstance(given, SupportsFloat) and given is not getattr(Sampling, name):
+                raise TypeError(f"{name} has type {type(given).__name__}: expected a number")
+        to_limit("top_k", self.top_k)
         to_count("min_new_tokens", self.min_new_tokens)
         to_count("seed", 0 if self.seed is None else self.seed, bits=64)
 
@@ -70,9 +75,12 @@ class Batch:
         """Adds a sequence, and returns its handle. Its prompt runs in the next `step`."""
         return self._batch.add(to_tokens("ids", ids), checked(sampling))
 
-    def fork(self, handle: int, sampling: Sampling = GREEDY) -> int:
-        """Adds a sequence that goes on from where another stands, and shares its keys so far."""
-        return self._batch.fork(_handle(handle), checked(sampling))
+    def fork(self, handle: int, sampling: Sampling | None = None) -> int:
+        """Adds a sequence that goes on from where another stands, and shares its keys so far.
+
+        By default it samples as its parent does, with draws of its own that repeat for a seed.
+        """
+        return self._batch.fork(_handle(handle), None if sampling is None else checked(sampling))
 
     def step(self) -> list[Token]:
         """Gives every sequence one more token. None ends unless it is removed."""

@@ -89,8 +89,8 @@ class Model:
         self, ids: Ids, max_new_tokens: int, *, stop: Ids | None = None, sampling: Sampling = GREEDY
     ) -> Iterator[int]:
         """Like `generate`, but yields each token as soon as it is known."""
-        tokens, count = to_tokens("ids", ids), to_count("max_new_tokens", max_new_tokens)
-        ends, batch = self._ends(stop), self.batch(1, max(len(tokens) + count, 1))
+        tokens, count = to_tokens("ids", ids), to_count("max_new_tokens", max_new_tokens, bits=64)
+        ends, batch = self._ends(stop), self.batch(1, self._model.capacity_for(len(tokens), count))
         batch.add(tokens, sampling)
         return _until(ends, (batch.step()[0].id for _ in range(count)))
 
@@ -108,7 +108,7 @@ class Model:
         several samples.
         """
         texts = [_prompt(f"prompts[{index}]", ids) for index, ids in enumerate(prompts)]
-        count = to_count("max_new_tokens", max_new_tokens)
+        count = to_count("max_new_tokens", max_new_tokens, bits=64)
         made = self._model.generate_batch(texts, count, checked(sampling), self._ends(stop))
         return list(map(Completion._make, made))
 
@@ -133,7 +133,10 @@ class Model:
         return Sequence(self, capacity, piece_tokens)
 
     def _ends(self, stop: Ids | None) -> list[int]:
-        return self.config.eos_token_ids if stop is None else to_tokens("stop", stop)
+        if stop is None:
+            return self.config.eos_token_ids
+        self._model.check_stop(ends := to_tokens("stop", stop))
+        return ends
 
 
 class Sequence:
@@ -194,11 +197,15 @@ def _prompt(name: str, ids: Ids) -> list[int]:
 def _device(given: torch.device | str | int | None) -> torch.device:
     if given is None:
         given = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(given)
+    refusal = f"device is {given}: expected cpu, cuda or cuda:N"
+    try:
+        device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
+    except (RuntimeError, TypeError):
+        raise ValueError(refusal) from None
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda":
-        raise ValueError(f"device is {device}: expected cpu or cuda")
+        raise ValueError(refusal)
     if not torch.cuda.is_available():
         raise RuntimeError(f"device is {device}, but torch sees no GPU")
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device

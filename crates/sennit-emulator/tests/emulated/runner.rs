@@ -41,8 +41,9 @@ fn run(stream: &Stream) -> Result<Vec<(u32, f32)>> {
     let mut batch = model.batch(3, 140)?;
     let first = batch.add(&Vec::from_iter((0..127).map(|i| 2 + i % 38)), &sampling)?;
     let failing = batch.add(&[1], &sampling)?;
-    (sampling.temperature, sampling.top_k, sampling.repetition_penalty, sampling.seed) = (2.0, 9, 1.5, Some(3));
-    batch.fork(first, &sampling)?;
+    (sampling.temperature, sampling.top_k, sampling.repetition_penalty, sampling.seed) =
+        (Some(2.0), Some(9), 1.5, Some(3));
+    batch.fork(first, Some(&sampling))?;
     assert!(batch.step().unwrap_err().to_string().contains("NaN or infinite"));
     batch.remove(failing)?;
     let mut tokens = [batch.step()?, batch.step()?].concat();

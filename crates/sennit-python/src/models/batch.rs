@@ -15,10 +15,10 @@ const SIGNAL_PERIOD: Duration = Duration::from_millis(50);
 /// The fields of `sennit.models.Sampling`.
 #[derive(FromPyObject, IntoPyObject)]
 pub struct Sampling {
-    temperature: f32,
-    top_k: u32,
-    top_p: f32,
-    min_p: f32,
+    temperature: Option<f32>,
+    top_k: Option<u32>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
     repetition_penalty: f32,
     presence_penalty: f32,
     min_new_tokens: u32,
@@ -100,9 +100,10 @@ impl ModelBatch {
         guard(|| Ok(self.0.add(&ids, &sampling.into())?.0))
     }
 
-    fn fork(&mut self, py: Python<'_>, handle: u64, sampling: Sampling) -> Result<u64> {
+    fn fork(&mut self, py: Python<'_>, handle: u64, sampling: Option<Sampling>) -> Result<u64> {
+        let sampling = sampling.map(models::Sampling::from);
         self.prefill(py)?;
-        guard(|| Ok(py.detach(|| self.0.fork(Handle(handle), &sampling.into()))?.0))
+        guard(|| Ok(py.detach(|| self.0.fork(Handle(handle), sampling.as_ref()))?.0))
     }
 
     fn remove(&mut self, handle: u64) -> Result<()> {

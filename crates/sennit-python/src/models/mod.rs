@@ -95,6 +95,14 @@ impl Model {
         Ok(self.0.sampling()?.into())
     }
 
+    fn capacity_for(&self, prompt_tokens: usize, max_new_tokens: usize) -> Result<usize> {
+        Ok(self.0.capacity_for(prompt_tokens, max_new_tokens)?)
+    }
+
+    fn check_stop(&self, stop: Vec<u32>) -> Result<()> {
+        Ok(self.0.check_stop(&stop)?)
+    }
+
     /// `limits` are the total tokens and those of a piece.
     fn batch(&self, py: Python<'_>, rows: usize, capacity: usize, limits: [Option<usize>; 2]) -> Result<ModelBatch> {
         let mut options = BatchOptions::default();

@@ -8,7 +8,7 @@ use crate::decoder::Rows;
 use crate::device::{Launch, Mailbox};
 use crate::kernels::RUNNER_RELAY;
 use crate::kernels::runner::{RELAY_THREADS, RelayParams, Reply, Request};
-use crate::ops::sample::{SampleInputs, SampleOptions, SampleOutputs, SamplePlan};
+use crate::ops::sample::{MAX_DRAWN_VOCABULARY, SampleInputs, SampleOptions, SampleOutputs, SamplePlan};
 use crate::tensor::RawView;
 use crate::{DType, Device, DevicePtr, Result, Stream, Tensor, TensorSpec, View, ViewMut};
 
@@ -82,12 +82,12 @@ impl Chooser {
             let count = |count: usize| count.min(i32::MAX as usize) as u32;
             words[2 * row..][..2].copy_from_slice(&bytemuck::cast::<u64, [u32; 2]>(sampling.seed.unwrap_or(0)));
             for (array, word) in [
-                (Array::Temperature, sampling.temperature.to_bits()),
-                (Array::TopP, sampling.top_p.to_bits()),
-                (Array::MinP, sampling.min_p.to_bits()),
+                (Array::Temperature, sampling.temperature().to_bits()),
+                (Array::TopP, sampling.top_p.unwrap_or(1.0).to_bits()),
+                (Array::MinP, sampling.min_p.unwrap_or(0.0).to_bits()),
                 (Array::Repetition, sampling.repetition_penalty.to_bits()),
                 (Array::Presence, sampling.presence_penalty.to_bits()),
-                (Array::TopK, count(sampling.top_k as usize)),
+                (Array::TopK, count(sampling.top_k.unwrap_or(0) as usize)),
                 (Array::BannedUntil, count(start + sampling.min_new_tokens as usize)),
                 (Array::SeenSlots, count(slot)),
                 (Array::Positions, count(length)),
@@ -135,6 +135,10 @@ impl Chooser {
         [inputs.top_k, inputs.banned_until, inputs.slots, inputs.positions] =
             [Array::TopK, Array::BannedUntil, Array::SeenSlots, Array::Positions].map(|it| read(it, DType::I32));
         (inputs.seeds, inputs.banned) = (read(Array::Seeds, DType::I64), Some(self.end_tokens.view()));
+        if logits.shape()[1] > MAX_DRAWN_VOCABULARY {
+            // Every row of such a model is greedy.
+            [inputs.temperature, inputs.top_k, inputs.top_p, inputs.min_p, inputs.seeds] = [None; 5];
+        }
         let mut outputs = SampleOutputs::new(ViewMut::new(self.array(Array::Tokens, DType::I32, count)));
         outputs.log_probs = Some(ViewMut::new(self.array(Array::LogProbs, DType::F32, count)));
         outputs.seen = Some(ViewMut::new(self.seen.view().raw));

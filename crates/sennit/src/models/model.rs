@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::runner::MAX_CAPACITY;
 use super::weights::Weights;
 use super::{Batch, BatchOptions, Config, Sampling, Sequence};
 use crate::decoder::Decoder;
@@ -83,6 +84,23 @@ impl Model {
         Sequence::new(self, capacity, Self::PIECE_TOKENS)
     }
 
+    /// The capacity that a prompt and its reply need, or an error if no sequence holds so many tokens.
+    pub fn capacity_for(&self, prompt_tokens: usize, max_new_tokens: usize) -> Result<usize> {
+        ensure!(prompt_tokens <= MAX_CAPACITY, "the prompt has {prompt_tokens} tokens: expected at most 2^24");
+        let room = MAX_CAPACITY - prompt_tokens;
+        ensure!(
+            max_new_tokens <= room,
+            "max_new_tokens is {max_new_tokens}: expected at most {room} after a prompt of {prompt_tokens} tokens"
+        );
+        Ok((prompt_tokens + max_new_tokens).max(1))
+    }
+
+    /// Refuses stop tokens outside the vocabulary. The config's own end tokens pass wherever they lie.
+    pub fn check_stop(&self, stop: &[u32]) -> Result<()> {
+        let mut others = stop.iter().enumerate().filter(|(_, id)| !self.config().eos_token_ids.contains(id));
+        others.try_for_each(|(index, &id)| self.check_id(&"stop", index, id))
+    }
+
     /// `place` is followed by "tokens".
     pub(super) fn without_token(&self, place: impl fmt::Display) -> Error {
         let dtype = self.dtype();
@@ -92,11 +110,13 @@ impl Model {
     }
 
     pub(super) fn check_ids(&self, name: impl fmt::Display, ids: &[u32]) -> Result<()> {
-        let vocabulary = self.config().vocab_size;
         ensure!(!ids.is_empty(), "{name} is empty: expected at least one token");
-        for (index, &id) in ids.iter().enumerate() {
-            ensure!((id as usize) < vocabulary, "{name}[{index}] is {id}: expected 0 to {}", vocabulary - 1);
-        }
+        ids.iter().enumerate().try_for_each(|(index, &id)| self.check_id(&name, index, id))
+    }
+
+    fn check_id(&self, name: &dyn fmt::Display, index: usize, id: u32) -> Result<()> {
+        let vocabulary = self.config().vocab_size;
+        ensure!((id as usize) < vocabulary, "{name}[{index}] is {id}: expected 0 to {}", vocabulary - 1);
         Ok(())
     }
 }

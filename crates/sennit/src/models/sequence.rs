@@ -138,7 +138,12 @@ impl Sequence {
     /// Each token is appended before it is yielded, so a GPU computes the next one while the caller uses this one.
     pub fn generate<'a>(&'a mut self, stop: &'a [u32]) -> impl Iterator<Item = Result<u32>> + 'a {
         let (mut ended, start) = (false, self.length);
+        let mut refusal = self.model().check_stop(stop).err();
         iter::from_fn(move || {
+            if let Some(error) = refusal.take() {
+                ended = true;
+                return Some(Err(error));
+            }
             let token = (!ended && self.length < self.capacity()).then(|| self.append_greedy(self.length == start))?;
             ended = token.as_ref().map_or(true, |token| stop.contains(token));
             Some(token)

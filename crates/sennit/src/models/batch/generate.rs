@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use super::{Batch, BatchOptions};
-use crate::models::runner::{MAX_CAPACITY, PAGE_TOKENS};
+use crate::models::runner::PAGE_TOKENS;
 use crate::models::{Model, Sampling};
-use crate::{Error, Result, error::ensure};
+use crate::{Error, Result};
 
 /// More rows than this hardly make a token cheaper.
 const MOST_ROWS: usize = 256;
@@ -44,11 +44,11 @@ impl Model {
         stop: &[u32],
         mut go_on: impl FnMut(&[crate::Choice]) -> bool,
     ) -> Result<Vec<Completion>> {
-        let (prompts, sampling) = (Vec::from_iter(prompts.iter().map(AsRef::as_ref)), sampling.settled()?);
+        let (prompts, sampling) = (Vec::from_iter(prompts.iter().map(AsRef::as_ref)), sampling.settled(self)?);
+        self.check_stop(stop)?;
         for (index, ids) in prompts.iter().enumerate() {
             self.check_ids(format_args!("prompts[{index}]"), ids)?;
-            let total = ids.len().saturating_add(max_new_tokens);
-            ensure!(total <= MAX_CAPACITY, "prompts[{index}] would grow to {total} tokens: the most capacity is 2^24");
+            self.capacity_for(ids.len(), max_new_tokens)?;
         }
         let mut completions = vec![Completion::default(); prompts.len()];
         if prompts.is_empty() || max_new_tokens == 0 {
@@ -76,7 +76,7 @@ impl Model {
                 break;
             }
             for (parent, index) in forks {
-                owners.insert(batch.fork(parent, &of(index))?, index);
+                owners.insert(batch.fork(parent, Some(&of(index)))?, index);
             }
             for token in batch.step()? {
                 let completion = &mut completions[owners[&token.handle]];

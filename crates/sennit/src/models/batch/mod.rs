@@ -51,10 +51,12 @@ struct Text {
     slot: usize,
     pages: Vec<u32>,
     tokens: Vec<u32>,
-    /// Of the tokens: those that the caller gave, those that were there when it joined, and those that have run.
+    /// Of the tokens: those that the caller gave, those before `min_new_tokens` counts, and those that have run.
     prompt: usize,
     start: usize,
     cached: usize,
+    /// The forks that have taken its sampling.
+    forks: u64,
     /// Whether the device knows its row, its pages and its tokens for the penalties.
     is_placed: bool,
     /// Whether its logits had no token to choose.
@@ -139,7 +141,7 @@ impl Batch {
 
     /// Adds a sequence. Its prompt runs with the others that are new, in the next [`Self::step`].
     pub fn add(&mut self, ids: &[u32], sampling: &Sampling) -> Result<Handle> {
-        let (sampling, count, capacity) = (sampling.settled()?, ids.len(), self.capacity());
+        let (sampling, count, capacity) = (sampling.settled(self.model())?, ids.len(), self.capacity());
         self.model().check_ids("ids", ids)?;
         ensure!(count <= capacity, "ids has {count} tokens, which exceed the capacity of {capacity}");
         let needed = count.div_ceil(PAGE_TOKENS);
@@ -148,9 +150,12 @@ impl Batch {
         Ok(self.insert(sampling, ids.into(), pages).1.handle)
     }
 
-    /// Adds a sequence that goes on from where another stands, with its own sampling. The two share the keys so far.
-    pub fn fork(&mut self, handle: Handle, sampling: &Sampling) -> Result<Handle> {
-        let (sampling, length) = (sampling.settled()?, self.tokens(handle)?.len());
+    /// Adds a sequence that goes on from where another stands. The two share the keys so far.
+    ///
+    /// Without a `sampling` it has its parent's, and a seed that follows from the parent's and the count of such forks.
+    pub fn fork(&mut self, handle: Handle, sampling: Option<&Sampling>) -> Result<Handle> {
+        let own = sampling.map(|sampling| sampling.settled(self.model())).transpose()?;
+        let length = self.tokens(handle)?.len();
         let (full, is_open) = (length / PAGE_TOKENS, !length.is_multiple_of(PAGE_TOKENS));
         self.check_room(is_open.into())?;
         self.check_running()?;
@@ -160,8 +165,10 @@ impl Batch {
         let mut pages = Vec::from_iter(parent.pages[..full].iter().map(|&page| self.pages.share(page)));
         let open = is_open.then(|| self.pages.take());
         pages.extend(open);
+        let (sampling, start) = own.map_or((parent.sampling.of_fork(parent.forks), parent.start), |own| (own, length));
+        self.rows[from].iter_mut().for_each(|parent| parent.forks += u64::from(own.is_none()));
         let (row, text) = self.insert(sampling, parent.tokens, pages);
-        (text.prompt, text.cached) = (parent.prompt, length);
+        (text.prompt, text.start, text.cached) = (parent.prompt, start, length);
         let (handle, slot) = (text.handle, text.slot);
         self.guarded(|Self { runner, .. }| {
             runner.copy_logits(from, row)?;
@@ -203,7 +210,8 @@ impl Batch {
         let (handle, length) = (Handle(HANDLES.fetch_add(1, Ordering::Relaxed)), tokens.len());
         let (row, slot) = self.rows.iter().position(Option::is_none).zip(self.free_slots.pop()).expect("there is room");
         let (prompt, start, is_placed, has_failed) = (length, length, false, false);
-        let text = Text { handle, sampling, slot, pages, tokens, prompt, start, cached: 0, is_placed, has_failed };
+        let text =
+            Text { handle, sampling, slot, pages, tokens, prompt, start, cached: 0, forks: 0, is_placed, has_failed };
         (row, self.rows[row].insert(text))
     }
 }

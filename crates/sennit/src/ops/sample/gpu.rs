@@ -59,7 +59,7 @@ pub(super) unsafe fn run(
         banned_count: inputs.banned.map_or(0, |banned| banned.shape()[0]) as i32,
         dtype: logits.dtype().tag(),
     };
-    let shared_bytes = CHOICE_BYTES as usize + 2 * segments * size_of::<f32>();
+    let shared_bytes = CHOICE_BYTES as usize + inputs.temperature.map_or(0, |_| 2 * segments * size_of::<f32>());
     // SAFETY: the caller's promises. Both kernels check a slot before they use it, and a token is one of the row's.
     unsafe {
         stream.launch(&SAMPLE_SUMMARY, Launch::linear(rows * blocks_per_row, threads, 0), &params)?;

@@ -15,6 +15,8 @@ mod cpu;
 mod gpu;
 pub(crate) mod settings;
 
+pub(crate) use cpu::mixed;
+
 use crate::op::check::{self, raw};
 use crate::op::stage::{Need, Staging};
 use crate::op::{Op, Operation, Passed, Work, form, operation};
@@ -72,8 +74,9 @@ const SAMPLE: Operation = form!(
     SamplePlan::new(call.stream(), &inputs, &SampleOptions { route: call.route(), ..SampleOptions::default() })
 );
 
-/// A block keeps two numbers for each segment of its row in shared memory.
-const MAX_VOCABULARY: usize = 1 << 20;
+const MAX_VOCABULARY: usize = 1 << 24;
+/// For a draw, a block keeps two numbers for each segment of its row in shared memory.
+pub(crate) const MAX_DRAWN_VOCABULARY: usize = 1 << 20;
 /// Each run of logits is compared with all of them.
 const MAX_BANNED: usize = 1024;
 
@@ -84,7 +87,11 @@ impl Op for Sample {
         let shape = inputs.logits.shape();
         ensure!(
             shape[0] <= 1 << 20 && (1..=MAX_VOCABULARY).contains(&shape[1]),
-            "logits has shape {shape:?}: expected at most 2^20 rows of 1 to 2^20 tokens"
+            "logits has shape {shape:?}: expected at most 2^20 rows of 1 to 2^24 tokens"
+        );
+        ensure!(
+            inputs.temperature.is_none() || shape[1] <= MAX_DRAWN_VOCABULARY,
+            "logits has shape {shape:?}: expected at most 2^20 tokens with a temperature"
         );
         let banned = inputs.banned.map_or(0, |banned| banned.shape()[0]);
         ensure!(banned <= MAX_BANNED, "banned has {banned} tokens: expected at most {MAX_BANNED}");
