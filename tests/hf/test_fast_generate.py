@@ -150,6 +150,15 @@ def test_each_family_is_captured(name, device):
     assert_like_the_loop(model, "captured", **prompts(device))
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+@pytest.mark.parametrize("rows", [1, 19, 70])
+def test_the_fused_step_stays_inside_its_buffers(name, rows):
+    model = on_tier(sparse(name).bfloat16(), "fused", "cuda")
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    assert run(model, "fused", tokens(rows, 3, "cuda"), **options).logits[1].isfinite().all()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FUSED)
 @each_tier
