@@ -167,8 +167,8 @@ def test_a_large_convolution_goes_back_in_runs_of_channels(name, use_cache, monk
 @pytest.mark.parametrize("part", ["linear_attn", "mlp"])
 def test_a_plain_block_is_one_node(part):
     block = patched("qwen3_5").model.layers[0].get_submodule(part)
-    edges = block(torch.ones(1, 8, 64)).grad_fn.next_functions
-    reached = {getattr(node, "variable", None) for node, _ in edges}
+    out = block(torch.ones(1, 8, 64))
+    reached = {getattr(node, "variable", None) for node, _ in out.grad_fn.next_functions}
     assert {p for name, p in block.named_parameters() if "proj" in name} <= reached
 
 
