@@ -1,4 +1,4 @@
-// What comes before and after the experts: a router's logits in fp32, and the sum of a token's results.
+// What comes before and after the experts: a router's logits, and the sum of a token's results.
 #pragma once
 
 #include "decoder/common.cuh"
@@ -11,6 +11,9 @@ template <class Order>
 SENNIT_DEVICE void score(const ScoreParams& p, int dtype) {
   constexpr int kBatch = 4, kStep = kChosenThreads * kRun;
   Order::release();
+  const bool is_gate = static_cast<int>(blockIdx.x) == p.experts;
+  const DenseArray weight = p.weights[is_gate], out = p.outs[is_gate];
+  const int row = is_gate ? 0 : blockIdx.x;
   float sum = 0.0f;
   for (int base = 0; base < p.columns; base += kBatch * kStep) {
     const int first = base + threadIdx.x * kRun;
@@ -18,7 +21,7 @@ SENNIT_DEVICE void score(const ScoreParams& p, int dtype) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (first + i * kStep < p.columns)
-        weights[i].fetch(p.weight.data, int64_t{blockIdx.x} * p.columns + first + i * kStep, p.weight.dtype);
+        weights[i].fetch(weight.data, int64_t{row} * p.columns + first + i * kStep, weight.dtype);
     }
     Order::wait();
 #pragma unroll
@@ -28,14 +31,14 @@ SENNIT_DEVICE void score(const ScoreParams& p, int dtype) {
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      float weight[kRun], x[kRun];
-      weights[i].unpack(weight, p.weight.dtype);
+      float factors[kRun], x[kRun];
+      weights[i].unpack(factors, weight.dtype);
       inputs[i].unpack(x, dtype);
-      sum += dot(weight, x);
+      sum += dot(factors, x);
     }
   }
   sum = sum_block<kChosenThreads>(sum, &shared_memory<float>());
-  if (threadIdx.x == 0) p.out[blockIdx.y * gridDim.x + blockIdx.x] = sum;
+  if (threadIdx.x == 0) store_float(out.data, blockIdx.y * (is_gate ? 1 : p.experts) + row, out.dtype, sum);
 }
 
 // A thread owns a few columns of a token, and adds its parts in their order, with many loads in flight.

@@ -9,12 +9,13 @@ constexpr int kChosenThreads = 128;
 constexpr int kChosenTokens = 8;  // at most
 constexpr int kRowGap = 64;       // bytes in shared memory, after a row that is rounded up to 128
 
-// The router's logits in fp32.
+// The router's logits, and that of the shared expert's gate.
 struct ScoreParams {
-  const void* x;      // [tokens, columns], in bf16 or fp16
-  DenseArray weight;  // [experts, columns]
-  float* out;         // [tokens, experts]
-  int32_t columns;    // a multiple of 8
+  const void* x;          // [tokens, columns], in bf16 or fp16
+  DenseArray weights[2];  // [experts, columns], and [1, columns] if the grid has a block for it
+  DenseArray outs[2];     // [tokens, experts] and [tokens]
+  int32_t experts;
+  int32_t columns;  // a multiple of 8
   int32_t dtype;
 };
 

@@ -115,6 +115,7 @@ pub fn check_experts(stream: &Stream) {
     let kinds = &[Routed(Sparse::Qwen, 40, 3, 24), Routed(Sparse::Nemotron(32), 6, 2, 40)];
     step(&[1]).check(stream, Sizes::new(BF16, 1064, &[Routed(Sparse::Kimi, 4, 2, 24)]), Route::Hopper);
     step(&lengths(5)).check(stream, Sizes { rank: 4, biases: true, ..Sizes::new(BF16, 72, kinds) }, Route::Hopper);
+    step(&lengths(3)).check(stream, Sizes::new(BF16, 24, kinds), Route::Hopper);
     // Tokens share their experts, and then there are enough to be sorted.
     step(&lengths(8)).check(stream, Sizes::new(F16, 16, &[Routed(Sparse::Kimi, 3, 2, 1288)]), Route::Portable);
     step(&lengths(9)).check(stream, Sizes::new(BF16, 16, &[Routed(Sparse::Qwen, 4, 4, 8)]), Route::Hopper);

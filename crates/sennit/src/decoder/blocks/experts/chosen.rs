@@ -20,7 +20,7 @@ const BLOCK: [usize; 3] = [CHOSEN_THREADS as usize, 1, 1];
 const WARPS: usize = BLOCK[0] / 32;
 
 /// Whether these kernels serve rows of this width. With more tokens, sorting them by expert is faster.
-fn takes(pass: &Pass<'_>, width: usize) -> bool {
+pub(super) fn takes(pass: &Pass<'_>, width: usize) -> bool {
     pass.route != Route::Cpu
         && pass.dtype != DType::F32
         && pass.tokens <= CHOSEN_TOKENS as usize
@@ -39,17 +39,27 @@ pub(super) fn fits(pass: &Pass<'_>, experts: &Experts<'_>) -> bool {
     experts.down.shape()[1..].iter().all(|&width| takes(pass, width) && slab(pass, width).1 <= room)
 }
 
-/// Writes `x weight^T` to the fp32 `out`. It returns false if it is not for these sizes.
-pub(super) unsafe fn score(pass: &mut Pass<'_>, x: RawView, weight: View<'_>, out: RawView) -> Result<bool> {
-    let [experts, columns] = [0, 1].map(|axis| weight.shape()[axis]);
-    if !takes(pass, columns) {
-        return Ok(false);
-    }
-    let (weight, dtype) = (dense_array(&Some(weight.raw)), pass.dtype.tag());
-    let params = ScoreParams { x: x.ptr, weight, out: out.ptr, columns: columns as i32, dtype };
-    let launch = Launch { grid: [experts, pass.tokens, 1], block: BLOCK, shared_bytes: WARPS * size_of::<f32>() };
+/// x times a router's weight, in `dtype`, and times a gate's row. [`takes`] holds for x.
+pub(super) unsafe fn score(
+    pass: &mut Pass<'_>,
+    x: RawView,
+    (router, dtype): (View<'_>, DType),
+    gate: Option<View<'_>>,
+) -> Result<(RawView, Option<RawView>)> {
+    let [experts, columns] = [0, 1].map(|axis| router.shape()[axis]);
+    let (logits, gated) = (pass.take(TensorSpec::of(dtype, &[pass.tokens, experts])), gate.map(|_| pass.rows(1)));
+    let params = ScoreParams {
+        x: x.ptr,
+        weights: [Some(router.raw), gate.map(|gate| gate.raw)].map(|view| dense_array(&view)),
+        outs: [Some(logits), gated].map(|view| dense_array(&view)),
+        experts: experts as i32,
+        columns: columns as i32,
+        dtype: pass.dtype.tag(),
+    };
+    let grid = [experts + usize::from(gate.is_some()), pass.tokens, 1];
+    let launch = Launch { grid, block: BLOCK, shared_bytes: WARPS * size_of::<f32>() };
     // SAFETY: the caller's promises.
-    unsafe { pass.launch([&DECODER_SCORE, &DECODER_HOPPER_SCORE], launch, &params) }.map(|()| true)
+    unsafe { pass.launch([&DECODER_SCORE, &DECODER_HOPPER_SCORE], launch, &params) }.map(|()| (logits, gated))
 }
 
 /// Each chosen expert's result, `[T top_k, L]`. The indices are those of routing.

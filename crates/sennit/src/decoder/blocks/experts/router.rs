@@ -58,23 +58,24 @@ impl<'a> Router<'a> {
         RoutingOptions { top_k, sigmoid, groups, top_groups, normalize, scale, route: None }
     }
 
-    /// The logits of x, and its product with `sibling`, which shares their launch if it can.
+    /// The logits of x, and that of the shared expert's `gate`, which shares their launch if it can.
     pub(super) unsafe fn logits(
         &self,
         pass: &mut Pass<'_>,
         x: RawView,
-        sibling: Option<&Linear<'_>>,
+        gate: Option<&Linear<'_>>,
     ) -> Result<(RawView, Option<RawView>)> {
-        let (own, input) = (Linear::new(self.weight), Input::Rows(x));
+        let dtype = if self.sigmoid { DType::F32 } else { pass.dtype };
+        let plain = gate.filter(|gate| gate.bias.is_none() && gate.lora.is_none()).map(|gate| gate.weight);
         // SAFETY: the caller's promises.
         unsafe {
-            match sibling {
-                _ if self.sigmoid => {
-                    let product = sibling.map(|sibling| pass.project(input, [sibling])).transpose()?;
-                    Ok((pass.project_in_fp32(x, self.weight)?, product.map(|[product]| product)))
-                }
-                Some(sibling) => pass.project(input, [&own, sibling]).map(|[logits, product]| (logits, Some(product))),
-                None => pass.project(input, [&own]).map(|[logits]| (logits, None)),
+            let (logits, gated) = match chosen::takes(pass, x.shape()[1]) {
+                true => chosen::score(pass, x, (self.weight, dtype), plain)?,
+                false => (pass.project_in(dtype, x, self.weight)?, None),
+            };
+            match (gated, gate) {
+                (None, Some(gate)) => Ok((logits, Some(pass.project(Input::Rows(x), [gate])?[0]))),
+                _ => Ok((logits, gated)),
             }
         }
     }
@@ -93,20 +94,16 @@ impl<'a> Router<'a> {
 }
 
 impl Pass<'_> {
-    /// `x weight^T`, with both widened first.
-    unsafe fn project_in_fp32(&mut self, x: RawView, weight: View<'_>) -> Result<RawView> {
-        let out = self.take(TensorSpec::of(DType::F32, &[self.tokens, leading(&weight)]));
-        // SAFETY: the caller's promises.
-        if unsafe { chosen::score(self, x, weight, out) }? {
-            return Ok(out);
-        }
-        let dtype = std::mem::replace(&mut self.dtype, DType::F32);
+    /// `x weight^T`, with both in `dtype`.
+    unsafe fn project_in(&mut self, dtype: DType, x: RawView, weight: View<'_>) -> Result<RawView> {
+        let out = self.take(TensorSpec::of(dtype, &[self.tokens, leading(&weight)]));
+        let own = std::mem::replace(&mut self.dtype, dtype);
         // SAFETY: the caller's promises.
         let done = self.scoped(|pass| unsafe {
             let (x, weight) = (staged(pass, x)?, Linear::new(View::new(staged(pass, weight.raw)?)));
             pass.multiply(x, None, &[&weight], &[out], Finish::Plain)
         });
-        self.dtype = dtype;
+        self.dtype = own;
         done.map(|()| out)
     }
 }
