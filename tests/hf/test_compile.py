@@ -109,8 +109,8 @@ def test_generate_compiles_its_decode_step_once(name, device):
 
 @pytest.mark.gpu
 def test_generate_replays_cuda_graphs():
-    """On a GPU a static cache makes `generate` compile with Inductor, unasked."""
-    model = patched("qwen3_5", "cuda").eval()
+    """On a GPU a static cache makes transformers' loop compile with Inductor, unasked."""
+    model = sennit.hf.patch(patched("qwen3_5"), fast_generate=False).cuda().eval()
     options = {"attention_mask": padding([(0, 0), (3, 0)], 5, "cuda"), "max_new_tokens": 8}
     want = model.generate(tokens(2, 5, "cuda"), **options)
     got = model.generate(tokens(2, 5, "cuda"), cache_implementation="static", **options)

@@ -41,10 +41,8 @@ def test_the_example_trains_an_adapter(finetune, tmp_path):
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[-1] < 0.8 * losses[0]
     counts = Counter(call.op for call in calls)
-    # The convolution goes back once for each of q, k and v.
-    backwards = {"causal_conv1d_fn": 3, "chunk_gated_delta_rule": 1, "flash_attn_varlen_func": 1}
-    for op, each_step in backwards.items():
-        assert counts[f"{op}_backward"] == each_step * STEPS
+    for op in "causal_conv1d_fn", "chunk_gated_delta_rule", "flash_attn_varlen_func":
+        assert counts[f"{op}_backward"] == STEPS
         assert counts[op] >= 2 * STEPS  # a checkpoint runs each forward twice
     adapted = peft.PeftModel.from_pretrained(plain("qwen3_5"), tmp_path / "adapter")
     assert all(p.any() for name, p in adapted.named_parameters() if "lora_B" in name)

@@ -54,7 +54,9 @@ def first_calls(device):
         calls[name] = (*call, route_setting)
     calls["packing"] = (torch.tensor([0, 2, 6], device=device), 2, 3)
     x = torch.ones(3, 2, device=device, requires_grad=True)
-    head = x, x + 1, None, torch.arange(3, device=device), -100, 0.0, 1.0, None, True, x.dtype
+    operands = x, x + 1, None, torch.arange(3, device=device), torch.ones((), device=device)
+    head = *operands, -100, 0.0, 1.0, None, True, x.dtype
+    calls["rescale"] = (torch.full((1,), 0.5, device=device), torch.ones(3, 8, device=device))
     calls["linear_head"] = (*head, True, False, [True, True, False])
     calls["linear_head_backward"] = (*head, x.new_ones(3), None, [True, True, False])
     return calls | {"without_backward": (x.detach(), [x.detach()], "none")}

@@ -32,6 +32,7 @@ def test_a_bad_dtype_is_named(example, spoil, device):
     for name, x in call.tensors.items():
         # Probabilities are valid targets in torch.
         is_unsupported = name in ("target", "index") and spoil(x).is_floating_point()
+        is_unsupported &= call.function.__name__ != "statistics"  # Only the head calls that.
         error = NotImplementedError if is_unsupported else ValueError
         assert_each_is_refused(call, [name], spoil, error)
 

@@ -92,6 +92,8 @@ def in_request(config: Any, arguments: dict[str, Any]) -> str | None:
     ):
         if getattr(config, name, False):
             return f"{name} is on"
+    if config.compile_config is not None and not config.disable_compile:
+        return "compile_config is given"
     if config.cache_implementation == "paged":
         return "the cache is paged"
     return "use_cache is off" if config.use_cache is False else None
