@@ -14,6 +14,9 @@ from torch import Tensor
 from .linear import Member, Piece, product
 from .values import Values
 
+# With a beta of 1, cuBLAS may round its product before it adds, and so round the sum twice.
+BETA = 0.5
+
 
 class _Group(NamedTuple):
     """Adapters that read the same values of x. `ranks` is None if that is all of them."""
@@ -65,11 +68,11 @@ class Adapters:
             product(group.columns(low), seen, group.rows(down).T)
 
     def forward(self, values: Values, outputs: dict[Member, Tensor]) -> None:
-        """Fills the outputs, to which the base products then add."""
+        """Fills the outputs with their share over `BETA`. The base products then add to that."""
         lows = self._apart(values[self.low], 1)
         for member, y in outputs.items():
             if member.rank:
-                product(y, lows[member], values[self.ups[member]].T, scale=member.scale)
+                product(y, lows[member], values[self.ups[member]].T, scale=member.scale / BETA)
             else:
                 y.zero_()
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .linear import Linear, Member, Piece
-from .lora import Adapters
+from .lora import BETA, Adapters
 from .values import Values
 
 # A product with so few rows costs a pass over x, and a copy of all the weights is then cheaper
@@ -86,12 +86,12 @@ class Projections:
         if self.adapters is not None:
             self.adapters.forward(values, outputs)
         if joined is not None:
-            out.addmm_(x, joined.T)
+            out.addmm_(x, joined.T, beta=BETA)
             return
         for member, y in outputs.items():
             weight, bias = values[member.weight].T, values.get(member.bias)
             if self.adapters is not None:
-                y.addmm_(x, weight)
+                y.addmm_(x, weight, beta=BETA)
                 if bias is not None:
                     y += bias
             elif bias is None:

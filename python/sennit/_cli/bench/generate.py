@@ -67,7 +67,10 @@ def _prepared(loop: Loop, theirs: Any) -> Any:
 
 
 def _check(case: Text, who: Implementation, loop: Loop, ids: Tensor, into: Measurement) -> None:
-    """The last row's logits in a few steps, against the same model in fp32 and unpatched."""
+    """The last row's logits in a few steps, against the same model in fp32 and unpatched.
+
+    At this depth bf16 alone misses the limit, so only the error beyond transformers' own counts.
+    """
     import sennit.hf
 
     whole = {"output_logits": True, "return_dict_in_generate": True}
@@ -75,11 +78,14 @@ def _check(case: Text, who: Implementation, loop: Loop, ids: Tensor, into: Measu
         got = loop.generate(case, ids[:, :_CHECKED_TOKENS], max_new_tokens=_CHECKED_STEPS, **whole)
     into.routes = sorted({call.route for call in calls})
     model = _prepared(loop, runner.theirs(case, str(ids.device)))
-    exact = sennit.hf.unpatch(copy.deepcopy(model)).float()
+    plain, text = sennit.hf.unpatch(copy.deepcopy(model)), got.sequences[-1:, :-1]
     with torch.no_grad(), runner.plain_prefill():
-        want = exact(got.sequences[-1:, :-1], use_cache=False, logits_to_keep=_CHECKED_STEPS).logits
+        rounded = plain(text, use_cache=False, logits_to_keep=_CHECKED_STEPS).logits[0]
+        exact = plain.float()(text, use_cache=False, logits_to_keep=_CHECKED_STEPS).logits[0]
     logits = torch.stack([step[-1] for step in got.logits])
-    judge({"logits": relative_error(logits, want[0])}, case, who, into)
+    judge(
+        {"logits": relative_error(logits, exact) - relative_error(rounded, exact)}, case, who, into
+    )
 
 
 def decoding(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
