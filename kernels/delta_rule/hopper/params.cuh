@@ -16,8 +16,9 @@ constexpr int kRecordBytes = 65 * 1024 + 768;  // of a ChunkRecord
 
 constexpr int kHelperThreads = 256;
 constexpr int kScheduleSharedBytes = 37 * 1024;
-constexpr int kChainColumns = 16;
-constexpr int kChainSharedBytes = 16 * 1024;
+constexpr int kMarkTokens = 16;  // that the schedule reads of each head of a sequence
+constexpr int kChainColumns = 32;
+constexpr int kChainSharedBytes = 32 * 1024;
 
 // A run of whole chunks that one block walks for each head: a sequence, or one piece of a sequence that was cut.
 struct Segment {
@@ -104,7 +105,6 @@ struct ChainParams {
   float* boundaries;
   int heads;
   int least_pieces;  // of a sequence that needs a chain
-  int backward;
 };
 
 struct GroupSumParams {

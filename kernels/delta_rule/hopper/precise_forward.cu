@@ -4,11 +4,11 @@
 namespace sennit::delta_rule::portable {
 
 SENNIT_KERNEL(kPreciseThreads, 1) gdn_hopper_precise_forward(SENNIT_PARAMS(PreciseForwardParams) p) {
-  wait_for_previous_grid();
+  prefetch_line(p.scan.marks.heads), wait_for_previous_grid();
   forward<GdnPreparer>(p);
 }
 SENNIT_KERNEL(kPreciseThreads, 1) kda_hopper_precise_forward(SENNIT_PARAMS(PreciseForwardParams) p) {
-  wait_for_previous_grid();
+  prefetch_line(p.scan.marks.heads), wait_for_previous_grid();
   forward<KdaPreparer>(p);
 }
 

@@ -3,7 +3,7 @@
 // A sequence that was cut takes two passes. In the first, its first piece runs from the true state, while those in the
 // middle find their summaries. The chain joins them, and in the second pass all other pieces run.
 #include "delta_rule/hopper/gdn/scan.cuh"
-#include "primitives/grid.cuh"
+#include "delta_rule/hopper/segment.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
@@ -29,6 +29,7 @@ SENNIT_DEVICE void store_intermediate_state(const GdnScanParams& p, const Walk& 
 SENNIT_DEVICE void scan_forward(Shared<kForward>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
   const Walk& walk = shared.walk;
   Block S[8];
+  if (!walk.first()) wait_for_previous_grid();
   load_state(S, start_state(p, walk), warp);
 #pragma unroll 1
   for (uint32_t count = 0; count < turns; ++count) {
@@ -67,11 +68,30 @@ SENNIT_DEVICE void summarize(Shared<kSummary>& shared, const GdnScanParams& p, u
   store_state(transposed(own_state(p.transitions, boundary)), warp, M);
 }
 
+// A dense batch's first launch gets no table, and so need not wait for the kernel that makes it.
+SENNIT_DEVICE Walk dense_walk(const Recurrence& in) {
+  const unsigned heads = in.value_heads, number = blockIdx.x / heads, pieces = gridDim.x / (in.sequences * heads);
+  const int sequence = number / pieces, first_chunk = sequence * ((in.tokens + kChunk - 1) / kChunk);
+  const Segment whole = {sequence, sequence, 0, in.tokens, first_chunk, 0, int(pieces), int(sequence * pieces)};
+  return {piece_of(whole, number % pieces), int(blockIdx.x % heads)};
+}
+
+// Fetches the maps and the first inputs while the block looks for its mark and sets itself up.
+SENNIT_DEVICE void prefetch_first_chunk(const GdnScanParams& p, const Walk& walk) {
+  const Place at = walk.place(0), keys = {at.batch, at.token, at.head / p.inputs.group};
+  if (elect_lane()) prefetch_tile(p.k, keys), prefetch_tile(p.q, keys), prefetch_tile(p.x, at);
+  sync_warp();
+}
+
 SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_forward(SENNIT_PARAMS(GdnScanParams) p) {
-  wait_for_previous_grid(), release_next_grid();
-  const Walk walk = walk_of(p, blockIdx.x);
+  // A second pass finds the table finished, and only its state waits for the chain.
+  const bool second_pass = !p.first_pass && gridDim.x > unsigned(p.inputs.sequences * p.inputs.value_heads);
+  if (p.segments && !second_pass) wait_for_previous_grid();
+  release_next_grid();
+  const Walk walk = p.segments ? walk_of(p, blockIdx.x) : dense_walk(p.inputs);
   const int pieces = walk.segment.pieces;
   if (pieces == 0 || (p.first_pass ? walk.last() : pieces > 1 && walk.first())) return;
+  if (warp_index() == 1 && walk.segment.length > 0) prefetch_first_chunk(p, walk);
   if (shuffle(int(p.first_pass && !walk.first()), 0)) {
     auto& shared = begin_scan<kSummary>(p, walk);
     run_scan(shared, p, [&](uint32_t turns, int warp) { summarize(shared, p, turns, warp); });

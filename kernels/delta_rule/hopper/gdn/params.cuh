@@ -16,7 +16,7 @@ struct GdnScanParams {
   TensorMap k;
   TensorMap x;
   DenseRows out;
-  const Segment* segments;
+  const Segment* segments;  // null in the first launch of a dense batch's forward
   int first_pass;  // whether this is the forward's pass before the chain, which only sequences that were cut take
   const float* first_state;
   float* last_state;

@@ -22,11 +22,26 @@ SENNIT_DEVICE Walk walk_of(const GdnScanParams& p, uint32_t block) {
   return {p.segments[block / p.inputs.value_heads], int(block % p.inputs.value_heads)};
 }
 
+// Whether a forward may look at the head's mark. A launch without a table runs before the marks are started, so its
+// first warp reads some tokens itself, and waits only if they call for a mark.
+SENNIT_DEVICE bool knows_mark(const GdnScanParams& p, const Walk& walk) {
+  if (!p.marks.heads || p.beta_active || walk.segment.length == 0) return false;
+  if (p.segments) return true;
+  const Recurrence& in = p.inputs;
+  const int64_t index = walk.offset(in.beta, 0) + min(lane_index(), walk.segment.length - 1) * in.beta.token_stride;
+  const float b = activate_beta(load_float(in.beta.data, index, in.beta.dtype), in.beta_ceiling).value;
+  if (!ballot(needs_mark(p.marks, b))) return false;
+  wait_for_previous_grid();
+  mark(p.marks, in, walk.segment.sequence, walk.head);
+  return true;
+}
+
 template <Job J>
 SENNIT_DEVICE Shared<J>& begin_scan(const GdnScanParams& p, const Walk& walk) {
   Shared<J>& shared = fixed_shared_memory<Shared<J>>();
+  const bool may_skip = !backwards(J) && warp_index() == 0 && knows_mark(p, walk);
   if (threadIdx.x == 0) {
-    const Walk own = backwards(J) || p.beta_active ? walk : walk.unless_marked(p.marks, p.inputs);
+    const Walk own = may_skip ? walk.unless_marked(p.marks, p.inputs) : walk;
     shared.walk = own, shared.key_head = walk.head / p.inputs.group, shared.turns = own.chunks();
     for (auto& barriers : shared.barriers) barriers.init(J);
     fence_async_proxy();

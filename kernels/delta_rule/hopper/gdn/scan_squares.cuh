@@ -6,6 +6,7 @@
 
 #include "delta_rule/hopper/gdn/scan_inputs.cuh"
 #include "delta_rule/hopper/inverse.cuh"
+#include "primitives/grid.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
@@ -185,6 +186,7 @@ SENNIT_DEVICE void run_gates(Shared<J>& shared, const GdnScanParams& p, uint32_t
     if (count >= 2 && J != kSummary) find_inverse(earlier, 2 + (afresh(warp) & 1));
     if (count < turns) gates.write(p, {shared, count}, turns, warp);
   }
+  wait_for_previous_grid();  // which starts the marks. A launch without a table has not yet waited.
   if (needs_mark(p.marks, gates.largest_b)) mark(p.marks, p.inputs, shared.walk.segment.sequence, shared.walk.head);
 }
 

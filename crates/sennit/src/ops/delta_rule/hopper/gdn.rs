@@ -33,7 +33,9 @@ fn scan_params(pass: &Pass<'_>, call: &Call, x: &RawView, out: &RawView) -> Resu
 pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
     let (pass, boundaries) = Pass::forward(stream, gpu, &call.shape, out);
     let Cutting { max_cuts, max_segments, .. } = pass.cutting;
-    let params = GdnScanParams {
+    // A dense batch's first launch finds its segments by itself, and so does not wait for the schedule.
+    let first_table = |table| if call.shape.packed { table } else { DevicePtr::NULL };
+    let mut params = GdnScanParams {
         values_first: values_first([call.initial_state, out.final_state, out.intermediate_states]).into(),
         first_state: RawView::ptr_or_null(&call.initial_state),
         last_state: RawView::ptr_or_null(&out.final_state),
@@ -50,9 +52,11 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
     unsafe {
         pass.schedule(call)?;
         if max_cuts > 0 {
-            let pieces = GdnScanParams { segments: pass.tables.cuts, first_pass: 1, ..params };
+            let pieces = GdnScanParams { segments: first_table(pass.tables.cuts), first_pass: 1, ..params };
             pass.overlap(&GDN_HOPPER_FORWARD, pass.scan_grid(max_cuts, 1, SCAN_THREADS), &pieces)?;
             pass.chain(boundaries, false)?;
+        } else {
+            params.segments = first_table(params.segments);
         }
         pass.overlap(&GDN_HOPPER_FORWARD, pass.scan_grid(max_segments, 1, SCAN_THREADS), &params)?;
         pass.precise_forward(call, out)

@@ -7,13 +7,13 @@ use super::maps::dense_rows;
 use super::plan::{Cutting, ForwardScratch, Parts, Tables, Tape};
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::hopper::{
-    CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, DenseRows, GroupSumParams, HEAD_SIZE, HELPER_THREADS, MarkedShares,
-    SCAN_SHARED_BYTES, SCHEDULE_SHARED_BYTES, ScheduleParams,
+    CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, DenseRows, GroupSumParams, HEAD_SIZE, HELPER_THREADS, MARK_TOKENS,
+    MarkedShares, SCAN_SHARED_BYTES, SCHEDULE_SHARED_BYTES, ScheduleParams,
 };
 use crate::kernels::delta_rule::recurrence::{Marks, Recurrence};
 use crate::kernels::{
-    GDN_HOPPER_PRECISE_FORWARD, KDA_HOPPER_CHAIN, KDA_HOPPER_PRECISE_FORWARD, KDA_HOPPER_SCHEDULE,
-    KDA_HOPPER_SUM_GROUPS,
+    GDN_HOPPER_PRECISE_FORWARD, KDA_HOPPER_CHAIN, KDA_HOPPER_CHAIN_BACKWARD, KDA_HOPPER_PRECISE_FORWARD,
+    KDA_HOPPER_SCHEDULE, KDA_HOPPER_SUM_GROUPS,
 };
 use crate::ops::params::dense_array;
 use crate::tensor::{Arena, RawView};
@@ -74,7 +74,7 @@ impl<'a> Pass<'a> {
     /// Launches a kernel that may take its SMs before the previous one has ended.
     ///
     /// # Safety
-    /// As for [`Stream::launch`], and the kernel starts with `wait_for_previous_grid`.
+    /// As for [`Stream::launch`], and the kernel calls `wait_for_previous_grid` before it touches what that one writes.
     pub unsafe fn overlap<P>(&self, kernel: &'static Kernel<P>, launch: Launch, params: &P) -> Result<()> {
         // SAFETY: the caller's promises.
         unsafe { self.stream.launch_with(kernel, launch, params, true) }
@@ -114,7 +114,8 @@ impl<'a> Pass<'a> {
             heads: inputs.value_heads,
         };
         let marks = if self.shape.large_beta { self.shape.sequences * self.shape.value_heads } else { 0 };
-        let launch = helper_grid([1 + marks.div_ceil(HELPER_THREADS as usize), 1], SCHEDULE_SHARED_BYTES);
+        let launch =
+            helper_grid([1 + marks.div_ceil((HELPER_THREADS / MARK_TOKENS) as usize), 1], SCHEDULE_SHARED_BYTES);
         // SAFETY: the caller vouches for the buffers, and the cutting's bounds hold whatever the offsets are.
         unsafe { self.stream.launch(&KDA_HOPPER_SCHEDULE, launch, &params) }
     }
@@ -132,17 +133,14 @@ impl<'a> Pass<'a> {
         if cut_count < 3 || least_pieces < 3 {
             return Ok(());
         }
-        let params = ChainParams {
-            cuts,
-            transitions,
-            boundaries,
-            heads: heads as i32,
-            least_pieces: least_pieces as i32,
-            backward: backward.into(),
-        };
-        let blocks = [cut_count.div_ceil(least_pieces) * heads, (HEAD_SIZE / CHAIN_COLUMNS) as usize];
+        let params =
+            ChainParams { cuts, transitions, boundaries, heads: heads as i32, least_pieces: least_pieces as i32 };
+        // Each block reads all of a state's transitions, so they take half as many columns only where SMs are to spare.
+        let (states, slabs) = (cut_count.div_ceil(least_pieces) * heads, (HEAD_SIZE / CHAIN_COLUMNS) as usize);
+        let blocks = [states, if 4 * states * slabs > self.gpu.multiprocessors { slabs } else { 2 * slabs }];
+        let kernel = if backward { &KDA_HOPPER_CHAIN_BACKWARD } else { &KDA_HOPPER_CHAIN };
         // SAFETY: the caller vouches for the buffers, and the grid stays inside them.
-        unsafe { self.overlap(&KDA_HOPPER_CHAIN, helper_grid(blocks, CHAIN_SHARED_BYTES), &params) }
+        unsafe { self.overlap(kernel, helper_grid(blocks, CHAIN_SHARED_BYTES), &params) }
     }
 
     /// Where a scan leaves dq and dk.
