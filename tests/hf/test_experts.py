@@ -11,6 +11,7 @@ import transformers
 import sennit.hf
 from hf.cases import assert_equal_in_fp32, every_sparse, operations, sparse, tokens, train
 from support.checks import assert_within
+from support.tracing import needs_whole_graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 
@@ -120,6 +121,7 @@ def test_unpatch_and_no_fusion_leave_the_former_implementation(tmp_path):
     assert b"sennit" not in pickle.dumps(copied)
 
 
+@needs_whole_graphs
 def test_a_compiled_block_has_no_graph_break():
     torch.compiler.reset()
     block = sennit.hf.patch(sparse()).model.layers[0].mlp
