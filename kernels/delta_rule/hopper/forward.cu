@@ -9,7 +9,8 @@
 
 namespace sennit::delta_rule::hopper {
 
-SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardParams) p) {
+template <bool SkipsMarked>
+SENNIT_DEVICE void forward(const ScanForwardParams& p) {
   wait_for_previous_grid(), release_next_grid();
   ForwardShared& shared = fixed_shared_memory<ForwardShared>();
   const Walk walk{p.segments[blockIdx.x / p.inputs.value_heads], int(blockIdx.x % p.inputs.value_heads)};
@@ -18,7 +19,7 @@ SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardPa
   if (walk.segment.pieces == 0 || (p.summarize && walk.last()) || (job == Job::kTransition && walk.first())) return;
 
   if (threadIdx.x == 0) {
-    shared.walk = p.beta_active ? walk : walk.unless_marked(p.marks, p.inputs);
+    shared.walk = !SkipsMarked || p.beta_active ? walk : walk.unless_marked(p.marks, p.inputs);
     for (int stage = 0; stage < 2; ++stage) {
       mbarrier_init(shared.inputs_loaded[stage], 1);
       mbarrier_init(shared.values_loaded[stage], 1);
@@ -42,5 +43,9 @@ SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardPa
     run_tokens(shared, p, warp - 8);
   }
 }
+
+// Looking for a mark changes how ptxas orders the loops, so calls that can have none get a kernel without it.
+SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardParams) p) { forward<false>(p); }
+SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward_skipping(SENNIT_PARAMS(ScanForwardParams) p) { forward<true>(p); }
 
 }  // namespace sennit::delta_rule::hopper

@@ -8,7 +8,10 @@ use super::plan::KdaScratch;
 use crate::kernels::delta_rule::hopper::{
     BACKWARD_THREADS, FORWARD_THREADS, GateSumParams, HELPER_THREADS, ScanBackwardParams, ScanForwardParams,
 };
-use crate::kernels::{KDA_HOPPER_BACKWARD, KDA_HOPPER_BACKWARD_SUMMARY, KDA_HOPPER_FORWARD, KDA_HOPPER_SUM_GATES};
+use crate::kernels::{
+    KDA_HOPPER_BACKWARD, KDA_HOPPER_BACKWARD_SUMMARY, KDA_HOPPER_FORWARD, KDA_HOPPER_FORWARD_SKIPPING,
+    KDA_HOPPER_SUM_GATES,
+};
 use crate::ops::params::{dense_array, panel_map};
 use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
@@ -44,16 +47,17 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         summarize: 0,
         ..summary
     };
+    let kernel = if call.shape.large_beta { &KDA_HOPPER_FORWARD_SKIPPING } else { &KDA_HOPPER_FORWARD };
 
     // SAFETY: the caller vouches for the call's tensors, and the rest was carved for this shape. The schedule comes
     // first, and keeps every segment inside the tokens and the bounds of the cutting.
     unsafe {
         pass.schedule(call)?;
         if cutting.max_cuts > 0 {
-            pass.overlap(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_cuts, 2, FORWARD_THREADS), &summary)?;
+            pass.overlap(kernel, pass.scan_grid(cutting.max_cuts, 2, FORWARD_THREADS), &summary)?;
             pass.chain(boundaries, false)?;
         }
-        pass.overlap(&KDA_HOPPER_FORWARD, pass.scan_grid(cutting.max_segments, 1, FORWARD_THREADS), &scan)?;
+        pass.overlap(kernel, pass.scan_grid(cutting.max_segments, 1, FORWARD_THREADS), &scan)?;
         pass.precise_forward(call, out)
     }
 }
