@@ -1,11 +1,14 @@
 """What a call needs to know of torch's modes, without importing torch."""
 
-import sys
 from typing import Any
 
 
 def _torch_of(first: object) -> Any:
-    return sys.modules.get("torch") if hasattr(first, "requires_grad_") else None
+    if not hasattr(first, "requires_grad_"):
+        return None
+    import torch  # Not from `sys.modules`, which the compiler would walk while it changes.
+
+    return torch
 
 
 def is_traced(first: Any) -> bool:
