@@ -44,18 +44,19 @@ def _generate(model: Any, parts: Parts, policy: Policy, /, *args: Any, **kwargs:
     if arguments is None:
         report(model, "plain", f"{type(model).__name__} has a generate of its own")
         return type(model).generate(model, *args, **kwargs)
-    arguments, restore = _padding.to_the_left(arguments, _private.settings(model, arguments))
-    return restore(_choose(model, parts, policy, arguments))
+    config = _private.settings(model, arguments)
+    arguments, restore = _padding.to_the_left(arguments, config)
+    return restore(_choose(model, parts, policy, config, arguments))
 
 
-def _choose(model: Any, parts: Parts, policy: Policy, arguments: dict[str, Any]) -> Any:
+def _choose(
+    model: Any, parts: Parts, policy: Policy, config: Any, arguments: dict[str, Any]
+) -> Any:
     reason = policy.why_plain
     if reason is None and not (policy.anywhere or model.device.type in DEVICES):
         reason = f"the model is on the {model.device.type}"
     reason = reason or _obstacles.in_model(model, parts) or _private.obstacle(model)
-    if reason is None:
-        config = _private.settings(model, arguments)
-        reason = _obstacles.in_request(config, arguments)
+    reason = reason or _obstacles.in_request(config, arguments)
     if reason is not None:
         report(model, "plain", reason, warn=reason != OFF)
         return type(model).generate(model, **arguments)
