@@ -23,6 +23,8 @@ class Scan(Case):
     """The norm is fused, the log decay and the step size are given, and there are no states."""
 
     key_heads: int = 16
+    key_size: int = HEAD_SIZE
+    value_size: int = HEAD_SIZE
 
     head_axes: ClassVar[Mapping[str, int]] = kda.Scan.head_axes
     limits: ClassVar[Mapping[str, float]] = kda.Scan.limits
@@ -38,17 +40,17 @@ class Scan(Case):
     def inputs(self, random: Random) -> Tensors:
         rows = self.batch, self.tokens, self.heads
         logits = random.normal(*rows, dtype=torch.float32)
-        return {name: random.normal(*rows[:2], self.key_heads, HEAD_SIZE) for name in "qk"} | {
-            "v": random.normal(*rows, HEAD_SIZE),
+        return {name: random.normal(*rows[:2], self.key_heads, self.key_size) for name in "qk"} | {
+            "v": random.normal(*rows, self.value_size),
             "g": torch.nn.functional.logsigmoid(logits) / 16,
             "beta": random.normal(*rows).sigmoid(),
         }
 
     def output_gradients(self, random: Random) -> tuple[Tensor, ...]:
-        return (random.normal(self.batch, self.tokens, self.heads, HEAD_SIZE),)
+        return (random.normal(self.batch, self.tokens, self.heads, self.value_size),)
 
     def reference(self, x: Tensors) -> tuple[Tensor, ...]:
-        zeros = x["v"].new_zeros(self.batch, x["v"].shape[2], HEAD_SIZE, HEAD_SIZE)
+        zeros = x["v"].new_zeros(self.batch, x["v"].shape[2], self.value_size, self.key_size)
         return (torch.cat([_exact(x, span, zeros)[0] for span in self.spans], 1),)
 
 
@@ -61,7 +63,8 @@ class Step(Scan):
         return "o", "final_state"
 
     def inputs(self, random: Random) -> Tensors:
-        states = random.normal(self.batch, self.heads, HEAD_SIZE, HEAD_SIZE, dtype=torch.float32)
+        sizes = self.batch, self.heads, self.key_size, self.value_size
+        states = random.normal(*sizes, dtype=torch.float32)
         return super().inputs(random) | {"initial_state": states}
 
     def output_gradients(self, random: Random) -> tuple[Tensor, ...]:
@@ -75,8 +78,9 @@ class Step(Scan):
 def _exact(x: Tensors, span: slice, states: Tensor) -> tuple[Tensor, Tensor]:
     """For the value heads of one key head."""
     q, k, v, a, b = (x[name][:, span] for name in ("q", "k", "v", "g", "beta"))
-    q, k = ((row * (row.square().sum(-1, True) + 1e-6).rsqrt()).expand_as(v) for row in (q, k))
-    return blocked_scan(q * HEAD_SIZE**-0.5, k, v, a[..., None], b[..., None], states)
+    q, k = (row.expand(*v.shape[:3], -1) for row in (q, k))
+    q, k = (row * (row.square().sum(-1, True) + 1e-6).rsqrt() for row in (q, k))
+    return blocked_scan(q * q.shape[-1] ** -0.5, k, v, a[..., None], b[..., None], states)
 
 
 def _chunked(function: Callable[..., Any], case: Scan, device: str) -> Call:

@@ -28,6 +28,7 @@ class Scan(Case):
     lower_bound: float | None = -5.0
     v_first: bool = False
     mean_bias: float = -3.0
+    size: int = HEAD_SIZE
     gate_channels: int = HEAD_SIZE
 
     head_axes: ClassVar[Mapping[str, int]] = {
@@ -54,7 +55,7 @@ class Scan(Case):
 
     def inputs(self, random: Random) -> Tensors:
         rows, gates = (self.batch, self.tokens, self.heads), self.heads * self.gate_channels
-        return {name: random.normal(*rows, HEAD_SIZE) for name in "qkv"} | {
+        return {name: random.normal(*rows, self.size) for name in "qkv"} | {
             "g": random.normal(*rows, self.gate_channels),
             "beta": random.normal(*rows),
             "A_log": random.uniform(self.heads),
@@ -63,11 +64,11 @@ class Scan(Case):
         }
 
     def output_gradients(self, random: Random) -> tuple[Tensor, Tensor]:
-        return random.normal(self.batch, self.tokens, self.heads, HEAD_SIZE), self._states(random)
+        return random.normal(self.batch, self.tokens, self.heads, self.size), self._states(random)
 
     def reference(self, x: Tensors) -> tuple[Tensor, Tensor]:
         q, k = (x[name] * (x[name].square().sum(-1, True) + 1e-6).rsqrt() for name in "qk")
-        rows = q * HEAD_SIZE**-0.5, k, x["v"], self.log_decay(x), x["beta"].sigmoid()[..., None]
+        rows = q * self.size**-0.5, k, x["v"], self.log_decay(x), x["beta"].sigmoid()[..., None]
         states = x["initial_state"] if self.v_first else x["initial_state"].mT
         parts = []
         for span, state in zip(self.spans, states.chunk(len(self.spans)), strict=True):
@@ -85,7 +86,7 @@ class Scan(Case):
 
     def _states(self, random: Random) -> Tensor:
         sequences = self.batch * len(self.spans)
-        return random.normal(sequences, self.heads, HEAD_SIZE, HEAD_SIZE, dtype=torch.float32)
+        return random.normal(sequences, self.heads, self.size, self.size, dtype=torch.float32)
 
 
 def _fused(function: Callable[..., Any], case: Scan, **options: object) -> Call:
