@@ -95,7 +95,7 @@ struct GateReader : TokenPair {
     const float first = gates[0].log_decay * kLog2E, both = first + gates[1].log_decay * kLog2E;
     const float before = sum_before_lane(both);
     write_floats(to.level + slot, {before + first, before + both});
-    if (lane_index() == 31) to.decay = fast_exp2(before + both);
+    if (lane_index() == 31) write_floats(&to.decay, {fast_exp2(before + both), 0.0f, 0.0f, 0.0f});
     if (J != kForward) return;
     write_floats(to.gate_slope + slot, {gates[0].slope, gates[1].slope});
     write_floats(to.a_log_slope + slot, {gates[0].a_log_slope, gates[1].a_log_slope});
