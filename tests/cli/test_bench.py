@@ -16,6 +16,7 @@ from cli.commands import bench
 from ops.delta_rule.cases import LIMITS, assert_close, exact
 from sennit._cli.bench import (
     attention,
+    functions,
     kda,
     measure,
     model,
@@ -146,6 +147,7 @@ def shrunk(case):
     changes |= {"tokens": 140, "lengths": (131, 9)} if case.lengths else {}
     smaller = {"groups": 2, "key_heads": 2, "keys": attention.PAGE_SIZE}
     smaller |= {"hidden": 32, "intermediate": 32, "vocabulary": 32, "layers": 4}
+    smaller |= {"size": 40} if isinstance(case, functions.Rows) else {}
     smaller |= {"sizes": model.Sizes(64, 32, 32, 4, 1, 1, 1), "added": 4}
     return replace(case, **changes, **{n: v for n, v in smaller.items() if hasattr(case, n)})
 

@@ -84,6 +84,14 @@ def on_cpu(case: Case, who: Implementation, device: str, into: Measurement) -> F
     return {}
 
 
+def cpu_forward(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
+    workload = Workload.make(case, device)
+    forward = partial(workload.forward, who.build(case, device))
+    _check(forward, workload, workload.exact(gradients=False), who, into)
+    into.values["forward_ms"] = 1e3 * timing.on_host(forward, repeats=21)
+    return {}
+
+
 def decode(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
     workload, call = Workload.make(case, device), who.build(case, device)
     exact = workload.exact(gradients=False)  # first, since a step may change its inputs

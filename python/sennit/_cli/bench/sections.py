@@ -8,6 +8,7 @@ import torch
 from . import (
     attention,
     experts,
+    functions,
     gdn,
     generate,
     head,
@@ -19,6 +20,7 @@ from . import (
     shard,
     ssd,
     ssd_chunks,
+    sweep,
     training,
 )
 from .implementations import Implementation
@@ -300,6 +302,26 @@ def _model_sections() -> dict[str, Section]:
     }
 
 
+def _sweep_sections() -> dict[str, Section]:
+    ours, attentions = [sweep.SENNIT], [sweep.SENNIT, sweep.TORCH_ATTENTION]
+    sections = {
+        "kda": Section("KDA", sweep.KDA, ours),
+        "gdn": Section("gated delta rule", sweep.GDN, ours),
+        "ssd": Section("Mamba-2", sweep.SSD, ours),
+        "attention": Section("attention", sweep.ATTENTION, attentions),
+        "decode": Section("the scans' decode", sweep.STEPS, ours, measure.decode),
+        "cache": Section("attention's decode", sweep.ATTENTION_STEPS, attentions, measure.decode),
+        "functions": Section("the other functions", sweep.FUNCTIONS, [*ours, functions.TORCH]),
+        "numpy": Section(
+            "NumPy on the CPU", sweep.ON_THE_CPU, [*ours, sweep.NUMPY], measure.cpu_forward, "cpu"
+        ),
+    }
+    return {
+        f"sweep-{name}": replace(section, title=f"Sweep, {section.title}")
+        for name, section in sections.items()
+    }
+
+
 # A mixer's main section has its family's name.
 FAMILIES = {
     "kda": _kda_sections(),
@@ -311,6 +333,7 @@ FAMILIES = {
     "training": _training_sections(),
     "model": _model_sections(),
     "distributed": _distributed_sections(),
+    "sweep": _sweep_sections(),
 }
 SECTIONS = {name: section for family in FAMILIES.values() for name, section in family.items()}
 ROWS = {case.name: case for name in FAMILIES if name in SECTIONS for case in SECTIONS[name].cases}
