@@ -5,6 +5,7 @@ draws, and leave it so if the capture fails. Ours touch nothing but their stream
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 
@@ -64,6 +65,12 @@ class Graph:
     def __call__(self) -> None:
         assert self.replay is not None
         self.replay()
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The bytes that it keeps from other use."""
+        segments = [] if self.pool is None else self.pool.snapshot()  # type: ignore[no-untyped-call]
+        return sum(segment["total_size"] for segment in segments)
 
     def close(self) -> None:
         self.replay = self.record = None
