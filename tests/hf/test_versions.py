@@ -115,7 +115,7 @@ def test_a_model_whose_head_changed_does_not_generate_on_the_fused_tier(unseen, 
 
     monkeypatch.setattr(type(model), "forward", forward)
     monkeypatch.setattr(_generate._obstacles, "_is_library_code", lambda forward: True)
-    monkeypatch.setattr(_generate, "DEVICES", ("cpu",))
+    monkeypatch.setattr(_generate.Policy, "anywhere", True)
     with sennit.trace() as calls:
         sennit.hf.patch(model).generate(tokens(1, 4), max_new_tokens=3)
     assert [call.route for call in calls if call.op == "generate"][-1] == "captured"

@@ -30,8 +30,21 @@ def tokens_of(keywords: dict[str, Any]) -> Tensor | None:
     return tokens if isinstance(tokens, Tensor) and tokens.ndim >= 2 and tokens.numel() else None
 
 
+def _positions_without_pads(mask: Any, tokens: Tensor) -> dict[str, Tensor]:
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return {}
+    positions = (mask != 0).cumsum(1).sub_(1).clamp_(min=0)
+    return {"position_ids": positions[:, -tokens.shape[1] :].to(tokens.device)}
+
+
 class Outer:
-    """The forward of a model around the backbone, which sees the labels and the images."""
+    """The forward of a model around the backbone, which sees the labels and the images.
+
+    Attributes:
+        skips_pads: Whether pads take no positions. PEFT puts its virtual tokens before the pads.
+    """
+
+    skips_pads = False
 
     def __init__(self, module: Any, parts: Parts, group: Any, fuses_head: bool) -> None:
         self.names, self.group, self.fuses_head = positional_names(module), group, fuses_head
@@ -48,6 +61,8 @@ class Outer:
             kwargs |= _ranks.shared_targets(self.group, tokens, kwargs)
         elif tokens is not None and self.group is None and tokens.shape[1] > 1:
             kwargs |= self._for_packed_rows(tokens, kwargs, labelled)
+        if self.skips_pads and tokens is not None and kwargs.get("position_ids") is None:
+            kwargs |= _positions_without_pads(kwargs.get("attention_mask"), tokens)
         if self.carries:
             packing = {name: kwargs.get(name) for name in KEYWORDS}
             kwargs["use_cache"] = _Carried(kwargs.get("use_cache"), packing)

@@ -1,4 +1,4 @@
-"""Packed rows under PEFT's prompt learning, where each sequence needs its own virtual tokens.
+"""PEFT's prompt learning, where each sequence must directly follow virtual tokens of its own.
 
 PEFT drops the positions before the patched model sees them, so this runs around PEFT's forward.
 """
@@ -20,12 +20,16 @@ _EACH_TOKEN = {"input_ids": 0, "inputs_embeds": 0, "labels": -100}
 _OF_THE_ROW = *KEYWORDS, "attention_mask", "cu_seq_lens_k", "max_length_q", "max_length_k"
 
 
-def adopt(wrapper: nn.Module) -> None:
+def adopt(wrapper: nn.Module, base: nn.Module | None = None) -> None:
     """Does nothing unless `wrapper` is PEFT's causal model for prompt learning."""
     kind = getattr(sys.modules.get("peft"), "PeftModelForCausalLM", ())
     learns_prompts = isinstance(wrapper, kind) and getattr(wrapper, "_is_prompt_learning", False)
-    if learns_prompts and replacement_of(wrapper) is None:
+    if not learns_prompts:
+        return
+    if replacement_of(wrapper) is None:
         Replacement(wrapper, _Unpack(wrapper))
+    for outer in _outers(base or wrapper.get_submodule("base_model")):
+        outer.skips_pads = outer.group is None and "position_ids" in outer.names
 
 
 @functools.cache
@@ -35,15 +39,13 @@ def adopt_later_wrappers() -> None:
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name == "base_model" and child is not None and _is_patched(child):
-        adopt(parent)
+    if name == "base_model" and child is not None and _outers(child):
+        adopt(parent, child)
 
 
-def _is_patched(model: nn.Module) -> bool:
-    return any(
-        (found := replacement_of(each)) is not None and isinstance(found.function, Outer)
-        for each in (model, *model.children())
-    )
+def _outers(model: nn.Module) -> list[Outer]:
+    found = filter(None, map(replacement_of, (model, *model.children())))
+    return [each.function for each in found if isinstance(each.function, Outer)]
 
 
 class _Unpack:

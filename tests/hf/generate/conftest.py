@@ -9,5 +9,5 @@ from sennit.hf._generate import _steps
 @pytest.fixture(autouse=True)
 def _fast_on_the_cpu_too(monkeypatch):
     """There a graph's replay is a call. Little room makes the keys grow in short texts."""
-    monkeypatch.setattr(_generate, "DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(_generate.Policy, "anywhere", True)
     monkeypatch.setattr(_steps, "ROOM", 4)

@@ -10,8 +10,10 @@ from hf.cases import (
     MODELS,
     SPARSE,
     WITH_EXPERTS,
+    assert_same_logits,
     build,
     one_of_each,
+    padding,
     plain,
     sparse,
     tokens,
@@ -155,3 +157,31 @@ def test_fp32_weights_under_autocast_in_training_mode(name, tier, device):
             rounded = plain(name, device)(got.sequences[:, :-1]).logits[:, 8:]
     limit = {"logits": 2 * relative_error(rounded, exact)}
     assert_within({"logits": torch.stack(got.logits, 1)}, {"logits": exact}, limit)
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize("patch_first", [True, False], ids=["patch, PEFT", "PEFT, patch"])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    ("name", "method"), [("llama", "Prompt"), ("qwen3_5", "Prompt"), ("llama", "Prefix")]
+)
+def test_padded_prompts_follow_pefts_virtual_tokens(name, method, side, patch_first):
+    peft = pytest.importorskip("peft")
+
+    def adapt(model):
+        torch.manual_seed(0)
+        config = getattr(peft, f"{method}TuningConfig")(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        return peft.get_peft_model(model, config).eval()
+
+    def logits(model, ids, mask):
+        options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+        out = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=4, **options)
+        return torch.stack(out.logits, 1)
+
+    model = adapt(on_tier(name, "fused")) if patch_first else on_tier(adapt(plain(name)), "fused")
+    ids, mask = tokens(2, 9), padding([(0, 0), (5, 0) if side == "left" else (0, 5)], 9)
+    short, before = ids[1:, mask[1] != 0], adapt(plain(name))
+    ones = torch.ones_like(short)
+    assert_same_logits(logits(model, ids, mask)[1:], logits(before, short, ones))
+    got = model(input_ids=ids, attention_mask=mask).logits[1:, -9:][:, mask[1] != 0]
+    assert_same_logits(got, before(input_ids=short, attention_mask=ones).logits[:, -4:])

@@ -15,7 +15,6 @@ from . import _obstacles, _padding, _private
 from ._loop import decode
 from ._steps import Steps, report
 
-DEVICES = ("cuda",)
 OFF = "fast_generate is off"
 
 
@@ -53,7 +52,7 @@ def _choose(
     model: Any, parts: Parts, policy: Policy, config: Any, arguments: dict[str, Any]
 ) -> Any:
     reason = policy.why_plain
-    if reason is None and not (policy.anywhere or model.device.type in DEVICES):
+    if reason is None and not (policy.anywhere or model.device.type == "cuda"):
         reason = f"the model is on the {model.device.type}"
     reason = reason or _obstacles.in_model(model, parts) or _private.obstacle(model)
     reason = reason or _obstacles.in_request(config, arguments)
