@@ -12,6 +12,7 @@ from ._blocks.packed_attention import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from ._core.mode import batch_invariant
 from ._core.trace import trace
 from ._native import VERSION as __version__
 from ._native import Tensor, synchronize
@@ -47,6 +48,7 @@ __all__ = [
     "Tensor",
     "__version__",
     "apply_rotary_pos_emb",
+    "batch_invariant",
     "causal_conv1d_fn",
     "causal_conv1d_update",
     "chunk_gated_delta_rule",

@@ -11,6 +11,7 @@ from typing import Any
 
 from . import _native
 from ._core import dynamo
+from ._core.mode import MARK
 from ._core.tracing import is_traced
 from ._core.types import Arguments, Array, Buffers, Result
 from ._ops.delta_rule import CHUNKED
@@ -68,7 +69,7 @@ class RecurrentKDATrainingContext:
     @property
     def route(self) -> str:
         """The route that the forward took and the backward will: hopper, portable or cpu."""
-        return self._forward.route
+        return self._forward.route.removesuffix(MARK)
 
     def __repr__(self) -> str:
         return f"RecurrentKDATrainingContext(route={self.route!r})"

@@ -18,6 +18,7 @@ def test_every_public_function_has_a_record():
     functions = {each.__name__ for each in public if callable(each)}
     functions -= {"linear_cross_entropy", "mlp"}  # torch's products around a recorded operation
     functions -= {name for name in functions if "kvpacked" in name}  # views for attention
+    functions -= {"batch_invariant"}
     assert functions - records().keys() == {"FlashAttentionGrads", "Tensor", "synchronize", "trace"}
 
 

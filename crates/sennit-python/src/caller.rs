@@ -7,6 +7,7 @@ use sennit::{Device, Stream, TensorSpec, View};
 
 use crate::dlpack::{self, Borrowed, held};
 use crate::error::{Result, guard};
+use crate::mode;
 use crate::tensor::Tensor;
 use crate::torch::{self, Access, Torch};
 
@@ -68,12 +69,17 @@ impl<'py> Caller<'py> {
         };
         // SAFETY: torch and CuPy use the primary context. No `sennit::Tensor` is made on torch's stream, which lasts
         // through the call, and every one that is made on CuPy's holds the stream's owner.
-        let stream = unsafe { Stream::from_raw(device, handle) }?;
+        let stream = unsafe { Stream::from_raw(device, handle) }?.batch_invariant(mode::is_on(py)?);
         Ok(Self { py, library, stream, foreign: RefCell::default(), allocator: Cell::new(None) })
     }
 
     pub fn stream(&self) -> &Stream {
         &self.stream
+    }
+
+    /// For a backward, which takes its forward's mode.
+    pub fn set_mode(&mut self, is_batch_invariant: bool) {
+        self.stream = self.stream.clone().batch_invariant(is_batch_invariant);
     }
 
     /// The quick way to the elements of a usual tensor of torch's, in a call of torch's. They may be written.

@@ -6,6 +6,7 @@ use sennit::ops::delta_rule::{ChunkPlan, Inputs, Options};
 use sennit::{DType, Device, DevicePtr, Route, Stream, View};
 
 use crate::error::{Result, guard};
+use crate::mode;
 
 /// The newest CUDA version that the driver supports. The RuntimeError says why there is no driver.
 #[pyfunction]
@@ -48,8 +49,8 @@ pub fn gpus(py: Python<'_>) -> Result<Vec<Bound<'_, PyDict>>> {
     guard(|| Ok(Device::gpus()?.into_iter().map(|device| describe_gpu(py, device)).collect::<PyResult<_>>()?))
 }
 
-/// `SENNIT_ROUTE`, or nothing. `os.environ` takes a microsecond to find that it is unset.
+/// `SENNIT_ROUTE`, or nothing, and the mode's mark. `os.environ` takes a microsecond to find that it is unset.
 #[pyfunction]
-pub fn route_setting() -> String {
-    std::env::var("SENNIT_ROUTE").unwrap_or_default()
+pub fn route_setting(py: Python<'_>) -> PyResult<String> {
+    Ok(std::env::var("SENNIT_ROUTE").unwrap_or_default() + if mode::is_on(py)? { mode::MARK } else { "" })
 }

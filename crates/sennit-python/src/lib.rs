@@ -9,6 +9,7 @@ mod dlpack;
 mod error;
 mod graph;
 mod info;
+mod mode;
 mod models;
 mod operation;
 mod tensor;
@@ -25,6 +26,7 @@ mod _native {
         decoder::Decoder,
         graph::Graph,
         info::{driver_version, gpus, route_setting},
+        mode::follow_mode,
         models::{Model, batch::ModelBatch, sequence::ModelSequence, text::TextStream, text::Tokenizer},
         operation::{Operation, operations},
         tensor::Tensor,

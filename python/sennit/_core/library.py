@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 from torch import Tensor
 
-from . import autograd, fake, tape
+from . import autograd, fake, mode, tape
 from .signature import DECLARED, Field, Signature
 from .types import Arguments, Buffers, Results
 
@@ -193,6 +193,8 @@ def call(signature: Signature, arguments: Arguments, buffers: Buffers) -> Result
     given = [_typed(field, x) for field, x in zip(signature.arguments, arguments, strict=True)]
     if signature.has_tape:
         given.append(tape.route_setting())
+    elif mode.is_invariant():  # The question is a guard, so each mode gets its own CUDA graphs.
+        pass
     returned = _as_tuple(_FORWARD[signature.operator](*given))
     results = [x if signature.is_asked(i, arguments) else None for i, x in enumerate(returned)]
     sources = tuple([x for x in (*arguments, *buffers.values()) if _wants_gradient(x)])

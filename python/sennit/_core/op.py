@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from . import dynamo
+from . import dynamo, mode
 from .signature import Signature
 from .types import Arguments, Buffers, Result, Results
 
@@ -49,6 +49,8 @@ def _recorder() -> Callable[[Signature, Arguments], Results]:
 
 def across_ranks(function: Callable[..., Result], arguments: dict[str, Any]) -> Result:
     """Has a call's `cp_context` run `function` on its shard. `arguments` are all of the call's."""
+    if mode.is_invariant():
+        raise mode.refuse("cp_context is given, and shards are joined through summaries")
     arguments = dict(arguments)
     context = arguments.pop("cp_context")
     if not hasattr(context, "_run_on_shard"):

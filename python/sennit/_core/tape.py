@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from . import mode
 from .signature import Signature
 from .types import Arguments
 
@@ -121,16 +122,24 @@ def bound(scan: Scan) -> tuple[int, int, int]:
 
 def route_setting() -> str:
     """torch.compile guards on this, and so compiles again when it changes."""
-    return os.environ.get("SENNIT_ROUTE", "")
+    return os.environ.get("SENNIT_ROUTE", "") + mode.MARK * mode.is_invariant()
 
 
 def require_route_setting(traced: str) -> None:
     """The route follows from the shapes and this setting, and a tape is for one route only."""
-    if route_setting() != traced:
+    now = route_setting()
+    if now == traced:
+        return
+    route, traced_route = now.removesuffix(mode.MARK), traced.removesuffix(mode.MARK)
+    if route == traced_route:
         raise RuntimeError(
-            f"SENNIT_ROUTE is {route_setting()!r}, but it was {traced!r} when this call was "
-            "traced: keep it the same until the backward has run"
+            f"this call runs {'outside' if now == route else 'inside'} sennit.batch_invariant(), "
+            "but was not traced there: trace it again"
         )
+    raise RuntimeError(
+        f"SENNIT_ROUTE is {route!r}, but it was {traced_route!r} when this call was "
+        "traced: keep it the same until the backward has run"
+    )
 
 
 def if_it_fits(with_tape: Callable[[], T], without: Callable[[], T]) -> T:

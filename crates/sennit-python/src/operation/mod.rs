@@ -12,6 +12,7 @@ use sennit::op::{self, Field, Kind, Output, Rule, Signature};
 use self::request::{Request, Side, Values};
 use crate::caller::{Caller, Object};
 use crate::error::{Result, guard};
+use crate::mode;
 use crate::torch::Torch;
 
 /// One form of an operation. Its arguments come as a tuple, in the order of its signature.
@@ -148,7 +149,7 @@ impl Operation {
     /// Returns the results, with `None` for those that were not asked for.
     ///
     /// `buffers` asks for any output by its name, with a tensor to fill or `...` for a new one. It gets each such
-    /// tensor, and the route under "route". `name` replaces the function's in a trace.
+    /// tensor, and the route and mode under "route". `name` replaces the function's in a trace.
     #[pyo3(signature = (arguments, buffers = None, name = None))]
     fn forward<'py>(
         &self,
@@ -178,8 +179,12 @@ impl Operation {
     ) -> Result<Bound<'py, PyTuple>> {
         guard(|| {
             let none = || PyNotImplementedError::new_err(format!("{} has no backward", self.form.function));
-            let (backward, route) = (self.form.backward.ok_or_else(none)?, route.map(str::parse).transpose()?);
-            let (caller, signature, mut values) = (self.caller(arguments)?, &self.signature, Values::new());
+            let backward = self.form.backward.ok_or_else(none)?;
+            let (route, is_batch_invariant) = route.map(mode::unmarked).transpose()?.unzip();
+            let (mut caller, signature, mut values) = (self.caller(arguments)?, &self.signature, Values::new());
+            if let Some(is_on) = is_batch_invariant.filter(|&is_on| is_on != caller.stream().is_batch_invariant()) {
+                caller.set_mode(is_on);
+            }
             require_length("incoming tensors", incoming, signature.incoming.len())?;
             require_length("requests for gradients", wanted, returned(&signature.gradients).count())?;
             let mut request = Request::new(&caller, arguments, Side::Backward(route), name, wanted.len());

@@ -9,6 +9,7 @@ use super::{Operation, setting};
 use crate::caller::Object;
 use crate::dlpack::DTYPES;
 use crate::error::{Error, Result};
+use crate::mode;
 
 /// Every element of every outline. Plans read offsets and ids that are on the host, and zeros are valid ones.
 static ZERO: u64 = 0;
@@ -62,7 +63,8 @@ unsafe impl Host for Outlines {
 
 pub fn tape_bytes(operation: &Operation, gpu: Option<u32>, arguments: &Bound<'_, PyTuple>) -> Result<usize> {
     let (signature, device) = (&operation.signature, gpu.map_or(Device::Cpu, Device::Cuda));
-    let (mut host, stream) = (Outlines { device, tape_bytes: None }, Stream::new(device)?);
+    let mut host = Outlines { device, tape_bytes: None };
+    let stream = Stream::new(device)?.batch_invariant(mode::is_on(arguments.py())?);
     let given = signature.arguments.iter().zip(arguments).map(|argument| host.argument(argument));
     let wanted = signature.outputs.iter().map(|output| Ok(Value::Flag(output.field.rule == Rule::Tape)));
     let values = given.chain(wanted).collect::<Result<Vec<_>>>()?;

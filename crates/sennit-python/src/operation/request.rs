@@ -11,7 +11,7 @@ use super::setting;
 use crate::caller::{Caller, Object};
 use crate::dlpack::Borrowed;
 use crate::error::{Error, Result};
-use crate::trace;
+use crate::{mode, trace};
 
 /// What [`sennit::op::Call::new`] takes. No usual call has more than fit the stack.
 pub type Values = SmallVec<[Value; 32]>;
@@ -134,7 +134,10 @@ impl<'a, 'py> Request<'a, 'py> {
     fn run(&self, mut choice: Choice, pass: &(dyn Fn() -> sennit::Result<()> + Sync)) -> Result<()> {
         let py = self.arguments.py();
         match self.side {
-            Side::Forward(Some(buffers)) => buffers.set_item(intern!(py, "route"), choice.route.name())?,
+            Side::Forward(Some(buffers)) => {
+                let route = mode::marked(py, choice.route, self.caller.stream().is_batch_invariant());
+                buffers.set_item(intern!(py, "route"), route)?;
+            }
             Side::Backward(Some(route)) if route == choice.route => {
                 (choice.reason, choice.fell_back) = ("the forward took this route", false);
             }

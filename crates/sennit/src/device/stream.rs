@@ -17,12 +17,13 @@ pub struct Stream {
     pub(super) driver: Option<Arc<dyn Driver>>,
     /// Who answers for the faults of its kernels, in place of their own operations.
     pub(super) reporter: Option<&'static Reporter>,
+    is_batch_invariant: bool,
 }
 
 impl Stream {
     /// The host.
     pub fn cpu() -> Self {
-        Self { device: Device::Cpu, handle: 0, driver: None, reporter: None }
+        Self { device: Device::Cpu, handle: 0, driver: None, reporter: None, is_batch_invariant: false }
     }
 
     /// The default stream of a device: for a GPU, the legacy default stream of its primary context.
@@ -58,6 +59,21 @@ impl Stream {
     #[doc(hidden)]
     pub fn driver(&self) -> Option<&dyn Driver> {
         self.driver.as_deref()
+    }
+
+    /// The same queue, on which a token's forward results have the same bits alone and in any batch, dense or packed,
+    /// whatever follows it. A call that cannot promise that fails with [`Error::NotImplemented`].
+    ///
+    /// A backward needs the setting of its forward.
+    #[must_use]
+    pub fn batch_invariant(mut self, is_on: bool) -> Self {
+        self.is_batch_invariant = is_on;
+        self
+    }
+
+    /// What [`Self::batch_invariant`] set. It is off at first.
+    pub fn is_batch_invariant(&self) -> bool {
+        self.is_batch_invariant
     }
 
     /// The device that runs the work.
