@@ -48,6 +48,7 @@ SENNIT_DEVICE void grow_registers() {
 // The accumulators of each width, as operands and by their numbers.
 #define SENNIT_SUMS64 SENNIT_D32(0)
 #define SENNIT_SUMS80 SENNIT_SUMS64, SENNIT_D8(32)
+#define SENNIT_SUMS96 SENNIT_SUMS80, SENNIT_D8(40)
 #define SENNIT_SUMS128 SENNIT_SUMS64, SENNIT_D32(32)
 #define SENNIT_SUMS192 SENNIT_SUMS128, SENNIT_D32(64)
 #define SENNIT_SUMS256 SENNIT_SUMS192, SENNIT_D32(96)
@@ -55,10 +56,8 @@ SENNIT_DEVICE void grow_registers() {
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SENNIT_LIST80 SENNIT_LIST64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define SENNIT_LIST128                                                               \
-  SENNIT_LIST80                                                                      \
-  ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55" \
-  ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define SENNIT_LIST96 SENNIT_LIST80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define SENNIT_LIST128 SENNIT_LIST96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define SENNIT_LIST192                                                               \
   SENNIT_LIST128                                                                     \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
@@ -81,12 +80,13 @@ SENNIT_DEVICE void grow_registers() {
                                          "; }"                                                                         \
                : SENNIT_SUMS##n                                                                                        \
                : "r"(uint32_t(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(Sign), "n"(int(B)))
-#define SENNIT_WGMMA_WIDTHS(form, type)                                        \
-  static_assert(N == 64 || N == 80 || N == 128 || N == 192 || N == 256);       \
-  if constexpr (N == 64) form(64, type, 32, 33, 34, 35, 36, 37, 38, 39);       \
-  if constexpr (N == 80) form(80, type, 40, 41, 42, 43, 44, 45, 46, 47);       \
-  if constexpr (N == 128) form(128, type, 64, 65, 66, 67, 68, 69, 70, 71);     \
-  if constexpr (N == 192) form(192, type, 96, 97, 98, 99, 100, 101, 102, 103); \
+#define SENNIT_WGMMA_WIDTHS(form, type)                                             \
+  static_assert(N == 64 || N == 80 || N == 96 || N == 128 || N == 192 || N == 256); \
+  if constexpr (N == 64) form(64, type, 32, 33, 34, 35, 36, 37, 38, 39);            \
+  if constexpr (N == 80) form(80, type, 40, 41, 42, 43, 44, 45, 46, 47);            \
+  if constexpr (N == 96) form(96, type, 48, 49, 50, 51, 52, 53, 54, 55);            \
+  if constexpr (N == 128) form(128, type, 64, 65, 66, 67, 68, 69, 70, 71);          \
+  if constexpr (N == 192) form(192, type, 96, 97, 98, 99, 100, 101, 102, 103);      \
   if constexpr (N == 256) form(256, type, 128, 129, 130, 131, 132, 133, 134, 135)
 
 // Sign is 1 or -1, and multiplies the product.
