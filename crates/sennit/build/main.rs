@@ -1,5 +1,6 @@
 //! Compiles `kernels/` with nvcc, and writes `kernels.rs`: the embedded modules, their kernels and their parameters.
 
+mod architectures;
 mod expression;
 mod generate;
 mod nvcc;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, fs, process, process::Command, thread};
 
+use crate::architectures::portable_target;
 use crate::sources::{Module, Sources};
 use crate::{Result, setting};
 
@@ -13,21 +14,21 @@ const IN_WHEEL: &str = "nvidia/cu13/bin/nvcc";
 
 const REMEDIES: &str = "\
 sennit needs nvcc to compile its GPU kernels, and found none. No GPU is needed. Do one of these:
-  - install NVIDIA's wheels into the active Python environment:
-      pip install nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \\
+  - install NVIDIA's wheels into a folder of their own, since torch pins other versions of some:
+      pip install --target cuda nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \\
           nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
+      export NVCC=$PWD/cuda/nvidia/cu13/bin/nvcc
   - set NVCC to the compiler of a CUDA toolkit, or put it on PATH
   - build for the CPU alone, without the cargo feature `cuda` (--no-default-features)";
 
-const COMMON_FLAGS: [&str; 3] = ["--fatbin", "-std=c++17", "-O3"];
-const HOPPER_FLAGS: &[&str] = &["-gencode=arch=compute_90a,code=[sm_90a,compute_90a]"];
-/// PTX for every GPU, and machine code for the H100, whose first call must not wait for the driver to compile.
-const PORTABLE_FLAGS: &[&str] = &["-gencode=arch=compute_80,code=[sm_90,compute_80]"];
+const COMMON_FLAGS: [&str; 4] = ["--fatbin", "-std=c++17", "-O3", "-Xfatbin=-compress-all"];
+const HOPPER_TARGET: &str = "-gencode=arch=compute_90a,code=sm_90a";
 
 /// One run of nvcc.
 pub struct Job {
     source: PathBuf,
-    flags: &'static [&'static str],
+    /// Whether it is for Hopper alone.
+    tuned: bool,
     /// A hash of the source and all that it includes.
     contents: u64,
 }
@@ -36,14 +37,13 @@ impl Job {
     pub fn module(sources: &Sources, module: &Module) -> Self {
         let path = format!("{}.cu", module.name);
         let tuned = module.name.split('/').rev().skip(1).any(|folder| folder == "hopper");
-        let flags = if tuned { HOPPER_FLAGS } else { PORTABLE_FLAGS };
-        Self { flags, ..Self::check(sources, sources.root.join(&path), &sources.files[&path]) }
+        Self { tuned, ..Self::check(sources, sources.root.join(&path), &sources.files[&path]) }
     }
 
     /// A file that is compiled for its assertions.
     pub fn check(sources: &Sources, source: PathBuf, text: &str) -> Self {
         let included: Vec<_> = sources.includes(text).into_iter().map(|path| &sources.files[path]).collect();
-        Self { source, flags: PORTABLE_FLAGS, contents: hash((text, included)) }
+        Self { source, tuned: false, contents: hash((text, included)) }
     }
 }
 
@@ -51,6 +51,8 @@ pub struct Nvcc {
     pub path: PathBuf,
     /// The major version of its CUDA release.
     pub major: u32,
+    /// The flag that names the GPUs of the portable modules.
+    portable_target: String,
     /// A hash of its version and of the flags that it takes from the environment.
     identity: u64,
 }
@@ -67,7 +69,15 @@ impl Nvcc {
         let major = major.filter(|&major| major >= 12);
         let major = major.ok_or_else(|| format!("{shown} is not nvcc of CUDA 12 or later.\n{REMEDIES}"))?;
         let identity = hash((&version, ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"].map(setting)));
-        Ok(Self { path, major, identity })
+        let known = Command::new(&path).arg("--list-gpu-code").output()?.stdout;
+        let chosen = setting("SENNIT_ARCHITECTURES");
+        let chosen = chosen.as_ref().map(|list| list.to_string_lossy());
+        let portable_target = portable_target(&String::from_utf8_lossy(&known), chosen.as_deref())?;
+        Ok(Self { path, major, portable_target, identity })
+    }
+
+    fn target(&self, job: &Job) -> &str {
+        if job.tuned { HOPPER_TARGET } else { &self.portable_target }
     }
 
     /// Returns each job's fatbin.
@@ -75,7 +85,7 @@ impl Nvcc {
         fs::create_dir_all(cache)?;
         let cache = cache.canonicalize()?;
         let fatbin = |job: &Job| {
-            let key = hash((self.identity, COMMON_FLAGS, job.flags, job.contents));
+            let key = hash((self.identity, COMMON_FLAGS, self.target(job), job.contents));
             cache.join(format!("{}-{key:016x}.fatbin", job.source.file_stem().unwrap_or_default().display()))
         };
         let next = AtomicUsize::new(0);
@@ -99,7 +109,14 @@ impl Nvcc {
         // A fatbin appears whole or not at all, even if the build is interrupted or shares its cache.
         let partial = fatbin.with_extension(format!("{}.partial", process::id()));
         let mut command = Command::new(&self.path);
-        command.args(COMMON_FLAGS).args(job.flags).arg("-I").arg(include).arg("-o").arg(&partial).arg(&job.source);
+        command
+            .args(COMMON_FLAGS)
+            .arg(self.target(job))
+            .arg("-I")
+            .arg(include)
+            .arg("-o")
+            .arg(&partial)
+            .arg(&job.source);
         let output = command.output()?;
         let report = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
         if !output.status.success() {

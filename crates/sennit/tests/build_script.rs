@@ -1,6 +1,8 @@
 //! What the build script reads from kernel sources.
 #![allow(dead_code)]
 
+#[path = "../build/architectures.rs"]
+mod architectures;
 #[path = "../build/expression.rs"]
 mod expression;
 #[path = "../build/params.rs"]
@@ -55,4 +57,19 @@ fn kernels_are_found_across_lines_and_not_in_comments() {
     let found: Vec<_> = modules[0].kernels.iter().map(|kernel| (&*kernel.name, &*kernel.params)).collect();
     assert_eq!(found, [("scan", "P")]);
     assert!(sources(&[("a/scan.cu", "SENNIT_KERNEL(32, 1) scan_##N(SENNIT_PARAMS(P) p)")]).modules().is_err());
+}
+
+#[test]
+fn each_architecture_that_nvcc_knows_gets_machine_code() {
+    let (old, new) = ("sm_75\nsm_80\nsm_89\nsm_90\n", "sm_75\nsm_80\nsm_90\nsm_100\nsm_103\nsm_120\n");
+    for (known, chosen, codes) in
+        [(new, None, "sm_80,sm_90,sm_100,sm_120"), (old, None, "sm_80,sm_90"), (old, Some("89, 90"), "sm_89,sm_90")]
+    {
+        let flag = architectures::portable_target(known, chosen).unwrap();
+        assert_eq!(flag, format!("-gencode=arch=compute_80,code=[{codes},compute_80]"));
+    }
+    for chosen in ["120", "75", "9.0"] {
+        let error = architectures::portable_target(old, Some(chosen)).unwrap_err();
+        assert!(error.contains(chosen) && error.ends_with("80, 89, 90"), "{error}");
+    }
 }

@@ -75,7 +75,8 @@ fn slots() -> Result<&'static [Slot]> {
         if needed.parse().is_ok_and(|needed: u32| major < needed) {
             return Err(Error::Runtime(format!(
                 "the NVIDIA driver supports CUDA {major}.{minor}, but sennit's kernels were built with CUDA {needed}: \
-                 update the driver (CUDA 13 needs version 580), or build sennit with NVCC set to an older compiler"
+                 update the driver (CUDA 13 needs version 580), or build sennit with CUDA 12, which runs from version 525 \
+                 on: NVCC=/usr/local/cuda-12/bin/nvcc pip install ."
             )));
         }
         let mut count = 0;
