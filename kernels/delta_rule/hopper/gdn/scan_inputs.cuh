@@ -2,6 +2,7 @@
 #pragma once
 
 #include "delta_rule/chunks/token_pairs.cuh"
+#include "delta_rule/hopper/gdn/levels.cuh"
 #include "delta_rule/hopper/gdn/scan_shared.cuh"
 #include "delta_rule/recurrence/inputs.cuh"
 
@@ -92,10 +93,7 @@ struct GateReader : TokenPair {
     }
     ChunkFactors& to = turn.factors();
     const int slot = column_slot(2 * lane_index());
-    const float first = gates[0].log_decay * kLog2E, both = first + gates[1].log_decay * kLog2E;
-    const float before = sum_before_lane(both);
-    write_floats(to.level + slot, {before + first, before + both});
-    if (lane_index() == 31) write_floats(&to.decay, {fast_exp2(before + both), 0.0f, 0.0f, 0.0f});
+    sum_levels(to, gates);
     if (J != kForward) return;
     write_floats(to.gate_slope + slot, {gates[0].slope, gates[1].slope});
     write_floats(to.a_log_slope + slot, {gates[0].a_log_slope, gates[1].a_log_slope});

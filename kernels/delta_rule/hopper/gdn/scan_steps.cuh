@@ -48,18 +48,23 @@ SENNIT_DEVICE void write_result(Tile& to, const Block (&out)[4], int warp) {
   }
 }
 
-// V - Ks S from k S. Without `Values`, V is 0.
+// Block `c` of V - Ks S, from k S.
+SENNIT_DEVICE void pack_rest(Fragment& rest, const Fragment& v, const Block& sum, const ChunkFactors& factors, int c) {
+  const auto weights = load_columns(factors.k_read, c);
+  Block difference;
+#pragma unroll
+  for (int e = 0; e < 8; ++e) difference[e] = fmaf(-weights.at[own_column(e)], sum[e], element(v, e));
+  pack(rest, difference);
+}
+
+// All four. Without `Values`, V is 0.
 template <bool Values, Job J>
 SENNIT_DEVICE void find_rest(Fragment (&rest)[4], const Block (&sum)[4], const Turn<J>& turn, int warp) {
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
     Fragment v = {};
     if (Values) load_transposed(v, turn.x(), c, warp);
-    const auto weights = load_columns(turn.factors().k_read, c);
-    Block difference;
-#pragma unroll
-    for (int e = 0; e < 8; ++e) difference[e] = fmaf(-weights.at[own_column(e)], sum[c][e], element(v, e));
-    pack(rest[c], difference);
+    pack_rest(rest[c], v, sum[c], turn.factors(), c);
   }
 }
 

@@ -1,0 +1,19 @@
+// The running sum of a chunk's log decays.
+#pragma once
+
+#include "delta_rule/activations.cuh"
+#include "delta_rule/hopper/gdn/records.cuh"
+#include "tiles/lanes.cuh"
+#include "tiles/runs.cuh"
+
+namespace sennit::delta_rule::hopper::gdn {
+
+// One warp, whose lanes each have the gates of two neighbouring tokens.
+SENNIT_DEVICE void sum_levels(ChunkFactors& to, const Gate (&gates)[2]) {
+  const float first = gates[0].log_decay * kLog2E, both = first + gates[1].log_decay * kLog2E;
+  const float before = sum_before_lane(both);
+  write_floats(to.level + column_slot(2 * lane_index()), {before + first, before + both});
+  if (lane_index() == 31) write_floats(&to.decay, {fast_exp2(before + both), 0.0f, 0.0f, 0.0f});
+}
+
+}  // namespace sennit::delta_rule::hopper::gdn
