@@ -55,7 +55,7 @@ def test_another_seed_changes_values_and_no_shape_or_option(example):
 
 
 # Only the layers and the head's eager backward call these.
-INNER = {"packing", "rescale"}
+INNER = {"linear", "packing", "rescale"}
 
 
 def test_every_declared_operation_is_reached_by_a_record():

@@ -16,6 +16,26 @@ struct PortableProductParams {
   GroupedProduct product;
 };
 
+// Rows of stride 1.
+struct PitchedArray {
+  DenseArray array;
+  int32_t pitch;
+};
+
+struct LinearTerm {
+  PitchedArray a;  // [rows, depth]
+  PitchedArray b;  // [columns, depth]
+  int32_t depth;
+};
+
+struct LinearParams {
+  LinearTerm terms[2];
+  PitchedArray out;  // not fp64
+  const float* bias;
+  int32_t rows;
+  int32_t columns;
+};
+
 constexpr int kUnitThreads = 128;
 
 struct ExpertUnitParams {

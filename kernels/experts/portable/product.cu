@@ -1,122 +1,43 @@
-// The grouped products for any GPU. A block makes one tile of 128 x 128: on the tensor cores for 16-bit factors in
-// whole pieces, and else with fp32 multiply-adds.
+// The grouped products for any GPU. A block makes one tile.
 #include "experts/job.cuh"
-#include "experts/portable/params.cuh"
+#include "experts/portable/sums.cuh"
 #include "experts/unit.cuh"
-#include "primitives/async_copy.cuh"
-#include "primitives/barrier.cuh"
-#include "tiles/elements.cuh"
-#include "tiles/tile.cuh"
 
 namespace sennit::experts::portable {
 namespace {
 
-// The part of a matrix that belongs to a job.
-struct Window {
-  const int32_t* tokens;  // null unless it is gathered
-  int64_t first;
-  int rows, width;
-
-  // The element's index, or -1 where it counts as zero.
-  SENNIT_DEVICE int64_t locate(int row, int column) const {
-    if (row >= rows || column >= width) return -1;
-    const int64_t stored = tokens ? tokens[first + row] : first + row;
-    return stored < 0 ? -1 : stored * width + column;
-  }
-};
-
-// A tile's three windows, and where it lies in the result's.
-struct Windows {
-  Window a, b, out;
-  int top, left, depth;
-
-  SENNIT_DEVICE Windows(const GroupedProduct& p, int form, const Job& job) : left(job.across * kProductColumns) {
-    const auto sorted = [&](int gather, int width) {
-      return Window{p.gather == gather ? p.schedule.tokens : nullptr, job.first, job.rows, width};
-    };
-    const auto own = [&](int rows, int width) { return Window{nullptr, int64_t{job.expert} * rows, rows, width}; };
-    a = sorted(kGatherA, p.a_width);
-    if (form == kOverRows) {
-      b = sorted(kGatherB, p.out_width), out = own(p.a_width, p.out_width), top = job.top, depth = job.rows;
-    } else {
-      b = form == kByPlain ? own(p.a_width, p.out_width) : own(p.out_width, p.a_width);
-      out = {nullptr, job.first, job.rows, p.out_width}, top = 0, depth = p.a_width;
-    }
-  }
-};
-
-// Copies 64 values of the summed index, from `inner` on, for 128 of the other, from `outer` on.
-template <bool SumsRows>
-SENNIT_DEVICE void copy_factor(Tile& tile, const void* data, const Window& window, int outer, int inner) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int row = threadIdx.x / 8 + i % 2 * 32, piece = threadIdx.x % 8, further = outer + i / 2 * 64;
-    const int64_t at = window.locate((SumsRows ? inner : further) + row, (SumsRows ? further : inner) + 8 * piece);
-    const uint16_t* from = static_cast<const uint16_t*>(data) + (at < 0 ? 0 : at);
-    copy_async(piece_address(tile.panels[i / 2], 0, row, piece), from, at >= 0);
-  }
+SENNIT_DEVICE Windows windows_of(const GroupedProduct& p, int form, const Job& job) {
+  const auto sorted = [&](int gather, int width) {
+    return Window{p.gather == gather ? p.schedule.tokens : nullptr, job.first, job.rows, width, width};
+  };
+  const auto own = [&](int rows, int width) { return Window{nullptr, int64_t{job.expert} * rows, rows, width, width}; };
+  const Window a = sorted(kGatherA, p.a_width);
+  const int left = job.across * kProductColumns;
+  if (form == kOverRows)
+    return {a, sorted(kGatherB, p.out_width), own(p.a_width, p.out_width), job.top, left, job.rows};
+  const Window b = form == kByPlain ? own(p.a_width, p.out_width) : own(p.out_width, p.a_width);
+  return {a, b, {nullptr, job.first, job.rows, p.out_width, p.out_width}, 0, left, p.a_width};
 }
 
-// A warp has 64 rows and 32 columns.
-template <int DType, int Form>
-SENNIT_DEVICE void tensor_product(const GroupedProduct& p) {
-  constexpr int kStages = kTensorBytes / (2 * sizeof(Tile));
-  auto& stages = shared_memory<Tile[kStages][2]>();
-  const Job job = find_job(p, Form, blockIdx.x);
+// store(window, row, column, sum, the next column's sum)
+template <class Sums, class Store>
+SENNIT_DEVICE void multiply(const GroupedProduct& p, int form, Sums sums, Store store) {
+  const Job job = find_job(p, form, blockIdx.x);
   if (job.rows < 0) return;
-  const Windows w(p, Form, job);
-  const int steps = (w.depth + 63) / 64, down = warp_index() / 4, across = warp_index() % 4;
-  const auto copy_step = [&](int step) {
-    if (step < steps) {
-      copy_factor<Form == kOverRows>(stages[step % kStages][0], p.a, w.a, w.top, 64 * step);
-      copy_factor<Form != kByTransposed>(stages[step % kStages][1], p.b, w.b, w.left, 64 * step);
-    }
-    copy_commit();
-  };
-
-  Block sums[4][2] = {};
-  for (int step = 0; step < kStages - 1; ++step) copy_step(step);
-  for (int step = 0; step < steps; ++step) {
-    copy_wait<kStages - 2>();
-    sync_block();
-    copy_step(step + kStages - 1);
-    if (w.top + 64 * down >= w.out.rows) continue;
-    const Panel &a = stages[step % kStages][0].panels[down], &b = stages[step % kStages][1].panels[across / 2];
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      Fragment x, y[2];
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        const int block = across % 2 * 2 + j;
-        Form == kByTransposed ? load_right(y[j], b, block, k) : load_right_transposed(y[j], b, k, block);
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        Form == kOverRows ? load_transposed(x, a, k, i) : load(x, a, i, k);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          float* sum = sums[i][j / 2] + j % 2 * 4;
-          const uint32_t low = y[j / 2][j % 2], high = y[j / 2][j % 2 + 2];
-          DType == kBFloat16 ? mma(sum, x, low, high) : mma_fp16(sum, x, low, high);
-        }
-      }
-    }
-  }
-  copy_wait<0>();
-
-#pragma unroll
-  for (int n = 0; n < 32; ++n) {
-    const int i = n / 8, j = n / 4 % 2, e = n % 4 * 2;
-    const int64_t at =
-        w.out.locate(w.top + 64 * down + 16 * i + row_of(e), w.left + 32 * across + 16 * j + column_of(e));
-    if (at >= 0) static_cast<uint32_t*>(p.out)[at / 2] = pack_pair<DType>(sums[i][j][e], sums[i][j][e + 1]);
-  }
+  const Windows w = windows_of(p, form, job);
+  sums.add(w, {const_cast<void*>(p.a), p.dtype}, {const_cast<void*>(p.b), p.dtype});
+  sums.each_pair(w, [&](int row, int column, float sum, float next) { store(w.out, row, column, sum, next); });
 }
 
 template <int DType>
 SENNIT_DEVICE void tensor_product(const GroupedProduct& p) {
-  if (p.form == kByTransposed) return tensor_product<DType, kByTransposed>(p);
-  p.form == kByPlain ? tensor_product<DType, kByPlain>(p) : tensor_product<DType, kOverRows>(p);
+  const auto store = [&](const Window& out, int row, int column, float sum, float next) {
+    const int64_t at = out.locate(row, column);
+    if (at >= 0) static_cast<uint32_t*>(p.out)[at / 2] = pack_pair<DType>(sum, next);
+  };
+  if (p.form == kByTransposed) return multiply(p, kByTransposed, TensorSums<DType, kByTransposed>{}, store);
+  if (p.form == kByPlain) return multiply(p, kByPlain, TensorSums<DType, kByPlain>{}, store);
+  multiply(p, kOverRows, TensorSums<DType, kOverRows>{}, store);
 }
 
 }  // namespace
@@ -129,44 +50,14 @@ SENNIT_KERNEL(kProductThreads, 2) experts_portable_fp16(SENNIT_PARAMS(PortablePr
   tensor_product<kFloat16>(p.product);
 }
 
-// A thread has 8 x 8 results.
 SENNIT_KERNEL(kProductThreads, 2) experts_portable_any(SENNIT_PARAMS(PortableProductParams) params) {
-  using Slab = Vector<float, 4>[kScalarDepth][kTileRows / 4 + 1];
   const GroupedProduct& p = params.product;
-  auto& [a, b] = shared_memory<Slab[2]>();
-  const Job job = find_job(p, p.form, blockIdx.x);
-  if (job.rows < 0) return;
-  const Windows w(p, p.form, job);
-  const int down = threadIdx.x / 16, across = threadIdx.x % 16;
-  const bool has_results = w.top + 8 * down < w.out.rows && w.left + 8 * across < w.out.width;
-
-  float sums[8][8] = {};
-  for (int inner = 0; inner < w.depth; inner += kScalarDepth) {
-    const auto copy = [&](Slab& slab, const void* data, const Window& window, bool sums_rows, int outer) {
-#pragma unroll 4
-      for (int i = threadIdx.x; i < kScalarDepth * kTileRows; i += kProductThreads) {
-        const int k = sums_rows ? i / kTileRows : i % kScalarDepth, n = sums_rows ? i % kTileRows : i / kScalarDepth;
-        const int64_t at = sums_rows ? window.locate(inner + k, outer + n) : window.locate(outer + n, inner + k);
-        slab[k][n / 4].at[n % 4] = at < 0 ? 0.0f : load_float(data, at, p.dtype);
-      }
-    };
-    copy(a, p.a, w.a, p.form == kOverRows, w.top);
-    copy(b, p.b, w.b, p.form != kByTransposed, w.left);
-    sync_block();
-#pragma unroll 2
-    for (int k = 0; k < kScalarDepth && has_results; ++k) {
-      const Vector<float, 4> x[] = {a[k][2 * down], a[k][2 * down + 1]}, y[] = {b[k][2 * across], b[k][2 * across + 1]};
+  multiply(p, p.form, ScalarSums{p.form}, [&](const Window& out, int row, int column, float sum, float next) {
 #pragma unroll
-      for (int n = 0; n < 64; ++n)
-        sums[n / 8][n % 8] = fmaf(x[n / 32].at[n / 8 % 4], y[n / 4 % 2].at[n % 4], sums[n / 8][n % 8]);
+    for (int i = 0; i < 2; ++i) {
+      if (const int64_t at = out.locate(row, column + i); at >= 0) store_float(p.out, at, p.dtype, i ? next : sum);
     }
-    sync_block();
-  }
-#pragma unroll
-  for (int n = 0; n < 64; ++n) {
-    const int64_t at = w.out.locate(w.top + 8 * down + n / 8, w.left + 8 * across + n % 8);
-    if (at >= 0) store_float(p.out, at, p.dtype, sums[n / 8][n % 8]);
-  }
+  });
 }
 
 }  // namespace sennit::experts::portable

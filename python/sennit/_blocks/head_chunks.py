@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.mode import is_invariant
 from .._ops.head import LOGIT_STATISTICS
 from .linear import product
+from .ordered import ordered_product
 
 
 class Operands(NamedTuple):
@@ -100,12 +102,17 @@ def walk(
         if wanted.weight:  # An ignored row may hold NaN, which a gradient of 0 would not remove.
             chunk = chunk.where((target[span] != settings.ignore_index)[:, None], 0)
         logits = buffer[: len(chunk)]
-        if bias is None:
+        # With these the row kernel makes the heavy logits again, in fp32.
+        factors: tuple[Tensor | None, ...] = chunk, lowered, bias
+        if is_invariant():  # The results are those of the logits that a sampler sees.
+            ordered_product(logits, chunk, lowered, bias)
+            factors = None, None, None
+        elif bias is None:
             torch.mm(chunk, lowered.T, out=logits)
         else:
             torch.addmm(bias, chunk, lowered.T, out=logits)
 
-        arguments = logits, target[span], chunk, lowered, bias, *options, len(statistics) > 1
+        arguments = logits, target[span], *factors, *options, len(statistics) > 1
         named = zip(LOGIT_STATISTICS.results, statistics, strict=False)
         into: Any = {field.name: each[span] for field, each in named}
         if len(statistics) > 1 or not any(wanted):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._core.autograd import refuse_backward
+from .._core.mode import is_invariant
 from .._ops.head import rescale
 from .head_chunks import STATISTICS, WITH_GRADIENTS, Operands, Settings, new_statistics, walk, wide
 from .operands import check_operands
@@ -77,6 +78,7 @@ def head(
         count = (flat != settings.ignore_index).sum()
         unit = unit / count.clamp(min=1)
     is_eager = all(each is None or runs_eagerly(each) for each in (*operands, flat))
+    is_invariant()  # The question is a guard, so each mode gets its own CUDA graphs.
     run: Any = _Head.apply if is_eager else _forward_operator
     early = [is_early and each for each in wanted]
     first, *others = run(*operands, flat, unit, *settings, summed, with_statistics, early)

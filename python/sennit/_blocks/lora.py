@@ -10,12 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from .._core import mode
 from .linear import Member, Piece, product
+from .ordered import ordered_product
 from .values import Values
 
 # With a beta of 1, cuBLAS may round its product before it adds, and so round the sum twice.
 BETA = 0.5
+# The ranks that a tensor core takes at a time.
+_STEP = 16
 
 
 class _Group(NamedTuple):
@@ -41,7 +46,8 @@ class _Group(NamedTuple):
 
 class Adapters:
     def __init__(self, name: str, members: Sequence[Member]) -> None:
-        self.members = [each for each in members if each.rank]
+        self.members, self.rows = [each for each in members if each.rank], [x.rows for x in members]
+        self.places = [i for i, each in enumerate(members) if each.rank]
         self.sizes = [each.rank for each in self.members]
         self.down, self.low = f"{name} down", f"{name} low"
         self.ups = {each: f"{each.up} lowered" for each in self.members}
@@ -61,11 +67,33 @@ class Adapters:
         low = values[self.low] = x.new_empty(x.shape[0], down.shape[0])
         for each, name in self.ups.items():
             values[name] = values[each.up].to(x.dtype)
+        if mode.is_invariant():
+            if any(group.dropout for group in self.groups):
+                raise mode.refuse("an adapter's dropout is active")
+            ordered_product(low, x, down)
+            return
         for group in self.groups:
             seen = x
             if group.dropout:
                 seen, values[group.mask] = torch.native_dropout(x, group.dropout, True)
             product(group.columns(low), seen, group.rows(down).T)
+
+    def term(self, values: Values) -> tuple[Tensor, Tensor]:
+        """`low` and what takes it to all outputs, as more columns of the base product.
+
+        Each adapter begins a step, so its sum is the same beside any others.
+        """
+        low, sizes = values[self.low], [size + -size % _STEP for size in self.sizes]
+        if sizes != self.sizes:
+            parts = self._apart(low, 1).values()
+            low = torch.cat([pad(part, (0, -part.shape[1] % _STEP)) for part in parts], 1)
+        is_full = len(self.rows) == 1 and sizes == self.sizes
+        ups = (low.new_empty if is_full else low.new_zeros)(sum(self.rows), low.shape[1])
+        tops, lefts = [0, *accumulate(self.rows)], accumulate([0, *sizes])
+        for each, place, left in zip(self.members, self.places, lefts, strict=False):
+            own = ups[tops[place] : tops[place + 1], left : left + each.rank]
+            torch.mul(values[each.up], each.scale, out=own)
+        return low, ups
 
     def forward(self, values: Values, outputs: dict[Member, Tensor]) -> None:
         """Fills the outputs with their share over `BETA`. The base products then add to that."""

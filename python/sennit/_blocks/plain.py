@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from .._core import mode
 from .._core.tracing import autocast_dtype, is_traced
 from .linear import Linear
+from .ordered import ordered_linear
 
 _TENSORS = frozenset((Tensor, nn.Parameter, type(None)))
 
@@ -94,10 +96,25 @@ def lowered(x: Tensor, linears: Sequence[Linear]) -> Tensor:
 
 def call(projection: Projection, x: Tensor) -> Tensor:
     """A `Linear` that was given as such has no adapter."""
+    if mode.is_invariant():
+        return _call_in_order(projection, x)
     if isinstance(projection, Linear):
         return nn.functional.linear(x, projection.weight, projection.bias)
     out: Tensor = projection(x)
     return out
+
+
+def _call_in_order(projection: Projection, x: Tensor) -> Tensor:
+    linear = projection if isinstance(projection, Linear) else read_module(projection)
+    if linear is None or linear.down is not None:
+        raise mode.refuse(
+            f"a {type(projection).__name__} must be called, as it is traced or has a hook, another "
+            "forward, or an adapter that is not plain LoRA"
+        )
+    weight, bias, dtype = linear.weight, linear.bias, product_dtype(x)
+    if product_dtype(weight) != dtype:
+        raise ValueError(f"a weight has dtype {weight.dtype}, but its input has {x.dtype}")
+    return ordered_linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
 def read_module(module: Any) -> Linear | None:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.mode import is_invariant
 from .linear import Linear, Member, Piece
 from .lora import BETA, Adapters
+from .ordered import ordered_product
 from .values import Values
 
 # A product with so few rows costs a pass over x, and a copy of all the weights is then cheaper
@@ -79,6 +81,9 @@ class Projections:
         """Adapters have been prepared."""
         has_bias = not values.keys().isdisjoint(self.biases)
         joined = None if has_bias else self._joined(values, x.shape[0])
+        if is_invariant():
+            self._forward_in_order(values, x, out, joined)
+            return
         if joined is not None and self.adapters is None:
             torch.mm(x, joined.T, out=out)
             return
@@ -98,6 +103,15 @@ class Projections:
                 torch.mm(x, weight, out=y)
             else:
                 torch.addmm(bias, x, weight, out=y)
+
+    def _forward_in_order(self, values: Values, x: Tensor, out: Tensor, joined: Any) -> None:
+        low, ups = (None, None) if self.adapters is None else self.adapters.term(values)
+        if joined is not None:
+            ordered_product(out, x, joined, None, (low, ups))
+            return
+        shares = [None] * len(self.rows) if ups is None else self._apart(ups, 0)
+        for member, y, up in zip(self.members, self._apart(out, 1), shares, strict=True):
+            ordered_product(y, x, values[member.weight], values.get(member.bias), (low, up))
 
     def receive(self, values: Values, parts: Sequence[Tensor]) -> Gradient:
         """From the gradients [N, width] of parts into which the outputs were cut."""

@@ -3,12 +3,10 @@
 import functools
 import os
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._core.signature import NATIVE
 from .block import Block
@@ -44,15 +42,6 @@ def is_tuned(x: Tensor, first: Sequence[Linear], last: Linear) -> bool:
     )
 
 
-def _widened_adapters(first: Projections, values: Values, dtype: torch.dtype) -> list[Tensor]:
-    """For each projection, what takes all of `low` to its share: [I, the sum of the ranks]."""
-    ends, found = list(accumulate(each.rank for each in first.members)), []
-    for member, end in zip(first.members, ends, strict=True):
-        own = values[member.up] * member.scale if member.rank else values[member.weight][:, :0]
-        found.append(pad(own.to(dtype), (end - member.rank, ends[-1] - end)))
-    return found
-
-
 class TunedMlp(Block):
     """It has all but a scan. With a gate its activation is SiLU, and else the squared ReLU."""
 
@@ -65,7 +54,8 @@ class TunedMlp(Block):
         term: list[Tensor | None] = [None] * (1 + len(first.members))
         if first.adapters is not None:
             first.adapters.prepare(values, x)
-            term = [values[first.adapters.low], *_widened_adapters(first, values, x.dtype)]
+            low, ups = first.adapters.term(values)
+            term = [low, *ups.split_with_sizes(first.rows)]
         no_up = [] if gated else [None]
         tensors = x, *map(values.get, first.weights), *no_up, *term, *no_up
         values["h"], values["projected"] = _UP.forward((*tensors, not gated, taped))

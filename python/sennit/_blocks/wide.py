@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from .._core.autograd import first_order
+from .._core.mode import is_invariant
 from .._core.tracing import autocast_dtype
 from .linear import product
+from .ordered import linear_gradients, ordered_linear
 from .plain import runs_eagerly
 
 # With fewer, the casts cost more than the fp32 product.
@@ -16,6 +18,8 @@ _LEAST_TOKENS = 1024
 
 def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`linear(x.float(), weight.float())` for a matrix x. Gradients have the accuracy of x."""
+    if is_invariant():
+        return ordered_linear(x, weight, None, wide=True)
     is_exact = x.dtype == torch.bfloat16 and weight.dtype in (x.dtype, torch.float32)
     if not (runs_eagerly(x) and is_exact and len(x) >= _LEAST_TOKENS) or autocast_dtype(x):
         return torch.nn.functional.linear(x.float(), weight.float())
@@ -40,8 +44,5 @@ class _Wide(torch.autograd.Function):
     @staticmethod
     @first_order("a fused projection")
     def backward(ctx: Any, saved: Any, dy: Tensor) -> Any:
-        (x, weight), (for_x, for_weight) = saved, ctx.needs_input_grad
-        dy, d_weight = dy.to(x.dtype), weight.new_empty(weight.shape) if for_weight else None
-        if d_weight is not None:
-            product(d_weight, dy.T, x)
-        return dy @ weight.to(x.dtype) if for_x else None, d_weight
+        x, weight = saved
+        return linear_gradients(x, weight, dy, ctx.needs_input_grad)

@@ -193,8 +193,7 @@ def call(signature: Signature, arguments: Arguments, buffers: Buffers) -> Result
     given = [_typed(field, x) for field, x in zip(signature.arguments, arguments, strict=True)]
     if signature.has_tape:
         given.append(tape.route_setting())
-    elif mode.is_invariant():  # The question is a guard, so each mode gets its own CUDA graphs.
-        pass
+    mode.is_invariant()  # The question is a guard, so each mode gets its own CUDA graphs.
     returned = _as_tuple(_FORWARD[signature.operator](*given))
     results = [x if signature.is_asked(i, arguments) else None for i, x in enumerate(returned)]
     sources = tuple([x for x in (*arguments, *buffers.values()) if _wants_gradient(x)])

@@ -100,6 +100,12 @@ def refuse(what: str) -> NotImplementedError:
     return NotImplementedError(f"sennit.batch_invariant() cannot give equal bits: {what}")
 
 
+def forbid(what: str) -> None:
+    """Raises in the mode, before a way that does not keep its promise."""
+    if is_invariant():
+        raise refuse(what)
+
+
 def __getattr__(name: str) -> bool:
     """The compiler reads an attribute anew in each guard, where it would trace a function once."""
     if name != "now":

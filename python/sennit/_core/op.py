@@ -49,8 +49,7 @@ def _recorder() -> Callable[[Signature, Arguments], Results]:
 
 def across_ranks(function: Callable[..., Result], arguments: dict[str, Any]) -> Result:
     """Has a call's `cp_context` run `function` on its shard. `arguments` are all of the call's."""
-    if mode.is_invariant():
-        raise mode.refuse("cp_context is given, and shards are joined through summaries")
+    mode.forbid("cp_context is given, and shards are joined through summaries")
     arguments = dict(arguments)
     context = arguments.pop("cp_context")
     if not hasattr(context, "_run_on_shard"):

@@ -25,6 +25,15 @@ def _experts_sizes(arguments: dict[str, Any], sizes: dict[str, Any]) -> dict[str
     return {"rows": (pairs + padding) // _ROW_UNIT * _ROW_UNIT}
 
 
+def _linear_sizes(arguments: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    dtype = torch.float32 if arguments["wide"] else arguments["x"].dtype
+    return {"out": ((sizes["T"], sizes["N"]), dtype)}
+
+
+LINEAR = Signature("linear", _linear_sizes)
+linear = declared(LINEAR)
 _routing = declared(Signature("moe_routing", _routing_sizes))
 _experts = declared(Signature("moe_experts", _experts_sizes))
 

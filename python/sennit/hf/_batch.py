@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._core.mode import refuse
 from ._checks import may_wait
 from ._mask import Tokens
-from ._packing import Marks
+from ._packing import Marks, inner_padding
 
 if TYPE_CHECKING:
     from ..distributed import Context
@@ -53,7 +54,7 @@ class Batch(NamedTuple):
         tokens: For attention, if a packed batch has pads.
         context: With context parallelism it holds the offsets, and all the above are unset.
         real: With context parallelism, this rank's tokens that are not padding, if some are.
-        masks: False if all pads come after the real tokens, where no mixer need zero them.
+        masks: False if no real token follows a pad in its sequence, so no mixer need zero them.
         strays: The caller's keywords that transformers would hand to the layers and ignore there.
     """
 
@@ -113,6 +114,25 @@ def find_batch(
     if real is not None:
         order = Tokens.of(real, Tokens.counts(real if shift is None else shift.real)[offsets])
     return Batch(shift, ids.view(rows, length), offsets, restarts, longest, order)
+
+
+def find_aligned_batch(
+    real: Tensor | None, restarts: Tensor | None, offsets: Tensor | None
+) -> Batch:
+    """For `batch_invariant`: a scan's chunks count from each sequence's first real token, since the
+    pads before that are a sequence of their own."""
+    shifted = False
+    if real is not None:
+        if not may_wait(real.device):
+            raise refuse("a CUDA graph cannot count the pads of attention_mask")
+        shifted = bool(inner_padding(real, restarts).any())
+        if shifted or not real[:, 0].all():
+            first = real & (real.cumsum(1) == 1)
+            restarts = first if restarts is None else restarts | first
+    batch = find_batch(real, restarts, offsets, shifted)
+    if batch.restarts is not None:
+        raise refuse("a CUDA graph cannot count sequences: pass one row with cu_seq_lens_q")
+    return batch._replace(masks=False)
 
 
 def offsets_of(starts: Tensor) -> Tensor:

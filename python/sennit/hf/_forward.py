@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .._blocks import plain
+from .._core.mode import is_invariant
 
 # Takes the module, the forward that it had, and that one's arguments.
 Forward = Callable[..., Any]
@@ -149,12 +150,18 @@ def by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _run(module: nn.Module, replacement: Replacement, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() and is_invariant():
+        return _run_eagerly(module, replacement, *args, **kwargs)
     earlier = replacement.earlier
     if earlier is None:
         earlier = functools.partial(type(module).forward, module)
     if replacement.function is None or not replacement.applies(module):
         return earlier(*args, **kwargs)
     return replacement.function(module, earlier, *args, **kwargs)
+
+
+# The compiler would leave out roundings between the operations that it fuses.
+_run_eagerly: Forward = torch.compiler.disable(_run)
 
 
 def _is_ours(forward: object) -> bool:

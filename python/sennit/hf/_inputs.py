@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import _attention, _cache, _ranks
-from ._batch import KEYWORD, Batch, find_batch, settle
+from .._core import mode
+from . import _attention, _cache, _coverage, _ranks
+from ._batch import KEYWORD, Batch, find_aligned_batch, find_batch, settle
 from ._checks import forbid, may_wait
 from ._forward import Replacement, by_name, positional_names, runs_ours, was_displaced
 from ._fused import fused_family, with_lazy_logits
@@ -55,6 +56,8 @@ class Outer:
 
     def __call__(self, model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = by_name(self.names, args, kwargs)
+        if mode.is_invariant():
+            _coverage.require_wrapper(model, self.backbone, kwargs)
         tokens = tokens_of(kwargs)
         labelled = self.predicts_tokens and kwargs.get("labels") is not None
         if tokens is not None and self.group is not None and labelled:
@@ -125,6 +128,8 @@ class Inner:
         for module, replacement in self.layers:
             if was_displaced(module):
                 replacement.install(module)
+        if is_invariant := mode.is_invariant():
+            _coverage.require_backbone(backbone, self.group)
         kwargs = by_name(self.names, args, kwargs)
         inputs = dict(kwargs)
         if isinstance(carried := kwargs.get("use_cache"), _Carried):
@@ -148,6 +153,8 @@ class Inner:
             batch, kwargs["use_cache"] = _ranks.find_shared_batch(self.group, tokens, inputs), False
             positions = batch.context and batch.context.positions(rows, length, tokens.device)
         if kwargs.get("position_ids") is None and "position_ids" in self.names:
+            if is_invariant and positions is None and isinstance(mask, Tensor):
+                positions = ((mask != 0).cumsum(1)[:, -length:] - 1).clamp(min=0)
             kwargs["position_ids"] = positions
 
         kwargs[KEYWORD] = batch = batch._replace(strays=strays)
@@ -215,9 +222,12 @@ class Inner:
         shifted = self.family is not None and self._needs_shift(real, restarts, past, cached)
         if self.family is not None and self.foreign is not None:
             self._refuse_inner_padding(inputs.get("attention_mask"))
-        batch = find_batch(real, restarts, marks.offsets, shifted)
-        if self.family is not None and real is not None and not shifted:
-            batch = batch._replace(masks=not real[:, 0].all())
+        if self.family is not None and mode.is_invariant() and (restarts is not None or not cached):
+            batch = find_aligned_batch(real, restarts, marks.offsets)
+        else:
+            batch = find_batch(real, restarts, marks.offsets, shifted)
+            if self.family is not None and real is not None and not shifted:
+                batch = batch._replace(masks=not real[:, 0].all())
         if restarts is None:
             return batch, None, False
         packed, positions = True if waits else restarts.any(), positions_of(restarts, real)

@@ -187,9 +187,10 @@ class _Patch:
             fuses_loss = fuse and _fused.has_usual_loss(model)
             if fuses_loss and "_loss_function" not in vars(model):
                 self._add(model, "_loss_function", _fused.loss_function)
-            head = model.lm_head if fuses_loss and lazy_logits else None
+            head = getattr(model, "lm_head", None) if fuse else None
             fuses_head = isinstance(head, nn.Linear) and not has_own_forward(head)
-            forwards.append((model, Outer(model, parts, group, fuses_head)))
+            is_lazy = fuses_head and fuses_loss and lazy_logits
+            forwards.append((model, Outer(model, parts, group, is_lazy)))
             if head is not None and fuses_head:
                 heads.append((head, Replacement(head, _fused.head, True)))
             if model.can_generate() and "generate" not in vars(model):

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .._forward import Forward
-from . import _attention, _experts, _layer, _mlp, _norm
+from . import _attention, _experts, _layer, _mlp, _norm, _rotary
 from ._attention import rotates_otherwise
 from ._head import has_usual_loss, head, loss_function, with_lazy_logits
 
@@ -27,6 +27,8 @@ _QWEN = {
     "MLP": _mlp.gated,
     "Attention": _attention.gated,
     "DecoderLayer": _layer.two_blocks,
+    "RotaryEmbedding": _rotary.tables,
+    "TextRotaryEmbedding": _rotary.tables,
 }
 _SPARSE_QWEN = _QWEN | {
     "TopKRouter": _experts.softmax_router,
@@ -37,8 +39,14 @@ _LLAMA = {
     "MLP": _mlp.gated,
     "Attention": _attention.ungated,
     "DecoderLayer": _layer.two_blocks,
+    "RotaryEmbedding": _rotary.tables,
 }
 _SIGMOID = _LLAMA | {"TopkRouter": _experts.sigmoid_router}
+_NEMOTRON = _SIGMOID | {
+    "MLP": _mlp.ungated,
+    "MoE": _experts.latent_block,
+    "Block": _layer.one_block,
+}
 
 # For each family the start of its classes' names, and our forward for each ending.
 FUSED: dict[str, tuple[str, dict[str, Forward]]] = {
@@ -46,7 +54,7 @@ FUSED: dict[str, tuple[str, dict[str, Forward]]] = {
     "qwen3_5_moe": ("Qwen3_5Moe", _SPARSE_QWEN),
     "qwen3_next": ("Qwen3Next", _SPARSE_QWEN),
     "kimi_linear": ("KimiLinear", _SIGMOID | {"Attention": _attention.latent}),
-    "nemotron_h": ("NemotronH", _SIGMOID | {"MLP": _mlp.ungated, "Block": _layer.one_block}),
+    "nemotron_h": ("NemotronH", _NEMOTRON),
     "llama": ("Llama", _LLAMA),
     "qwen3": ("Qwen3", _LLAMA),
 }

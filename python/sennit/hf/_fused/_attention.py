@@ -10,8 +10,10 @@ from torch import Tensor
 
 import sennit
 
+from ..._blocks.plain import call
 from ..._blocks.project import finish, project
 from ..._blocks.values import bind
+from ..._core import mode
 from .. import _cache
 from .._attention import NAME, attention
 from .._forward import is_foreign
@@ -35,6 +37,7 @@ def _layer(run: Callable[[Any, Tensor, dict[str, Any]], Tensor]) -> Callable[...
     ) -> Any:
         changed = not torch.compiler.is_compiling() and rotates_otherwise(layer)
         if args or changed or layer.config._attn_implementation != NAME:
+            mode.forbid("an attention layer runs transformers' own code")
             return earlier(hidden_states, *args, **kwargs)
         return run(layer, hidden_states, kwargs), None
 
@@ -55,7 +58,7 @@ def gated(layer: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
     q, gate = both.unflatten(2, (-1, 2)).unbind(3)
     out = _attend(layer, *_rotate_and_cache(layer, q, k, v, keywords), keywords)
     fused = finish(_GATE, {"gate": gate, "out": out}, layer.o_proj, merged=2)
-    return layer.o_proj(sennit.sigmoidglu(gate, out).flatten(2)) if fused is None else fused
+    return call(layer.o_proj, sennit.sigmoidglu(gate, out).flatten(2)) if fused is None else fused
 
 
 @_layer

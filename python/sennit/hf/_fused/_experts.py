@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 import sennit
 
-from ..._blocks.plain import are_plain
+from ..._blocks.linear import Linear
+from ..._blocks.plain import are_plain, call, is_plain
+from ..._blocks.project import project
 from ..._blocks.wide import wide_linear
+from ..._core import mode
 from .._forward import is_foreign
 from ._mlp import activation_of
 
@@ -19,6 +21,7 @@ FORMER = "_sennit_former"
 
 # What transformers says of experts whose arithmetic or layout is another.
 _OTHERWISE = "has_bias", "is_transposed", "has_post_expert_norm"
+_WRAPPED = "a router's weight is not a plain tensor"
 
 
 def register() -> None:
@@ -37,6 +40,7 @@ def find_experts(backbone: nn.Module) -> list[nn.Module]:
 def experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     routed = hidden_states, top_k_index, top_k_weights
     if (found := own_weights(module)) is None:
+        mode.forbid(f"{type(module).__name__} has weights or an activation that our kernels lack")
         return _former(module)(module, *routed)
     return sennit.moe_experts(*routed, *found, module.has_gate).to(hidden_states.dtype)
 
@@ -71,8 +75,9 @@ def _former(module: Any) -> Any:
 def softmax_router(router: Any, earlier: Any, /, hidden_states: Tensor) -> Any:
     weight = router.weight
     if not are_plain(weight):
+        mode.forbid(_WRAPPED)
         return earlier(hidden_states)
-    logits = linear(hidden_states.reshape(-1, router.hidden_dim), weight)
+    logits = call(Linear(weight), hidden_states.reshape(-1, router.hidden_dim))
     normalize = getattr(router, "norm_topk_prob", True)
     return logits, *sennit.moe_routing(logits, router.top_k, normalize=normalize)
 
@@ -80,6 +85,7 @@ def softmax_router(router: Any, earlier: Any, /, hidden_states: Tensor) -> Any:
 def sigmoid_router(router: Any, earlier: Any, /, hidden_states: Tensor) -> Any:
     weight, bias = router.weight, router.e_score_correction_bias
     if not are_plain(weight, bias):
+        mode.forbid(_WRAPPED)
         return earlier(hidden_states)
     logits = wide_linear(hidden_states.reshape(-1, router.hidden_dim), weight)
     return logits, *sennit.moe_routing(
@@ -100,4 +106,19 @@ def gated_block(block: Any, earlier: Any, /, hidden_states: Tensor) -> Any:
     shared = block.shared_expert(x)
     _, weights, index = block.gate(x)
     routed = block.experts(x, index, weights)
+    if mode.is_invariant():
+        (gate,) = project(x, [block.shared_expert_gate])
+        return (routed + sennit.sigmoidglu(gate.expand_as(shared), shared)).view(
+            hidden_states.shape
+        )
     return routed.addcmul(block.shared_expert_gate(x).sigmoid(), shared).view(hidden_states.shape)
+
+
+def latent_block(block: Any, earlier: Any, /, hidden_states: Tensor) -> Any:
+    """Nemotron-H's routed experts may work between two projections."""
+    if is_plain(block.fc1_latent_proj, nn.Identity) or not mode.is_invariant():
+        return earlier(hidden_states)
+    _, weights, index = block.gate(hidden_states)
+    (x,) = project(hidden_states.flatten(0, -2), [block.fc1_latent_proj])
+    (routed,) = project(block.experts(x, index, weights), [block.fc2_latent_proj])
+    return routed.view(hidden_states.shape) + block.shared_experts(hidden_states)

@@ -12,6 +12,7 @@ import sennit
 
 from ..._blocks import plain
 from ..._blocks.linear import Linear
+from ..._core.mode import is_invariant
 from .._checks import may_wait
 from .._forward import only_forward
 from ._logits import LazyLogits, Source, lazy_logits
@@ -83,10 +84,12 @@ def with_lazy_logits(model: Any, forward: Any, keywords: dict[str, Any]) -> Any:
 
 def head(module: Any, earlier: Any, /, input: Tensor) -> Any:
     request = None if torch.compiler.is_compiling() else _request.get()
+    layer = cast(nn.Linear, module)
+    if is_invariant():
+        earlier = functools.partial(plain.call, Linear(layer.weight, layer.bias))
     # With few tokens the logits are smaller than a copy of the weight.
     if request is None or request.head is not module or input.numel() < input.shape[-1] ** 2:
         return earlier(input)
-    layer = cast(nn.Linear, module)
     linears = plain.read([Linear(layer.weight, layer.bias)], input)
     if linears is None:
         return earlier(input)

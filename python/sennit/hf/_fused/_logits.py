@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from ..._blocks.ordered import ordered_linear
+from ..._core.mode import is_invariant
+
 _BYPASSED = "the loss was computed without the logits, so its gradient does not pass through them"
 
 
@@ -26,6 +29,7 @@ class Source:
         self.hidden, self.weight = hidden.detach(), weight.detach()
         self.bias = None if bias is None else bias.detach().clone()
         self.version = self._version()
+        self.linear: Any = ordered_linear if is_invariant() else nn.functional.linear
         self.fingerprint: Tensor | None = None
 
     def close(self, copies_weight: bool) -> None:
@@ -45,7 +49,8 @@ class Source:
                 "input was overwritten since: read them earlier, or patch with lazy_logits=False"
             )
         with torch.autocast(self.hidden.device.type, enabled=False):
-            return nn.functional.linear(self.hidden, self.weight, self.bias)
+            logits: Tensor = self.linear(self.hidden, self.weight, self.bias)
+        return logits
 
     def _version(self) -> int:
         return 0 if self.hidden.is_inference() else self.hidden._version

@@ -5,19 +5,23 @@ from typing import Any
 from torch import Tensor
 
 from ..._blocks.feed_forward import feed_forward
+from ..._core import mode
 from .._forward import is_plain
 
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "ReLUSquaredActivation": "relu2"}
+_UNKNOWN = "an MLP's activation is not its family's usual one, or has a hook"
 
 
 def gated(mlp: Any, earlier: Any, /, x: Tensor) -> Any:
     if activation_of(mlp.act_fn) != "silu":
+        mode.forbid(_UNKNOWN)
         return earlier(x)
     return feed_forward(x, (mlp.gate_proj, mlp.up_proj), mlp.down_proj, "silu")
 
 
 def ungated(mlp: Any, earlier: Any, /, x: Tensor) -> Any:
     if activation_of(mlp.act_fn) != "relu2":
+        mode.forbid(_UNKNOWN)
         return earlier(x)
     return feed_forward(x, (mlp.up_proj,), mlp.down_proj, "relu2")
 

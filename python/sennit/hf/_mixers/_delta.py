@@ -12,10 +12,12 @@ import sennit
 from ..._blocks.block import Block
 from ..._blocks.convolved import Shapes, cut, delta_rule
 from ..._blocks.linear import Linear
+from ..._blocks.plain import call as call_projection
 from ..._blocks.plain import lowered, read
 from ..._blocks.project import project_linears
 from ..._blocks.projections import take
 from ..._blocks.values import Bound, bind
+from ..._core import mode
 from ..._ops.norm import is_sigmoid
 from .._forward import is_plain
 from ._conv import convolve, filter_of, postponed
@@ -140,7 +142,8 @@ def _project_out(norm: Any, last: Any, o: Tensor, gate: Tensor, call: Call, rank
     gate = gate.reshape(o.shape)
     out = call.finish(norm, _step, o, gate, last)
     if out is None:
-        out = last(norm(o.flatten(0, -rank), gate.flatten(0, -rank)).reshape(*o.shape[:2], -1))
+        normed = norm(o.flatten(0, -rank), gate.flatten(0, -rank))
+        out = call_projection(last, normed.reshape(*o.shape[:2], -1))
     return out
 
 
@@ -208,6 +211,7 @@ def _kda(
             g[0].unflatten(-1, (-1, size)), module.A_log.flatten(), module.dt_bias, lowest
         )
     else:
+        mode.forbid(f"{type(module).__name__} has a hook or another forward")
         decay = _Decay(module(x))
     o = _delta_rule(mixer, mixed, 3 * [(heads, size)], decay, b, call)
     return _project_out(mixer.o_norm, mixer.o_proj, o, z, call, 4)

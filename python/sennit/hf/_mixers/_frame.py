@@ -109,7 +109,7 @@ class Mixer:
             real = attention_mask if isinstance(attention_mask, Tensor) and batch.masks else None
             return self.run(module, hidden_states, Call(self.fuse, batch, memory, real))
         idle = ~shift.real if memory is not None and memory.past else None
-        call = Call(self.fuse, batch, memory, shift.real, idle)
+        call = Call(self.fuse, batch, memory, shift.real if batch.masks else None, idle)
         return shift.undo(self.run(module, shift.apply(hidden_states), call))
 
 

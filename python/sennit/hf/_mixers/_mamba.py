@@ -10,9 +10,11 @@ import sennit
 
 from ..._blocks.block import Block
 from ..._blocks.convolved import Shapes, cut, mamba
+from ..._blocks.plain import call as call_projection
 from ..._blocks.plain import lowered
 from ..._blocks.projections import take
 from ..._blocks.values import Bound, bind
+from ..._core.mode import is_invariant
 from ._conv import convolve, filter_of, postponed
 from ._frame import Call, Mixer
 
@@ -31,7 +33,9 @@ def _shapes(mixer: Any) -> Shapes:
 
 def _options(mixer: Any, call: Call) -> dict[str, Any]:
     """The scan's arguments, but for those of each token."""
-    options = {"A": -mixer.A_log.float().exp(), "D": mixer.D, "dt_bias": mixer.dt_bias}
+    # In fp32, libraries and their vector widths disagree on the last bit.
+    rates = mixer.A_log.double().exp().float() if is_invariant() else mixer.A_log.float().exp()
+    options = {"A": -rates, "D": mixer.D, "dt_bias": mixer.dt_bias}
     options |= {"dt_softplus": mixer.dt_bias is not None, "dt_limit": tuple(mixer.time_step_limit)}
     options |= {"chunk_size": mixer.chunk_size, "seq_idx": call.batch.ids}
     return options | {"return_final_states": call.memory is not None}
@@ -95,7 +99,7 @@ def _mamba2(mixer: Any, x: Tensor, call: Call) -> Tensor:
     y = _scan(mixer, mixed, dt, call)
     out = call.finish(mixer.norm, _step, y, gate, mixer.out_proj)
     if out is None:
-        out = mixer.out_proj(mixer.norm(y, gate).to(y.dtype))
+        out = call_projection(mixer.out_proj, mixer.norm(y, gate).to(y.dtype))
     return out
 
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod math;
 pub(crate) mod matrix;
+pub(crate) mod ordered;
 mod pairs;
 pub(crate) mod product;
 pub(crate) mod state;

@@ -3,7 +3,7 @@
 use super::problem::{Problem, UNIT};
 use super::{ExpertsGradients, ExpertsIncoming, ExpertsInputs, ExpertsOutputs};
 use crate::op::check::raw;
-use crate::ops::cpu::{math::sigmoid, product};
+use crate::ops::cpu::{math::sigmoid, ordered, product};
 use crate::tensor::{HostView, RawView, vectorized};
 use crate::{DType, Device, DevicePtr, Result, TensorSpec};
 
@@ -47,9 +47,13 @@ impl Rows {
     }
 
     /// `self weight^T`
-    fn times(&mut self, weight: HostView) -> Result<Self> {
+    fn times(&mut self, weight: HostView, is_batch_invariant: bool) -> Result<Self> {
         let mut out = Self::zeros(self.values.len() / self.width, weight.shape()[0]);
-        self.with_view(|x| out.with_view(|out| product::multiply(x, &[[weight, out]])))?;
+        let multiply = |x, out| match is_batch_invariant {
+            true => ordered::multiply(&[[x, weight]], None, out),
+            false => product::multiply(x, &[[weight, out]]),
+        };
+        self.with_view(|x| out.with_view(|out| multiply(x, out)))?;
         Ok(out)
     }
 
@@ -123,7 +127,8 @@ pub(super) unsafe fn forward(problem: &Problem, inputs: &ExpertsInputs, outputs:
     let sorted = sort(problem, matrix(inputs.top_k_index.raw));
     for (expert, (first, pairs)) in sorted.iter().enumerate().filter(|(_, (_, pairs))| !pairs.is_empty()) {
         let tokens = pairs.iter().map(|pair| pair / problem.top_k);
-        let mut projected = Rows::gather(x, tokens.clone()).times(own(inputs.up_weight.raw, expert))?;
+        let mut projected =
+            Rows::gather(x, tokens.clone()).times(own(inputs.up_weight.raw, expert), problem.is_batch_invariant)?;
         kept.into_iter().for_each(|kept| projected.write(kept, *first));
         let mut hidden = Rows::zeros(pairs.len(), problem.inner);
         for ((row, hidden), &pair) in projected.each().zip(hidden.each()).zip(pairs) {
@@ -137,7 +142,7 @@ pub(super) unsafe fn forward(problem: &Problem, inputs: &ExpertsInputs, outputs:
                 },
             );
         }
-        sums.add(tokens, hidden.times(own(inputs.down_weight.raw, expert))?);
+        sums.add(tokens, hidden.times(own(inputs.down_weight.raw, expert), problem.is_batch_invariant)?);
     }
     sums.write(matrix(outputs.out.raw), 0);
     Ok(())
@@ -169,7 +174,7 @@ pub(super) unsafe fn backward(
         let mut d_out = Rows::gather(matrix(from.d_out.raw), tokens.clone());
         // The first product becomes its gradient, and the gradient of the second's input becomes that input.
         let mut projected = Rows::gather(matrix(from.projected.raw), *first..first + pairs.len());
-        let mut hidden = d_out.times(own(inputs.down_weight.raw, expert).transposed())?;
+        let mut hidden = d_out.times(own(inputs.down_weight.raw, expert).transposed(), false)?;
         for ((row, hidden), &pair) in projected.each().zip(hidden.each()).zip(pairs) {
             let (scale, mut d_scale) = (scales.get(pair), 0.0);
             for ((gate, up), hidden) in halves(row, &mut ones).zip(hidden) {
@@ -186,7 +191,7 @@ pub(super) unsafe fn backward(
             projected.over_rows(&mut Rows::gather(x, tokens.clone()), d_up)?;
         }
         if let Some((_, sums)) = &mut dx {
-            sums.add(tokens, projected.times(own(inputs.up_weight.raw, expert).transposed())?);
+            sums.add(tokens, projected.times(own(inputs.up_weight.raw, expert).transposed(), false)?);
         }
     }
     dx.into_iter().for_each(|(view, mut sums)| sums.write(view, 0));

@@ -4,7 +4,7 @@
 use super::hopper::{Grouped, halves};
 use crate::device::Kernel;
 use crate::kernels::experts::hopper::GroupedParams;
-use crate::kernels::experts::{ExpertUnit, GroupedProduct, TILE_ROWS};
+use crate::kernels::experts::{ExpertUnit, GroupedProduct};
 use crate::kernels::{MLP_DOWN_BACKWARD_BF16, MLP_DOWN_BACKWARD_FP16, MLP_UP_BF16, MLP_UP_FP16};
 use crate::op::check::raw;
 use crate::op::stage::{Need, Staging};
@@ -88,13 +88,8 @@ unsafe fn run(
 ) -> Result<()> {
     ensure!(route == Route::Hopper, "the MLP's fused products need the hopper route, and not the {route} route");
     let describe = |s: &mut Staging<'_>| Grouped { tickets: s.reserve(size_of::<i32>()), ..describe(s) };
-    // SAFETY: the caller's promises, and the counter is zeroed.
-    unsafe {
-        work.run(describe, |grouped| {
-            stream.zero(grouped.tickets, size_of::<i32>())?;
-            grouped.launch(stream, kernel, (grouped.unit.rows as usize).div_ceil(TILE_ROWS as usize))
-        })
-    }
+    // SAFETY: the caller's promises.
+    unsafe { work.run(describe, |grouped| grouped.launch_dense(stream, kernel)) }
 }
 
 impl Op for MlpUp {

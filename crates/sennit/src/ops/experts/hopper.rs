@@ -2,7 +2,7 @@
 
 use crate::device::{Kernel, Launch, Swizzle, TensorMap, TensorMapSpec};
 use crate::kernels::experts::hopper::{GROUPED_BYTES, GROUPED_THREADS, GroupedParams, TILE_COLUMNS, Term};
-use crate::kernels::experts::{ExpertUnit, GroupedProduct, ROW_UNIT};
+use crate::kernels::experts::{ExpertUnit, GroupedProduct, ROW_UNIT, TILE_ROWS};
 use crate::tensor::RawView;
 use crate::{DevicePtr, Result, Stream};
 
@@ -46,6 +46,18 @@ fn map(stream: &Stream, matrix: Matrix, height: i32) -> Result<TensorMap> {
 }
 
 impl Grouped {
+    /// A product without a schedule.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], but the counter may hold anything.
+    pub unsafe fn launch_dense(self, stream: &Stream, kernel: &'static Kernel<GroupedParams>) -> Result<()> {
+        // SAFETY: the caller's promises, and the counter is zeroed.
+        unsafe {
+            stream.zero(self.tickets, size_of::<i32>())?;
+            self.launch(stream, kernel, (self.unit.rows as usize).div_ceil(TILE_ROWS as usize))
+        }
+    }
+
     /// `row_tiles` is the most that the result can have.
     ///
     /// # Safety

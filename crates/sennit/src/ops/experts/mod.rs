@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | scores and top-k | [`routing()`], [`RoutingPlan::gradients`] | [`RoutingPlan::forward`], [`RoutingPlan::backward`] |
 //! | the experts | [`experts()`], [`ExpertsPlan::gradients`] | [`ExpertsPlan::forward`], [`ExpertsPlan::backward`] |
+//! | one projection, with the same bits in any batch | [`LinearPlan::results`] | [`LinearPlan::run`] |
 //!
 //! ```
 //! use sennit::ops::experts::{ExpertsInputs, ExpertsOptions, RoutingInputs, RoutingOptions, experts, routing};
@@ -28,9 +29,11 @@ mod cpu;
 pub mod dense;
 mod gpu;
 mod hopper;
+mod linear;
 mod problem;
 mod routing;
 
+pub use linear::*;
 pub use routing::*;
 
 use self::problem::Problem;
@@ -40,8 +43,13 @@ use crate::op::{Backward, Op, Operation, Work, operation, specs};
 use crate::tensor::Arena;
 use crate::{DType, DevicePtr, Result, Route, Stream, Tensor, View, ViewMut};
 
-pub(super) const OPERATIONS: &[Operation] =
-    &[Routing::OPERATION, Experts::OPERATION, dense::MlpUp::OPERATION, dense::MlpDownBackward::OPERATION];
+pub(super) const OPERATIONS: &[Operation] = &[
+    Routing::OPERATION,
+    Experts::OPERATION,
+    Linear::OPERATION,
+    dense::MlpUp::OPERATION,
+    dense::MlpDownBackward::OPERATION,
+];
 
 operation! {
     /// For each token, the sum over its experts of `weight down(act(gate(x)) up(x))`, or of `weight down(act(up(x)))`.

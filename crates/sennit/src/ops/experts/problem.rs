@@ -26,6 +26,7 @@ pub(crate) struct Problem {
     pub inner: usize,
     pub gated: bool,
     pub relu2: bool,
+    pub is_batch_invariant: bool,
     on_cpu: bool,
 }
 
@@ -41,7 +42,7 @@ impl Problem {
         options: &ExpertsOptions,
     ) -> Self {
         let ExpertsOptions { gated, relu2, .. } = *options;
-        Self { dtype, tokens, top_k, experts, width, inner, gated, relu2, on_cpu: false }
+        Self { dtype, tokens, top_k, experts, width, inner, gated, relu2, is_batch_invariant: false, on_cpu: false }
     }
 
     pub(super) fn check(stream: &Stream, inputs: &ExpertsInputs<'_>, options: &ExpertsOptions) -> Result<Self> {
@@ -62,7 +63,8 @@ impl Problem {
             ensure!((0..=fault.high).contains(&value), "{}", no_expert(&fault));
         }
         let sizes = [pairs / top_k, top_k, experts, width, inner];
-        Ok(Self { on_cpu: stream.device() == Device::Cpu, ..Self::new(inputs.hidden_states.dtype(), sizes, options) })
+        let (on_cpu, is_batch_invariant) = (stream.device() == Device::Cpu, stream.is_batch_invariant());
+        Ok(Self { is_batch_invariant, on_cpu, ..Self::new(inputs.hidden_states.dtype(), sizes, options) })
     }
 
     pub(super) fn pairs(&self) -> usize {
