@@ -11,6 +11,8 @@ constexpr int kStateChunk = 64;  // tokens between intermediate states
 
 // The offsets give `value` chunks, and there are `high` intermediate states.
 constexpr int kFaultChunks = kOwnFaults;
+// In batch_invariant, a given b is above 1.
+constexpr int kFaultBeta = kOwnFaults + 9;
 
 // What a result has a row for.
 constexpr int kRowForToken = 0;
@@ -34,6 +36,20 @@ struct CloseParams {
   int32_t tokens;
   int32_t fewest_chunks;
   int32_t most_chunks;  // or -1 without intermediate states
+};
+
+// o and the final state are dense, and a head's state is a run of `state_size`.
+struct BetaCheckParams {
+  TokenRows beta;
+  DenseArray offsets;  // or null
+  DenseArray o;
+  DenseArray final_state;  // or null
+  FaultSite faults;
+  int32_t state_size;
+  int32_t sequences;
+  int32_t tokens;
+  int32_t heads;
+  int32_t value_size;
 };
 
 }  // namespace sennit::delta_rule

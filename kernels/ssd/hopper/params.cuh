@@ -134,6 +134,7 @@ struct SsdScheduleParams {
   int spans;
   DenseArray ids;
   int initial_count;
+  int aligned;  // without spans: whether chunks count from each sequence's start, and not from the row's
 };
 
 // out = y silu(z). With `d_out`, dy goes to `out` instead, and dz is written too.

@@ -27,9 +27,27 @@ SENNIT_DEVICE int unit_source(const SsdScheduleParams& p, int row, int unit) {
   return id >= 0 && id < p.initial_count ? int(id) : kZeros;
 }
 
+// Calls visit(chunk) for the aligned chunks that begin from token `from` to before `to`.
+template <class Visit>
+SENNIT_DEVICE void for_aligned_chunks(const SsdScheduleParams& p, int row, int from, int to, Visit visit) {
+  if (from >= to) return;
+  int start = from;
+  while (start > 0 && !is_marked(p.marks, row, start)) {
+    const bool is_bare = start % 32 == 31 && !p.marks.words[int64_t(row) * p.marks.pitch + start / 32];
+    start -= is_bare ? 32 : 1;
+  }
+  const int phase = (from - max(start, 0)) % kChunk;
+  for (int begin = sequence_end(p.marks, row, from, min(from + (kChunk - phase) % kChunk, p.tokens)); begin < to;) {
+    const int stop = sequence_end(p.marks, row, begin, min(begin + kChunk, p.tokens));
+    visit(Chunk{begin, stop - begin, begin == 0 ? row : is_marked(p.marks, row, begin) ? kZeros : kCarried, -1});
+    begin = stop;
+  }
+}
+
 // Calls visit(chunk) for the chunks of the units from `first` to before `last`. An empty span has one.
 template <class Visit>
 SENNIT_DEVICE void for_chunks(const SsdScheduleParams& p, int row, int first, int last, Visit visit) {
+  if (p.aligned) return for_aligned_chunks(p, row, first * kChunk, min(last * kChunk, p.tokens), visit);
   for (int unit = first; unit < last; ++unit) {
     int begin = p.offsets ? p.offsets[unit] : unit * kChunk, source = unit_source(p, row, unit);
     const int end = p.offsets ? p.offsets[unit + 1] : min(begin + kChunk, p.tokens);

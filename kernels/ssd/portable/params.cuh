@@ -21,9 +21,12 @@ constexpr int kFinishThreads = 512;
 constexpr int kScanVectorBytes = 16 * kSide * 4;
 
 // A row is cut every 64 tokens into windows. Bit i says whether a window's token i starts a sequence, or ends one.
+// If pieces are aligned to their sequences, a window has those that begin in it.
 struct WindowCuts {
   uint64_t starts;
   uint64_t ends;
+  int32_t lead;      // its tokens that belong to the window before
+  int32_t overhang;  // what its last piece has beyond it; negative if it has no piece
 };
 
 struct ScanInputs {
@@ -52,6 +55,7 @@ struct ScanInputs {
   int32_t head_size;
   int32_t state_size;
   int32_t d_per_channel;
+  int32_t aligned;      // whether pieces count from each sequence's start; never with a backward
   int32_t block_heads;  // the most heads of a group that share a block's G
   int32_t head_sets;    // and so the blocks to a group
 };

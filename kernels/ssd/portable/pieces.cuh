@@ -59,7 +59,7 @@ struct Window {
     if (in.cuts) {
       cuts = in.cuts[batch * in.windows + index];
     } else {
-      cuts = {index == 0, index == in.windows - 1 ? uint64_t{1} << (in.tokens - 1) % kSide : 0};
+      cuts = {index == 0, index == in.windows - 1 ? uint64_t{1} << (in.tokens - 1) % kSide : 0, 0, 0};
     }
   }
   // Counted over all rows.
@@ -69,7 +69,7 @@ struct Window {
 
   // Where the piece that holds a position starts.
   SENNIT_DEVICE int piece_start(int position) const {
-    return highest_bit((cuts.starts | 1) & ~uint64_t{0} >> (kSide - 1 - position));
+    return highest_bit((cuts.starts | uint64_t{1} << cuts.lead) & ~uint64_t{0} >> (kSide - 1 - position));
   }
 };
 
@@ -87,7 +87,7 @@ struct Piece {
   SENNIT_DEVICE Piece(const ScanInputs& in, const Window& of, int position)
       : batch(of.batch), window(of.batch * in.windows + of.index), token(of.index * kSide + position) {
     const uint64_t later = of.cuts.ends >> position;
-    count = later ? highest_bit(later ^ (later - 1)) + 1 : kSide - position;
+    count = later ? highest_bit(later ^ (later - 1)) + 1 : kSide - position + of.cuts.overhang;
     starts = of.cuts.starts >> position & 1;
     ends = later != 0;
     entry = starts && in.span_ids.data ? initial_entry(in, span_at(in, token)) : token == 0 ? batch : -1;
@@ -133,7 +133,7 @@ template <class T, class Visit>
 SENNIT_DEVICE void for_pieces(const ScanInputs& in, Visit visit) {
   const Window window(in, blockIdx.x);
 #pragma unroll 1
-  for (int position = 0; position < window.length(in);) {
+  for (int position = window.cuts.lead; position < window.length(in);) {
     const Piece<T> piece(in, window, position);
     visit(piece);
     position += piece.count;

@@ -42,14 +42,14 @@ struct Walker {
 
   // Whether the next window takes a state from the one before it.
   SENNIT_DEVICE bool carries() const {
-    return !((p.backward ? ahead.cuts.ends >> (ahead.length(p.inputs) - 1) : ahead.cuts.starts) & 1);
+    return !((p.backward ? ahead.cuts.ends >> (ahead.length(p.inputs) - 1) : ahead.cuts.starts >> ahead.cuts.lead) & 1);
   }
 
   SENNIT_DEVICE Piece<T> next() {
     const Window window = ahead;
     ahead = window_at(++step);
     const bool is_cut = !p.backward && window.cuts.starts > 1;
-    return Piece<T>(p.inputs, window, is_cut ? window.piece_start(window.length(p.inputs) - 1) : 0);
+    return Piece<T>(p.inputs, window, is_cut ? window.piece_start(window.length(p.inputs) - 1) : window.cuts.lead);
   }
 };
 
@@ -153,8 +153,10 @@ SENNIT_DEVICE void span_state(const SpanStateParams& p) {
   const bool has_ids = in.span_ids.data;
   const bool unstarted =
       last < in.span_offsets[0] || (has_ids && last < in.span_offsets[span] && id_changes(in, span_at(in, last), span));
-  const Window window(in, 0, max(last, 0) / kSide);
-  Piece<T> piece(in, window, window.piece_start(max(last, 0) % kSide));
+  Window window(in, 0, max(last, 0) / kSide);
+  int position = max(last, 0) % kSide;
+  if (position < window.cuts.lead) window = Window(in, 0, window.index - 1), position = kSide - 1;
+  Piece<T> piece(in, window, window.piece_start(position));
   piece.count = last + 1 - piece.token;
   if (unstarted) {
     piece.starts = true;

@@ -52,6 +52,8 @@ pub(crate) struct Shape {
     pub scalar_gate: bool,
     /// Whether a b may be above 1, for all that the host knows.
     pub large_beta: bool,
+    /// Whether a chunked pass must treat a sequence alike in any batch. With `large_beta`, all heads are then precise.
+    pub batch_invariant: bool,
 }
 
 impl Shape {

@@ -40,6 +40,7 @@ mod tests {
         gate_dtype: DType::F32,
         scalar_gate: false,
         large_beta: false,
+        batch_invariant: false,
     };
 
     fn on(compute_capability: (u32, u32), pass: Pass, shape: Shape, forced: Option<Forced>) -> Result<Choice> {

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::call::{BackwardCall, CHUNK, ForwardCall};
 use super::problem::Problem;
-use super::{Inputs, Options, cpu, hopper, packed, portable};
+use super::{Inputs, Options, cpu, hopper, invariant, packed, portable};
 use crate::op::check::{self, raw};
 use crate::op::choose::Target;
 use crate::op::stage::{Need, Staging, pass_state};
@@ -88,8 +88,12 @@ fn allowed_chunks(plan: &ChunkPlan<'_>, outputs: &ForwardOutputs<'_>) -> Option<
 impl Op for Chunk {
     type Problem<'a> = Problem;
 
-    fn check(_: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Problem> {
-        Problem::check(inputs, options)
+    fn check(stream: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Problem> {
+        let mut problem = Problem::check(inputs, options)?;
+        if stream.is_batch_invariant() {
+            (problem.shape.batch_invariant, problem.shape.large_beta) = (true, options.allow_neg_eigval);
+        }
+        Ok(problem)
     }
 
     fn function(problem: &Problem) -> &'static str {
@@ -160,11 +164,13 @@ impl Op for Chunk {
         // SAFETY: the caller's promises, and staging keeps those that routes rely on.
         unsafe {
             work.run(describe, |(call, out)| {
+                invariant::check_beta_on_host(call)?;
                 match plan.target() {
                     Target::Hopper(gpu) => hopper::forward(stream, gpu, call, out),
                     Target::Portable(gpu) => portable::forward(stream, gpu, call, out),
                     Target::Cpu => cpu::forward(call, out),
                 }?;
+                invariant::check_beta_on_gpu(stream, plan.choice().op, call, out)?;
                 packed::close_forward(stream, plan.choice().op, call, out, allowed_chunks(plan, outputs))
             })
         }

@@ -36,6 +36,7 @@ mod chunk;
 mod cpu;
 mod decode;
 mod hopper;
+mod invariant;
 mod packed;
 mod portable;
 mod precise;

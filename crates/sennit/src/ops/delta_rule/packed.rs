@@ -7,7 +7,8 @@ use super::call::{BackwardCall, CHUNK, Call, ForwardCall};
 use crate::device::Launch;
 use crate::kernels::DELTA_RULE_CLOSE_PACKED;
 use crate::kernels::delta_rule::packed::{
-    ALL_ROWS_USED, CLOSE_THREADS, CloseParams, ClosedResult, FAULT_CHUNKS, ROW_FOR_CHUNK, ROW_FOR_TOKEN, STATE_CHUNK,
+    ALL_ROWS_USED, CLOSE_THREADS, CloseParams, ClosedResult, FAULT_BETA, FAULT_CHUNKS, ROW_FOR_CHUNK, ROW_FOR_TOKEN,
+    STATE_CHUNK,
 };
 use crate::kernels::faults::{FAULT_OFFSET, FAULT_SLOT, Fault};
 use crate::op::stage::{Need, Staging, pass_state};
@@ -24,6 +25,7 @@ pub(super) fn explain(fault: &Fault) -> String {
     let chunks = || format!("cu_seqlens has {value} chunks of {CHUNK} tokens");
     match fault.kind {
         FAULT_OFFSET => fault.of_offsets("cu_seqlens", "q"),
+        FAULT_BETA => super::invariant::LARGE_BETA.into(),
         FAULT_SLOT => fault.of_slots("ssm_state_indices", "initial_state"),
         _ if *low == 0 => format!("{}, but intermediate_states has room for {high}", chunks()),
         _ => format!("{}, but cu_seqlens_cpu has {high}: it must be a copy of the same offsets", chunks()),

@@ -180,6 +180,7 @@ fn check_shape(inputs: &Inputs<'_>, options: &Options) -> Result<Shape> {
         gate_dtype,
         scalar_gate,
         large_beta,
+        batch_invariant: false,
     })
 }
 

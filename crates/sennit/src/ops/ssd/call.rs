@@ -44,6 +44,8 @@ pub(crate) struct Shape {
     pub d_per_channel: bool,
     /// K, if the forward has [`Spans`]: from 1 to 2^24 + 2. There is then no tape and no backward.
     pub spans: Option<usize>,
+    /// Whether a sequence must be treated alike in any batch. Without a tape, its chunks then count from its start.
+    pub batch_invariant: bool,
 }
 
 impl Shape {
@@ -116,6 +118,13 @@ pub(crate) struct ForwardCall {
     pub tape: Option<DevicePtr>,
     /// `forward_workspace_bytes` bytes.
     pub workspace: DevicePtr,
+}
+
+impl ForwardCall {
+    /// Whether chunks count from each sequence's start. A tape has its checkpoints at fixed tokens of a row.
+    pub fn is_aligned(&self, shape: &Shape) -> bool {
+        shape.batch_invariant && self.tape.is_none()
+    }
 }
 
 /// The one row cut into K consecutive runs of tokens, after each of which the state may be wanted.

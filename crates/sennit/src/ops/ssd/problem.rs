@@ -7,7 +7,7 @@ use super::{Inputs, Options};
 use crate::kernels::ssd::FAULT_CHUNK_ID;
 use crate::op::check;
 use crate::op::stage::{Need, Staging};
-use crate::{DType, Error, Result, TensorSpec, View, error::ensure};
+use crate::{DType, Error, Result, Stream, TensorSpec, View, error::ensure};
 
 pub(super) const STATES: Need = Need::Dense(DType::F32);
 
@@ -64,6 +64,12 @@ impl Problem {
         Ok(problem)
     }
 
+    /// In the mode of this stream.
+    pub(super) fn on(mut self, stream: &Stream) -> Self {
+        self.shape.batch_invariant = stream.is_batch_invariant();
+        self
+    }
+
     /// All that does not concern sequences, given the sizes of x and the last two of B.
     fn check(inputs: &Inputs<'_>, options: &Options, of_x: [usize; 4], of_b: [usize; 2]) -> Result<Self> {
         let Inputs { x, dt, b, c, d, z, .. } = inputs;
@@ -102,6 +108,7 @@ impl Problem {
             has_z,
             d_per_channel,
             spans,
+            batch_invariant: false,
         };
         Ok(Self { shape, rule: sizes::rule(options)?, state_dtype: None })
     }

@@ -80,8 +80,8 @@ fn packed<'a>(
 impl Op for Scan {
     type Problem<'a> = Problem;
 
-    fn check(_: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Problem> {
-        Problem::batched(inputs, options)
+    fn check(stream: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Problem> {
+        Ok(Problem::batched(inputs, options)?.on(stream))
     }
 
     fn why_untuned(problem: &Problem) -> Option<&'static str> {

@@ -1,6 +1,6 @@
 //! A checked scan with its route: stages the tensors of each pass, and hands them over.
 
-use super::call::{BackwardCall, Call, ForwardCall, SpanRequest, Spans};
+use super::call::{BackwardCall, Call, ForwardCall, Shape, SpanRequest, Spans};
 use super::problem::{Problem, STATES};
 use super::{GradientOutputs, Inputs, OutputGradients, cpu, hopper, portable, sizes, span_table};
 use crate::op::check::raw;
@@ -21,6 +21,11 @@ pub(super) struct StagedForward {
     call: Call,
     out: ForwardCall,
     request: Option<SpanRequest>,
+}
+
+/// Whether a forward with a tape is followed by one without, which [aligns](ForwardCall::is_aligned) the chunks.
+fn scans_twice(shape: &Shape) -> bool {
+    shape.batch_invariant && shape.has_seq_idx
 }
 
 impl Scanner<'_> {
@@ -54,6 +59,11 @@ impl Scanner<'_> {
                 state_dtype: sizes::stored(dtype),
             }
         });
+        let workspace_bytes = |taped| match self.target {
+            Target::Hopper(gpu) => hopper::forward_workspace_bytes(shape, gpu, taped),
+            Target::Portable(gpu) => portable::forward_workspace_bytes(shape, gpu, taped),
+            Target::Cpu => 0,
+        };
         let out = ForwardCall {
             out: match self.problem.shape.tokens {
                 0 => staging.scratch(call.x.spec()),
@@ -62,11 +72,7 @@ impl Scanner<'_> {
             final_states: final_states.map(|view| staging.output(*view, STATES)),
             spans,
             tape,
-            workspace: staging.reserve(match self.target {
-                Target::Hopper(gpu) => hopper::forward_workspace_bytes(shape, gpu, taped),
-                Target::Portable(gpu) => portable::forward_workspace_bytes(shape, gpu, taped),
-                Target::Cpu => 0,
-            }),
+            workspace: staging.reserve(workspace_bytes(taped).max(workspace_bytes(taped && !scans_twice(shape)))),
         };
         StagedForward { call, out, request: request.map(|(request, _)| request) }
     }
@@ -78,17 +84,24 @@ impl Scanner<'_> {
         // SAFETY: staging kept the promises that routes rely on, and `prepare` keeps those of the spans.
         unsafe {
             self.make_ids(call)?;
-            let (route, gpu): (unsafe fn(_, _, _, _) -> _, _) = match self.target {
-                Target::Hopper(gpu) => (hopper::forward, gpu),
-                Target::Portable(gpu) => (portable::forward, gpu),
-                Target::Cpu => return cpu::forward(call, out, request),
+            let scan = |out: &ForwardCall| match self.target {
+                Target::Hopper(gpu) => hopper::forward(stream, gpu, call, out),
+                Target::Portable(gpu) => portable::forward(stream, gpu, call, out),
+                Target::Cpu => cpu::forward(call, out, request),
             };
+            let route = || match out.tape.is_some() && scans_twice(&call.shape) {
+                true => scan(out).and_then(|()| scan(&ForwardCall { tape: None, ..*out })),
+                false => scan(out),
+            };
+            if matches!(self.target, Target::Cpu) {
+                return route();
+            }
             if let Some((request, spans)) = request.zip(out.spans.as_ref()) {
                 span_table::prepare(self, &call.shape, request, spans, &out.out)?;
-                route(stream, gpu, call, out)?;
+                route()?;
                 span_table::finish(stream, &call.shape, request, spans)?;
             } else {
-                route(stream, gpu, call, out)?;
+                route()?;
             }
             self.check_on_gpu(call, out, request)
         }

@@ -78,9 +78,9 @@ pub(crate) const VARLEN_SCAN: Operation = form!(
 impl Op for Varlen {
     type Problem<'a> = Problem;
 
-    fn check(_: &Stream, (inputs, chunking): &VarlenInputs<'_>, options: &Options) -> Result<Problem> {
+    fn check(stream: &Stream, (inputs, chunking): &VarlenInputs<'_>, options: &Options) -> Result<Problem> {
         let Chunking { cu_chunk_seqlens, last_chunk_indices: last, intermediate_chunk_indices: others } = chunking;
-        let problem = Problem::packed(inputs, cu_chunk_seqlens, options)?;
+        let problem = Problem::packed(inputs, cu_chunk_seqlens, options)?.on(stream);
         let chunks = cu_chunk_seqlens.shape()[0] - 1;
         ensure!(last.is_some() || others.is_none(), "intermediate_chunk_indices is given without last_chunk_indices");
         check_picks("last_chunk_indices", FAULT_LAST_PICK, last, chunks)?;

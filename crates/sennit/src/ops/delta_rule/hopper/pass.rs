@@ -88,7 +88,10 @@ impl<'a> Pass<'a> {
         // It asks for as much shared memory as the scans do, so that no SM has to divide its memory anew.
         let launch = Launch { shared_bytes: SCAN_SHARED_BYTES as usize, ..launch };
         // SAFETY: the caller's promises, and the tape's records have room for the precise kernels'.
-        unsafe { self.overlap(kernel, launch, &params) }
+        unsafe {
+            self.precise.mark_all_if_invariant(self.stream, self.shape)?;
+            self.overlap(kernel, launch, &params)
+        }
     }
 
     /// Fills the tables, and starts the marks.

@@ -55,7 +55,7 @@ impl Cutting {
     pub fn choose(shape: &Shape, gpu: &DeviceProperties) -> Self {
         let chunks = shape.tokens.div_ceil(CHUNK);
         let rooms = (gpu.multiprocessors / (shape.batch * shape.value_heads)).max(1);
-        let Some(piece_chunks) = piece_chunks(shape, chunks, rooms) else {
+        let Some(piece_chunks) = piece_chunks(shape, chunks, rooms).filter(|_| !shape.batch_invariant) else {
             return Self { piece_chunks: chunks, worth_cutting: 0, max_segments: shape.sequences, max_cuts: 0 };
         };
         let pieces = chunks.div_ceil(piece_chunks);
@@ -226,6 +226,7 @@ mod tests {
             gate_dtype: DType::BF16,
             scalar_gate: false,
             large_beta: false,
+            batch_invariant: false,
         }
     }
 

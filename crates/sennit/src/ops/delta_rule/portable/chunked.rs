@@ -248,6 +248,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         fill_table(stream, call, table)?;
         stream.launch(kernels.prepare, prepare_grid(shape), &prepare)?;
         stream.launch(kernels.forward, scan_grid(shape), &scan)?;
+        handover.mark_all_if_invariant(stream, shape)?;
         let precise = handover.forward(gpu, call, out);
         precise.map_or(Ok(()), |(launch, params)| stream.launch(kernels.precise_forward, launch, &params))
     }

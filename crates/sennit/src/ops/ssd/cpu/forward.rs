@@ -20,6 +20,7 @@ pub(super) struct Forward {
     /// Shown as [b, H, N, P].
     final_states: Option<HostView>,
     tape: Option<HostView>,
+    is_aligned: bool,
 }
 
 struct Scratch {
@@ -67,6 +68,7 @@ impl Forward {
                 out: HostView::new(out.out),
                 final_states: out.final_states.map(|view| HostView::new(view).transposed()),
                 tape: out.tape.map(|tape| HostView::new(RawView::dense(Device::Cpu, tape, checkpoints(&call.shape)))),
+                is_aligned: out.is_aligned(&call.shape),
             }
         }
     }
@@ -75,7 +77,9 @@ impl Forward {
         let (problem, skip) = (&self.problem, self.problem.skip(h));
         load_state(walk.initial.and(problem.initial_states), &[walk.initial.unwrap_or(0), h], state);
         for span in walk.spans.clone() {
-            for (index, chunk) in pieces(self.spans.tokens(span), CHUNK).enumerate() {
+            let tokens = self.spans.tokens(span);
+            let between_checkpoints = if self.is_aligned { tokens.len().max(1) } else { CHUNK };
+            for (index, chunk) in pieces(tokens, between_checkpoints).enumerate() {
                 store_state(self.tape, &[walk.batch, index, h], state);
                 for piece in problem.pieces(walk.batch, chunk) {
                     if piece.restarts {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::super::call::{Call, Rule, Shape};
 use crate::ops::cpu::matrix::{Matrix, padded};
+use crate::ops::cpu::pieces;
 use crate::tensor::{HostRow, HostView};
 use crate::{DType, TensorSpec};
 
@@ -63,16 +64,16 @@ impl Problem {
         }
     }
 
-    /// The tokens of a chunk, cut wherever the state restarts.
+    /// These tokens, cut wherever the state restarts, and after each whole chunk.
     pub fn pieces(&self, batch: usize, tokens: Range<usize>) -> Vec<Piece> {
         let Some(ids) = self.seq_idx.map(|ids| ids.row(&[batch])) else {
-            return vec![Piece { batch, tokens, restarts: false }];
+            return Vec::from_iter(pieces(tokens, CHUNK).map(|tokens| Piece { batch, tokens, restarts: false }));
         };
         let mut pieces: Vec<Piece> = Vec::new();
         for token in tokens {
             let restarts = token > 0 && ids.index(token) != ids.index(token - 1);
             match pieces.last_mut() {
-                Some(piece) if !restarts => piece.tokens.end += 1,
+                Some(piece) if !restarts && piece.tokens.len() < CHUNK => piece.tokens.end += 1,
                 _ => pieces.push(Piece { batch, tokens: token..token + 1, restarts }),
             }
         }

@@ -42,7 +42,8 @@ impl Plan {
         let shares = 2 * slices.div_ceil(2);
         let windows = shape.batch * shape.tokens.div_ceil(WINDOW as usize);
 
-        let division = divide(shape.batch * slabs, shape.tokens / CHUNK as usize, gpu.multiprocessors);
+        let chunks = shape.tokens / CHUNK as usize;
+        let division = divide(shape.batch * slabs, chunks, gpu.multiprocessors, !shape.batch_invariant);
         let scan_blocks = (shape.batch * slabs * (division.summaries as usize + 1)).min(gpu.multiprocessors);
 
         let (blocks, visits) = (windows * shape.groups * shares, slabs / shape.groups);
@@ -85,11 +86,11 @@ impl Plan {
 }
 
 /// Cuts walks so that they keep all multiprocessors busy.
-fn divide(walks: usize, chunks: usize, multiprocessors: usize) -> Division {
+fn divide(walks: usize, chunks: usize, multiprocessors: usize, may_summarize: bool) -> Division {
     let most = (chunks / SHORTEST_PIECE).max(1);
     // Each piece joins the summaries of all before it, so more of them than the square root gain nothing.
     let abreast = (multiprocessors / walks).min(most).min(chunks.isqrt());
-    if abreast > 1 {
+    if may_summarize && abreast > 1 {
         // One more piece is scanned while the summaries are made, and is as long as that allows.
         let abreast = abreast as i32;
         return Division { walks: walks as i32, pieces: abreast + 1, lead: SUMMARY_TIME, summaries: abreast - 1 };
@@ -233,6 +234,7 @@ mod tests {
             has_z: false,
             d_per_channel: false,
             spans: None,
+            batch_invariant: false,
         };
         let plan = Plan::choose(&shape, &DeviceProperties::h100());
         (plan.division.pieces, plan.division.summaries, plan.parts)

@@ -1,6 +1,6 @@
 //! Launches a scan in either direction, and what must run before it.
 
-use super::super::call::{Call, Spans};
+use super::super::call::{Call, ForwardCall};
 use super::plan::{Plan, ScanScratch, Schedule};
 use super::{helper_grid, steps};
 use crate::device::Launch;
@@ -17,8 +17,9 @@ use crate::{DevicePtr, Result, Stream};
 ///
 /// # Safety
 /// The call's tensors and the spans are alive, and the schedule was carved for its shape.
-pub(super) unsafe fn fill(stream: &Stream, call: &Call, spans: Option<Spans>, schedule: &Schedule) -> Result<()> {
-    let Schedule { marks, table } = *schedule;
+pub(super) unsafe fn fill(stream: &Stream, call: &Call, out: &ForwardCall, schedule: &Schedule) -> Result<()> {
+    let (Schedule { marks, table }, spans) = (schedule, out.spans);
+    let (marks, table) = (*marks, *table);
     let (batch, tokens) = (call.shape.batch, call.shape.tokens as i32);
     if call.seq_idx.is_some() {
         let words = batch * marks.pitch as usize;
@@ -37,6 +38,7 @@ pub(super) unsafe fn fill(stream: &Stream, call: &Call, spans: Option<Spans>, sc
         spans: spans.map_or(0, |spans| spans.count as i32),
         ids: dense_array(&spans.and_then(|spans| spans.ids)),
         initial_count: call.initial_states.map_or(0, |states| states.shape()[0] as i32),
+        aligned: (out.is_aligned(&call.shape) && spans.is_none()).into(),
     };
     // SAFETY: the spans' offsets are valid, and the table has room for the most chunks that they and the marks can make.
     unsafe { stream.launch(&SSD_HOPPER_SCHEDULE, helper_grid(batch, 1), &params) }

@@ -125,6 +125,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
     let shape = &call.shape;
     let tape = Tape::carve(&mut Arena::new(out.tape.unwrap_or(out.workspace)), shape);
     let mut inputs = scan_inputs(call, gpu, &tape);
+    inputs.aligned = out.is_aligned(shape).into();
     if let Some(spans) = out.spans {
         inputs.span_ids = dense_array(&spans.ids);
         inputs.span_offsets = spans.offsets;

@@ -50,6 +50,7 @@ impl Case {
             gate_dtype: DType::F32,
             scalar_gate: false,
             large_beta: false,
+            batch_invariant: false,
         };
         let mut inputs = [0, 1, 2, 3, 4, 5, 6, 7].map(|i| random(i as u64, specs(&shape)[i].elements()));
         inputs[G].iter_mut().for_each(|g| *g = if gate == Gate::Given { -0.2 * g.abs() } else { 3.0 * *g - 3.0 });
