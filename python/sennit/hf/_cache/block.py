@@ -1,13 +1,14 @@
 """A small fixed cache, copied into one block of memory whose layout ignores the text's length."""
 
 import copy
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .fixed import Fixed
+from .fixed import Fixed, Keys
 
 MOST_BYTES = 256 * 2**20
 _ALIGNMENT = 256
@@ -58,11 +59,11 @@ class Block:
         torch._foreach_copy_(copies[: len(sources)], sources)
         buffers = iter(copies[len(sources) :])
         for index, old in fixed.keys.items():
-            fixed.keys[index] = new = old._replace(keys=next(buffers), values=next(buffers))
+            fixed.keys[index] = new = Keys(next(buffers), next(buffers), *old[2:])
             for target, source in zip(new[:2], old[:2], strict=True):
                 target.narrow(2, 0, source.shape[2]).copy_(source)
         self.layers = layers
-        held = [keys._replace(held=0) for keys in fixed.keys.values()]
+        held = [(*keys[:2], keys.dropped, keys.window) for keys in fixed.keys.values()]
         self.contents = [type(x) for x in fixed.cache.layers], layers, held, self.fixed.pads
 
     def for_recording(self) -> Fixed:
@@ -90,6 +91,11 @@ def _rounded(shape: torch.Size) -> torch.Size:
     return torch.Size([rows, heads, max(1 << (capacity - 1).bit_length(), _LEAST_CAPACITY), size])
 
 
+@functools.lru_cache(256)
+def _strides(shape: torch.Size) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
 def _carve(shapes: list[tuple[torch.Size, torch.dtype]], like: Tensor) -> list[Tensor] | None:
     starts, end = [], 0
     for shape, dtype in shapes:
@@ -100,6 +106,6 @@ def _carve(shapes: list[tuple[torch.Size, torch.dtype]], like: Tensor) -> list[T
     memory = like.new_empty(end, dtype=torch.uint8)
     typed = {dtype: memory.view(dtype) for dtype in {dtype for _, dtype in shapes}}
     return [
-        typed[dtype].narrow(0, start // dtype.itemsize, math.prod(shape)).view(shape)
+        typed[dtype].as_strided(shape, _strides(shape), start // dtype.itemsize)
         for (shape, dtype), start in zip(shapes, starts, strict=True)
     ]

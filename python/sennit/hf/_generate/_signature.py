@@ -5,14 +5,20 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Iterable
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._core.mode import is_invariant
+
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
-_TENSORS = Tensor, nn.Parameter
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_TENSORS = frozenset({Tensor, nn.Parameter})
+_SEQUENCES = list, tuple, set
+# Hooks, which a fast tier has only if they are idle, and what concerns state dicts.
+_UNREAD = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 
 
 class Signature:
@@ -29,6 +35,7 @@ class Signature:
             getattr(torch.backends.cuda.matmul, "fp32_precision", None)
             or torch.backends.cuda.matmul.allow_tf32,
             os.environ.get("SENNIT_ROUTE"),
+            is_invariant(),
         ]
         if device.type == "cuda":
             # cuBLAS's workspace is the thread's, and may be gone once torch has freed any memory.
@@ -43,45 +50,42 @@ class Signature:
         """An object that has died may have left its `id` to another."""
         return self.parts == other.parts and all(each() is not None for each in self.objects)
 
-    def _add(self, values: Any) -> None:
-        parts = self.parts
-        parts.append(len(values))
-        for x in values:
+    def _add(self, values: Iterable[Any]) -> None:
+        """One flat loop, since a call for each module would take milliseconds."""
+        parts, seen, device, waiting = self.parts, self.seen, self.device, [*values]
+        for x in waiting:
             if (kind := type(x)) in _PLAIN:
                 parts.append(x)
-            elif isinstance(x, Tensor):
-                if kind in _TENSORS and x.device == self.device and not x.is_sparse:
-                    parts += x.data_ptr(), x.dtype, x.shape, x.stride()
-                else:  # The host may have read it. A new object equals nothing.
-                    parts.append(x.item() if x.is_cpu and x.numel() == 1 else object())
-            elif isinstance(x, nn.Module):
-                self._add_module(x, kind)
-            elif isinstance(x, dict):
-                self._add(x)
-                self._add(x.values())
-            elif isinstance(x, list | tuple | set):
-                self._add(x)
-            elif self._is_new(x) and isinstance(x, self.config):
-                self._add([vars(x)])
+            elif kind in _TENSORS and x.device == device and not x.is_sparse:
+                parts += x.data_ptr(), x.dtype, x.shape, x.stride()
+            elif issubclass(kind, nn.Module):
+                parts += (key := id(x)), kind
+                if key not in seen:
+                    seen.add(key)
+                    own = x.__dict__
+                    parts += (names := [*filterfalse(_UNREAD.__contains__, own)])
+                    waiting += map(own.__getitem__, names)
+                    if id(kind) not in seen:
+                        self._add_code(kind)
+            elif issubclass(kind, dict):
+                parts.append(len(x))
+                if x:
+                    parts += x
+                    waiting += x.values()
+            elif issubclass(kind, _SEQUENCES):
+                parts.append(len(x))
+                waiting += x
+            elif issubclass(kind, Tensor):  # The host may have read it. New objects never match.
+                parts.append(x.item() if x.is_cpu and x.numel() == 1 else object())
+            elif self._is_new(x) and issubclass(kind, self.config):
+                waiting.append(vars(x))
 
-    def _add_module(self, module: nn.Module, kind: type) -> None:
-        self.parts += (key := id(module)), kind
-        if key in self.seen:
-            return
-        self.seen.add(key)
-        if id(kind) not in self.seen and self._is_new(
-            kind
-        ):  # Someone may replace a method, or a function that it calls.
-            for home in kind, sys.modules[kind.__module__]:
-                self.parts += map(id, vars(home).values())
-        own = module.__dict__
-        names = [name for name in own if name not in _OF_EVERY_MODULE]
-        self.parts += own["training"], names
-        self._add([own[name] for name in names])
-        for members in own["_parameters"], own["_buffers"], own["_modules"]:
-            if members:
-                self.parts += members
-                self._add(members.values())
+    def _add_code(self, kind: type) -> None:
+        """Someone may replace a method, or a function that it calls."""
+        self._is_new(kind)
+        self.parts += map(id, vars(kind).values())
+        if self._is_new(home := sys.modules[kind.__module__]):
+            self.parts += map(id, vars(home).values())
 
     def _is_new(self, x: object) -> bool:
         self.parts.append(key := id(x))
