@@ -6,6 +6,9 @@ namespace sennit::tensor {
 
 constexpr int kCopyRank = 5;
 constexpr int kCopyThreads = 256;
+// In tensor_copy_runs a thread moves so many runs of so many elements.
+constexpr int kCopyRuns = 4;
+constexpr int kCopyRunLength = 8;
 
 // Two tensors of one shape. Strides are in elements, and the last dimension is innermost.
 struct CopyParams {

@@ -9,6 +9,7 @@
 // Every term of da carries a decay, so it stays accurate when all of them are tiny. The token's own <e, do> q k, which
 // carries none, would enter twice and cancel: it is left out. Starting afresh in each chunk keeps rounding from
 // drifting. A scalar gate's dg is the sum over the channels, which finish.cu completes.
+// All of it is a sum over the values, so heads with more than a block can hold take a second launch.
 #include "delta_rule/portable/sequences.cuh"
 #include "delta_rule/portable/slab.cuh"
 #include "primitives/barrier.cuh"
@@ -67,10 +68,27 @@ struct Gradients {
   SENNIT_DEVICE int64_t pair(int token) const { return dense_index(in, span.batch, token, in.value_heads, head); }
   SENNIT_DEVICE int64_t chunk_head() const { return static_cast<int64_t>(span.first_chunk) * in.value_heads + head; }
 
+  SENNIT_DEVICE int value() const { return p.first_value + Stage::along(); }
+
+  // Both store a result, with the share of earlier values.
+  SENNIT_DEVICE void put(void* base, int64_t index, int dtype, float x) const {
+    store_float(base, index, dtype, p.first_value ? x + load_float(base, index, dtype) : x);
+  }
+  SENNIT_DEVICE void put(void* base, int64_t index, int dtype, float (&x)[kRun]) const {
+    if (p.first_value) {
+      Run<kRun> raw;
+      float earlier[kRun];
+      raw.fetch(base, index, dtype), raw.unpack(earlier, dtype);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) x[i] += earlier[i];
+    }
+    store_run(base, index, dtype, x);
+  }
+
   SENNIT_DEVICE void load_checkpoint(State& state, const float* checkpoints) const {
     state.clear();
-    state.load(checkpoints + chunk_head() * (in.key_size * in.value_size) + first_key,
-               {in.key_size - first_key, in.value_size, 1, in.key_size});
+    state.load(checkpoints + chunk_head() * (in.key_size * in.value_size) + p.first_value * in.key_size + first_key,
+               {in.key_size - first_key, in.value_size - p.first_value, 1, in.key_size});
   }
 
   // Threads past the chunk's end stage its last token again, which nothing reads. The backward sweep also writes dbeta.
@@ -83,10 +101,10 @@ struct Gradients {
     RawGate raw_g;
     Element raw_beta;
     float u[8] = {}, de[8] = {}, norms[2];
-    if (Stage::along() < in.value_size) {
-      raw_d_o.fetch(p.d_o.data, row_index(p.d_o, span.batch, token, head) + Stage::along(), in.q.dtype);
-      read_floats(u, p.errors + pair(token) * in.value_size + Stage::along());
-      read_floats(de, p.d_errors + pair(token) * in.value_size + Stage::along());
+    if (value() < in.value_size) {
+      raw_d_o.fetch(p.d_o.data, row_index(p.d_o, span.batch, token, head) + value(), in.q.dtype);
+      read_floats(u, p.errors + pair(token) * in.value_size + value());
+      read_floats(de, p.d_errors + pair(token) * in.value_size + value());
     }
     if (has_keys()) {
       raw_q.fetch(in.q.data, row_index(in.q, span.batch, token, key_head) + key(), in.q.dtype);
@@ -117,7 +135,7 @@ struct Gradients {
     if constexpr (Backwards) {
       if (first_key == 0) {
         const float d_beta = b.slope * Stage::sum(dot(u, de));
-        if (Stage::leads() && first_token + t == token) store_float(p.d_beta.data, pair(token), p.d_beta.dtype, d_beta);
+        if (Stage::leads() && first_token + t == token) put(p.d_beta.data, pair(token), p.d_beta.dtype, d_beta);
       }
     } else {
       kept.own = b.value * Stage::sum(dot(u, d_o));
@@ -175,9 +193,9 @@ struct Gradients {
       share += dg[i];
     }
     const int64_t index = pair(token) * in.key_size + key();
-    write_floats(p.head_dq + index, dq);
-    write_floats(p.head_dk + index, dk);
-    if constexpr (!ScalarGate) store_run(p.dg, index, in.g.dtype, dg);
+    put(p.head_dq, index, kFloat32, dq);
+    put(p.head_dk, index, kFloat32, dk);
+    if constexpr (!ScalarGate) put(p.dg, index, in.g.dtype, dg);
     return share;
   }
 
@@ -185,7 +203,7 @@ struct Gradients {
     const float share = Stage::sum(thread_share);
     const int token = span.start + first + Stage::token();
     if (token >= span.end || !Stage::leads()) return;
-    p.gate_shares[pair(token) * count_key_slabs(in) + first_key / kPortableLines] = share;
+    put(p.gate_shares, pair(token) * count_key_slabs(in) + first_key / kPortableLines, kFloat32, share);
   }
 
   // Adds the sums of the 8 threads that staged each channel.
@@ -202,8 +220,8 @@ struct Gradients {
       a_log_sum += shared.k[t][line];
     }
     float* partials = p.gate_partials + chunk_head() * 2 * in.key_size + first_key + line;
-    partials[0] = bias_sum;
-    partials[in.key_size] = a_log_sum;
+    put(partials, 0, kFloat32, bias_sum);
+    put(partials, in.key_size, kFloat32, a_log_sum);
   }
 
   // Takes S from the chunk's start to its end. `da` is that of the first token, for the thread's own channel.

@@ -70,6 +70,7 @@ struct PortableGradientParams {
   void* dg;
   DenseArray d_beta;
   int32_t rows;
+  int32_t first_value;  // a launch that starts after 0 adds to what the one before it left
 };
 
 struct PortableGateSumParams {

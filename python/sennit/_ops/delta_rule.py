@@ -99,7 +99,7 @@ def chunk_kda(
         S <- S diag(exp(a));    S <- S + b (v - S k) k^T;    o = scale S q
 
     Args:
-        q, k: [B, T, H, K]. The head sizes K and V are multiples of 8 up to 256.
+        q, k: [B, T, H, K]. The head size K is 1 to 256, and V is 1 to 512.
         v: [B, T, HV, V], where HV is a multiple of H.
         g: [B, T, HV, K]. It is a, or with `use_gate_in_kernel` the gate's input.
         beta: [B, T, HV]. It is b, or with `use_beta_sigmoid_in_kernel` its logit.

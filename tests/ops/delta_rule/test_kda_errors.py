@@ -44,10 +44,10 @@ def test_a_bad_shape_or_dtype_is_named(function, name, spoil, device):
 
 
 @both_functions
-@pytest.mark.parametrize(("K", "V"), [(12, 16), (16, 20), (264, 16), (16, 264)])
+@pytest.mark.parametrize(("K", "V"), [(0, 16), (16, 0), (257, 16), (16, 513)])
 def test_a_head_size_outside_the_limits_is_refused(function, K, V, device):
     arguments, _, _ = Case(tokens=2, K=K, V=V).make(device)
-    with pytest.raises(ValueError, match=str(V if K == 16 else K)):
+    with pytest.raises(ValueError, match=f"head size of {V if K == 16 else K}"):
         function(**arguments)
 
 

@@ -115,3 +115,12 @@ fn a_scalar_gate_keeps_packed_sequences_apart() {
     Case { batch: Batch::Packed(&[0, 1, 65, 0, 7], 10), ..scalar() }.check(Route::Portable);
     Case { batch: Batch::Packed(&[2], 1), heads: 1, group: 33, ..scalar() }.check(Route::Portable);
 }
+
+#[test]
+fn odd_sizes_are_padded_and_many_values_take_two_launches() {
+    for (key_size, value_size, scalar_gate) in [(1, 3, false), (13, 261, false), (70, 300, true)] {
+        let batch = Batch::Packed(&[9, 0, 3], 2);
+        Case { key_size, value_size, scalar_gate, batch, group: 2, state_v_first: scalar_gate, ..small() }
+            .check(Route::Portable);
+    }
+}

@@ -35,6 +35,12 @@ fn heads_that_end_inside_a_block() {
 }
 
 #[test]
+fn fp16_and_odd_sizes_are_staged() {
+    check_both(Case { dtype: F16, gate_dtype: F16, ..slow() });
+    check_both(Case { key_size: 60, value_size: 100, batch: Batch::Dense(1, 70), ..slow() });
+}
+
+#[test]
 fn more_heads_in_a_group_than_one_block_prepares() {
     Case { scalar_gate: true, batch: Batch::Dense(1, 40), heads: 2, group: 5, ..slow() }.check(Route::Portable);
 }

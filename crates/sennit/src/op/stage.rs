@@ -135,10 +135,34 @@ impl<'a> Staging<'a> {
         staged
     }
 
+    /// As [`Self::input`], with zeros after the view where its `last` sizes are larger than its own.
+    #[inline]
+    pub(crate) fn padded_input(&mut self, view: RawView, need: Need, last: &[usize]) -> RawView {
+        if view.shape().ends_with(last) { self.input(view, need) } else { self.pad(&view, need, last, Kind::Read) }
+    }
+
+    /// As [`Self::output`], with room after the view where its `last` sizes are larger than its own.
+    #[inline]
+    pub(crate) fn padded_output(&mut self, view: RawView, need: Need, last: &[usize]) -> RawView {
+        if view.shape().ends_with(last) { self.output(view, need) } else { self.pad(&view, need, last, Kind::Written) }
+    }
+
+    #[cold]
+    fn pad(&mut self, view: &RawView, need: Need, last: &[usize], kind: Kind) -> RawView {
+        let shape = [&view.shape()[..view.shape().len() - last.len()], last].concat();
+        let padded = self.scratch(TensorSpec::of(need.applied_to(view.spec()).dtype(), &shape));
+        let corner = view.shape().iter().enumerate().fold(padded, |part, (axis, &size)| part.narrowed(axis, 0..size));
+        match kind {
+            Kind::Read => self.before.extend([(Source::ZERO, padded), (Source::View(*view), corner)]),
+            _ => self.after.push((Source::View(corner), *view)),
+        }
+        padded
+    }
+
     /// A dense gradient like `input`, which routes always write. One that is not wanted goes to the workspace.
     pub(crate) fn required(&mut self, wanted: &Option<ViewMut<'_>>, input: RawView) -> RawView {
         match wanted {
-            Some(view) => self.output(view.raw, Need::Dense(input.dtype())),
+            Some(view) => self.padded_output(view.raw, Need::Dense(input.dtype()), input.shape()),
             None => self.scratch(input.spec()),
         }
     }

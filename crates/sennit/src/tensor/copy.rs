@@ -4,8 +4,8 @@ use half::{bf16, f16};
 
 use super::{DType, DevicePtr, MAX_RANK, RawView};
 use crate::device::Launch;
-use crate::kernels::TENSOR_COPY;
-use crate::kernels::tensor::{COPY_THREADS, CopyParams};
+use crate::kernels::tensor::{COPY_RUN_LENGTH, COPY_RUNS, COPY_THREADS, CopyParams};
+use crate::kernels::{TENSOR_COPY, TENSOR_COPY_RUNS};
 use crate::{Result, Stream, View, ViewMut, error::ensure};
 
 /// Where the elements come from.
@@ -58,6 +58,11 @@ pub(crate) unsafe fn copy(stream: &Stream, source: Source, target: RawView) -> R
         unsafe { copy_on_host(&params, source_dtype, target.dtype()) };
         return Ok(());
     };
+    if let Some(runs) = in_runs(&params) {
+        let blocks = (runs.rows as usize).div_ceil((COPY_RUNS * COPY_THREADS) as usize);
+        // SAFETY: the runs are the elements of the two views.
+        return unsafe { stream.launch(&TENSOR_COPY_RUNS, Launch::linear(blocks, COPY_THREADS as usize, 0), &runs) };
+    }
     // A warp takes a row, unless rows are much shorter or much longer than that.
     let (length, threads) = (params.sizes[MAX_RANK - 1] as usize, COPY_THREADS as usize);
     let across = if length > 4 * threads { threads } else { length.next_power_of_two().min(32) };
@@ -90,6 +95,40 @@ fn describe(source: Source, target: RawView) -> CopyParams {
         }
     }
     params
+}
+
+/// The same copy as `kernels/tensor/runs.cu` takes it, if it can. Dimensions without a gap between them are joined.
+fn in_runs(p: &CopyParams) -> Option<CopyParams> {
+    const LAST: usize = MAX_RANK - 1;
+    let run = i64::from(COPY_RUN_LENGTH);
+    let has_runs = |ptr: DevicePtr, dtype: i32, strides: &[i64; MAX_RANK]| {
+        [DType::BF16, DType::F16, DType::F32].map(DType::tag).contains(&dtype)
+            && ptr != DevicePtr::NULL
+            && ptr.is_aligned_to(16)
+            && strides[LAST] == 1
+            && strides[..LAST].iter().all(|stride| stride % run == 0)
+    };
+    let count = p.rows * p.sizes[LAST] / run;
+    let fits = p.sizes[LAST] % run == 0
+        && count <= i32::MAX.into()
+        && has_runs(p.source, p.source_dtype, &p.source_strides)
+        && has_runs(p.target, p.target_dtype, &p.target_strides);
+    fits.then(|| {
+        let mut runs = CopyParams { rows: count, ..*p };
+        runs.sizes[LAST] /= run;
+        let mut inner = LAST;
+        for d in (0..LAST).rev() {
+            runs.source_strides[d] /= run;
+            runs.target_strides[d] /= run;
+            let adjoins = |strides: &[i64; MAX_RANK]| strides[d] == strides[inner] * runs.sizes[inner];
+            if adjoins(&runs.source_strides) && adjoins(&runs.target_strides) {
+                runs.sizes[inner] *= std::mem::replace(&mut runs.sizes[d], 1);
+            } else {
+                inner = d;
+            }
+        }
+        runs
+    })
 }
 
 /// The twin of `kernels/tensor/copy.cu`.

@@ -227,6 +227,13 @@ impl RawView {
         Self::dense(self.device, self.ptr, TensorSpec::of(self.dtype(), shape))
     }
 
+    /// A vector as a matrix with rows of this length, which divides its own.
+    pub(crate) fn in_rows_of(self, length: usize) -> Self {
+        let mut rows = self.reshaped(&[self.shape()[0] / length, length]);
+        rows.strides[..2].copy_from_slice(&[self.strides[0] * length as i64, self.strides[0]]);
+        rows
+    }
+
     /// The elements whose index along `axis` is in `range`, which lies within that dimension.
     pub(crate) fn narrowed(mut self, axis: usize, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.shape()[axis]);

@@ -7,7 +7,7 @@ tensors! {
     /// The tensors that every pass reads, all on one device and with any strides.
     ///
     /// B is the batch, T the tokens, H the key heads, HV the value heads (a multiple of H) and N the sequences.
-    /// The head sizes K and V are multiples of 8 up to 256.
+    /// The head size K is 1 to 256, and V is 1 to 512.
     #[derive(Clone, Copy)]
     pub struct Inputs {
         /// Queries, in bf16, fp16 or fp32.

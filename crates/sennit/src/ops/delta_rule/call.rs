@@ -25,6 +25,9 @@ use crate::{DType, DevicePtr};
 /// Tokens between intermediate states.
 pub(crate) const CHUNK: usize = 64;
 
+/// The chunked passes on a GPU get head sizes that are multiples of this. Staging pads the others with zeros.
+pub(crate) const RUN: usize = 8;
+
 /// Sizes and dtypes. With a device's properties they decide the route and the size of every buffer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Shape {
@@ -38,9 +41,9 @@ pub(crate) struct Shape {
     pub key_heads: usize,
     /// HV, a multiple of H and at most 2^15.
     pub value_heads: usize,
-    /// K, a multiple of 8 up to 256.
+    /// K, at most 256.
     pub key_size: usize,
-    /// V, a multiple of 8 up to 256.
+    /// V, at most 512.
     pub value_size: usize,
     /// Whether `cu_seqlens` is given.
     pub packed: bool,

@@ -1,7 +1,29 @@
-//! What keeps a call from the tuned kernels even on an H100.
+//! The shape in which a route gets a chunked pass, and what keeps a call from the tuned kernels even on an H100.
 
-use super::call::Shape;
+use super::call::{RUN, Shape};
+use super::portable;
 use crate::DType;
+use crate::op::choose::Target;
+
+/// With padded heads, and in bf16 where that takes fp16 to the tensor cores: its own range is too small for their
+/// operands, which carry decays and norms.
+fn on_a_gpu(shape: &Shape) -> Shape {
+    let [key_size, value_size] = [shape.key_size, shape.value_size].map(|size| size.next_multiple_of(RUN));
+    let padded = Shape { key_size, value_size, ..*shape };
+    let rounded = Shape { dtype: DType::BF16, ..padded };
+    if shape.dtype == DType::F16 && !shape.large_beta && portable::chunked::serves(&rounded) { rounded } else { padded }
+}
+
+/// What staging makes of the caller's shape.
+pub(super) fn routed(shape: &Shape, target: Target<'_>) -> Shape {
+    match target {
+        Target::Cpu => *shape,
+        Target::Hopper(_) if shape.gate_dtype == DType::F16 && !shape.scalar_gate => {
+            Shape { gate_dtype: DType::F32, ..on_a_gpu(shape) }
+        }
+        _ => on_a_gpu(shape),
+    }
+}
 
 /// In any pass.
 pub(super) fn why_untuned(shape: &Shape) -> Option<&'static str> {
@@ -9,13 +31,8 @@ pub(super) fn why_untuned(shape: &Shape) -> Option<&'static str> {
 }
 
 pub(super) fn why_chunks_are_untuned(shape: &Shape) -> Option<&'static str> {
-    why_untuned(shape).or(if shape.dtype != DType::BF16 {
-        Some("the tuned kernels need q, k and v in bfloat16")
-    } else if shape.gate_dtype == DType::F16 && !shape.scalar_gate {
-        Some("the tuned kernels need g in bfloat16 or float32")
-    } else {
-        None
-    })
+    let shape = on_a_gpu(shape);
+    why_untuned(&shape).or((shape.dtype != DType::BF16).then_some("the tuned kernels need q, k and v in 16 bits"))
 }
 
 #[cfg(test)]
@@ -50,7 +67,8 @@ mod tests {
 
     #[test]
     fn real_models_are_tuned_on_an_h100() {
-        for (pass, shape) in [(CHUNKS, TUNED), (why_untuned, Shape { dtype: DType::F32, ..TUNED })] {
+        let half = Shape { dtype: DType::F16, gate_dtype: DType::F16, ..TUNED };
+        for (pass, shape) in [(CHUNKS, TUNED), (CHUNKS, half), (why_untuned, Shape { dtype: DType::F32, ..TUNED })] {
             let choice = on((9, 0), pass, shape, None).unwrap();
             assert_eq!((choice.route, choice.fell_back), (Route::Hopper, false));
         }
@@ -62,8 +80,7 @@ mod tests {
             ((8, 0), TUNED, "9.0"),
             ((10, 0), TUNED, "9.0"),
             ((9, 0), Shape { value_size: 64, ..TUNED }, "128"),
-            ((9, 0), Shape { dtype: DType::F16, ..TUNED }, "q, k and v"),
-            ((9, 0), Shape { gate_dtype: DType::F16, ..TUNED }, "g in"),
+            ((9, 0), Shape { dtype: DType::F32, ..TUNED }, "q, k and v"),
         ] {
             let choice = on(capability, CHUNKS, shape, None).unwrap();
             assert!(choice.route == Route::Portable && choice.fell_back && choice.reason.contains(cause));

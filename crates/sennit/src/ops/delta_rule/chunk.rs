@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::call::{BackwardCall, CHUNK, ForwardCall};
+use super::call::{BackwardCall, CHUNK, ForwardCall, Shape};
 use super::problem::Problem;
 use super::{Inputs, Options, cpu, hopper, invariant, packed, portable};
 use crate::op::check::{self, raw};
@@ -85,6 +85,10 @@ fn allowed_chunks(plan: &ChunkPlan<'_>, outputs: &ForwardOutputs<'_>) -> Option<
     outputs.intermediate_states.as_ref().map(|states| plan.problem.fewest_chunks..=states.shape()[1])
 }
 
+fn routed(plan: &ChunkPlan<'_>) -> Shape {
+    super::choose::routed(&plan.problem.shape, plan.target())
+}
+
 impl Op for Chunk {
     type Problem<'a> = Problem;
 
@@ -105,7 +109,7 @@ impl Op for Chunk {
     }
 
     fn size(plan: &ChunkPlan<'_>, name: &str) -> Option<usize> {
-        let (problem, shape) = (&plan.problem, &plan.problem.shape);
+        let (problem, shape) = (&plan.problem, &routed(plan));
         match name {
             "chunks" if shape.packed => problem.chunks,
             "chunks" => Some(shape.tokens.div_ceil(CHUNK)),
@@ -134,7 +138,7 @@ impl Op for Chunk {
     }
 
     unsafe fn forward(plan: &ChunkPlan<'_>, outputs: &ForwardOutputs<'_>, work: Work<'_>) -> Result<()> {
-        let (stream, problem, shape, taped) = (plan.stream, &plan.problem, &plan.problem.shape, outputs.tape.is_some());
+        let (stream, problem, shape, taped) = (plan.stream, &plan.problem, &routed(plan), outputs.tape.is_some());
         if problem.is_empty() {
             let (first, last) = (raw(&plan.inputs.initial_state).copied(), raw(&outputs.final_state));
             let zeros = [Some(&outputs.o.raw), raw(&outputs.intermediate_states), raw(&outputs.beta_active)];
@@ -142,15 +146,15 @@ impl Op for Chunk {
             return packed::run_empty(plan, work, || unsafe { pass_state(stream, first, last, &zeros) });
         }
         let describe = |staging: &mut Staging<'_>| {
-            let call = problem.stage(staging, &plan.inputs, STATE);
+            let call = problem.stage_as(shape, staging, &plan.inputs, STATE);
             let mut states = |view: &Option<ViewMut<'_>>, need| {
                 let wanted = raw(view).filter(|view| view.spec().elements() > 0);
-                wanted.map(|view| problem.keys_first(staging.output(*view, need)))
+                wanted.map(|view| problem.keys_first(staging.padded_output(*view, need, &problem.state_sizes(shape))))
             };
             let out = ForwardCall {
                 final_state: states(&outputs.final_state, STATE),
                 intermediate_states: states(&outputs.intermediate_states, Need::Dense(shape.dtype)),
-                o: staging.output(outputs.o.raw, Need::Dense(shape.dtype)),
+                o: staging.padded_output(outputs.o.raw, Need::Dense(shape.dtype), &[shape.value_size]),
                 beta_active: raw(&outputs.beta_active).map(|view| staging.output(*view, Need::Flat)),
                 tape: outputs.tape.as_ref().map(ViewMut::ptr),
                 workspace: staging.reserve(match plan.target() {
@@ -185,14 +189,15 @@ impl Backward for Chunk {
         to: &GradientOutputs<'_>,
         work: Work<'_>,
     ) -> Result<()> {
-        let (stream, problem, shape) = (plan.stream, &plan.problem, &plan.problem.shape);
+        let (stream, problem, shape) = (plan.stream, &plan.problem, &routed(plan));
         if problem.is_empty() {
             let (last, all) = (raw(&incoming.final_state).copied(), Vec::from_iter(to.views()));
             // SAFETY: the caller's promises. Every gradient is zeroed before the state's is copied.
             return work.direct(|| unsafe { pass_state(stream, last, raw(&to.initial_state), &all) });
         }
         let describe = |staging: &mut Staging<'_>| {
-            let call = problem.stage(staging, &plan.inputs, STATE);
+            let call = problem.stage_as(shape, staging, &plan.inputs, STATE);
+            let sizes = problem.state_sizes(shape);
             let out = BackwardCall {
                 dq: staging.required(&to.q, call.q),
                 dk: staging.required(&to.k, call.k),
@@ -200,11 +205,17 @@ impl Backward for Chunk {
                 dg: staging.required(&to.g, call.g),
                 d_beta: staging.required(&to.beta, call.beta),
                 d_a_log: raw(&to.a_log).map(|view| staging.output(*view, Need::Flat)),
-                d_dt_bias: raw(&to.dt_bias).map(|view| staging.output(*view, Need::Flat)),
-                d_initial_state: raw(&to.initial_state).map(|view| problem.keys_first(staging.output(*view, STATE))),
-                d_final_state: incoming.final_state.map(|view| problem.keys_first(staging.input(view.raw, STATE))),
+                d_dt_bias: raw(&to.dt_bias).map(|view| {
+                    let (rows, channels) = problem.bias_channels(*view, shape);
+                    staging.padded_output(rows, Need::Flat, channels)
+                }),
+                d_initial_state: raw(&to.initial_state)
+                    .map(|view| problem.keys_first(staging.padded_output(*view, STATE, &sizes))),
+                d_final_state: incoming
+                    .final_state
+                    .map(|view| problem.keys_first(staging.padded_input(view.raw, STATE, &sizes))),
                 d_o: match incoming.o {
-                    Some(view) => staging.input(view.raw, Need::Rows(shape.dtype)),
+                    Some(view) => staging.padded_input(view.raw, Need::Rows(shape.dtype), &[shape.value_size]),
                     None => staging.constant(call.v.spec().with_dtype(shape.dtype), 0.0),
                 },
                 tape,

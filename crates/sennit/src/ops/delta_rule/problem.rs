@@ -1,6 +1,6 @@
 //! The checks of the inputs and options, which every pass shares.
 
-use super::call::{Beta, Call, Gate, Rule, Shape};
+use super::call::{Beta, Call, Gate, RUN, Rule, Shape};
 use super::{Inputs, Options};
 use crate::op::check;
 use crate::op::stage::{Need, Staging};
@@ -10,7 +10,8 @@ use crate::{DType, Error, Result, TensorSpec, View, error::ensure};
 const MAX_ROWS: usize = 1 << 30;
 const MAX_SEQUENCES: usize = 1 << 24;
 const MAX_HEADS: usize = 1 << 15;
-const MAX_HEAD_SIZE: usize = 256;
+const MAX_KEY_SIZE: usize = 256;
+const MAX_VALUE_SIZE: usize = 512;
 
 /// What the checks of the inputs and options found.
 #[derive(Debug, Clone, Copy)]
@@ -46,8 +47,8 @@ impl Problem {
 
     /// The last three dimensions of a state, in the caller's layout.
     fn state_dimensions(&self) -> [usize; 3] {
-        let Shape { value_heads, key_size, value_size, .. } = self.shape;
-        if self.v_first { [value_heads, value_size, key_size] } else { [value_heads, key_size, value_size] }
+        let [rows, columns] = self.state_sizes(&self.shape);
+        [self.shape.value_heads, rows, columns]
     }
 
     /// The `sequences`, `rows` or `columns` of states.
@@ -76,52 +77,66 @@ impl Problem {
         if self.v_first { states.transposed() } else { states }
     }
 
-    /// Of g, as routes take it.
-    fn gate_spec(&self) -> TensorSpec {
-        let Shape { batch, tokens, value_heads, key_size, gate_dtype, .. } = self.shape;
-        let rank = if self.shape.scalar_gate { 3 } else { 4 };
-        TensorSpec::of(gate_dtype, &[batch, tokens, value_heads, key_size][..rank])
+    /// The last two sizes of states in the caller's layout, for a route that takes `shape`.
+    pub(super) fn state_sizes(&self, shape: &Shape) -> [usize; 2] {
+        if self.v_first { [shape.value_size, shape.key_size] } else { [shape.key_size, shape.value_size] }
     }
 
-    /// Of beta in fp32.
-    fn beta_spec(&self) -> TensorSpec {
-        TensorSpec::of(DType::F32, &[self.shape.batch, self.shape.tokens, self.shape.value_heads])
+    /// `dt_bias` or its gradient with its channels last, if `shape` pads those, and the last sizes that it then needs.
+    pub(super) fn bias_channels<'s>(&self, bias: RawView, shape: &'s Shape) -> (RawView, &'s [usize]) {
+        if shape.gate_size() == self.shape.gate_size() {
+            return (bias, &[]);
+        }
+        let rows = if bias.shape().len() == 1 { bias.in_rows_of(self.shape.key_size) } else { bias };
+        (rows, std::slice::from_ref(&shape.key_size))
     }
 
     /// The inputs as a route takes them. `state` is what it needs of the initial state.
     pub(super) fn stage(&self, staging: &mut Staging<'_>, inputs: &Inputs<'_>, state: Need) -> Call {
-        let Self { shape, rule, .. } = self;
-        let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|view| staging.input(view.raw, Need::Rows(shape.dtype)));
-        let mut optional = |view: &Option<View<'_>>, need| view.as_ref().map(|view| staging.input(view.raw, need));
-        let (a_log, dt_bias) = (optional(&inputs.a_log, Need::Flat), optional(&inputs.dt_bias, Need::Flat));
-        let initial_state = optional(&inputs.initial_state, state).map(|state| self.keys_first(state));
-        let cu_seqlens = optional(&inputs.cu_seqlens, Need::Flat);
-        let gate = if shape.scalar_gate { Need::Any } else { Need::Rows(shape.gate_dtype) };
-        let (g, beta) = (optional(&inputs.g, gate), optional(&inputs.beta, Need::Any));
-        let g = g.unwrap_or_else(|| staging.constant(self.gate_spec(), 0.0));
-        let beta = beta.unwrap_or_else(|| staging.constant(self.beta_spec(), 1.0));
-        Call { shape: *shape, rule: *rule, q, k, v, g, beta, a_log, dt_bias, initial_state, cu_seqlens }
+        self.stage_as(&self.shape, staging, inputs, state)
+    }
+
+    /// The same for a route that takes larger heads or other dtypes than the caller's.
+    #[inline]
+    pub(super) fn stage_as(&self, shape: &Shape, staging: &mut Staging<'_>, inputs: &Inputs<'_>, state: Need) -> Call {
+        let Shape { batch, tokens, value_heads, key_size, value_size, .. } = *shape;
+        let [q, k, v] = [(&inputs.q, key_size), (&inputs.k, key_size), (&inputs.v, value_size)]
+            .map(|(view, size)| staging.padded_input(view.raw, Need::Rows(shape.dtype), &[size]));
+        let dt_bias = inputs.dt_bias.as_ref().map(|view| {
+            let (rows, channels) = self.bias_channels(view.raw, shape);
+            staging.padded_input(rows, Need::Flat, channels)
+        });
+        let mut optional = |view: &Option<View<'_>>, need, last: &[usize]| {
+            view.as_ref().map(|view| staging.padded_input(view.raw, need, last))
+        };
+        let (a_log, cu_seqlens) =
+            (optional(&inputs.a_log, Need::Flat, &[]), optional(&inputs.cu_seqlens, Need::Flat, &[]));
+        let initial_state =
+            optional(&inputs.initial_state, state, &self.state_sizes(shape)).map(|state| self.keys_first(state));
+        let sizes = [batch, tokens, value_heads, key_size];
+        let (gate, rank) = if shape.scalar_gate { (Need::Any, 3) } else { (Need::Rows(shape.gate_dtype), 4) };
+        let (g, beta) = (optional(&inputs.g, gate, &sizes[3..rank]), optional(&inputs.beta, Need::Any, &[]));
+        let g = g.unwrap_or_else(|| staging.constant(TensorSpec::of(shape.gate_dtype, &sizes[..rank]), 0.0));
+        let beta = beta.unwrap_or_else(|| staging.constant(TensorSpec::of(DType::F32, &sizes[..3]), 1.0));
+        Call { shape: *shape, rule: self.rule, q, k, v, g, beta, a_log, dt_bias, initial_state, cu_seqlens }
     }
 }
 
 /// Returns the four sizes of q, k or v.
-fn check_rows(name: &str, view: &View<'_>) -> Result<[usize; 4]> {
+fn check_rows(name: &str, view: &View<'_>, largest: usize) -> Result<[usize; 4]> {
     let [batch, tokens, heads, size] = std::array::from_fn(|axis| view.shape()[axis]);
     ensure!(view.dtype() != DType::F64, "{name} has dtype float64: expected bfloat16, float16 or float32");
     ensure!((1..=MAX_HEADS).contains(&heads), "{name} has {heads} heads: expected 1 to {MAX_HEADS}");
-    ensure!(
-        size.is_multiple_of(8) && (8..=MAX_HEAD_SIZE).contains(&size),
-        "{name} has a head size of {size}: expected a multiple of 8 from 8 to {MAX_HEAD_SIZE}"
-    );
+    ensure!((1..=largest).contains(&size), "{name} has a head size of {size}: expected 1 to {largest}");
     Ok([batch, tokens, heads, size])
 }
 
 fn check_shape(inputs: &Inputs<'_>, options: &Options) -> Result<Shape> {
     let scalar_gate = options.scalar_gate;
     let Inputs { q, k, v, g, beta, cu_seqlens, .. } = inputs;
-    let [batch, tokens, key_heads, key_size] = check_rows("q", q)?;
-    check_rows("k", k)?;
-    let [.., value_heads, value_size] = check_rows("v", v)?;
+    let [batch, tokens, key_heads, key_size] = check_rows("q", q, MAX_KEY_SIZE)?;
+    check_rows("k", k, MAX_KEY_SIZE)?;
+    let [.., value_heads, value_size] = check_rows("v", v, MAX_VALUE_SIZE)?;
     ensure!(
         value_heads.is_multiple_of(key_heads),
         "v has {value_heads} heads, but q and k have {key_heads}: expected a multiple of {key_heads}"
@@ -157,8 +172,9 @@ fn check_shape(inputs: &Inputs<'_>, options: &Options) -> Result<Shape> {
     let counted_by = if cu_seqlens.is_some() { "cu_seqlens" } else { "q" };
     ensure!(sequences <= MAX_SEQUENCES, "{counted_by} has {sequences} sequences: the limit is 2^24");
     // Neither need be given, and either may be far larger than what is.
-    TensorSpec::new(DType::F32, &[sequences, value_heads, key_size, value_size])?;
-    TensorSpec::new(DType::F32, &[batch, tokens, value_heads, key_size])?;
+    let [keys, values] = [key_size, value_size].map(|size| size.next_multiple_of(RUN));
+    TensorSpec::new(DType::F32, &[sequences, value_heads, keys, values])?;
+    TensorSpec::new(DType::F32, &[batch, tokens, value_heads, keys])?;
 
     let dtype = if q.dtype() == k.dtype() && q.dtype() == v.dtype() { q.dtype() } else { DType::F32 };
     let gate_dtype = match g.as_ref().map_or(dtype, View::dtype) {

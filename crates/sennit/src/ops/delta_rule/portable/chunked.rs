@@ -21,7 +21,7 @@ use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::{Arena, RawView};
 use crate::{DType, DeviceProperties, DevicePtr, Result, Stream};
 
-pub(super) fn serves(shape: &Shape) -> bool {
+pub fn serves(shape: &Shape) -> bool {
     let least = LEAST_HEAD_SIZE as usize;
     let sized = (least..=MOST_KEYS as usize).contains(&shape.key_size) && shape.value_size >= least;
     shape.dtype == DType::BF16 && sized && scan_blocks(shape) <= i32::MAX as usize

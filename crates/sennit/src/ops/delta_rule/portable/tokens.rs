@@ -18,6 +18,9 @@ use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::{Arena, RawView};
 use crate::{DevicePtr, Result, Stream};
 
+/// That one launch of the gradients takes.
+const MOST_VALUES: usize = 256;
+
 /// One kernel for lines of up to 64, 128 and 256 numbers, and for a scalar gate one for up to 128 and 256.
 struct Widths<P: 'static> {
     channels: [&'static Kernel<P>; 3],
@@ -131,7 +134,7 @@ impl Slabs {
             heads: shape.value_heads,
             states: shape.chunk_capacity(),
             per_state: shape.key_size.div_ceil(PORTABLE_LINES as usize),
-            threads: Self::threads(shape, shape.value_size),
+            threads: Self::threads(shape, shape.value_size.min(MOST_VALUES)),
             fixed_shared_bytes: PORTABLE_GRADIENT_BYTES,
         }
     }
@@ -229,6 +232,7 @@ pub(super) unsafe fn backward(stream: &Stream, call: &Call, out: &BackwardCall) 
         dg: out.dg.ptr,
         d_beta: dense_array(&Some(out.d_beta)),
         rows: shape.rows() as i32,
+        first_value: 0,
     };
 
     let threads = PORTABLE_FINISH_THREADS as usize;
@@ -237,7 +241,10 @@ pub(super) unsafe fn backward(stream: &Stream, call: &Call, out: &BackwardCall) 
     // SAFETY: the caller's promises. Each kernel reads only what the forward or an earlier one of these wrote.
     unsafe {
         Slabs::of_scan(shape).launch(stream, &REVERSE, &scan)?;
-        Slabs::of_gradients(shape).launch(stream, &GRADIENTS, &gradients)?;
+        for first in (0..shape.value_size).step_by(MOST_VALUES) {
+            let part = PortableGradientParams { first_value: first as i32, ..gradients };
+            Slabs::of_gradients(shape).launch(stream, &GRADIENTS, &part)?;
+        }
         stream.launch(&PORTABLE_FINISH_KEYS, keys, &gradients)?;
         sum_gates(stream, call, out, tape.table, scratch.gate_partials, shape.key_size)
     }
