@@ -6,12 +6,6 @@ import typing as _typing
 from . import kda_training, ssd_chunk_state
 from ._blocks.head import linear_cross_entropy, linear_log_probs
 from ._blocks.mlp import mlp
-from ._blocks.packed_attention import (
-    flash_attn_kvpacked_func,
-    flash_attn_qkvpacked_func,
-    flash_attn_varlen_kvpacked_func,
-    flash_attn_varlen_qkvpacked_func,
-)
 from ._core.mode import batch_invariant
 from ._core.trace import trace
 from ._native import VERSION as __version__
@@ -32,6 +26,12 @@ from ._ops.delta_rule import (
 )
 from ._ops.experts import moe_experts, moe_routing
 from ._ops.head import cross_entropy, selective_log_softmax
+from ._ops.joined_attention import (
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 from ._ops.layer import causal_conv1d_fn, causal_conv1d_update
 from ._ops.norm import rms_norm, rms_norm_gated, rmsnorm_fn
 from ._ops.rotary import apply_rotary_pos_emb

@@ -107,6 +107,20 @@ MODELS = {
         _ATT | {"sliding_window": 7, "attn_logit_softcapping": 1.0, "attn_implementation": "eager"},
         (),
     ),
+    "gemma4": (
+        "Gemma4TextConfig",
+        _ATT
+        | _WINDOW
+        | {"head_dim": 64, "global_head_dim": 512, "num_hidden_layers": 4}
+        | {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+        | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+        (),
+    ),
+    "gpt_oss": (
+        "GptOssConfig",
+        _ATT | _WINDOW | {"head_dim": 64, "num_local_experts": 2, "num_experts_per_tok": 2},
+        (),
+    ),
 }
 # Older versions of transformers lack some.
 MODELS = {name: model for name, model in MODELS.items() if hasattr(transformers, model[0])}

@@ -219,9 +219,8 @@ REFUSED = {
     "has recurrent layers|linear_attention layers": lambda: outsider("mamba"),
     "has linear_attention layers": lambda: outsider("jamba"),
     "not a causal decoder": lambda: outsider("bert"),
-    "sinks": lambda: outsider("gpt_oss", num_local_experts=4),
     "cannot be replaced": lambda: outsider("bloom"),
-    "in its attention": lambda: build("llama", head_dim=12),
+    "in its attention": lambda: build("llama", head_dim=520),
     "in its scan": lambda: build("qwen3_5", linear_key_head_dim=264),
     "in its convolution": lambda: build("mamba2", conv_kernel=5),
     "activation is 'gelu'": lambda: build("mamba2", hidden_act="gelu"),
@@ -290,11 +289,11 @@ def test_a_prepared_mask_is_refused():
         patched("llama")(tokens(1, 8), attention_mask=torch.zeros(1, 1, 8, 8))
 
 
-def test_dropout_is_refused_in_training_only():
-    model = sennit.hf.patch(build("llama", attention_dropout=0.1))
-    assert calls_of(model)
-    with pytest.raises(NotImplementedError, match=r"dropout is 0\.1"):
-        train(model, tokens(1, 8))
+def test_sinks_that_are_not_passed_on_are_never_dropped():
+    model = patched("llama")
+    model.model.layers[0].self_attn.sinks = torch.nn.Parameter(torch.zeros(2))
+    with pytest.raises(NotImplementedError, match="has sinks, but does not pass s_aux"):
+        model(tokens(1, 8))
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ namespace sennit::attention::cache {
 
 constexpr int kAppendThreads = 256;
 constexpr int kJudgeThreads = 256;
+constexpr int kTurnPiece = 8;  // the features that one thread turns
 constexpr int kMergeThreads = 128;
 constexpr int kMergeColumns = 32;  // of one warp
 
@@ -33,8 +34,9 @@ struct CacheSlots {
   int32_t entry_count;
   int32_t page_size;
   int32_t sequences;
-  int32_t reach;  // how many of a sequence's last slots its queries may see
-  bool aligned;   // whether every row starts on a multiple of 16 bytes
+  int32_t reach;    // how many of a sequence's last slots its queries may see
+  bool aligned;     // whether every row starts on a multiple of 16 bytes
+  bool from_first;  // whether a walk's steps count from the sequence's first key, and not from the first that is seen
 };
 
 struct CacheAppend {
@@ -51,6 +53,32 @@ struct CacheAppendParams {
   CacheSlots slots;
   int64_t rows;  // B * Tnew * Hk
   int32_t key_heads;
+};
+
+struct CacheCountParams {
+  const int32_t* offsets;
+  int32_t* counts;
+  int32_t sequences;
+};
+
+struct TurnedRows {
+  TokenRows from;
+  void* to;  // dense
+  int64_t pieces;
+  int32_t tokens;
+  int32_t heads;
+  bool advances;  // whether token t stands t positions after the first
+};
+
+struct CacheTurnParams {
+  TurnedRows rows[2];   // the queries, and the new keys
+  TokenRows tables[2];  // cos and sin, as [1, positions, pairs]
+  const int32_t* filled;
+  int32_t all_filled;
+  int32_t positions;
+  int32_t pairs;
+  int32_t size;
+  bool interleaved;
 };
 
 struct CacheMergeParams {

@@ -4,11 +4,11 @@
 // That takes seven products where five would do. In return every gradient is summed in one thread's registers in a
 // fixed order and rounded once: there are no atomics and no fp32 copy of dQ, and P and dS never leave the registers.
 //
-// Above head size 128, dK and dV do not fit a thread together, and each has a pass of its own.
+// At head size 256, dK and dV do not fit a thread together, and each has a pass of its own.
 #pragma once
 
-#include "attention/portable/products.cuh"
-#include "attention/portable/work.cuh"
+#include "attention/portable/own.cuh"
+#include "attention/portable/terms.cuh"
 
 namespace sennit::attention::portable {
 
@@ -17,10 +17,10 @@ enum Gradients { kDq, kDk, kDv, kDkAndDv };
 // The visited rows have one buffer for each of their two tensors, and one is filled while the other is used. `early`
 // enters a step's first product, and `late` its last. They are V and K for dQ, dO and Q for dK, and Q and dO for dV
 // alone.
-template <class T>
+template <class T, class Own>
 struct BackwardShared {
-  Matrix<T, T::kOwn> own_early;
-  Matrix<T, T::kOwn> own_late;
+  typename Own::Room own_early;
+  typename Own::Room own_late;
   Matrix<T, T::kStep> early;
   Matrix<T, T::kStep> late;
   Vector<RowStatistics, 2> statistics[T::kStep / 2];  // of the visited queries
@@ -52,7 +52,9 @@ SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
   constexpr bool kOwnsKeys = Wanted != kDq;
   constexpr RowStatistics kAbsent = {kInfinity, 0.0f};
   const PortableAttention& in = p.problem;
-  auto& shared = shared_memory<BackwardShared<T>>();
+  using Own = OwnRows<T, kOwnsKeys>;
+  static_assert(sizeof(BackwardShared<T, Own>) <= kWideBytes);
+  auto& shared = shared_memory<BackwardShared<T, Own>>();
   const Work found = find_work<T::kOwn, kOwnsKeys>(in, p.order);
   if (found.rows.count == 0) return;
   const Work& work = set_aside(shared.work, found);
@@ -72,15 +74,12 @@ SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
   auto copy_early = [&](Step<T> step) {
     if (step.first >= begin) step.copy(shared.early, early, early_start, early_size, end);
   };
-  auto copy_own = [&](Matrix<T, T::kOwn>& to, const TokenRows& from, int width) {
-    if constexpr (kOwnsKeys) return copy_key_rows(to, from, width, work);
-    copy_query_rows(to, from, width, in, work);
-  };
+  Own own_early = {shared.own_early}, own_late = {shared.own_late};
 
   Step<T> step = Step<T>::start(sight.any);
   if (begin < end) {
-    copy_own(shared.own_early, Wanted == kDq ? p.d_o : Wanted == kDv ? in.k : in.v, early_size);
-    if constexpr (Wanted != kDv) copy_own(shared.own_late, kOwnsKeys ? in.k : in.q, late_size);
+    own_early.start(Wanted == kDq ? p.d_o : Wanted == kDv ? in.k : in.v, early_size, in, work);
+    if constexpr (Wanted != kDv) own_late.start(kOwnsKeys ? in.k : in.q, late_size, in, work);
     copy_early(step);
   }
   RowStatistics of_rows[T::kLaneRows];
@@ -106,20 +105,27 @@ SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
       fetched = p.statistics[first_statistic + step.member * in.queries + step.first + thread];
     }
     typename T::Scores scores, slopes;
-    find_scores(Wanted == kDv ? scores : slopes, shared.own_early, shared.early, early_size);
+    own_early.multiply(Wanted == kDv ? scores : slopes, shared.early, early_size);
     if (kOwnsKeys && thread < T::kStep) shared.statistics[thread / 2].at[thread % 2] = fetched;
 
     copy_wait<0>();
     sync_block();
     if constexpr (Wanted != kDkAndDv) copy_early(next);
-    if constexpr (Wanted != kDv) find_scores(scores, shared.own_late, shared.late, late_size);
+    if constexpr (Wanted != kDv) own_late.multiply(scores, shared.late, late_size);
+    if constexpr (T::kSlices > 1) own_early.complete(slopes), sync_block(), own_late.complete(scores);
+    const Visit visit = {step.first, step.member};
+    const Dropout<T, kOwnsKeys> dropout(in, work, visit);
+    if constexpr (Wanted != kDv) dropout.apply(slopes, in, in.kept_scale);
     auto statistics = [&](int r, int block, int e) {
       if constexpr (!kOwnsKeys) return of_rows[r];
       const Vector<RowStatistics, 2> pair = shared.statistics[8 * block + e / 4 * 4 + threadIdx.x % 4];
       return pair.at[e % 2];
     };
-    find_weights<T, Wanted>(scores, slopes, in, statistics,
-                            [&] { mask_scores<T, kOwnsKeys>(scores, in, work, sight, step.first); });
+    find_weights<T, Wanted>(scores, slopes, in, statistics, [&] {
+      bias_scores<T, kOwnsKeys>(scores, in, work, visit);
+      mask_scores<T, kOwnsKeys>(scores, in, work, sight, step.first);
+    });
+    if constexpr (Wanted == kDv || Wanted == kDkAndDv) dropout.apply(scores, in);
     if constexpr (Wanted == kDkAndDv) {
       add_weighted(dv_sums, scores, shared.early, early_size);
       sync_block();
@@ -133,17 +139,24 @@ SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
   for (int r = 0; r < T::kLaneRows; ++r) {
     const int row = T::lane_row(r);
     if (row >= work.rows.count) continue;
-    const int64_t index = kOwnsKeys ? key_index(in, work, row) : token_major(in, work.batch, query_row(in, work, row));
+    const int64_t index = kOwnsKeys ? key_index(p, work, row) : query_index(p, work.batch, query_row(in, work, row));
     void* gradient = Wanted == kDq ? p.dq : Wanted == kDv ? p.dv : p.dk;
-    store_row<T::kDtype>(gradient, index, late_size, sums, r, Wanted == kDv ? 1.0f : p.scale);
-    if constexpr (Wanted == kDkAndDv) store_row<T::kDtype>(p.dv, index, early_size, dv_sums, r, 1.0f);
+    const float of_dv = T::kDrops ? in.kept_scale : 1.0f;
+    store_row<T::kDtype>(gradient, index, late_size, sums, r, Wanted == kDv ? of_dv : p.scale, T::first_column());
+    if constexpr (Wanted == kDkAndDv)
+      store_row<T::kDtype>(p.dv, index, early_size, dv_sums, r, of_dv, T::first_column());
   }
 }
 
-template <int Dtype, int Size, Gradients Wanted>
+// With `Varied` it has ALiBi and dropout.
+template <int Dtype, int Size, Gradients Wanted, bool Varied = false>
 SENNIT_DEVICE void backward(const AttendBackwardParams& p) {
   constexpr int kOwn = Wanted == kDq ? kQueriesOwn : kKeysOwn, kStep = Wanted == kDq ? kQueriesStep : kKeysStep;
-  differentiate<Tiling<Dtype, Size, kOwn, kStep>, Wanted>(p);
+  if constexpr (Size == kWideSize) {
+    differentiate<WideTiling<Dtype, kBackwardSlices>, Wanted>(p);
+  } else {
+    differentiate<Tiling<Dtype, Size, kOwn, kStep, Varied>, Wanted>(p);
+  }
 }
 
 }  // namespace sennit::attention::portable

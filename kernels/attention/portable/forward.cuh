@@ -12,14 +12,14 @@
 
 #include "attention/cache/append.cuh"
 #include "attention/cache/judge.cuh"
-#include "attention/portable/products.cuh"
-#include "attention/portable/work.cuh"
+#include "attention/portable/own.cuh"
+#include "attention/portable/terms.cuh"
 
 namespace sennit::attention::portable {
 
 template <class T>
 struct ForwardShared {
-  Matrix<T, T::kOwn> q;
+  typename OwnRows<T, false>::Room q;
   Matrix<T, T::kStep> k;
   Matrix<T, T::kStep> v;
   Work work;
@@ -60,11 +60,14 @@ struct Reader {
   SENNIT_DEVICE void copy(Matrix<T, T::kStep>& to, const cache::CacheSlots& c, const Work& work, int first, int count,
                           int first_new) {
     const int stored = T::kWarps == 1 ? first_new - first : T::kStep, copied = min(count, T::kStep);
-    if (c.block_table || !c.aligned || stored < copied) {
+    if (c.block_table || !c.aligned || c.from_first || stored < copied) {
       const int slot = work.visited.first + first;
       const cache::Place start = cache::place_of(c, work.home, slot);
-      if (!c.aligned || stored < copied || !cache::is_valid(c, start.entry) || start.slot + copied > c.page_size) {
+      const int hidden = work.lowest - first;
+      const bool is_run = cache::is_valid(c, start.entry) && start.slot + copied <= c.page_size;
+      if (!c.aligned || stored < copied || hidden > 0 || !is_run) {
         gather_rows(to, count, width, c.aligned, [&, home = work.home, head = work.head](int row) {
+          if (row < hidden) return static_cast<const uint8_t*>(nullptr);
           if (row >= stored) return cache::row_address(new_rows, T::kElementBytes, {work.batch, row - stored}, head);
           const cache::Place place = cache::place_of(c, home, slot + row);
           return cache::is_valid(c, place.entry) ? cache::row_address(rows, T::kElementBytes, place, head) : nullptr;
@@ -84,8 +87,9 @@ template <bool Decodes>
 SENNIT_DEVICE bool admit(const AttendParams& p, const Work& work) {
   const cache::CacheSlots& c = p.slots;
   const uint32_t pieces = Decodes ? p.append.pieces : 0;
-  if (c.verdicts) return c.verdicts[work.batch];
-  if (c.faults.record && cache::judge(c, work.batch, pieces > 0, work.head == 0 && work.rows.first == 0)) return true;
+  if (c.verdicts) return c.verdicts[work.sequence];
+  if (c.faults.record && cache::judge(c, work.sequence, pieces > 0, work.head == 0 && work.rows.first == 0))
+    return true;
   if constexpr (Decodes) {
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < c.added * pieces; i += 32) {
@@ -100,6 +104,7 @@ SENNIT_DEVICE bool admit(const AttendParams& p, const Work& work) {
 template <class T>
 struct Softmax {
   static constexpr float kSlack = 2.0f;
+  static constexpr bool kTwice = !T::kBiases;
   float top[T::kLaneRows];
   float total[T::kLaneRows];  // of this lane's columns
 
@@ -116,7 +121,7 @@ struct Softmax {
 
   SENNIT_DEVICE void weigh(float& x, int r, float scale) { total[r] += x = fast_exp2(fmaf(x, scale, -top[r])); }
 
-  // Turns scores into weights and calls `use`. Unless the warp decodes, and so waits for memory, that is compiled
+  // Turns scores into weights and calls `use`. In the kernels for plain 16-bit training that is compiled
   // twice, so that only warps with a huge row pay for a scale for each row.
   template <class Use>
   SENNIT_DEVICE void step(typename T::Scores& scores, typename T::Sums& sums, float outer, Use use) {
@@ -142,13 +147,12 @@ struct Softmax {
         any_huge |= has_own_scale(r);
       }
       for_elements(sums, [&](float& x, int r, int, int) { x *= factor[r]; });
-      if (T::kWarps > 1 && __builtin_expect(ballot(any_huge) != 0, 0)) {
+      if (kTwice && __builtin_expect(ballot(any_huge) != 0, 0)) {
         for_elements(scores, [&](float& x, int r, int, int) { weigh(x, r, scale_at(top[r], outer)); });
         return use();
       }
     }
-    for_elements(scores,
-                 [&](float& x, int r, int, int) { weigh(x, r, T::kWarps > 1 ? outer : scale_at(top[r], outer)); });
+    for_elements(scores, [&](float& x, int r, int, int) { weigh(x, r, kTwice ? outer : scale_at(top[r], outer)); });
     use();
   }
 };
@@ -160,23 +164,26 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
   auto& shared = shared_memory<ForwardShared<T>>();
   Work found = find_work<T::kOwn, false>(in, p.order);
   if (found.rows.count == 0) return;
-  found.home = cache::home_of(p.slots, found.batch);
-  if (!in.key_offsets) found.visited = cached_keys(p.slots, found.batch, found.home);
+  found.home = in.key_offsets ? 0 : cache::home_of(p.slots, found.sequence);
+  if (!in.key_offsets && found.visited.count > 0) found.visited = cached_keys(p.slots, found.sequence, found.home);
 
   const Sight sight = sight_of<false>(in, found);
   // Where the keys are split, a block after the last part admits the sequence, and the merge reads its verdict.
   const bool only_admits = found.split == p.splits;
-  const int seen = max(sight.any.end - sight.any.begin, 0);
+  found.lowest = sight.any.begin;
+  const int start = p.slots.from_first ? found.lowest / T::kStep * T::kStep : found.lowest;
+  const int seen = max(sight.any.end - start, 0);
   const int parts = kDecodes && !only_admits ? count_parts(p, seen) : p.splits;
   const int share = (static_cast<uint32_t>(seen + T::kStep - 1) / T::kStep + parts - 1) / parts * T::kStep;
-  const int begin = sight.any.begin + min(found.split, parts) * share, end = min(begin + share, sight.any.end);
+  const int begin = start + min(found.split, parts) * share, end = min(begin + share, sight.any.end);
   const int first_new = found.visited.count - (p.append.pieces > 0 ? p.slots.added : 0);
   Reader<T> keys = {in.k, p.append.new_keys, in.key_size}, values = {in.v, p.append.new_values, in.value_size};
   keys.seek({found.home, found.visited.first + begin}, found.head);
   values.seek({found.home, found.visited.first + begin}, found.head);
+  OwnRows<T, false> q = {shared.q};
   if (begin < end) {
     keys.copy(shared.k, p.slots, found, begin, end - begin, first_new);
-    copy_query_rows(shared.q, in.q, in.key_size, in, found);
+    q.start(in.q, in.key_size, in, found);
     copy_commit();
     if constexpr (kDecodes) values.copy(shared.v, p.slots, found, begin, end - begin, first_new);
   }
@@ -198,15 +205,18 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
     sync_block();
     if constexpr (!kDecodes) values.copy(shared.v, p.slots, work, first, end - first, first_new);
     typename T::Scores scores;
-    find_scores(scores, shared.q, shared.k, in.key_size);
+    q.multiply(scores, shared.k, in.key_size);
 
     if constexpr (!kDecodes) copy_wait<0>();
     sync_block();
     next < end ? keys.copy(shared.k, p.slots, work, next, end - next, first_new) : copy_commit();
+    q.complete(scores);
     shape_scores<T>(scores, in);
+    bias_scores<T, false>(scores, in, work, {first, 0});
     mask_scores<T, false>(scores, in, work, sight, first);
     softmax.step(scores, sums, in.outer, [&]() __attribute__((always_inline)) {
       if constexpr (kDecodes) copy_wait<1>(), sync_block();
+      Dropout<T, false>(in, work, {first, 0}).apply(scores, in);
       add_weighted(sums, scores, shared.v, in.value_size);
     });
     if (kDecodes && next < end) sync_block(), values.copy(shared.v, p.slots, work, next, end - next, first_new);
@@ -215,23 +225,31 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
   const int64_t batch = int64_t{work.split} * in.sequences + work.batch;
 #pragma unroll
   for (int r = 0; r < T::kLaneRows; ++r) {
-    const float total = row_sum(work.is_refused ? kNaN : softmax.total[r]), factor = inverse_or_zero(total);
+    const float total = row_sum(work.is_refused ? kNaN : softmax.total[r]);
     if (T::lane_row(r) >= work.rows.count) continue;
     const QueryRow row = query_row(in, work, T::lane_row(r));
-    if (p.lse && lane_index() % 4 == 0) {
-      p.lse[head_major(in, batch, row)] = total == 0.0f ? kInfinity : log_sum(softmax.top[r], total, in.outer);
-    }
+    float factor = inverse_or_zero(total), lse = total == 0.0f ? kInfinity : log_sum(softmax.top[r], total, in.outer);
+    if constexpr (T::kDrops) factor *= in.kept_scale;
+    // The first part takes the sink.
+    if (p.sinks.data && work.split == 0) factor *= add_sink(lse, load_float(p.sinks.data, row.head, p.sinks.dtype));
+    if (p.lse && lane_index() % 4 == 0 && T::slice() == 0) p.lse[head_major(in, batch, row)] = lse;
     if (p.splits == 1) {
-      store_row<T::kDtype>(p.o, token_major(in, batch, row), in.value_size, sums, r, factor);
-    } else if (total != 0.0f) {  // the merge does not read a part that saw no key
-      store_row<kFloat32>(p.o, token_major(in, batch, row), in.value_size, sums, r, factor);
+      store_row<T::kDtype>(p.o, token_major(in, batch, row), in.value_size, sums, r, factor, T::first_column());
+    } else if (lse != kInfinity) {  // the merge does not read a part that saw no key
+      store_row<kFloat32>(p.o, token_major(in, batch, row), in.value_size, sums, r, factor, T::first_column());
     }
   }
 }
 
-template <int Dtype, int Size>
+// With `Varied` it has ALiBi and dropout.
+template <int Dtype, int Size, bool Varied = false>
 SENNIT_DEVICE void forward(const AttendParams& p) {
-  attend<Tiling<Dtype, Size, kForwardOwn, kForwardStep>>(p);
+  if constexpr (Size == kWideSize) {
+    static_assert(sizeof(ForwardShared<WideTiling<Dtype, kForwardSlices>>) <= kWideBytes);
+    attend<WideTiling<Dtype, kForwardSlices>>(p);
+  } else {
+    attend<Tiling<Dtype, Size, kForwardOwn, kForwardStep, Varied>>(p);
+  }
 }
 
 template <int Dtype, int Size>

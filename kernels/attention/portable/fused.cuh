@@ -5,8 +5,7 @@
 // warps find dQ from all of dS, and add it to fp32 sums in whatever order the blocks come.
 #pragma once
 
-#include "attention/portable/products.cuh"
-#include "attention/portable/work.cuh"
+#include "attention/portable/own.cuh"
 #include "primitives/atomic.cuh"
 #include "tiles/stored_block.cuh"
 
@@ -143,7 +142,7 @@ class FusedPass {
 #pragma unroll
     for (int r = 0; r < T::kLaneRows; ++r) {
       const int row = 16 * T::kRowBlocks * pair + 8 * r + lane_index() / 4;
-      if (row < work.rows.count) store_row<Dtype>(gradient, key_index(in, work, row), width, sums, r, factor);
+      if (row < work.rows.count) store_row<Dtype>(gradient, key_index(p, work, row), width, sums, r, factor);
     }
   }
 
@@ -172,8 +171,8 @@ class FusedPass {
     };
 
     Step<T> step = Step<T>::start(sight.any);
-    copy_key_rows(shared.k, in.k, in.key_size, work);
-    copy_key_rows(shared.v, in.v, in.value_size, work);
+    copy_own_rows<T, true>(shared.k, in.k, in.key_size, in, work);
+    copy_own_rows<T, true>(shared.v, in.v, in.value_size, in, work);
     copy_commit();
     start_stage(shared.stages[0], step), finish_stage(shared.stages[0]);
     hold(shared.k);
@@ -262,7 +261,7 @@ SENNIT_DEVICE void round_dq(const AttendBackwardParams& p) {
   const float* sums = p.dq_sums + sum_index(row);
   Block dq[1][kFusedSize / 16];
   for_elements(dq, [&](float& x, int, int block, int e) { x = sums[32 * (4 * block + own_column(e))]; });
-  const int64_t index = token_major(in, batch, {int(row % in.queries), int(of_head % heads)});
+  const int64_t index = query_index(p, batch, {int(row % in.queries), int(of_head % heads)});
   store_row<Dtype>(p.dq, index, in.key_size, dq, 0, p.scale);
 }
 

@@ -7,29 +7,47 @@
 
 namespace sennit::attention::portable {
 
-// For heads of up to `Size` numbers. The tables are those of params.cuh.
-template <int Dtype, int Size, int OwnTable, int StepTable>
-struct Tiling {
+// A block owns `Own` rows and visits `Step` at a time, for heads of up to `Size` numbers. `Slices` warps share each
+// row.
+template <int Dtype, int Size, int Own, int Step, int Warps, int Slices, bool Varied>
+struct Tiles {
   static constexpr int kDtype = Dtype;
   static constexpr int kElementBytes = Dtype == kFloat32 ? 4 : 2;
   static constexpr int kPanels = Size * kElementBytes / 128;
-  static constexpr int kDigit = kPanels == 1 ? 1000 : kPanels == 2 ? 100 : kPanels == 4 ? 10 : 1;
-  static constexpr int kOwn = OwnTable / kDigit % 10 * 16;
-  static constexpr int kStep = StepTable / kDigit % 10 * 16;
-  static constexpr int kWarps = kOwn / 16 < kMostWarps ? kOwn / 16 : kMostWarps;
+  static constexpr int kOwn = Own, kStep = Step, kWarps = Warps, kSlices = Slices;
+  // Whether the kernel has ALiBi and dropout. In fp32 their branches cost nothing beside the products.
+  static constexpr bool kBiases = Varied || Dtype == kFloat32 || Warps == 1, kDrops = kBiases && Warps > 1;
 
   // What one warp holds, in blocks of 16 x 16.
-  static constexpr int kRowBlocks = kOwn / 16 / kWarps;
+  static constexpr int kRowBlocks = kOwn / 16 * Slices / kWarps;
   static constexpr int kStepBlocks = kStep / 16;
-  static constexpr int kColumnBlocks = Size / 16;
+  static constexpr int kColumnBlocks = Size / 16 / Slices;
   using Scores = Block[kRowBlocks][kStepBlocks];
   using Sums = Block[kRowBlocks][kColumnBlocks];
 
   // A lane has two rows in each block. This is where the r-th of them lies among the rows that the block owns.
   static constexpr int kLaneRows = 2 * kRowBlocks;
-  static SENNIT_DEVICE int warp_row() { return kWarps == 1 ? 0 : thread_index() / 32 * 16 * kRowBlocks; }
+  static SENNIT_DEVICE int warp_row() { return kWarps == 1 ? 0 : thread_index() / 32 / Slices * 16 * kRowBlocks; }
   static SENNIT_DEVICE int lane_row(int r) { return warp_row() + 8 * r + lane_index() / 4; }
+
+  static SENNIT_DEVICE int slice() { return Slices == 1 ? 0 : threadIdx.x / 32 % Slices; }
+  static SENNIT_DEVICE int first_column() { return slice() * 16 * kColumnBlocks; }
 };
+
+// The rows that one of the tables in params.cuh gives.
+constexpr int rows_in(int table, int dtype, int size) {
+  const int panels = size / (dtype == kFloat32 ? 32 : 64);
+  return table / (panels == 1 ? 1000 : panels == 2 ? 100 : panels == 4 ? 10 : 1) % 10 * 16;
+}
+
+template <int Dtype, int Size, int Own, int Step, bool Varied>
+using WholeRows = Tiles<Dtype, Size, Own, Step, Own / 16 < kMostWarps ? Own / 16 : kMostWarps, 1, Varied>;
+
+template <int Dtype, int Size, int OwnTable, int StepTable, bool Varied = false>
+using Tiling = WholeRows<Dtype, Size, rows_in(OwnTable, Dtype, Size), rows_in(StepTable, Dtype, Size), Varied>;
+
+template <int Dtype, int Slices, int Warps = Dtype == kFloat32 ? kWideWarps / 2 : kWideWarps>
+using WideTiling = Tiles<Dtype, kWideSize, 16 * Warps / Slices, 4 * Warps, Warps, Slices, true>;
 
 // Calls visit(element, r, block, e) for each element of a lane, which is in its r-th row.
 template <int Rows, int Columns, class Visit>
@@ -50,6 +68,11 @@ struct alignas(128) Matrix {
   Piece pieces[T::kPanels][Rows][8];
 
   SENNIT_DEVICE const Piece& at(int row, int piece) const { return pieces[piece >> 3][row][(piece ^ row) & 7]; }
+
+  // The same matrix from the warp's first column on.
+  SENNIT_DEVICE const Matrix& slice() const {
+    return *reinterpret_cast<const Matrix*>(pieces[T::slice() * (T::kPanels / T::kSlices)]);
+  }
 
   // For a `row` and a `piece` below 8 that depend on the lane, and steps to add to them that do not. All but one
   // exclusive or is then the same for every access, or a constant. The two pieces have no bit in common.
@@ -125,15 +148,16 @@ SENNIT_DEVICE uint32_t pack_pair(float low, float high) {
   return Dtype == kBFloat16 ? pack_bf16(low, high) : pack_fp16(low, high);
 }
 
-// Writes the lane's r-th row, times `factor`, as row `index` of a dense tensor of `Dtype` with `width` columns.
+// Writes the lane's r-th row, times `factor`, as row `index` of a dense tensor of `Dtype` with `width` columns. It
+// starts at column `first`.
 template <int Dtype, int Rows, int Columns>
-SENNIT_DEVICE void store_row(void* base, int64_t index, int width, const Block (&x)[Rows][Columns], int r,
-                             float factor) {
-  const int64_t start = index * width / 2 + lane_index() % 4;
+SENNIT_DEVICE void store_row(void* base, int64_t index, int width, const Block (&x)[Rows][Columns], int r, float factor,
+                             int first = 0) {
+  const int64_t start = index * width / 2 + first / 2 + lane_index() % 4;
 #pragma unroll
   for (int i = 0; i < 2 * Columns; ++i) {
     const float* pair = &x[r / 2][i / 2][i % 2 * 4 + r % 2 * 2];
-    if (8 * i >= width) continue;
+    if (8 * i >= width - first) continue;
     if constexpr (Dtype == kFloat32) {
       (static_cast<Vector<float, 2>*>(base) + start)[4 * i] = {pair[0] * factor, pair[1] * factor};
     } else {

@@ -16,6 +16,13 @@ constexpr int kQueriesStep = 4221;
 constexpr int kKeysOwn = 8442;
 constexpr int kKeysStep = 2421;
 
+// Heads of up to 512 numbers, whose columns several warps share. fp32 has half the warps.
+constexpr int kWideSize = 512;
+constexpr int kWideWarps = 8;
+constexpr int kWideBytes = 97 * 1024;
+constexpr int kForwardSlices = 2;
+constexpr int kBackwardSlices = 4;
+
 // The fused backward, for 16-bit heads of up to 128 numbers.
 constexpr int kFusedSize = 128;
 constexpr int kFusedOwn = 128;
@@ -28,6 +35,7 @@ constexpr int kRoundThreads = 256;
 constexpr int kSpareBytes = 128;  // of shared memory, for what a block sets aside
 constexpr int kMostWarps = 4;
 constexpr int kStatisticsThreads = 256;
+constexpr int kSinkThreads = 1024;
 constexpr int kStatisticsLanes = 8;  // to a row
 constexpr int kUnbounded = 1 << 30;  // as a side of the window
 
@@ -54,6 +62,12 @@ struct PortableAttention {
   int32_t shaping;
   float inner;
   float outer;
+  const float* slopes;   // ALiBi's, or null
+  int32_t slope_stride;  // between sequences
+  float slope_scale;     // takes a slope to what `outer` multiplies, and negates it
+  DenseArray seed;       // null without dropout
+  uint32_t dropped_below;
+  float kept_scale;
 };
 
 // Blocks take one head's tiles after another's, which keeps what they share in the L2 cache. The last heads take turns
@@ -70,6 +84,7 @@ struct AttendParams {
   cache::CacheAppend append;  // for a decode kernel, or one of no pieces
   void* o;                    // [splits, B, Tq, H, Dv], in fp32 if there are several
   float* lse;                 // [splits, B, H, Tq], or null
+  DenseArray sinks;           // [H], or null
   int32_t* refusals;          // [B], if there are several splits
   TileOrder order;
   int32_t splits;
@@ -92,6 +107,15 @@ struct AttendStatisticsParams {
   int32_t value_size;
 };
 
+struct SinkGradientParams {
+  DenseArray sinks;
+  DenseArray gradient;
+  const RowStatistics* statistics;
+  const int32_t* end;  // the last offset of a packed batch, or null
+  int32_t batch;
+  int32_t queries;
+};
+
 struct AttendBackwardParams {
   PortableAttention problem;
   TokenRows d_o;
@@ -99,7 +123,9 @@ struct AttendBackwardParams {
   void* dq;
   void* dk;
   void* dv;
-  float* dq_sums;  // for the fused pass: [B, H, Tq, kFusedSize], placed by sum_index()
+  int32_t query_pitch;  // the rows of dq from one token to the next
+  int32_t key_pitch;    // and those of dk and dv
+  float* dq_sums;       // for the fused pass: [B, H, Tq, kFusedSize], placed by sum_index()
   float scale;
   TileOrder order;
 };

@@ -25,20 +25,37 @@ SENNIT_DEVICE bool is_padding(int block, int width) {
   return block * 16 * T::kElementBytes >= 256 && 16 * block >= width;
 }
 
-// scores = own visited^T
+// The rows that a block owns, in shared memory.
 template <class T>
-SENNIT_DEVICE void find_scores(typename T::Scores& scores, const Matrix<T, T::kOwn>& own,
-                               const Matrix<T, T::kStep>& visited, int width) {
+struct SharedRows {
+  const Matrix<T, T::kOwn>& rows;
+
+  static SENNIT_DEVICE int warp_row() { return T::kWarps == 1 ? 0 : threadIdx.x / 32 * 16 * T::kRowBlocks; }
+
+  SENNIT_DEVICE void get(float (&x)[4], int r, int piece) const {
+    read_floats(x, reinterpret_cast<const float*>(&rows.at(warp_row() + threadIdx.x % 32 / 4, piece) + 64 * r));
+  }
+
+  SENNIT_DEVICE void get(Fragment& x, int m, int k) const {
+    const int lane = threadIdx.x % 32;
+    load_matrices(x, rows.address(warp_row() + lane % 16, lane / 16, 16 * m, 2 * k));
+  }
+};
+
+// scores = own visited^T, over the warp's slice of the `width` columns
+template <class T, class Own>
+SENNIT_DEVICE void find_scores(typename T::Scores& scores, const Own& own, const Matrix<T, T::kStep>& whole,
+                               int width) {
   for_elements(scores, [](float& x, int, int, int) { x = 0.0f; });
-  const int lane = threadIdx.x % 32, warp_row = T::kWarps == 1 ? 0 : threadIdx.x / 32 * 16 * T::kRowBlocks;
+  const Matrix<T, T::kStep>& visited = whole.slice();
+  const int lane = threadIdx.x % 32;
+  if constexpr (T::kSlices > 1) width = min(width - T::first_column(), 16 * T::kColumnBlocks);
   if constexpr (T::kDtype == kFloat32) {
 #pragma unroll 1
     for (int piece = 0; piece < width / 4; ++piece) {
       float x[T::kLaneRows][4], y[4 * T::kStepBlocks][4];
 #pragma unroll
-      for (int r = 0; r < T::kLaneRows; ++r) {
-        read_floats(x[r], reinterpret_cast<const float*>(&own.at(warp_row + lane / 4, piece) + 64 * r));
-      }
+      for (int r = 0; r < T::kLaneRows; ++r) own.get(x[r], r, piece);
 #pragma unroll
       for (int c = 0; c < 4 * T::kStepBlocks; ++c) {
         read_floats(y[c], reinterpret_cast<const float*>(&visited.at(lane % 4 * 2 + c % 2, piece) + c / 2 * 64));
@@ -52,8 +69,7 @@ SENNIT_DEVICE void find_scores(typename T::Scores& scores, const Matrix<T, T::kO
       if (k % 4 == 0 && is_padding<T>(k, width)) break;
       Fragment x[T::kRowBlocks], y;
 #pragma unroll
-      for (int m = 0; m < T::kRowBlocks; ++m)
-        load_matrices(x[m], own.address(warp_row + lane % 16, lane / 16, 16 * m, 2 * k));
+      for (int m = 0; m < T::kRowBlocks; ++m) own.get(x[m], m, k);
 #pragma unroll
       for (int n = 0; n < T::kStepBlocks; ++n) {
         load_matrices(y, visited.address(lane % 8 + lane / 16 * 8, lane / 8 % 2, 16 * n, 2 * k));
@@ -125,16 +141,16 @@ SENNIT_DEVICE void add_packed(typename T::Sums& sums, const PackedWeights<T>& x,
   }
 }
 
-// sums += weights visited
+// sums += weights visited, for the warp's slice
 template <class T>
 SENNIT_DEVICE void add_weighted(typename T::Sums& sums, const typename T::Scores& weights,
                                 const Matrix<T, T::kStep>& visited, int width) {
   if constexpr (T::kDtype == kFloat32) {
-    add_weighted_exactly(sums, weights, visited, width);
+    add_weighted_exactly(sums, weights, visited.slice(), width - T::first_column());
   } else {
     PackedWeights<T> x;
     pack_weights<T>(x, weights);
-    add_packed(sums, x, visited, width);
+    add_packed(sums, x, visited.slice(), width - T::first_column());
   }
 }
 

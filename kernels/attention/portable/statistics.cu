@@ -1,6 +1,8 @@
 // Gives each query row the two numbers that both backward passes need of it. Eight lanes share a row.
 #include "attention/portable/params.cuh"
 #include "attention/weights.cuh"
+#include "primitives/barrier.cuh"
+#include "tiles/elements.cuh"
 #include "tiles/runs.cuh"
 
 namespace sennit::attention::portable {
@@ -24,6 +26,24 @@ SENNIT_KERNEL(kStatisticsThreads, 1) attend_statistics(SENNIT_PARAMS(AttendStati
   if (lane != 0 || row >= p.rows) return;
   const int64_t index = (int64_t{batch} * p.heads + head) * p.queries + token;
   p.statistics[index] = {shift_of_lse(p.lse[index]), delta};
+}
+
+// A block adds up the gradient of one head's sink.
+SENNIT_KERNEL(kSinkThreads, 1) attend_sink_gradient(SENNIT_PARAMS(SinkGradientParams) p) {
+  auto& of_warps = shared_memory<float[kSinkThreads / 32]>();
+  const float sink = load_float(p.sinks.data, blockIdx.x, p.sinks.dtype);
+  const uint32_t used = p.end ? clamp_offset(*p.end, p.queries) : p.queries;
+  float sum = 0.0f;
+#pragma unroll 4
+  for (uint32_t i = threadIdx.x; i < p.batch * used; i += kSinkThreads) {
+    const RowStatistics row = p.statistics[(int64_t{i / used} * gridDim.x + blockIdx.x) * p.queries + i % used];
+    sum -= weight_of<0, true>(sink, kLog2E, row.lse) * row.delta;
+  }
+  sum = sum_lanes<1, 32>(sum);
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = sum;
+  sync_block();
+  sum = sum_lanes<1, 32>(of_warps[threadIdx.x % 32]);
+  if (threadIdx.x == 0) store_float(p.gradient.data, blockIdx.x, p.gradient.dtype, sum);
 }
 
 }  // namespace sennit::attention::portable

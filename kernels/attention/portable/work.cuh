@@ -24,6 +24,8 @@ struct Work {
   Range rows;     // the block's, among the rows of `own`. There may be none.
   int home;       // the sequence in a cache
   bool is_refused;
+  int sequence;  // in a packed batch too. The rows past the last offset have the last one's number.
+  int lowest;    // the first key that a forward may read
 };
 
 // Only masks, pages and the final stores need the work. In shared memory it takes no registers from the walk.
@@ -58,6 +60,7 @@ SENNIT_DEVICE Work find_work(const PortableAttention& in, const TileOrder& order
                int(of_batch / in.sequences),
                {0, own_tokens},
                {0, visited_tokens}};
+  work.sequence = work.batch;
   if (in.query_offsets) {
     const int32_t* own = OwnsKeys ? in.key_offsets : in.query_offsets;
     const int32_t* visited = OwnsKeys ? in.query_offsets : in.key_offsets;
@@ -73,7 +76,9 @@ SENNIT_DEVICE Work find_work(const PortableAttention& in, const TileOrder& order
     }
     tile -= first_tile(n);
     work.own = range(own, n, own_tokens);
-    work.visited = n < in.sequences ? range(visited, n, visited_tokens) : Range{};
+    work.sequence = min(n, in.sequences - 1);
+    // Keys that lie in a cache have no offsets.
+    work.visited = n == in.sequences ? Range{} : visited ? range(visited, n, visited_tokens) : work.visited;
   }
   const int rows = work.own.count * group;
   if (tile >= 0 && tile < (rows + Own - 1) / Own) work.rows = {tile * Own, min(rows - tile * Own, Own)};
@@ -98,25 +103,12 @@ SENNIT_DEVICE int64_t head_major(const PortableAttention& in, int64_t batch, Que
   return (batch * (in.key_heads * in.group) + row.head) * in.queries + row.token;
 }
 
-template <class T>
-SENNIT_DEVICE void copy_query_rows(Matrix<T, T::kOwn>& to, const TokenRows& from, int width,
-                                   const PortableAttention& in, const Work& work) {
-  gather_rows(to, work.rows.count, width, true, [&](int row) {
-    const QueryRow query = query_row(in, work, row);
-    return cache::row_address(from, T::kElementBytes, {work.batch, query.token}, query.head);
-  });
+// The same for a row of dq, and for one of the block's keys in dk and dv.
+SENNIT_DEVICE int64_t query_index(const AttendBackwardParams& p, int64_t batch, QueryRow row) {
+  return (batch * p.problem.queries + row.token) * p.query_pitch + row.head;
 }
-
-template <class T>
-SENNIT_DEVICE void copy_key_rows(Matrix<T, T::kOwn>& to, const TokenRows& from, int width, const Work& work) {
-  gather_rows(to, work.rows.count, width, true, [&](int row) {
-    return cache::row_address(from, T::kElementBytes, {work.batch, work.own.first + work.rows.first + row}, work.head);
-  });
-}
-
-// The number of one of the block's keys in [B, Tk, Hk, ...].
-SENNIT_DEVICE int64_t key_index(const PortableAttention& in, const Work& work, int row) {
-  return (int64_t{work.batch} * in.keys + work.own.first + work.rows.first + row) * in.key_heads + work.head;
+SENNIT_DEVICE int64_t key_index(const AttendBackwardParams& p, const Work& work, int row) {
+  return (int64_t{work.batch} * p.problem.keys + work.own.first + work.rows.first + row) * p.key_pitch + work.head;
 }
 
 struct Span {

@@ -10,23 +10,25 @@ from .._core.signature import Derive, Signature
 from .._core.tracing import autocast_dtype, is_traced
 from .._core.types import Array, Result
 
+_CACHES = "k_cache", "v_cache"
+
 
 def _sizes(x: Any, rank: int) -> tuple[Any, ...]:
     """The first sizes of a tensor, even of one with too few."""
     return (*x.shape, *[1] * rank)[:rank]
 
 
+def result_specs(q: Any, rank: int, values: Any) -> dict[str, Any]:
+    """For fake kernels: the shapes and dtypes of the results, for a q of this rank."""
+    import torch
+
+    *batch, queries, heads, _ = _sizes(q, rank)
+    out = (*batch, queries, heads, (1, *values.shape)[-1])
+    return {"out": (out, q.dtype), "lse": ((*batch, heads, queries), torch.float32)}
+
+
 def _results(rank: int, values: str) -> Derive:
-    """For a q of this rank, and the argument that has the values."""
-
-    def derive(given: dict[str, Any], _: object) -> dict[str, Any]:
-        import torch
-
-        *batch, queries, heads, _ = _sizes(given["q"], rank)
-        out = (*batch, queries, heads, _sizes(given[values], rank)[-1])
-        return {"out": (out, given["q"].dtype), "lse": ((*batch, heads, queries), torch.float32)}
-
-    return derive
+    return lambda given, _: result_specs(given["q"], rank, given[values])
 
 
 def _merged_results(given: dict[str, Any], _: object) -> dict[str, Any]:
@@ -36,16 +38,17 @@ def _merged_results(given: dict[str, Any], _: object) -> dict[str, Any]:
     return {"out": (q.shape, q.dtype), "lse": ((batch, given["num_heads"], queries), torch.float32)}
 
 
-def _cached(operator: str) -> Signature:
-    advice = ": train with flash_attn_func"
-    derive = _results(4, "v_cache")
-    return Signature(operator, derive, advice=advice, detached=("lse",), dtype_of="k_cache")
+def _cached(operator: str, rank: int = 4, caches: tuple[str, str] = _CACHES) -> Signature:
+    advice = ": train with flash_attn_func" if rank == 4 else " with a block_table"
+    derive = _results(rank, caches[1])
+    return Signature(operator, derive, advice=advice, detached=("lse",), dtype_of=caches[0])
 
 
 _MULTIHEAD = Signature("multihead_attention", _merged_results)
 _multihead = declared(_MULTIHEAD)
 _whole = declared(Signature("attention", _results(4, "v")))
 _packed = declared(Signature("varlen_attention", _results(3, "v")))
+_paged = declared(_cached("paged_varlen_attention", 3, ("k", "v")))
 _read_cache = declared(_cached("cache_attention"))
 _append_to_cache = declared(_cached("cache_attention_append"))
 
@@ -63,6 +66,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     *,
+    learnable_sink: Array | None = None,
     cp_context: object = None,
 ) -> Result:
     """softmax(softmax_scale q k^T) v over whole sequences, with autograd.
@@ -71,18 +75,21 @@ def flash_attn_func(
     gives zeros.
 
     Args:
-        q: [B, Tq, H, D]. The head sizes D and Dv are multiples of 8 up to 256.
+        q: [B, Tq, H, D]. The head sizes D and Dv are 1 to 512.
         k: [B, Tk, Hk, D], where Hk divides H. Query head h reads key head h // (H / Hk).
         v: [B, Tk, Hk, Dv].
+        dropout_p: The share of the weights that is dropped after the softmax. The others are
+            divided by 1 - dropout_p. The mask's seed comes from torch's generator.
         softmax_scale: D ** -0.5 if None.
         causal: Hides the keys after p.
         window_size: (left, right) hides the keys outside p - left to p + right. A negative side
             is unbounded.
         softcap: If positive, a score s becomes softcap tanh(s / softcap).
+        alibi_slopes: fp32 [H] or [B, H]. -slope |p - j| is added to the capped score of key j.
         deterministic: The backward gives the same bits every time, as the forward always does.
         return_attn_probs: Returns (out, lse, S_dmask): the log-sum-exp as fp32 [B, H, Tq], which
             has no gradient, and an empty tensor.
-        dropout_p, alibi_slopes: Not supported, and refused unless left as they are.
+        learnable_sink: [H], one more logit in each query's softmax, which has no value.
         cp_context: A `sennit.distributed.Context`, if the tokens are one rank's shard.
 
     Returns:
@@ -91,11 +98,11 @@ def flash_attn_func(
     """
     if cp_context is not None:
         return across_ranks(flash_attn_func, locals())
-    if dropout_p != 0 or alibi_slopes is not None:
-        _refuse(dropout_p, alibi_slopes=alibi_slopes)
-    arguments = (q, k, v, softmax_scale, causal, window_size, softcap, deterministic)
+    terms = learnable_sink, alibi_slopes, None if dropout_p == 0 else draw_seed(q, dropout_p)
+    options = softmax_scale, causal, window_size, softcap, dropout_p, deterministic
+    arguments = (q, k, v, *terms, *options)
     if return_attn_probs:
-        return _with_mask(*_whole(*arguments, into={"lse": ...}))
+        return with_mask(*_whole(*arguments, into={"lse": ...}))
     return _whole(*arguments)[0]
 
 
@@ -116,6 +123,8 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Array | None = None,
+    *,
+    learnable_sink: Array | None = None,
 ) -> Result:
     """`flash_attn_func` for sequences of any lengths that are packed one after another.
 
@@ -125,18 +134,26 @@ def flash_attn_varlen_func(
         v: [Nk, Hk, Dv].
         cu_seqlens_q, cu_seqlens_k: S + 1 int32 offsets, which start at 0 and never decrease.
         max_seqlen_q, max_seqlen_k: At least the length of the longest sequence.
-        block_table: Not supported here. `flash_attn_with_kvcache` takes paged caches.
+        alibi_slopes: fp32 [H] or [S, H].
+        block_table: int32 [S, max_pages]. k and v are then pages, as in `flash_attn_with_kvcache`,
+            and `cu_seqlens_k` only gives the lengths. There is no backward and no dropout.
 
     Returns:
         out, [Nq, H, Dv], which is 0 past the last offset. The log-sum-exp is [H, Nq].
     """
-    if dropout_p != 0 or alibi_slopes is not None or block_table is not None:
-        _refuse(dropout_p, alibi_slopes=alibi_slopes, block_table=block_table)
-    options = (softmax_scale, causal, window_size, softcap, deterministic)
-    arguments = (q, k, v, cu_seqlens_q, cu_seqlens_k, *options, max_seqlen_q, max_seqlen_k)
-    if return_attn_probs:
-        return _with_mask(*_packed(*arguments, into={"lse": ...}))
-    return _packed(*arguments)[0]
+    offsets, longest = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    scores = softmax_scale, causal, window_size, softcap
+    into = {"lse": ...} if return_attn_probs else None
+    if block_table is None:
+        terms = learnable_sink, alibi_slopes, None if dropout_p == 0 else draw_seed(q, dropout_p)
+        rest = *scores, dropout_p, deterministic, *longest
+        results = _packed(q, k, v, *terms, *offsets, *rest, into=into)
+    elif dropout_p != 0:
+        raise NotImplementedError(f"dropout_p is {dropout_p}, but a block_table has no dropout")
+    else:
+        places = None, None, block_table, learnable_sink, alibi_slopes
+        results = _paged(q, k, v, *offsets, *places, *scores, *longest, into=into)
+    return with_mask(*results) if return_attn_probs else results[0]
 
 
 def flash_attn_with_kvcache(
@@ -159,15 +176,20 @@ def flash_attn_with_kvcache(
     alibi_slopes: Array | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    learnable_sink: Array | None = None,
 ) -> Result:
     """`flash_attn_func` over a cache, for decoding. It has no backward.
 
     Args:
         q: [B, Tq, H, D].
         k_cache, v_cache: [Bc, Tmax, Hk, D or Dv], or with `block_table` [pages, P, Hk, D or Dv].
-            They are never copied, and need a last stride of 1.
+            They are never copied, and need a last stride of 1 and head sizes that 8 divides.
         k, v: [B, Tnew, Hk, D or Dv]. They are stored in place from slot `cache_seqlens` on, and
             take part in this call.
+        rotary_cos, rotary_sin: [positions, R / 2], which turn the first R features of q and of the
+            new keys. R is a multiple of 16, and each slot has a position. New key t takes position
+            cache_seqlens + t. So does query t under a mask, and else all take cache_seqlens.
         cache_seqlens: The slots that are filled before the call, as one integer or int32 [B].
             None means all. The caller advances it. A sequence without room is an error.
         cache_batch_idx: int32 [B], the row of the caches that each sequence uses. A negative one
@@ -176,24 +198,23 @@ def flash_attn_with_kvcache(
         block_table: int32 [B, max_pages]. Slot t of sequence b is slot t % P of page
             block_table[b, t // P]. A page that is written cannot be shared. A sequence with no
             filled slot and a negative first page is padding.
+        rotary_interleaved: Features pair up as (2i, 2i + 1), and not as (i, i + R / 2).
         num_splits: The most parts into which a GPU splits the keys, or 0 to leave it to sennit.
         return_softmax_lse: Returns (out, lse), with the log-sum-exp as fp32 [B, H, Tq].
-        rotary_cos, rotary_sin, alibi_slopes: Not supported, and refused unless None.
 
     Returns:
         out, [B, Tq, H, Dv] in q's dtype.
     """
-    if rotary_cos is not None or rotary_sin is not None or alibi_slopes is not None:
-        _refuse(0.0, rotary_cos=rotary_cos, rotary_sin=rotary_sin, alibi_slopes=alibi_slopes)
     is_tensor = type(cache_seqlens) is not int and hasattr(type(cache_seqlens), "__dlpack__")
     filled = (cache_seqlens, None) if is_tensor else (None, cache_seqlens)
-    places = (*filled, cache_batch_idx, cache_leftpad, block_table)
+    places = (*filled, cache_batch_idx, cache_leftpad, block_table, learnable_sink, alibi_slopes)
     rest = (*places, softmax_scale, causal, window_size, softcap, num_splits)
     into = {"lse": ...} if return_softmax_lse else None
-    if k is None and v is None:
+    if k is None and v is None and rotary_cos is None and rotary_sin is None:
         results = _read_cache(q, k_cache, v_cache, *rest, into=into)
     else:
-        results = _append_to_cache(q, k_cache, v_cache, k, v, *rest, into=into)
+        new = k, v, rotary_cos, rotary_sin, rotary_interleaved
+        results = _append_to_cache(q, k_cache, v_cache, *new, *rest, into=into)
     return results if return_softmax_lse else results[0]
 
 
@@ -257,17 +278,21 @@ class FlashAttention:
         return [autograd.refuse_backward(message, d, sources) for d in gradients]
 
 
-def _with_mask(out: Result, lse: Result) -> Result:
+def with_mask(out: Result, lse: Result) -> Result:
     return out, lse, out.new_empty(0) if hasattr(out, "new_empty") else _native.empty_mask(out)
 
 
-def _refuse(dropout_p: float, **unsupported: object) -> None:
+def draw_seed(beside: Any, dropout_p: float) -> Array | None:
+    """Dropout's seed. It is drawn on the device, so each replay of a graph has its own."""
     if not isinstance(dropout_p, (int, float)) and not hasattr(dropout_p, "__float__"):
         raise TypeError(f"dropout_p has type {type(dropout_p).__name__}: expected a number")
-    if dropout_p > 0:
-        raise NotImplementedError(f"dropout_p is {dropout_p}, but dropout is not supported")
-    if dropout_p != 0:
-        raise ValueError(f"dropout_p is {dropout_p}: expected 0")
-    for name, value in unsupported.items():
-        if value is not None:
-            raise NotImplementedError(f"{name} is not supported in this function: expected None")
+    if not 0 < dropout_p < 1:
+        return None  # and the call refuses it
+    if not hasattr(beside, "new_empty"):
+        raise NotImplementedError(
+            f"dropout_p is {dropout_p}, which draws from torch's generator: "
+            f"expected torch tensors, not {type(beside).__name__}"
+        )
+    import torch
+
+    return torch.randint(1 << 62, (1,), device=beside.device)

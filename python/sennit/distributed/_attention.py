@@ -1,5 +1,6 @@
 """Attention across ranks. Each trades some tokens of all heads for all tokens of some heads."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._ops.attention import flash_attn_varlen_func
-from ._arguments import Arguments, refuse_flag, shard_layout
+from .._ops.attention import draw_seed, flash_attn_varlen_func
+from ._arguments import Arguments, refuse_flag, shard_layout, tensor
 from ._collectives import all_to_all
 from ._ranks import Ranks
 
@@ -20,7 +21,19 @@ def attention(context: Ranks, function: Callable[..., Any], arguments: Arguments
         layout = shard_layout(context, arguments, q=4, k=4, v=4)
         q, k, v = (arguments[name] for name in "qkv")
         deal = Deal.choose(q.shape[2], _key_heads(q, k, v), context.size)
-    options = {name: x for name, x in arguments.items() if name not in ("q", "k", "v")}
+        options = {name: x for name, x in arguments.items() if name not in ("q", "k", "v")}
+        for name, ranks in ("learnable_sink", (1,)), ("alibi_slopes", (1, 2)):
+            if (x := options[name]) is None:
+                continue
+            if (
+                tensor(arguments, name, getattr(x, "ndim", 1)).ndim not in ranks
+                or x.shape[-1] != q.shape[2]
+            ):
+                raise ValueError(f"{name} has shape {list(x.shape)}, but q has {q.shape[2]} heads")
+            options[name] = deal.queries(x[..., None])[..., 0].chunk(context.size, -1)[context.rank]
+    # Ranks that share a seed must not share a mask, since each numbers its heads from 0.
+    skip_seeds = functools.partial(_skip_seeds, q, options["dropout_p"])
+    skip_seeds(context.rank)
 
     dealt = deal.queries(q), deal.keys(k), deal.keys(v)
     q, k, v = (_to_heads(x, context) for x in dealt)
@@ -31,6 +44,7 @@ def attention(context: Ranks, function: Callable[..., Any], arguments: Arguments
         out = out.unflatten(0, q.shape[:2])
     else:
         out = function(q, k, v, **options)
+    skip_seeds(context.size - 1 - context.rank)
     return deal.results(_to_tokens(out, context))
 
 
@@ -59,9 +73,9 @@ class Deal:
         return min(deals, key=lambda deal: deal.slots * deal.readers)
 
     def queries(self, q: Tensor) -> Tensor:
-        groups = torch.unflatten(q, 2, (self.key_heads, self.group))
+        groups = torch.unflatten(q, -2, (self.key_heads, self.group))
         groups = _fill(groups, self.copies * self.readers)
-        return _fill(groups.flatten(2, 3), self.slots * self.readers)
+        return _fill(groups.flatten(-3, -2), self.slots * self.readers)
 
     def keys(self, x: Tensor) -> Tensor:
         copies = x.unsqueeze(3).expand(-1, -1, -1, self.copies, -1)
@@ -72,6 +86,11 @@ class Deal:
         width = self.copies * self.readers
         groups = torch.unflatten(_trim(out, self.key_heads * width), 2, (self.key_heads, width))
         return _trim(groups, self.group).flatten(2, 3).contiguous()
+
+
+def _skip_seeds(q: Tensor, dropout_p: float, count: int) -> None:
+    for _ in range(count if dropout_p else 0):
+        draw_seed(q, dropout_p)
 
 
 def _key_heads(q: Tensor, k: Tensor, v: Tensor) -> int:

@@ -11,14 +11,14 @@ import sennit
 from ._batch import KEYWORD, Batch, find_batch, settle
 from ._checks import forbid, refuse_unknown
 from ._families import has_only_attention
-from ._mask import Mask, make_mask, prepared_mask_error
+from ._mask import Mask, Tokens, make_mask, prepared_mask_error
 from ._packing import find_restarts, read_marks
 
 NAME = "sennit"
 # Set on the attention layers of a patched model.
 PATCHED = "_sennit_patched"
 
-_OBEYED = KEYWORD, "sliding_window", "softcap"
+_OBEYED = KEYWORD, "s_aux", "sliding_window", "softcap"
 
 
 def register() -> None:
@@ -47,11 +47,8 @@ def attention(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, H, T, D], with the cache in key and value, and returns [B, T, H, Dv]."""
-    if dropout:
-        raise NotImplementedError(
-            f"the attention dropout is {dropout}, but sennit has none: "
-            "load the model with it set to 0, or call model.eval()"
-        )
+    if kwargs.get("s_aux") is None and module._parameters.get("sinks") is not None:
+        raise NotImplementedError(f"{type(module).__name__} has sinks, but does not pass s_aux")
     mask = _checked(attention_mask, kwargs.get("sliding_window"))
     kind = query.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
@@ -72,14 +69,27 @@ def attention(
         "causal": module.is_causal if causal is None else causal,
         "window_size": mask.window,
         "softcap": kwargs.get("softcap") or 0.0,
+        "learnable_sink": kwargs.get("s_aux"),
     }
-    if mask.span is not None:
-        options["cache_leftpad"], options["cache_seqlens"] = mask.span
     step = q.shape[1] == 1 < k.shape[1] and mask.tokens is None and not torch.is_grad_enabled()
-    if step or mask.span is not None:
+    if (step or mask.span is not None) and not (dropout or q.shape[3] % 8 or v.shape[3] % 8):
+        if mask.span is not None:
+            options["cache_leftpad"], options["cache_seqlens"] = mask.span
         return sennit.flash_attn_with_kvcache(q, k, v, **options), None
+    if mask.span is not None:
+        mask = mask._replace(tokens=_tokens_in(mask.span, k.shape[1]))
+    options["dropout_p"] = dropout or 0.0
     options["deterministic"] = torch.are_deterministic_algorithms_enabled()
     return _differentiable(q, k, v, mask, batch, options), None
+
+
+def _tokens_in(span: tuple[Tensor, Tensor], keys: int) -> tuple[Tokens, Tokens]:
+    """For a step that the cache call cannot take."""
+    first, end = (x[:, None] for x in span)
+    slots = torch.arange(keys, device=first.device)
+    return Tokens.of(torch.ones_like(first, dtype=torch.bool)), Tokens.of(
+        (slots >= first) & (slots < end)
+    )
 
 
 def _checked(mask: Any, window: int | None) -> Mask:

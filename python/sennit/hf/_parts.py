@@ -150,8 +150,6 @@ def _obstacle_to_attention(top: Any, backbone: Any, attentions: list[Any]) -> st
         return "it has several towers: patch its language model alone"
     if top.config.is_encoder_decoder or not all(each.is_causal for each in attentions):
         return "it is not a causal decoder"
-    if any(hasattr(each, "sinks") for each in attentions):
-        return "its attention has sinks"
     # A model that takes flash-attn needs no mask but causality, padding and a window.
     takes_flash = backbone._supports_flash_attn or top._supports_flash_attn
     if not (attentions and takes_flash and backbone._can_set_attn_implementation()):

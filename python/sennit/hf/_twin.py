@@ -15,7 +15,7 @@ _CAPS = {
     r"(.*_)?(intermediate_size(_mlp)?|ffn_(hidden_size|dim)|ff_dim|n_inner|latent_size)": 32,
     r"(.*_)?(lora_rank|lowrank|adapter_rank|ple_embed_dim|hidden_size_per_layer_input)": _SMALL,
     r"(num|n)_(local_|routed_)?experts|moe_num_experts": 4,
-    r"num_experts_per_tok(en)?|moe_k|moe_topk": 2,
+    r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts": 2,
     r"n_group|num_expert_group|topk_group": 1,
     r"(mamba_)?(n_?groups)|linear_num_(key_)?heads|index(er)?_n_heads|heads_per_ngram": 2,
     r"linear_num_value_heads": 4,

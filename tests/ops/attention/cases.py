@@ -1,7 +1,7 @@
 """Seeded attention calls, and running them in sennit and in float64."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 
@@ -12,6 +12,7 @@ from support.checks import assert_within, moved, offsets, poisoning, with_gradie
 TUNED_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]
 HALVES = [torch.bfloat16, torch.float16]
 LIMITS = {torch.bfloat16: 6e-3, torch.float16: 2e-3, torch.float32: 2e-5}
+TRAINED = ("q", "k", "v", "learnable_sink")
 CACHES = ("k_cache", "v_cache")
 
 # Arguments that change no result but for rounding.
@@ -29,6 +30,8 @@ class Common:
     softcap: float = 0.0
     scale: float | None = None
     spread: float = 1.0  # of q
+    sink: torch.dtype | None = None
+    slopes: int = 0  # the dimensions of alibi_slopes
     seed: int = 0
 
     def options(self):
@@ -38,6 +41,17 @@ class Common:
             "window_size": self.window,
             "softcap": self.softcap,
         }
+
+    def terms(self, device, sequences):
+        generator, terms = torch.Generator().manual_seed(self.seed), {}
+        if self.sink:
+            terms["learnable_sink"] = (2 + 2 * torch.randn(self.heads, generator=generator)).to(
+                self.sink
+            )
+        if self.slopes:
+            shape = (sequences, self.heads)[-self.slopes :]
+            terms["alibi_slopes"] = 0.05 * torch.rand(shape, generator=generator)
+        return moved(terms, device)
 
     def draw(self, device, salt, queries, keys):
         """q, k, v and the output's gradient, for these leading sizes."""
@@ -49,6 +63,8 @@ class Common:
             place = device if math.prod(shape) > 2**20 else "cpu"
             generator = torch.Generator(place).manual_seed(100 * self.seed + 10 * salt + i)
             x = torch.randn(shape, generator=generator, device=place)
+            if self.sink and i >= 2:
+                x += 0.3  # or the sink's gradient would be a sum that cancels
             drawn.append((x * self.spread if i == 0 else x).to(device, self.dtype))
         return drawn
 
@@ -65,6 +81,7 @@ class Case(Common):
     def make(self, device="cpu"):
         """The arguments by name, and the output's gradient."""
         arguments = self.options() | {"deterministic": self.deterministic}
+        arguments |= self.terms(device, len(self.lengths) if self.lengths else self.batch)
         if self.lengths is None:
             keys = self.queries if self.keys is None else self.keys
             q, k, v, do = self.draw(device, 0, (self.batch, self.queries), (self.batch, keys))
@@ -92,6 +109,8 @@ class CacheCase(Common):
     page: int | None = None
     leftpad: tuple[int, ...] | None = None
     splits: int = 0
+    rotary: int = 0  # the features that are turned
+    interleaved: bool = False
 
     def make(self, device="cpu"):
         """The arguments by name. Unused slots hold NaN, and unused pages are -1 in the table."""
@@ -123,7 +142,34 @@ class CacheCase(Common):
             arguments["cache_batch_idx"] = table[:, 0]
         if self.leftpad:
             arguments["cache_leftpad"] = leftpad
-        return moved(arguments, device)
+        if self.rotary:
+            generator = torch.Generator().manual_seed(self.seed)
+            angles = 7 * torch.rand(
+                pages * page + self.queries, self.rotary // 2, generator=generator
+            )
+            arguments |= {
+                "rotary_cos": angles.cos().to(self.dtype),
+                "rotary_sin": angles.sin().to(self.dtype),
+            }
+            arguments["rotary_interleaved"] = self.interleaved
+        return moved(arguments, device) | self.terms(device, batch)
+
+
+@dataclass(frozen=True)
+class PagedCase(Common):
+    """A packed call whose keys lie in pages."""
+
+    lengths: tuple = ((40, 150), (0, 9), (1, 63), (5, 0))  # of queries and of keys
+    page: int = 16
+    spare: int = 0
+
+    def make(self, device="cpu"):
+        common = {field.name: getattr(self, field.name) for field in fields(Common)}
+        arguments, _ = Case(**common, lengths=self.lengths, spare=self.spare).make(device)
+        filled = tuple(keys for _, keys in self.lengths)
+        cache = CacheCase(**common, filled=filled, new=0, page=self.page).make(device)
+        pages = {"k": cache["k_cache"], "v": cache["v_cache"], "block_table": cache["block_table"]}
+        return arguments | pages
 
 
 def function_for(arguments):
@@ -140,13 +186,13 @@ def collect(function, arguments, do, wrt):
     return results | {name: arguments[name].nan_to_num() for name in CACHES if name in arguments}
 
 
-def differentiate(arguments, do=None, wrt="qkv", wrap=lambda function: function):
+def differentiate(arguments, do=None, wrt=TRAINED, wrap=lambda function: function):
     flag = "return_softmax_lse" if "k_cache" in arguments else "return_attn_probs"
     function = wrap(function_for(arguments))
     return collect(lambda **given: function(**given, **{flag: True})[:2], arguments, do, wrt)
 
 
-def run(arguments, do=None, wrt="qkv"):
+def run(arguments, do=None, wrt=TRAINED):
     return differentiate(arguments, do, wrt, poisoning)
 
 
@@ -156,19 +202,27 @@ def exact(arguments, do=None):
     if "k_cache" in given:
         given |= {name: given[name].clone() for name in CACHES}
         return collect(reference.cached, given, None, "")
-    given |= {name: given[name].double() for name in "qkv"}
+    given |= {name: given[name].double() for name in TRAINED if name in given}
     return collect(
-        reference.packed if "cu_seqlens_q" in given else reference.dense, given, do, "qkv"
+        reference.packed if "cu_seqlens_q" in given else reference.dense, given, do, TRAINED
     )
 
 
-def assert_close(got, want, dtype=None):
-    """Holds results to the documented accuracy for their dtype."""
+def limits_of(dtype, turned=False):
+    """The documented accuracy. Turned keys may round the other way."""
+    limits = dict.fromkeys(
+        ("out", "dq", "dk", "dv", "dkv", "dqkv", "dlearnable_sink"), LIMITS[dtype]
+    )
+    return limits | {
+        "lse": min(1e-3, LIMITS[dtype]),
+        "k_cache": turned * LIMITS[dtype] / 10,
+        "v_cache": 0,
+    }
+
+
+def assert_close(got, want, dtype=None, turned=False):
     __tracebackhide__ = True
-    dtype = dtype or got["out"].dtype
-    limits = dict.fromkeys(("out", "dq", "dk", "dv"), LIMITS[dtype])
-    limits |= {"lse": min(1e-3, LIMITS[dtype]), "blind": 0, "k_cache": 0, "v_cache": 0}
-    assert_within(got, want, limits)
+    assert_within(got, want, limits_of(dtype or got["out"].dtype, turned) | {"blind": 0})
 
 
 def check(case, route):
@@ -176,4 +230,4 @@ def check(case, route):
     call = case.make(route.device)
     call = call if isinstance(call, tuple) else (call,)
     want = exact(*call)
-    assert_close(run(*call), want, case.dtype)
+    assert_close(run(*call), want, case.dtype, "rotary_cos" in call[0])

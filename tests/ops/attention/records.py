@@ -7,7 +7,18 @@ import torch
 
 import sennit
 from ops.attention import reference
-from ops.attention.cases import CACHES, HALVES, HINTS, LIMITS, TUNED_SIZES, CacheCase, Case
+from ops.attention.cases import (
+    CACHES,
+    HALVES,
+    HINTS,
+    LIMITS,
+    TRAINED,
+    TUNED_SIZES,
+    CacheCase,
+    Case,
+    PagedCase,
+    limits_of,
+)
 from support.calls import Call
 from support.checks import only
 from support.draws import flag, length, lengths, usually
@@ -30,34 +41,45 @@ def _common(random):
     }
 
 
+def _varied(random, step=1):
+    """Half the calls have some of the rarer arguments, or any head sizes in this step."""
+    common = _common(random)
+    if flag(random):
+        return common
+    sizes = usually(random, common["sizes"], [tuple(random.choices(range(16, 513, step), k=2))])
+    sink = random.choice([None, common["dtype"], torch.float32]) if sizes[1] >= 48 else None
+    return common | {"sizes": sizes, "sink": sink, "slopes": random.choice([0, 0, 1, 2])}
+
+
 def _call(function, exact, arguments, incoming, **more):
     def outputs(return_attn_probs=False, return_softmax_lse=False, **given):
         out, lse = exact(**{name: x for name, x in given.items() if name not in HINTS})
         return (out, lse, out.new_empty(0))[: len(incoming)]
 
-    dtype, more = arguments["q"].dtype, {"lowered": tuple("qkv")} | more
-    limits = dict.fromkeys(("out", "dq", "dk", "dv"), LIMITS[dtype])
-    limits |= dict.fromkeys((*CACHES, "mask"), 0) | {"lse": min(1e-3, LIMITS[dtype])}
-    return Call(
-        function, outputs, only(arguments, "q") | arguments, incoming, limits, dtype, **more
-    )
+    first = "q" if "q" in arguments else "qkv"
+    dtype, more = arguments[first].dtype, {"lowered": tuple("qkv")} | more
+    limits = limits_of(dtype, "rotary_cos" in arguments) | {"mask": 0}
+    arguments = only(arguments, first) | arguments
+    return Call(function, outputs, arguments, incoming, limits, dtype, **more)
 
 
 def _training(case):
     arguments, do = case.make()
     functions = sennit.flash_attn_varlen_func, reference.packed
     functions = functions if case.lengths else (sennit.flash_attn_func, reference.dense)
-    return _call(*functions, arguments, {"out": do}, wrt=tuple("qkv"))
+    return _call(*functions, arguments, {"out": do}, wrt=TRAINED if case.sink else tuple("qkv"))
 
 
 def _cached(case, outputs=("out",)):
     more = {"written": CACHES * bool(case.new), "dense_rows": CACHES, "varies_with": ("strides",)}
-    functions = sennit.flash_attn_with_kvcache, reference.cached
+    if case.rotary:
+        more["lowered"] = (*"qkv", "rotary_cos", "rotary_sin")
+    functions = sennit.flash_attn_with_kvcache, partial(reference.cached, dtype=case.dtype)
     return _call(*functions, case.make(), dict.fromkeys(outputs), **more)
 
 
 def _draw_training(random, **shape):
-    call = _training(Case(**_common(random), **shape, deterministic=flag(random)))
+    call = _training(Case(**_varied(random), **shape, deterministic=flag(random)))
     return call if flag(random, 0.8) else call.without_gradients()
 
 
@@ -76,11 +98,16 @@ def _draw_cached(random):
     filled = tuple(length(random, 0, 600) for _ in range(random.randint(1, 4)))
     addressing = [{}, {"indexed": True}, {"page": random.choice([1, 7, 16, 256])}]
     addressing.append({"leftpad": tuple(random.randint(0, n) for n in filled)})
+    common, new = _varied(random, 8), random.choice([0, queries, queries])
     case = CacheCase(
-        **_common(random),
+        **common,
         **random.choice(addressing),
         queries=queries,
-        new=random.choice([0, queries, queries]),
+        new=new,
+        rotary=usually(random, 0, [common["sizes"][0] // 16 * 16, common["sizes"][0] // 32 * 16])
+        if new
+        else 0,
+        interleaved=flag(random),
         filled=filled,
         spare=random.choice([1, 9]),
         splits=usually(random, 0, [1, 3, 100]),
@@ -132,6 +159,32 @@ def _packed(size):
     return call.changed(max_seqlen_q=size.tokens, max_seqlen_k=size.tokens)
 
 
+def _with_terms(size):
+    case = _case(
+        size, batch=2, queries=size.tokens, deterministic=True, sink=torch.float32, slopes=2
+    )
+    return _training(replace(case, sizes=(size.head - 3, size.head + 33)))
+
+
+def _joined(size):
+    given, do = _case(size, batch=2, queries=size.tokens, deterministic=True).make()
+    given["kv"] = torch.stack([given.pop("k"), given.pop("v")], 2)
+
+    def exact(q, kv, **options):
+        return reference.dense(q, *kv.unbind(2), **options)
+
+    names = {"wrt": ("q", "kv"), "lowered": ("q", "kv")}
+    return _call(sennit.flash_attn_kvpacked_func, exact, given, {"out": do}, **names)
+
+
+def _paged(size):
+    keys = (size.tokens, 0, 9, 30) if size.seed % 2 else (5, size.tokens, 40, 0)
+    given = _case(size, PagedCase, lengths=tuple(zip(size.lengths, keys, strict=True))).make()
+    given |= {"max_seqlen_q": size.tokens, "deterministic": True}
+    more = {"dense_rows": ("k", "v"), "varies_with": ("strides",)}
+    return _call(sennit.flash_attn_varlen_func, reference.packed, given, {"out": None}, **more)
+
+
 def _append(size, **addressing):
     filled = (size.tokens, 0, 9) if size.seed % 2 else (5, size.tokens, 0)
     return _cached(_case(size, CacheCase, filled=filled, queries=3, new=3, **addressing))
@@ -174,11 +227,18 @@ def _struct_backward(size):
 
 
 RECORDS = {
-    "flash_attn_func": Record(_draw_dense, {"every result": _dense}),
-    "flash_attn_varlen_func": Record(_draw_packed, {"packed": _packed}),
+    "flash_attn_func": Record(
+        _draw_dense, {"every result": _dense, "terms": _with_terms, "joined": _joined}
+    ),
+    "flash_attn_varlen_func": Record(_draw_packed, {"packed": _packed, "paged": _paged}),
     "flash_attn_with_kvcache": Record(
         _draw_cached,
-        {"rows": partial(_append, indexed=True), "pages": partial(_append, page=16), "read": _read},
+        {
+            "rows": partial(_append, indexed=True),
+            "pages": partial(_append, page=16),
+            "turned": partial(_append, rotary=16, sink=torch.float32, slopes=1),
+            "read": _read,
+        },
     ),
     "FlashAttention": Record(
         _draw_struct, {"forward": _struct_forward, "backward": _struct_backward}

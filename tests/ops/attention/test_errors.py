@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ops.attention.cases import CACHES, CacheCase, Case, function_for
+from ops.attention.cases import CACHES, CacheCase, Case, PagedCase, function_for
 from support.checks import assert_same_bits
 from support.faults import faults_raised
 
@@ -11,6 +11,8 @@ DENSE = Case(batch=2, queries=5, keys=7)
 PACKED = Case(lengths=((2, 3), (3, 4)))
 CACHED = CacheCase(filled=(4, 2), spare=3, indexed=True)
 PAGED = CacheCase(filled=(4, 2), spare=3, page=4)
+TURNED = CacheCase(filled=(4, 2), spare=3, rotary=32)
+PACKED_PAGES = PagedCase(lengths=((2, 3), (3, 4)), page=8)
 
 
 def ints(*values):
@@ -26,17 +28,10 @@ def changed(name, change):
 
 
 UNSUPPORTED = [
-    (DENSE, {"dropout_p": 0.1}, "dropout_p"),
-    (DENSE, {"alibi_slopes": zeros(4)}, "alibi_slopes"),
-    (DENSE, {"q": zeros(2, 5, 4, 12), "k": zeros(2, 7, 2, 12)}, "q has a head size of 12"),
-    (DENSE, {"v": zeros(2, 7, 2, 264)}, "v has a head size of 264"),
-    (PACKED, {"dropout_p": 1}, "dropout_p"),
-    (PACKED, {"alibi_slopes": zeros(4)}, "alibi_slopes"),
-    (PACKED, {"block_table": ints((0,), (1,))}, "block_table"),
-    (CACHED, {"rotary_cos": zeros(8, 16)}, "rotary_cos"),
-    (CACHED, {"rotary_sin": zeros(8, 16)}, "rotary_sin"),
-    (CACHED, {"alibi_slopes": zeros(4)}, "alibi_slopes"),
-    (CACHED, {"q": zeros(2, 1, 4, 512)}, "q has a head size of 512"),
+    (DENSE, {"v": zeros(2, 7, 2, 513)}, "v has a head size of 513"),
+    (PACKED_PAGES, {"dropout_p": 0.1}, "dropout_p is 0.1"),
+    (CACHED, {"q": zeros(2, 1, 4, 520)}, "q has a head size of 520"),
+    (CACHED, changed("v_cache", lambda x: x[..., :12]), "v_cache has a head size of 12"),
 ]
 
 WRONG_TYPES = [
@@ -67,6 +62,20 @@ INCONSISTENT = [
     (DENSE, changed("v", torch.Tensor.half), "v has dtype float16, but q has bfloat16"),
     (DENSE, changed("q", lambda q: q[:, :1].expand(-1, 2**30, -1, -1)), r"limit is 2\^30"),
     (DENSE, {"dropout_p": -0.1}, "dropout_p is -0.1"),
+    (PACKED, {"dropout_p": 1}, "dropout_p is 1"),
+    (DENSE, {"dropout_p": torch.nan}, "dropout_p is NaN"),
+    (DENSE, {"alibi_slopes": zeros(4)}, "alibi_slopes has dtype bfloat16"),
+    (PACKED, {"alibi_slopes": lambda x: zeros(1, 4)(x).float()}, r"expected \[4\] or \[2, 4\]"),
+    (CACHED, {"learnable_sink": zeros(2)}, "learnable_sink has shape"),
+    (PACKED, {"block_table": ints((0,), (1,))}, "has shape .* four dimensions"),
+    (PACKED_PAGES, changed("block_table", lambda x: x[:1]), "block_table has shape"),
+    (TURNED, {"rotary_sin": None}, "only one of rotary_cos and rotary_sin"),
+    (TURNED, {"k": None, "v": None}, "rotary_sin need k and v"),
+    (TURNED, {"rotary_cos": zeros(9, 12)}, "R is a multiple of 16"),
+    (TURNED, {"rotary_cos": zeros(9, 40)}, "up to 64"),
+    (TURNED, {"rotary_sin": zeros(10, 16)}, "rotary_sin has shape"),
+    (TURNED, {"rotary_cos": zeros(7, 16), "rotary_sin": zeros(7, 16)}, "expected at least 8"),
+    (TURNED, changed("rotary_cos", torch.Tensor.float), "rotary_cos has dtype float32"),
     (DENSE, {"softmax_scale": torch.inf}, "softmax_scale is inf"),
     (DENSE, {"softcap": torch.nan}, "softcap is NaN"),
     (PACKED, {"k": zeros(1, 7, 2, 64)}, "k has shape .* three dimensions"),
@@ -107,6 +116,10 @@ BAD_INDICES = [
     (PACKED, {"cu_seqlens_k": ints(0, 4, 8)}, r"cu_seqlens_k\[2\] is 8"),
     (PACKED, {"max_seqlen_k": 3, "window_size": (2, 0)}, "max_seqlen_k is 3, but .* 4"),
     (PACKED, {"max_seqlen_q": 1, "causal": True}, "max_seqlen_q is 1, but .* 2"),
+    (PACKED_PAGES, {"cu_seqlens_q": ints(0, 3, 2)}, r"cu_seqlens_q\[2\] is 2"),
+    (PACKED_PAGES, {"cu_seqlens_k": ints(0, 3, 20), "max_seqlen_k": 17}, "sequence 1 17 keys"),
+    (PACKED_PAGES, {"block_table": ints((0, 1), (9, 1))}, r"block_table\[1, 0\] is 9"),
+    (TURNED, {"cache_seqlens": ints(99, 99)}, r"cache_seqlens\[.\] is 99"),
     (CACHED, {"cache_seqlens": ints(8, 8)}, r"cache_seqlens\[.\] is 8"),
     (CACHED, {"cache_seqlens": ints(-1, -1)}, r"cache_seqlens\[.\] is -1"),
     (CACHED, {"cache_batch_idx": ints(-1, 4)}, r"cache_batch_idx\[1\] is 4"),
@@ -124,7 +137,7 @@ def mistakes(table):
 
 def assert_refused(error, case, changes, message, device):
     arguments = case.make(device)
-    arguments = arguments if isinstance(case, CacheCase) else arguments[0]
+    arguments = arguments[0] if isinstance(case, Case) else arguments
     function = function_for(arguments)
     arguments |= {name: x(arguments) if callable(x) else x for name, x in changes.items()}
 

@@ -40,6 +40,23 @@ def test_a_form_has_the_bits_of_separate_tensors(form, route):
     assert_same_bits(with_gradients(ours, tensors, incoming, tensors), want)
 
 
+@pytest.mark.untuned
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("size", [20, 128, 512])
+def test_the_gradient_is_written_as_one_tensor(size, route):
+    draw = normal(route.device, torch.bfloat16)
+    tensors, incoming = {"qkv": draw(2, 40, 3, 2, size)}, {"out": draw(2, 40, 2, size)}
+    tensors["learnable_sink"] = draw(2)
+
+    def separate(qkv, **sink):
+        return sennit.flash_attn_func(*qkv.unbind(2), **sink)
+
+    got = with_gradients(sennit.flash_attn_qkvpacked_func, tensors, incoming, tensors)
+    assert_same_bits(got, with_gradients(separate, tensors, incoming, tensors))
+    qkv = tensors["qkv"].requires_grad_()
+    assert sennit.flash_attn_qkvpacked_func(qkv).grad_fn.next_functions[0][0].variable is qkv
+
+
 def test_a_form_is_traced_whole():
     ours, theirs, tensors, incoming = calls("kvpacked", "cpu")
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=torch.__version__ >= "2.10")

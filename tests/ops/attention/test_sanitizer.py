@@ -8,7 +8,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ops.attention.cases import HALVES, TUNED_SIZES, CacheCase, Case, assert_close, exact, run
+from ops.attention.cases import (
+    HALVES,
+    TUNED_SIZES,
+    CacheCase,
+    Case,
+    PagedCase,
+    assert_close,
+    exact,
+    run,
+)
 from support.checks import moved
 
 pytestmark = pytest.mark.sanitizer
@@ -24,7 +33,7 @@ def assert_accurate(case, device, **changes):
     call = replace(case, **changes).make()
     arguments, *do = call if isinstance(call, tuple) else (call,)
     got = run(moved(arguments, device), *(x.to(device) for x in do))
-    assert_close(moved(got, "cpu"), exact(arguments, *do))
+    assert_close(moved(got, "cpu"), exact(arguments, *do), turned="rotary_cos" in arguments)
 
 
 @pytest.mark.parametrize("sizes", TUNED_SIZES, ids=str)
@@ -56,6 +65,17 @@ def test_the_cache_call_stays_in_bounds(sizes, route):
     for dtype in HALVES:
         assert_accurate(DECODE, route.device, sizes=sizes, dtype=dtype)
     assert_accurate(PREFILL, route.device, sizes=sizes)
+
+
+@pytest.mark.untuned
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
+@pytest.mark.parametrize("sizes", [(21, 50), (128, 96), (136, 248), (264, 512)], ids=str)
+def test_sinks_slopes_and_any_size_stay_in_bounds(sizes, dtype, route):
+    terms = {"sizes": sizes, "dtype": dtype, "sink": dtype, "slopes": 2}
+    assert_accurate(PACKED, route.device, **terms)
+    if sizes[0] % 8 == 0 and dtype == torch.bfloat16:
+        assert_accurate(DECODE, route.device, **terms, rotary=32)
+        assert_accurate(PagedCase(spare=3, **SMALL), route.device, **terms)
 
 
 @pytest.mark.untuned

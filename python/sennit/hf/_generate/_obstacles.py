@@ -72,9 +72,18 @@ def _in_module(module: nn.Module, device: torch.device) -> str | None:
     if attributes["training"]:
         if isinstance(module, nn.Dropout) and module.p:
             return "is active"
+        if "is_causal" in attributes and _drops_weights(module):
+            return "has active dropout"
         if attributes.get("gradient_checkpointing") and _cache.checkpoints_drop_it():
             return "drops its cache, as it is checkpointed"
     return None
+
+
+def _drops_weights(attention: nn.Module) -> bool:
+    """Whether it has a rate of dropout, which it would pass to its function in training."""
+    rates = [x for name, x in vars(attention).items() if "drop" in name]
+    rates.append(getattr(getattr(attention, "config", None), "attention_dropout", None))
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def in_request(config: Any, arguments: dict[str, Any]) -> str | None:

@@ -6,7 +6,8 @@
 //! - Tensors are shown with four dimensions. A packed call has a batch of 1.
 //! - *Rows* (q, k, v, and the backward's o and do) have stride 1 in the last dimension. Their address and their other
 //!   strides are positive multiples of 16 bytes, the strides below 2^40 bytes.
-//! - The forward's o, and dq, dk and dv, are dense and aligned to 16 bytes. lse is dense fp32 [B, H, Tq].
+//! - The forward's o, and dq, dk and dv, are dense and aligned to 16 bytes. lse is dense fp32 [B, H, Tq]. Gradients that
+//!   are parts of one tensor have a wider stride of tokens, which is a multiple of their head size, and dk's is dv's.
 //! - Offsets and indices are dense int32.
 //! - The workspace is aligned to 256 bytes.
 //!
@@ -14,7 +15,8 @@
 //!
 //! What a route must do:
 //! - Write every element of every output that it is given. Outputs and workspace start as garbage.
-//! - Give o = 0, lse = +inf and dq = 0 to a query that sees no key, and dk = dv = 0 to a key that no query sees.
+//! - Give o = 0, lse = +inf and dq = 0 to a query that sees no key, and dk = dv = 0 to a key that no query sees. With a
+//!   sink that is not -inf, such a query's lse is the sink.
 //! - Treat rows past the last offset in the same way, and let nothing that they hold reach another row, not even NaN.
 //! - On a GPU, report offsets that do not start at 0, decrease or pass the end, and a sequence that is longer than
 //!   [`Rule::longest`]. All results are then NaN. Nothing is accessed out of bounds, and every kernel ends.
@@ -23,7 +25,7 @@ use super::offsets::Packed;
 use crate::tensor::RawView;
 use crate::{DType, DevicePtr};
 
-/// Sizes and the dtype. With a device's properties they decide the route.
+/// Sizes, the dtype and the options that have kernels of their own. With a device's properties they decide the route.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Shape {
     /// B. It is 1 if `packed`.
@@ -44,20 +46,31 @@ pub(crate) struct Shape {
     pub heads: usize,
     /// Hk.
     pub key_heads: usize,
-    /// D, a multiple of 8 up to 256.
+    /// D, up to 512. On a GPU it has been padded to a multiple of 8.
     pub key_size: usize,
-    /// Dv, a multiple of 8 up to 256.
+    /// Dv, likewise.
     pub value_size: usize,
     /// Whether offsets are given.
     pub packed: bool,
     /// Of q, k, v, o and their gradients: bf16, fp16 or fp32.
     pub dtype: DType,
+    /// Whether the call has [`Call::slopes`].
+    pub biased: bool,
+    /// Whether it has a [`Call::seed`].
+    pub drops: bool,
+    /// Whether a row's forward must have the same bits in any call, with or without a cache.
+    pub invariant: bool,
 }
 
 impl Shape {
     /// Query heads to a key head.
     pub fn group(&self) -> usize {
         self.heads / self.key_heads
+    }
+
+    /// Whether a head is too large for one warp to hold a row of its sums.
+    pub fn is_wide(&self) -> bool {
+        self.key_size.max(self.value_size) > 256
     }
 }
 
@@ -71,12 +84,26 @@ pub(crate) struct Rule {
     pub scale: f32,
     /// s becomes softcap tanh(s / softcap), before the mask. It is finite and positive.
     pub softcap: Option<f32>,
+    /// The share of the weights that is dropped, from 0 and below 1.
+    pub dropout: f32,
     /// Below `max_keys`.
     pub left: Option<usize>,
     /// Below `max_queries`. A causal mask is `Some(0)`.
     pub right: Option<usize>,
     /// The most queries and keys of a sequence for which the sides that became `None` do hide nothing.
     pub longest: [usize; 2],
+}
+
+impl Rule {
+    /// A weight is dropped if its 32 random bits are below this.
+    pub(super) fn dropped_below(&self) -> u32 {
+        (f64::from(self.dropout) * 2f64.powi(32)) as u32
+    }
+
+    /// What the other weights are multiplied by.
+    pub(super) fn kept_scale(&self) -> f32 {
+        (1.0 - self.dropout).recip()
+    }
 }
 
 /// What every pass reads.
@@ -92,11 +119,22 @@ pub(crate) struct Call {
     pub v: RawView,
     /// `sequences + 1` offsets, if `shape.packed`.
     pub cu_seqlens_q: Option<RawView>,
-    /// Likewise.
+    /// Likewise, unless there is a cache.
     pub cu_seqlens_k: Option<RawView>,
+    /// Dense [H] in any float dtype: one more logit in each row's softmax. A backward finds it in lse.
+    pub sinks: Option<RawView>,
+    /// ALiBi's, as dense fp32 [H] or [sequences, H].
+    pub slopes: Option<RawView>,
+    /// One int32 or int64, if `rule.dropout` is not 0.
+    pub seed: Option<RawView>,
 }
 
 impl Call {
+    /// Whether a walk must begin before the window, so that its steps are those of any other call.
+    pub(super) fn walks_from_first(&self) -> bool {
+        self.shape.invariant && self.rule.left.is_some()
+    }
+
     /// For the check of its offsets, in a pass with these results.
     pub(super) fn packed(&self, results: [Option<RawView>; 3]) -> Packed<'_> {
         Packed { shape: &self.shape, rule: &self.rule, offsets: [self.cu_seqlens_q, self.cu_seqlens_k], results }
@@ -134,13 +172,15 @@ pub(crate) struct BackwardCall {
     pub dq: RawView,
     pub dk: RawView,
     pub dv: RawView,
+    /// The dense tensors that hold those three between them.
+    pub holders: [Option<RawView>; 3],
     /// `backward_workspace_bytes` bytes.
     pub workspace: DevicePtr,
 }
 
 impl BackwardCall {
     pub(super) fn results(&self) -> [Option<RawView>; 3] {
-        [self.dq, self.dk, self.dv].map(Some)
+        self.holders
     }
 }
 
@@ -149,11 +189,21 @@ impl BackwardCall {
 pub(crate) enum Filled {
     /// The same for all. With the new keys it is at most `shape.keys`.
     Each(usize),
-    /// B counts.
+    /// A count for each sequence.
     Given(RawView),
 }
 
-/// What makes a [`Call`] one with a cache. Such a call is never packed.
+impl Filled {
+    /// For a kernel: the counts, or null and the count of all.
+    pub(super) fn parts(self) -> (DevicePtr, i32) {
+        match self {
+            Self::Each(filled) => (DevicePtr::NULL, filled as i32),
+            Self::Given(filled) => (filled.ptr, 0),
+        }
+    }
+}
+
+/// What makes a [`Call`] one with a cache. If its queries are packed, it has a block table and no new keys.
 ///
 /// `k` and `v` are then the caches, [entries, slots, Hk, D or Dv], where an entry is a sequence or a page. On a GPU
 /// `shape.keys` may be 0. They are never copied. Their last stride is 1, the others are anything, and elements are aligned.

@@ -17,7 +17,7 @@ pub struct FlashAttention {
 }
 
 impl FlashAttention {
-    /// Fails unless `dim / num_heads` is a multiple of 8 up to 256.
+    /// Fails unless `dim / num_heads` is 1 to 512.
     pub fn new(dim: usize, num_heads: usize, causal: bool) -> Result<Self> {
         ensure!(
             num_heads > 0 && dim.is_multiple_of(num_heads),
@@ -81,6 +81,6 @@ impl FlashAttention {
             ensure!(fits, "{name} has shape {:?}: expected [B, T, {dim}] or [B, T, {heads}, {size}]", view.shape());
         }
         let options = Options { causal: self.causal, deterministic: true, ..Options::default() };
-        Plan::checked_by(stream, inputs, route, || Problem::check(Layout::Merged(size), inputs, &options))
+        Plan::checked_by(stream, inputs, route, || Problem::check(stream, Layout::Merged(size), inputs, &options))
     }
 }

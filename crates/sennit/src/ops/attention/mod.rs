@@ -10,6 +10,7 @@
 //! |---|---|---|
 //! | prefill | [`forward`], [`FlashAttention::forward`] | [`Plan::forward`] |
 //! | training | [`forward`], [`backward`], [`FlashAttention::backward`] | [`Plan::forward`], [`Plan::backward`] |
+//! | the same with q, k and v in one tensor | [`JoinedPlan::results`], [`JoinedPlan::gradients`] | [`JoinedPlan::forward`], [`JoinedPlan::backward`] |
 //! | decode | [`decode`] | [`CachePlan::run`] |
 //!
 //! ```
@@ -32,16 +33,29 @@ mod call;
 mod cpu;
 mod forms;
 mod hopper;
+mod joined;
 mod layer;
 mod offsets;
 mod portable;
 mod problem;
+mod sinks;
+mod terms;
 mod whole;
 
-pub use arguments::{CacheSeqlens, FlashAttentionGrads, Forward, GradientOutputs, Inputs, KvCache, Options, Packing};
+pub use arguments::{
+    CacheSeqlens, FlashAttentionGrads, Forward, GradientOutputs, Inputs, KvCache, Options, Packing, Rotary,
+};
 pub use cached::{CachePlan, decode};
+pub use joined::{Joined, JoinedBackward, JoinedGradients, JoinedInputs, JoinedPlan};
 pub use layer::FlashAttention;
 pub use whole::{Attention, BackwardInputs, ForwardOutputs, Plan, backward, forward};
 
-pub(super) const OPERATIONS: &[crate::op::Operation] =
-    &[forms::WHOLE, forms::PACKED, forms::MULTIHEAD, forms::CACHE_READ, forms::CACHE_APPEND];
+pub(super) const OPERATIONS: &[crate::op::Operation] = &[
+    forms::WHOLE,
+    forms::PACKED,
+    forms::JOINED,
+    forms::MULTIHEAD,
+    forms::CACHE_READ,
+    forms::CACHE_APPEND,
+    forms::PAGED,
+];

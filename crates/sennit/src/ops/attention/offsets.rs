@@ -1,5 +1,6 @@
 //! Checks the offsets of a packed batch: at once on the CPU, and on a GPU in a kernel.
 
+use super::Packing;
 use super::call::{Rule, Shape};
 use super::problem::MAX_SEQUENCES;
 use crate::device::Launch;
@@ -22,8 +23,16 @@ fn explain(side: usize, fault: &Fault) -> String {
     }
 }
 
-/// Returns the number of sequences. `side` is 0 for the queries, and 1 for the keys.
-pub(super) fn check_on_host(side: usize, offsets: &View<'_>, rows: usize, longest: usize) -> Result<usize> {
+/// Returns the number of sequences, for q and k with so many rows.
+pub(super) fn check_on_host(packing: &Packing<'_>, [queries, keys]: [usize; 2]) -> Result<usize> {
+    let Packing { cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k } = packing;
+    check_side(0, cu_seqlens_q, queries, *max_seqlen_q)?;
+    check::shape("cu_seqlens_k", &cu_seqlens_k.raw, cu_seqlens_q.shape(), "it must match cu_seqlens_q")?;
+    check_side(1, cu_seqlens_k, keys, *max_seqlen_k)
+}
+
+/// `side` is 0 for the queries, and 1 for the keys.
+fn check_side(side: usize, offsets: &View<'_>, rows: usize, longest: usize) -> Result<usize> {
     let (name, owner) = SIDES[side];
     let count = check::indices(name, &offsets.raw)?;
     ensure!(count > 0, "{name} is empty: expected S + 1 offsets for S sequences");

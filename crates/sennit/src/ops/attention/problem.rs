@@ -2,9 +2,10 @@
 
 use super::call::{Call, ForwardCall, Rule, Shape};
 use super::offsets::Packed;
+use super::terms::Terms;
 use super::{ForwardOutputs, Inputs, Options, Packing, offsets};
 use crate::op::Work;
-use crate::op::check::{self, raw};
+use crate::op::check::raw;
 use crate::op::stage::{Need, Staging};
 use crate::tensor::{RawView, Source, copy};
 use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, error::ensure};
@@ -12,7 +13,9 @@ use crate::{DType, Device, Error, Result, Stream, TensorSpec, View, error::ensur
 const MAX_ROWS: usize = 1 << 30;
 pub(super) const MAX_SEQUENCES: usize = 1 << 24;
 const MAX_HEADS: usize = 1 << 15;
-const MAX_HEAD_SIZE: usize = 256;
+const MAX_HEAD_SIZE: usize = 512;
+/// A GPU reads heads in pieces of this many numbers.
+pub(super) const HEAD_PIECE: usize = 8;
 
 /// How the caller lays out tokens and heads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,7 +44,7 @@ impl Layout {
 
     /// Checks a tensor of queries, keys or values by itself, and returns its B, T, H and D.
     pub(super) fn check(self, name: &str, view: &View<'_>) -> Result<[usize; 4]> {
-        let (shape, dtype) = (view.shape(), view.dtype());
+        let shape = view.shape();
         let (rank_fits, expected) = match self {
             Self::Packed => (shape.len() == 3, "three dimensions, [tokens, heads, head size]"),
             _ => (self.show(view.raw).shape().len() == 4, "four dimensions, [batch, tokens, heads, head size]"),
@@ -49,19 +52,25 @@ impl Layout {
         ensure!(rank_fits, "{name} has shape {shape:?}: expected {expected}");
         let shown = self.show(view.raw);
         let sizes @ [_, _, heads, size] = std::array::from_fn(|axis| shown.shape()[axis]);
-        let is_served = matches!(dtype, DType::BF16 | DType::F16 | DType::F32);
-        ensure!(is_served, "{name} has dtype {dtype}: expected bfloat16, float16 or float32");
+        check_dtype(name, view)?;
         check_heads(name, heads, size)?;
         Ok(sizes)
     }
 }
 
+pub(super) fn check_dtype(name: &str, view: &View<'_>) -> Result<()> {
+    let dtype = view.dtype();
+    let is_served = matches!(dtype, DType::BF16 | DType::F16 | DType::F32);
+    ensure!(is_served, "{name} has dtype {dtype}: expected bfloat16, float16 or float32");
+    Ok(())
+}
+
 pub(super) fn check_heads(name: &str, heads: usize, size: usize) -> Result<()> {
     ensure!((1..=MAX_HEADS).contains(&heads), "{name} has {heads} heads: expected 1 to {MAX_HEADS}");
-    if size > 0 && size.is_multiple_of(8) && size <= MAX_HEAD_SIZE {
+    if (1..=MAX_HEAD_SIZE).contains(&size) {
         return Ok(());
     }
-    let message = format!("{name} has a head size of {size}: expected a multiple of 8 from 8 to {MAX_HEAD_SIZE}");
+    let message = format!("{name} has a head size of {size}: expected 1 to {MAX_HEAD_SIZE}");
     Err(if size == 0 { Error::Value(message) } else { Error::NotImplemented(message) })
 }
 
@@ -72,11 +81,15 @@ pub(super) fn check_rows(name: &str, batch: usize, tokens: usize) -> Result<()> 
 
 /// Checks that q, and keys and values of these names, fit together. The batch of the keys is left to the caller, and is
 /// returned beside a shape that takes them as whole sequences.
-pub(super) fn check_shape(layout: Layout, q: &View<'_>, kv: [(&str, &View<'_>); 2]) -> Result<(Shape, usize)> {
+pub(super) fn check_shape(
+    [layout, of_keys]: [Layout; 2],
+    q: &View<'_>,
+    kv: [(&str, &View<'_>); 2],
+) -> Result<(Shape, usize)> {
     let [(k_name, k), (v_name, v)] = kv;
     let [batch, queries, heads, key_size] = layout.check("q", q)?;
-    let [key_batch, keys, key_heads, size] = layout.check(k_name, k)?;
-    let [value_rows @ .., value_size] = layout.check(v_name, v)?;
+    let [key_batch, keys, key_heads, size] = of_keys.check(k_name, k)?;
+    let [value_rows @ .., value_size] = of_keys.check(v_name, v)?;
     let dtype = q.dtype();
     for (name, view) in kv {
         ensure!(view.dtype() == dtype, "{name} has dtype {}, but q has {dtype}: expected the same", view.dtype());
@@ -94,8 +107,10 @@ pub(super) fn check_shape(layout: Layout, q: &View<'_>, kv: [(&str, &View<'_>); 
     );
     check_rows("q", batch, queries)?;
     ensure!(batch <= MAX_SEQUENCES, "q has {batch} sequences: the limit is 2^24");
-    // The output may be far larger than any input.
-    TensorSpec::new(DType::F32, &[batch, queries, heads, value_size])?;
+    // The output, or a padded tensor, may be far larger than any input.
+    let largest = key_size.max(value_size).next_multiple_of(HEAD_PIECE);
+    TensorSpec::new(DType::F32, &[batch, queries, heads, largest])?;
+    TensorSpec::new(dtype, &[key_batch, keys, key_heads, largest])?;
     let (sequences, max_queries, max_keys, packed) = (batch, queries, keys, layout == Layout::Packed);
     let shape = Shape {
         batch,
@@ -110,6 +125,9 @@ pub(super) fn check_shape(layout: Layout, q: &View<'_>, kv: [(&str, &View<'_>); 
         value_size,
         packed,
         dtype,
+        biased: false,
+        drops: false,
+        invariant: false,
     };
     Ok((shape, key_batch))
 }
@@ -124,26 +142,32 @@ pub(crate) struct Problem {
     pub deterministic: bool,
     /// Whether no query can see a key.
     pub is_empty: bool,
+    has_sinks: bool,
 }
 
 impl Problem {
     /// For a call without a cache.
-    pub(super) fn check(layout: Layout, inputs: &Inputs<'_>, options: &Options) -> Result<Self> {
-        let (mut shape, key_batch) = check_shape(layout, &inputs.q, [("k", &inputs.k), ("v", &inputs.v)])?;
+    pub(super) fn check(stream: &Stream, layout: Layout, inputs: &Inputs<'_>, options: &Options) -> Result<Self> {
+        let (mut shape, key_batch) = check_shape([layout; 2], &inputs.q, [("k", &inputs.k), ("v", &inputs.v)])?;
         ensure!(key_batch == shape.batch, "k has a batch of {key_batch}, but q has {}: expected the same", shape.batch);
         check_rows("k", key_batch, shape.keys)?;
         if let Some(packing) = &inputs.packing {
-            let Packing { cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k } = packing;
-            shape.sequences = offsets::check_on_host(0, cu_seqlens_q, shape.queries, *max_seqlen_q)?;
-            check::shape("cu_seqlens_k", &cu_seqlens_k.raw, cu_seqlens_q.shape(), "it must match cu_seqlens_q")?;
-            offsets::check_on_host(1, cu_seqlens_k, shape.keys, *max_seqlen_k)?;
-            shape.max_queries = shape.queries.min(*max_seqlen_q);
-            shape.max_keys = shape.keys.min(*max_seqlen_k);
+            shape.sequences = offsets::check_on_host(packing, [shape.queries, shape.keys])?;
+            shape.max_queries = shape.queries.min(packing.max_seqlen_q);
+            shape.max_keys = shape.keys.min(packing.max_seqlen_k);
         }
-        Self::new(layout, shape, &inputs.q, options)
+        shape.invariant = stream.is_batch_invariant();
+        Self::new(layout, shape, &inputs.q, &inputs.terms(), options)
     }
 
-    pub(super) fn new(layout: Layout, shape: Shape, q: &View<'_>, options: &Options) -> Result<Self> {
+    pub(super) fn new(
+        layout: Layout,
+        mut shape: Shape,
+        q: &View<'_>,
+        terms: &Terms<'_>,
+        options: &Options,
+    ) -> Result<Self> {
+        terms.check(&mut shape, options.dropout_p)?;
         let scale = options.softmax_scale.unwrap_or((shape.key_size as f64).sqrt().recip() as f32);
         ensure!(scale.is_finite(), "softmax_scale is {scale}: expected a finite number");
         if let Some(softcap) = options.softcap {
@@ -158,6 +182,7 @@ impl Problem {
         let rule = Rule {
             scale,
             softcap: options.softcap,
+            dropout: options.dropout_p,
             left: hiding(left, shape.max_keys),
             right: hiding(right, shape.max_queries),
             longest: [longest(right, shape.max_queries, shape.queries), longest(left, shape.max_keys, shape.keys)],
@@ -172,7 +197,17 @@ impl Problem {
         // The bounds on the lengths have been checked only on the CPU.
         let is_empty = [shape.sequences, shape.queries, shape.keys].contains(&0)
             || q.device() == Device::Cpu && [shape.max_queries, shape.max_keys].contains(&0);
-        Ok(Self { layout, shape, rule, o_spec, deterministic: options.deterministic, is_empty })
+        if q.device() != Device::Cpu {
+            [shape.key_size, shape.value_size] =
+                [shape.key_size, shape.value_size].map(|size| size.next_multiple_of(HEAD_PIECE));
+        }
+        let has_sinks = terms.learnable_sink.is_some();
+        Ok(Self { layout, shape, rule, o_spec, deterministic: options.deterministic, is_empty, has_sinks })
+    }
+
+    /// Whether the hopper route runs the portable kernels, which are the best that we have for this call.
+    pub(super) fn needs_portable_kernels(&self) -> bool {
+        self.shape.is_wide() || self.shape.biased || self.shape.drops || self.shape.invariant || self.has_sinks
     }
 
     /// What keeps any pass from the tuned kernels, which take each row's maximum before they scale it.
@@ -196,7 +231,7 @@ impl Problem {
         if name == "lse" { self.lse_spec() } else { self.o_spec }
     }
 
-    /// The pass of a call that `is_empty`: it fills each result with its value. `inputs` may have offsets to check.
+    /// The pass of a call that `is_empty`: it fills each result from its source, and `zeroed` with 0. `inputs` may have offsets to check.
     ///
     /// # Safety
     /// The results passed their checks for this stream, and overlap nothing.
@@ -204,7 +239,8 @@ impl Problem {
         &self,
         stream: &Stream,
         inputs: Option<&Inputs<'_>>,
-        results: [(Option<&RawView>, f32); 3],
+        results: [(Option<&RawView>, Source); 3],
+        zeroed: Option<&RawView>,
         work: Work<'_>,
     ) -> Result<()> {
         let checked = inputs.filter(|_| self.shape.packed && stream.device() != Device::Cpu);
@@ -218,23 +254,52 @@ impl Problem {
         // SAFETY: the caller's promise, and what the check reads and writes is staged.
         unsafe {
             work.run(describe, |packed| {
-                for (view, (_, value)) in packed.results.into_iter().zip(results) {
-                    view.map_or(Ok(()), |view| copy(stream, Source::Constant(value), view))?;
+                for (view, (_, source)) in packed.results.into_iter().zip(results) {
+                    view.map_or(Ok(()), |view| copy(stream, source, view))?;
                 }
+                zeroed.map_or(Ok(()), |&view| copy(stream, Source::ZERO, view))?;
                 packed.check(stream)
             })
         }
     }
 
+    /// The results of queries that see no key.
+    pub(super) fn blind<'a>(
+        &self,
+        outputs: &'a ForwardOutputs<'_>,
+        sinks: Option<&RawView>,
+    ) -> [(Option<&'a RawView>, Source); 3] {
+        let lse = sinks.map_or(Source::Constant(f32::INFINITY), |sinks| {
+            let (spec, strides) = (self.lse_spec().with_dtype(sinks.dtype()), [0, sinks.strides()[0], 0]);
+            let spread = RawView::strided(sinks.device, sinks.ptr, spec, &strides[usize::from(self.shape.packed)..]);
+            Source::View(spread.expect("it spans the sinks' bytes"))
+        });
+        [(Some(&outputs.o.raw), Source::ZERO), (raw(&outputs.lse), lse), (None, Source::ZERO)]
+    }
+
     /// A tensor like q, k, v or o, as a route reads it.
     pub(super) fn stage_rows(&self, staging: &mut Staging<'_>, view: &View<'_>) -> RawView {
-        staging.input(self.layout.show(view.raw), Need::Rows(self.shape.dtype))
+        let shown = self.layout.show(view.raw);
+        staging.padded_input(shown, Need::Rows(self.shape.dtype), &[padded_size(&shown)])
+    }
+
+    /// The same as a route writes it.
+    pub(super) fn stage_result(&self, staging: &mut Staging<'_>, view: RawView) -> RawView {
+        let shown = self.layout.show(view);
+        staging.padded_output(shown, Need::Dense(self.shape.dtype), &[padded_size(&shown)])
+    }
+
+    /// A call without offsets and terms.
+    pub(super) fn call(&self, [q, k, v]: [RawView; 3]) -> Call {
+        let Self { shape, rule, .. } = *self;
+        Call { shape, rule, q, k, v, cu_seqlens_q: None, cu_seqlens_k: None, sinks: None, slopes: None, seed: None }
     }
 
     pub(super) fn stage_inputs(&self, staging: &mut Staging<'_>, inputs: &Inputs<'_>) -> Call {
-        let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|view| self.stage_rows(staging, view));
-        let [cu_seqlens_q, cu_seqlens_k] = stage_offsets(staging, inputs);
-        Call { shape: self.shape, rule: self.rule, q, k, v, cu_seqlens_q, cu_seqlens_k }
+        let mut call = self.call([&inputs.q, &inputs.k, &inputs.v].map(|view| self.stage_rows(staging, view)));
+        [call.cu_seqlens_q, call.cu_seqlens_k] = stage_offsets(staging, inputs);
+        inputs.terms().stage(staging, &mut call);
+        call
     }
 
     /// `bytes` is the route's own workspace.
@@ -245,16 +310,16 @@ impl Problem {
         bytes: usize,
     ) -> ForwardCall {
         ForwardCall {
-            o: staging.output(self.layout.show(outputs.o.raw), Need::Dense(self.shape.dtype)),
+            o: self.stage_result(staging, outputs.o.raw),
             lse: raw(&outputs.lse).map(|lse| self.show_lse(staging.output(*lse, Need::Flat))),
             workspace: staging.reserve(bytes),
         }
     }
 }
 
-/// The results of queries that see no key.
-pub(super) fn blind<'a>(outputs: &'a ForwardOutputs<'_>) -> [(Option<&'a RawView>, f32); 3] {
-    [(Some(&outputs.o.raw), 0.0), (raw(&outputs.lse), f32::INFINITY), (None, 0.0)]
+/// The head size at which a route takes `[B, T, H, D]`.
+fn padded_size(view: &RawView) -> usize {
+    view.shape()[3].next_multiple_of(if view.device == Device::Cpu { 1 } else { HEAD_PIECE })
 }
 
 fn stage_offsets(staging: &mut Staging<'_>, inputs: &Inputs<'_>) -> [Option<RawView>; 2] {

@@ -1,13 +1,15 @@
 //! The forward and backward over whole sequences.
 
 use super::call::{BackwardCall, Call, ForwardCall};
-use super::problem::{Layout, Problem, blind};
+use super::problem::{Layout, Problem};
+use super::sinks::SinkGradient;
 use super::{FlashAttentionGrads, Forward, GradientOutputs, Inputs, Options, cpu, hopper, portable};
 use crate::op::check::raw;
 use crate::op::choose::Target;
 use crate::op::stage::{Need, Staging};
 use crate::op::{Backward, Op, Work, operation, specs};
-use crate::{DevicePtr, Result, Stream, TensorSpec, View, ViewMut};
+use crate::tensor::{RawView, Source};
+use crate::{DType, DevicePtr, Error, Result, Stream, TensorSpec, View, ViewMut};
 
 operation! {
     /// Attention over whole sequences, for prefill and training.
@@ -18,7 +20,7 @@ operation! {
     outputs ForwardOutputs {
         /// The output. It is 0 for a query that sees no key.
         o as "out": ViewMut<'a> = Like(q),
-        /// The logarithm of each query's sum of exponentials. It is +inf for a query that sees no key.
+        /// The logarithm of each query's sum of exponentials. It is +inf for a query that sees no key, or the sink.
         lse as "lse" / "softmax_lse": Option<ViewMut<'a>> = F32,
     };
     /// What the backward reads besides q, k and v. The forward may have taken any route.
@@ -36,8 +38,8 @@ operation! {
 impl Op for Attention {
     type Problem<'a> = Problem;
 
-    fn check(_: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Problem> {
-        Problem::check(if inputs.packing.is_some() { Layout::Packed } else { Layout::Batched }, inputs, options)
+    fn check(stream: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Problem> {
+        Problem::check(stream, if inputs.packing.is_some() { Layout::Packed } else { Layout::Batched }, inputs, options)
     }
 
     fn function(problem: &Problem) -> &'static str {
@@ -49,22 +51,29 @@ impl Op for Attention {
     }
 
     fn why_untuned(problem: &Problem) -> Option<&'static str> {
+        if problem.needs_portable_kernels() && problem.shape.dtype != DType::F32 {
+            return None;
+        }
         problem.why_untuned().or_else(|| hopper::why_untuned(&problem.shape))
     }
 
     fn spec(plan: &Plan<'_>, name: &str) -> Result<Option<TensorSpec>> {
-        Ok(Some(plan.problem.spec(name)))
+        Ok(["out", "lse"].contains(&name).then(|| plan.problem.spec(name)))
     }
 
     unsafe fn forward(plan: &Plan<'_>, outputs: &ForwardOutputs<'_>, work: Work<'_>) -> Result<()> {
         let problem = &plan.problem;
+        if problem.shape.invariant && problem.shape.drops {
+            return Err(Error::NotImplemented("dropout is not batch invariant: expected a dropout_p of 0".into()));
+        }
         let describe = |staging: &mut Staging<'_>| {
             (problem.stage_inputs(staging, &plan.inputs), problem.stage_outputs(staging, outputs, plan.route_bytes()))
         };
         // SAFETY: the caller's promises, and staging keeps those that routes rely on.
         unsafe {
             if problem.is_empty {
-                return problem.fill(plan.stream, Some(&plan.inputs), blind(outputs), work);
+                let results = problem.blind(outputs, raw(&plan.inputs.learnable_sink));
+                return problem.fill(plan.stream, Some(&plan.inputs), results, None, work);
             }
             work.run(describe, |(call, out)| plan.route_forward(call, out))
         }
@@ -79,26 +88,8 @@ impl Backward for Attention {
         gradients: &GradientOutputs<'_>,
         work: Work<'_>,
     ) -> Result<()> {
-        let stream = plan.stream;
-        let describe = |staging: &mut Staging<'_>| plan.stage_backward(staging, given, gradients);
-        // SAFETY: as in the forward. No route takes an address from the values of o or lse.
-        unsafe {
-            if plan.problem.is_empty {
-                let zeros = [&gradients.q, &gradients.k, &gradients.v].map(|view| (raw(view), 0.0));
-                return plan.problem.fill(stream, Some(&plan.inputs), zeros, work);
-            }
-            work.run(describe, |(call, recompute, out)| {
-                if let Some(forward) = recompute {
-                    plan.route_forward(call, forward)?;
-                }
-                match plan.target() {
-                    Target::Hopper(gpu) => hopper::backward(stream, gpu, call, out),
-                    Target::Portable(gpu) => portable::backward(stream, gpu, call, out)
-                        .and_then(|()| call.packed(out.results()).check(stream)),
-                    Target::Cpu => cpu::backward(call, out),
-                }
-            })
-        }
+        // SAFETY: the caller's promises.
+        unsafe { plan.go_back(given, gradients, None, work) }
     }
 }
 
@@ -109,13 +100,64 @@ specs!(Plan {
     lse_spec = lse,
 });
 
+/// A dense tensor whose parts are the gradients from number `first` on.
+#[derive(Clone, Copy)]
+pub(super) struct Holder {
+    pub whole: RawView,
+    pub first: usize,
+}
+
 impl Plan<'_> {
+    /// The route whose kernels run.
+    fn kernels(&self) -> Target<'_> {
+        match self.target() {
+            Target::Hopper(gpu) if self.problem.needs_portable_kernels() => Target::Portable(gpu),
+            target => target,
+        }
+    }
+
+    /// # Safety
+    /// As for [`Backward::backward`].
+    pub(super) unsafe fn go_back(
+        &self,
+        given: &BackwardInputs<'_>,
+        gradients: &GradientOutputs<'_>,
+        holder: Option<Holder>,
+        work: Work<'_>,
+    ) -> Result<()> {
+        let (stream, d_sinks) = (self.stream, raw(&gradients.learnable_sink));
+        if self.problem.is_empty {
+            let zeros = [&gradients.q, &gradients.k, &gradients.v].map(|view| (raw(view), Source::ZERO));
+            // SAFETY: the caller's promises.
+            return unsafe { self.problem.fill(stream, Some(&self.inputs), zeros, d_sinks, work) };
+        }
+        let describe = |staging: &mut Staging<'_>| {
+            let of_sinks = d_sinks.map(|&view| SinkGradient::stage(staging, &self.problem.shape, view));
+            (self.stage_backward(staging, given, gradients, holder), of_sinks)
+        };
+        // SAFETY: as in the forward. No route takes an address from the values of o or lse.
+        unsafe {
+            work.run(describe, |((call, recompute, out), of_sinks)| {
+                if let Some(forward) = recompute {
+                    self.route_forward(call, forward)?;
+                }
+                match self.kernels() {
+                    Target::Hopper(gpu) => hopper::backward(stream, gpu, call, out),
+                    Target::Portable(gpu) => portable::backward(stream, gpu, call, out)
+                        .and_then(|()| call.packed(out.results()).check(stream)),
+                    Target::Cpu => cpu::backward(call, out),
+                }?;
+                of_sinks.as_ref().map_or(Ok(()), |gradient| gradient.find(stream, call, out))
+            })
+        }
+    }
+
     /// # Safety
     /// The call keeps the promises of [`super::call`].
     unsafe fn route_forward(&self, call: &Call, out: &ForwardCall) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
-            match self.target() {
+            match self.kernels() {
                 Target::Hopper(gpu) => hopper::forward(self.stream, gpu, call, out),
                 Target::Portable(gpu) => portable::forward(self.stream, gpu, call, out)
                     .and_then(|()| call.packed(out.results()).check(self.stream)),
@@ -126,7 +168,7 @@ impl Plan<'_> {
 
     /// The workspace of the route's own forward.
     fn route_bytes(&self) -> usize {
-        match self.target() {
+        match self.kernels() {
             Target::Hopper(gpu) => hopper::forward_workspace_bytes(&self.problem.shape, gpu),
             Target::Portable(gpu) => portable::forward_workspace_bytes(&self.problem.shape, gpu),
             Target::Cpu => 0,
@@ -139,6 +181,7 @@ impl Plan<'_> {
         staging: &mut Staging<'_>,
         given: &BackwardInputs<'_>,
         gradients: &GradientOutputs<'_>,
+        holder: Option<Holder>,
     ) -> (Call, Option<ForwardCall>, BackwardCall) {
         let problem @ &Problem { ref shape, ref rule, deterministic, .. } = &self.problem;
         let call = problem.stage_inputs(staging, &self.inputs);
@@ -152,18 +195,32 @@ impl Plan<'_> {
             lse: Some(lse),
             workspace: staging.reserve(self.route_bytes()),
         });
-        let mut required = |wanted: &Option<ViewMut<'_>>, input| {
-            staging.required(&raw(wanted).map(|&view| ViewMut::new(problem.layout.show(view))), input)
-        };
+        // The parts of one tensor are written where they lie, unless they are padded.
+        let in_place = holder.filter(|holder| {
+            let is_padded = holder.whole.shape().last() != Some(&shape.key_size);
+            Need::Dense(shape.dtype).is_met(&holder.whole)
+                && holder.whole.is_dense()
+                && !is_padded
+                && !matches!(self.kernels(), Target::Hopper(_))
+        });
+        let separate = in_place.map_or(3, |holder| holder.first);
+        let wanted = [(&gradients.q, call.q), (&gradients.k, call.k), (&gradients.v, call.v)];
+        let parts @ [dq, dk, dv] = std::array::from_fn(|i| match raw(wanted[i].0) {
+            Some(&view) if i >= separate => problem.layout.show(view),
+            Some(&view) => problem.stage_result(staging, view),
+            None => staging.scratch(wanted[i].1.spec()),
+        });
+        let mut holders = parts[..separate].iter().copied().chain(in_place.map(|holder| holder.whole));
         let out = BackwardCall {
             o,
             lse,
             d_o,
             deterministic,
-            dq: required(&gradients.q, call.q),
-            dk: required(&gradients.k, call.k),
-            dv: required(&gradients.v, call.v),
-            workspace: staging.reserve(match self.target() {
+            dq,
+            dk,
+            dv,
+            holders: std::array::from_fn(|_| holders.next()),
+            workspace: staging.reserve(match self.kernels() {
                 Target::Hopper(gpu) => hopper::backward_workspace_bytes(shape, gpu, deterministic),
                 Target::Portable(gpu) => portable::backward_workspace_bytes(shape, rule, gpu, deterministic),
                 Target::Cpu => cpu::backward_workspace_bytes(shape),

@@ -27,9 +27,19 @@ pub(super) fn explain(&Fault { kind, index, value, low, high }: &Fault) -> Strin
     }
 }
 
+/// The same for packed queries, whose counts come from offsets.
+pub(super) fn explain_packed(fault @ &Fault { kind, index, value, high, .. }: &Fault) -> String {
+    match kind {
+        FAULT_FILLED => {
+            format!("cu_seqlens_k gives sequence {index} {value} keys, but block_table has room for {high}")
+        }
+        _ => explain(fault),
+    }
+}
+
 /// How many of a sequence's last slots its queries may see.
 pub(super) fn reach(shape: &Shape, rule: &Rule) -> usize {
-    rule.left.map_or(shape.keys, |left| shape.keys.min(left + shape.queries))
+    rule.left.map_or(shape.keys, |left| shape.keys.min(left + shape.max_queries))
 }
 
 /// `all_filled` stands in for `cache_seqlens`.
@@ -37,18 +47,21 @@ pub(in super::super) fn check_on_host(inputs: &CacheInputs<'_>, all_filled: usiz
     let values = |view: &Option<View<'_>>| view.as_ref().map(|view| host_indices(view).collect::<Vec<_>>());
     let [counts, rows, pads, table] =
         [&inputs.cache_seqlens, &inputs.cache_batch_idx, &inputs.cache_leftpad, &inputs.block_table].map(values);
+    let lengths =
+        values(&inputs.cu_seqlens_k).map(|offsets| offsets.windows(2).map(|ends| ends[1] - ends[0]).collect());
+    let (counts, explain) = (counts.or(lengths), if problem.shape.packed { explain_packed } else { explain });
     let (shape, new) = (&problem.shape, inputs.new_tokens());
     let (entries, page_size, room) = (inputs.k_cache.shape()[0] as i64, inputs.k_cache.shape()[1].max(1), shape.keys);
     // For each row or page that is needed, how often. And those that are written.
     let (mut uses, mut written) = (HashMap::<i64, usize>::new(), HashSet::new());
-    for b in 0..shape.batch {
+    for b in 0..shape.sequences {
         let require = |holds: bool, kind, value, low, high| match holds {
             true => Ok(()),
             false => Err(Error::Value(explain(&Fault { kind, index: b as i64, value, low, high }))),
         };
         let [filled, row, pad] = [&counts, &rows, &pads].map(|values| values.as_ref().map(|values| values[b]));
         let filled = filled.unwrap_or(all_filled as i64);
-        let pages = table.as_ref().map(|table| &table[table.len() / shape.batch * b..]);
+        let pages = table.as_ref().map(|table| &table[table.len() / shape.sequences * b..]);
         if row.is_some_and(|row| row < 0) || new > 0 && filled == 0 && pages.is_some_and(|pages| pages[0] < 0) {
             continue;
         }

@@ -2,6 +2,8 @@
 //! waits for memory, whichever instructions multiply.
 
 pub(super) mod indices;
+pub(super) mod paged;
+pub(super) mod rotary;
 
 use super::cached::Cached;
 use super::call::{Cache, Call, Filled, ForwardCall, Shape};
@@ -37,10 +39,12 @@ fn plan(gpu: &DeviceProperties, call: &Call, cache: &Cache) -> Option<Forward> {
     let shape = &call.shape;
     let (longest, chosen) = match cache.filled {
         Filled::Each(filled) => (filled + added(cache), Splits::Even),
+        Filled::Given(_) if shape.packed => (shape.keys, Splits::AtMost(1)),
         Filled::Given(_) => (shape.keys, Splits::ByLength),
     };
     let reach = longest.min(indices::reach(shape, &call.rule));
-    (shape.queries > 0).then(|| Forward::new(shape, gpu, reach, cache.splits.map_or(chosen, Splits::AtMost)))
+    let splits = cache.splits.filter(|_| !shape.packed).map_or(chosen, Splits::AtMost);
+    (shape.queries > 0).then(|| Forward::new(shape, gpu, reach, splits))
 }
 
 /// Whether the new keys take a launch of their own.
@@ -63,11 +67,12 @@ fn has_indices(cache: &Cache) -> bool {
 }
 
 fn slots(stream: &Stream, call: &Call, cache: &Cache, verdicts: Option<DevicePtr>) -> Result<CacheSlots> {
-    let (filled, all_filled) = match cache.filled {
-        Filled::Each(filled) => (DevicePtr::NULL, filled as i32),
-        Filled::Given(filled) => (filled.ptr, 0),
+    let (filled, all_filled) = cache.filled.parts();
+    let site = || match call.shape.packed {
+        true => stream.fault_site("flash_attn_varlen_func", indices::explain_packed),
+        false => stream.fault_site(Cached::FUNCTION, indices::explain),
     };
-    let faults = has_indices(cache).then(|| stream.fault_site(Cached::FUNCTION, indices::explain)).transpose()?;
+    let faults = has_indices(cache).then(site).transpose()?;
     Ok(CacheSlots {
         filled,
         entries: RawView::ptr_or_null(&cache.entries),
@@ -82,9 +87,10 @@ fn slots(stream: &Stream, call: &Call, cache: &Cache, verdicts: Option<DevicePtr
         // No index reaches further.
         entry_count: i32::try_from(call.k.shape()[0]).unwrap_or(i32::MAX),
         page_size: call.k.shape()[1] as i32,
-        sequences: call.shape.batch as i32,
+        sequences: call.shape.sequences as i32,
         reach: indices::reach(&call.shape, &call.rule) as i32,
         aligned: cache.aligned,
+        from_first: call.walks_from_first(),
     })
 }
 

@@ -14,7 +14,8 @@ use pulp::{Simd, WithSimd};
 
 use super::super::call::{BackwardCall, Call, Shape};
 use super::TILE;
-use super::problem::{Group, Problem, load, part_in, store};
+use super::dropout::draw;
+use super::problem::{Group, Problem, load, part_in, store, tiles_of};
 use crate::device::pool;
 use crate::ops::cpu::math::exp;
 use crate::ops::cpu::matrix::Matrix;
@@ -150,6 +151,7 @@ impl Backward {
             }
             weights.set_product(simd, q.plain(), k_transposed);
             d_scores.set_product(simd, d_o.plain(), v_transposed);
+            let (biases, tags) = (problem.biases(group, rows.clone(), keys.start), problem.tags(group, &rows, &keys));
             simd.vectorize(
                 #[inline(always)]
                 || {
@@ -157,7 +159,9 @@ impl Backward {
                         let (weights, d_scores) = (weights.row_mut(i), d_scores.row_mut(i));
                         let mut seen = 0..0;
                         if let Some(&index) = indices.get(i) {
-                            self.differentiate(index, weights, d_scores);
+                            let bias = biases.as_ref().map(|[slopes, places]| (slopes[i], places[i]));
+                            let tags = tags.as_ref().map(|[of_rows, of_keys]| (of_rows[i], of_keys));
+                            self.differentiate(index, weights, d_scores, bias, tags);
                             seen = part_in(problem.seen_by(group, row..row + 1), &keys);
                         }
                         for values in [weights, d_scores] {
@@ -176,29 +180,40 @@ impl Backward {
         store(dv, dv_sum, &key_indices);
     }
 
-    /// Turns a row's products q.k into weights, and the weights' gradients into those of the products.
+    /// Turns a row's products q.k into weights, and the weights' gradients into those of the products. `bias` and `tags`
+    /// are the row's own.
     #[inline(always)]
-    fn differentiate(&self, [batch, token, head]: [usize; 3], products: &mut [f32], gradients: &mut [f32]) {
-        let (problem, scale) = (&self.problem, self.problem.rule.scale);
+    fn differentiate(
+        &self,
+        [batch, token, head]: [usize; 3],
+        products: &mut [f32],
+        gradients: &mut [f32],
+        bias: Option<(f32, f32)>,
+        tags: Option<(u32, &[u32; TILE])>,
+    ) {
+        let (problem, rule) = (&self.problem, &self.problem.rule);
         let [lse, delta] = [self.lse, self.delta].map(|view| view.row(&[batch, head]).get(token));
-        let step = |x: &mut f32, gradient: &mut f32, (score, slope): (f32, f32)| {
-            *x = exp(score - lse);
-            *gradient = *x * (*gradient - delta) * slope;
-        };
         let pairs = products.iter_mut().zip(gradients);
-        match problem.rule.softcap {
-            Some(softcap) => pairs.for_each(|(x, gradient)| step(x, gradient, problem.capped(*x, softcap))),
-            None => pairs.for_each(|(x, gradient)| step(x, gradient, (*x * scale, scale))),
+        if rule.softcap.is_none() && bias.is_none() && tags.is_none() {
+            return pairs.for_each(|(x, gradient)| {
+                *x = exp(*x * rule.scale - lse);
+                *gradient = *x * (*gradient - delta) * rule.scale;
+            });
+        }
+        let ((slope, place), (of_row, of_keys)) = (bias.unwrap_or_default(), tags.unwrap_or((0, &[0; TILE])));
+        let (below, kept_scale) = (rule.dropped_below(), rule.kept_scale());
+        for (((x, gradient), &of_key), j) in pairs.zip(of_keys).zip(0i32..) {
+            let (score, derivative) = rule.softcap.map_or((*x * rule.scale, rule.scale), |cap| problem.capped(*x, cap));
+            let weight = exp(score - slope * (place - j as f32).abs() - lse);
+            let factor = if draw(of_row, of_key) < below { 0.0 } else { kept_scale };
+            (*x, *gradient) = (weight * factor, weight * (*gradient * factor - delta) * derivative);
         }
     }
 }
 
 /// The parts of `range` that lie in one lane's tiles.
 fn tiles_of_lane(range: Range<usize>, lane: usize, lanes: usize) -> impl Iterator<Item = Range<usize>> {
-    let tiles = (range.start / TILE..range.end.div_ceil(TILE)).filter(move |tile| tile % lanes == lane);
-    tiles
-        .map(move |tile| range.start.max(tile * TILE)..range.end.min((tile + 1) * TILE))
-        .filter(|part| !part.is_empty())
+    tiles_of(range).filter(move |part| part.start / TILE % lanes == lane)
 }
 
 /// Shares out the rows of a tensor. Each thread has two spare rows, which start as zeros.

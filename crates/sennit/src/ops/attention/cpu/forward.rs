@@ -8,7 +8,8 @@ use pulp::{Simd, WithSimd};
 
 use super::super::call::{Cache, Call, ForwardCall, Shape};
 use super::TILE;
-use super::problem::{Group, Problem, load, part_in, store};
+use super::dropout::draw;
+use super::problem::{Group, Problem, load, part_in, store, tiles_of};
 use crate::Result;
 use crate::device::pool;
 use crate::ops::cpu::math::exp;
@@ -66,7 +67,7 @@ impl WithSimd for Forward {
         for token in problem.spare_queries() {
             for head in 0..shape.heads {
                 self.o.row(&[0, token, head]).write(&zeros);
-                self.store_lse([0, token, head], f32::INFINITY);
+                self.finish([0, token, head], f32::NEG_INFINITY, 0.0);
             }
         }
         Ok(())
@@ -82,10 +83,18 @@ impl Forward {
         Self { problem, o: host(out.o), lse: out.lse.map(host) }
     }
 
-    fn store_lse(&self, [batch, token, head]: [usize; 3], value: f32) {
-        if let Some(lse) = self.lse {
-            lse.row(&[batch, head]).set(token, value);
+    /// Adds the sink to a row's softmax and stores its lse. Returns the factor of its output.
+    fn finish(&self, [batch, token, head]: [usize; 3], mut peak: f32, mut sum: f32) -> f32 {
+        let mut decay = 1.0;
+        if let Some(sink) = self.problem.sinks.map(|sinks| sinks.get(head)).filter(|&sink| sink != f32::NEG_INFINITY) {
+            let level = peak.max(sink);
+            decay = (peak - level).exp();
+            (peak, sum) = (level, sum * decay + (sink - level).exp());
         }
+        if let Some(lse) = self.lse {
+            lse.row(&[batch, head]).set(token, if sum == 0.0 { f32::INFINITY } else { peak + sum.ln() });
+        }
+        decay * self.problem.rule.kept_scale() / sum
     }
 
     fn attend<S: Simd>(&self, simd: S, scratch: &mut Scratch, group: &Group, rows: Range<usize>) {
@@ -97,7 +106,7 @@ impl Forward {
         o.clear();
         let mut softmax = Softmax { peaks: [f32::NEG_INFINITY; TILE], sums: [0.0; TILE] };
 
-        for keys in pieces(problem.seen_by(group, rows.clone()), TILE) {
+        for keys in tiles_of(problem.seen_by(group, rows.clone())) {
             key_indices.clear();
             key_indices.extend(keys.clone().map(|key| problem.key_index(group, key)));
             load(k, problem.k, key_indices);
@@ -107,29 +116,41 @@ impl Forward {
                 #[inline(always)]
                 || {
                     self.scale_and_mask(scores, group, &rows, &keys);
-                    softmax.absorb(scores)
+                    let decays = softmax.absorb(scores);
+                    self.drop_weights(scores, group, &rows, &keys);
+                    decays
                 },
             );
             o.decay_and_add(simd, &decays, scores.transposed(), v);
         }
 
         for (i, &index) in indices.iter().enumerate() {
-            let (peak, sum) = (softmax.peaks[i], softmax.sums[i]);
-            if sum == 0.0 {
+            let factor = self.finish(index, softmax.peaks[i], softmax.sums[i]);
+            if softmax.sums[i] == 0.0 {
                 o.row_mut(i).fill(0.0);
-                self.store_lse(index, f32::INFINITY);
             } else {
-                scale(simd, o.row_mut(i), sum.recip());
-                self.store_lse(index, peak + sum.ln());
+                scale(simd, o.row_mut(i), factor);
             }
         }
         store(o, self.o, &indices);
+    }
+
+    #[inline(always)]
+    fn drop_weights(&self, weights: &mut Matrix, group: &Group, rows: &Range<usize>, keys: &Range<usize>) {
+        let Some([of_rows, of_keys]) = self.problem.tags(group, rows, keys) else { return };
+        let below = self.problem.rule.dropped_below();
+        for (j, &of_key) in of_keys[..keys.len()].iter().enumerate() {
+            for (weight, &of_row) in weights.row_mut(j).iter_mut().zip(&of_rows) {
+                *weight = if draw(of_row, of_key) < below { 0.0 } else { *weight };
+            }
+        }
     }
 
     /// Turns products into scores, which are -inf where the row does not see the key.
     #[inline(always)]
     fn scale_and_mask(&self, scores: &mut Matrix, group: &Group, rows: &Range<usize>, keys: &Range<usize>) {
         let problem = &self.problem;
+        let biases = problem.biases(group, rows.clone(), keys.start / TILE * TILE);
         for j in 0..scores.rows() {
             let key = keys.start + j;
             let seeing = if key < keys.end { part_in(problem.seeing(group, key..key + 1), rows) } else { 0..0 };
@@ -137,6 +158,11 @@ impl Forward {
             match problem.rule.softcap {
                 Some(softcap) => row.iter_mut().for_each(|s| *s = problem.capped(*s, softcap).0),
                 None => row.iter_mut().for_each(|s| *s *= problem.rule.scale),
+            }
+            if let Some([slopes, places]) = &biases {
+                for ((s, slope), place) in row.iter_mut().zip(slopes).zip(places) {
+                    *s -= slope * (place - (key % TILE) as f32).abs();
+                }
             }
             row[..seeing.start].fill(f32::NEG_INFINITY);
             row[seeing.end..].fill(f32::NEG_INFINITY);

@@ -5,6 +5,7 @@
 //! the best that the processor has.
 
 mod backward;
+mod dropout;
 mod forward;
 mod problem;
 

@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use super::super::call::{Cache, Call, Filled, Rule, Shape};
+use super::TILE;
+use super::dropout::Salt;
 use crate::ops::cpu::math::tanh;
 use crate::ops::cpu::matrix::Matrix;
 use crate::tensor::{HostRow, HostView, RawView};
@@ -13,7 +15,11 @@ pub(super) struct Problem {
     pub q: HostView,
     pub k: HostView,
     pub v: HostView,
-    offsets: Option<(HostRow, HostRow)>,
+    pub sinks: Option<HostRow>,
+    slopes: Option<HostRow>,
+    slope_stride: usize,
+    seed: Option<i64>,
+    offsets: [Option<HostRow>; 2],
     cache: Option<HostCache>,
 }
 
@@ -30,6 +36,7 @@ struct HostCache {
 /// One key head of one sequence, with its group of query heads. Row `r` is query `r / group` of head `r % group`.
 #[derive(Clone)]
 pub(super) struct Group {
+    sequence: usize,
     batch: usize,
     key_head: usize,
     /// Tokens of q.
@@ -72,8 +79,11 @@ impl Problem {
                 block_table: cache.block_table.map(host),
             }
         });
-        let offsets = flat(call.cu_seqlens_q).zip(flat(call.cu_seqlens_k));
-        Self { shape: call.shape, rule: call.rule, q: host(call.q), k: host(call.k), v: host(call.v), offsets, cache }
+        let (offsets, [q, k, v]) =
+            ([call.cu_seqlens_q, call.cu_seqlens_k].map(flat), [call.q, call.k, call.v].map(host));
+        let (sinks, slopes, seed) = (flat(call.sinks), flat(call.slopes), flat(call.seed).map(|seed| seed.index(0)));
+        let slope_stride = call.slopes.filter(|slopes| slopes.shape().len() == 2).map_or(0, |_| call.shape.heads);
+        Self { shape: call.shape, rule: call.rule, q, k, v, sinks, slopes, slope_stride, seed, offsets, cache }
     }
 
     pub fn groups(&self) -> impl Iterator<Item = Group> + Send {
@@ -86,10 +96,11 @@ impl Problem {
     fn first_group(&self, sequence: usize) -> Group {
         let at = |indices: HostRow| indices.index(sequence) as usize;
         let Shape { queries, keys, .. } = self.shape;
-        let dense = Group { batch: sequence, key_head: 0, queries: 0..queries, entry: sequence, keys: 0..keys };
-        if let Some((of_q, of_k)) = self.offsets {
-            let span = |offsets: HostRow| at(offsets)..offsets.index(sequence + 1) as usize;
-            Group { batch: 0, queries: span(of_q), entry: 0, keys: span(of_k), ..dense }
+        let span = |offsets: HostRow| at(offsets)..offsets.index(sequence + 1) as usize;
+        let (batch, queries) = self.offsets[0].map_or((sequence, 0..queries), |offsets| (0, span(offsets)));
+        let dense = Group { sequence, batch, key_head: 0, queries, entry: batch, keys: 0..keys };
+        if let Some(offsets) = self.offsets[1] {
+            Group { keys: span(offsets), ..dense }
         } else if let Some(cache) = &self.cache {
             // The count of a sequence that is padding may be negative.
             let end = cache.counts.map_or(cache.filled, at).wrapping_add(cache.new.map_or(0, |[k, _]| k.shape()[1]));
@@ -112,7 +123,7 @@ impl Problem {
     /// The tokens of q that lie past the last offset.
     pub fn spare_queries(&self) -> Range<usize> {
         let end = self.shape.queries;
-        self.offsets.map_or(end, |(of_q, _)| of_q.index(self.shape.sequences) as usize)..end
+        self.offsets[0].map_or(end, |of_q| of_q.index(self.shape.sequences) as usize)..end
     }
 
     /// Stores the new keys and values in the caches.
@@ -149,7 +160,7 @@ impl Problem {
         match self.cache.as_ref().and_then(|cache| cache.block_table) {
             Some(table) => {
                 let page_size = self.k.shape()[1];
-                [table.row(&[group.batch]).index(slot / page_size) as usize, slot % page_size, group.key_head]
+                [table.row(&[group.sequence]).index(slot / page_size) as usize, slot % page_size, group.key_head]
             }
             None => [group.entry, slot, group.key_head],
         }
@@ -166,6 +177,23 @@ impl Problem {
     pub fn seeing(&self, group: &Group, keys: Range<usize>) -> Range<usize> {
         let queries = widened(keys, -group.shift(), self.rule.right, self.rule.left, group.queries.len());
         queries.start * self.shape.group()..queries.end * self.shape.group()
+    }
+
+    /// With ALiBi: the slope of each of these rows, and the key at whose place it stands, counted from `first_key`.
+    pub fn biases(&self, group: &Group, rows: Range<usize>, first_key: usize) -> Option<[[f32; TILE]; 2]> {
+        let (slopes, heads, mut found) = (self.slopes?, self.shape.group(), [[0.0; TILE]; 2]);
+        for (i, row) in rows.enumerate() {
+            found[0][i] = slopes.get(group.sequence * self.slope_stride + group.key_head * heads + row % heads);
+            found[1][i] = ((row / heads) as i64 + group.shift() - first_key as i64) as f32;
+        }
+        Some(found)
+    }
+
+    /// With dropout: the tags of these rows, and those of these keys.
+    pub fn tags(&self, group: &Group, rows: &Range<usize>, keys: &Range<usize>) -> Option<[[u32; TILE]; 2]> {
+        let (salt, heads) = (Salt::new(self.seed?, group.sequence), self.shape.group());
+        let of_row = |row: usize| salt.query_tag(group.key_head * heads + row % heads, row / heads);
+        Some([std::array::from_fn(|i| of_row(rows.start + i)), std::array::from_fn(|j| salt.key_tag(keys.start + j))])
     }
 
     /// The score of a product q.k and its derivative, for a `softcap` that is the rule's.
@@ -186,6 +214,13 @@ fn widened(
 ) -> Range<usize> {
     let within = |place: usize, by: i64| (place as i64 + shift + by).clamp(0, length as i64) as usize;
     before.map_or(0, |by| within(range.start, -(by as i64)))..after.map_or(length, |by| within(range.end, by as i64))
+}
+
+/// The parts of `range` between multiples of [`TILE`]. A row's sums thus grow in the same steps in any call.
+pub(super) fn tiles_of(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    (range.start / TILE..range.end.div_ceil(TILE))
+        .map(move |tile| range.start.max(tile * TILE)..range.end.min((tile + 1) * TILE))
+        .filter(|part| !part.is_empty())
 }
 
 /// The part of `range` that lies in `tile`, counted from the tile's start.

@@ -10,7 +10,7 @@ use crate::kernels::attention::portable::{
     STATISTICS_LANES, STATISTICS_THREADS, SUM_ROWS,
 };
 use crate::ops::params::token_rows;
-use crate::tensor::Arena;
+use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
 /// With fewer keys in a query's sight, zeroing and rounding the sums of dq takes longer than two more products.
@@ -33,8 +33,9 @@ impl Scratch {
         let window = rule.left.map_or(keys, |left| left + rule.right.unwrap_or(keys));
         let long = window.min(keys / shape.sequences.max(1)) >= FEWEST_FUSED_KEYS;
         let fills_the_gpu = keys.div_ceil(FUSED_OWN as usize) * shape.key_heads >= gpu.multiprocessors;
-        let fuses = !deterministic && long && fills_the_gpu && shaping(rule, shape.dtype).0 == SHAPE_PLAIN;
-        let statistics = arena.take::<RowStatistics>(rows(shape));
+        let is_plain = shaping(rule, shape.dtype).0 == SHAPE_PLAIN && !shape.biased && !shape.drops;
+        let fuses = !deterministic && long && fills_the_gpu && is_plain;
+        let statistics = arena.take_bytes(statistics_bytes(shape));
         let with_sums = |(tiling, round)| Fused { tiling, round, sums: arena.take_bytes(sum_bytes(shape)) };
         Self { statistics, fused: tiling::fused(shape).filter(|_| fuses).map(with_sums) }
     }
@@ -42,6 +43,10 @@ impl Scratch {
 
 fn rows(shape: &Shape) -> usize {
     shape.batch * shape.queries * shape.heads
+}
+
+pub(in super::super) fn statistics_bytes(shape: &Shape) -> usize {
+    rows(shape) * size_of::<RowStatistics>()
 }
 
 fn sum_bytes(shape: &Shape) -> usize {
@@ -59,7 +64,12 @@ pub(in super::super) fn backward_workspace_bytes(
 
 /// # Safety
 /// The call keeps the promises of [`super::super::call`], and `statistics` has room for every query row's.
-unsafe fn find_statistics(stream: &Stream, shape: &Shape, back: &BackwardCall, statistics: DevicePtr) -> Result<()> {
+pub(in super::super) unsafe fn find_statistics(
+    stream: &Stream,
+    shape: &Shape,
+    back: &BackwardCall,
+    statistics: DevicePtr,
+) -> Result<()> {
     let params = AttendStatisticsParams {
         o: token_rows(&back.o),
         d_o: token_rows(&back.d_o),
@@ -88,6 +98,7 @@ pub(in super::super) unsafe fn backward(
     check_limits(shape)?;
     let Scratch { statistics, fused } =
         Scratch::carve(&mut Arena::new(back.workspace), shape, &call.rule, gpu, back.deterministic);
+    let pitch = |gradient: &RawView| (gradient.strides()[1] / gradient.shape()[3] as i64) as i32;
     let params = AttendBackwardParams {
         problem: problem(call),
         d_o: token_rows(&back.d_o),
@@ -95,6 +106,8 @@ pub(in super::super) unsafe fn backward(
         dq: back.dq.ptr,
         dk: back.dk.ptr,
         dv: back.dv.ptr,
+        query_pitch: pitch(&back.dq),
+        key_pitch: pitch(&back.dk),
         dq_sums: fused.as_ref().map_or(DevicePtr::NULL, |fused| fused.sums),
         scale: call.rule.scale,
         order: Default::default(),

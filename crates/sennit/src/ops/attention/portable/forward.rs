@@ -32,8 +32,15 @@ pub(in super::super) enum Splits {
     ByLength,
 }
 
-pub(in super::super) fn is_decode(shape: &Shape) -> bool {
+pub(super) fn has_few_rows(shape: &Shape) -> bool {
     !shape.packed && shape.queries * shape.group() <= DECODE_ROWS
+}
+
+/// Whether the call takes the blocks of one warp.
+pub(in super::super) fn is_decode(shape: &Shape) -> bool {
+    // With the same steps, they have the arithmetic of the larger blocks.
+    let agrees = || DECODE.tiling(shape).step == FORWARD.tiling(shape).step;
+    has_few_rows(shape) && !shape.is_wide() && !shape.drops && (!shape.invariant || agrees())
 }
 
 /// What the merge reads.
@@ -64,6 +71,7 @@ impl Forward {
         let each = |parts: f32| parts / shape.batch as f32;
         let filling = parts(BYTES_IN_FLIGHT / (2 * tiling.step * tiling.row_bytes));
         let (wanted, shared_parts) = match splits {
+            _ if shape.invariant => (1, 0.0),
             Splits::AtMost(splits) => (splits, 0.0),
             _ if !is_decode(shape) => ((each(parts(2)) as usize).min(steps / FEWEST_STEPS), 0.0),
             Splits::ByLength if shape.batch > 1 => (filling.min(each(parts(SPARE_BLOCKS))) as usize, filling),
@@ -115,6 +123,7 @@ impl Forward {
             o: parts.map_or(o.data, |parts| parts.o),
             lse: parts.map_or(lse, |parts| parts.lse),
             refusals: parts.map_or(DevicePtr::NULL, |parts| parts.refusals),
+            sinks: dense_array(&call.sinks),
             order: self.order,
             splits: self.splits as i32,
             shared_parts: self.shared_parts,

@@ -4,14 +4,14 @@ mod backward;
 mod forward;
 mod tiling;
 
-pub(super) use backward::{backward, backward_workspace_bytes};
+pub(super) use backward::{backward, backward_workspace_bytes, find_statistics, statistics_bytes};
 pub(super) use forward::{Forward, Splits, is_decode};
 
 use super::call::{Call, ForwardCall, Rule, Shape};
 use crate::error::ensure;
 use crate::kernels::attention::cache::CacheSlots;
 use crate::kernels::attention::portable::{PortableAttention, SHAPE_CAPPED, SHAPE_PLAIN, SHAPE_SCALED, UNBOUNDED};
-use crate::ops::params::token_rows;
+use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::RawView;
 use crate::{DType, DeviceProperties, Result, Stream};
 
@@ -66,12 +66,18 @@ fn problem(call: &Call) -> PortableAttention {
         shaping,
         inner,
         outer,
+        slopes: RawView::ptr_or_null(&call.slopes),
+        slope_stride: call.slopes.filter(|slopes| slopes.shape().len() == 2).map_or(0, |_| shape.heads as i32),
+        slope_scale: -std::f32::consts::LOG2_E / outer,
+        seed: dense_array(&call.seed),
+        dropped_below: call.rule.dropped_below(),
+        kept_scale: call.rule.kept_scale(),
     }
 }
 
 /// Only a decode step splits its keys, so that in training a row's bits do not depend on the size of the batch.
 fn plan_forward(shape: &Shape, gpu: &DeviceProperties) -> Forward {
-    Forward::new(shape, gpu, shape.keys, if is_decode(shape) { Splits::Even } else { Splits::AtMost(1) })
+    Forward::new(shape, gpu, shape.keys, if forward::has_few_rows(shape) { Splits::Even } else { Splits::AtMost(1) })
 }
 
 pub(super) fn forward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {
@@ -90,6 +96,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         page_size: keys,
         entry_count: shape.batch as i32,
         aligned: true,
+        from_first: call.walks_from_first(),
         ..CacheSlots::default()
     };
     // SAFETY: the caller's promises, by which k and v are a full cache with an entry for each of the batch.

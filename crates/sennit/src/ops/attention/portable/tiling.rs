@@ -15,6 +15,10 @@ type Kernels<P> = [[&'static Kernel<P>; 3]; 3];
 /// One walk of `kernels/attention/portable`.
 pub(super) struct Pass<P: 'static> {
     kernels: Kernels<P>,
+    /// With ALiBi or dropout: the same for bf16 and fp16, unless `kernels` have what the pass needs.
+    varied: Option<[[&'static Kernel<P>; 3]; 2]>,
+    /// For each dtype, up to 512, and the warps that share a row.
+    wide: Option<([&'static Kernel<P>; 3], i32)>,
     own: i32,
     step: i32,
     backward: bool,
@@ -26,6 +30,11 @@ pub(super) static FORWARD: Pass<AttendParams> = Pass {
         [&ATTEND_FP16_64, &ATTEND_FP16_128, &ATTEND_FP16_256],
         [&ATTEND_FP32_64, &ATTEND_FP32_128, &ATTEND_FP32_256],
     ],
+    varied: Some([
+        [&ATTEND_VARIED_BF16_64, &ATTEND_VARIED_BF16_128, &ATTEND_VARIED_BF16_256],
+        [&ATTEND_VARIED_FP16_64, &ATTEND_VARIED_FP16_128, &ATTEND_VARIED_FP16_256],
+    ]),
+    wide: Some(([&ATTEND_BF16_512, &ATTEND_FP16_512, &ATTEND_FP32_512], FORWARD_SLICES)),
     own: FORWARD_OWN,
     step: FORWARD_STEP,
     backward: false,
@@ -37,6 +46,8 @@ pub(super) static DECODE: Pass<AttendParams> = Pass {
         [&ATTEND_DECODE_FP16_64, &ATTEND_DECODE_FP16_128, &ATTEND_DECODE_FP16_256],
         [&ATTEND_DECODE_FP32_64, &ATTEND_DECODE_FP32_128, &ATTEND_DECODE_FP32_256],
     ],
+    varied: None,
+    wide: None,
     own: DECODE_OWN,
     step: DECODE_STEP,
     backward: false,
@@ -48,18 +59,28 @@ pub(super) static QUERIES: Pass<AttendBackwardParams> = Pass {
         [&ATTEND_DQ_FP16_64, &ATTEND_DQ_FP16_128, &ATTEND_DQ_FP16_256],
         [&ATTEND_DQ_FP32_64, &ATTEND_DQ_FP32_128, &ATTEND_DQ_FP32_256],
     ],
+    varied: Some([
+        [&ATTEND_DQ_VARIED_BF16_64, &ATTEND_DQ_VARIED_BF16_128, &ATTEND_DQ_VARIED_BF16_256],
+        [&ATTEND_DQ_VARIED_FP16_64, &ATTEND_DQ_VARIED_FP16_128, &ATTEND_DQ_VARIED_FP16_256],
+    ]),
+    wide: Some(([&ATTEND_DQ_BF16_512, &ATTEND_DQ_FP16_512, &ATTEND_DQ_FP32_512], BACKWARD_SLICES)),
     own: QUERIES_OWN,
     step: QUERIES_STEP,
     backward: true,
 };
 
-/// Above head size 128 it leaves dv to [`values_kernel`], which has the same tiles.
+/// At head size 256 it leaves dv to [`values_kernel`], which has the same tiles.
 pub(super) static KEYS: Pass<AttendBackwardParams> = Pass {
     kernels: [
         [&ATTEND_DKV_BF16_64, &ATTEND_DKV_BF16_128, &ATTEND_DK_BF16_256],
         [&ATTEND_DKV_FP16_64, &ATTEND_DKV_FP16_128, &ATTEND_DK_FP16_256],
         [&ATTEND_DKV_FP32_64, &ATTEND_DKV_FP32_128, &ATTEND_DK_FP32_256],
     ],
+    varied: Some([
+        [&ATTEND_DKV_VARIED_BF16_64, &ATTEND_DKV_VARIED_BF16_128, &ATTEND_DK_VARIED_BF16_256],
+        [&ATTEND_DKV_VARIED_FP16_64, &ATTEND_DKV_VARIED_FP16_128, &ATTEND_DK_VARIED_FP16_256],
+    ]),
+    wide: Some(([&ATTEND_DKV_BF16_512, &ATTEND_DKV_FP16_512, &ATTEND_DKV_FP32_512], BACKWARD_SLICES)),
     own: KEYS_OWN,
     step: KEYS_STEP,
     backward: true,
@@ -67,6 +88,8 @@ pub(super) static KEYS: Pass<AttendBackwardParams> = Pass {
 
 pub(super) fn values_kernel(shape: &Shape) -> Option<&'static Kernel<AttendBackwardParams>> {
     let kernels = [&ATTEND_DV_BF16_256, &ATTEND_DV_FP16_256, &ATTEND_DV_FP32_256];
+    let varied = [&ATTEND_DV_VARIED_BF16_256, &ATTEND_DV_VARIED_FP16_256];
+    let kernels = if is_varied(shape) { &varied[..] } else { &kernels };
     (size_class(shape) == 2).then_some(kernels[dtype_class(shape)])
 }
 
@@ -97,6 +120,11 @@ fn size_class(shape: &Shape) -> usize {
     (shape.key_size.max(shape.value_size).div_ceil(64).next_power_of_two()).ilog2() as usize
 }
 
+/// Whether the call needs 16-bit kernels with ALiBi and dropout. Those in fp32 all have them.
+fn is_varied(shape: &Shape) -> bool {
+    (shape.biased || shape.drops) && shape.dtype != DType::F32
+}
+
 /// A pass, as it runs for one shape. It mirrors `Tiling` in `matrix.cuh`.
 pub(super) struct Tiling<P: 'static> {
     pub kernel: &'static Kernel<P>,
@@ -111,12 +139,27 @@ pub(super) struct Tiling<P: 'static> {
 
 impl<P> Pass<P> {
     pub fn tiling(&self, shape: &Shape) -> Tiling<P> {
+        if let Some((kernels, slices)) = self.wide.filter(|_| shape.is_wide()) {
+            let warps = WIDE_WARPS as usize * 2 / shape.dtype.size();
+            return Tiling {
+                kernel: kernels[dtype_class(shape)],
+                own: 16 * warps / slices as usize,
+                step: 4 * warps,
+                row_bytes: WIDE_SIZE as usize * shape.dtype.size(),
+                threads: 32 * warps,
+                shared_bytes: WIDE_BYTES as usize,
+            };
+        }
+        let (dtype, size) = (dtype_class(shape), size_class(shape));
         let row_bytes = (64 << size_class(shape)) * shape.dtype.size();
         let rows = |table: i32| table as usize / 10usize.pow((1024 / row_bytes).ilog2()) % 10 * 16;
         let (own, step) = (rows(self.own), rows(self.step));
         let for_backward = if self.backward { own * row_bytes + step * size_of::<RowStatistics>() } else { 0 };
         Tiling {
-            kernel: self.kernels[dtype_class(shape)][size_class(shape)],
+            kernel: self
+                .varied
+                .filter(|_| is_varied(shape))
+                .map_or(self.kernels[dtype][size], |kernels| kernels[dtype][size]),
             own,
             step,
             row_bytes,
@@ -137,7 +180,7 @@ impl<P> Tiling<P> {
     pub fn grid(&self, shape: &Shape, gpu: &DeviceProperties, tiles: usize, splits: usize) -> (Launch, TileOrder) {
         let heads = shape.key_heads * splits * shape.batch;
         let resident = gpu.multiprocessors * RESIDENT_THREADS / self.threads;
-        let merged = if self.own == 16 { 0 } else { (2 * resident).div_ceil(tiles.max(1)).min(heads) };
+        let merged = if self.threads == 32 { 0 } else { (2 * resident).div_ceil(tiles.max(1)).min(heads) };
         let order =
             TileOrder { tiles: tiles as u32, single_heads: (heads - merged) as u32, merged_heads: merged as u32 };
         (Launch::linear(tiles * heads, self.threads, self.shared_bytes), order)

@@ -1,0 +1,33 @@
+// The passes with ALiBi and dropout in bf16, by the largest head size.
+#include "attention/portable/backward.cuh"
+#include "attention/portable/forward.cuh"
+
+using namespace sennit;
+using namespace sennit::attention::portable;
+
+SENNIT_KERNEL(128, 2) attend_varied_bf16_64(SENNIT_PARAMS(AttendParams) p) { forward<kBFloat16, 64, true>(p); }
+SENNIT_KERNEL(128, 2) attend_dq_varied_bf16_64(SENNIT_PARAMS(AttendBackwardParams) p) {
+  backward<kBFloat16, 64, kDq, true>(p);
+}
+SENNIT_KERNEL(128, 2) attend_dkv_varied_bf16_64(SENNIT_PARAMS(AttendBackwardParams) p) {
+  backward<kBFloat16, 64, kDkAndDv, true>(p);
+}
+
+SENNIT_KERNEL(128, 2) attend_varied_bf16_128(SENNIT_PARAMS(AttendParams) p) { forward<kBFloat16, 128, true>(p); }
+SENNIT_KERNEL(128, 2) attend_dq_varied_bf16_128(SENNIT_PARAMS(AttendBackwardParams) p) {
+  backward<kBFloat16, 128, kDq, true>(p);
+}
+SENNIT_KERNEL(128, 2) attend_dkv_varied_bf16_128(SENNIT_PARAMS(AttendBackwardParams) p) {
+  backward<kBFloat16, 128, kDkAndDv, true>(p);
+}
+
+SENNIT_KERNEL(128, 2) attend_varied_bf16_256(SENNIT_PARAMS(AttendParams) p) { forward<kBFloat16, 256, true>(p); }
+SENNIT_KERNEL(128, 2) attend_dq_varied_bf16_256(SENNIT_PARAMS(AttendBackwardParams) p) {
+  backward<kBFloat16, 256, kDq, true>(p);
+}
+SENNIT_KERNEL(128, 2) attend_dk_varied_bf16_256(SENNIT_PARAMS(AttendBackwardParams) p) {
+  backward<kBFloat16, 256, kDk, true>(p);
+}
+SENNIT_KERNEL(128, 2) attend_dv_varied_bf16_256(SENNIT_PARAMS(AttendBackwardParams) p) {
+  backward<kBFloat16, 256, kDv, true>(p);
+}
