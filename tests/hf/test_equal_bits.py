@@ -42,6 +42,13 @@ def _in_the_mode():
         yield
 
 
+def assert_equal(got, want):
+    __tracebackhide__ = True
+    differing = (got != want).flatten(0, -2).any(1).nonzero().flatten().tolist()
+    assert got.shape == want.shape
+    assert not differing, f"the logits differ first at {differing[:5]}"
+
+
 def logits(model, ids, **inputs):
     return model(ids, use_cache=False, **inputs).logits
 
@@ -54,20 +61,20 @@ def test_a_sequence_has_the_same_logits_in_any_batch(name, dtype, lora, device):
     model, ids = ready(name, device, dtype, lora), tokens(1, 140, device)
     want = logits(model, ids)[0]
     with torch.no_grad():
-        assert torch.equal(logits(model, ids[:, :1])[0], want[:1])
-        assert torch.equal(logits(model, ids[:, :67], logits_to_keep=2)[0], want[65:67])
-        assert torch.equal(model(ids).logits[0], want)
+        assert_equal(logits(model, ids[:, :1])[0], want[:1])
+        assert_equal(logits(model, ids[:, :67], logits_to_keep=2)[0], want[65:67])
+        assert_equal(model(ids).logits[0], want)
 
     rows, mask = tokens(3, 150, device), padding([(10, 0), (3, 30), (0, 0)], 150, device)
     mask[2, 50:70] = 0
     for row, real in zip(rows, mask.bool(), strict=True):
         row[real] = ids[0, : real.sum()]
     got = logits(model, rows, attention_mask=mask, labels=rows)
-    assert torch.equal(got[mask.bool()], torch.cat([want, want[:117], want[:130]]))
+    assert_equal(got[mask.bool()], torch.cat([want, want[:117], want[:130]]))
 
     packed = torch.cat([ids[:, :37], ids], 1)
     got = logits(model, packed, **describe([[37, 140]], "position_ids", device))
-    assert torch.equal(got[0], torch.cat([want[:37], want]))
+    assert_equal(got[0], torch.cat([want[:37], want]))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -88,13 +95,13 @@ def test_autocast_changes_nothing_between_training_and_inference(dtype, device):
     with torch.autocast(device, torch.bfloat16):
         want = logits(model, ids)[1]
         with torch.no_grad():
-            assert torch.equal(logits(model, ids[1:, :40])[0], want[:40])
+            assert_equal(logits(model, ids[1:, :40])[0], want[:40])
 
 
 def test_a_compiled_model_has_the_eager_bits():
     model, ids = ready("qwen3_5", "cpu"), tokens(1, 20)
     want = logits(model, ids)
-    assert torch.equal(logits(torch.compile(model, backend="aot_eager"), ids), want)
+    assert_equal(logits(torch.compile(model, backend="aot_eager"), ids), want)
 
 
 def test_a_model_with_a_vision_tower_takes_text_only():
@@ -102,7 +109,7 @@ def test_a_model_with_a_vision_tower_takes_text_only():
     sennit.hf.patch(model)
     padded = {"attention_mask": padding([(5, 0)], 25)}
     got = logits(model, torch.cat([ids[:, :5], ids], 1), **padded)
-    assert torch.equal(got[:, 5:], logits(model, ids))
+    assert_equal(got[:, 5:], logits(model, ids))
     with pytest.raises(NotImplementedError, match="vision tower"):
         model(ids, **image)
 
@@ -147,3 +154,8 @@ def test_what_is_not_covered_raises(name, config, change, match):
         change(model)
     with pytest.raises(NotImplementedError, match=f"batch_invariant.*({match})"):
         logits(model.train(), tokens(1, 9))
+
+
+def test_our_own_layers_raise():
+    with pytest.raises(NotImplementedError, match=r"sennit\.layers"):
+        sennit.layers.KDA(16, 1, 16)(torch.zeros(1, 1, 16))

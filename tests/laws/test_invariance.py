@@ -10,7 +10,6 @@ from support.sequences import Layout, outputs_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slower portable route")
 
-DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 SCANS = pytest.mark.parametrize(
     "name", ["chunk_gated_delta_rule", "chunk_kda", "mamba_chunk_scan_combined"]
 )
@@ -22,12 +21,12 @@ def _in_the_mode():
         yield
 
 
-def sized(example, route, dtype):
-    """On a GPU it is long enough for the usual mode to cut a scan."""
-    if route.name == "hopper" and dtype == torch.float32:
-        pytest.skip("fp32 takes the portable kernels")
-    tokens = 1603 if route.name == "hopper" else 331
-    return example(route.device, tokens=tokens, dtype=dtype), tokens
+def sized(example, route):
+    """A call in each dtype that has the route. It is long enough for the usual mode to cut it."""
+    is_tuned = route.name == "hopper"
+    for dtype in [torch.bfloat16] + [torch.float32] * (not is_tuned):
+        tokens = 1091 if is_tuned else 331
+        yield example(route.device, tokens=tokens, dtype=dtype), tokens
 
 
 def with_gradients(call):
@@ -69,16 +68,16 @@ def has_own_test(call):
     return not names.isdisjoint(call.arguments)
 
 
-@DTYPES
 @each_example(lambda call: not has_own_test(call))
-def test_a_sequence_has_its_own_bits_in_any_batch(example, dtype, route):
-    assert_invariant(*sized(example, route, dtype))
+def test_a_sequence_has_its_own_bits_in_any_batch(example, route):
+    for call, tokens in sized(example, route):
+        assert_invariant(call, tokens)
 
 
 @pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "chunk_kda"])
 @pytest.mark.parametrize("reflects", [False, True])
 def test_steep_decays_and_reflections_change_no_earlier_bit(name, reflects, route):
-    call, tokens = sized(Example(name, "packed"), route, torch.bfloat16)
+    call, tokens = next(sized(Example(name, "packed"), route))
     g, beta = call.tensors["g"].clone(), call.tensors["beta"].clone()
     g[:, 9::23] += 60
     beta[:, :90] = -beta[:, :90].abs()
@@ -87,9 +86,12 @@ def test_steep_decays_and_reflections_change_no_earlier_bit(name, reflects, rout
 
 
 @SCANS
-@DTYPES
-def test_a_scan_goes_on_from_its_state_at_any_multiple_of_64(name, dtype, route):
-    call, tokens = sized(Example(name, "dense"), route, dtype)
+def test_a_scan_goes_on_from_its_state_at_any_multiple_of_64(name, route):
+    for call, tokens in sized(Example(name, "dense"), route):
+        assert_goes_on(call, tokens)
+
+
+def assert_goes_on(call, tokens):
     key = next(key for key in call.tensors if key.startswith("initial_state"))
     state = call.tensors[key].float()
     want, want_state = call.changed(**{key: state}).forward()
@@ -104,12 +106,23 @@ def test_a_scan_goes_on_from_its_state_at_any_multiple_of_64(name, dtype, route)
 @SCANS
 @pytest.mark.parametrize("form", ["dense", "packed"])
 def test_results_and_gradients_of_a_scan_are_accurate(name, form, route):
-    Example(name, form)(route.device).to("cpu").check(route.device)
+    example = Example(name, form)
+    example(route.device, tokens=140).check(route.device)
+
+
+@pytest.mark.sanitizer
+def test_the_modes_own_kernels_stay_in_bounds(route):
+    scan = Example("chunk_gated_delta_rule", "packed")("cuda", tokens=70)
+    given = {"beta": scan.tensors["beta"].sigmoid(), "use_beta_sigmoid_in_kernel": False}
+    calls = [scan.changed(allow_neg_eigval=True), scan.changed(**given)]
+    calls += [Example("mamba_chunk_scan_combined", x)("cuda") for x in ("packed", "varlen states")]
+    for call in calls:
+        assert all(x.isfinite().all() for x in call.run().values())
 
 
 @pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "chunk_kda"])
 def test_reflections_are_accurate_and_a_given_beta_above_one_raises(name, route):
-    call = Example(name, "packed")(route.device).to("cpu")
+    call = Example(name, "packed")(route.device, tokens=100)
     call.changed(allow_neg_eigval=True).check(route.device)
     beta = call.tensors["beta"].sigmoid()
     call = call.changed(beta=beta, use_beta_sigmoid_in_kernel=False).to(route.device)
@@ -121,9 +134,12 @@ def test_reflections_are_accurate_and_a_given_beta_above_one_raises(name, route)
         sennit.synchronize()
 
 
-@DTYPES
-def test_given_chunks_of_64_give_the_bits_of_the_dense_scan(dtype, route):
-    call, _ = sized(Example("mamba_chunk_scan_combined", "dense"), route, dtype)
+def test_given_chunks_of_64_give_the_bits_of_the_dense_scan(route):
+    for call, _ in sized(Example("mamba_chunk_scan_combined", "dense"), route):
+        assert_chunks_agree(call)
+
+
+def assert_chunks_agree(call):
     given = call.tensors | {"initial_states": call.tensors["initial_states"].float()}
     each = {name: given[name][:, :150] for name in ("x", "dt", "B", "C", "z")}
     shared = {name: given[name] for name in ("A", "D", "dt_bias", "initial_states")}
@@ -131,7 +147,7 @@ def test_given_chunks_of_64_give_the_bits_of_the_dense_scan(dtype, route):
     want, states = sennit.mamba_chunk_scan_combined(**each, **shared, return_final_states=True)
 
     def indices(*values):
-        return torch.tensor(values, dtype=torch.int32, device=route.device)
+        return torch.tensor(values, dtype=torch.int32, device=call.device)
 
     each, ends = {k: x.flatten(0, 1) for k, x in each.items()}, indices(0, 128, 150, 214, 300)
     out = torch.empty_like(each["x"])
@@ -150,7 +166,7 @@ def test_given_chunks_of_64_give_the_bits_of_the_dense_scan(dtype, route):
     assert_equal(chunk_states(214, indices(0, 86)), chunk_states(0, ends)[3:], "a chunk's state")
 
 
-@DTYPES
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 def test_an_mlp_and_a_head_have_their_own_bits_in_any_batch(dtype, device):
     torch.manual_seed(0)
     rows, inner = (300, 200) if device == "cpu" else (3000, 2304)  # enough for the fused products

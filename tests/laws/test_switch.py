@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sennit
 from sennit._core.mode import is_invariant
+from support.records import Example
 
 
 def elsewhere(function):
@@ -61,3 +62,24 @@ def test_the_compiler_makes_a_graph_for_each_mode():
         with sennit.batch_invariant():
             assert compiled(torch.ones(1)) == 2
     assert len(graphs) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "chunk_kda"])
+def test_a_scan_that_is_cut_for_its_tape_has_the_usual_gradients(name):
+    call = Example(name, "dense")("cuda", tokens=1603)
+    usual = call.run()
+    with sennit.batch_invariant():
+        got = call.run_poisoned()
+    call.assert_close(got, usual)
+
+
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "mamba_chunk_scan_combined"])
+def test_a_backward_after_the_block_is_the_one_inside_it(name, route):
+    call = Example(name, "packed")(route.device)
+    call = call.changed(**({"allow_neg_eigval": True} if "beta" in call.arguments else {}))
+    inputs = [call.tensors[each].requires_grad_() for each in call.trained]
+    with sennit.batch_invariant():
+        loss = next(iter(call.outputs().values())).float().square().sum()
+        inside = torch.autograd.grad(loss, inputs, retain_graph=True)
+    assert all(map(torch.equal, torch.autograd.grad(loss, inputs), inside))

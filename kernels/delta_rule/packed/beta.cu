@@ -1,9 +1,18 @@
-// Reports a b above 1, and gives NaN to the results of its head. A block takes one head (y) of one sequence (x).
+// What batch_invariant does about a b above 1.
 #include "delta_rule/packed/params.cuh"
 #include "faults/checks.cuh"
 
 namespace sennit::delta_rule {
 
+// The precise kernels take no empty sequence.
+SENNIT_KERNEL(kCloseThreads, 1) delta_rule_mark_all(SENNIT_PARAMS(MarkAllParams) p) {
+  const int64_t own = int64_t{blockIdx.x} * kCloseThreads + threadIdx.x, sequence = own / p.heads;
+  const auto offset = [&](int64_t i) { return load_offset(p.offsets.data, i, p.offsets.dtype, p.tokens); };
+  if (own >= p.count || (p.offsets.data && offset(sequence + 1) <= offset(sequence))) return;
+  p.marks[0] = p.marks[1 + own] = 1;
+}
+
+// Reports it, and gives NaN to the results of its head. A block takes one head (y) of one sequence (x).
 SENNIT_KERNEL(kCloseThreads, 1) delta_rule_check_beta(SENNIT_PARAMS(BetaCheckParams) p) {
   const int sequence = blockIdx.x, head = blockIdx.y, row = p.offsets.data ? 0 : sequence;
   const auto offset = [&](int i) { return load_offset(p.offsets.data, i, p.offsets.dtype, p.tokens); };

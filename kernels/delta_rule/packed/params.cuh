@@ -52,4 +52,12 @@ struct BetaCheckParams {
   int32_t value_size;
 };
 
+struct MarkAllParams {
+  uint8_t* marks;      // as in Marks
+  DenseArray offsets;  // or null
+  int64_t count;       // of sequences times heads
+  int32_t heads;
+  int32_t tokens;
+};
+
 }  // namespace sennit::delta_rule

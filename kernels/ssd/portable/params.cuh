@@ -43,6 +43,7 @@ struct ScanInputs {
   const float* initial_states;
   WindowCuts* cuts;   // null if each row is one sequence
   void* checkpoints;  // of S, in the operands' type
+  float* unrounded;   // or null: [windows, H, P, N], the same for the spans' states
   StepRule rule;
   int32_t spans;
   int32_t initial_count;

@@ -111,6 +111,7 @@ struct Walk {
       const bool carries = walker.carries();
       const Piece<T> piece = walker.next();
       if (carries) staging.store(piece.checkpoint(in, p.backward ? p.retreat.checkpoints : in.checkpoints, at), state);
+      if (carries && in.unrounded) staging.store(Piece<T>::of_states(in, in.unrounded, piece.window, at), state);
       if (p.backward ? piece.ends : piece.starts) {
         staging.start_load(p.backward ? piece.leaving(in, p.retreat, at) : piece.entering(in, at));
         copy_commit();
@@ -167,7 +168,8 @@ SENNIT_DEVICE void span_state(const SpanStateParams& p) {
     load_steps(shared.steps[0], in, piece, at.head);
   }
   Sums state;
-  staging.start_load(piece.entering(in, at));
+  const bool is_unrounded = in.unrounded && !piece.starts;
+  staging.start_load(is_unrounded ? Piece<T>::of_states(in, in.unrounded, piece.window, at) : piece.entering(in, at));
   finish_loads();
   staging.read(state);
   const Steps& steps = shared.steps[0];

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._blocks.linear import Linear
+from .._blocks.plain import call
 from .._ops import layer, ssd
 from .._ops.activation import swiglu
 from .._ops.norm import rmsnorm_fn
@@ -114,7 +116,7 @@ def mamba_split_conv1d_scan_combined(
     if extra:
         out = torch.cat([swiglu(a, b), out], 2)
     if outproj_weight is not None:
-        out = nn.functional.linear(out, outproj_weight, outproj_bias)
+        out = call(Linear(outproj_weight, outproj_bias), out)
     return (out, found[1]) if return_final_states else out
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.mode import forbid
 from .._ops.delta_rule import (
     chunk_gated_delta_rule,
     fused_recurrent_gated_delta_rule,
@@ -116,6 +117,7 @@ def fused_recurrent_simple_gla(
 
 
 def _read_keywords(function: str, keywords: dict[str, Any], state_v_first: bool) -> bool:
+    forbid(f"{function} picks its scan by the decays' layout and by the gradients that are wanted")
     older = {name: keywords.pop(name) for name in ["transpose_state_layout"] if name in keywords}
     ignore_hints(function, keywords)
     return read_keywords(function, older, state_v_first)

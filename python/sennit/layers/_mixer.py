@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._core.mode import forbid
 from .._ops.layer import packing
 from ._cache import AttentionCache, RecurrentCache
 
@@ -58,6 +59,7 @@ class Mixer(nn.Module, Generic[CacheT]):
         Returns:
             [B, T, hidden_size].
         """
+        forbid("sennit.layers project with torch's products")
         with _sharing_errors(cp_context):
             self._check(x, cu_seqlens, cache, cp_context)
         if cu_seqlens is None:

@@ -88,6 +88,7 @@ pub struct Case {
     pub final_state: bool,
     pub state_v_first: bool,
     pub multiprocessors: usize,
+    pub batch_invariant: bool,
     /// Of the data and of the emulator.
     pub seed: u64,
 }
@@ -115,6 +116,7 @@ impl Default for Case {
             final_state: true,
             state_v_first: false,
             multiprocessors: 132,
+            batch_invariant: false,
             seed: 0,
         }
     }
@@ -136,7 +138,8 @@ impl Case {
         let mut faults = Vec::new();
         let stream =
             if route == Route::Cpu { Stream::cpu() } else { Emulator::h100_with(self.multiprocessors, self.seed) };
-        let results = passes::run(self, data, &stream, &self.options(route), &mut faults);
+        let results =
+            passes::run(self, data, &stream.batch_invariant(self.batch_invariant), &self.options(route), &mut faults);
         assert_eq!(faults, []);
         results.unwrap_or_else(|error| panic!("the {route} route failed: {error}\n{self:?}"))
     }

@@ -93,6 +93,7 @@ pub struct Case {
     /// With 8 the views stay aligned, and with 3 they must be staged.
     pub margin: usize,
     pub multiprocessors: usize,
+    pub batch_invariant: bool,
     /// Of the data and of the emulator.
     pub seed: u64,
 }
@@ -121,6 +122,7 @@ impl Default for Case {
             final_states: true,
             margin: 0,
             multiprocessors: 132,
+            batch_invariant: false,
             seed: 0,
         }
     }
@@ -178,7 +180,7 @@ impl Case {
     fn try_run(&self, route: Route, data: &Data) -> (Results, Option<Error>) {
         let stream =
             if route == Route::Cpu { Stream::cpu() } else { Emulator::h100_with(self.multiprocessors, self.seed) };
-        let mut options = Options::default();
+        let (stream, mut options) = (stream.batch_invariant(self.batch_invariant), Options::default());
         (options.dt_softplus, options.dt_limit, options.route) = (self.softplus, self.dt_limit, Some(route));
         passes::run(self, data, &stream, &options).unwrap_or_else(|error| (Results::new(), Some(error)))
     }

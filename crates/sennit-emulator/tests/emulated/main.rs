@@ -17,6 +17,7 @@ mod group_level;
 mod harness;
 mod head;
 mod hopper;
+mod invariant;
 mod layer;
 mod layer_allocating;
 mod portable;

@@ -197,19 +197,12 @@ impl Stream {
     /// # Safety
     /// The caller may write `bytes` bytes at `target`.
     pub(crate) unsafe fn zero(&self, target: DevicePtr, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.fill(target, 0, bytes) }
-    }
-
-    /// # Safety
-    /// As for [`Self::zero`].
-    pub(crate) unsafe fn fill(&self, target: DevicePtr, value: u8, bytes: usize) -> Result<()> {
         match &self.driver {
             _ if bytes == 0 => {}
             // SAFETY: the caller's promise.
-            Some(driver) => unsafe { driver.memset(self.handle, target, value, bytes) }?,
+            Some(driver) => unsafe { driver.memset(self.handle, target, 0, bytes) }?,
             // SAFETY: the caller's promise.
-            None => unsafe { target.as_ptr::<u8>().write_bytes(value, bytes) },
+            None => unsafe { target.as_ptr::<u8>().write_bytes(0, bytes) },
         }
         Ok(())
     }

@@ -264,6 +264,10 @@ def _training_sections() -> dict[str, Section]:
         "training-delta": section("delta rule models", delta, training.FLA, training.PLAIN),
         "training-mamba": section("Mamba-2 models", mamba, training.MAMBA_SSM, training.PLAIN),
         "training-shapes": section(f"{training.QWEN.name}, other batches", training.QWEN_SHAPES),
+        "training-invariant": replace(
+            section("with equal bits in any batch", [*delta, training.NEMOTRON]),
+            implementations=(training.SENNIT, training.INVARIANT),
+        ),
     }
 
 

@@ -25,7 +25,7 @@ from sennit.hf import patch
 
 from . import timing
 from .experts import watched_routers
-from .implementations import OURS, Implementation
+from .implementations import OURS, Implementation, ours
 from .measure import Floor, WrongResultError, judge
 from .reference import relative_error
 from .results import Measurement
@@ -361,7 +361,12 @@ def _on_peer(name: str, package: str | None, distribution: str) -> Implementatio
     return Implementation(name, package or "transformers", distribution, build)
 
 
+def _invariant_stepper(case: Step, device: str) -> Call:
+    return sennit.batch_invariant()(SENNIT.build(case, device))
+
+
 SENNIT = _on_sennit(OURS, OURS, OURS, patch)
+INVARIANT = ours(_invariant_stepper, "sennit, batch_invariant")
 COMPILED = _on_sennit("mixers+compile", "torch", "torch", _compiled)
 LIGER = _on_sennit("mixers+liger", "liger_kernel", "liger-kernel", _liger)
 PLAIN = _on_peer("transformers", None, "transformers")

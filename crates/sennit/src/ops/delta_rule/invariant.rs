@@ -1,17 +1,34 @@
-//! Refuses a given b above 1 on a batch invariant stream.
+//! A b above 1 on a batch invariant stream.
 //!
-//! Elsewhere such a b hands its whole sequence to the precise kernels, which changes the bits of earlier tokens.
+//! Elsewhere it hands its whole sequence to the precise kernels, which changes the bits of earlier tokens. Here
+//! `allow_neg_eigval` hands over all sequences, and without that it is refused.
 
 use super::call::{Beta, Call, ForwardCall};
 use crate::device::Launch;
-use crate::kernels::DELTA_RULE_CHECK_BETA;
-use crate::kernels::delta_rule::packed::{BetaCheckParams, CLOSE_THREADS};
+use crate::kernels::delta_rule::packed::{BetaCheckParams, CLOSE_THREADS, MarkAllParams};
+use crate::kernels::{DELTA_RULE_CHECK_BETA, DELTA_RULE_MARK_ALL};
 use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::HostView;
-use crate::{Device, Result, Stream, error::ensure};
+use crate::{Device, DevicePtr, Result, Stream, error::ensure};
 
 pub(super) const LARGE_BETA: &str = "beta has a value above 1, which batch_invariant takes only from \
     use_beta_sigmoid_in_kernel with allow_neg_eigval";
+
+/// Comes between a route's own forward and the precise one.
+///
+/// # Safety
+/// The call's offsets are alive, and the marks were carved for its shape.
+pub(super) unsafe fn mark_all(stream: &Stream, call: &Call, marks: DevicePtr) -> Result<()> {
+    let (shape, threads) = (&call.shape, CLOSE_THREADS as usize);
+    if !(shape.batch_invariant && shape.large_beta) {
+        return Ok(());
+    }
+    let (count, heads) = (shape.sequences * shape.value_heads, shape.value_heads as i32);
+    let offsets = dense_array(&call.cu_seqlens);
+    let params = MarkAllParams { marks, offsets, count: count as i64, heads, tokens: shape.tokens as i32 };
+    // SAFETY: the caller's promises.
+    unsafe { stream.launch(&DELTA_RULE_MARK_ALL, Launch::linear(count.div_ceil(threads), threads, 0), &params) }
+}
 
 fn is_checked(call: &Call) -> bool {
     call.shape.batch_invariant && call.rule.beta == Beta::Given

@@ -90,15 +90,6 @@ impl Handover {
         Marks { heads: self.marks, progress }
     }
 
-    /// Comes between the route's own forward and [`Self::forward`].
-    ///
-    /// # Safety
-    /// The marks were carved for this shape.
-    pub unsafe fn mark_all_if_invariant(&self, stream: &Stream, shape: &Shape) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { stream.fill(self.marks, 1, if shape.batch_invariant { mark_bytes(shape) } else { 0 }) }
-    }
-
     /// What the route launches after its own forward, unless no b can be above 1.
     pub fn forward(
         &self,

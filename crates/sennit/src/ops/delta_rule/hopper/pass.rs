@@ -1,6 +1,7 @@
 //! What the tuned passes of KDA and of the gated delta rule launch alike.
 
 use super::super::call::{BackwardCall, Call, ForwardCall, Shape};
+use super::super::invariant;
 use super::super::precise::{self, Handover};
 use super::super::recurrence::recurrence;
 use super::maps::dense_rows;
@@ -89,7 +90,7 @@ impl<'a> Pass<'a> {
         let launch = Launch { shared_bytes: SCAN_SHARED_BYTES as usize, ..launch };
         // SAFETY: the caller's promises, and the tape's records have room for the precise kernels'.
         unsafe {
-            self.precise.mark_all_if_invariant(self.stream, self.shape)?;
+            invariant::mark_all(self.stream, call, self.precise.marks)?;
             self.overlap(kernel, launch, &params)
         }
     }

@@ -2,6 +2,7 @@
 //! scans them and then finds all gradients at once.
 
 use super::super::call::{BackwardCall, CHUNK, Call, ForwardCall, Shape};
+use super::super::invariant;
 use super::super::precise::{self, Handover};
 use super::super::recurrence::recurrence;
 use super::{carve_table, fill_table, intermediate_count, state_strides, sum_gates, wants_gate_sums};
@@ -248,7 +249,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         fill_table(stream, call, table)?;
         stream.launch(kernels.prepare, prepare_grid(shape), &prepare)?;
         stream.launch(kernels.forward, scan_grid(shape), &scan)?;
-        handover.mark_all_if_invariant(stream, shape)?;
+        invariant::mark_all(stream, call, handover.marks)?;
         let precise = handover.forward(gpu, call, out);
         precise.map_or(Ok(()), |(launch, params)| stream.launch(kernels.precise_forward, launch, &params))
     }

@@ -88,6 +88,7 @@ fn scan_inputs(call: &Call, gpu: &DeviceProperties, tape: &Tape) -> ScanInputs {
         initial_states: RawView::ptr_or_null(&call.initial_states),
         cuts: if shape.has_seq_idx { tape.cuts } else { DevicePtr::NULL },
         checkpoints: tape.checkpoints,
+        unrounded: tape.unrounded,
         rule: call.rule.into(),
         initial_count: call.initial_states.map_or(0, |states| states.shape()[0].try_into().unwrap_or(i32::MAX)),
         batch: shape.batch as i32,

@@ -49,11 +49,16 @@ fn carve_checkpoints(arena: &mut Arena, shape: &Shape) -> DevicePtr {
 pub(super) struct Tape {
     pub cuts: DevicePtr,
     pub checkpoints: DevicePtr,
+    /// Null unless a span's state must have the bits of the one that the walk carries.
+    pub unrounded: DevicePtr,
 }
 
 impl Tape {
     pub(super) fn carve(arena: &mut Arena, shape: &Shape) -> Self {
-        Self { cuts: arena.take::<WindowCuts>(windows(shape)), checkpoints: carve_checkpoints(arena, shape) }
+        let (cuts, checkpoints) = (arena.take::<WindowCuts>(windows(shape)), carve_checkpoints(arena, shape));
+        let is_exact = shape.batch_invariant && shape.spans.is_some() && has_narrow_operands(shape);
+        let elements = windows(shape) * shape.heads * shape.head_size * shape.state_size;
+        Self { cuts, checkpoints, unrounded: if is_exact { arena.take::<f32>(elements) } else { DevicePtr::NULL } }
     }
 }
 
