@@ -22,12 +22,12 @@ SENNIT_DEVICE void copy_async_once(uint32_t shared, const void* global, bool pre
       : "memory");
 }
 
-// Like tma_load, for a matrix (sm_90).
-SENNIT_DEVICE void tma_load_once(uint32_t shared, const TensorMap& map, int x, int y, Mbarrier& barrier) {
+// Like tma_load, for three dimensions (sm_90).
+SENNIT_DEVICE void tma_load_once(uint32_t shared, const TensorMap& map, int x, int y, int z, Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4, %4}], [%5], %6;" ::"r"(shared),
-      "l"(&map), "r"(x), "r"(y), "r"(0), "r"(shared_address(&barrier)), "l"(evict_first())
+      "[%0], [%1, {%2, %3, %4, 0}], [%5], %6;" ::"r"(shared),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&barrier)), "l"(evict_first())
       : "memory");
 }
 

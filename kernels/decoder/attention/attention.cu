@@ -23,6 +23,16 @@ SENNIT_KERNEL(kRowThreads, 1) decoder_shape_heads(SENNIT_PARAMS(ShapeHeadsParams
   }
 }
 
+// A block owns a token.
+SENNIT_KERNEL(kRowThreads, 1) decoder_angles(SENNIT_PARAMS(AnglesParams) p) {
+  const Shaping& s = p.shaping;
+  if (threadIdx.x >= 2 * s.pairs) return;
+  float sine, cosine;
+  exact_rotation(s, p.positions[blockIdx.x], threadIdx.x % s.pairs, sine, cosine);
+  const int64_t index = int64_t{blockIdx.x} * 2 * s.pairs + threadIdx.x;
+  store_float(p.cosines, index, s.dtype, cosine), store_float(p.sines, index, s.dtype, sine);
+}
+
 SENNIT_KERNEL(kAttendThreads, 3) decoder_attend_64(SENNIT_PARAMS(AttendStepParams) p) {
   attend_step<InTurn, 64>(p, half_dtype(p.shaping.dtype));
 }

@@ -40,6 +40,29 @@ struct ShapeHeadsParams {
   bool is_one_run;           // only the first token has an entry, and the others follow it
 };
 
+// The tables that the public rotation takes, each [tokens, 2 pairs].
+struct AnglesParams {
+  Shaping shaping;
+  const int32_t* positions;
+  void* cosines;
+  void* sines;
+};
+
+struct AppendParams {
+  BatchRows rows;
+  Shaping shaping;
+  const uint16_t* inputs[3];  // the projections q, k and v
+  uint16_t* q;
+  TokenRows pools[2];
+};
+
+struct OutputGateParams {
+  const uint16_t* gates;  // [rows, heads, 2, size] with the gates second
+  uint16_t* out;
+  int64_t count;
+  int32_t size;
+};
+
 constexpr int kAttendThreads = 128;
 constexpr int kAttendHeads = 8;  // of one block
 constexpr int kWarpKeys = 16;

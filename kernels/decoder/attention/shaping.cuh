@@ -20,6 +20,16 @@ SENNIT_DEVICE void rotation(int position, float frequency, float& sine, float& c
   sin_cos_pi(static_cast<float>(2.0 * (turns - static_cast<double>(static_cast<int64_t>(turns + 0.5)))), sine, cosine);
 }
 
+SENNIT_DEVICE float frequency_of(const Shaping& s, int pair) {
+  return s.frequencies ? s.frequencies[pair] : s.banks[pair / kBankSize].at[pair % kBankSize];
+}
+
+// As a patched model finds them in batch-invariant mode.
+SENNIT_DEVICE void exact_rotation(const Shaping& s, int position, int pair, float& sine, float& cosine) {
+  exact_sin_cos(static_cast<float>(position) * frequency_of(s, pair), sine, cosine);
+  sine = rounded(sine * s.magnitude, s.dtype), cosine = rounded(cosine * s.magnitude, s.dtype);
+}
+
 // A block barrier must follow.
 SENNIT_DEVICE void fill_tables(HeadTables& tables, const Shaping& s, int position) {
   for (int i = threadIdx.x; i < s.size; i += blockDim.x) {
@@ -28,8 +38,7 @@ SENNIT_DEVICE void fill_tables(HeadTables& tables, const Shaping& s, int positio
   }
   for (int pair = threadIdx.x; pair < s.pairs; pair += blockDim.x) {
     float sine, cosine;
-    rotation(position, s.frequencies ? s.frequencies[pair] : s.banks[pair / kBankSize].at[pair % kBankSize], sine,
-             cosine);
+    rotation(position, frequency_of(s, pair), sine, cosine);
     tables.cosines[pair] = tables.cosines[pair + s.pairs] = cosine * s.magnitude;
     tables.sines[pair] = -sine * s.magnitude;
     tables.sines[pair + s.pairs] = sine * s.magnitude;

@@ -1,5 +1,6 @@
 // The kernels between a pass's sequences and their pools.
 #include "decoder/batch/rows.cuh"
+#include "decoder/open/params.cuh"
 #include "faults/checks.cuh"
 
 namespace sennit::decoder {
@@ -58,6 +59,7 @@ SENNIT_KERNEL(kRowThreads, 1) decoder_move_states(SENNIT_PARAMS(MoveStatesParams
   const int sequence = blockIdx.x, slot = p.rows.slots[sequence];
   const bool is_empty = slot < 0 || (p.gathers && p.rows.lengths[sequence] == 0);
   if (is_empty && !p.gathers) return;
+  if (p.at_edges && (p.rows.ends[sequence] - p.rows.starts[sequence]) % kOpenTokens) return;
   uint32_t *pooled = p.pool + max(slot, 0) * p.slot_pitch, *own = p.states + int64_t{sequence} * p.words;
   const uint32_t* __restrict__ source = p.gathers ? pooled : own;
   uint32_t* __restrict__ target = p.gathers ? own : pooled;

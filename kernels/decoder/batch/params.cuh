@@ -54,7 +54,8 @@ struct MoveStatesParams {
   uint32_t* states;  // [sequences, words]
   int64_t slot_pitch;
   int32_t words;
-  bool gathers;  // from the pool, and zeros for a sequence that has no past
+  bool gathers;   // from the pool, and zeros for a sequence that has no past
+  bool at_edges;  // only for the sequences whose last chunk is full
 };
 
 struct StoreKeysParams {

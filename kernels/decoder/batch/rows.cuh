@@ -61,15 +61,14 @@ struct Channel {
     }
   }
 
-  // Sums from the oldest input on, and then lets all of them age.
+  // Sums from the newest input on, as the public operation does, and then lets all of them age.
   SENNIT_DEVICE float advance(float newest) {
     float sum = bias;
     inputs[0] = newest;
 #pragma unroll
-    for (int age = kMostTaps - 1; age >= 0; --age) {
-      sum = fmaf(taps[age], inputs[age], sum);
-      if (age > 0) inputs[age] = inputs[age - 1];
-    }
+    for (int age = 0; age < kMostTaps; ++age) sum = fmaf(taps[age], inputs[age], sum);
+#pragma unroll
+    for (int age = kMostTaps - 1; age > 0; --age) inputs[age] = inputs[age - 1];
     return sum;
   }
 

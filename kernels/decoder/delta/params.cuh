@@ -1,7 +1,7 @@
 // One token of a gated delta mixer for each row.
 #pragma once
 
-#include "decoder/batch/params.cuh"
+#include "decoder/open/params.cuh"
 
 namespace sennit::decoder {
 
@@ -36,6 +36,17 @@ struct DeltaStepParams {
   int32_t value_size;
   int32_t dtype;
   bool prefetches;  // the states of the later value heads
+};
+
+constexpr int kReplayThreads = 256;
+constexpr int kReplaySharedBytes = 68 * 1024;
+
+struct ReplayParams {
+  DeltaStepParams step;
+  OpenRows open[kMostOpen];  // the pools of the convolved q, k and v, of a and of b
+  const int32_t* lengths;
+  const int32_t* starts;
+  float scale;
 };
 
 }  // namespace sennit::decoder

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "decoder/batch/rows.cuh"
-#include "decoder/delta/params.cuh"
+#include "decoder/delta/columns.cuh"
 
 namespace sennit::decoder {
 
@@ -22,11 +22,6 @@ struct DeltaShared {
   float squares[32];
 };
 static_assert(sizeof(DeltaShared) == kDeltaSharedBytes);
-
-SENNIT_DEVICE float load_column(const KeyHeadColumns& columns, int column, int dtype) {
-  const int64_t index = int64_t{blockIdx.y} * columns.token_pitch + blockIdx.x * columns.head_pitch + column;
-  return load_float(columns.data, index, dtype);
-}
 
 template <class Order>
 SENNIT_DEVICE void delta_step(const DeltaStepParams& p, int keys, int values, int dtype) {

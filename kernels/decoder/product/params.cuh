@@ -119,4 +119,15 @@ struct AdjustParams {
   int32_t dtype;
 };
 
+// out = scale matrix, in rows of `width` and with zeros around it.
+struct PadParams {
+  DenseArray matrix;
+  void* out;
+  int32_t rows;
+  int32_t columns;
+  int32_t width;
+  float scale;
+  int32_t dtype;
+};
+
 }  // namespace sennit::decoder

@@ -31,4 +31,12 @@ SENNIT_KERNEL(kRowThreads, 1) decoder_adjust(SENNIT_PARAMS(AdjustParams) p) {
   store_float(p.out, index, p.dtype, p.term ? fmaf(load_float(p.term, index, p.dtype), p.scale, sum) : sum);
 }
 
+// Block (row, part) takes kRowThreads columns.
+SENNIT_KERNEL(kRowThreads, 1) decoder_pad(SENNIT_PARAMS(PadParams) p) {
+  const int64_t row = blockIdx.x, column = blockIdx.y * kRowThreads + threadIdx.x;
+  const bool inside = row < p.rows && column < p.columns;
+  const float value = inside ? load_float(p.matrix.data, row * p.columns + column, p.matrix.dtype) * p.scale : 0.0f;
+  if (column < p.width) store_float(p.out, row * p.width + column, p.dtype, value);
+}
+
 }  // namespace sennit::decoder

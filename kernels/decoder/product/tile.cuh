@@ -10,20 +10,22 @@
 namespace sennit::decoder {
 
 // A gated tile has rows of the first sibling in its first half, and the same rows of the second in the other.
+// With `Rows` of 0 their number is known at run time.
 template <int Rows>
 struct RowTile {
   int sibling = 0;
   int first_row;
+  int rows;
   bool gated;
 
-  SENNIT_DEVICE RowTile(const Product& p, int tile) : gated(p.finish == kFinishGated) {
-    first_row = tile * (gated ? Rows / 2 : Rows);
+  SENNIT_DEVICE RowTile(const Product& p, int tile, int count = Rows) : rows(count), gated(p.finish == kFinishGated) {
+    first_row = tile * (gated ? rows / 2 : rows);
     while (!gated && first_row >= p.siblings[sibling].rows) {
-      first_row -= (p.siblings[sibling++].rows + Rows - 1) / Rows * Rows;
+      first_row -= (p.siblings[sibling++].rows + rows - 1) / rows * rows;
     }
   }
-  SENNIT_DEVICE int sibling_of(int slot) const { return gated ? slot >= Rows / 2 : sibling; }
-  SENNIT_DEVICE int row_of(int slot) const { return first_row + (gated && slot >= Rows / 2 ? slot - Rows / 2 : slot); }
+  SENNIT_DEVICE int sibling_of(int slot) const { return gated ? slot >= rows / 2 : sibling; }
+  SENNIT_DEVICE int row_of(int slot) const { return first_row + (gated && slot >= rows / 2 ? slot - rows / 2 : slot); }
 };
 
 // Adds 32 columns' products. A lane gives eight of them, for tokens l / 4 and l / 4 + 8 and for row l / 4.
@@ -83,12 +85,12 @@ SENNIT_DEVICE void expand(float* sums, const Product& p, const Sibling& s, int f
   }
 }
 
-// `other` is the second sibling's sum, or what `out` held. The roundings are those of separate modules.
+// `other` is the second sibling's sum, or what `out` held. The roundings are those of separate operations.
 SENNIT_DEVICE float finished(int finish, float sum, float other, int dtype) {
   if (finish == kFinishParts || finish == kFinishPlain) return sum;
   sum = rounded(sum, dtype);
   if (finish == kFinishAdded) return sum + other;
-  if (finish == kFinishGated) return rounded(silu(sum).value, dtype) * rounded(other, dtype);
+  if (finish == kFinishGated) return silu(sum).value * rounded(other, dtype);
   return sum < 0.0f ? 0.0f : sum * sum;
 }
 

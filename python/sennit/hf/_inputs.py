@@ -173,9 +173,10 @@ class Inner:
 
         output = forward(**kwargs)
         cache = _cache.given_cache(kwargs)
-        if cache is None and packed is not False:
+        if cache is None and (packed is not False or is_invariant):
             cache = _cache.returned_cache(output)
         _cache.mark_packed(cache, packed)
+        _cache.mark_mode(cache, is_invariant)
         return output
 
     def obstacle(self, backbone: Any, device: torch.device) -> str | None:
@@ -203,6 +204,8 @@ class Inner:
         (rows, length), waits = tokens.shape[:2], may_wait(tokens.device)
         past = _cache.has_past(cache, self.recurrent_layer)
         _cache.refuse_after_packed(cache, past)
+        if mode.is_invariant():
+            _cache.refuse_other_mode(cache, past)
         if length == 1 and self.family is None:
             return Batch(), None, False
         marks = read_marks(inputs, tokens, cached)

@@ -10,8 +10,8 @@ SENNIT_DEVICE void copy_async_once(uint32_t shared, const void* global, bool pre
   copy_async(shared, global, present);
 }
 
-SENNIT_DEVICE void tma_load_once(uint32_t shared, const TensorMap& map, int x, int y, Mbarrier& barrier) {
-  tma_load(shared, map, x, y, 0, 0, barrier);
+SENNIT_DEVICE void tma_load_once(uint32_t shared, const TensorMap& map, int x, int y, int z, Mbarrier& barrier) {
+  tma_load(shared, map, x, y, z, 0, barrier);
 }
 
 }  // namespace sennit

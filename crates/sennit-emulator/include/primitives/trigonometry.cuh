@@ -11,4 +11,10 @@ SENNIT_DEVICE void sin_cos_pi(float x, float& sine, float& cosine) {
   cosine = static_cast<float>(__builtin_cos(angle));
 }
 
+SENNIT_DEVICE void exact_sin_cos(float x, float& sine, float& cosine) {
+  sine = static_cast<float>(__builtin_sin(x)), cosine = static_cast<float>(__builtin_cos(x));
+}
+
+SENNIT_DEVICE float exact_exp(float x) { return static_cast<float>(__builtin_exp(x)); }
+
 }  // namespace sennit

@@ -118,6 +118,7 @@ impl ModelBatch {
     fn step(&mut self, py: Python<'_>) -> Result<Vec<(u64, u32, f32)>> {
         guard(|| {
             let batch = &mut self.0;
+            super::check_mode(py, batch.model(), "batch")?;
             let tokens = interruptible(py, |go_on| {
                 batch.prefill_while(&mut *go_on)?;
                 go_on().then(|| batch.step()).transpose()
@@ -130,6 +131,7 @@ impl ModelBatch {
 
 impl ModelBatch {
     fn prefill(&mut self, py: Python<'_>) -> Result<()> {
+        super::check_mode(py, self.0.model(), "batch")?;
         guard(|| interruptible(py, |go_on| self.0.prefill_while(go_on)))
     }
 }

@@ -15,6 +15,7 @@ use sennit::{DType, Device, Stream};
 use crate::caller::{Caller, Object};
 use crate::dlpack::DTYPES;
 use crate::error::{Error, Result, guard};
+use crate::mode;
 use batch::{Completions, ModelBatch, Sampling};
 use sequence::ModelSequence;
 
@@ -30,7 +31,20 @@ fn dtype_named(name: &str) -> Result<DType> {
     found.ok_or_else(|| Error::value(format!("dtype is {name}: expected bfloat16, float16 or float32")))
 }
 
+/// Caches keep the mode in which they were made, so those from outside it cannot serve in it.
+fn check_mode(py: Python<'_>, owner: &models::Model, name: &str) -> Result<()> {
+    if owner.stream().is_batch_invariant() || !mode::is_on(py)? {
+        return Ok(());
+    }
+    let message = format!("sennit.batch_invariant() cannot give equal bits: the {name} was made outside the block");
+    Err(sennit::Error::NotImplemented(message).into())
+}
+
 impl Model {
+    fn in_mode(&self, py: Python<'_>) -> Result<models::Model> {
+        Ok(self.0.batch_invariant(mode::is_on(py)?))
+    }
+
     fn layers(&self) -> Result<&Qwen35> {
         self.1.as_ref().ok_or_else(|| Error::value("the model was not loaded as Qwen35".into()))
     }
@@ -87,8 +101,8 @@ impl Model {
     }
 
     fn sequence(&self, py: Python<'_>, capacity: usize, piece_tokens: Option<usize>) -> Result<ModelSequence> {
-        let piece_tokens = piece_tokens.unwrap_or(models::Model::PIECE_TOKENS);
-        guard(|| Ok(ModelSequence::new(py.detach(|| Sequence::new(&self.0, capacity, piece_tokens))?)))
+        let (model, piece_tokens) = (self.in_mode(py)?, piece_tokens.unwrap_or(models::Model::PIECE_TOKENS));
+        guard(|| Ok(ModelSequence::new(py.detach(|| Sequence::new(&model, capacity, piece_tokens))?)))
     }
 
     fn sampling(&self) -> Result<Sampling> {
@@ -105,9 +119,9 @@ impl Model {
 
     /// `limits` are the total tokens and those of a piece.
     fn batch(&self, py: Python<'_>, rows: usize, capacity: usize, limits: [Option<usize>; 2]) -> Result<ModelBatch> {
-        let mut options = BatchOptions::default();
+        let (model, mut options) = (self.in_mode(py)?, BatchOptions::default());
         [options.total_tokens, options.piece_tokens] = limits;
-        guard(|| Ok(ModelBatch(py.detach(|| Batch::new(&self.0, rows, capacity, &options))?)))
+        guard(|| Ok(ModelBatch(py.detach(|| Batch::new(&model, rows, capacity, &options))?)))
     }
 
     fn generate_batch(
@@ -118,7 +132,7 @@ impl Model {
         sampling: Sampling,
         stop: Vec<u32>,
     ) -> Result<Completions> {
-        guard(|| batch::generate(py, &self.0, &prompts, (max_new_tokens, sampling, &stop)))
+        guard(|| batch::generate(py, &self.in_mode(py)?, &prompts, (max_new_tokens, sampling, &stop)))
     }
 
     fn cache_specs(&self, index: usize, capacity: usize) -> Result<[Described; 2]> {

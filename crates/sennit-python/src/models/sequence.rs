@@ -36,6 +36,7 @@ impl ModelSequence {
     /// Appends the likeliest token and returns it, or raises and appends nothing.
     fn append_greedy(&mut self, py: Python<'_>) -> Result<u32> {
         guard(|| {
+            super::check_mode(py, self.sequence.model(), "sequence")?;
             self.settle(py)?;
             let sequence = &mut self.sequence;
             if sequence.len() == sequence.capacity() {
@@ -69,6 +70,7 @@ impl ModelSequence {
     /// `logits`, if given, is filled for as many of the last tokens as it has rows, in the order of torch's stream.
     fn feed(&mut self, py: Python<'_>, ids: Vec<u32>, logits: Option<Object<'_>>) -> Result<()> {
         guard(|| {
+            super::check_mode(py, self.sequence.model(), "sequence")?;
             self.settle(py)?;
             match logits {
                 Some(logits) => self.feed_with_logits(&ids, &logits)?,

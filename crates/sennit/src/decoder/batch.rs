@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::Pass;
 use super::caches::Pools;
+use super::open::CHUNK;
 use crate::device::Launch;
 use crate::kernels::decoder::ROW_THREADS;
 use crate::kernels::decoder::batch::*;
@@ -180,37 +181,56 @@ impl Pass<'_> {
     pub unsafe fn gather(&mut self, pool: RawView) -> Result<RawView> {
         let states = self.take(TensorSpec::new(pool.dtype(), &[&[self.batch.count], &pool.shape()[1..]].concat())?);
         // SAFETY: the caller's promise.
-        unsafe { self.move_states(states, pool, true) }.map(|()| states)
+        unsafe { self.move_states(states, pool, true, false) }.map(|()| states)
     }
 
     /// Puts dense states into their slots.
     pub unsafe fn scatter(&mut self, states: RawView, pool: RawView) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.move_states(states, pool, false) }
+        unsafe { self.move_states(states, pool, false, false) }
     }
 
-    unsafe fn move_states(&self, states: RawView, pool: RawView, gathers: bool) -> Result<()> {
+    /// With `at_edges`, only those of the sequences whose last chunk the pass fills.
+    pub(super) unsafe fn move_states(
+        &self,
+        states: RawView,
+        pool: RawView,
+        gathers: bool,
+        at_edges: bool,
+    ) -> Result<()> {
         let bytes = states.spec().bytes() / self.batch.count;
         if !self.is_real() {
             return Ok(());
         }
         if self.route == crate::Route::Cpu {
-            return self.batch.running().into_iter().try_for_each(|Running { index, slot, past, .. }| {
-                let (own, pooled) = (states.narrowed(0, index..index + 1).ptr, pool.narrowed(0, slot..slot + 1).ptr);
-                // SAFETY: the caller's promise, and a slot is dense.
-                unsafe {
-                    match (gathers, past) {
-                        (true, 0) => self.stream.zero(own, bytes),
-                        (true, _) => self.stream.copy_bytes(own, pooled, bytes),
-                        (false, _) => self.stream.copy_bytes(pooled, own, bytes),
+            let [starts, ends] = [&self.batch.starts, &self.batch.ends].map(on_host);
+            let moves = |it: &Running| !at_edges || (ends[it.index] - starts[it.index]) % CHUNK as i64 == 0;
+            return self.batch.running().into_iter().filter(moves).try_for_each(
+                |Running { index, slot, past, .. }| {
+                    let (own, pooled) =
+                        (states.narrowed(0, index..index + 1).ptr, pool.narrowed(0, slot..slot + 1).ptr);
+                    // SAFETY: the caller's promise, and a slot is dense.
+                    unsafe {
+                        match (gathers, past) {
+                            (true, 0) => self.stream.zero(own, bytes),
+                            (true, _) => self.stream.copy_bytes(own, pooled, bytes),
+                            (false, _) => self.stream.copy_bytes(pooled, own, bytes),
+                        }
                     }
-                }
-            });
+                },
+            );
         }
         let (rows, words) = (self.batch.describe(), bytes / 4);
         let slot_pitch = pool.strides()[0] * pool.dtype().size() as i64 / 4;
-        let params =
-            MoveStatesParams { rows, pool: pool.ptr, states: states.ptr, slot_pitch, words: words as i32, gathers };
+        let params = MoveStatesParams {
+            rows,
+            pool: pool.ptr,
+            states: states.ptr,
+            slot_pitch,
+            words: words as i32,
+            gathers,
+            at_edges,
+        };
         let launch = in_rows(self.batch.count, words.div_ceil(MOVE_WORDS as usize));
         // SAFETY: the caller's promise, and the slots are checked.
         unsafe { self.stream.launch(&DECODER_MOVE_STATES, launch, &params) }

@@ -107,7 +107,7 @@ impl Pass<'_> {
                     continue;
                 }
                 let mut sums = bias.clone();
-                for (tap, inputs) in window.iter().enumerate() {
+                for (tap, inputs) in window.iter().enumerate().rev() {
                     let terms = weights[tap..].iter().step_by(taps).zip(inputs);
                     sums.iter_mut().zip(terms).for_each(|(sum, (weight, input))| *sum += weight * input);
                 }

@@ -32,6 +32,7 @@ mod caches;
 pub(crate) mod checks;
 mod convolution;
 mod model;
+mod open;
 mod parts;
 pub(crate) mod pass;
 mod prefill;

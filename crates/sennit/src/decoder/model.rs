@@ -16,7 +16,8 @@ pub struct Decoder<'a> {
     blocks: Vec<Block<'a>>,
     norm: Norm<'a>,
     head: Linear<'a>,
-    caches: Vec<CacheSpec>,
+    /// Outside batch-invariant mode, and in it.
+    caches: [Vec<CacheSpec>; 2],
     /// The route to take, or else fail. `None` leaves it to `SENNIT_ROUTE` and then to each step.
     pub route: Option<Route>,
 }
@@ -26,12 +27,14 @@ impl<'a> Decoder<'a> {
     pub fn new(embedding: View<'a>, blocks: Vec<Block<'a>>, norm: Norm<'a>, head: Linear<'a>) -> Result<Self> {
         let [_, hidden] = checks::matrix("embedding", &embedding.raw)?;
         let model = Setting { device: embedding.device(), dtype: embedding.dtype(), hidden };
-        let mut caches = Vec::new();
+        let mut caches = [Vec::new(), Vec::new()];
         for (block, Block { norm, mixer }) in blocks.iter().enumerate() {
             let checked = norm.check("norm", &model, hidden).and_then(|()| mixer.get().check(&model));
             within(format_args!("block {block}"), checked)?;
-            let own = mixer.get().caches(model.dtype).into_iter();
-            caches.extend(own.map(|(name, kind, spec)| CacheSpec { block, name, kind, spec }));
+            let (usual, more) = (mixer.get().caches(model.dtype), mixer.get().invariant_caches(model.dtype));
+            let describe = |&(name, kind, spec): &_| CacheSpec { block, name, kind, spec };
+            caches[0].extend(usual.iter().map(describe));
+            caches[1].extend(usual.iter().chain(&more).map(describe));
         }
         norm.check("the last norm", &model, hidden)?;
         head.check("head", &model, head.rows(), hidden)?;
@@ -80,7 +83,13 @@ impl<'a> Decoder<'a> {
 
     /// The caches of all blocks. A pass takes a pool for each, in this order.
     pub fn caches(&self) -> &[CacheSpec] {
-        &self.caches
+        &self.caches[0]
+    }
+
+    /// Those that passes on this stream take. A [batch-invariant](Stream::batch_invariant) one has more, and its pools
+    /// serve no other.
+    pub fn caches_on(&self, stream: &Stream) -> &[CacheSpec] {
+        &self.caches[usize::from(stream.is_batch_invariant())]
     }
 
     pub(super) fn pass<'s>(&self, op: &'static str, stream: &'s Stream, tokens: usize) -> Result<Pass<'s>> {
@@ -99,8 +108,9 @@ impl<'a> Decoder<'a> {
     /// # Safety
     /// The promises of [`super::pass`], and the pass has its batch and its residual stream.
     pub(super) unsafe fn run_blocks(&self, pass: &mut Pass<'_>, pools: &Pools) -> Result<()> {
+        let caches = self.caches_on(pass.stream);
         self.blocks.iter().enumerate().try_for_each(|(index, Block { norm, mixer })| {
-            let [first, end] = [index, index + 1].map(|at| self.caches.partition_point(|cache| cache.block < at));
+            let [first, end] = [index, index + 1].map(|at| caches.partition_point(|cache| cache.block < at));
             // SAFETY: the caller's promises, and the weights passed the checks.
             pass.scoped(|pass| unsafe { mixer.get().run(pass, norm, &pools.views[first..end]) })
         })

@@ -86,6 +86,11 @@ impl<'a> Pass<'a> {
         self.space.is_real
     }
 
+    /// Whether every result has the bits of the training forward in batch-invariant mode.
+    pub fn is_invariant(&self) -> bool {
+        self.stream.is_batch_invariant()
+    }
+
     pub fn take(&mut self, spec: TensorSpec) -> RawView {
         self.space.take(spec)
     }

@@ -86,7 +86,7 @@ impl Decoder<'_> {
         checks::size("tokens", tokens, checks::MAX_SIZE)?;
         checks::size("segments", segments, checks::MAX_SIZE)?;
         let (mut arguments, ids) = (Space::imagined_arguments(stream), vec![0; tokens]);
-        let pools = Pools::imagined(self.caches(), &mut arguments, segments, capacity)?;
+        let pools = Pools::imagined(self.caches_on(stream), &mut arguments, segments, capacity)?;
         let mut bytes = 0;
         for (count, is_fresh) in [(1, true), (1, false), (segments.min(tokens), true), (segments.min(tokens), false)] {
             let segment = |slot: usize| {
@@ -117,7 +117,7 @@ impl Decoder<'_> {
         workspace: Option<ViewMut<'_>>,
     ) -> Result<Choice> {
         stream.raise_fault()?;
-        let (pools, pass) = (Pools::new(self.caches(), caches, table)?, self.packed_pass(stream, segments)?);
+        let (pools, pass) = (Pools::new(self.caches_on(stream), caches, table)?, self.packed_pass(stream, segments)?);
         let written = [("logits", logits.as_ref().map(|logits| &logits.raw)), ("workspace", raw(&workspace))];
         pools.check_apart(&written, &[], stream.device())?;
         let (mut slots, mut rows) = (HashSet::new(), HashSet::new());

@@ -4,10 +4,11 @@ use super::batch::{in_rows, on_host};
 use super::convolution::floats;
 use super::{Norm, Pass, Setting, checks};
 use crate::device::Launch;
-use crate::kernels::DECODER_SHAPE_HEADS;
-use crate::kernels::decoder::attention::{SHAPE_SHARED_BYTES, ShapeHeadsParams, Shaping};
+use crate::kernels::decoder::attention::{AnglesParams, SHAPE_SHARED_BYTES, ShapeHeadsParams, Shaping};
+use crate::kernels::{DECODER_ANGLES, DECODER_SHAPE_HEADS};
+use crate::ops::layer::{NormOptions, RotaryInputs, RotaryOptions, RotaryOutputs, RotaryPlan};
 use crate::tensor::{HostView, RawView};
-use crate::{DType, Device, DevicePtr, Result, Route, TensorSpec, View, error::ensure};
+use crate::{DType, Device, DevicePtr, Result, Route, TensorSpec, View, ViewMut, error::ensure};
 
 /// Rotary positions. Feature i of a head turns with feature `i + R/2`, and those from R on stay as they are.
 #[derive(Debug, Clone, Copy)]
@@ -59,6 +60,16 @@ impl Shaper<'_> {
         ensure!(device == own || device == Device::Cpu, "inv_freq is on {device}: expected {own} or the CPU");
         ensure!(2 * pairs <= size, "inv_freq has {pairs} frequencies, but a head of {size} has {} pairs", size / 2);
         checks::dense("inv_freq", &inv_freq.raw, TensorSpec::of(DType::F32, &[pairs]))
+    }
+
+    fn norm_options(&self) -> [Option<(f32, bool)>; 2] {
+        self.norms.map(|norm| norm.map(|norm| (norm.eps, norm.zero_centered)))
+    }
+
+    /// Whether the public operations give each thread 16 of a head's channels, for the norm and the rotation at once.
+    pub fn has_teams(&self) -> bool {
+        let [first, second] = self.norm_options();
+        first == second && self.pairs().is_multiple_of(8) && self.size.is_power_of_two() && self.size >= 32
     }
 
     pub fn describe(&self, dtype: DType) -> Shaping {
@@ -129,6 +140,66 @@ impl Shaper<'_> {
         let launch = Launch { shared_bytes: SHAPE_SHARED_BYTES as usize, ..in_rows(pass.tokens, 1) };
         // SAFETY: the caller's promise.
         unsafe { pass.stream.launch(&DECODER_SHAPE_HEADS, launch, &params) }
+    }
+
+    /// The same by the operations of the training forward, for the positions of the pass's batch.
+    ///
+    /// # Safety
+    /// The promises of [`super::pass`].
+    pub unsafe fn run_as_trained(&self, pass: &mut Pass<'_>, given: [RawView; 2], outs: [RawView; 2]) -> Result<()> {
+        let pitches = [self.query_pitch(), self.size];
+        let mut heads =
+            [0, 1].map(|i| given[i].reshaped(&[pass.tokens, outs[i].shape()[1], pitches[i]]).narrowed(2, 0..self.size));
+        let [first, second] = self.norm_options();
+        let (turns, mut norms) = (self.pairs() > 0, self.norms);
+        // SAFETY: the caller's promises.
+        unsafe {
+            for i in (0..2).filter(|_| first != second || !turns) {
+                let target = if turns { pass.take(outs[i].spec()) } else { outs[i] };
+                match norms[i].take() {
+                    Some(norm) => pass.public_norm([heads[i], target], None, &norm, &NormOptions::default()),
+                    None => pass.copy(heads[i], target),
+                }?;
+                heads[i] = target;
+            }
+            if !turns {
+                return Ok(());
+            }
+            let [cos, sin] = self.angles(pass)?;
+            let [q, k, cos, sin] = [heads[0], heads[1], cos, sin].map(|view| View::new(view.with_unit_dimension(0)));
+            let ([q_weight, k_weight], (eps, zero_centered)) =
+                (norms.map(|norm| Some(norm?.weight)), first.unwrap_or_default());
+            let options = RotaryOptions { heads_first: false, eps, zero_centered, route: pass.forced };
+            let plan = RotaryPlan::new(pass.stream, &RotaryInputs { q, k, cos, sin, q_weight, k_weight }, &options)?;
+            let [q, k] = outs.map(|view| ViewMut::new(view.with_unit_dimension(0)));
+            let mut outputs = RotaryOutputs::new(q, k);
+            pass.lend(plan.forward_workspace_bytes(&outputs)?, |workspace| plan.forward(&mut outputs, workspace))
+        }
+    }
+
+    /// The cosines and sines, `[T, R]`. They are found in fp64, where libraries agree once the results are rounded.
+    unsafe fn angles(&self, pass: &mut Pass<'_>) -> Result<[RawView; 2]> {
+        let (tables @ [cosines, sines], positions) =
+            ([0; 2].map(|_| pass.rows(2 * self.pairs())), pass.batch.positions);
+        let (Some(Rotary { inv_freq, scale }), Route::Cpu, true) = (self.rotary, pass.route, pass.is_real()) else {
+            let params = AnglesParams {
+                shaping: self.describe(pass.dtype),
+                positions: positions.ptr,
+                cosines: cosines.ptr,
+                sines: sines.ptr,
+            };
+            // SAFETY: the caller's promises.
+            return unsafe { pass.launch_in_turn(&DECODER_ANGLES, in_rows(pass.tokens, 1), &params) }.map(|()| tables);
+        };
+        let frequencies = floats(&inv_freq).repeat(2);
+        for (token, position) in on_host(&positions).into_iter().enumerate() {
+            for (table, function) in tables.into_iter().zip([f64::cos, f64::sin]) {
+                let entry = |frequency: &f32| function((position as f32 * frequency).into()) as f32 * scale;
+                // SAFETY: the caller's promises.
+                unsafe { HostView::new(table) }.row(&[token]).write(&Vec::from_iter(frequencies.iter().map(entry)));
+            }
+        }
+        Ok(tables)
     }
 
     fn on_host(&self, norm: Option<&Norm<'_>>, positions: &[i64], [source, target]: [HostView; 2]) {

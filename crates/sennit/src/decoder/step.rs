@@ -108,7 +108,7 @@ impl Decoder<'_> {
     pub fn step_workspace_bytes(&self, stream: &Stream, rows: usize, capacity: usize) -> Result<usize> {
         checks::size("the number of rows", rows, MAX_ROWS)?;
         let mut arguments = Space::imagined_arguments(stream);
-        let pools = Pools::imagined(self.caches(), &mut arguments, rows, capacity)?;
+        let pools = Pools::imagined(self.caches_on(stream), &mut arguments, rows, capacity)?;
         let logits = arguments.take(TensorSpec::of(self.dtype(), &[rows, self.vocabulary()]));
         let unread = View::new(arguments.take(TensorSpec::of(DType::I32, &[rows])));
         let (given, indices) = (Rows::new(unread, unread), blank_indices(rows));
@@ -132,7 +132,7 @@ impl Decoder<'_> {
         workspace: Option<ViewMut<'_>>,
     ) -> Result<Choice> {
         stream.raise_fault()?;
-        let pools = Pools::new(self.caches(), caches, rows.table)?;
+        let pools = Pools::new(self.caches_on(stream), caches, rows.table)?;
         let pass = self.pass(OP, stream, rows.check(&pools)?)?;
         self.check_logits(logits, pass.tokens)?;
         let written = [("logits", Some(&logits.raw)), ("workspace", raw(&workspace))];

@@ -10,6 +10,11 @@ use crate::tensor::RawView;
 use crate::{DType, Result, Route, Stream, View};
 
 pub(super) fn pass<'a>(stream: &'a Stream, dtype: DType, tokens: usize, route: Option<Route>) -> Result<Pass<'a>> {
+    if stream.is_batch_invariant() {
+        return Err(crate::Error::NotImplemented(
+            "single layers are not batch invariant: use a whole model or a Decoder".into(),
+        ));
+    }
     Pass::new("decoder_layer", stream, dtype, tokens, route)
 }
 

@@ -12,7 +12,7 @@ use crate::{DType, Error, Result, Stream, View, error::ensure};
 
 /// The config and the weights. It never changes, and its clones, [`Batch`]es and [`Sequence`]s share it.
 #[derive(Clone)]
-pub struct Model(Arc<(Config, Weights, Result<Sampling>)>);
+pub struct Model(Arc<(Config, Weights, Result<Sampling>)>, Stream);
 
 impl Model {
     /// The most tokens of prompts that run at once unless a batch or a sequence is told otherwise.
@@ -28,7 +28,7 @@ impl Model {
 
     pub(super) fn load_as(stream: &Stream, folder: &Path, config: Config, dtype: Option<DType>) -> Result<Self> {
         let weights = Weights::load(stream, folder, &config, dtype)?;
-        Ok(Self(Arc::new((config, weights, Sampling::load(folder)))))
+        Ok(Self(Arc::new((config, weights, Sampling::load(folder))), stream.clone()))
     }
 
     /// The folder's model with copies of these tensors, which have a checkpoint's keys. Not a stable interface.
@@ -36,7 +36,7 @@ impl Model {
     pub fn with_tensors(stream: &Stream, folder: &Path, dtype: DType, tensors: &[(&str, View<'_>)]) -> Result<Self> {
         let config = Config::load(folder)?;
         let weights = Weights::copied(stream, &config, dtype, tensors)?;
-        Ok(Self(Arc::new((config, weights, Sampling::load(folder)))))
+        Ok(Self(Arc::new((config, weights, Sampling::load(folder))), stream.clone()))
     }
 
     /// The family, sizes and end tokens.
@@ -55,7 +55,14 @@ impl Model {
 
     /// The stream that holds the weights and runs every batch and sequence.
     pub fn stream(&self) -> &Stream {
-        self.weights().stream()
+        &self.1
+    }
+
+    /// The same weights on a stream with [that setting](Stream::batch_invariant). With it on, a text's logits have the
+    /// same bits alone or in any batch, and however it is cut into prompts, pieces and steps.
+    #[must_use]
+    pub fn batch_invariant(&self, is_on: bool) -> Self {
+        Self(self.0.clone(), self.1.clone().batch_invariant(is_on))
     }
 
     /// The dtype of the matrices, activations and logits.

@@ -79,7 +79,8 @@ impl Runner {
         let (homes, size, room) =
             pages.map_or((rows, capacity, capacity), |pages| (pages, PAGE_TOKENS, width * PAGE_TOKENS));
 
-        let caches = decoder.caches().iter().map(|cache| Tensor::empty(stream, cache.pool(rows, homes, size)?));
+        let caches =
+            decoder.caches_on(stream).iter().map(|cache| Tensor::empty(stream, cache.pool(rows, homes, size)?));
         let (caches, chooser) = (caches.collect::<Result<_>>()?, Chooser::new(model, rows)?);
         let logits = |rows| Tensor::zeros(stream, model.dtype(), &[rows, decoder.vocabulary()]);
         let (logits, fresh_logits) = (logits(rows)?, logits(rows.min(PACKED_PROMPTS))?);
@@ -120,7 +121,7 @@ impl Runner {
 
     /// Copies a slot's states, or a page's keys.
     pub(super) fn copy_caches(&mut self, kind: CacheKind, from: usize, to: usize) -> Result<()> {
-        let pools = self.buffers.caches.iter_mut().zip(self.model.decoder().caches());
+        let pools = self.buffers.caches.iter_mut().zip(self.model.decoder().caches_on(self.model.stream()));
         pools.filter(|(_, cache)| cache.kind == kind).try_for_each(|(pool, _)| copy_entry(pool, from, to))
     }
 

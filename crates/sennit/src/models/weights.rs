@@ -18,7 +18,6 @@ pub(super) struct Weights {
     decoder: Decoder<'static>,
     tensors: BTreeMap<String, Tensor>,
     _constants: Vec<Vec<f32>>,
-    stream: Stream,
 }
 
 impl Weights {
@@ -69,15 +68,11 @@ impl Weights {
         assert!(source.wanted.borrow().is_empty());
         let decoder = Decoder::new(embedding?, parts.layers.concat(), parts.norm, Linear::new(head?))?;
         stream.synchronize()?;
-        Ok(Self { decoder, tensors: source.tensors, _constants: source.constants.into_inner(), stream: stream.clone() })
+        Ok(Self { decoder, tensors: source.tensors, _constants: source.constants.into_inner() })
     }
 
     pub(super) fn description(&self) -> &Decoder<'_> {
         &self.decoder
-    }
-
-    pub(super) fn stream(&self) -> &Stream {
-        &self.stream
     }
 
     pub(super) fn bytes(&self) -> usize {

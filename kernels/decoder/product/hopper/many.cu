@@ -45,7 +45,7 @@ SENNIT_DEVICE void copy_steps(const ManyParams& p, const RowTile<Rows>& tile, Ri
     Mbarrier& full = ring.header.full[ring.stage];
     mbarrier_arrive_expecting(full, ring.stage_bytes());
     for_boxes([&](int slot, const TensorMap& map, int row) {
-      tma_load_once(ring.weights() + slot * 2 * kStepColumns, map, column, row, full);
+      tma_load_once(ring.weights() + slot * 2 * kStepColumns, map, column, row, 0, full);
     });
   };
   const int filled = min(end, first + ring.stages * kStepColumns);

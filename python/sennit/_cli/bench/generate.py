@@ -2,6 +2,7 @@
 
 import copy
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import SimpleNamespace
@@ -29,6 +30,7 @@ class Loop:
     patch: dict[str, bool] | None = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     lora: bool = False
+    invariant: bool = False
 
     def __call__(self, case: Text, device: str) -> Call:
         def call(x: Tensors) -> tuple[Tensor]:
@@ -42,9 +44,11 @@ class Loop:
         return call
 
     def generate(self, case: Text, ids: Tensor, **options: Any) -> Any:
+        import sennit
+
         model = _prepared(self, runner.theirs(case, str(ids.device)))
         options = {"do_sample": False, "attention_mask": torch.ones_like(ids)} | options
-        with runner.plain_prefill():
+        with runner.plain_prefill(), sennit.batch_invariant() if self.invariant else nullcontext():
             return model.generate(ids, **options | self.options)
 
 
@@ -102,6 +106,7 @@ _STATIC = Loop({"fuse": False, "fast_generate": False}, {"cache_implementation":
 PATCHED = ours(Loop(), "sennit-generate")
 SAMPLED = ours(Loop(options=_SAMPLING), "sennit-sampled")
 LORA = ours(Loop(lora=True), "sennit-lora")
+INVARIANT = ours(Loop(invariant=True), "sennit-invariant")
 CAPTURED = ours(Loop({"fuse": False}), "sennit-captured")
 COMPILED = Implementation("mixers+compile", "torch", "torch", _STATIC)
 PLAIN = Implementation("transformers", "transformers", "transformers", Loop(None))

@@ -300,7 +300,7 @@ def _model_sections() -> dict[str, Section]:
     options = decode(f"Qwen3.5-0.8B, {step}", steps[:4], fused, generate.SAMPLED, generate.LORA)
     return {
         "model-generate": Section(title, cases, both, model.generation, needs="transformers"),
-        "model-decode": decode(f"Qwen3.5, {step}", steps, model.SENNIT, fused),
+        "model-decode": decode(f"Qwen3.5, {step}", steps, model.SENNIT, fused, generate.INVARIANT),
         "model-options": replace(options, title=f"{options.title}, with options", needs="peft"),
         "model-loops": decode(f"Qwen3.5-0.8B, {step}, in each loop", steps[:1], *loops),
     }

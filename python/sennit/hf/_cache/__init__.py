@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.mode import refuse
 from .._checks import forbid
 
 OLDEST, NEWEST = (5, 17, 0), (5, 27, 1)
@@ -15,7 +16,7 @@ OLDEST, NEWEST = (5, 17, 0), (5, 27, 1)
 # It has been `cache` since 5.24.
 KEYWORDS = "cache", "past_key_values", "cache_params"
 
-_PACKED = "sennit_packed"
+_PACKED, _INVARIANT = "sennit_packed", "sennit_invariant"
 
 # From tokens, the state before them and whether they are a decode step, which may overwrite that
 # state, to the output and the state after them.
@@ -104,6 +105,16 @@ def refuse_after_packed(cache: Any, past: bool | Tensor) -> None:
         )
 
 
+def mark_mode(cache: Any, is_invariant: bool) -> None:
+    if cache is not None and (is_invariant or hasattr(cache, _INVARIANT)):
+        setattr(cache, _INVARIANT, is_invariant)
+
+
+def refuse_other_mode(cache: Any, past: bool | Tensor) -> None:
+    if not getattr(cache, _INVARIANT, False):
+        forbid(past, NotImplementedError, str(refuse("the cache was filled outside the block")))
+
+
 class Memory:
     """One recurrent layer's part of a cache, and whether that held tokens before this forward."""
 
@@ -113,9 +124,13 @@ class Memory:
         self.records = layer < len(cache.layers) and cache.layers[layer].record_past
         self.in_place = self.past and not self.records
 
+    @property
+    def layer(self) -> Any:
+        return self.cache.layers[self.index]
+
     def columns(self) -> Tensor:
         """The convolution's last inputs, [B, channels, L]."""
-        columns: Tensor = self.cache.layers[self.index].conv_states[0]
+        columns: Tensor = self.layer.conv_states[0]
         return columns
 
     def append(self, x: Tensor, width: int) -> None:
@@ -129,7 +144,7 @@ class Memory:
     def recur(self, scan: Scan, tokens: Sequence[Tensor], differentiable: bool) -> Tensor:
         """Runs `scan` from the cached state, and stores the states that the cache wants."""
         length = tokens[0].shape[1]
-        state = self.cache.layers[self.index].recurrent_states[0] if self.past else None
+        state = self.layer.recurrent_states[0] if self.past else None
         differentiable |= torch.is_grad_enabled() and state is not None and state.requires_grad
         if length == 1 and self.in_place and not differentiable:
             return scan(tokens, state, True)[0]

@@ -72,12 +72,17 @@ def latent(layer: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
     narrow = layer.kv_a_layernorm(narrow)
     narrow, shared = _cache.with_past(keywords, narrow[:, None], shared[:, None], layer.layer_idx)
 
-    wide = project(narrow[:, 0], [layer.kv_b_proj])[0].unflatten(-1, (layer.num_heads, -1))
-    own, v = wide.split_with_sizes([layer.qk_nope_head_dim, layer.v_head_dim], -1)
-    k = torch.cat([own, shared.transpose(1, 2).expand(-1, -1, layer.num_heads, -1)], -1)
+    k, v = expand_latents(layer, narrow, shared)
     q = q.unflatten(-1, (layer.num_heads, -1))
     out = _attend(layer, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), keywords)
     return project(out.flatten(2), [layer.o_proj])[0]
+
+
+def expand_latents(layer: Any, narrow: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
+    """From what the cache holds to the keys and values, [B, T, heads, D]."""
+    wide = project(narrow[:, 0], [layer.kv_b_proj])[0].unflatten(-1, (layer.num_heads, -1))
+    own, v = wide.split_with_sizes([layer.qk_nope_head_dim, layer.v_head_dim], -1)
+    return torch.cat([own, shared.transpose(1, 2).expand(-1, -1, layer.num_heads, -1)], -1), v
 
 
 def _heads(layer: Any, x: Tensor) -> list[Tensor]:

@@ -45,9 +45,9 @@ def _blocks(read: Reader, layer: Any) -> Iterator[Part]:
 def _attention(read: Reader, layer: Any) -> Part:
     expect("the sliding window", vars(layer).get("sliding_window"), None)
     expect("is_causal", layer.is_causal, True)
-    read.keeps(layer, "keys", "values")
     if "kv_b_proj" in layer._modules:
         return _latent_attention(read, layer)
+    read.keeps(layer, "keys", "values")
     if rotates_otherwise(layer):
         raise UnfusableError("the rotary function is not transformers' own")
     if (rotary := read.backbone._modules.get("rotary_emb")) is not None:
@@ -67,6 +67,7 @@ def _attention(read: Reader, layer: Any) -> Part:
 
 def _latent_attention(read: Reader, layer: Any) -> Part:
     narrow = layer.q_lora_rank is not None
+    read.keeps(layer, "keys", "values", *["expanded"] * read.is_invariant)
     return {
         "kind": "latent_attention",
         "q_down": (read.linear(layer.q_a_proj), read.norm(layer.q_a_layernorm)) if narrow else None,
@@ -123,7 +124,8 @@ def _mamba2(read: Reader, mixer: Any) -> Part:
         "d": mixer.D,
         "norm": read.gated_norm(mixer.norm),
         "groups": mixer.n_groups,
-        "dt_limit": (0.0, math.inf),  # transformers' decode step has no limits.
+        # transformers' decode step has no limits.
+        "dt_limit": tuple(mixer.time_step_limit) if read.is_invariant else (0.0, math.inf),
     }
 
 

@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from ... import _native
 from .._cache.fixed import Fixed
+from .._cache.open_chunk import OpenChunk, catch_up
+from .._fused._attention import expand_latents
 from .._parts import Parts
 from ._describe import describe
 from ._graph import ATTEMPTS, CaptureError, Graph
@@ -25,7 +27,7 @@ class Decoder:
             description = describe(reader, parts.wrappers)
         except (KeyError, AttributeError) as error:
             raise UnfusableError(f"a module lacks one of its usual parts: {error}") from None
-        self.caches, self.dtype = reader.caches, dtype
+        self.caches, self.dtype, self.is_invariant = reader.caches, dtype, reader.is_invariant
         self.vocabulary = len(description["head"]["weight"])
         try:
             self.native = _bind(description)
@@ -78,13 +80,15 @@ class Fused:
         counters[1] = _positions(inputs)
         self.logits: Tensor = tokens.new_empty(rows, decoder.vocabulary, dtype=decoder.dtype)
 
-        convolutions = [layer for layer, name in decoder.caches if name == "conv"]
+        convolutions = [mixer.layer_idx for mixer, name in decoder.caches if name == "conv"]
         self.windows = _Windows([fixed.states(layer)[0] for layer in convolutions])
-        pools = iter(() if self.windows.pools is None else self.windows.pools)
-        caches = [
-            next(pools) if name == "conv" else _pool(fixed, layer, name)
-            for layer, name in decoder.caches
-        ]
+        self.chunks = {
+            index: OpenChunk.of(fixed.cache.layers[index])
+            for index in (convolutions if decoder.is_invariant else ())
+        }
+        if self.chunks and not fixed.keys:  # The decoder finds the edges from the lengths.
+            counters[0] = self.chunks[convolutions[0]].counts
+        caches = self._pools(decoder)
         size = decoder.native.workspace_bytes(tokens, fixed.length + fixed.room)
         workspace = tokens.new_empty(size, dtype=torch.uint8)
         indices, logits = (self.tokens, *counters, fixed.pads, self.slots), self.logits
@@ -95,6 +99,22 @@ class Fused:
 
         self.step = step
         self.graph: Graph | None = None
+
+    def _pools(self, decoder: Decoder) -> list[Tensor]:
+        windows, pools = iter(() if self.windows.pools is None else self.windows.pools), []
+        for mixer, name in decoder.caches:
+            chunk = self.chunks.get(index := mixer.layer_idx)
+            if name == "conv":
+                pools += [next(windows), *(x.flatten(2) for x in (chunk.inputs if chunk else ()))]
+            elif name == "state":
+                pools.append(chunk.edge if chunk else self.fixed.states(index)[1])
+            elif name == "expanded":
+                pools += [
+                    x.contiguous() for x in expand_latents(mixer, *self.fixed.keys[index][:2])
+                ]
+            else:
+                pools.append(_keys(self.fixed, index, name))
+        return pools
 
     def __call__(self, tokens: Tensor, finished: Tensor | None) -> Tensor:
         torch.clamp(tokens, min=0, out=self.tokens)
@@ -114,11 +134,11 @@ class Fused:
         if keep:
             self.windows.give_back(halted=self.runs > steps)
             self.fixed.count(steps)
+            for index, chunk in self.chunks.items():
+                catch_up(self.fixed.cache.layers[index], chunk, steps)
 
 
-def _pool(fixed: Fixed, layer: int, name: str) -> Tensor:
-    if name == "state":
-        return fixed.states(layer)[1]
+def _keys(fixed: Fixed, layer: int, name: str) -> Tensor:
     if fixed.keys[layer].window is not None:
         raise UnfusableError("the cache has a sliding window")
     keys: Tensor = getattr(fixed.keys[layer], name)

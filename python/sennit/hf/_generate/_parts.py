@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._blocks.plain import read_module
+from ..._core.mode import is_invariant
 from .._fused import FUSED
 
 Part = dict[str, Any]
@@ -32,14 +33,15 @@ class Reader:
     It goes through `_modules` and `_parameters`, since attributes would take a millisecond.
 
     Attributes:
-        caches: For each of the decoder's caches, its layer and its name.
+        caches: The decoder's, each by its mixer and its name. Open chunks are left out.
     """
 
     def __init__(self, backbone: Any, family: str, dtype: torch.dtype) -> None:
         self.backbone, self.dtype, self.prefix = backbone, dtype, FUSED[family][0]
         self.home = f"transformers.models.{family}.modeling_{family}"
         self.casts: dict[int, Tensor] = {}
-        self.caches: list[tuple[int, str]] = []
+        self.caches: list[tuple[Any, str]] = []
+        self.is_invariant = is_invariant()
 
     def kind(self, module: Any) -> str:
         """The class's name without the family's."""
@@ -49,7 +51,7 @@ class Reader:
         return str(kind.__name__.removeprefix(self.prefix))
 
     def keeps(self, mixer: Any, *names: str) -> None:
-        self.caches += [(mixer.layer_idx, name) for name in names]
+        self.caches += [(mixer, name) for name in names]
 
     def matrix(self, weight: Tensor) -> Tensor:
         if weight.dtype == self.dtype:
@@ -68,7 +70,8 @@ class Reader:
         else:
             weight, bias, lora = linear.weight, linear.bias, None
             if linear.down is not None:
-                lora = {"a": linear.down, "b": linear.up, "scale": linear.scale}
+                down = self.matrix(linear.down) if self.is_invariant else linear.down
+                lora = {"a": down, "b": linear.up, "scale": linear.scale}
         return {"weight": self.matrix(weight), "bias": bias, "lora": lora}
 
     def linears(self, module: Any, **names: str) -> Part:

@@ -19,7 +19,9 @@ from ..._blocks.projections import take
 from ..._blocks.values import Bound, bind
 from ..._core import mode
 from ..._ops.norm import is_sigmoid
+from .._cache.open_chunk import Scan
 from .._forward import is_plain
+from . import _replay
 from ._conv import convolve, filter_of, postponed
 from ._frame import Call, Mixer
 
@@ -60,6 +62,11 @@ def _delta_rule(
     """Convolves q, k and v, and scans them. `beta` is a logit. KDA decays each channel."""
     batch, idle, each_channel = call.batch, call.idle, decay.g.ndim == 4
     options: dict[str, Any] = {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": reflects}
+    if _replay.replays(mixer, call):
+        options |= {"use_qk_l2norm_in_kernel": True, "shapes": shapes, **decay.options()}
+        return _replay.replay(
+            mixer, Scan(_replay.delta_rule, options), mixed, (decay.g, beta), call
+        )
 
     def where(tokens: Tensor) -> Tensor:
         return tokens[..., None, None] if each_channel else tokens[..., None]

@@ -15,6 +15,8 @@ from ..._blocks.plain import lowered
 from ..._blocks.projections import take
 from ..._blocks.values import Bound, bind
 from ..._core.mode import is_invariant
+from .._cache.open_chunk import Scan
+from . import _replay
 from ._conv import convolve, filter_of, postponed
 from ._frame import Call, Mixer
 
@@ -45,6 +47,10 @@ def _scan(mixer: Any, mixed: Tensor, dt: Tensor, call: Call) -> Tensor:
     """Convolves x, B and C, and scans them. Returns [B, T, heads P]."""
     batch, idle, memory = call.batch, call.idle, call.memory
     shapes, options = _shapes(mixer), _options(mixer, call)
+    if _replay.replays(mixer, call):
+        del options["seq_idx"], options["return_final_states"]
+        packed = Scan(_replay.mamba, options | {"shapes": shapes})
+        return _replay.replay(mixer, packed, mixed, [dt], call).flatten(2)
     if mixed.shape[1] == 1 and memory is not None and memory.past:
         options["dt_limit"] = _NO_LIMIT  # transformers' decode step has none.
     if idle is not None:

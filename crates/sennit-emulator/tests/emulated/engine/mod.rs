@@ -1,6 +1,7 @@
 //! A decoder's two passes against the CPU route, which the Python tests hold to transformers.
 
 mod families;
+mod invariant;
 mod model;
 mod rows;
 
@@ -35,7 +36,7 @@ impl Memory {
     fn new(stream: &Stream, decoder: &Decoder<'_>, rows: usize, capacity: usize, paged: bool) -> Result<Self> {
         let (mut rng, columns) = (Rng::with_seed(3), capacity.div_ceil(PAGE));
         let (pages, page_size) = if paged { (rows * columns, PAGE) } else { (rows, capacity) };
-        let pools = decoder.caches().iter().map(|cache| {
+        let pools = decoder.caches_on(stream).iter().map(|cache| {
             let spec = cache.pool(rows + 1, pages, page_size)?;
             Array::normal(&mut rng, spec.dtype(), spec.shape(), 0.0, 0.3).upload(stream)
         });

@@ -4,6 +4,7 @@ use super::Mix;
 use crate::decoder::shaping::{Positions, Shaper};
 use crate::decoder::{CacheKind, Input, Linear, Norm, Pass, Rotary, Segment, Setting, checks};
 use crate::device::Launch;
+use crate::kernels::decoder::ROW_THREADS;
 use crate::kernels::decoder::attention::*;
 use crate::kernels::*;
 use crate::ops::attention::{CachePlan, CacheSeqlens, ForwardOutputs, Inputs, KvCache, Options, Packing, Plan};
@@ -69,8 +70,11 @@ impl Mix for Attention<'_> {
         unsafe {
             let projected = pass.project(Input::Stream(norm), [&self.q, &self.k, &self.v])?;
             let mixed = match pass.stream.properties() {
-                Some(gpu) if pass.segments.is_none() && pass.dtype != DType::F32 => {
+                Some(gpu) if pass.segments.is_none() && pass.dtype != DType::F32 && !pass.is_invariant() => {
                     self.fused(pass, gpu, projected, caches)
+                }
+                _ if pass.segments.is_none() && pass.route == Route::Hopper && self.shaper().has_teams() => {
+                    self.around(pass, projected, caches)
                 }
                 _ => self.composed(pass, projected, caches),
             }?;
@@ -87,7 +91,7 @@ impl Attention<'_> {
     }
 
     fn scale(&self) -> f32 {
-        self.scale.unwrap_or((self.head_dim as f32).powf(-0.5))
+        self.scale.unwrap_or((self.head_dim as f64).powf(-0.5) as f32)
     }
 
     /// A step in two launches.
@@ -151,6 +155,33 @@ impl Attention<'_> {
         Ok(out)
     }
 
+    /// A batch-invariant step: the public attention, and a launch on either side.
+    unsafe fn around(&self, pass: &mut Pass<'_>, projected: [RawView; 3], caches: [RawView; 2]) -> Result<RawView> {
+        let (shaper, rows, threads) = (self.shaper(), pass.tokens, ROW_THREADS as usize);
+        let Shaper { heads, key_heads, size, .. } = shaper;
+        let [q, out] = [0; 2].map(|_| pass.take(TensorSpec::of(pass.dtype, &[rows, heads, size])));
+        let append = AppendParams {
+            rows: pass.batch.describe(),
+            shaping: shaper.describe(pass.dtype),
+            inputs: projected.map(|view| view.ptr),
+            q: q.ptr,
+            pools: caches.each_ref().map(token_rows),
+        };
+        let count = out.spec().elements();
+        let gate = OutputGateParams { gates: projected[0].ptr, out: out.ptr, count: count as i64, size: size as i32 };
+        let parts = ((heads + 2 * key_heads) * size / 16).div_ceil(threads);
+        let launch = Launch { grid: [parts, rows, 1], block: [threads, 1, 1], shared_bytes: TABLE_BYTES as usize };
+        // SAFETY: the caller's promises, and the batch's indices are checked.
+        unsafe {
+            pass.launch([&DECODER_HOPPER_APPEND; 2], launch, &append)?;
+            attend_rows(pass, q, caches, out, &causal(pass, self.scale))?;
+            if self.gated {
+                pass.launch([&DECODER_HOPPER_GATE; 2], Launch::linear(count.div_ceil(8 * threads), threads, 0), &gate)?;
+            }
+        }
+        Ok(out.reshaped(&[rows, heads * size]))
+    }
+
     /// Any pass, around the public operations.
     unsafe fn composed(
         &self,
@@ -162,16 +193,13 @@ impl Attention<'_> {
         let [q, k, out] = [shaper.heads, shaper.key_heads, shaper.heads]
             .map(|heads| pass.take(TensorSpec::of(pass.dtype, &[tokens, heads, size])));
         let v = v.reshaped(k.shape());
-        let options = Options { softmax_scale: self.scale, route: pass.forced, ..Options::causal() };
         // SAFETY: the caller's promises.
         unsafe {
-            shaper.run(pass, Positions::Each(pass.batch.positions), [raw_q, raw_k], [q, k])?;
-            pass.store_keys(k, caches[0])?;
-            pass.store_keys(v, caches[1])?;
-            match pass.segments {
-                Some(segments) => attend_segments(pass, segments, [q, k, v, out], caches, &options),
-                None => attend_rows(pass, q, caches, out, &options),
+            match pass.is_invariant() {
+                true => shaper.run_as_trained(pass, [raw_q, raw_k], [q, k]),
+                false => shaper.run(pass, Positions::Each(pass.batch.positions), [raw_q, raw_k], [q, k]),
             }?;
+            attend(pass, [q, k, v, out], caches, self.scale)?;
             if !self.gated {
                 return Ok(out.reshaped(&[tokens, shaper.heads * size]));
             }
@@ -179,6 +207,29 @@ impl Attention<'_> {
             pass.glu(Activation::Sigmoid, gates, Some(out), q)?;
         }
         Ok(q.reshaped(&[tokens, shaper.heads * size]))
+    }
+}
+
+fn causal(pass: &Pass<'_>, scale: Option<f32>) -> Options {
+    Options { softmax_scale: scale, route: pass.forced, ..Options::causal() }
+}
+
+/// Appends k and v to the caches, and attends. All four are `[T, heads, size]`.
+pub(super) unsafe fn attend(
+    pass: &mut Pass<'_>,
+    all @ [q, k, v, out]: [RawView; 4],
+    caches: [RawView; 2],
+    scale: Option<f32>,
+) -> Result<()> {
+    let options = causal(pass, scale);
+    // SAFETY: the caller's promises.
+    unsafe {
+        pass.store_keys(k, caches[0])?;
+        pass.store_keys(v, caches[1])?;
+        match pass.segments {
+            Some(segments) => attend_segments(pass, segments, all, caches, &options),
+            None => attend_rows(pass, q, caches, out, &options),
+        }
     }
 }
 

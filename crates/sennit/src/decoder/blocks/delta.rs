@@ -1,12 +1,13 @@
 //! The gated delta mixer.
 
 use super::Mix;
+use super::delta_rule::open_caches;
 use crate::decoder::parts::leading;
-use crate::decoder::{CacheKind, Convolution, Input, Linear, Norm, Pass, Setting, checks};
+use crate::decoder::{CacheKind, Convolution, Input, Linear, Norm, Pass, Setting, checks, open};
 use crate::device::Launch;
 use crate::kernels::decoder::delta::*;
-use crate::kernels::{DECODER_DELTA, DECODER_HOPPER_DELTA};
-use crate::ops::delta_rule::{ChunkPlan, ForwardOutputs, Inputs, Options, RecurrentOutputs, RecurrentPlan, StatePool};
+use crate::kernels::{DECODER_DELTA, DECODER_HOPPER_DELTA, DECODER_HOPPER_REPLAY};
+use crate::ops::delta_rule::{Inputs, Options};
 use crate::ops::layer::{NormInputs, NormOptions, NormPlan};
 use crate::ops::params::dense_array;
 use crate::tensor::RawView;
@@ -88,16 +89,25 @@ impl Mix for GatedDelta<'_> {
         vec![("state", CacheKind::State, state), ("conv", CacheKind::State, self.conv.history_spec(dtype))]
     }
 
+    fn invariant_caches(&self, dtype: DType) -> Vec<(&'static str, CacheKind, TensorSpec)> {
+        let heads = leading(&self.a_log);
+        open_caches(dtype, [self.channels(), heads, heads])
+    }
+
     unsafe fn run(&self, pass: &mut Pass<'_>, norm: &Norm<'_>, caches: &[RawView]) -> Result<()> {
-        let ([heads, keys, values], caches) = (self.state_shape(), [caches[0], caches[1]]);
+        let [heads, keys, values] = self.state_shape();
         let in_registers = keys <= 4 * DELTA_THREADS as usize / values * DELTA_ROWS as usize;
         let fits = in_registers && self.channels() / self.key_heads <= DELTA_CHANNELS as usize;
+        let is_fused = match pass.is_invariant() {
+            true => pass.route == Route::Hopper && [keys, values] == [128; 2] && std::env::var("RP_SLOW").is_err(),
+            false => pass.route != Route::Cpu && fits,
+        };
         let mixed = pass.rows(heads * values);
         // SAFETY: the caller's promises.
         unsafe {
             let projected = self.project(pass, norm)?;
             match pass.segments {
-                None if fits && pass.route != Route::Cpu => self.fused(pass, projected, caches, mixed),
+                None if is_fused => self.fused(pass, projected, caches, mixed),
                 _ => self.composed(pass, projected, caches, mixed),
             }?;
             pass.add(mixed, &self.out)
@@ -148,9 +158,10 @@ impl GatedDelta<'_> {
         &self,
         pass: &mut Pass<'_>,
         projected: [RawView; 6],
-        [states, history]: [RawView; 2],
+        caches: &[RawView],
         out: RawView,
     ) -> Result<()> {
+        let (states, history) = (caches[0], caches[1]);
         let [heads, keys, values] = self.state_shape();
         let [inputs @ .., z, a, b] = projected.map(|view| KeyHeadColumns {
             data: view.ptr,
@@ -179,6 +190,19 @@ impl GatedDelta<'_> {
         };
         let (grid, block) = ([self.key_heads, pass.tokens, 1], [DELTA_THREADS as usize, 1, 1]);
         let launch = Launch { grid, block, shared_bytes: DELTA_SHARED_BYTES as usize };
+        if pass.is_invariant() {
+            let params = ReplayParams {
+                step: params,
+                open: [2, 3, 4].map(|index| open::describe(caches[index])),
+                lengths: pass.batch.lengths.ptr,
+                starts: pass.batch.starts.ptr,
+                scale: (keys as f64).sqrt().recip() as f32,
+            };
+            let launch =
+                Launch { grid, block: [REPLAY_THREADS as usize, 1, 1], shared_bytes: REPLAY_SHARED_BYTES as usize };
+            // SAFETY: the caller's promises, and the slots are checked.
+            return unsafe { pass.launch([&DECODER_HOPPER_REPLAY; 2], launch, &params) };
+        }
         // SAFETY: the caller's promises, and the slots are checked.
         unsafe {
             match [keys, values] {
@@ -193,10 +217,10 @@ impl GatedDelta<'_> {
         &self,
         pass: &mut Pass<'_>,
         projected: [RawView; 6],
-        [states, history]: [RawView; 2],
+        caches: &[RawView],
         out: RawView,
     ) -> Result<()> {
-        let ([heads, _, values], tokens) = (self.state_shape(), pass.tokens);
+        let ([heads, _, values], tokens, history) = (self.state_shape(), pass.tokens, caches[1]);
         let mut all =
             RawView::dense(out.device, projected[0].ptr, TensorSpec::of(pass.dtype, &[tokens, self.channels()]));
         let [_, _, _, mut z, mut a, mut b] = projected;
@@ -208,20 +232,26 @@ impl GatedDelta<'_> {
                 let targets = self.split(all).into_iter().chain([z, a, b]);
                 projected.into_iter().zip(targets).try_for_each(|(source, target)| pass.copy(source, target))?;
             }
-            let (mixed, batched) =
-                (pass.convolve(all, &self.conv, history)?, |view: RawView| View::new(view.with_unit_dimension(0)));
-            let ([q, k, _], v) = (
-                self.split(mixed),
-                in_heads(mixed.narrowed(1, self.channels() - heads * values..self.channels()), heads),
-            );
-            let [a, b] = [a, b].map(|view| batched(view.reshaped(&[tokens, heads])));
-            let mut inputs = Inputs::new(batched(q), batched(k), batched(v), a, b);
-            (inputs.a_log, inputs.dt_bias) = (Some(self.a_log), Some(self.dt_bias));
-            pass.delta_rule(&inputs, &Options { scalar_gate: true, ..Options::fused(None) }, states, y)?;
+            let mixed = pass.convolve(all, &self.conv, history)?;
+            let describe = |[mixed, a, b]: [RawView; 3]| {
+                let ([q, k, _], v) =
+                    (self.split(mixed), mixed.narrowed(1, self.channels() - heads * values..self.channels()));
+                let [q, k, v, a, b] =
+                    [q, k, in_heads(v, heads), a, b].map(|view| View::new(view.with_unit_dimension(0)));
+                Inputs { a_log: Some(self.a_log), dt_bias: Some(self.dt_bias), ..Inputs::new(q, k, v, a, b) }
+            };
+            let [a, b] = [a, b].map(|view| view.reshaped(&[tokens, heads]));
+            pass.delta_rule(
+                [mixed, a, b],
+                describe,
+                &Options { scalar_gate: true, ..Options::fused(None) },
+                caches,
+                y,
+            )?;
         }
         let [z, out] = [z, out].map(|view| view.reshaped(y.shape()));
         // SAFETY: the caller's promises.
-        unsafe { pass.gated_norm([y, z, out], &self.norm, &NormOptions::default()) }
+        unsafe { pass.public_norm([y, out], Some(z), &self.norm, &NormOptions::default()) }
     }
 }
 
@@ -234,53 +264,21 @@ pub(crate) fn in_heads(view: RawView, heads: usize) -> RawView {
 }
 
 impl Pass<'_> {
-    /// Writes the norm of y, with the gate z, to `out`. The options say how the two meet.
+    /// Writes the norm of y, with any gate z, to `out`. The options say how the two meet.
     ///
     /// # Safety
     /// The promises of [`crate::decoder::pass`].
-    pub(super) unsafe fn gated_norm(
+    pub(crate) unsafe fn public_norm(
         &mut self,
-        [y, z, out]: [RawView; 3],
+        [y, out]: [RawView; 2],
+        z: Option<RawView>,
         norm: &Norm<'_>,
         options: &NormOptions,
     ) -> Result<()> {
         let (&Norm { weight, eps, zero_centered }, mut out) = (norm, ViewMut::new(out));
-        let inputs = NormInputs { z: Some(View::new(z)), ..NormInputs::new(View::new(y), weight) };
+        let inputs = NormInputs { z: z.map(View::new), ..NormInputs::new(View::new(y), weight) };
         let plan =
             NormPlan::new(self.stream, &inputs, &NormOptions { eps, zero_centered, route: self.forced, ..*options })?;
         self.lend(plan.forward_workspace_bytes(&out)?, |workspace| plan.forward(&mut out, workspace))
-    }
-
-    /// Either delta rule, on the sequences' slots of `pool`. The inputs are `[1, T, ..]`, and `out` is `[T, HV, V]`.
-    ///
-    /// # Safety
-    /// The promises of [`crate::decoder::pass`].
-    pub(crate) unsafe fn delta_rule(
-        &mut self,
-        inputs: &Inputs<'_>,
-        options: &Options,
-        pool: RawView,
-        out: RawView,
-    ) -> Result<()> {
-        let (mut inputs, options, batch) = (*inputs, Options { route: self.forced, ..*options }, self.batch);
-        if self.segments.is_none() {
-            let views =
-                [&mut inputs.q, &mut inputs.k, &mut inputs.v].into_iter().chain(&mut inputs.g).chain(&mut inputs.beta);
-            views.for_each(|view| view.raw = view.raw.with_axes_exchanged(0, 1));
-            let plan = RecurrentPlan::new(self.stream, &inputs, &options)?;
-            let mut outputs = RecurrentOutputs::new(ViewMut::new(out.with_unit_dimension(1)));
-            outputs.pool = Some(StatePool::new(ViewMut::new(pool), View::new(batch.slots)));
-            return self.lend(plan.workspace_bytes(&outputs)?, |workspace| plan.run(&mut outputs, workspace));
-        }
-        // SAFETY: the caller's promises.
-        let before = unsafe { self.gather(pool) }?;
-        inputs.initial_state = Some(View::new(before));
-        inputs.cu_seqlens = batch.offsets.filter(|_| batch.count > 1).map(View::new);
-        let (plan, after) = (ChunkPlan::new(self.stream, &inputs, &options)?, self.take(before.spec()));
-        let mut outputs = ForwardOutputs::new(ViewMut::new(out.with_unit_dimension(0)));
-        outputs.final_state = Some(ViewMut::new(after));
-        self.lend(plan.forward_workspace_bytes(&outputs)?, |workspace| plan.forward(&mut outputs, workspace))?;
-        // SAFETY: the caller's promises.
-        unsafe { self.scatter(after, pool) }
     }
 }

@@ -2,6 +2,7 @@
 
 use super::Mix;
 use super::delta::in_heads;
+use super::delta_rule::open_caches;
 use crate::decoder::parts::leading;
 use crate::decoder::product::Finish;
 use crate::decoder::{CacheKind, Convolution, Input, Linear, Norm, Pass, Setting, checks};
@@ -68,6 +69,11 @@ impl Mix for Kda<'_> {
         vec![("state", CacheKind::State, state), ("conv", CacheKind::State, self.conv.history_spec(dtype))]
     }
 
+    fn invariant_caches(&self, dtype: DType) -> Vec<(&'static str, CacheKind, TensorSpec)> {
+        let [heads, size] = self.heads();
+        open_caches(dtype, [3 * heads * size, heads * size, heads])
+    }
+
     unsafe fn run(&self, pass: &mut Pass<'_>, norm: &Norm<'_>, caches: &[RawView]) -> Result<()> {
         let ([heads, size], tokens) = (self.heads(), pass.tokens);
         let inner = heads * size;
@@ -89,13 +95,18 @@ impl Mix for Kda<'_> {
             let mixed = pass.convolve(joined, &self.conv, caches[1])?;
 
             let batched = |view: RawView| View::new(view.with_unit_dimension(0));
-            let [q, k, v] = [0, 1, 2].map(|i| batched(in_heads(mixed.narrowed(1, i * inner..(i + 1) * inner), heads)));
-            let mut inputs = Inputs::new(q, k, v, batched(in_heads(decay, heads)), batched(beta));
-            (inputs.a_log, inputs.dt_bias) = (Some(View::new(self.a_log.raw.reshaped(&[heads]))), Some(self.dt_bias));
+            let describe = |[mixed, decay, beta]: [RawView; 3]| {
+                let [q, k, v] =
+                    [0, 1, 2].map(|i| batched(in_heads(mixed.narrowed(1, i * inner..(i + 1) * inner), heads)));
+                let mut inputs = Inputs::new(q, k, v, batched(in_heads(decay, heads)), batched(beta));
+                (inputs.a_log, inputs.dt_bias) =
+                    (Some(View::new(self.a_log.raw.reshaped(&[heads]))), Some(self.dt_bias));
+                inputs
+            };
             let (y, out) = (in_heads(pass.rows(inner), heads), pass.rows(inner));
-            pass.delta_rule(&inputs, &Options::fused(None), caches[0], y)?;
+            pass.delta_rule([mixed, decay, beta], describe, &Options::fused(None), caches, y)?;
             let options = NormOptions { sigmoid: true, ..NormOptions::default() };
-            pass.gated_norm([y, in_heads(gate, heads), in_heads(out, heads)], &self.norm, &options)?;
+            pass.public_norm([y, in_heads(out, heads)], Some(in_heads(gate, heads)), &self.norm, &options)?;
             pass.add(out, &self.out)
         }
     }

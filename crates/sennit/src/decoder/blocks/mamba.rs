@@ -3,6 +3,7 @@
 use super::Mix;
 use super::delta::in_heads;
 use crate::decoder::convolution::floats;
+use crate::decoder::open::{self, Packed};
 use crate::decoder::parts::leading;
 use crate::decoder::{CacheKind, Convolution, Input, Linear, Norm, Pass, Setting, checks};
 use crate::device::Launch;
@@ -67,12 +68,19 @@ impl Mix for Mamba2<'_> {
         vec![("state", CacheKind::State, state), ("conv", CacheKind::State, self.conv.history_spec(dtype))]
     }
 
+    fn invariant_caches(&self, dtype: DType) -> Vec<(&'static str, CacheKind, TensorSpec)> {
+        vec![
+            open::cache("open_xbc", dtype, leading(&self.conv.weight)),
+            open::cache("open_dt", dtype, leading(&self.a_log)),
+        ]
+    }
+
     unsafe fn run(&self, pass: &mut Pass<'_>, norm: &Norm<'_>, caches: &[RawView]) -> Result<()> {
         let [heads, size, state_size] = self.state_shape();
         let (inner, keys) = (heads * size, self.groups * state_size);
         // The CPU reads these in an imagined pass too.
         let on_host = (pass.route == Route::Cpu).then(|| {
-            let rates = Vec::from_iter(floats(&self.a_log).into_iter().map(|log| -log.exp()));
+            let rates = Vec::from_iter(floats(&self.a_log).into_iter().map(|log| -f64::from(log).exp() as f32));
             (rates, Vec::from_iter(0..pass.batch.count as i32))
         });
         // SAFETY: the caller's promises.
@@ -86,21 +94,25 @@ impl Mix for Mamba2<'_> {
             let [projected] = pass.project(Input::Stream(norm), [&self.in_proj])?;
             let (z, steps) = (projected.narrowed(1, 0..inner), 2 * (inner + keys));
             let mixed = pass.convolve(projected.narrowed(1, inner..steps), &self.conv, caches[1])?;
-            let part = |start, width, count| View::new(in_heads(mixed.narrowed(1, start..start + width), count));
-            let (b, c) = (part(inner, keys, self.groups), part(inner + keys, keys, self.groups));
-            let dt = View::new(projected.narrowed(1, steps..steps + heads));
-            let mut inputs = Inputs::new(part(0, inner, heads), dt, rates, b, c);
-            (inputs.d, inputs.dt_bias, inputs.seq_idx) = (Some(self.d), Some(self.dt_bias), Some(numbers));
+            let describe = |[mixed, dt]: [RawView; 2]| {
+                let part = |start, width, count| View::new(in_heads(mixed.narrowed(1, start..start + width), count));
+                let (b, c) = (part(inner, keys, self.groups), part(inner + keys, keys, self.groups));
+                let mut inputs = Inputs::new(part(0, inner, heads), View::new(dt), rates, b, c);
+                (inputs.d, inputs.dt_bias, inputs.seq_idx) = (Some(self.d), Some(self.dt_bias), Some(numbers));
+                inputs
+            };
 
-            let (y, options) =
-                (pass.rows(inner), Options { dt_limit: self.dt_limit, route: pass.forced, ..Options::softplus() });
-            match pass.batch.offsets {
-                Some(offsets) => scan(pass, inputs, &options, offsets, caches[0], in_heads(y, heads)),
-                None => update(pass, &inputs, &options, caches[0], in_heads(y, heads)),
+            let (tokens, y) = ([mixed, projected.narrowed(1, steps..steps + heads)], pass.rows(inner));
+            let options = Options { dt_limit: self.dt_limit, route: pass.forced, ..Options::softplus() };
+            match pass.segments.is_some() || pass.is_invariant() {
+                true => {
+                    pass.scan(tokens, caches, y, |pass, tokens, packed| scan(pass, describe(tokens), &options, packed))
+                }
+                false => update(pass, &describe(tokens), &options, caches[0], in_heads(y, heads)),
             }?;
             let (group_size, out) = (Some(inner / self.groups), pass.rows(inner));
             let options = NormOptions { group_size, norm_before_gate: false, ..NormOptions::default() };
-            pass.gated_norm([y, z, out], &self.norm, &options)?;
+            pass.public_norm([y, out], Some(z), &self.norm, &options)?;
             pass.add(out, &self.out)
         }
     }
@@ -131,24 +143,14 @@ impl Mamba2<'_> {
     }
 }
 
-/// A prefill, in which each sequence is one chunk.
-unsafe fn scan(
-    pass: &mut Pass<'_>,
-    mut inputs: Inputs<'_>,
-    options: &Options,
-    offsets: RawView,
-    pool: RawView,
-    out: RawView,
-) -> Result<()> {
-    // SAFETY: the caller's promises.
-    let before = unsafe { pass.gather(pool) }?;
-    inputs.initial_states = Some(View::new(before));
+/// Each sequence is one of the operation's chunks.
+fn scan(pass: &mut Pass<'_>, mut inputs: Inputs<'_>, options: &Options, packed: Packed) -> Result<()> {
+    let offsets = packed.offsets.or(pass.batch.offsets).expect("a scan is a prefill or a replay");
+    inputs.initial_states = Some(View::new(packed.before));
     let plan = VarlenPlan::new(pass.stream, &inputs, &Chunking::new(View::new(offsets), None), options)?;
-    let after = pass.take(before.spec());
-    let mut outputs = VarlenOutputs::new(ViewMut::new(out), ViewMut::new(after));
-    pass.lend(plan.workspace_bytes(&outputs)?, |workspace| plan.run(&mut outputs, workspace))?;
-    // SAFETY: the caller's promises.
-    unsafe { pass.scatter(after, pool) }
+    let mut outputs =
+        VarlenOutputs::new(ViewMut::new(packed.out.reshaped(inputs.x.shape())), ViewMut::new(packed.after));
+    pass.lend(plan.workspace_bytes(&outputs)?, |workspace| plan.run(&mut outputs, workspace))
 }
 
 /// A step.

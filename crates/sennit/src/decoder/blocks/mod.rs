@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 mod delta;
+mod delta_rule;
 mod experts;
 mod kda;
 mod latent;
@@ -62,6 +63,11 @@ pub(crate) trait Mix {
 
     /// The name, the kind and one entry of each. The mixer has passed its check.
     fn caches(&self, _dtype: DType) -> Vec<(&'static str, CacheKind, TensorSpec)> {
+        Vec::new()
+    }
+
+    /// Those that follow them in batch-invariant mode.
+    fn invariant_caches(&self, _dtype: DType) -> Vec<(&'static str, CacheKind, TensorSpec)> {
         Vec::new()
     }
 

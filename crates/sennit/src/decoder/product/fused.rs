@@ -2,7 +2,7 @@
 //!
 //! The unsafe functions ask for the promises of [`crate::decoder::pass`].
 
-use super::{Finish, Residual, few, many};
+use super::{Finish, Residual, chain, few, many};
 use crate::decoder::{Linear, Norm, Pass};
 use crate::device::Launch;
 use crate::kernels::decoder::RUN;
@@ -31,22 +31,27 @@ impl Kernels {
     pub fn of_pass(pass: &Pass<'_>) -> Option<Self> {
         match pass.route {
             _ if pass.route == Route::Cpu || pass.dtype == DType::F32 => None,
-            _ if pass.tokens <= FEW_TOKENS as usize => Some(Self::Few),
+            _ if pass.tokens <= FEW_TOKENS as usize && !pass.is_invariant() => Some(Self::Few),
             Route::Hopper if pass.tokens <= MOST_TOKENS => Some(Self::Many),
             _ => None,
         }
     }
 
     pub fn of(pass: &Pass<'_>, x: &RawView, linears: &[&Linear<'_>], outs: &[RawView]) -> Option<Self> {
-        let has_ranks = linears.iter().flat_map(|linear| &linear.lora).all(|lora| lora.rank().is_multiple_of(4));
-        let has_pairs = linears.iter().all(|linear| linear.rows().is_multiple_of(2))
-            && outs.iter().all(|out| out.ptr.is_aligned_to(4));
-        let is_large = pass.tokens > (MOST_GROUPS * GROUP_TOKENS) as usize && linears[0].rows() >= HEAD_ROWS;
-        Self::of_pass(pass).filter(|_| has_runs(x) && has_ranks && has_pairs && !is_large)
+        let mut adapters = linears.iter().flat_map(|linear| &linear.lora);
+        let has_ranks = adapters.all(|lora| lora.rank().is_multiple_of(4) && !pass.is_invariant());
+        let has_pairs =
+            linears.iter().all(|linear| linear.rows().is_multiple_of(2) && linear.weight.dtype() == pass.dtype)
+                && outs.iter().all(|out| out.ptr.is_aligned_to(4));
+        Self::of_pass(pass).filter(|_| has_runs(x) && has_ranks && has_pairs && !is_large_head(pass, linears))
     }
 }
 
-fn has_runs(x: &RawView) -> bool {
+pub(super) fn is_large_head(pass: &Pass<'_>, linears: &[&Linear<'_>]) -> bool {
+    pass.tokens > (MOST_GROUPS * GROUP_TOKENS) as usize && linears[0].rows() >= HEAD_ROWS
+}
+
+pub(super) fn has_runs(x: &RawView) -> bool {
     x.ptr.is_aligned_to(16)
         && x.strides()[0] <= LONGEST_PITCH
         && [x.shape()[1], x.strides()[0] as usize].iter().all(|size| size.is_multiple_of(RUN as usize))
@@ -77,21 +82,25 @@ pub(super) unsafe fn settle(
         columns: columns as i32,
         dtype: pass.dtype.tag(),
     };
+    if pass.is_invariant() {
+        // SAFETY: the caller's promise.
+        return unsafe { chain::renorm(pass, params) };
+    }
     let threads = (columns / 4).next_multiple_of(32).min(SETTLE_THREADS as usize);
     let launch = Launch::linear(pass.tokens, threads, 32 * size_of::<f32>());
     // SAFETY: the caller's promise.
     unsafe { pass.launch([&DECODER_SETTLE, &DECODER_HOPPER_SETTLE], launch, &params) }
 }
 
-/// The parameters of a product. If it has adapters, this queues their first halves.
-pub(super) unsafe fn describe(
-    pass: &mut Pass<'_>,
+/// The parameters of a product, but for the first halves of its adapters.
+pub(super) fn product(
+    pass: &Pass<'_>,
     x: RawView,
     norm: Option<&Norm<'_>>,
     linears: &[&Linear<'_>],
     outs: &[RawView],
     (finish, splits): (Finish, usize),
-) -> Result<Product> {
+) -> Product {
     let (tokens, columns) = (pass.tokens, x.shape()[1]);
     let input = ProductInput {
         x: x.ptr,
@@ -103,7 +112,6 @@ pub(super) unsafe fn describe(
     };
     let split_steps = columns.div_ceil(STEP_COLUMNS as usize).div_ceil(splits) as i32;
     let mut product = Product { input, finish: finish as i32, split_steps, ..Product::default() };
-    let (mut shrink, mut ranks) = (ShrinkParams { input, ..ShrinkParams::default() }, 0);
     for (index, linear) in linears.iter().enumerate() {
         let rank = linear.lora.map_or(0, |lora| lora.rank());
         product.siblings[index] = Sibling {
@@ -113,15 +121,23 @@ pub(super) unsafe fn describe(
             expander: dense_array(&linear.lora.map(|lora| lora.b.raw)),
             rows: linear.rows() as i32,
             rank: rank as i32,
-            first_rank: ranks as i32,
+            first_rank: product.ranks,
             scale: linear.lora.map_or(0.0, |lora| lora.scale),
         };
-        shrink.adapters[index] =
-            Shrinker { weight: dense_array(&linear.lora.map(|lora| lora.a.raw)), rank: rank as i32 };
-        ranks += rank.next_multiple_of(UNIT_ROWS as usize);
+        product.ranks += rank.next_multiple_of(UNIT_ROWS as usize) as i32;
     }
+    product
+}
+
+/// Queues the first halves of a product's adapters, if it has any.
+pub(super) unsafe fn shrink(pass: &mut Pass<'_>, product: Product, linears: &[&Linear<'_>]) -> Result<Product> {
+    let (input, tokens, ranks) = (product.input, pass.tokens, product.ranks as usize);
     if ranks == 0 {
         return Ok(product);
+    }
+    let (mut shrink, columns) = (ShrinkParams { input, ..ShrinkParams::default() }, input.columns as usize);
+    for ((adapter, linear), sibling) in shrink.adapters.iter_mut().zip(linears).zip(&product.siblings) {
+        *adapter = Shrinker { weight: dense_array(&linear.lora.map(|lora| lora.a.raw)), rank: sibling.rank };
     }
     let parts = columns.div_ceil(SHRINK_COLUMNS as usize);
     (shrink.shrunk, shrink.ranks) = (pass.take(TensorSpec::of(DType::F32, &[parts, tokens, ranks])).ptr, ranks as i32);
@@ -132,7 +148,7 @@ pub(super) unsafe fn describe(
     };
     // SAFETY: the caller's promise.
     unsafe { pass.launch([&DECODER_SHRINK, &DECODER_HOPPER_SHRINK], launch, &shrink) }?;
-    Ok(Product { shrunk: shrink.shrunk, parts: parts as i32, ranks: shrink.ranks, ..product })
+    Ok(Product { shrunk: shrink.shrunk, parts: parts as i32, ..product })
 }
 
 /// The blocks that own `rows` rows each.
@@ -148,6 +164,7 @@ pub(super) fn most_splits(pass: &Pass<'_>, width: usize) -> usize {
     let multiprocessors = pass.stream.properties().map_or(1, |gpu| gpu.multiprocessors);
     let blocks = width.div_ceil(few::MOST_ROWS);
     let splits = match Kernels::of_pass(pass).filter(|_| is_settled_width(width)) {
+        Some(_) if pass.is_invariant() => return chain::is_large(pass, width).into(),
         Some(Kernels::Many) => multiprocessors / many::blocks(pass, width),
         // Unsplit, a narrow product has tiles so small that they load more of the tokens than of the weights.
         Some(Kernels::Few) if 2 * blocks <= multiprocessors && pass.tokens > 1 => multiprocessors / blocks,

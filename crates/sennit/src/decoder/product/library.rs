@@ -6,9 +6,10 @@ use super::Finish;
 use crate::decoder::batch::in_rows;
 use crate::decoder::convolution::floats;
 use crate::decoder::{Linear, Lora, Norm, Pass};
-use crate::kernels::DECODER_ADJUST;
 use crate::kernels::decoder::ROW_THREADS;
-use crate::kernels::decoder::product::AdjustParams;
+use crate::kernels::decoder::product::{AdjustParams, PadParams};
+use crate::kernels::{DECODER_ADJUST, DECODER_PAD};
+use crate::ops::experts::{LinearInputs, LinearOptions, LinearOutputs, LinearPlan};
 use crate::ops::layer::project::{self, Projection};
 use crate::ops::layer::{Activation, GluInputs, GluOptions, GluPlan, NormOptions, dense_norm};
 use crate::ops::params::dense_array;
@@ -74,10 +75,16 @@ pub(super) unsafe fn multiply(
     let results = Vec::from_iter(linears.iter().enumerate().map(result));
     // SAFETY: the caller's promise.
     unsafe {
-        let x = staged(pass, x)?;
-        project(pass, x, &Vec::from_iter(linears.iter().map(|linear| linear.weight).zip(results.iter().copied())))?;
-        for (linear, &result) in linears.iter().zip(&results).filter(|(it, _)| it.bias.is_some() || it.lora.is_some()) {
-            pass.scoped(|pass| adjust(pass, x, linear, result))?;
+        let (x, all) = (staged(pass, x)?, linears.iter().zip(results.iter().copied()));
+        if pass.is_invariant() {
+            for (linear, result) in all {
+                pass.scoped(|pass| in_order(pass, x, linear, result))?;
+            }
+        } else {
+            project(pass, x, &Vec::from_iter(all.clone().map(|(linear, result)| (linear.weight, result))))?;
+            for (linear, result) in all.filter(|(it, _)| it.bias.is_some() || it.lora.is_some()) {
+                pass.scoped(|pass| adjust(pass, x, linear, result))?;
+            }
         }
         match finish {
             Finish::Plain => Ok(()),
@@ -86,6 +93,52 @@ pub(super) unsafe fn multiply(
             Finish::Squared => pass.glu(Activation::SquaredRelu, results[0], None, outs[0]),
         }
     }
+}
+
+/// A whole projection by the operation that the training forward has in batch-invariant mode. `out` may be fp32.
+unsafe fn in_order(pass: &mut Pass<'_>, x: RawView, linear: &Linear<'_>, out: RawView) -> Result<()> {
+    let mut inputs = LinearInputs { bias: linear.bias, ..LinearInputs::new(View::new(x), linear.weight) };
+    if let Some(lora) = &linear.lora {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let rank = lora.rank().next_multiple_of(8);
+            let (a, low) = (padded(pass, lora.a, [rank, x.shape()[1]], 1.0)?, pass.rows(rank));
+            in_order(pass, x, &Linear::new(a), low)?;
+            inputs.low = Some(View::new(low));
+            inputs.adapter = Some(padded(pass, lora.b, [linear.rows(), rank], lora.scale)?);
+        }
+    }
+    let plan =
+        LinearPlan::new(pass.stream, &inputs, &LinearOptions { wide: out.dtype() == DType::F32, route: pass.forced })?;
+    let mut outputs = LinearOutputs::new(ViewMut::new(out));
+    pass.lend(plan.workspace_bytes(&outputs)?, |workspace| plan.run(&mut outputs, workspace))
+}
+
+/// `scale matrix` in the pass's dtype, with zeros up to this shape.
+unsafe fn padded(pass: &mut Pass<'_>, matrix: View<'_>, shape: [usize; 2], scale: f32) -> Result<View<'static>> {
+    let (out, [rows, columns]) =
+        (pass.take(TensorSpec::of(pass.dtype, &shape)), [0, 1].map(|axis| matrix.shape()[axis]));
+    if pass.route == Route::Cpu && pass.is_real() {
+        let mut values = vec![0.0; shape[0] * shape[1]];
+        for (to, from) in values.chunks_mut(shape[1]).zip(floats(&matrix).chunks(columns)) {
+            to.iter_mut().zip(from).for_each(|(to, from)| *to = from * scale);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { HostView::new(out) }.flat().write(&values);
+        return Ok(View::new(out));
+    }
+    let params = PadParams {
+        matrix: dense_array(&Some(matrix.raw)),
+        out: out.ptr,
+        rows: rows as i32,
+        columns: columns as i32,
+        width: shape[1] as i32,
+        scale,
+        dtype: pass.dtype.tag(),
+    };
+    let launch = in_rows(shape[0], shape[1].div_ceil(ROW_THREADS as usize));
+    // SAFETY: the caller's promise.
+    unsafe { pass.launch_in_turn(&DECODER_PAD, launch, &params) }.map(|()| View::new(out))
 }
 
 /// `b (a x)`.

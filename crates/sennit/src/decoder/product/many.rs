@@ -21,7 +21,9 @@ impl Tiling {
         let multiprocessors = pass.stream.properties().map_or(1, |gpu| gpu.multiprocessors);
         let groups = pass.tokens.div_ceil(GROUP_TOKENS as usize).min(MOST_GROUPS as usize);
         let token_tiles = pass.tokens.div_ceil(groups * GROUP_TOKENS as usize);
-        let is_wide = groups > 1 || all_rows / 128 >= 2 * multiprocessors;
+        // A product that cannot be split needs more tiles.
+        let is_sparse = pass.is_invariant() && all_rows / 64 * token_tiles <= multiprocessors;
+        let is_wide = groups > 1 && !is_sparse || all_rows / 128 >= 2 * multiprocessors;
         Self { groups, token_tiles, rows: if is_wide { 128 } else { 64 } }
     }
 }

@@ -6,10 +6,12 @@
 //! | up to 256, on an H100 in bf16 | [`many`] |
 //! | more, fp32, or odd sizes; and the CPU | [`library`] |
 //!
-//! These two may split a product that ends in the stream. It then waits in parts until the next norm.
+//! These two may split a product that ends in the stream. It then waits in parts until the next norm. In batch-invariant
+//! mode nothing is split, and [`chain`] chooses.
 //!
 //! The unsafe functions ask for the promises of [`super::pass`].
 
+mod chain;
 mod few;
 mod fused;
 mod library;
@@ -127,7 +129,7 @@ impl Pass<'_> {
         unsafe { self.settle() }.map(|()| self.residual.x)
     }
 
-    unsafe fn accumulate(&self, rows: RawView, sum: RawView) -> Result<()> {
+    pub(crate) unsafe fn accumulate(&self, rows: RawView, sum: RawView) -> Result<()> {
         if !self.is_real() {
             return Ok(());
         }
@@ -192,6 +194,10 @@ impl Pass<'_> {
         outs: &[RawView],
         finish: Finish,
     ) -> Result<()> {
+        if self.is_invariant() {
+            // SAFETY: the caller's promise.
+            return unsafe { chain::multiply(self, x, norm, linears, outs, finish) };
+        }
         let kernels = Kernels::of(self, &x, linears, outs).filter(|&it| it == Kernels::Few || finish != Finish::Added);
         // The norm's scale comes after the product, so x times its factors must not overflow.
         let folded = norm.filter(|_| kernels == Some(Kernels::Few) && self.dtype == DType::BF16 && few::can_norm(&x));
@@ -200,7 +206,8 @@ impl Pass<'_> {
             let x = self.normed(x, norm.filter(|_| folded.is_none()))?;
             let Some(kernels) = kernels else { return library::multiply(self, x, linears, outs, finish) };
             let splits = if finish == Finish::Parts { outs[0].shape()[0] } else { 1 };
-            let product = fused::describe(self, x, folded, linears, outs, (finish, splits))?;
+            let product =
+                fused::shrink(self, fused::product(self, x, folded, linears, outs, (finish, splits)), linears)?;
             match kernels {
                 Kernels::Few => few::launch(self, product, linears, splits),
                 Kernels::Many => many::launch(self, product, linears, splits),

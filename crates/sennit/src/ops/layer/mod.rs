@@ -62,3 +62,4 @@ pub(super) const OPERATIONS: &[crate::op::Operation] = &[
     Rotary::OPERATION,
     Decay::OPERATION,
 ];
+pub(crate) use teams::team_in_pieces;

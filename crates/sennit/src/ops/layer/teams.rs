@@ -17,6 +17,15 @@ pub(super) fn most_slots(device: &DeviceProperties) -> usize {
     device.shared_memory_per_block.saturating_sub(TEAM_SUM_BYTES as usize) / TEAM_SLOT_BYTES as usize
 }
 
+fn team_size(threads: usize) -> usize {
+    if threads <= 32 { threads.next_power_of_two() } else { threads.next_multiple_of(32).min(THREADS) }
+}
+
+/// The threads that share a row of the stream, which settle the order of its sum.
+pub(crate) fn team_in_pieces(width: usize) -> usize {
+    team_size(width.div_ceil(CHANNELS_IN_PIECES).max(2))
+}
+
 /// Gives each group as many teams as one wave of blocks has room for.
 #[derive(Clone, Copy)]
 pub(super) struct Teams {
@@ -35,10 +44,7 @@ impl Teams {
         eps: f32,
     ) -> Self {
         let (own_channels, resident) = if in_pieces { (CHANNELS_IN_PIECES, 1) } else { (4, 2) };
-        let size = match group_size.div_ceil(own_channels).max(least) {
-            lanes @ ..=32 => lanes.next_power_of_two(),
-            threads => threads.next_multiple_of(32).min(THREADS),
-        };
+        let size = team_size(group_size.div_ceil(own_channels).max(least));
         let in_block = THREADS / size;
         let walkers = (device.multiprocessors * resident * in_block / groups).max(1).min(rows);
         let walk = Walk {

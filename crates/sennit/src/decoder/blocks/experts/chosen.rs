@@ -10,6 +10,7 @@ use crate::kernels::{
     DECODER_CHOSEN, DECODER_HOPPER_CHOSEN, DECODER_HOPPER_MIX, DECODER_HOPPER_SCORE, DECODER_MIX, DECODER_SCORE,
 };
 use crate::ops::cpu::math::sigmoid;
+use crate::ops::layer::Activation;
 use crate::ops::params::dense_array;
 use crate::tensor::{HostView, RawView};
 use crate::{DType, DevicePtr, Result, Route, TensorSpec, View};
@@ -22,6 +23,7 @@ const WARPS: usize = BLOCK[0] / 32;
 /// Whether these kernels serve rows of this width. With more tokens, sorting them by expert is faster.
 pub(super) fn takes(pass: &Pass<'_>, width: usize) -> bool {
     pass.route != Route::Cpu
+        && !pass.is_invariant()
         && pass.dtype != DType::F32
         && pass.tokens <= CHOSEN_TOKENS as usize
         && width.is_multiple_of(8)
@@ -117,6 +119,10 @@ impl Mixture {
     pub unsafe fn add(&self, pass: &mut Pass<'_>, shared: Option<RawView>, gate: Option<RawView>) -> Result<()> {
         // SAFETY: the caller's promises.
         let stream = unsafe { pass.settled() }?;
+        if pass.is_invariant() {
+            // SAFETY: the caller's promises.
+            return unsafe { self.add_in_steps(pass, stream, shared, gate) };
+        }
         if pass.route != Route::Cpu || !pass.is_real() {
             let [shared, shared_gate]: [DevicePtr; 2] = [shared, gate].map(|view| RawView::ptr_or_null(&view));
             let params =
@@ -136,6 +142,26 @@ impl Mixture {
             host(stream).row(&[token]).write(&sums);
         }
         Ok(())
+    }
+
+    /// The same with the roundings of the training forward. The parts are the sum.
+    unsafe fn add_in_steps(
+        &self,
+        pass: &mut Pass<'_>,
+        stream: RawView,
+        mut shared: Option<RawView>,
+        gate: Option<RawView>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promises.
+        unsafe {
+            if let Some((own, gate)) = shared.zip(gate) {
+                let (gates, out) =
+                    (RawView::strided(gate.device, gate.ptr, own.spec(), &[1, 0])?, pass.take(own.spec()));
+                pass.glu(Activation::Sigmoid, gates, shared.replace(out), out)?;
+            }
+            shared.into_iter().try_for_each(|shared| pass.accumulate(shared, self.parts))?;
+            pass.accumulate(self.parts, stream)
+        }
     }
 
     unsafe fn launch(&self, pass: &mut Pass<'_>, rest: MixParams) -> Result<()> {

@@ -97,6 +97,10 @@ impl Pass<'_> {
     /// `x weight^T`, with both in `dtype`.
     unsafe fn project_in(&mut self, dtype: DType, x: RawView, weight: View<'_>) -> Result<RawView> {
         let out = self.take(TensorSpec::of(dtype, &[self.tokens, leading(&weight)]));
+        if self.is_invariant() {
+            // SAFETY: the caller's promises.
+            return unsafe { self.multiply(x, None, &[&Linear::new(weight)], &[out], Finish::Plain) }.map(|()| out);
+        }
         let own = std::mem::replace(&mut self.dtype, dtype);
         // SAFETY: the caller's promises.
         let done = self.scoped(|pass| unsafe {

@@ -9,6 +9,7 @@ mod gpu;
 use std::ops::Range;
 
 use super::Mix;
+use super::attention::attend;
 use super::delta::in_heads;
 use crate::decoder::parts::leading;
 use crate::decoder::{CacheKind, Input, Linear, Norm, Pass, Setting, checks};
@@ -87,6 +88,12 @@ impl Mix for LatentAttention<'_> {
         [("latents", rank), ("shared_keys", shared)].map(entry).into()
     }
 
+    fn invariant_caches(&self, dtype: DType) -> Vec<(&'static str, CacheKind, TensorSpec)> {
+        let [_, shared, own, value] = self.sizes();
+        let entry = |(name, size)| (name, CacheKind::Keys, TensorSpec::of(dtype, &[self.heads, size]));
+        [("expanded_keys", own + shared), ("expanded_values", value)].map(entry).into()
+    }
+
     unsafe fn run(&self, pass: &mut Pass<'_>, norm: &Norm<'_>, caches: &[RawView]) -> Result<()> {
         let [rank, shared, own, value] = self.sizes();
         // SAFETY: the caller's promises.
@@ -101,6 +108,13 @@ impl Mix for LatentAttention<'_> {
             pass.store_keys(in_heads(kv.narrowed(1, rank..rank + shared), 1), caches[1])?;
 
             let q = in_heads(q, self.heads);
+            if pass.is_invariant() {
+                return self.run_expanded(
+                    pass,
+                    [q, latents, kv.narrowed(1, rank..rank + shared)],
+                    [caches[2], caches[3]],
+                );
+            }
             let absorbed = self.through(pass, q.narrowed(2, 0..own), 0..own, true)?;
             let attending = Attending {
                 queries: [absorbed, q.narrowed(2, own..own + shared)],
@@ -128,6 +142,27 @@ impl LatentAttention<'_> {
         let shared = self.kv_down.rows().saturating_sub(rank);
         let own = (self.q.rows() / self.heads).saturating_sub(shared);
         [rank, shared, own, (self.kv_up.rows() / self.heads).saturating_sub(own)]
+    }
+
+    /// Plain attention to each head's own keys and values, as in the training forward.
+    unsafe fn run_expanded(
+        &self,
+        pass: &mut Pass<'_>,
+        [q, latents, common]: [RawView; 3],
+        caches: [RawView; 2],
+    ) -> Result<()> {
+        let ([_, shared, own, value], heads, tokens) = (self.sizes(), self.heads, pass.tokens);
+        let (k, out) = (pass.take(q.spec()), pass.rows(heads * value));
+        let for_all = TensorSpec::of(pass.dtype, &[tokens, heads, shared]);
+        let common = RawView::strided(common.device, common.ptr, for_all, &[common.strides()[0], 0, 1])?;
+        // SAFETY: the caller's promises.
+        unsafe {
+            let wide = in_heads(pass.project(Input::Rows(latents), [&self.kv_up])?[0], heads);
+            pass.copy(wide.narrowed(2, 0..own), k.narrowed(2, 0..own))?;
+            pass.copy(common, k.narrowed(2, own..own + shared))?;
+            attend(pass, [q, k, wide.narrowed(2, own..own + value), in_heads(out, heads)], caches, self.scale)?;
+            pass.add(out, &self.o)
+        }
     }
 
     /// Takes x, `[T, H, ..]`, through some of each head's rows of `kv_up`, or `backwards` through their transpose.
