@@ -43,7 +43,10 @@ Copy box_copy(const char* what, uint32_t shared, const Map& map, int64_t x, int6
           const uint32_t to = map.swizzle ? swizzled(shared) : shared;
           uint32_t bytes = 0;
           if (inside(i, 0) && inside(j, 1) && inside(k, 2) && inside(l, 3)) {
-            uint8_t* global = map.base + i * element + j * map.strides[1] + k * map.strides[2] + l * map.strides[3];
+            // Offsets wrap around at 2^64.
+            const uint64_t offset =
+                i * element + j * map.strides[1] + uint64_t(k) * map.strides[2] + l * map.strides[3];
+            uint8_t* global = map.base + int64_t(offset);
             bytes = std::min<int64_t>(16, (map.sizes[0] - i) * element);
             check_global(what, uintptr_t(global), bytes);
             copy.push_back({to, bytes, global});

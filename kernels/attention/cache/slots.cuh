@@ -5,6 +5,11 @@
 
 namespace sennit::attention::cache {
 
+struct Range {
+  int first;
+  int count;
+};
+
 struct Place {
   int entry;
   int slot;
@@ -29,6 +34,13 @@ SENNIT_DEVICE int home_of(const CacheSlots& c, int sequence) { return c.entries 
 SENNIT_DEVICE bool is_padding(const CacheSlots& c, int sequence, int home) {
   if (!c.block_table) return home < 0;
   return c.added > 0 && given_count(c, sequence) == 0 && c.block_table[sequence * c.pages] < 0;
+}
+
+// The slots of a cache that hold a sequence's keys, the new ones included.
+SENNIT_DEVICE Range cached_keys(const CacheSlots& c, int sequence, int home) {
+  const int filled = filled_slots(c, sequence), end = filled + min(c.added, c.capacity - filled);
+  const int first = c.leftpad ? min(max(c.leftpad[sequence], 0), end) : 0;
+  return {first, (c.block_table ? !is_padding(c, sequence, home) : is_valid(c, home)) ? end - first : 0};
 }
 
 // For a slot below the capacity.

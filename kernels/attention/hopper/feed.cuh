@@ -3,43 +3,12 @@
 // No block ever waits for another.
 #pragma once
 
+#include "attention/hopper/key_tiles.cuh"
 #include "attention/hopper/result.cuh"
+#include "attention/hopper/ring.cuh"
 #include "primitives/atomic.cuh"
-#include "primitives/barrier.cuh"
-#include "primitives/tma.cuh"
 
 namespace sennit::attention::hopper {
-
-// The barriers of `Stages` buffers. Use n takes buffer n % Stages.
-template <int Stages>
-struct Ring {
-  Mbarrier full[Stages], empty[Stages];
-
-  SENNIT_DEVICE void init(int reading_warps) {
-#pragma unroll
-    for (int i = 0; i < Stages; ++i) {
-      mbarrier_init(full[i], 1);
-      mbarrier_init(empty[i], reading_warps);
-    }
-  }
-  // Returns the barrier that the new contents end on.
-  SENNIT_DEVICE Mbarrier& wait_empty(uint32_t n) {
-    mbarrier_wait(empty[n % Stages], ~(n / Stages) & 1);
-    return full[n % Stages];
-  }
-  SENNIT_DEVICE void wait_full(uint32_t n) { mbarrier_wait(full[n % Stages], n / Stages & 1); }
-  // ptxas moves a wait for products ahead of the arithmetic that was to hide it, but not across a loop. This is a
-  // loop that ends at once, while use n is not yet released.
-  SENNIT_DEVICE void hold_order(uint32_t n) { wait_full(n); }
-  SENNIT_DEVICE void release(uint32_t n) { mbarrier_arrive_for_warp(empty[n % Stages], elect_lane()); }
-};
-
-template <class Stage, int Stages>
-struct Buffers {
-  Stage stages[Stages];
-
-  SENNIT_DEVICE Stage& operator[](uint32_t n) { return stages[n % Stages]; }
-};
 
 // The sizes of a pass. The first tensor of a side is q or k, and the second is dO or v.
 template <Format F, Side Kept, int KeySize, int ValueSize, int Rows, int Step, int FirstStages, int SecondStages>
@@ -50,6 +19,7 @@ struct Tiling {
   static constexpr int kFirstStages = FirstStages, kSecondStages = SecondStages;
   static constexpr int kParts = Rows / kPartRows, kWorkers = kParts < 2 ? 2 : kParts;
   static constexpr bool kBackward = true;
+  static constexpr bool kKeeps = true;    // if not, the pass has no kept rows and loads its second tensor itself
   static constexpr int kPartReaders = 4;  // warps
 
   using KeptFirst = Strip<F, Rows, KeySize>;
@@ -103,6 +73,11 @@ SENNIT_DEVICE void load_walked(Shared& shared, Tiles& tiles, Ring<Stages>& ring,
     const int row = work.end - (T::kKept == kKeys && work.rising ? work.tiles + 1 - tile : tile) * T::kStep;
 #pragma unroll 1
     for (int head = 0; head < heads; ++head, ++n) {
+      if (!T::kBackward) {
+        load_key_tile<Which>(tiles[n], p, work, row, 0, tiles[n].kPanels,
+                             [&]() -> auto& { return ring.wait_empty(n); });
+        continue;
+      }
       Mbarrier& full = ring.wait_empty(n);
       if (!elect_lane()) continue;
       auto& strip = tiles[n];
@@ -149,7 +124,8 @@ SENNIT_DEVICE void load_kept(Shared& shared, const PassParams& p, const Work& wo
   for (int part = 0; part < T::kParts; ++part) {
     Mbarrier& full = shared.control.kept[part].wait_empty(n);
     if (!elect_lane()) continue;
-    mbarrier_arrive_expecting(full, 2 * kPartRows * (T::kKeySize + (T::kBackward ? T::kValueSize : 0)));
+    constexpr int kBytes = sizeof(typename T::KeptFirst) + (T::kBackward ? sizeof(typename T::KeptSecond) : 0);
+    mbarrier_arrive_expecting(full, kBytes / T::kParts);
     for_kept_boxes<T>(shared, p, part, [&](const TensorMap& map, uint32_t address, int column, int row) {
       tma_load(address, map, column, work.kept_head, work.first_row + row, work.kept_at, full);
     });
@@ -167,9 +143,7 @@ SENNIT_DEVICE void lead(Shared& shared, const PassParams& p) {
     if (elect_lane()) {
       if (item > 0 && !second) ticket = p.tickets ? gridDim.x + atomic_add(p.tickets, 1) : ~0u;
       Work& work = control.work[item];
-      second = describe<T::kKept, T::kRows, T::kStep>(work, p, ticket, second);
-      // The forward's pipeline runs on from item to item, so rows that see no key take one masked tile.
-      if (!T::kBackward && work.tiles == 0) work.tiles = 1, work.end = 0;
+      second = describe<T::kBackward, T::kKept, T::kRows, T::kStep>(work, p, ticket, second);
       mbarrier_arrive(full);
     }
     sync_warp();
@@ -185,7 +159,9 @@ SENNIT_DEVICE void follow(Shared& shared, const PassParams& p, int warp) {
   for (uint32_t item = 0;; ++item) {
     const int tiles = control.wait_item(item);
     if (tiles < 0) return;
-    if (warp == 1) {
+    if constexpr (!T::kKeeps) {
+      if (warp == 1) shared.load_second(p, control.work[item], n);
+    } else if (warp == 1) {
       load_walked<T, 1>(shared, shared.second, control.second, p, control.work[item], n);
     } else if (tiles > 0) {
       load_kept<T>(shared, p, control.work[item], n++);

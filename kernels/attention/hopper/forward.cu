@@ -52,12 +52,12 @@ struct ForwardWorker {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = 16 * warp + lane / 4 + 8 * r;
-      const float lse = softmax.finish(r, factors[r], p.exp_scale);
+      const float lse = softmax.finish(r, factors[r], p.exp_scale, work.sink);
       if (p.lse && lane % 4 == 0 && work.first_row + row >= 0) p.lse[work.lse + row] = lse;
     }
   }
   SENNIT_DEVICE void write_output(const float (&factors)[2]) {
-    write_result<T::kFormat>(p.results[0], p.batch.heads, control.work[item - 1], warp, output, factors);
+    write_result<T::kFormat>(p.results[0], control.work[item - 1], warp, output, factors);
     control.items.release(item - 1);
   }
 
@@ -82,9 +82,7 @@ struct ForwardWorker {
     end_products<Now != kOpening>(scores);
     control.first.release(n);
     if (--tiles == 0) control.kept[turns.worker].release(item);
-    if (__builtin_expect(p.cap_scale != 0.0f, 0)) {
-      for_elements<T::kBlocks>([&](int b, int e) { scores[b][e] = fast_tanh(scores[b][e] * p.cap_scale); });
-    }
+    cap(scores, p.cap_scale);
     mask.apply(scores, control.work[item], warp);
     mask.advance();
     if (Now != kInner) softmax.choose_shifts(scores, p.exp_scale);
@@ -134,6 +132,8 @@ SENNIT_DEVICE void forward(const PassParams& p) {
 template <Format F>
 using Forward64 = Forward<F, 64, 64, kForwardRows64, kForwardStep, 4>;
 template <Format F>
+using Forward96 = Forward<F, 96, 96, kForwardRows, kForwardStep, 2>;
+template <Format F>
 using Forward128 = Forward<F, 128, 128, kForwardRows, kForwardStep, 2>;
 template <Format F>
 using Forward192 = Forward<F, 192, 128, kForwardRows, kForwardStep, 2>;
@@ -142,6 +142,8 @@ using Forward256 = Forward<F, 256, 256, kForwardRows, kForwardStep256, 2>;
 
 SENNIT_KERNEL(kThreeWorkers, 1) attention_forward_64_bf16(SENNIT_PARAMS(PassParams) p) { forward<Forward64<kBf16>>(p); }
 SENNIT_KERNEL(kThreeWorkers, 1) attention_forward_64_fp16(SENNIT_PARAMS(PassParams) p) { forward<Forward64<kFp16>>(p); }
+SENNIT_KERNEL(kTwoWorkers, 1) attention_forward_96_bf16(SENNIT_PARAMS(PassParams) p) { forward<Forward96<kBf16>>(p); }
+SENNIT_KERNEL(kTwoWorkers, 1) attention_forward_96_fp16(SENNIT_PARAMS(PassParams) p) { forward<Forward96<kFp16>>(p); }
 SENNIT_KERNEL(kTwoWorkers, 1) attention_forward_128_bf16(SENNIT_PARAMS(PassParams) p) { forward<Forward128<kBf16>>(p); }
 SENNIT_KERNEL(kTwoWorkers, 1) attention_forward_128_fp16(SENNIT_PARAMS(PassParams) p) { forward<Forward128<kFp16>>(p); }
 SENNIT_KERNEL(kTwoWorkers, 1) attention_forward_192_bf16(SENNIT_PARAMS(PassParams) p) { forward<Forward192<kBf16>>(p); }

@@ -1,4 +1,4 @@
-// dK and dV at head sizes 64 and 128. A block keeps 128 keys and walks the queries of every head in their group. Each
+// dK and dV at head sizes up to 128. A block keeps 128 keys and walks the queries of every head in their group. Each
 // worker owns 64 keys, so the scores are transposed:
 //   S = K Q^T      dP = V dO^T      dV += P dO      dK += dS Q
 // The fused pass also adds dQ = dS^T K to sums in global memory. dS then goes through shared memory, and each worker
@@ -36,6 +36,7 @@ struct KeyShared {
 template <class T, bool Bounds>
 struct KeyWorker {
   static constexpr int kBlocks = T::kBlocks, kSizeBlocks = T::kKeySize / 16;
+  static constexpr int kSumSize = T::KeptFirst::kPanels * kPanelColumns;
   static constexpr int kScoresReady = 3;  // a named barrier
   KeyShared<T>& shared;
   const PassParams& p;
@@ -52,7 +53,7 @@ struct KeyWorker {
 
   SENNIT_DEVICE void multiply_keys(Block (&d_queries)[4]) {
     if (warp < 4) sync_named(kScoresReady, 256);
-    const int half = warp / 4, by_columns = T::kKeySize == 128;
+    const int half = warp / 4, by_columns = kSumSize == 128;
     product<kAssign, kKeyRows / 16>(d_queries, shared.d_scores[n].over_rows(by_columns ? 0 : half),
                                     shared.kept_first.over_rows(by_columns ? half : 0));
   }
@@ -65,8 +66,10 @@ struct KeyWorker {
       own.quads[i][threadIdx.x % 32] = {quad[0], quad[1], quad[2], quad[3]};
     }
     fence_async_proxy();
-    if (!elect_lane()) return;
-    bulk_add(p.dq_sums + int64_t(padded_row) * T::kKeySize + warp * (sizeof own / 4), shared_address(&own), sizeof own);
+    const int columns = min(p.results[0].size - (kSumSize == 128 ? warp / 4 * 64 : 0), 64);
+    if (!elect_lane() || columns <= 0) return;
+    bulk_add(p.dq_sums + int64_t(padded_row) * kSumSize + warp * (sizeof own / 4), shared_address(&own),
+             columns * (sizeof own / 64));
     store_commit();
   }
 
@@ -124,7 +127,6 @@ struct KeyWorker {
 
   SENNIT_DEVICE void run() {
     Turns<2>{warp / 4}.start();
-    const int heads = p.batch.key_heads;
     for (uint32_t item = 0;; ++item) {
       const int tiles = shared.control.wait_item(item);
       if (tiles < 0) break;
@@ -133,8 +135,8 @@ struct KeyWorker {
       clear(d_keys);
       clear(d_values);
       if (tiles > 0) walk(d_keys, d_values, work, tiles);
-      write_result<T::kFormat>(p.results[0], heads, work, warp, d_keys, {p.scale, p.scale});
-      write_result<T::kFormat>(p.results[1], heads, work, warp, d_values, {1.0f, 1.0f});
+      write_result<T::kFormat>(p.results[0], work, warp, d_keys, {p.scale, p.scale});
+      write_result<T::kFormat>(p.results[1], work, warp, d_values, {1.0f, 1.0f});
       shared.control.items.release(item);
     }
     if (T::kFused && elect_lane()) store_wait<0>();

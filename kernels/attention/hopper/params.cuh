@@ -1,6 +1,7 @@
 // What the host passes to the attention kernels for H100.
 #pragma once
 
+#include "attention/cache/params.cuh"
 #include "attention/offsets/params.cuh"
 
 namespace sennit::attention::hopper {
@@ -36,6 +37,14 @@ constexpr int kKeyRowsWide = 64;
 constexpr int kKeyStep64 = 128;
 constexpr int kKeyStep = 64;
 
+// A map of a forward's keys has this many rows.
+constexpr int kMapRows = 1 << 30;
+
+// Of a decode: the blocks that find its scores, and those that add up its values.
+constexpr int kScoreThreads = 128;
+constexpr int kValueThreads = 128 + 32;
+constexpr int kValueBytes = 97 * 1024;
+
 // `query_at` and `key_at` are the last coordinate in the maps: its index in a dense batch, its offset in a packed one.
 struct Sequence {
   int query_at;
@@ -65,11 +74,35 @@ struct Batch {
   int padded_queries;  // in all slots of one head
 };
 
+// How far the last coordinate of a forward's map moves for an entry of the batch or cache, a token and a head.
+struct Steps {
+  int entry;
+  int token;
+  int head;
+};
+
+// Where a forward finds its keys and values. A dense batch is a full cache, and a packed one has no slots.
+struct KeyPlaces {
+  cache::CacheSlots slots;
+  Steps steps[2];
+  int box_rows;  // they divide a step and a page
+};
+
+// Rows that are dense but for their tokens' `pitch`.
+struct ResultRows {
+  uint16_t* data;
+  int pitch;
+  int size;
+};
+
 // The block keeps rows of `kept`, and walks along `walked`. Either is q and dO, or k and v. The forward has no dO.
 struct PassParams {
   TensorMap kept[2];
   TensorMap walked[2];
   Batch batch;
+  KeyPlaces places;
+  int first_head;  // a launch may take only some of a dense batch's heads, which count on from sequence to sequence
+  int head_count;
   int* tickets;  // starts at 0; null if there is a block for each item
   int paired;    // whether a ticket is for two tiles of keys
   int left;
@@ -77,13 +110,26 @@ struct PassParams {
   float cap_scale;  // from q.k to the argument of tanh, or 0 without a softcap
   float exp_scale;  // from q.k, or from its tanh, to bits
   float scale;
-  uint16_t* results[2];     // o, dq, or dk and dv
+  ResultRows results[2];    // o, dq, or dk and dv
+  DenseArray sinks;         // the forward's, or null
+  uint8_t* d_scores;        // where dS waits for the pass that gives dq, or null
   float* lse;               // the forward's, or null
   const float* shifts;      // lse in bits, for each head and padded query, placed by column_slot()
   const float* deltas;      // the sums of o * dO, likewise
   float* dq_sums;           // what the fused pass adds to, for each head and padded query
   const int* large_shifts;  // for each head of each slot, whether a weight there may reach its bound
   int slot_count;           // of those
+};
+
+// A launch takes some sequences of a dense batch. Its pass has no kept rows.
+struct DecodeAttentionParams {
+  PassParams pass;
+  TokenRows q;
+  float* scores;  // [sequences, key heads, tiles, rows, step]
+  int tiles;
+  int parts;  // the blocks that share one head's scores
+  int first_sequence;
+  int key_size;
 };
 
 // Block 0 fills the table of query tiles, and block 1 that of key tiles.
@@ -103,8 +149,10 @@ struct SlotParams {
   int* large_shifts;
   float* deltas;
   float* dq_sums;  // null unless the pass is fused
-  uint16_t* dq;
-  int* tickets;  // one counter for each of two passes
+  ResultRows dq;
+  int* tickets;  // one counter for each launch of a pass
+  int ticket_count;
+  int sum_size;  // the columns of dq_sums: 64 or 128
   int value_size;
   float scale;
 };

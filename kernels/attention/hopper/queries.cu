@@ -69,7 +69,7 @@ struct QueryWorker {
       Block d_queries[T::kKeySize / 16];
       clear(d_queries);
       if (tiles > 0) walk(d_queries, work, tiles);
-      write_result<T::kFormat>(p.results[0], p.batch.heads, work, warp, d_queries, {p.scale, p.scale});
+      write_result<T::kFormat>(p.results[0], work, warp, d_queries, {p.scale, p.scale});
       shared.control.items.release(item);
     }
   }
@@ -83,6 +83,8 @@ SENNIT_DEVICE void queries(const PassParams& p) {
 template <Format F>
 using Queries64 = Queries<F, 64, 64, kQueryStep, 4, 4>;
 template <Format F>
+using Queries96 = Queries<F, 96, 96, kQueryStep, 2, 2>;
+template <Format F>
 using Queries128 = Queries<F, 128, 128, kQueryStep, 2, 2>;
 template <Format F>
 using Queries192 = Queries<F, 192, 128, kQueryStep192, 2, 2>;
@@ -91,6 +93,8 @@ using Queries256 = Queries<F, 256, 256, kQueryStep256, 2, 1>;
 
 SENNIT_KERNEL(kTwoWorkers, 1) attention_queries_64_bf16(SENNIT_PARAMS(PassParams) p) { queries<Queries64<kBf16>>(p); }
 SENNIT_KERNEL(kTwoWorkers, 1) attention_queries_64_fp16(SENNIT_PARAMS(PassParams) p) { queries<Queries64<kFp16>>(p); }
+SENNIT_KERNEL(kTwoWorkers, 1) attention_queries_96_bf16(SENNIT_PARAMS(PassParams) p) { queries<Queries96<kBf16>>(p); }
+SENNIT_KERNEL(kTwoWorkers, 1) attention_queries_96_fp16(SENNIT_PARAMS(PassParams) p) { queries<Queries96<kFp16>>(p); }
 SENNIT_KERNEL(kTwoWorkers, 1) attention_queries_128_bf16(SENNIT_PARAMS(PassParams) p) { queries<Queries128<kBf16>>(p); }
 SENNIT_KERNEL(kTwoWorkers, 1) attention_queries_128_fp16(SENNIT_PARAMS(PassParams) p) { queries<Queries128<kFp16>>(p); }
 SENNIT_KERNEL(kTwoWorkers, 1) attention_queries_192_bf16(SENNIT_PARAMS(PassParams) p) { queries<Queries192<kBf16>>(p); }

@@ -18,35 +18,43 @@ SENNIT_DEVICE void transpose_quad(uint32_t (&words)[4], int lane) {
   }
 }
 
-// Scales, rounds and stores a warp's 16 rows, but for the first `skipped`. Row r starts at `first + r * pitch`.
+SENNIT_DEVICE uint16_t* row_start(const ResultRows& rows, int token, int head) {
+  return rows.data + (int64_t(token) * rows.pitch + head * rows.size);
+}
+
+// Scales and rounds row r of each lane, and stores its first `columns` if it `is_wanted`.
 template <Format F, int Blocks>
-SENNIT_DEVICE void write_rows(uint16_t* first, int pitch, int skipped, const Block (&x)[Blocks],
-                              const float (&factors)[2]) {
-  const int lane = lane_index();
+SENNIT_DEVICE void write_row(uint16_t* start, int columns, bool is_wanted, const Block (&x)[Blocks], int r,
+                             float factor) {
+  const int lane = lane_index(), end = is_wanted ? columns - lane % 4 * 8 : 0;
+  auto* pieces = reinterpret_cast<Vector<uint32_t, 4>*>(start) + lane % 4;
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const int row = lane / 4 + 8 * r;
-    auto* pieces = reinterpret_cast<Vector<uint32_t, 4>*>(first + row * pitch) + lane % 4;
+  for (int b = 0; b < Blocks; b += 2) {
+    Vector<uint32_t, 4> piece;
 #pragma unroll
-    for (int b = 0; b < Blocks; b += 2) {
-      Vector<uint32_t, 4> piece;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = &x[b + i / 2][i % 2 * 4 + 2 * r];
-        piece.at[i] = pack_pair<F>(pair[0] * factors[r], pair[1] * factors[r]);
-      }
-      transpose_quad(piece.at, lane);
-      if (row >= skipped) pieces[2 * b] = piece;
+    for (int i = 0; i < 4; ++i) {
+      const float* pair = &x[b + i / 2][i % 2 * 4 + 2 * r];
+      piece.at[i] = pack_pair<F>(pair[0] * factor, pair[1] * factor);
     }
+    transpose_quad(piece.at, lane);
+    if (16 * b < end) pieces[2 * b] = piece;
   }
 }
 
-// The same for a warp's share of an item, in a dense result [tokens, heads, 16 * Blocks].
+// The same for a row of an item.
 template <Format F, int Blocks>
-SENNIT_DEVICE void write_result(uint16_t* result, int heads, const Work& work, int row_block, const Block (&x)[Blocks],
+SENNIT_DEVICE void write_row(const ResultRows& result, const Work& work, int row, const Block (&x)[Blocks], int r,
+                             float factor) {
+  row += work.first_row;
+  write_row<F>(row_start(result, work.first_token + row, work.kept_head), result.size, row >= 0, x, r, factor);
+}
+
+// And for a warp's 16 rows.
+template <Format F, int Blocks>
+SENNIT_DEVICE void write_result(const ResultRows& result, const Work& work, int row_block, const Block (&x)[Blocks],
                                 const float (&factors)[2]) {
-  uint16_t* first = result + int64_t(work.result + 16 * row_block * heads) * (16 * Blocks);
-  write_rows<F>(first, heads * 16 * Blocks, -work.first_row - 16 * row_block, x, factors);
+#pragma unroll
+  for (int r = 0; r < 2; ++r) write_row<F>(result, work, 16 * row_block + row_of(2 * r), x, r, factors[r]);
 }
 
 }  // namespace sennit::attention::hopper

@@ -34,10 +34,13 @@ SENNIT_DEVICE float add_products(float sum, const Piece& x, const Piece& y) {
   return sum;
 }
 
+// The first column of a warp's share of the sums. Quad i of a lane lies 8 i columns further.
+SENNIT_DEVICE int first_sum_column(const SlotParams& p, int warp) { return p.sum_size == 64 ? 0 : warp / 4 * 64; }
+
 // Writes each query's shift and delta, and zeroes what the passes add to. Eight lanes share a row.
 SENNIT_KERNEL(kHelperThreads, 4) attention_hopper_prepare(SENNIT_PARAMS(SlotParams) p) {
   constexpr int kAtOnce = kHelperThreads / 8, kRounds = kSlotRows / kAtOnce;
-  if (blockIdx.x == 0 && threadIdx.x < 2) p.tickets[threadIdx.x] = 0;
+  for (int i = threadIdx.x; i < p.ticket_count && blockIdx.x == 0; i += kHelperThreads) p.tickets[i] = 0;
   Slot slot;
   if (threadIdx.x == 0) p.large_shifts[blockIdx.x] = 0;
   if (!slot.find(p.batch)) return;
@@ -76,29 +79,35 @@ SENNIT_KERNEL(kHelperThreads, 4) attention_hopper_prepare(SENNIT_PARAMS(SlotPara
   if (any_in_block(needs_bound(shift)) && threadIdx.x == 0) p.large_shifts[blockIdx.x] = 1;
 
   if (!p.dq_sums) return;
-  Quad* quads = reinterpret_cast<Quad*>(p.dq_sums + int64_t(slot.padded) * p.value_size);
-  for (int i = threadIdx.x; i < kSlotRows * p.value_size / 4; i += kHelperThreads) quads[i] = {};
+  Quad* quads = reinterpret_cast<Quad*>(p.dq_sums + int64_t(slot.padded) * p.sum_size);
+  for (int i = threadIdx.x; i < kSlotRows * p.sum_size / 4; i += kHelperThreads) {
+    if (first_sum_column(p, i / 256 % 8) + i / 32 % 8 * 8 < p.dq.size) quads[i] = {};
+  }
 }
 
 // Rounds the fused pass's sums to dq, in a dense batch. Each warp reads what the same warp of a worker added.
 SENNIT_KERNEL(kHelperThreads, 4) attention_hopper_round_sums(SENNIT_PARAMS(SlotParams) p) {
   Slot slot;
   if (!slot.find(p.batch)) return;
-  const int warp = threadIdx.x / 32, size = p.value_size, heads = p.batch.heads;
+  const int warp = threadIdx.x / 32, size = p.sum_size, column = first_sum_column(p, warp);
   const int token = slot.sequence.query_at * p.batch.queries;
   const Quad* quads = reinterpret_cast<const Quad*>(p.dq_sums + int64_t(slot.padded) * size);
   for (int step = 0; step < size / 64; ++step) {
     Block sums[4];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const Quad quad = quads[((step * 8 + warp) * 8 + i) * 32 + threadIdx.x % 32];
+      const Quad quad =
+          column + 8 * i < p.dq.size ? quads[((step * 8 + warp) * 8 + i) * 32 + threadIdx.x % 32] : Quad{};
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[i / 2][i % 2 * 4 + j] = quad.at[j];
     }
-    const int row = slot.first_row + (size == 64 ? 16 * warp : 64 * step + warp % 4 * 16);
-    uint16_t* first = p.dq + int64_t((token + row) * heads + slot.head) * size + (size == 64 ? 0 : warp / 4 * 64);
-    p.o.dtype == kBFloat16 ? write_rows<kBf16>(first, heads * size, -row, sums, {p.scale, p.scale})
-                           : write_rows<kFp16>(first, heads * size, -row, sums, {p.scale, p.scale});
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = slot.first_row + (size == 64 ? 16 * warp : 64 * step + warp % 4 * 16) + row_of(2 * r);
+      uint16_t* start = row_start(p.dq, token + row, slot.head) + column;
+      p.o.dtype == kBFloat16 ? write_row<kBf16>(start, p.dq.size - column, row >= 0, sums, r, p.scale)
+                             : write_row<kFp16>(start, p.dq.size - column, row >= 0, sums, r, p.scale);
+    }
   }
 }
 

@@ -10,6 +10,12 @@
 
 namespace sennit::attention::hopper {
 
+template <int Blocks>
+SENNIT_DEVICE void cap(Block (&scores)[Blocks], float cap_scale) {
+  if (__builtin_expect(cap_scale == 0.0f, 1)) return;
+  for_elements<Blocks>([&](int b, int e) { scores[b][e] = fast_tanh(scores[b][e] * cap_scale); });
+}
+
 template <Format F, int Blocks>
 struct Softmax {
   static constexpr float kLargestSum = 4096.0f;  // of a lane's weights in one tile; it leaves room in fp16
@@ -86,11 +92,14 @@ struct Softmax {
     sums[1] += tile_sums[1];
   }
 
-  // Gives what the output must be multiplied by, and returns lse.
-  SENNIT_DEVICE float finish(int r, float& factor, float scale) const {
+  // Gives what the output must be multiplied by, and returns lse. A sink that is NaN spoils both.
+  SENNIT_DEVICE float finish(int r, float& factor, float scale, float sink) const {
     const float sum = row_sum(sums[r]), lse = log_sum(shifts[r], sum, scale);
     factor = sum == 0.0f ? 0.0f : fast_reciprocal(sum);
-    return sum == 0.0f ? kInfinity : lse;
+    if (__builtin_expect(sink == -kInfinity, 1)) return sum == 0.0f ? kInfinity : lse;
+    const float of_keys = sum == 0.0f ? -kInfinity : lse, lead = (sink - of_keys) * kLog2E;
+    factor *= fast_reciprocal(1.0f + fast_exp2(lead));
+    return fmaf(fast_log2(1.0f + fast_exp2(-fabsf(lead))), 0.693147181f, fmaxf(of_keys, sink));
   }
 };
 

@@ -6,10 +6,10 @@
 
 namespace sennit::attention::hopper {
 
-// Panels of 64 columns, each swizzled as a Panel is.
+// Panels of 64 columns, each swizzled as a Panel is. Columns past a head's size hold zeros.
 template <Format F, int Rows, int Columns>
 struct alignas(1024) Strip {
-  static constexpr int kPanels = Columns / kPanelColumns;
+  static constexpr int kPanels = (Columns + kPanelColumns - 1) / kPanelColumns;
   uint16_t panels[kPanels][Rows][kPanelColumns];
 
   SENNIT_DEVICE uint32_t address(int panel, int row) const { return shared_address(this) + (panel * Rows + row) * 128; }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/hopper/gradients.cuh"
+#include "attention/hopper/stored.cuh"
 
 namespace sennit::attention::hopper {
 
@@ -109,6 +110,10 @@ struct WideKeyWorker {
       wgmma_commit();
       turns.pass();
       own_ring.release(n);
+      if (Worker == 1 && p.d_scores) {
+        store_tile(stored_tile(p, work.launch_head * p.batch.group + head, mask.column, work.first_row), warp % 4,
+                   rounded);
+      }
       if (++head == p.batch.group) head = 0, --tiles, mask.advance();
       if (tiles == 0) shared.control.kept[0].release(loads++);
       end_products(sums, rounded);
@@ -134,7 +139,7 @@ struct WideKeyWorker {
         }
       }
       const float factor = Worker == 0 ? 1.0f : p.scale;
-      write_result<T::kFormat>(p.results[1 - Worker], p.batch.key_heads, work, warp % 4, sums, {factor, factor});
+      write_result<T::kFormat>(p.results[1 - Worker], work, warp % 4, sums, {factor, factor});
       control.items.release(item);
     }
   }

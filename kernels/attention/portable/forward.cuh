@@ -25,20 +25,13 @@ struct ForwardShared {
   Work work;
 };
 
-// The slots of a cache that hold a sequence's keys, the new ones included.
-SENNIT_DEVICE Range cached_keys(const cache::CacheSlots& c, int sequence, int home) {
-  const int filled = cache::filled_slots(c, sequence), end = filled + min(c.added, c.capacity - filled);
-  const int first = c.leftpad ? min(max(c.leftpad[sequence], 0), end) : 0;
-  return {first, (c.block_table ? !cache::is_padding(c, sequence, home) : cache::is_valid(c, home)) ? end - first : 0};
-}
-
 // Into how many parts a sequence's keys are split. Lengths that only the device knows may differ a lot, so a decode
 // gives each sequence its share of the parts that fill the GPU. The blocks that it does not need end at once.
 SENNIT_DEVICE int count_parts(const AttendParams& p, int keys) {
   if (p.shared_parts == 0.0f) return p.splits;
   float all_keys = 0.0f;
   for (int sequence = lane_index(); sequence < p.problem.sequences; sequence += 32) {
-    all_keys += min(cached_keys(p.slots, sequence, 0).count, p.problem.left + p.problem.queries);
+    all_keys += min(cache::cached_keys(p.slots, sequence, 0).count, p.problem.left + p.problem.queries);
   }
   const float parts = p.shared_parts * keys * inverse_or_zero(sum_lanes<1, 32>(all_keys));
   return min(max(static_cast<int>(parts + 0.5f), 1), p.splits);
@@ -165,7 +158,8 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
   Work found = find_work<T::kOwn, false>(in, p.order);
   if (found.rows.count == 0) return;
   found.home = in.key_offsets ? 0 : cache::home_of(p.slots, found.sequence);
-  if (!in.key_offsets && found.visited.count > 0) found.visited = cached_keys(p.slots, found.sequence, found.home);
+  if (!in.key_offsets && found.visited.count > 0)
+    found.visited = cache::cached_keys(p.slots, found.sequence, found.home);
 
   const Sight sight = sight_of<false>(in, found);
   // Where the keys are split, a block after the last part admits the sequence, and the merge reads its verdict.

@@ -10,10 +10,7 @@
 
 namespace sennit::attention::portable {
 
-struct Range {
-  int first;
-  int count;
-};
+using cache::Range;
 
 struct Work {
   int batch;

@@ -100,6 +100,8 @@ pub struct Case {
     pub softcap: Option<f32>,
     pub scale: Option<f32>,
     pub deterministic: bool,
+    /// Whether the stream is batch invariant.
+    pub invariant: bool,
     /// The standard deviation of q. That of k, v and the output's gradient is 1.
     pub spread: f32,
     pub multiprocessors: usize,
@@ -122,6 +124,7 @@ impl Default for Case {
             softcap: None,
             scale: None,
             deterministic: false,
+            invariant: false,
             spread: 1.0,
             multiprocessors: 132,
             seed: 0,
@@ -184,7 +187,7 @@ impl Case {
     pub fn attempt(&self, route: Route, data: &Data) -> Result<(Results, Vec<Error>)> {
         let stream =
             if route == Route::Cpu { Stream::cpu() } else { Emulator::h100_with(self.multiprocessors, self.seed) };
-        let mut faults = Vec::new();
+        let (stream, mut faults) = (stream.batch_invariant(self.invariant), Vec::new());
         Ok((passes::run(self, data, &stream, &self.options(route), &mut faults)?, faults))
     }
 

@@ -3,7 +3,8 @@
 use sennit::{DType, Route};
 use sennit_emulator::attention::{Batch, Case, Data, Pass};
 
-const SIZES: [(usize, usize); 4] = [(64, 64), (128, 128), (192, 128), (256, 256)];
+/// One for each set of kernels. Most are padded.
+const SIZES: [(usize, usize); 5] = [(64, 40), (80, 96), (128, 128), (168, 128), (256, 200)];
 
 /// Enough keys for the backward to fuse its passes.
 const MANY: usize = 2050;
@@ -79,6 +80,16 @@ fn the_fused_backward_adds_up_dq() {
     let wide = Case { key_size: 128, value_size: 128, ..base() };
     check(Case { batch: Batch::Dense(1, 70, MANY), ..wide });
     check(Case { batch: Batch::Dense(1, 33, MANY), dtype: DType::F16, ..wide });
+    check(Case { batch: Batch::Dense(1, 33, MANY), key_size: 80, ..base() });
+    check(Case { batch: Batch::Dense(1, 33, MANY), key_size: 24, value_size: 72, dtype: DType::F16, ..base() });
+}
+
+#[test]
+fn wide_heads_take_dq_from_the_stored_ds() {
+    let case = Case { batch: Batch::Dense(2, 70, 70), causal: true, ..base() };
+    check(Case { key_size: 136, dtype: DType::F16, ..case });
+    check(Case { key_size: 256, dtype: DType::F16, softcap: Some(2.0), ..case });
+    check(Case { batch: Batch::Dense(1, 130, 130), key_size: 200, key_heads: 2, group: 2, ..case });
 }
 
 #[test]

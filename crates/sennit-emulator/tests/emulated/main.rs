@@ -5,6 +5,7 @@ mod attention_cpu;
 mod attention_faults;
 mod attention_hopper;
 mod attention_huge;
+mod attention_invariant;
 mod attention_portable;
 mod coverage;
 mod decode;

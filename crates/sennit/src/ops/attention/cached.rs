@@ -7,6 +7,7 @@ use super::call::{Cache, Call, Filled, ForwardCall, Shape};
 use super::problem::{HEAD_PIECE, Layout, Problem, check_rows, check_shape};
 use super::terms::Terms;
 use super::{CacheSeqlens, Forward, ForwardOutputs, KvCache, Options, Packing, cache, cpu, offsets};
+use crate::op::choose::Target;
 use crate::op::stage::{Need, Staging};
 use crate::op::{Op, Tensors, Work, check, operation};
 use crate::{Choice, Device, Error, Result, Route, Stream, TensorSpec, View, ViewMut, error::ensure};
@@ -138,6 +139,7 @@ fn stage(plan: &CachedPlan<'_>, staging: &mut Staging<'_>, outputs: &ForwardOutp
     let all_filled = Filled::Each(options.filled.unwrap_or(problem.shape.keys));
     let mut cache = Cache {
         aligned: *aligned,
+        tuned: matches!(plan.target(), Target::Hopper(_)) && !problem.needs_portable_kernels(),
         new,
         filled: indices(&given.cache_seqlens).map_or(all_filled, Filled::Given),
         entries: indices(&given.cache_batch_idx),

@@ -219,6 +219,8 @@ impl Filled {
 pub(crate) struct Cache {
     /// Whether both caches are *rows*, as they nearly always are.
     pub aligned: bool,
+    /// Whether the tuned forward may run.
+    pub tuned: bool,
     /// Rows [B, Tnew, Hk, D] and [B, Tnew, Hk, Dv]. Tnew is at least 1, and B * Tnew at most 2^30.
     pub new: Option<(RawView, RawView)>,
     pub filled: Filled,

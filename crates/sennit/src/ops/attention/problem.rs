@@ -142,7 +142,6 @@ pub(crate) struct Problem {
     pub deterministic: bool,
     /// Whether no query can see a key.
     pub is_empty: bool,
-    has_sinks: bool,
 }
 
 impl Problem {
@@ -201,13 +200,12 @@ impl Problem {
             [shape.key_size, shape.value_size] =
                 [shape.key_size, shape.value_size].map(|size| size.next_multiple_of(HEAD_PIECE));
         }
-        let has_sinks = terms.learnable_sink.is_some();
-        Ok(Self { layout, shape, rule, o_spec, deterministic: options.deterministic, is_empty, has_sinks })
+        Ok(Self { layout, shape, rule, o_spec, deterministic: options.deterministic, is_empty })
     }
 
     /// Whether the hopper route runs the portable kernels, which are the best that we have for this call.
     pub(super) fn needs_portable_kernels(&self) -> bool {
-        self.shape.is_wide() || self.shape.biased || self.shape.drops || self.shape.invariant || self.has_sinks
+        self.shape.is_wide() || self.shape.biased || self.shape.drops
     }
 
     /// What keeps any pass from the tuned kernels, which take each row's maximum before they scale it.

@@ -198,10 +198,7 @@ impl Plan<'_> {
         // The parts of one tensor are written where they lie, unless they are padded.
         let in_place = holder.filter(|holder| {
             let is_padded = holder.whole.shape().last() != Some(&shape.key_size);
-            Need::Dense(shape.dtype).is_met(&holder.whole)
-                && holder.whole.is_dense()
-                && !is_padded
-                && !matches!(self.kernels(), Target::Hopper(_))
+            Need::Dense(shape.dtype).is_met(&holder.whole) && holder.whole.is_dense() && !is_padded
         });
         let separate = in_place.map_or(3, |holder| holder.first);
         let wanted = [(&gradients.q, call.q), (&gradients.k, call.k), (&gradients.v, call.v)];
@@ -221,7 +218,7 @@ impl Plan<'_> {
             dv,
             holders: std::array::from_fn(|_| holders.next()),
             workspace: staging.reserve(match self.kernels() {
-                Target::Hopper(gpu) => hopper::backward_workspace_bytes(shape, gpu, deterministic),
+                Target::Hopper(gpu) => hopper::backward_workspace_bytes(shape, rule, gpu, deterministic),
                 Target::Portable(gpu) => portable::backward_workspace_bytes(shape, rule, gpu, deterministic),
                 Target::Cpu => cpu::backward_workspace_bytes(shape),
             }),

@@ -1,5 +1,5 @@
-//! Attention over a cache, on a GPU. Both routes store the new keys and then run the portable forward: a decode step
-//! waits for memory, whichever instructions multiply.
+//! Attention over a cache, on a GPU. It stores the new keys and then runs a forward. Both routes decode with the portable
+//! one, since a step waits for memory, whichever instructions multiply.
 
 pub(super) mod indices;
 pub(super) mod paged;
@@ -7,6 +7,7 @@ pub(super) mod rotary;
 
 use super::cached::Cached;
 use super::call::{Cache, Call, Filled, ForwardCall, Shape};
+use super::hopper;
 use super::portable::{Forward, Splits, check_limits, is_decode};
 use crate::device::Launch;
 use crate::kernels::attention::cache::{APPEND_THREADS, CacheAppend, CacheAppendParams, CacheSlots, JUDGE_THREADS};
@@ -34,31 +35,58 @@ fn added(cache: &Cache) -> usize {
     cache.new.map_or(0, |(keys, _)| keys.shape()[1])
 }
 
-/// `None` if there are no queries.
-fn plan(gpu: &DeviceProperties, call: &Call, cache: &Cache) -> Option<Forward> {
-    let shape = &call.shape;
-    let (longest, chosen) = match cache.filled {
-        Filled::Each(filled) => (filled + added(cache), Splits::Even),
-        Filled::Given(_) if shape.packed => (shape.keys, Splits::AtMost(1)),
-        Filled::Given(_) => (shape.keys, Splits::ByLength),
-    };
-    let reach = longest.min(indices::reach(shape, &call.rule));
-    let splits = cache.splits.filter(|_| !shape.packed).map_or(chosen, Splits::AtMost);
-    (shape.queries > 0).then(|| Forward::new(shape, gpu, reach, splits))
+/// The kernels that read the cache.
+enum Plan {
+    NoQueries,
+    Portable(Forward),
+    Tuned(hopper::Forward),
+    /// The call must have the tuned forward's bits, and that cannot take it.
+    Refused,
 }
 
-/// Whether the new keys take a launch of their own.
-fn appends_first(shape: &Shape, cache: &Cache, plan: Option<&Forward>) -> bool {
-    let few = |plan: &Forward| if plan.is_split() { FEW_TOKENS_IN_PARTS } else { FEW_TOKENS };
-    cache.new.is_some() && plan.is_none_or(|plan| !is_decode(shape) || added(cache) > few(plan))
-}
+impl Plan {
+    fn new(gpu: &DeviceProperties, call: &Call, cache: &Cache) -> Self {
+        let shape = &call.shape;
+        if shape.queries == 0 {
+            return Self::NoQueries;
+        }
+        let (longest, chosen) = match cache.filled {
+            Filled::Each(filled) => (filled + added(cache), Splits::Even),
+            Filled::Given(_) if shape.packed => (shape.keys, Splits::AtMost(1)),
+            Filled::Given(_) => (shape.keys, Splits::ByLength),
+        };
+        let reach = longest.min(indices::reach(shape, &call.rule));
+        let page_size = cache.block_table.map(|_| call.k.shape()[1]);
+        if cache.tuned && reach > 0 && (shape.invariant || hopper::Forward::is_faster(shape, gpu, reach, page_size)) {
+            if hopper::Forward::fits(call) {
+                return Self::Tuned(hopper::Forward::new(shape, reach));
+            } else if shape.invariant {
+                return Self::Refused;
+            }
+        }
+        let splits = cache.splits.filter(|_| !shape.packed).map_or(chosen, Splits::AtMost);
+        Self::Portable(Forward::new(shape, gpu, reach, splits))
+    }
 
-/// The verdicts, if a kernel must check the sequences before that launch. Without a row or page that two of them could
-/// share, each of its threads sees a fault by itself, and the forward reports it.
-fn carve_verdicts(arena: &mut Arena, shape: &Shape, cache: &Cache, plan: Option<&Forward>) -> Option<DevicePtr> {
-    let unreported = shape.queries == 0 && has_indices(cache);
-    let is_needed = unreported || cache.entries.is_some() || cache.block_table.is_some();
-    (appends_first(shape, cache, plan) && is_needed).then(|| arena.take::<i32>(shape.batch))
+    /// Whether the new keys take a launch of their own.
+    fn appends_first(&self, shape: &Shape, cache: &Cache) -> bool {
+        let few = |plan: &Forward| if plan.is_split() { FEW_TOKENS_IN_PARTS } else { FEW_TOKENS };
+        cache.new.is_some() && !matches!(self, Self::Portable(plan) if is_decode(shape) && added(cache) <= few(plan))
+    }
+
+    /// Takes the kernels' own workspace, and then the verdicts if the sequences are checked before the keys are stored or
+    /// read. Without a row or page that two of them could share, each thread that stores sees a fault by itself, and the
+    /// portable forward reports it.
+    fn carve_verdicts(&self, arena: &mut Arena, shape: &Shape, cache: &Cache) -> Option<DevicePtr> {
+        let may_share = cache.entries.is_some() || cache.block_table.is_some();
+        let (bytes, is_needed) = match self {
+            Self::Portable(plan) => (plan.workspace_bytes(), may_share && self.appends_first(shape, cache)),
+            Self::Tuned(plan) => (plan.workspace_bytes(), has_indices(cache)),
+            Self::NoQueries | Self::Refused => (0, has_indices(cache)),
+        };
+        arena.take_bytes(bytes);
+        is_needed.then(|| arena.take::<i32>(shape.sequences))
+    }
 }
 
 fn has_indices(cache: &Cache) -> bool {
@@ -96,9 +124,7 @@ fn slots(stream: &Stream, call: &Call, cache: &Cache, verdicts: Option<DevicePtr
 
 /// The addresses in `call` and `cache` must not be followed.
 pub(super) fn workspace_bytes(gpu: &DeviceProperties, call: &Call, cache: &Cache) -> usize {
-    let plan = plan(gpu, call, cache);
-    let parts = plan.as_ref().map_or(0, Forward::workspace_bytes);
-    Arena::measure(|arena| (arena.take_bytes(parts), carve_verdicts(arena, &call.shape, cache, plan.as_ref())))
+    Arena::measure(|arena| Plan::new(gpu, call, cache).carve_verdicts(arena, &call.shape, cache))
 }
 
 /// # Safety
@@ -112,13 +138,15 @@ pub(super) unsafe fn forward(
 ) -> Result<()> {
     let shape = &call.shape;
     check_limits(shape)?;
-    let (plan, arena) = (plan(gpu, call, cache), &mut Arena::new(out.workspace));
-    arena.take_bytes(plan.as_ref().map_or(0, Forward::workspace_bytes));
-    let verdicts = carve_verdicts(arena, shape, cache, plan.as_ref());
+    let plan = Plan::new(gpu, call, cache);
+    if matches!(plan, Plan::Refused) {
+        return Err(hopper::Forward::refusal());
+    }
+    let verdicts = plan.carve_verdicts(&mut Arena::new(out.workspace), shape, cache);
     let slots = slots(stream, call, cache, verdicts)?;
-    if verdicts.is_some() {
+    if verdicts.is_some() && !matches!(&plan, Plan::Tuned(plan) if plan.judges() && cache.new.is_none()) {
         // SAFETY: the caller's promises. The kernel reads only the indices, and there is a verdict for each block.
-        unsafe { stream.launch(&CACHE_JUDGE, Launch::linear(shape.batch, JUDGE_THREADS as usize, 0), &slots) }?;
+        unsafe { stream.launch(&CACHE_JUDGE, Launch::linear(shape.sequences, JUDGE_THREADS as usize, 0), &slots) }?;
     }
     let pieces = |size: usize| (size * shape.dtype.size() / 16) as i32;
     let mut append = cache.new.map(|(new_keys, new_values)| CacheAppend {
@@ -129,13 +157,19 @@ pub(super) unsafe fn forward(
         key_pieces: pieces(shape.key_size),
         pieces: pieces(shape.key_size + shape.value_size),
     });
-    if let Some(append) = append.take_if(|_| appends_first(shape, cache, plan.as_ref())) {
+    if let Some(append) = append.take_if(|_| plan.appends_first(shape, cache)) {
         let (rows, threads) = (shape.batch * added(cache) * shape.key_heads, APPEND_THREADS as usize);
         let params = CacheAppendParams { append, slots, rows: rows as i64, key_heads: shape.key_heads as i32 };
         let launch = Launch::linear((rows * append.pieces as usize).div_ceil(threads), threads, 0);
         // SAFETY: the caller's promises. The kernel skips slots past the capacity and entries outside the cache.
         unsafe { stream.launch(&CACHE_APPEND, launch, &params) }?;
     }
-    // SAFETY: the caller's promises. The limits were checked, and only a decode has its append left.
-    plan.map_or(Ok(()), |plan| unsafe { plan.run(stream, call, slots, append, out) })
+    // SAFETY: the caller's promises. The limits were checked, and only a portable decode has its append left.
+    unsafe {
+        match plan {
+            Plan::Portable(plan) => plan.run(stream, call, slots, append, out),
+            Plan::Tuned(plan) => plan.run(stream, gpu, call, slots, out),
+            Plan::NoQueries | Plan::Refused => Ok(()),
+        }
+    }
 }

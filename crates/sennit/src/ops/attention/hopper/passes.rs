@@ -1,6 +1,7 @@
 //! The kernel and the tiles of each pass.
 
-use super::super::call::{Call, Shape};
+use self::Width::{Up64, Up96, Up128, Up192, Up256};
+use super::super::call::{Rule, Shape};
 use crate::device::Kernel;
 use crate::kernels::attention::hopper::{
     FORWARD_ROWS, FORWARD_ROWS64, FORWARD_STEP, FORWARD_STEP256, KEY_ROWS, KEY_ROWS_WIDE, KEY_STEP, KEY_STEP64,
@@ -9,14 +10,40 @@ use crate::kernels::attention::hopper::{
 use crate::kernels::*;
 use crate::{DType, DeviceProperties};
 
-/// The pairs (D, Dv) that have kernels.
-pub(super) const HEAD_SIZES: [(usize, usize); 4] = [(64, 64), (128, 128), (192, 128), (256, 256)];
+/// The head sizes that have kernels. Smaller heads are padded with zeros as they are loaded.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Width {
+    Up64,
+    Up96,
+    Up128,
+    /// With values of up to 128.
+    Up192,
+    Up256,
+}
+
+impl Width {
+    pub fn of(shape: &Shape) -> Self {
+        match (shape.key_size, shape.value_size) {
+            (..=64, ..=64) => Up64,
+            (..=96, ..=96) => Up96,
+            (..=128, ..=128) => Up128,
+            (..=192, ..=128) => Up192,
+            _ => Up256,
+        }
+    }
+}
 
 /// The side whose rows a block keeps.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Side {
     Queries,
     Keys,
+}
+
+impl Side {
+    pub fn other(self) -> Self {
+        if self == Self::Queries { Self::Keys } else { Self::Queries }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -35,35 +62,48 @@ impl Pass {
     }
 
     pub fn forward(shape: &Shape) -> Self {
-        let choice = match shape.key_size {
-            64 => ([&ATTENTION_FORWARD_64_BF16, &ATTENTION_FORWARD_64_FP16], FORWARD_ROWS64, FORWARD_STEP),
-            128 => ([&ATTENTION_FORWARD_128_BF16, &ATTENTION_FORWARD_128_FP16], FORWARD_ROWS, FORWARD_STEP),
-            192 => ([&ATTENTION_FORWARD_192_BF16, &ATTENTION_FORWARD_192_FP16], FORWARD_ROWS, FORWARD_STEP),
-            _ => ([&ATTENTION_FORWARD_256_BF16, &ATTENTION_FORWARD_256_FP16], FORWARD_ROWS, FORWARD_STEP256),
+        let choice = match Width::of(shape) {
+            Up64 => ([&ATTENTION_FORWARD_64_BF16, &ATTENTION_FORWARD_64_FP16], FORWARD_ROWS64, FORWARD_STEP),
+            Up96 => ([&ATTENTION_FORWARD_96_BF16, &ATTENTION_FORWARD_96_FP16], FORWARD_ROWS, FORWARD_STEP),
+            Up128 => ([&ATTENTION_FORWARD_128_BF16, &ATTENTION_FORWARD_128_FP16], FORWARD_ROWS, FORWARD_STEP),
+            Up192 => ([&ATTENTION_FORWARD_192_BF16, &ATTENTION_FORWARD_192_FP16], FORWARD_ROWS, FORWARD_STEP),
+            Up256 => ([&ATTENTION_FORWARD_256_BF16, &ATTENTION_FORWARD_256_FP16], FORWARD_ROWS, FORWARD_STEP256),
         };
         Self::new(shape, Side::Queries, choice)
     }
 
     /// Gives dq.
     pub fn queries(shape: &Shape) -> Self {
-        let choice = match shape.key_size {
-            64 => ([&ATTENTION_QUERIES_64_BF16, &ATTENTION_QUERIES_64_FP16], QUERY_ROWS, QUERY_STEP),
-            128 => ([&ATTENTION_QUERIES_128_BF16, &ATTENTION_QUERIES_128_FP16], QUERY_ROWS, QUERY_STEP),
-            192 => ([&ATTENTION_QUERIES_192_BF16, &ATTENTION_QUERIES_192_FP16], QUERY_ROWS, QUERY_STEP192),
-            _ => ([&ATTENTION_QUERIES_256_BF16, &ATTENTION_QUERIES_256_FP16], QUERY_ROWS, QUERY_STEP256),
+        let choice = match Width::of(shape) {
+            Up64 => ([&ATTENTION_QUERIES_64_BF16, &ATTENTION_QUERIES_64_FP16], QUERY_ROWS, QUERY_STEP),
+            Up96 => ([&ATTENTION_QUERIES_96_BF16, &ATTENTION_QUERIES_96_FP16], QUERY_ROWS, QUERY_STEP),
+            Up128 => ([&ATTENTION_QUERIES_128_BF16, &ATTENTION_QUERIES_128_FP16], QUERY_ROWS, QUERY_STEP),
+            Up192 => ([&ATTENTION_QUERIES_192_BF16, &ATTENTION_QUERIES_192_FP16], QUERY_ROWS, QUERY_STEP192),
+            Up256 => ([&ATTENTION_QUERIES_256_BF16, &ATTENTION_QUERIES_256_FP16], QUERY_ROWS, QUERY_STEP256),
         };
         Self::new(shape, Side::Queries, choice)
     }
 
+    /// Gives dq from the stored dS, above head size 128.
+    pub fn stored(shape: &Shape) -> Self {
+        let kernels = match shape.key_size {
+            ..=192 => [&ATTENTION_STORED_192_BF16, &ATTENTION_STORED_192_FP16],
+            _ => [&ATTENTION_STORED_256_BF16, &ATTENTION_STORED_256_FP16],
+        };
+        Self::new(shape, Side::Queries, (kernels, QUERY_ROWS, KEY_ROWS_WIDE))
+    }
+
     /// Gives dk and dv. If `fused`, which needs a head size up to 128, it also adds up dq.
     pub fn keys(shape: &Shape, fused: bool) -> Self {
-        let choice = match (shape.key_size, fused) {
-            (64, true) => ([&ATTENTION_FUSED_64_BF16, &ATTENTION_FUSED_64_FP16], KEY_ROWS, KEY_STEP64),
-            (128, true) => ([&ATTENTION_FUSED_128_BF16, &ATTENTION_FUSED_128_FP16], KEY_ROWS, KEY_STEP),
-            (64, _) => ([&ATTENTION_KEYS_64_BF16, &ATTENTION_KEYS_64_FP16], KEY_ROWS, KEY_STEP64),
-            (128, _) => ([&ATTENTION_KEYS_128_BF16, &ATTENTION_KEYS_128_FP16], KEY_ROWS, KEY_STEP),
-            (192, _) => ([&ATTENTION_KEYS_192_BF16, &ATTENTION_KEYS_192_FP16], KEY_ROWS_WIDE, KEY_STEP),
-            _ => ([&ATTENTION_KEYS_256_BF16, &ATTENTION_KEYS_256_FP16], KEY_ROWS_WIDE, KEY_STEP),
+        let choice = match (Width::of(shape), fused) {
+            (Up64, true) => ([&ATTENTION_FUSED_64_BF16, &ATTENTION_FUSED_64_FP16], KEY_ROWS, KEY_STEP64),
+            (Up96, true) => ([&ATTENTION_FUSED_96_BF16, &ATTENTION_FUSED_96_FP16], KEY_ROWS, KEY_STEP),
+            (Up128, true) => ([&ATTENTION_FUSED_128_BF16, &ATTENTION_FUSED_128_FP16], KEY_ROWS, KEY_STEP),
+            (Up64, _) => ([&ATTENTION_KEYS_64_BF16, &ATTENTION_KEYS_64_FP16], KEY_ROWS, KEY_STEP64),
+            (Up96, _) => ([&ATTENTION_KEYS_96_BF16, &ATTENTION_KEYS_96_FP16], KEY_ROWS, KEY_STEP),
+            (Up128, _) => ([&ATTENTION_KEYS_128_BF16, &ATTENTION_KEYS_128_FP16], KEY_ROWS, KEY_STEP),
+            (Up192, _) => ([&ATTENTION_KEYS_192_BF16, &ATTENTION_KEYS_192_FP16], KEY_ROWS_WIDE, KEY_STEP),
+            (Up256, _) => ([&ATTENTION_KEYS_256_BF16, &ATTENTION_KEYS_256_FP16], KEY_ROWS_WIDE, KEY_STEP),
         };
         Self::new(shape, Side::Keys, choice)
     }
@@ -73,19 +113,29 @@ impl Pass {
         most_tiles(shape, if self.kept == Side::Queries { shape.queries } else { shape.keys }, self.rows)
     }
 
+    /// Of the kept side.
+    pub fn heads(&self, shape: &Shape) -> usize {
+        if self.kept == Side::Queries { shape.heads } else { shape.key_heads }
+    }
+
     /// The most items that the blocks share.
     pub fn items(&self, shape: &Shape) -> usize {
-        self.tiles(shape) * if self.kept == Side::Queries { shape.heads } else { shape.key_heads }
+        self.tiles(shape) * self.heads(shape)
     }
 
     /// Whether blocks should take a long and a short tile of keys together, which makes them walk in step. They do in a
-    /// dense, causal batch, if the last wave of pairs leaves the SMs idle for at most an eighth of the time.
-    pub fn is_paired(&self, call: &Call, gpu: &DeviceProperties) -> bool {
-        let Call { shape, rule, .. } = call;
-        let triangle = !shape.packed && shape.queries == shape.keys && (rule.left, rule.right) == (None, Some(0));
-        let pairs = most_tiles(shape, shape.keys, 2 * self.rows) * shape.key_heads;
-        self.kept == Side::Keys && triangle && 8 * pairs >= 7 * pairs.next_multiple_of(gpu.multiprocessors)
+    /// triangle, if the last round of the pairs of a launch's `heads` leaves the SMs idle for at most an eighth of the time.
+    pub fn is_paired(&self, shape: &Shape, rule: &Rule, heads: usize, gpu: &DeviceProperties) -> bool {
+        let pairs = shape.keys.div_ceil(2 * self.rows) * heads;
+        self.kept == Side::Keys
+            && is_triangle(shape, rule)
+            && 8 * pairs >= 7 * pairs.next_multiple_of(gpu.multiprocessors)
     }
+}
+
+/// Whether the batch is dense and causal, with as many keys as queries.
+pub(super) fn is_triangle(shape: &Shape, rule: &Rule) -> bool {
+    !shape.packed && shape.queries == shape.keys && (rule.left, rule.right) == (None, Some(0))
 }
 
 /// A packed batch's rows past the last offset count as one more sequence.

@@ -32,7 +32,7 @@ pub(in super::super) enum Splits {
     ByLength,
 }
 
-pub(super) fn has_few_rows(shape: &Shape) -> bool {
+pub(in super::super) fn has_few_rows(shape: &Shape) -> bool {
     !shape.packed && shape.queries * shape.group() <= DECODE_ROWS
 }
 

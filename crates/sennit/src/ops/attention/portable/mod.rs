@@ -5,7 +5,7 @@ mod forward;
 mod tiling;
 
 pub(super) use backward::{backward, backward_workspace_bytes, find_statistics, statistics_bytes};
-pub(super) use forward::{Forward, Splits, is_decode};
+pub(super) use forward::{Forward, Splits, has_few_rows, is_decode};
 
 use super::call::{Call, ForwardCall, Rule, Shape};
 use crate::error::ensure;
@@ -77,7 +77,22 @@ fn problem(call: &Call) -> PortableAttention {
 
 /// Only a decode step splits its keys, so that in training a row's bits do not depend on the size of the batch.
 fn plan_forward(shape: &Shape, gpu: &DeviceProperties) -> Forward {
-    Forward::new(shape, gpu, shape.keys, if forward::has_few_rows(shape) { Splits::Even } else { Splits::AtMost(1) })
+    Forward::new(shape, gpu, shape.keys, if has_few_rows(shape) { Splits::Even } else { Splits::AtMost(1) })
+}
+
+/// The keys of a call without a cache.
+pub(super) fn full_cache(call: &Call) -> CacheSlots {
+    let shape = &call.shape;
+    let keys = shape.keys as i32;
+    CacheSlots {
+        all_filled: keys,
+        capacity: keys,
+        page_size: keys,
+        entry_count: shape.batch as i32,
+        aligned: true,
+        from_first: call.walks_from_first(),
+        ..CacheSlots::default()
+    }
 }
 
 pub(super) fn forward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {
@@ -89,16 +104,6 @@ pub(super) fn forward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties) -> 
 pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
     let shape = &call.shape;
     check_limits(shape)?;
-    let keys = shape.keys as i32;
-    let full = CacheSlots {
-        all_filled: keys,
-        capacity: keys,
-        page_size: keys,
-        entry_count: shape.batch as i32,
-        aligned: true,
-        from_first: call.walks_from_first(),
-        ..CacheSlots::default()
-    };
     // SAFETY: the caller's promises, by which k and v are a full cache with an entry for each of the batch.
-    unsafe { plan_forward(shape, gpu).run(stream, call, full, None, out) }
+    unsafe { plan_forward(shape, gpu).run(stream, call, full_cache(call), None, out) }
 }
