@@ -15,7 +15,7 @@ constexpr int kScanSharedBytes = 227 * 1024;
 constexpr int kRecordBytes = 65 * 1024 + 768;  // of a ChunkRecord
 
 constexpr int kHelperThreads = 256;
-constexpr int kScheduleSharedBytes = 37 * 1024;
+constexpr int kScheduleSharedBytes = 38 * 1024;
 constexpr int kMarkTokens = 16;  // that the schedule reads of each head of a sequence
 constexpr int kChainColumns = 32;
 constexpr int kChainSharedBytes = 32 * 1024;
@@ -86,6 +86,7 @@ struct ScheduleParams {
   DenseArray offsets;  // null for a dense batch
   int sequences;
   int tokens;
+  int fewest_tokens;  // a sequence with fewer gets no segment
   int piece_chunks;   // a sequence of more chunks is cut
   int worth_cutting;  // if the longest has at least this many
   Segment* segments;  // longest first

@@ -5,7 +5,7 @@ namespace sennit::delta_rule::portable {
 
 SENNIT_KERNEL(kPreciseThreads, 1) gdn_hopper_precise_forward(SENNIT_PARAMS(PreciseForwardParams) p) {
   prefetch_line(p.scan.marks.heads), wait_for_previous_grid();
-  forward<GdnPreparer>(p);
+  gdn_forward(p);
 }
 SENNIT_KERNEL(kPreciseThreads, 1) kda_hopper_precise_forward(SENNIT_PARAMS(PreciseForwardParams) p) {
   prefetch_line(p.scan.marks.heads), wait_for_previous_grid();

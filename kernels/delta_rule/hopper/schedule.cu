@@ -16,7 +16,8 @@ constexpr int kMarksInBlock = kHelperThreads / kMarkTokens;
 
 struct Counts {
   int chunks, segments, cuts;
-  int longest;  // sequence, in chunks
+  int longest;    // sequence, in chunks
+  int sequences;  // that are not brief
 };
 
 struct ScheduleShared {
@@ -27,22 +28,25 @@ struct ScheduleShared {
 static_assert(sizeof(ScheduleShared) <= kScheduleSharedBytes);
 
 // Calls visit(segment, index) for the segments of sequences `first` to before `end`. Returns `counts` advanced past
-// them.
+// them. It fills their entries of `starts`, unless that is null.
 template <class Visit>
 SENNIT_DEVICE Counts for_segments(const ScheduleParams& p, int first, int end, int begin, bool cuts, Counts counts,
-                                  Visit visit) {
+                                  PortableStart* starts, Visit visit) {
 #pragma unroll 1
   for (int sequence = first; sequence < end; ++sequence) {
     const int stop =
         p.offsets.data ? max(begin, load_offset(p.offsets.data, sequence + 1, p.offsets.dtype, p.tokens)) : p.tokens;
-    const int chunks = (stop - begin + kChunk - 1) / kChunk;
-    const int pieces = cuts ? max((chunks + p.piece_chunks - 1) / p.piece_chunks, 1) : 1;
+    const bool brief = stop - begin < p.fewest_tokens;
+    const int chunks = brief ? 0 : (stop - begin + kChunk - 1) / kChunk;
+    if (starts) starts[sequence] = {begin, counts.chunks};
+    if (starts && sequence == p.sequences - 1) starts[p.sequences] = {stop, counts.chunks + chunks};
+    const int pieces = brief ? 0 : cuts ? max((chunks + p.piece_chunks - 1) / p.piece_chunks, 1) : 1;
     const int batch = p.offsets.data ? 0 : sequence;
     const Segment whole = {sequence, batch, begin, stop - begin, counts.chunks, 0, pieces, counts.cuts};
 #pragma unroll 1
     for (int piece = 0; piece < pieces; ++piece) visit(piece_of(whole, piece), counts.segments + piece);
     counts = {counts.chunks + chunks, counts.segments + pieces, counts.cuts + (pieces > 1 ? pieces : 0),
-              max(counts.longest, chunks)};
+              max(counts.longest, chunks), counts.sequences + !brief};
     if (p.offsets.data) begin = stop;
   }
   return counts;
@@ -90,7 +94,7 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParam
     for (int other = 0; other < min(thread, busy); ++other) begin = max(begin, shared.largest_offset[other]);
   }
 
-  shared.counts[thread] = for_segments(p, first, end, begin, true, {}, [](const Segment&, int) {});
+  shared.counts[thread] = for_segments(p, first, end, begin, true, {}, nullptr, [](const Segment&, int) {});
   sync_block();
   Counts before = {}, total = {};
 #pragma unroll 4
@@ -98,18 +102,15 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParam
     if (other == thread) before = total;
     const Counts more = shared.counts[other];
     total = {total.chunks + more.chunks, total.segments + more.segments, total.cuts + more.cuts,
-             max(total.longest, more.longest)};
+             max(total.longest, more.longest), total.sequences + more.sequences};
   }
   const bool cuts = total.longest >= p.worth_cutting;
-  if (!cuts) before.segments = first, total.segments = p.sequences, before.cuts = total.cuts = 0;
+  if (!cuts) before.segments = before.sequences, total.segments = total.sequences, before.cuts = total.cuts = 0;
 
   const bool sorted = total.segments <= kMostSorted;
-  for_segments(p, first, end, begin, cuts, before, [&](const Segment& segment, int index) {
+  for_segments(p, first, end, begin, cuts, before, p.starts, [&](const Segment& segment, int index) {
     (sorted ? shared.unsorted : p.segments)[index] = segment;
     if (segment.pieces > 1) p.cuts[segment.cut] = segment;
-    if (!p.starts) return;
-    if (segment.piece == 0) p.starts[segment.sequence] = {segment.begin, segment.first_chunk};
-    if (index == total.segments - 1) p.starts[p.sequences] = {segment.begin + segment.length, total.chunks};
   });
 #pragma unroll 1
   for (int i = total.segments + thread; i < p.max_segments; i += kHelperThreads) p.segments[i] = {};

@@ -81,18 +81,19 @@ SENNIT_KERNEL(kPortableFinishThreads, 1) portable_finish_gate(SENNIT_PARAMS(Port
   const Recurrence& in = p.inputs;
   const int head = blockIdx.x;
   const int key = threadIdx.x;
+  const auto put = [&](const DenseArray& to, int index, float x) {
+    if (to.data) store_float(to.data, index, to.dtype, p.extra_rows ? x + load_or_zero(to, index) : x);
+  };
   float d_bias = 0.0f, d_a_log = 0.0f;
   if (key < p.width) {
-    const int chunks = total_chunks(in, p.table);
+    const int chunks = p.extra_rows ? p.extra_rows : total_chunks(in, p.table);
 #pragma unroll 8
     for (int chunk = 0; chunk < chunks; ++chunk) {
       const float* partials = p.partials + (static_cast<int64_t>(chunk) * in.value_heads + head) * 2 * p.width;
       d_bias += partials[key];
       d_a_log += partials[p.width + key];
     }
-    if (p.d_dt_bias.data && !p.scalar_gate) {
-      store_float(p.d_dt_bias.data, head * p.width + key, p.d_dt_bias.dtype, d_bias);
-    }
+    if (!p.scalar_gate) put(p.d_dt_bias, head * p.width + key, d_bias);
   }
 
   float (&warp_sums)[kFinishWarps][2] = shared_memory<float[kFinishWarps][2]>();
@@ -105,6 +106,6 @@ SENNIT_KERNEL(kPortableFinishThreads, 1) portable_finish_gate(SENNIT_PARAMS(Port
     d_a_log += warp_sums[warp][0];
     d_bias += warp_sums[warp][1];
   }
-  if (p.d_a_log.data) store_float(p.d_a_log.data, head, p.d_a_log.dtype, d_a_log);
-  if (p.d_dt_bias.data && p.scalar_gate) store_float(p.d_dt_bias.data, head, p.d_dt_bias.dtype, d_bias);
+  put(p.d_a_log, head, d_a_log);
+  if (p.scalar_gate) put(p.d_dt_bias, head, d_bias);
 }

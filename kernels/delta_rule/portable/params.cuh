@@ -21,7 +21,7 @@ constexpr int kPortableThreadBytes = 3 * kPortableStep * 4;
 constexpr int kPortableScanBytes = (3 * kPortableLines + 1) * kPortableStep * 4;
 constexpr int kPortableGradientBytes = (6 * kPortableStep + kPortableChunk) * kPortableLines * 4;
 
-// Where a packed sequence starts. Entry N of the table tells where the last one ends.
+// Where a packed sequence starts. Entry N of the table tells where the last one ends. A brief one has no chunks.
 struct PortableStart {
   int32_t token;
   int32_t chunk;
@@ -32,6 +32,7 @@ struct PortableTableParams {
   PortableStart* table;
   int32_t sequences;
   int32_t tokens;
+  int32_t brief_tokens;
 };
 
 // The forward scan, or in brackets the reverse scan. Null pointers stand for zeros, or for results nobody wants.
@@ -81,6 +82,7 @@ struct PortableGateSumParams {
   DenseArray d_dt_bias;
   int32_t width;
   int32_t scalar_gate;  // whether ddt_bias is summed over that width, as dA_log always is
+  int32_t extra_rows;   // if not 0, the partials have so many rows, and their sums add to what the results hold
 };
 
 }  // namespace sennit::delta_rule

@@ -21,7 +21,8 @@ struct Span {
 
 SENNIT_DEVICE Span sequence_span(const Recurrence& in, const PortableStart* table, int sequence) {
   if (!table) return {sequence, sequence, 0, in.tokens, sequence * count_chunks(in.tokens)};
-  return {sequence, 0, table[sequence].token, table[sequence + 1].token, table[sequence].chunk};
+  const PortableStart own = table[sequence], next = table[sequence + 1];
+  return {sequence, 0, own.token, next.chunk > own.chunk ? next.token : own.token, own.chunk};
 }
 
 SENNIT_DEVICE int total_chunks(const Recurrence& in, const PortableStart* table) {

@@ -16,7 +16,8 @@ SENNIT_KERNEL(32, 1) portable_table(SENNIT_PARAMS(PortableTableParams) p) {
     for (int distance = 1; distance < 32; distance *= 2) token = max(token, shuffle_up(token, distance));
 
     const int previous = shuffle_up(token, 1);
-    int chunk = portable::count_chunks(token - (lane == 0 ? carried.token : previous));
+    const int length = token - (lane == 0 ? carried.token : previous);
+    int chunk = length <= p.brief_tokens ? 0 : portable::count_chunks(length);
     for (int distance = 1; distance < 32; distance *= 2) {
       const int earlier = shuffle_up(chunk, distance);
       if (lane >= distance) chunk += earlier;

@@ -60,10 +60,10 @@ SENNIT_DEVICE int draw_task(Round& round, const PreciseBackwardParams& p) {
   return task - round.first_task;
 }
 
-SENNIT_DEVICE StripState* d_states_of(const PreciseBackwardParams& p, const Span& chunk, int head) {
+SENNIT_DEVICE StoredBlock* d_states_of(const PreciseBackwardParams& p, const Span& chunk, int head) {
   const Recurrence& in = p.scan.inputs;
   const int64_t record = int64_t(chunk.first_chunk % (2 * p.window)) * in.value_heads + head;
-  return static_cast<StripState*>(p.gradients.d_states) + record * count_strips(in);
+  return static_cast<StoredBlock*>(p.gradients.d_states) + record * (count_strips(in) * count_saved(in, true));
 }
 
 // Only one sequence crosses each end of a window.
@@ -92,11 +92,12 @@ struct PreciseTrail {
     return *reinterpret_cast<const Factors*>(record_of(p.tape.factors, p.scan.inputs, chunk, head));
   }
   SENNIT_DEVICE auto history(int head) const {
-    return reinterpret_cast<const StripHistory*>(record_of(p.tape.history, p.scan.inputs, chunk, head));
+    return reinterpret_cast<const StoredBlock*>(record_of(p.tape.history, p.scan.inputs, chunk, head));
   }
   SENNIT_DEVICE auto d_states(int head) const { return d_states_of(p, chunk, head); }
   SENNIT_DEVICE int history_gap() const {
-    return p.tape.history.stride - count_strips(p.scan.inputs) * kStripHistoryBytes;
+    return p.tape.history.stride / 16 -
+           count_strips(p.scan.inputs) * count_saved(p.scan.inputs, false) * (kBlockBytes / 16);
   }
 };
 
@@ -109,8 +110,8 @@ SENNIT_DEVICE void differentiate(const PreciseBackwardParams& p, const Round& ro
   gradients(chunk, key_head, PreciseTrail{p, chunk});
 }
 
-template <class Preparer, class Gradients>
-SENNIT_DEVICE void backward(const PreciseBackwardParams& p, Gradients gradients) {
+template <class Scan, class Gradients>
+SENNIT_DEVICE void backward(const PreciseBackwardParams& p, Scan scan, Gradients gradients) {
   if (!any_marked(p.scan.marks)) return;
   BackwardShared& shared = shared_memory<BackwardShared>();
   if (threadIdx.x == 0) shared.round = Round::before_first(p);
@@ -120,7 +121,7 @@ SENNIT_DEVICE void backward(const PreciseBackwardParams& p, Gradients gradients)
     const int task = shuffle(shared.task, 0), scans = shuffle(shared.round.scans, 0);
     if (task < 0) return;
     if (task < scans) {
-      scan_window<Preparer>(p, shared.round, task);
+      scan(shared.round, task);
     } else {
       differentiate(p, shared.round, task - scans, gradients);
     }
@@ -130,10 +131,14 @@ SENNIT_DEVICE void backward(const PreciseBackwardParams& p, Gradients gradients)
 }
 
 SENNIT_KERNEL(kPreciseThreads, 1) gdn_precise_backward(SENNIT_PARAMS(PreciseBackwardParams) p) {
-  backward<GdnPreparer>(p, [&](const auto&... at) { gdn_gradients<true>(p.gradients, at...); });
+  const auto scan = [&](const auto&... at) {
+    is_rare(p.scan.inputs) ? scan_window<RareGdnPreparer>(p, at...) : scan_window<GdnPreparer>(p, at...);
+  };
+  backward(p, scan, [&](const auto&... at) { gdn_gradients<true, kChannelWarps>(p.gradients, at..., [] {}); });
 }
 SENNIT_KERNEL(kPreciseThreads, 1) kda_precise_backward(SENNIT_PARAMS(PreciseBackwardParams) p) {
-  backward<KdaPreparer>(p, [&](const auto&... at) { kda_gradients(p.gradients, at...); });
+  const auto scan = [&](const auto&... at) { scan_window<KdaPreparer>(p, at...); };
+  backward(p, scan, [&](const auto&... at) { kda_gradients(p.gradients, at...); });
 }
 
 }  // namespace sennit::delta_rule::portable

@@ -22,10 +22,14 @@ SENNIT_DEVICE void forward(const PreciseForwardParams& p) {
           return walk.strip < kScanWarps ? record_of(p.tape.factors, in, chunk, walk.head) : nullptr;
         },
         [&](const Span& chunk) {
-          return reinterpret_cast<StripHistory*>(record_of(p.tape.history, in, chunk, walk.head));
+          return reinterpret_cast<StoredBlock*>(record_of(p.tape.history, in, chunk, walk.head));
         });
     sync_block();
   }
+}
+
+SENNIT_DEVICE void gdn_forward(const PreciseForwardParams& p) {
+  is_rare(p.scan.inputs) ? forward<RareGdnPreparer>(p) : forward<GdnPreparer>(p);
 }
 
 }  // namespace sennit::delta_rule::portable

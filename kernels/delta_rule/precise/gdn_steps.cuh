@@ -1,5 +1,6 @@
 // The gated delta rule's operands. q and k stay as the caller gave them, so they are exact, and results take the
 // factors in fp32. Two chunks take turns in shared memory, so a warp prepares its step while the last is in use.
+// The rare form has room for one, and replaces a step as soon as that has been used.
 #pragma once
 
 #include "delta_rule/portable/chunked/gdn_gates.cuh"
@@ -8,8 +9,28 @@
 
 namespace sennit::delta_rule::portable {
 
+// k in bf16 or fp16. The second is the sum of two parts in bf16.
+struct RareKeys : KeyTiles<16> {};
+
+template <bool Transposed>
+SENNIT_DEVICE bool load_parts(SplitBlock& y, const RareKeys& rows, int step, int c, const Recurrence& in) {
+  Transposed ? load_right_transposed(y.high, rows, step, c) : load_right(y.high, rows, step, c);
+  if (in.k.dtype != kFloat16) return false;
+  Block wide;
+#pragma unroll
+  for (int e = 0; e < 8; ++e) wide[e] = e % 2 ? high_fp16(y.high[e / 2]) : low_fp16(y.high[e / 2]);
+  y.assign(wide);
+  return true;
+}
+
+// The usual form takes up to 128 keys in bf16.
+SENNIT_DEVICE bool is_rare(const Recurrence& in) { return in.key_size > kMostKeys || in.k.dtype == kFloat16; }
+
+template <int Blocks, class Keys>
 struct GdnOperandSteps {
-  Tile q, k[1];
+  static constexpr int kBlocks = Blocks;
+  KeyTiles<Blocks> q;
+  Keys k;
   StepSquares squares[kStepsInChunk];
   StepFactors factors;
   float decays[kStepsInChunk];
@@ -21,17 +42,21 @@ struct GdnOperandSteps {
   }
 };
 
-class GdnPreparer {
+template <int Blocks, class Keys>
+class GdnPreparerOf {
  public:
+  using Stage = GdnOperandSteps<Blocks, Keys>;
+  static constexpr int kBlocks = Blocks, kStages = Blocks == 8 ? 2 : 1;
+
   struct Shared {
-    GdnOperandSteps stages[2];
+    Stage stages[kStages];
     TokenVector norms[2], level, step;
 
-    SENNIT_DEVICE GdnOperandSteps& stage(int turn) { return stages[turn % 2]; }
+    SENNIT_DEVICE Stage& stage(int turn) { return stages[turn % kStages]; }
   };
   static_assert(sizeof(GdnFactors) <= kGdnFactorBytes);
 
-  SENNIT_DEVICE GdnPreparer(const StripWalk& walk, Shared& shared)
+  SENNIT_DEVICE GdnPreparerOf(const StripWalk& walk, Shared& shared)
       : in_(walk.in), shared_(shared), head_(walk.head), key_head_(head_ / in_.group), warp_(walk.warp) {
     gates_.start(in_, walk.chunk_at(0), head_);
   }
@@ -39,8 +64,13 @@ class GdnPreparer {
   // Forwards, `recorded` gets the step's part of the chunk's GdnFactors, unless it is null.
   template <bool Reverse, class Await>
   SENNIT_DEVICE void prepare(int turn, const Span& chunk, const Span& next, uint8_t* recorded, Await await_room) {
-    GdnOperandSteps& stage = shared_.stage(turn);
-    copy_step(stage.q, in_.q, chunk), copy_step(stage.k[0], in_.k, chunk), copy_commit();
+    Stage& stage = shared_.stage(turn);
+    if (kStages == 1) await_room();
+#pragma unroll
+    for (int first = 0; first < 16 * Blocks; first += kMostKeys) {
+      copy_step(stage.q, in_.q, chunk, first), copy_step(stage.k, in_.k, chunk, first);
+    }
+    copy_commit();
     prefetch(next);
     gates_.activate(in_, chunk), gates_.accumulate();
     if (tokens_in(next) > 0) gates_.fetch(in_, next, head_);
@@ -55,12 +85,13 @@ class GdnPreparer {
     weigh_scores(stage.squares[warp_], scores);
     sync_warp();
     stage.squares[warp_].finish();
-    await_room();  // for the next turn's stage
+    if (kStages == 2) await_room();  // for the next turn's stage
   }
 
  private:
-  SENNIT_DEVICE void copy_step(Tile& to, const TokenRows& rows, const Span& chunk) const {
-    const int row = lane_index() / 16, piece = lane_index() % 16, token = kStep * warp_ + row;
+  template <class Matrix>
+  SENNIT_DEVICE void copy_step(Matrix& to, const TokenRows& rows, const Span& chunk, int first) const {
+    const int row = lane_index() / 16, piece = first / 8 + lane_index() % 16, token = kStep * warp_ + row;
     const int left = 8 * piece < in_.key_size ? tokens_in(chunk) - token : 0;
     const uint16_t* from = row_start(rows, chunk, token, key_head_) + 8 * piece;
 #pragma unroll
@@ -77,14 +108,18 @@ class GdnPreparer {
   }
 
   // The step's q k^T and k k^T, each row times its norm's factor.
-  SENNIT_DEVICE void find_scores(Block (&scores)[2], const GdnOperandSteps& stage) const {
+  SENNIT_DEVICE void find_scores(Block (&scores)[2], const Stage& stage) const {
     Block of_queries = {};
     fill(scores[0], 0.0f), fill(scores[1], 0.0f);
 #pragma unroll
-    for (int c = 0; c < 8; ++c) {
-      Fragment q, k, y;
-      load(q, stage.q, warp_, c), load(k, stage.k[0], warp_, c);
-      load_right(y, stage.k[0], warp_, c), multiply(scores[0], q, y), multiply(scores[1], k, y);
+    for (int c = 0; c < Blocks; ++c) {
+      if (ends_before(c, in_)) break;
+      Fragment q, y;
+      SplitBlock k;
+      load(q, stage.q, warp_, c);
+      const bool split = load_parts<false>(k, stage.k, warp_, c, in_);
+      multiply(scores[0], q, k.high), multiply(scores[1], k.high, k.high);
+      if (split) multiply(scores[0], q, k.low), multiply(scores[1], k.high, k.low), multiply(scores[1], k.low, k.high);
       load_right(y, stage.q, warp_, c), multiply(of_queries, q, y);
     }
 #pragma unroll
@@ -98,7 +133,7 @@ class GdnPreparer {
   }
 
   // Every warp has the gates of the whole chunk, and eight of its lanes those of its step.
-  SENNIT_DEVICE void write_factors(GdnOperandSteps& to, GdnFactors* recorded) const {
+  SENNIT_DEVICE void write_factors(Stage& to, GdnFactors* recorded) const {
     const float before = shuffle(gates_.level[1], max(8 * warp_ - 1, 0)), start = warp_ > 0 ? before : 0.0f;
     const float end = shuffle(gates_.level[1], 8 * warp_ + 7);
     if (lane_index() / 8 != warp_) return;
@@ -133,5 +168,8 @@ class GdnPreparer {
   int head_, key_head_, warp_;
   ScalarGates gates_;
 };
+
+using GdnPreparer = GdnPreparerOf<8, Tile[1]>;
+using RareGdnPreparer = GdnPreparerOf<16, RareKeys>;
 
 }  // namespace sennit::delta_rule::portable

@@ -10,6 +10,7 @@
 namespace sennit::delta_rule::portable {
 
 struct KdaOperandSteps {
+  static constexpr int kBlocks = 8;
   TurnedTile q, k[2], writes[2];
   StepSquares squares[kStepsInChunk];
   StepFactors factors;
@@ -33,6 +34,7 @@ static_assert(sizeof(KdaStepRecord) == kKdaFactorBytes && kKdaFactorBytes <= kKd
 class KdaPreparer {
  public:
   using Shared = KdaOperandSteps;
+  static constexpr int kBlocks = Shared::kBlocks;
 
   SENNIT_DEVICE KdaPreparer(const StripWalk& walk, Shared& shared)
       : in_(walk.in), to_(shared), head_(walk.head), key_head_(head_ / in_.group), warp_(walk.warp) {
@@ -58,8 +60,8 @@ class KdaPreparer {
 
   // Past the sequence's end q and k are 0, and the decay is 1.
   struct Channels {
-    uint32_t q[kStep], k[kStep];
-    float decay[2][kStep];
+    uint32_t q[kStep];
+    float k[2][kStep], decay[2][kStep];
   };
 
   static SENNIT_DEVICE int first_channel(int half) { return 64 * half + 2 * lane_index(); }
@@ -78,7 +80,7 @@ class KdaPreparer {
     for_halves(chunk, next, await_room, [&](const Channels& x, int half) {
 #pragma unroll
       for (int n = 0; n < 4 * kStep; ++n) {
-        const float entry = unpaired((n / 2 < kStep ? x.q : x.k)[n / 2 % kStep], n % 2);
+        const float entry = n / 2 < kStep ? unpaired(x.q[n / 2 % kStep], n % 2) : x.k[n % 2][n / 2 % kStep];
         squares[n / 2] = fmaf(entry, entry, squares[n / 2]);
       }
       find_scores(scores, x, half);
@@ -138,7 +140,7 @@ class KdaPreparer {
       for (int i = 0; i < 2; ++i) {
         float w[kStep], to_end = 1.0f;
 #pragma unroll
-        for (int t = kStep - 1; t >= 0; --t) w[t] = unpaired(x.k[t], i) * to_end, to_end *= x.decay[i][t];
+        for (int t = kStep - 1; t >= 0; --t) w[t] = x.k[i][t] * to_end, to_end *= x.decay[i][t];
         const int channel = first_channel(half) + (i ^ swaps());
         store_channel<2>(to_.writes, channel, w);
         to_.decays[warp_].across[column_slot(channel)] = to_end;
@@ -184,8 +186,14 @@ class KdaPreparer {
     activate_gates(gates, in_, g, bias, rate_);
     for_entries([&](int n, int t, int i) {
       x.decay[i][t] = t < tokens ? fast_exp(gates[n].log_decay) : 1.0f;
-      if (i == 0) x.q[t] = permute_bytes(q_[t], 0, order), x.k[t] = permute_bytes(k_[t], 0, order);
+      if (i == 0) x.q[t] = permute_bytes(q_[t], 0, order);
     });
+    const auto key = [&](int t) { return permute_bytes(k_[t], 0, order); };
+    if (in_.k.dtype == kFloat16) {
+      for_entries([&](int, int t, int i) { x.k[i][t] = i ? high_fp16(key(t)) : low_fp16(key(t)); });
+    } else {
+      for_entries([&](int, int t, int i) { x.k[i][t] = unpaired(key(t), i); });
+    }
   }
 
   template <int Parts>
@@ -205,8 +213,8 @@ class KdaPreparer {
 #pragma unroll
       for (int t = 0; t < kStep; ++t) {
         F[i][t] = product = t < first ? product : product * x.decay[i][t];
-        q[t] = unpaired(x.q[t], i) * product, k[t] = unpaired(x.k[t], i) * product;
-        w[t] = unpaired(x.k[t], i) * fast_reciprocal(product);
+        q[t] = unpaired(x.q[t], i) * product, k[t] = x.k[i][t] * product;
+        w[t] = x.k[i][t] * fast_reciprocal(product);
       }
       const int channel = first_channel(half) + (i ^ swaps());
       store_channel<1>(&to_.q, channel, q), store_channel<2>(to_.k, channel, k);

@@ -19,11 +19,12 @@ struct Records {
 
 // A marked head takes over its own records on the route's tape. Both are null if no backward will follow.
 struct PreciseTape {
-  Records history;  // a StripHistory for each strip
+  Records history;  // S and E of each strip
   Records factors;
 };
 
-// The scan's `operands` and `saved` are not used.
+// The scan's `operands` and `saved` are not used. Its k may be fp16, which the caller's is if the rest was rounded from
+// that.
 struct PreciseForwardParams {
   ChunkedScanParams scan;
   PreciseTape tape;

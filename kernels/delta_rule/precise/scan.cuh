@@ -10,37 +10,43 @@ namespace sennit::delta_rule::portable {
 
 // Adds channel block c's share of state rows^T, for rows that are the sum of their parts. With two sums, fewer
 // products wait for each other.
-template <class Rows, int Parts>
-SENNIT_DEVICE void read_state(Block (&sums)[2], const SplitBlock& state, const Rows (&rows)[Parts], int step, int c) {
-  Fragment y;
-  load_right(y, rows[0], step, c), multiply(sums[0], state.high, y), multiply(sums[1], state.low, y);
-  if constexpr (Parts == 2) load_right(y, rows[1], step, c), multiply(sums[1], state.high, y);
+template <class Rows>
+SENNIT_DEVICE void read_state(Block (&sums)[2], const SplitBlock& state, const Rows& rows, int step, int c,
+                              const Recurrence& in) {
+  SplitBlock y;
+  const bool split = load_parts<false>(y, rows, step, c, in);
+  multiply(sums[0], state.high, y.high), multiply(sums[1], state.low, y.high);
+  if (split) multiply(sums[1], state.high, y.low);
 }
 
 // state += x rows
-template <class Rows, int Parts>
-SENNIT_DEVICE void feed_state(Strip& state, const Block& x, const Rows (&rows)[Parts], int step) {
-  SplitBlock split;
-  split.assign(x);
+template <int Blocks, class Rows>
+SENNIT_DEVICE void feed_state(Block (&state)[Blocks], const Block& x, const Rows& rows, int step,
+                              const Recurrence& in) {
+  SplitBlock left, y;
+  left.assign(x);
 #pragma unroll
-  for (int c = 0; c < 8; ++c) {
-    Fragment y;
-    load_right_transposed(y, rows[0], step, c), multiply(state[c], split.low, y), multiply(state[c], split.high, y);
-    if constexpr (Parts == 2) load_right_transposed(y, rows[1], step, c), multiply(state[c], split.high, y);
+  for (int c = 0; c < Blocks; ++c) {
+    if (ends_before(c, in)) break;
+    const bool split = load_parts<true>(y, rows, step, c, in);
+    multiply(state[c], left.low, y.high), multiply(state[c], left.high, y.high);
+    if (split) multiply(state[c], left.high, y.low);
   }
 }
 
 // E = T (V - Ks S)      o = Qs S + P E      S <- S * decay + Ws^T E      x brings V, and leaves with o.
 template <class Stage>
-SENNIT_DEVICE void step_forward(Strip& S, Fragment& x, const Stage& stage, int step, StoredBlock* saved_errors) {
+SENNIT_DEVICE void step_forward(Block (&S)[Stage::kBlocks], Fragment& x, const Stage& stage, int step,
+                                const SavedStrip& saved, const Recurrence& in) {
   const StepSquares& squares = stage.squares[step];
   Block recalled[2] = {}, o = {}, rest, errors = {};
   SplitBlock split;
 #pragma unroll
-  for (int c = 0; c < 8; ++c) {
+  for (int c = 0; c < Stage::kBlocks; ++c) {
+    if (ends_before(c, in)) break;
     Fragment y;
     split.assign(S[c]);
-    read_state(recalled, split, stage.k, step, c);
+    read_state(recalled, split, stage.k, step, c, in);
     load_right(y, stage.q, step, c), multiply(o, split.high, y);
     stage.decay(S[c], step, c);
   }
@@ -51,24 +57,26 @@ SENNIT_DEVICE void step_forward(Strip& S, Fragment& x, const Stage& stage, int s
   for (int e = 0; e < 8; ++e) rest[e] = element(x, e) - rest[e];
   split.assign(rest), multiply(errors, split, squares.inverse.right<false>());
   split.assign(errors), multiply(o, split, squares.scores.right<false>());
-  weigh_columns(errors, stage.factors.write, step), feed_state(S, errors, stage.w(), step);
+  weigh_columns(errors, stage.factors.write, step), feed_state(S, errors, stage.w(), step, in);
   pack(x, o);
-  if (saved_errors) store(saved_errors[step], split.high);
+  saved.store_errors(step, split.high);
 }
 
 // dV = T^T (P^T dO + Ws Z)      Z <- Z * decay + Qs^T dO - Ks^T dV      x brings dO, and leaves with dV.
 template <class Stage>
-SENNIT_DEVICE void step_back(Strip& Z, Fragment& x, const Stage& stage, int step) {
+SENNIT_DEVICE void step_back(Block (&Z)[Stage::kBlocks], Fragment& x, const Stage& stage, int step,
+                             const Recurrence& in) {
   const StepSquares& squares = stage.squares[step];
   Block recalled[2] = {}, d_errors, dV = {}, read;
   SplitBlock split;
   Fragment weighted;
   unpack(read, x), weigh_columns(read, stage.factors.q_read, step), pack(weighted, read);
 #pragma unroll
-  for (int c = 0; c < 8; ++c) {
+  for (int c = 0; c < Stage::kBlocks; ++c) {
+    if (ends_before(c, in)) break;
     Fragment y;
     split.assign(Z[c]);
-    read_state(recalled, split, stage.w(), step, c);
+    read_state(recalled, split, stage.w(), step, c, in);
     stage.decay(Z[c], step, c);
     load_right_transposed(y, stage.q, step, c), multiply(Z[c], weighted, y);
   }
@@ -81,7 +89,7 @@ SENNIT_DEVICE void step_back(Strip& Z, Fragment& x, const Stage& stage, int step
   pack(x, dV);
 #pragma unroll
   for (int e = 0; e < 8; ++e) dV[e] = -dV[e];
-  weigh_columns(dV, stage.factors.k_read, step), feed_state(Z, dV, stage.k, step);
+  weigh_columns(dV, stage.factors.k_read, step), feed_state(Z, dV, stage.k, step, in);
 }
 
 // Entry `entry` of a stack of states, which may be null.
@@ -99,6 +107,7 @@ constexpr int kTaskBytes = kPreciseSharedBytes - 128;
 template <class Preparer, bool Reverse>
 struct PreciseScan {
   using Prepared = typename Preparer::Shared;
+  using Strip = Block[Preparer::kBlocks];
   struct Shared {
     Panel source;
     Prepared prepared;
@@ -110,7 +119,7 @@ struct PreciseScan {
   Shared& shared = shared_memory<Shared>();
 
   // For a walk that has tokens. factors(chunk) and saved(chunk) say where a chunk's records are, or are null. The
-  // second gives the head's StripHistory, or backwards its StripState, for each strip.
+  // second gives the first of the head's strips.
   template <class Factors, class Saved>
   SENNIT_DEVICE void run(StateEntry<const float> first, StateEntry<float> last, Factors factors, Saved saved) const {
     if (warp_index() < kStepsInChunk) return prepare(factors);
@@ -118,10 +127,7 @@ struct PreciseScan {
     Strip state;
     walk.load_state(state, first.states, first.entry);
 #pragma unroll 1
-    for (int turn = 0; turn < walk.chunks; ++turn) {
-      const auto records = saved(walk.chunk_at(turn));
-      advance(state, turn, records && walk.strip < count_strips(walk.in) ? records + walk.strip : nullptr);
-    }
+    for (int turn = 0; turn < walk.chunks; ++turn) advance(state, turn, walk.saved_in(saved(walk.chunk_at(turn))));
     copy_wait<0>();
     walk.store_state(state, last.states, last.entry);
   }
@@ -140,17 +146,14 @@ struct PreciseScan {
     }
   }
 
-  static SENNIT_DEVICE StripState& state_of(StripState& saved) { return saved; }
-  static SENNIT_DEVICE StripState& state_of(StripHistory& saved) { return saved.state; }
-
-  template <class Saved>
-  SENNIT_DEVICE void advance(Strip& state, int turn, Saved* saved) const {
+  SENNIT_DEVICE void advance(Strip& state, int turn, const SavedStrip& saved) const {
     const Recurrence& in = walk.in;
     const Span chunk = walk.chunk_at(turn);
     walk.store_intermediate_state(state, chunk);
-    if (saved) {
-      Fragment rounded[8];
-      pack_all(rounded, state), store_all(state_of(*saved).blocks, rounded);
+    if (saved.keys) {
+      Fragment rounded;
+#pragma unroll
+      for (int c = 0; c < Preparer::kBlocks; ++c) pack(rounded, state[c]), saved.store_state(c, rounded);
     }
     Fragment x[kStepsInChunk];  // in the order of their use
     copy_wait<0>();
@@ -169,9 +172,9 @@ struct PreciseScan {
       for (int i = 0; i < 4 * (kStepsInChunk - 1); ++i) x[i / 4][i % 4] = x[i / 4 + 1][i % 4];
       sync_named(kReady + step, kMeeting);
       if constexpr (Reverse) {
-        step_back(state, y[0], stage, step);
+        step_back(state, y[0], stage, step, in);
       } else {
-        step_forward(state, y[0], stage, step, saved ? saved->errors : nullptr);
+        step_forward(state, y[0], stage, step, saved, in);
       }
       if (turn + 1 < walk.chunks) arrive_named(kUsed + step, kMeeting);
       result.store(y, step);

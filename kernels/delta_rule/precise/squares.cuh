@@ -15,6 +15,20 @@ struct alignas(16) StepFactors {
   TokenVector q_read, k_read, write;
 };
 
+// Loads a block of a step's rows, which are the sum of their parts, as a right operand. Returns whether y has two.
+template <bool Transposed, class Rows, int Parts>
+SENNIT_DEVICE bool load_parts(SplitBlock& y, const Rows (&rows)[Parts], int step, int c, const Recurrence&) {
+#pragma unroll
+  for (int part = 0; part < Parts; ++part) {
+    Fragment& to = part ? y.low : y.high;
+    Transposed ? load_right_transposed(to, rows[part], step, c) : load_right(to, rows[part], step, c);
+  }
+  return Parts == 2;
+}
+
+// Whether a loop over 16 blocks of channels may end at this one.
+SENNIT_DEVICE bool ends_before(int c, const Recurrence& in) { return c == 8 && in.key_size <= kMostKeys; }
+
 // Rounds one row of a block and stores it. What the rounding lost stays in x.
 SENNIT_DEVICE void shed_row(StoredBlock& block, int row, float (&x)[16]) {
 #pragma unroll

@@ -22,9 +22,10 @@ from .types import Arguments
 
 T = TypeVar("T")
 
-# The tokens, and the sequences of one token each, that give the two slopes.
+# The tokens, and the short sequences, that give the two slopes. The shortest may need no tape.
 _LONG = 1 << 17
 _MANY = 1 << 12
+_SHORT = (1, 17)
 # The rest is bounded by the GPU's size, but jumps about between the lengths that are tried.
 _MARGIN = 1.5
 
@@ -109,7 +110,7 @@ def tape_bytes(signature: Signature, arguments: Arguments) -> int:
 def bound(scan: Scan) -> tuple[int, int, int]:
     """The bytes for a call, for each token and for each sequence."""
     per_token = math.ceil(scan.bytes_of(1, _LONG) / _LONG)
-    per_sequence = math.ceil(scan.bytes_of(_MANY, 1) / _MANY)
+    per_sequence = math.ceil(max(scan.bytes_of(_MANY, n) / _MANY - per_token * (n - 1) for n in _SHORT))
     lengths = {round(2 ** (half / 2)) for half in range(35)}
     rest = max(
         scan.bytes_of(sequences, length) - (per_token * length + per_sequence) * sequences

@@ -71,8 +71,8 @@ def _explicit(case):
 
 
 def _draw_case(random, most, **fixed):
-    sizes = range(8, 257, 8)
-    K, V = usually(random, (128, 128), [(64, 64), (96, 192), tuple(random.choices(sizes, k=2))])
+    sizes = random.randint(8, 256), random.randint(8, 512)
+    K, V = usually(random, (128, 128), [(64, 64), (96, 192), sizes])
     packed = {"lengths": lengths(random, most // 2), "spare": random.choice([0, 0, 5])}
     dense = {"batch": random.randint(1, 3), "tokens": length(random, 1, most)}
     heads, group = random.choice([(1, 1), (3, 1), (4, 1), (2, 2), (1, 3), (1, 4)])

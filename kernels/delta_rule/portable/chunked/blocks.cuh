@@ -15,11 +15,18 @@ struct Triangle {
   SENNIT_DEVICE const StoredBlock& at(int i, int j) const { return blocks[index(i, j)]; }
 };
 
+// A chunk of q or k with so many blocks of 16 channels.
+template <int Blocks>
+struct KeyTiles {
+  Tile tiles[Blocks / 8];
+};
+
 // A matrix of tokens by 128 channels, from warps that hold it with channels as rows.
 struct TurnedTile {
   StoredBlock blocks[4][8];
 };
 
+using sennit::load_right, sennit::load_right_transposed;
 SENNIT_DEVICE void load_right(Fragment& y, const TurnedTile& tile, int row_block, int column_block) {
   load_right_transposed(y, tile.blocks[row_block][column_block]);
 }

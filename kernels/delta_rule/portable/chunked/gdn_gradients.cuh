@@ -1,6 +1,7 @@
 // The gated delta rule's dq, dk, dg and dbeta, from the states that the two scans saved. No chunk waits for another:
 //   dP = dO E^T      dA = -dV E^T      dQ = dO S^T + dP W      dK = -dV S^T + dA W      dW = E Z^T + dP^T Q + dA^T K
-// each term with its decay. dq and dk stay in registers over a group's heads.
+// each term with its decay. dq and dk stay in registers over a group's heads. dg and dbeta are sums over the
+// channels, so a block with too few warps for those takes them in two parts.
 #pragma once
 
 #include "delta_rule/chunks/token_pairs.cuh"
@@ -9,22 +10,31 @@
 namespace sennit::delta_rule::portable {
 
 // What the warps find apart about one head.
+template <int Warps>
 struct alignas(16) PathSums {
-  WarpShares by_state[2];        // the decayed paths from the entering state to a token, and <k, E Z^T>
-  float arriving[20][16];        // by dealt block: the paths from an earlier token of the chunk
-  float leaving[20][16];         // and those to a later one, without the token's step
-  TokenVector own;               // the path from a token to its own output, without its step
-  float through[kChannelWarps];  // <S, Z>
+  WarpShares<Warps> by_state[2];  // the decayed paths from the entering state to a token, and <k, E Z^T>
+  float arriving[20][16];         // by dealt block: the paths from an earlier token of the chunk
+  float leaving[20][16];          // and those to a later one, without the token's step
+  TokenVector own;                // the path from a token to its own output, without its step
+  float through[Warps];           // <S, Z>
 };
 
+// A chunk of q or k in the channels of so many warps.
+template <int Warps>
+struct WarpKeys {
+  Panel panels[Warps / 4];
+};
+
+template <int Warps>
 struct GdnGradientShared {
-  Tile inputs[2];  // q and k
-  StripRing ring;
+  WarpKeys<Warps> inputs[2];  // q and k
+  StripRing<Warps> ring;
   Triangle squares[2];  // the gradients of q k^T and of k k^T
   GdnFactors factors;
-  PathSums sums;
+  PathSums<Warps> sums;
+  TokenVector earlier[2];
 };
-static_assert(sizeof(GdnGradientShared) <= kGradientBytes);
+static_assert(sizeof(GdnGradientShared<8>) <= kGradientBytes && sizeof(GdnGradientShared<4>) <= kNarrowGradientBytes);
 
 // A block of scores, rounded to bf16 unless it must be precise.
 template <bool Precise>
@@ -36,24 +46,26 @@ struct Scores {
 };
 
 // The warp's blocks of q k^T and k k^T.
-template <bool Precise>
-SENNIT_DEVICE void find_scores(Scores<Precise> (&scores)[Dealt::kTurns], const Tile (&inputs)[2], int warp) {
+template <bool Precise, int Turns, int Warps>
+SENNIT_DEVICE void find_scores(Scores<Precise> (&scores)[Turns], const WarpKeys<Warps> (&inputs)[2], int warp) {
 #pragma unroll
-  for (int turn = 0; turn < Dealt::kTurns; ++turn) {
-    const Dealt at(warp, turn);
+  for (int turn = 0; turn < Turns; ++turn) {
+    const DealtTo<Warps> at(warp, turn);
     if (!at.exists()) continue;
     Block& sum = scores[turn].whole;
     Fragment x, y;
     fill(sum, 0.0f);
 #pragma unroll
-    for (int c = 0; c < 8; ++c)
+    for (int c = 0; c < Warps; ++c)
       load(x, inputs[at.keys], at.i, c), load_right(y, inputs[1], at.j, c), multiply(sum, x, y);
     pack(scores[turn].rounded, sum);
   }
 }
 
 // Adds the paths through a state to dq and dk.
-SENNIT_DEVICE void add_state_terms(Block (&d)[2][4], ValueProducts& products, GdnGradientShared& shared, int warp) {
+template <int Warps>
+SENNIT_DEVICE void add_state_terms(Block (&d)[2][4], ValueProducts<Warps>& products, GdnGradientShared<Warps>& shared,
+                                   int warp) {
   const RowFactors& rows = shared.factors.rows;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -82,9 +94,9 @@ SENNIT_DEVICE void add_state_terms(Block (&d)[2][4], ValueProducts& products, Gd
 
 // Turns a block of dO E^T or dV E^T into the gradient of the scores, and sums its paths. A path's two ends get the same
 // fp32 value, so that it cancels where it does not cross.
-template <bool Precise>
-SENNIT_DEVICE void write_square(GdnGradientShared& shared, const Block& square, const Scores<Precise>& scores,
-                                const Dealt& at, float scale) {
+template <bool Precise, int Warps>
+SENNIT_DEVICE void write_square(GdnGradientShared<Warps>& shared, const Block& square, const Scores<Precise>& scores,
+                                const DealtTo<Warps>& at, float scale) {
   const GdnFactors& factors = shared.factors;
   float levels[2], norms[2], own[2] = {}, arriving[2] = {}, leaving[4] = {};
 #pragma unroll
@@ -116,7 +128,8 @@ SENNIT_DEVICE void write_square(GdnGradientShared& shared, const Block& square, 
 }
 
 // Adds the paths between the chunk's tokens to dq and dk.
-SENNIT_DEVICE void add_pair_terms(Block (&d)[2][4], const GdnGradientShared& shared, int warp) {
+template <int Warps>
+SENNIT_DEVICE void add_pair_terms(Block (&d)[2][4], const GdnGradientShared<Warps>& shared, int warp) {
   Fragment x[2][4], y;
 #pragma unroll
   for (int n = 0; n < 8; ++n) load_transposed(x[n / 4][n % 4], shared.inputs[n / 4], n % 4, warp);
@@ -129,9 +142,11 @@ SENNIT_DEVICE void add_pair_terms(Block (&d)[2][4], const GdnGradientShared& sha
   }
 }
 
-// One warp turns a head's sums into dg and dbeta, with two neighbouring tokens in each lane.
-SENNIT_DEVICE void store_gate_gradients(const PathSums& sums, const GdnFactors& factors, const ChunkedGradientParams& p,
-                                        const Span& chunk, int head) {
+// One warp turns a head's sums into dg and dbeta, with two neighbouring tokens in each lane. It `adds` to
+// what it stored for the first part of the channels.
+template <int Warps>
+SENNIT_DEVICE void store_gate_gradients(const PathSums<Warps>& sums, const GdnFactors& factors,
+                                        const ChunkedGradientParams& p, const Span& chunk, int head, bool adds) {
   const Recurrence& in = p.inputs;
   const int first_slot = column_slot(2 * lane_index()), block = lane_index() / 8;
   float ending[2], stored[2], db[2], da[2], through = 0.0f;
@@ -163,23 +178,33 @@ SENNIT_DEVICE void store_gate_gradients(const PathSums& sums, const GdnFactors& 
     if (token >= chunk.end) continue;
     const int64_t index = dense_index(in, chunk.batch, token, in.value_heads, head);
     const float dg = da[i] * factors.gate_slope[slot];
-    store_float(p.dg.data, index, p.dg.dtype, dg);
-    store_float(p.d_beta.data, index, p.d_beta.dtype, db[i] * factors.tokens.beta_slope[slot]);
+    const auto put = [&](const DenseArray& to, float x) {
+      store_float(to.data, index, to.dtype, adds ? x + load_float(to.data, index, to.dtype) : x);
+    };
+    put(p.dg, dg), put(p.d_beta, db[i] * factors.tokens.beta_slope[slot]);
     shares[0] += dg, shares[1] += da[i] * factors.a_log_slope[slot];
   }
   if (!p.gate_partials) return;
   for (float& share : shares) share = sum_lanes<1, 32>(share);
-  if (lane_index() == 0) write_floats(p.gate_partials + 2 * record_index(in, chunk, head), shares);
+  if (const int lane = lane_index(); lane < 2) {
+    float& partial = p.gate_partials[2 * record_index(in, chunk, head) + lane];
+    partial = (lane ? shares[1] : shares[0]) + (adds ? partial : 0.0f);
+  }
 }
 
-template <bool Precise, class Trail>
-SENNIT_DEVICE void gdn_gradients(const ChunkedGradientParams& p, const Span& chunk, int key_head, const Trail& trail) {
-  GdnGradientShared& shared = shared_memory<GdnGradientShared>();
+// `idle` is called when the block has read the last of its inputs.
+template <bool Precise, int Warps, class Trail, class Idle>
+SENNIT_DEVICE void find_part(const ChunkedGradientParams& p, const Span& chunk, int key_head, const Trail& trail,
+                             int first, Idle idle) {
+  using Dealt = DealtTo<Warps>;
+  constexpr int kThreads = 32 * Warps;
+  GdnGradientShared<Warps>& shared = shared_memory<GdnGradientShared<Warps>>();
   const Recurrence& in = p.inputs;
-  const int warp = warp_index() & 7;
-  StripFeed feed(shared.ring, p, chunk, trail, key_head * in.group, in.group);
-  copy_tile<kChannelThreads>(shared.inputs[0], in.q, chunk, key_head, in.key_size);
-  copy_tile<kChannelThreads>(shared.inputs[1], in.k, chunk, key_head, in.key_size);
+  const int warp = warp_index() & (Warps - 1);
+  const KeyPart part = {first, Warps < kChannelWarps || first + kMostKeys >= in.key_size, shared.earlier};
+  StripFeed<Warps> feed(shared.ring, p, chunk, trail, key_head * in.group, in.group, first / 16);
+  copy_tile<kThreads>(shared.inputs[0], in.q, chunk, key_head, in.key_size, first);
+  copy_tile<kThreads>(shared.inputs[1], in.k, chunk, key_head, in.key_size, first);
 
   Block d[2][4] = {};
   Scores<Precise> scores[Dealt::kTurns];
@@ -187,22 +212,34 @@ SENNIT_DEVICE void gdn_gradients(const ChunkedGradientParams& p, const Span& chu
   for (int member = 0; member < in.group; ++member) {
     const int head = key_head * in.group + member;
     const GdnFactors& factors = trail.template factors<GdnFactors>(head);
-    ValueProducts products;
-    feed.sum_head(products, warp, [&] { copy_record<kChannelThreads>(shared.factors, factors); });
+    ValueProducts<Warps> products;
+    feed.sum_head(products, warp, [&] { copy_record<kThreads>(shared.factors, factors); });
+    if (part.last && member == in.group - 1) idle();
     add_state_terms(d, products, shared, warp);
     if (member == 0) find_scores(scores, shared.inputs, warp);
 #pragma unroll
     for (int turn = 0; turn < Dealt::kTurns; ++turn) {
-      const Dealt at(afresh(warp) & 7, turn);
+      const Dealt at(afresh(warp) & (Warps - 1), turn);
       if (at.exists()) write_square(shared, products.squares[turn], scores[turn], at, in.scale);
     }
     sync_block();
-    if (warp == kChannelWarps - 1) store_gate_gradients(shared.sums, shared.factors, p, chunk, head);
+    if (warp == Warps - 1) store_gate_gradients(shared.sums, shared.factors, p, chunk, head, first > 0);
     sync_warp();
     add_pair_terms(d, shared, warp);
   }
   finish_copies();
-  store_key_gradients(d, shared.inputs, shared.sums.by_state, shared.factors.tokens, p, chunk, key_head, warp);
+  store_key_gradients(d, shared.inputs, shared.sums.by_state, shared.factors.tokens, p, chunk, key_head, warp, part);
+}
+
+template <bool Precise, int Warps, class Trail, class Idle>
+SENNIT_DEVICE void gdn_gradients(const ChunkedGradientParams& p, const Span& chunk, int key_head, const Trail& trail,
+                                 Idle idle) {
+#pragma unroll 1
+  for (int first = 0;; first += kMostKeys) {
+    find_part<Precise, Warps>(p, chunk, key_head, trail, first, idle);
+    if (Warps < kChannelWarps || first + kMostKeys >= p.inputs.key_size) return;
+    sync_block();
+  }
 }
 
 }  // namespace sennit::delta_rule::portable

@@ -14,22 +14,31 @@ struct GdnPrepareShared {
 };
 static_assert(sizeof(GdnPrepareShared) <= kGdnPrepareBytes && kGdnPrepareHeads == kGdnPrepareThreads / 32);
 
-// Block row i of q k^T or of k k^T, each row times its norm's factor and `scale`.
-SENNIT_DEVICE void find_scores(Block (&scores)[4], GdnPrepareShared& shared, const Recurrence& in, int keys,
-                               float scale, int i) {
-  Fragment rows[8], y;
-  float norms[2];
-  load_with_norms(rows, norms, shared.norms[keys], shared.inputs[keys], in, i);
+// Block row i of q k^T or of k k^T, and the sums of squares of its rows.
+struct RowScores {
+  Block blocks[4] = {};
+  float squares[2] = {};
+
+  SENNIT_DEVICE void add(const Panel& own, const Panel& k, int i) {
+    Fragment rows[4], y;
+    float shares[2];
+    load_rows(rows, own, i), row_products(shares, rows, rows);
+    squares[0] += shares[0], squares[1] += shares[1];
 #pragma unroll
-  for (int j = 0; j < 4; ++j) {
-    fill(scores[j], 0.0f);
-    if (j > i) continue;
+    for (int j = 0; j < 4; ++j) {
+      if (j > i) continue;
 #pragma unroll
-    for (int c = 0; c < 8; ++c) load_right(y, shared.inputs[1], j, c), multiply(scores[j], rows[c], y);
-#pragma unroll
-    for (int e = 0; e < 8; ++e) scores[j][e] *= scale * norms[own_row(e)];
+      for (int c = 0; c < 4; ++c) load_right(y, k, j, c), multiply(blocks[j], rows[c], y);
+    }
   }
-}
+
+  // Multiplies each row by its norm's factor, which also goes to `slots`, and by `scale`.
+  SENNIT_DEVICE void finish(float* slots, const Recurrence& in, float scale, int i) {
+    finish_norms(squares, slots, in, i);
+#pragma unroll
+    for (int n = 0; n < 32; ++n) blocks[n / 8][n % 8] *= scale * squares[own_row(n % 8)];
+  }
+};
 
 SENNIT_DEVICE void write_factors(GdnFactors& to, GdnPrepareShared& shared, const Recurrence& in, ScalarGates& gates,
                                  int warp) {
@@ -75,26 +84,44 @@ SENNIT_KERNEL(kGdnPrepareThreads, 4) gdn_portable_prepare(SENNIT_PARAMS(ChunkedP
   const int first_head = key_head * in.group + skipped, own_head = first_head + min(warp, heads - 1);
   GdnOperands* operands = static_cast<GdnOperands*>(p.operands) + record_index(in, chunk, first_head);
 
-  copy_tile<kGdnPrepareThreads>(shared.inputs[0], in.q, chunk, key_head, in.key_size);
-  copy_tile<kGdnPrepareThreads>(shared.inputs[1], in.k, chunk, key_head, in.key_size);
+  // Panels of 64 channels take turns in the two tiles.
+  const auto load = [&](int panel) {
+    if (64 * panel < in.key_size) {
+      Panel(&to)[2] = shared.inputs[panel % 2].panels;
+      copy_tile<kGdnPrepareThreads>(to[0], in.q, chunk, key_head, in.key_size, 64 * panel);
+      copy_tile<kGdnPrepareThreads>(to[1], in.k, chunk, key_head, in.key_size, 64 * panel);
+    }
+    copy_commit();
+  };
+  load(0), load(1);
   ScalarGates gates;
   gates.start(in, chunk, own_head);
   if (warp < heads) {
     gates.activate(in, chunk);
     report_steps(gates.b, p, chunk, own_head);
   }
-  finish_copies();
 
   // The last row has the most blocks, so the blocks of an SM give it to different schedulers.
   const int i = (warp + blockIdx.x) % 4;
-  Block queries[4], keys[4];
-  find_scores(queries, shared, in, 0, in.scale, i);
-  find_scores(keys, shared, in, 1, -1.0f, i);
+  RowScores queries, keys;
+#pragma unroll 1
+  for (int panel = 0; 64 * panel < in.key_size; ++panel) {
+    const Panel(&inputs)[2] = shared.inputs[panel % 2].panels;
+    copy_wait<1>();
+    sync_block();
+    queries.add(inputs[0], inputs[1], i), keys.add(inputs[1], inputs[1], i);
+    if (64 * (panel + 2) < in.key_size) sync_block();
+    load(panel + 2);
+  }
+  copy_wait<0>();
+  queries.finish(shared.norms[0], in, in.scale, i), keys.finish(shared.norms[1], in, -1.0f, i);
   sync_block();
   if (warp < heads) write_factors(operands[warp].factors, shared, in, gates, warp);
   sync_block();
 #pragma unroll 1
-  for (int head = 0; head < heads; ++head) weigh_scores(operands[head].squares.scores, shared, queries, keys, head, i);
+  for (int head = 0; head < heads; ++head) {
+    weigh_scores(operands[head].squares.scores, shared, queries.blocks, keys.blocks, head, i);
+  }
   sync_block();
 #pragma unroll 1
   for (int head = 0; head < heads; ++head) {

@@ -7,37 +7,41 @@
 namespace sennit::delta_rule::portable {
 
 // A trail says where the scans left their records of a chunk. For a value head it has factors<Factors>(head),
-// history(head) and d_states(head). The next head's history starts history_gap() bytes after this one's last strip.
+// history(head) and d_states(head). The next head's history starts history_gap() pieces of 16 bytes after this one's
+// last strip.
 
 // What a strip of values adds to the products.
+template <int Warps>
 struct StripInputs {
   StoredBlock rows[2][4];  // dO and dV, with tokens as rows
-  StripHistory history;
-  StripState d_state;
+  StoredBlock errors[kErrorBlocks];
+  StoredBlock state[Warps], d_state[Warps];
 };
 
 // All that sums over the values.
+template <int Warps>
 struct ValueProducts {
+  using Dealt = DealtTo<Warps>;
   Block read[4] = {}, recalled[4] = {}, written[4] = {};  // S dO^T, S dV^T and Z E^T
   Block through = {};                                     // S Z^T, of which only the diagonal counts
   Block squares[Dealt::kTurns] = {};                      // of dO E^T and dV E^T
 
-  SENNIT_DEVICE void add(const StripInputs& strip, int warp) {
+  SENNIT_DEVICE void add(const StripInputs<Warps>& strip, int warp) {
     Fragment S, Z, x, y;
-    load_transposed(S, strip.history.state.blocks[warp]);
-    load_transposed(Z, strip.d_state.blocks[warp]);
+    load_transposed(S, strip.state[warp]);
+    load_transposed(Z, strip.d_state[warp]);
     multiply(through, S, Z);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       load_right(y, strip.rows[0][i]), multiply(read[i], S, y);
       load_right(y, strip.rows[1][i]), multiply(recalled[i], S, y);
-      load_right_transposed(y, strip.history.errors[i]), multiply(written[i], Z, y);
+      load_right_transposed(y, strip.errors[i]), multiply(written[i], Z, y);
     }
 #pragma unroll
     for (int turn = 0; turn < Dealt::kTurns; ++turn) {
       const Dealt at(warp, turn);
-      if (turn == Dealt::kTurns - 1 && !at.exists()) continue;
-      load(x, strip.rows[at.keys][at.i]), load_right_transposed(y, strip.history.errors[at.j]);
+      if (Warps * (turn + 1) > 20 && !at.exists()) continue;
+      load(x, strip.rows[at.keys][at.i]), load_right_transposed(y, strip.errors[at.j]);
       multiply(squares[turn], x, y);
     }
   }
@@ -45,30 +49,41 @@ struct ValueProducts {
 
 // Strips pass through a ring, which runs on from one value head into the next.
 constexpr int kRingStages = 3;
-using StripRing = StripInputs[kRingStages];
+template <int Warps>
+using StripRing = StripInputs<Warps>[kRingStages];
 static_assert(kLeastHeadSize / 16 >= kRingStages, "what is copied along with a head's first strip lands by its last");
 
+// Each warp copies its own block of the states. It is zeros past the last key.
+template <int Warps>
 class StripFeed {
  public:
   template <class Trail>
-  SENNIT_DEVICE StripFeed(StripRing& ring, const ChunkedGradientParams& p, const Span& chunk, const Trail& trail,
-                          int head, int heads)
-      : ring_(ring), strips_(count_strips(p.inputs)), left_(strips_ * heads), gap_(trail.history_gap()) {
-    const int thread = thread_index(), keys = thread / 128, token = thread % 128 / 2, half = thread % 2;
-    const TokenRows& rows = keys ? p.dv : p.d_o;
-    history_ = trail.history(head);
-    d_state_ = trail.d_states(head);
-    row_ = row_start(rows, chunk, token, head) + 8 * half;
-    head_stride_ = rows.head_stride;
+  SENNIT_DEVICE StripFeed(StripRing<Warps>& ring, const ChunkedGradientParams& p, const Span& chunk, const Trail& trail,
+                          int head, int heads, int first_block = 0)
+      : ring_(ring),
+        strips_(count_strips(p.inputs)),
+        keys_(count_key_blocks(p.inputs)),
+        left_(strips_ * heads),
+        gap_(trail.history_gap()) {
+    const int thread = thread_index(), token = thread % 128 / 2, half = thread % 2;
+    history_ = reinterpret_cast<const Piece*>(trail.history(head)) + thread;
+    d_state_ = reinterpret_cast<const Piece*>(trail.d_states(head) + first_block) + thread;
+    first_block_ = first_block;
+#pragma unroll
+    for (int i = 0; i < kRowCopies; ++i) {
+      const TokenRows& rows = i + thread / 128 ? p.dv : p.d_o;
+      row_[i] = row_start(rows, chunk, token, head) + 8 * half;
+      head_stride_[i] = rows.head_stride;
+    }
     values_ = token < tokens_in(chunk) ? p.inputs.value_size - 8 * half : 0;
-    piece_ = shared_address(&ring[0].rows[keys][token / 16].pairs[token / 8 % 2 + 2 * half][token % 8 * 4]);
+    piece_ = shared_address(&ring[0].rows[thread / 128][token / 16].pairs[token / 8 % 2 + 2 * half][token % 8 * 4]);
 #pragma unroll
     for (int stage = 0; stage < kRingStages - 1; ++stage) load(stage);
   }
 
   // Sums over the next head's values. `load_more` may copy to what the block read for the head before.
   template <class LoadMore>
-  SENNIT_DEVICE void sum_head(ValueProducts& products, int warp, LoadMore load_more) {
+  SENNIT_DEVICE void sum_head(ValueProducts<Warps>& products, int warp, LoadMore load_more) {
 #pragma unroll 1
     for (int strip = 0; strip < strips_; ++strip) {
       copy_wait<kRingStages - 2>();
@@ -81,34 +96,45 @@ class StripFeed {
   }
 
  private:
-  static SENNIT_DEVICE const StripHistory* skip(const StripHistory* history, int64_t bytes) {
-    return reinterpret_cast<const StripHistory*>(reinterpret_cast<const uint8_t*>(history) + bytes);
-  }
+  using Piece = Vector<uint32_t, 4>;
+  static constexpr int kRowCopies = 8 / Warps;
 
   SENNIT_DEVICE void load(int stage) {
     if (left_-- > 0) {
-      copy_async(piece_ + stage * sizeof(StripInputs), row_ + 16 * next_, 16 * next_ < values_);
-      copy_record<kChannelThreads>(ring_[stage].history, *history_++);
-      copy_record<kChannelThreads>(ring_[stage].d_state, *d_state_++);
-      if (++next_ == strips_) next_ = 0, row_ += head_stride_, history_ = skip(history_, gap_);
+      StripInputs<Warps>& to = ring_[stage];
+      const int thread = thread_index();
+      const bool has_keys = first_block_ + thread / 32 < keys_;
+#pragma unroll
+      for (int i = 0; i < kRowCopies; ++i) {
+        copy_async(piece_ + stage * sizeof to + i * sizeof to.rows[0], row_[i] + 16 * next_, 16 * next_ < values_);
+      }
+      if (thread < 32 * kErrorBlocks) copy_async(shared_address(to.errors) + 16 * thread, history_ + 32 * keys_);
+      copy_async(shared_address(to.state) + 16 * thread, history_ + 32 * first_block_, has_keys);
+      copy_async(shared_address(to.d_state) + 16 * thread, d_state_, has_keys);
+      history_ += 32 * (keys_ + kErrorBlocks), d_state_ += 32 * keys_;
+      if (++next_ == strips_) {
+        next_ = 0, history_ += gap_;
+#pragma unroll
+        for (int i = 0; i < kRowCopies; ++i) row_[i] += head_stride_[i];
+      }
     }
     copy_commit();
   }
 
-  StripRing& ring_;
-  int strips_, left_, gap_, next_ = 0, stage_ = 0;
-  const StripHistory* history_;
-  const StripState* d_state_;
-  // This thread's 16 bytes of dO or dV.
-  const uint16_t* row_;
-  int64_t head_stride_;
+  StripRing<Warps>& ring_;
+  int strips_, keys_, left_, gap_, first_block_, next_ = 0, stage_ = 0;
+  const Piece *history_, *d_state_;
+  // This thread's 16 bytes of dO or dV, or of both.
+  const uint16_t* row_[kRowCopies];
+  int64_t head_stride_[kRowCopies];
   int values_;
   uint32_t piece_;
 };
 
 // Each warp's share of a sum over the channels, for each token.
+template <int Warps>
 struct alignas(16) WarpShares {
-  TokenVector of[kChannelWarps];
+  TokenVector of[Warps];
 
   SENNIT_DEVICE float total(int slot) const {
     float sum = 0.0f;
@@ -118,11 +144,47 @@ struct alignas(16) WarpShares {
   }
 };
 
+// Which of a head's channels a block is at. It takes more than 128 in two parts.
+struct KeyPart {
+  int first = 0;
+  bool last = true;
+  TokenVector* earlier = nullptr;  // <q, dq> and <k, dk> of the first part
+};
+
+// The first part's dq and dk were stored before their parts along q and k were known. `along` has those.
+template <int Warps>
+SENNIT_DEVICE void project_first_part(const WarpShares<Warps> (&along)[2], const ChunkedGradientParams& p,
+                                      const Span& chunk, int key_head) {
+  using Piece = Vector<uint32_t, 4>;
+  const Recurrence& in = p.inputs;
+  const int piece = thread_index() % 16;
+#pragma unroll 1
+  for (int token = thread_index() / 16; token < tokens_in(chunk); token += 2 * Warps) {
+    const int64_t row = dense_index(in, chunk.batch, chunk.start + token, in.key_heads, key_head) * in.key_size;
+    Piece* const to[2] = {reinterpret_cast<Piece*>(p.dq + row) + piece, reinterpret_cast<Piece*>(p.dk + row) + piece};
+    Piece x[2], d[2];
+#pragma unroll
+    for (int keys = 0; keys < 2; ++keys) {
+      x[keys] = reinterpret_cast<const Piece*>(row_start(keys ? in.k : in.q, chunk, token, key_head))[piece];
+      d[keys] = *to[keys];
+    }
+#pragma unroll
+    for (int keys = 0; keys < 2; ++keys) {
+      const float part = along[keys].of[0][column_slot(token)];
+      Block projected;
+#pragma unroll
+      for (int e = 0; e < 8; ++e) projected[e] = element(d[keys].at, e) - element(x[keys].at, e) * part;
+      pack(d[keys].at, projected), *to[keys] = d[keys];
+    }
+  }
+}
+
 // Takes the parts along q and k out of their gradients, as the L2 norm's backward does, and stores them. `d` already
 // has the norm's factor. No warp may still be reading `along`.
-SENNIT_DEVICE void store_key_gradients(Block (&d)[2][4], const Tile (&inputs)[2], WarpShares (&along)[2],
+template <int Warps, class Matrix>
+SENNIT_DEVICE void store_key_gradients(Block (&d)[2][4], const Matrix (&inputs)[2], WarpShares<Warps> (&along)[2],
                                        const TokenFactors& factors, const ChunkedGradientParams& p, const Span& chunk,
-                                       int key_head, int warp) {
+                                       int key_head, int warp, const KeyPart& part = {}) {
   const Recurrence& in = p.inputs;
   if (in.normalize) {
     Fragment x[2][4];
@@ -138,7 +200,9 @@ SENNIT_DEVICE void store_key_gradients(Block (&d)[2][4], const Tile (&inputs)[2]
     sync_block();
     if (const int keys = thread_index() / kPortableChunk, slot = thread_index() % kPortableChunk; keys < 2) {
       const float norm = (keys ? factors.k_norm : factors.q_norm)[slot];
-      along[keys].of[0][slot] = along[keys].total(slot) * norm * norm;
+      const float total = along[keys].total(slot) + (part.first ? part.earlier[keys][slot] : 0.0f);
+      if (!part.last) part.earlier[keys][slot] = total;
+      along[keys].of[0][slot] = part.last ? total * norm * norm : 0.0f;
     }
     sync_block();
 #pragma unroll
@@ -151,8 +215,10 @@ SENNIT_DEVICE void store_key_gradients(Block (&d)[2][4], const Tile (&inputs)[2]
   }
 #pragma unroll
   for (int keys = 0; keys < 2; ++keys) {
-    ResultStrip(keys ? p.dk : p.dq, in, chunk, in.key_heads, key_head, in.key_size, warp).store(d[keys]);
+    ResultStrip(keys ? p.dk : p.dq, in, chunk, in.key_heads, key_head, in.key_size, part.first / 16 + warp)
+        .store(d[keys]);
   }
+  if (in.normalize && part.first) project_first_part(along, p, chunk, key_head);
 }
 
 }  // namespace sennit::delta_rule::portable

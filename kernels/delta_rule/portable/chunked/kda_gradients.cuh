@@ -11,10 +11,10 @@ namespace sennit::delta_rule::portable {
 struct KdaGradientShared {
   Tile inputs[2];    // q and k
   Panel squares[2];  // dP and dA, below the diagonal
-  StripRing ring;
+  StripRing<kChannelWarps> ring;
   TokenFactors tokens;
   TokenVector own;  // dP's diagonal
-  WarpShares d_b, along[2];
+  WarpShares<kChannelWarps> d_b, along[2];
 };
 static_assert(sizeof(KdaGradientShared) <= kGradientBytes);
 
@@ -113,7 +113,7 @@ SENNIT_DEVICE void kda_gradients(const ChunkedGradientParams& p, const Span& chu
     const int head = key_head * in.group + member;
     const int64_t record = record_index(in, chunk, head);
     const RawGate raw(in, chunk, head, warp);
-    StripFeed feed(shared.ring, p, chunk, trail, head, 1);
+    StripFeed<kChannelWarps> feed(shared.ring, p, chunk, trail, head, 1);
     const ChannelGate gate(in, head, warp, in.key_size);
     Decay decay;
     float fraction[2] = {};
@@ -121,7 +121,7 @@ SENNIT_DEVICE void kda_gradients(const ChunkedGradientParams& p, const Span& chu
     gate.activate(decay.log, in, tokens_in(chunk));
     const bool steep = decay.accumulate(fraction);
 
-    ValueProducts products;
+    ValueProducts<kChannelWarps> products;
     feed.sum_head(products, warp, [&] {
       copy_record<kChannelThreads>(shared.tokens, trail.template factors<TokenFactors>(head));
       if (member > 0) return;

@@ -5,7 +5,7 @@
 
 namespace sennit::delta_rule::portable {
 
-// Shorter keys are padded with zeros.
+// Shorter keys are padded with zeros. The gated delta rule also takes twice as many, and its gradients half as many.
 constexpr int kMostKeys = 128;
 // With smaller heads the padding would cost more memory than the fp32 kernels need.
 constexpr int kLeastHeadSize = 64;
@@ -13,9 +13,11 @@ constexpr int kLeastHeadSize = 64;
 // For each chunk and value head.
 constexpr int kGdnOperandBytes = 12 * 1024 + 640;
 constexpr int kKdaOperandBytes = 59 * 1024 + 512;
-// For each chunk, value head and strip of 16 values.
-constexpr int kStripHistoryBytes = 6 * 1024;
-constexpr int kStripStateBytes = 4 * 1024;
+// A chunk's records have, for each value head and strip of 16 values, a block for every 16 keys of the state. The
+// forward's history has four more, of E.
+constexpr int kBlockBytes = 512;
+constexpr int kErrorBlocks = 4;
+constexpr int kStripHistoryBytes = (kMostKeys / 16 + kErrorBlocks) * kBlockBytes;  // with so many keys
 
 constexpr int kScanWarps = 4;
 constexpr int kGdnPrepareThreads = 128;
@@ -29,6 +31,7 @@ constexpr int kGdnScanBytes = 94 * 1024;
 constexpr int kKdaPrepareBytes = 83 * 1024;
 constexpr int kKdaScanBytes = 67 * 1024;
 constexpr int kGradientBytes = 98 * 1024;
+constexpr int kNarrowGradientBytes = 64 * 1024;
 
 struct ChunkedPrepareParams {
   Recurrence inputs;
@@ -47,7 +50,7 @@ struct ChunkedScanParams {
   const float* first_state;  // the initial state [the final state's gradient]
   float* last_state;         // the final state [the initial state's gradient]
   uint16_t* result;          // o [dv]
-  void* saved;               // [chunks, HV, strips] of StripHistory [of StripState]
+  void* saved;               // [chunks, HV, strips] of S and E [of Z]
   uint16_t* intermediate_states;
   int32_t intermediate_count;
   int32_t state_value_stride;
@@ -69,6 +72,8 @@ struct ChunkedGradientParams {
   DenseArray d_beta;
   float* gate_partials;  // each chunk's share of ddt_bias and of dA_log, as [chunks, HV, 2, K or 1]; or null
   float* group_sums;     // for KDA with grouped heads, dq and dk so far, as [blocks, 2, 64 * kMostKeys]
+  int32_t resident;      // how many blocks the GPU runs at once
+  int32_t x_lines;
   Marks marks;
 };
 

@@ -57,22 +57,36 @@ struct KdaOperands {
 };
 static_assert(sizeof(KdaOperands) == kKdaOperandBytes);
 
-// A strip is 16 values, which are the rows of these blocks.
-struct StripState {
-  StoredBlock blocks[8];
-};
-static_assert(sizeof(StripState) == kStripStateBytes);
-
-struct StripHistory {
-  StripState state;       // that enters the chunk
-  StoredBlock errors[4];  // E^T
-};
-static_assert(sizeof(StripHistory) == kStripHistoryBytes);
-
+// A strip is 16 values, which are the rows of its blocks.
 SENNIT_DEVICE int count_strips(const Recurrence& in) { return (in.value_size + 15) / 16; }
+SENNIT_DEVICE int count_key_blocks(const Recurrence& in) { return (in.key_size + 15) / 16; }
+
+// The blocks that a scan saves of a strip: the state as it enters the chunk, and in a forward then E^T.
+SENNIT_DEVICE int count_saved(const Recurrence& in, bool reverse) {
+  static_assert(sizeof(StoredBlock) == kBlockBytes);
+  return count_key_blocks(in) + (reverse ? 0 : kErrorBlocks);
+}
+
+struct SavedStrip {
+  StoredBlock* blocks;
+  int keys;  // in blocks, or 0 if nothing is saved
+
+  SENNIT_DEVICE void store_state(int c, const Fragment& x) const {
+    if (c < keys) store(blocks[c], x);
+  }
+  SENNIT_DEVICE void store_errors(int i, const Fragment& x) const {
+    if (keys) store(blocks[keys + i], x);
+  }
+};
 
 SENNIT_DEVICE int64_t record_index(const Recurrence& in, const Span& chunk, int head) {
   return int64_t(chunk.first_chunk) * in.value_heads + head;
+}
+
+// Where a head's strips start in a scan's [chunks, HV, strips].
+template <class Blocks>
+SENNIT_DEVICE Blocks* saved_of(Blocks* all, const Recurrence& in, const Span& chunk, int head, bool reverse) {
+  return all ? all + record_index(in, chunk, head) * (count_strips(in) * count_saved(in, reverse)) : nullptr;
 }
 
 // Multiplies each column of a block by its number.
@@ -85,16 +99,18 @@ SENNIT_DEVICE void weigh_columns(Block& x, const float* slots, int block) {
 constexpr int kChannelWarps = kChannelThreads / 32;
 
 // The twenty blocks of two triangles are dealt out to the warps in turn. The first is of queries, the second of keys.
-struct Dealt {
-  static constexpr int kTurns = 3;
+template <int Warps>
+struct DealtTo {
+  static constexpr int kTurns = (20 + Warps - 1) / Warps;
   int number, keys, i, j;
 
-  SENNIT_DEVICE Dealt(int warp, int turn) : number(warp + kChannelWarps * turn), keys(number >= 10) {
+  SENNIT_DEVICE DealtTo(int warp, int turn) : number(warp + Warps * turn), keys(number >= 10) {
     const int index = number - 10 * keys;
     i = (index >= 1) + (index >= 3) + (index >= 6), j = index - Triangle::index(i, 0);
   }
   SENNIT_DEVICE bool exists() const { return number < 20; }
 };
+using Dealt = DealtTo<kChannelWarps>;
 
 // How many tokens an element's row lies after its column, in block (i, j) of a square.
 SENNIT_DEVICE int lag(int i, int j, int e) { return 16 * (i - j) + row_of(e) - column_of(e); }

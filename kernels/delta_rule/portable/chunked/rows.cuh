@@ -17,20 +17,21 @@ SENNIT_DEVICE const uint16_t* row_start(const TokenRows& rows, const Span& chunk
   return static_cast<const uint16_t*>(rows.data) + row_index(rows, chunk.batch, chunk.start + token, head);
 }
 
-// A thread's share of copying a chunk of q or k, in passes that can go between other work.
-template <int Threads>
+// A thread's share of copying a chunk of q or k from channel `first` on, in passes that can go between other work.
+template <int Threads, class Matrix = Tile>
 struct TileCopy {
-  static constexpr int kRows = Threads / 16, kPasses = kPortableChunk / kRows;
+  static constexpr int kPieces = 8 * sizeof(Matrix) / sizeof(Panel);
+  static constexpr int kRows = Threads / kPieces, kPasses = kPortableChunk / kRows;
   const uint16_t* from;
   int64_t step;
   uint32_t to;
   int left;
 
-  SENNIT_DEVICE TileCopy(Tile& tile, const TokenRows& rows, const Span& chunk, int head, int size) {
-    const int row = thread_index() / 16, piece = thread_index() % 16;
-    from = row_start(rows, chunk, row, head) + 8 * piece, step = kRows * rows.token_stride;
+  SENNIT_DEVICE TileCopy(Matrix& tile, const TokenRows& rows, const Span& chunk, int head, int size, int first = 0) {
+    const int row = thread_index() / kPieces, piece = thread_index() % kPieces;
+    from = row_start(rows, chunk, row, head) + first + 8 * piece, step = kRows * rows.token_stride;
     to = piece_address(tile, 0, row, piece);
-    left = 8 * piece < size ? tokens_in(chunk) - row : 0;
+    left = first + 8 * piece < size ? tokens_in(chunk) - row : 0;
   }
 
   // They come in order.
@@ -40,9 +41,10 @@ struct TileCopy {
 };
 
 // All of a block's threads start the whole copy.
-template <int Threads>
-SENNIT_DEVICE void copy_tile(Tile& tile, const TokenRows& rows, const Span& chunk, int head, int size) {
-  TileCopy<Threads> copy(tile, rows, chunk, head, size);
+template <int Threads, class Matrix>
+SENNIT_DEVICE void copy_tile(Matrix& tile, const TokenRows& rows, const Span& chunk, int head, int size,
+                             int first = 0) {
+  TileCopy<Threads, Matrix> copy(tile, rows, chunk, head, size, first);
 #pragma unroll
   for (int pass = 0; pass < copy.kPasses; ++pass) copy.pass(pass);
 }

@@ -10,10 +10,13 @@ struct ScanShared {
   Panel source;  // v or do. Each warp fills its own columns, and does so again as soon as it has read them.
   Stage stages[Stage::kCount];
 };
-static_assert(sizeof(ScanShared<GdnStage>) <= kGdnScanBytes && sizeof(ScanShared<KdaStage>) <= kKdaScanBytes);
+static_assert(sizeof(ScanShared<GdnStage<8>>) <= kGdnScanBytes && sizeof(ScanShared<GdnStage<16>>) <= kGdnScanBytes);
+static_assert(sizeof(ScanShared<KdaStage>) <= kKdaScanBytes);
 
 template <class Stage, class Step, bool Reverse>
 struct ChunkScan : StripWalk {
+  static constexpr bool kWide = Stage::kBlocks > 8;
+  using Strip = Block[Stage::kBlocks];
   ScanShared<Stage>& shared;
 
   SENNIT_DEVICE explicit ChunkScan(const ChunkedScanParams& params)
@@ -23,10 +26,8 @@ struct ChunkScan : StripWalk {
   SENNIT_DEVICE void load_ahead(int turn) const {
     if (turn >= chunks) return;
     if constexpr (Stage::kCount == 2) {
-      auto load = shared.stages[turn % 2].loader(p, chunk_at(turn), head);
-#pragma unroll
-      for (int pass = 0; pass < 8; ++pass) load(pass);
-    } else {
+      shared.stages[turn % 2].load(p, chunk_at(turn), head);
+    } else if constexpr (!kWide) {
       shared.stages[0].template load_half<Reverse, true>(p, chunk_at(turn), head);
     }
     load_source(shared.source, chunk_at(turn));
@@ -36,14 +37,21 @@ struct ChunkScan : StripWalk {
     const Span chunk = chunk_at(turn);
     Stage& stage = shared.stages[turn % Stage::kCount];
     const ResultStrip result(p.result, in, chunk, in.value_heads, head, in.value_size, strip);
-    auto* saved = static_cast<typename Step::Saved*>(p.saved);
-    saved =
-        saved && strip < count_strips(in) ? saved + record_index(in, chunk, head) * count_strips(in) + strip : nullptr;
+    const SavedStrip saved = saved_at(chunk);
+    if constexpr (kWide) sync_block(), stage.load(p, chunk, head);
     store_intermediate_state(state, chunk);
 
-    Fragment rounded[8];
-    pack_all(rounded, state);
-    if (saved) store_all(Step::state_of(*saved).blocks, rounded);
+    // A wide state leaves no room for all of its rounded blocks.
+    Fragment rounded[Stage::kBlocks];
+    if (!kWide || saved.keys) {
+#pragma unroll
+      for (int c = 0; c < Stage::kBlocks; ++c) pack(rounded[c], state[c]), saved.store_state(c, rounded[c]);
+    }
+    const auto round = [&](Fragment& x, int c) {
+      if (kWide) return pack(x, state[c]);
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) x[pair] = rounded[c][pair];
+    };
 
     Step step;
     finish_copies();
@@ -53,10 +61,13 @@ struct ChunkScan : StripWalk {
     if constexpr (Stage::kCount == 2) {
       const Span next = chunk_at(turn + 1);
       load_source(shared.source, next);
-      step.first_half(state, rounded, stage, shared.stages[(turn + 1) % 2].loader(p, next, head));
+      step.first_half(state, round, stage, shared.stages[(turn + 1) % 2].loader(p, next, head));
+    } else if constexpr (kWide) {
+      load_ahead(turn + 1);
+      step.first_half(state, round, stage, [](int) {});
     } else {
       stage.template load_half<Reverse, false>(p, chunk, head);
-      step.first_half(state, rounded, stage, [](int) {});
+      step.first_half(state, round, stage, [](int) {});
       finish_copies();
       load_ahead(turn + 1);
     }
@@ -77,10 +88,16 @@ struct ChunkScan : StripWalk {
 };
 
 SENNIT_KERNEL(kScanThreads, 2) gdn_portable_forward(SENNIT_PARAMS(ChunkedScanParams) p) {
-  ChunkScan<GdnStage, ForwardStep, false>(p).run();
+  ChunkScan<GdnStage<8>, ForwardStep, false>(p).run();
 }
 SENNIT_KERNEL(kScanThreads, 2) gdn_portable_reverse(SENNIT_PARAMS(ChunkedScanParams) p) {
-  ChunkScan<GdnStage, ReverseStep, true>(p).run();
+  ChunkScan<GdnStage<8>, ReverseStep, true>(p).run();
+}
+SENNIT_KERNEL(kScanThreads, 2) gdn_portable_forward_256(SENNIT_PARAMS(ChunkedScanParams) p) {
+  ChunkScan<GdnStage<16>, ForwardStep, false>(p).run();
+}
+SENNIT_KERNEL(kScanThreads, 2) gdn_portable_reverse_256(SENNIT_PARAMS(ChunkedScanParams) p) {
+  ChunkScan<GdnStage<16>, ReverseStep, true>(p).run();
 }
 SENNIT_KERNEL(kScanThreads, 2) kda_portable_forward(SENNIT_PARAMS(ChunkedScanParams) p) {
   ChunkScan<KdaStage, ForwardStep, false>(p).run();

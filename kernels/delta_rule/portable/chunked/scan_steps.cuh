@@ -36,31 +36,32 @@ SENNIT_DEVICE void read_state(Block (&sums)[4], const Fragment& state, const Row
 }
 
 // state += x rows
-template <class Rows>
-SENNIT_DEVICE void feed_state(Strip& state, const Fragment (&x)[4], const Rows& rows) {
+template <int Blocks, class Rows>
+SENNIT_DEVICE void feed_state(Block (&state)[Blocks], const Fragment (&x)[4], const Rows& rows) {
   Fragment y;
 #pragma unroll
-  for (int i = 0; i < 32; ++i) load_right_transposed(y, rows, i / 8, i % 8), multiply(state[i % 8], x[i / 8], y);
+  for (int n = 0; n < 4 * Blocks; ++n) {
+    load_right_transposed(y, rows, n / Blocks, n % Blocks), multiply(state[n % Blocks], x[n / Blocks], y);
+  }
 }
 
-// In both steps, `rounded` is the state in bf16, and between(c) is called after each block of its channels. A branch
+// In both steps, round(x, c) gives block c of the state in bf16, and between(c) is called after each. A branch
 // would keep the compiler from loading operands ahead of their products, so the stores that need one come last.
 
 // E = T (V - Ks S)      o = Qs S + P E      S <- S * decay + Ws^T E
 struct ForwardStep {
-  using Saved = StripHistory;
-  static SENNIT_DEVICE StripState& state_of(Saved& saved) { return saved.state; }
-
   Fragment x[4];  // V, and then V - Ks S
   Block o[4] = {};
 
-  template <class Stage, class Between>
-  SENNIT_DEVICE void first_half(Strip& S, const Fragment (&rounded)[8], const Stage& stage, Between between) {
+  template <class Stage, class Round, class Between>
+  SENNIT_DEVICE void first_half(Block (&S)[Stage::kBlocks], Round round, const Stage& stage, Between between) {
     Block recalled[4] = {};
 #pragma unroll
-    for (int c = 0; c < 8; ++c) {
-      read_state(recalled, rounded[c], stage.k(), c);
-      read_state(o, rounded[c], stage.q(), c);
+    for (int c = 0; c < Stage::kBlocks; ++c) {
+      Fragment rounded;
+      round(rounded, c);
+      read_state(recalled, rounded, stage.k(), c);
+      read_state(o, rounded, stage.q(), c);
       stage.decay(S[c], c), between(c);
     }
 #pragma unroll
@@ -73,7 +74,8 @@ struct ForwardStep {
   }
 
   template <class Stage>
-  SENNIT_DEVICE void second_half(Strip& S, const Stage& stage, Saved* saved, const ResultStrip& result) {
+  SENNIT_DEVICE void second_half(Block (&S)[Stage::kBlocks], const Stage& stage, const SavedStrip& saved,
+                                 const ResultStrip& result) {
     Block errors[4] = {};
     Fragment E[4], written[4];
     add_from_earlier(errors, x, stage.squares().inverse);
@@ -82,23 +84,24 @@ struct ForwardStep {
     add_from_earlier(o, E, stage.squares().scores);
     feed_state(S, written, stage.w());
     result.store(o);
-    if (saved) store_all(saved->errors, E);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) saved.store_errors(i, E[i]);
   }
 };
 
 // dV = T^T (P^T dO + Ws Z)      Z <- Z * decay + Qs^T dO - Ks^T dV
 struct ReverseStep {
-  using Saved = StripState;
-  static SENNIT_DEVICE StripState& state_of(Saved& saved) { return saved; }
-
   Fragment x[4];  // dO
   Block dV[4] = {};
 
-  template <class Stage, class Between>
-  SENNIT_DEVICE void first_half(Strip& Z, const Fragment (&rounded)[8], const Stage& stage, Between between) {
+  template <class Stage, class Round, class Between>
+  SENNIT_DEVICE void first_half(Block (&Z)[Stage::kBlocks], Round round, const Stage& stage, Between between) {
     Block sums[4] = {};
 #pragma unroll
-    for (int c = 0; c < 8; ++c) read_state(sums, rounded[c], stage.w(), c), stage.decay(Z[c], c), between(c);
+    for (int c = 0; c < Stage::kBlocks; ++c) {
+      Fragment rounded;
+      round(rounded, c), read_state(sums, rounded, stage.w(), c), stage.decay(Z[c], c), between(c);
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) stage.weigh_w(sums[i], i);
     add_from_later(sums, x, stage.squares().scores);
@@ -108,7 +111,8 @@ struct ReverseStep {
   }
 
   template <class Stage>
-  SENNIT_DEVICE void second_half(Strip& Z, const Stage& stage, Saved*, const ResultStrip& result) {
+  SENNIT_DEVICE void second_half(Block (&Z)[Stage::kBlocks], const Stage& stage, const SavedStrip&,
+                                 const ResultStrip& result) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       Block read;

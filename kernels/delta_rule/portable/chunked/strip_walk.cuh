@@ -5,8 +5,6 @@
 
 namespace sennit::delta_rule::portable {
 
-using Strip = Block[8];
-
 // The blocks that share the values of a head.
 SENNIT_DEVICE unsigned count_slabs(const Recurrence& in) { return (count_strips(in) + kScanWarps - 1) / kScanWarps; }
 
@@ -45,25 +43,37 @@ struct StripWalk {
     }
   }
 
+  // The warp's part of a head's records, which may be null.
+  SENNIT_DEVICE SavedStrip saved_in(StoredBlock* records) const {
+    if (!records || strip >= count_strips(in)) return {};
+    return {records + strip * count_saved(in, reverse), count_key_blocks(in)};
+  }
+  SENNIT_DEVICE SavedStrip saved_at(const Span& chunk) const {
+    return saved_in(saved_of(static_cast<StoredBlock*>(p.saved), in, chunk, head, reverse));
+  }
+
   // In these three, null stands for zeros or for states that nobody wants.
-  SENNIT_DEVICE void load_state(Strip& state, const float* states, int entry) const {
+  template <int Blocks>
+  SENNIT_DEVICE void load_state(Block (&state)[Blocks], const float* states, int entry) const {
     for (Block& block : state) fill(block, 0.0f);
     if (states) for_state(state, states, entry, [](float& x, float from) { x = from; });
   }
 
-  SENNIT_DEVICE void store_state(Strip& state, float* states, int entry) const {
+  template <int Blocks>
+  SENNIT_DEVICE void store_state(Block (&state)[Blocks], float* states, int entry) const {
     if (states) for_state(state, states, entry, [](float x, float& to) { to = x; });
   }
 
-  SENNIT_DEVICE void store_intermediate_state(Strip& state, const Span& chunk) const {
+  template <int Blocks>
+  SENNIT_DEVICE void store_intermediate_state(Block (&state)[Blocks], const Span& chunk) const {
     if (reverse || chunk.first_chunk >= p.intermediate_count) return;
     for_state(state, p.intermediate_states, chunk.first_chunk, [](float x, uint16_t& to) { to = pack_bf16(x, 0.0f); });
   }
 
  private:
   // Calls visit(element, place) for the lane's part of entry `entry` in a stack of the caller's states.
-  template <class T, class Visit>
-  SENNIT_DEVICE void for_state(Strip& state, T* states, int entry, Visit visit) const {
+  template <int Blocks, class T, class Visit>
+  SENNIT_DEVICE void for_state(Block (&state)[Blocks], T* states, int entry, Visit visit) const {
     const int value = 16 * strip + row_of(0), key = column_of(0), key_stride = afresh(p.state_key_stride);
     states += (int64_t(entry) * in.value_heads + head) * (in.key_size * in.value_size);
 #pragma unroll
@@ -71,7 +81,7 @@ struct StripWalk {
       T* own = states + (value + 8 * row) * p.state_value_stride + key * key_stride;
       const int keys = value + 8 * row < in.value_size ? in.key_size : 0;
 #pragma unroll
-      for (int i = 0; i < 32; ++i) {
+      for (int i = 0; i < 4 * Blocks; ++i) {
         if (i / 2 * 8 < keys)
           visit(state[i / 4][i / 2 % 2 * 4 + 2 * row + i % 2], own[(i / 2 * 8 + i % 2) * key_stride]);
       }

@@ -117,12 +117,21 @@ def _gdn_sections() -> dict[str, Section]:
     title, dense = "Gated delta rule", scan(1, 8192, 16, 32)
     packed = replace(scan(1, 8192, 16, 64), name="packed-6x16/64", lengths=_MIXED)
     rows = [dense, scan(4, 4096, 16, 32), packed, scan(1, 32768, 16, 16)]
+    sizes = [
+        replace(scan(1, 8192, n, n), name=f"{n} heads of {k}/{v}", key_size=k, value_size=v)
+        for n, k, v in ((32, 64, 64), (30, 96, 192), (8, 256, 256), (6, 256, 512))
+    ]
+    sizes += [
+        replace(dense, name="16/32 in fp16", dtype=torch.float16),
+        replace(dense, name="packed-1024x8x16/32", lengths=(8,) * 1024),
+    ]
     steps = [
         gdn.Step(f"batch {batch}, {mode}", batch, 1, 32, graph=mode == "graph")
         for batch, mode in _DECODE_MODES
     ]
     return {
         "gdn": Section(title, rows, (gdn.SENNIT, gdn.FLASH_QLA, gdn.FLA, gdn.CUDNN)),
+        "gdn-sizes": Section(f"{title}, 8192 tokens in other forms", sizes, (gdn.SENNIT, gdn.FLA)),
         "gdn-scaling": _compared(
             f"{title}, ten times the tokens", [dense, scan(1, 81920, 16, 32)], gdn.SENNIT
         ),

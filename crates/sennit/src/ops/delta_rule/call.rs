@@ -19,6 +19,7 @@
 //! - In a chunked pass on a GPU: stay in bounds whatever the offsets hold. [`super::packed`] then judges them, and fills
 //!   the rows past the last. The token-by-token kernel does both itself.
 
+use crate::kernels::delta_rule::brief::BRIEF_TOKENS;
 use crate::tensor::RawView;
 use crate::{DType, DevicePtr};
 
@@ -57,6 +58,8 @@ pub(crate) struct Shape {
     pub large_beta: bool,
     /// Whether a chunked pass must treat a sequence alike in any batch. With `large_beta`, all heads are then precise.
     pub batch_invariant: bool,
+    /// If not 0, a route leaves out the sequences of up to so many tokens, which [`super::brief`] then runs.
+    pub brief_tokens: usize,
 }
 
 impl Shape {
@@ -81,11 +84,23 @@ impl Shape {
         if self.packed { (whole + self.sequences).saturating_sub(1) } else { self.batch * whole }
     }
 
-    /// How many chunks a buffer makes room for. No chunk is empty, so there are no more of them than rows.
+    /// The most sequences that a route is left with.
+    pub fn routed_sequences(&self) -> usize {
+        if self.brief_tokens == 0 {
+            self.sequences
+        } else {
+            self.sequences.min(self.tokens / (self.brief_tokens + 1)).max(1)
+        }
+    }
+
+    /// How many chunks a buffer makes room for. None is empty, and a route's have more than the brief tokens on average.
     pub fn chunk_capacity(&self) -> usize {
-        self.max_chunks(CHUNK).min(self.rows())
+        let most = if self.brief_tokens == 0 { self.rows() } else { 2 * self.tokens / (CHUNK + 1) };
+        self.max_chunks(CHUNK).min(most).max(1)
     }
 }
+
+const _: () = assert!(2 * BRIEF_TOKENS as usize == CHUNK, "a sequence just over a chunk has the fewest tokens in each");
 
 /// How g becomes the log decay a.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -128,6 +143,8 @@ pub(crate) struct Call {
     pub q: RawView,
     /// Rows [B, T, H, K].
     pub k: RawView,
+    /// The same, but in fp16 if k was rounded from that and a b may be above 1. Nothing would damp that error.
+    pub fine_k: RawView,
     /// Rows [B, T, HV, V].
     pub v: RawView,
     /// Rows [B, T, HV, K], or a scalar gate [B, T, HV].

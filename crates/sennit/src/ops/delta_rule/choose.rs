@@ -1,9 +1,9 @@
 //! The shape in which a route gets a chunked pass, and what keeps a call from the tuned kernels even on an H100.
 
 use super::call::{RUN, Shape};
-use super::portable;
-use crate::DType;
+use super::portable::{self, Scans};
 use crate::op::choose::Target;
+use crate::{DType, DeviceProperties};
 
 /// With padded heads, and in bf16 where that takes fp16 to the tensor cores: its own range is too small for their
 /// operands, which carry decays and norms.
@@ -11,17 +11,31 @@ fn on_a_gpu(shape: &Shape) -> Shape {
     let [key_size, value_size] = [shape.key_size, shape.value_size].map(|size| size.next_multiple_of(RUN));
     let padded = Shape { key_size, value_size, ..*shape };
     let rounded = Shape { dtype: DType::BF16, ..padded };
-    if shape.dtype == DType::F16 && !shape.large_beta && portable::chunked::serves(&rounded) { rounded } else { padded }
+    if shape.dtype == DType::F16 && portable::chunked::serves(&rounded) { rounded } else { padded }
 }
 
-/// What staging makes of the caller's shape.
-pub(super) fn routed(shape: &Shape, target: Target<'_>) -> Shape {
+/// The kernels of a chunked pass.
+#[derive(Clone, Copy)]
+pub(super) enum Kernels<'a> {
+    /// One scan each way does all the work.
+    Fused(&'a DeviceProperties),
+    Portable(&'a DeviceProperties, Scans),
+    Cpu,
+}
+
+/// What runs the caller's shape, and what staging makes of that.
+pub(super) fn routed<'a>(shape: &Shape, target: Target<'a>) -> (Kernels<'a>, Shape) {
+    let staged = on_a_gpu(shape);
     match target {
-        Target::Cpu => *shape,
-        Target::Hopper(_) if shape.gate_dtype == DType::F16 && !shape.scalar_gate => {
-            Shape { gate_dtype: DType::F32, ..on_a_gpu(shape) }
+        Target::Cpu => (Kernels::Cpu, *shape),
+        Target::Portable(gpu) => (Kernels::Portable(gpu, Scans::Portable), staged),
+        Target::Hopper(gpu) if why_untuned(&staged).is_some() || portable::chunked::knob("X_UNFUSED", 0) == 1 => {
+            (Kernels::Portable(gpu, Scans::Hopper), staged)
         }
-        _ => on_a_gpu(shape),
+        Target::Hopper(gpu) if shape.gate_dtype == DType::F16 && !shape.scalar_gate => {
+            (Kernels::Fused(gpu), Shape { gate_dtype: DType::F32, ..staged })
+        }
+        Target::Hopper(gpu) => (Kernels::Fused(gpu), staged),
     }
 }
 
@@ -32,14 +46,19 @@ pub(super) fn why_untuned(shape: &Shape) -> Option<&'static str> {
 
 pub(super) fn why_chunks_are_untuned(shape: &Shape) -> Option<&'static str> {
     let shape = on_a_gpu(shape);
-    why_untuned(&shape).or((shape.dtype != DType::BF16).then_some("the tuned kernels need q, k and v in 16 bits"))
+    let sizes = match shape.scalar_gate {
+        false => why_untuned(&shape),
+        true if portable::chunked::serves(&Shape { dtype: DType::BF16, ..shape }) => None,
+        true => Some("the tuned kernels need head sizes of at least 64"),
+    };
+    sizes.or((shape.dtype != DType::BF16).then_some("the tuned kernels need q, k and v in 16 bits"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::op::choose::{self, Forced};
-    use crate::{Choice, DeviceProperties, Result, Route};
+    use crate::{Choice, Result, Route};
 
     type Pass = fn(&Shape) -> Option<&'static str>;
     const CHUNKS: Pass = why_chunks_are_untuned;
@@ -58,6 +77,7 @@ mod tests {
         scalar_gate: false,
         large_beta: false,
         batch_invariant: false,
+        brief_tokens: 0,
     };
 
     fn on(compute_capability: (u32, u32), pass: Pass, shape: Shape, forced: Option<Forced>) -> Result<Choice> {

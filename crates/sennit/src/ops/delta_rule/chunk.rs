@@ -3,10 +3,10 @@
 use std::ops::RangeInclusive;
 
 use super::call::{BackwardCall, CHUNK, ForwardCall, Shape};
+use super::choose::Kernels;
 use super::problem::Problem;
-use super::{Inputs, Options, cpu, hopper, invariant, packed, portable};
+use super::{Inputs, Options, brief, cpu, hopper, invariant, packed, portable};
 use crate::op::check::{self, raw};
-use crate::op::choose::Target;
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Backward, Op, Operation, Passed, Tensors, TrainingContext, Work, form, operation, specs};
 use crate::{DType, Device, DevicePtr, Result, Route, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
@@ -85,8 +85,14 @@ fn allowed_chunks(plan: &ChunkPlan<'_>, outputs: &ForwardOutputs<'_>) -> Option<
     outputs.intermediate_states.as_ref().map(|states| plan.problem.fewest_chunks..=states.shape()[1])
 }
 
-fn routed(plan: &ChunkPlan<'_>) -> Shape {
-    super::choose::routed(&plan.problem.shape, plan.target())
+/// `by_chunks` is whether the state that enters each chunk is wanted, of brief sequences too.
+fn routed<'a>(plan: &'a ChunkPlan<'_>, by_chunks: bool) -> (Kernels<'a>, Shape) {
+    let (kernels, mut shape) = super::choose::routed(&plan.problem.shape, plan.target());
+    let stays_whole = by_chunks || plan.inputs.initial_state.is_some() || shape.batch_invariant;
+    if !stays_whole && !matches!(kernels, Kernels::Cpu) {
+        shape.brief_tokens = brief::tokens(&shape);
+    }
+    (kernels, shape)
 }
 
 impl Op for Chunk {
@@ -109,16 +115,16 @@ impl Op for Chunk {
     }
 
     fn size(plan: &ChunkPlan<'_>, name: &str) -> Option<usize> {
-        let (problem, shape) = (&plan.problem, &routed(plan));
+        let (problem, &(kernels, ref shape)) = (&plan.problem, &routed(plan, false));
         match name {
             "chunks" if shape.packed => problem.chunks,
             "chunks" => Some(shape.tokens.div_ceil(CHUNK)),
             "tokens" => Some(shape.rows()),
             "bytes" if problem.is_empty() => Some(1),
-            "bytes" => Some(1.max(match plan.target() {
-                Target::Hopper(gpu) => hopper::tape_bytes(shape, gpu),
-                Target::Portable(gpu) => portable::tape_bytes(shape, gpu),
-                Target::Cpu => cpu::tape_bytes(shape),
+            "bytes" => Some(1.max(match kernels {
+                Kernels::Fused(gpu) => hopper::tape_bytes(shape, gpu),
+                Kernels::Portable(gpu, _) => portable::tape_bytes(shape, gpu),
+                Kernels::Cpu => cpu::tape_bytes(shape),
             })),
             _ => problem.state_size(name),
         }
@@ -138,7 +144,8 @@ impl Op for Chunk {
     }
 
     unsafe fn forward(plan: &ChunkPlan<'_>, outputs: &ForwardOutputs<'_>, work: Work<'_>) -> Result<()> {
-        let (stream, problem, shape, taped) = (plan.stream, &plan.problem, &routed(plan), outputs.tape.is_some());
+        let (stream, problem, taped) = (plan.stream, &plan.problem, outputs.tape.is_some());
+        let &(kernels, ref shape) = &routed(plan, outputs.intermediate_states.is_some());
         if problem.is_empty() {
             let (first, last) = (raw(&plan.inputs.initial_state).copied(), raw(&outputs.final_state));
             let zeros = [Some(&outputs.o.raw), raw(&outputs.intermediate_states), raw(&outputs.beta_active)];
@@ -157,11 +164,19 @@ impl Op for Chunk {
                 o: staging.padded_output(outputs.o.raw, Need::Dense(shape.dtype), &[shape.value_size]),
                 beta_active: raw(&outputs.beta_active).map(|view| staging.output(*view, Need::Flat)),
                 tape: outputs.tape.as_ref().map(ViewMut::ptr),
-                workspace: staging.reserve(match plan.target() {
-                    Target::Hopper(gpu) => hopper::forward_workspace_bytes(shape, gpu, taped),
-                    Target::Portable(gpu) => portable::forward_workspace_bytes(shape, gpu, taped),
-                    Target::Cpu => cpu::forward_workspace_bytes(shape, taped),
-                }),
+                workspace: staging.reserve(
+                    match kernels {
+                        Kernels::Fused(gpu) => hopper::forward_workspace_bytes(shape, gpu, taped),
+                        Kernels::Portable(gpu, _) => portable::forward_workspace_bytes(shape, gpu, taped),
+                        Kernels::Cpu => cpu::forward_workspace_bytes(shape, taped),
+                    }
+                    .max(brief::workspace_bytes(
+                        shape,
+                        stream.properties(),
+                        outputs.final_state.is_some(),
+                        false,
+                    )),
+                ),
             };
             (call, out)
         };
@@ -169,11 +184,12 @@ impl Op for Chunk {
         unsafe {
             work.run(describe, |(call, out)| {
                 invariant::check_beta_on_host(call)?;
-                match plan.target() {
-                    Target::Hopper(gpu) => hopper::forward(stream, gpu, call, out),
-                    Target::Portable(gpu) => portable::forward(stream, gpu, call, out),
-                    Target::Cpu => cpu::forward(call, out),
+                match kernels {
+                    Kernels::Fused(gpu) => hopper::forward(stream, gpu, call, out),
+                    Kernels::Portable(gpu, scans) => portable::forward(stream, gpu, scans, call, out),
+                    Kernels::Cpu => cpu::forward(call, out),
                 }?;
+                brief::forward(stream, call, out)?;
                 invariant::check_beta_on_gpu(stream, plan.choice().op, call, out)?;
                 packed::close_forward(stream, plan.choice().op, call, out, allowed_chunks(plan, outputs))
             })
@@ -189,7 +205,7 @@ impl Backward for Chunk {
         to: &GradientOutputs<'_>,
         work: Work<'_>,
     ) -> Result<()> {
-        let (stream, problem, shape) = (plan.stream, &plan.problem, &routed(plan));
+        let (stream, problem, &(kernels, ref shape)) = (plan.stream, &plan.problem, &routed(plan, false));
         if problem.is_empty() {
             let (last, all) = (raw(&incoming.final_state).copied(), Vec::from_iter(to.views()));
             // SAFETY: the caller's promises. Every gradient is zeroed before the state's is copied.
@@ -198,6 +214,7 @@ impl Backward for Chunk {
         let describe = |staging: &mut Staging<'_>| {
             let call = problem.stage_as(shape, staging, &plan.inputs, STATE);
             let sizes = problem.state_sizes(shape);
+            let has_states = incoming.final_state.is_some() || to.initial_state.is_some();
             let out = BackwardCall {
                 dq: staging.required(&to.q, call.q),
                 dk: staging.required(&to.k, call.k),
@@ -219,22 +236,26 @@ impl Backward for Chunk {
                     None => staging.constant(call.v.spec().with_dtype(shape.dtype), 0.0),
                 },
                 tape,
-                workspace: staging.reserve(match plan.target() {
-                    Target::Hopper(gpu) => hopper::backward_workspace_bytes(shape, gpu),
-                    Target::Portable(gpu) => portable::backward_workspace_bytes(shape, gpu),
-                    Target::Cpu => cpu::backward_workspace_bytes(shape),
-                }),
+                workspace: staging.reserve(
+                    match kernels {
+                        Kernels::Fused(gpu) => hopper::backward_workspace_bytes(shape, gpu),
+                        Kernels::Portable(gpu, _) => portable::backward_workspace_bytes(shape, gpu),
+                        Kernels::Cpu => cpu::backward_workspace_bytes(shape),
+                    }
+                    .max(brief::workspace_bytes(shape, stream.properties(), has_states, true)),
+                ),
             };
             (call, out)
         };
         // SAFETY: as in the forward, and the caller vouches for the tape.
         unsafe {
             work.run(describe, |(call, out)| {
-                match plan.target() {
-                    Target::Hopper(gpu) => hopper::backward(stream, gpu, call, out),
-                    Target::Portable(gpu) => portable::backward(stream, gpu, call, out),
-                    Target::Cpu => cpu::backward(call, out),
+                match kernels {
+                    Kernels::Fused(gpu) => hopper::backward(stream, gpu, call, out),
+                    Kernels::Portable(gpu, scans) => portable::backward(stream, gpu, scans, call, out),
+                    Kernels::Cpu => cpu::backward(call, out),
                 }?;
+                brief::backward(stream, call, out)?;
                 packed::close_backward(stream, plan.choice().op, call, out)
             })
         }

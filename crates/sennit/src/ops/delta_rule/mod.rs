@@ -30,6 +30,7 @@
 //! ```
 
 mod arguments;
+mod brief;
 mod call;
 mod choose;
 mod chunk;

@@ -102,6 +102,9 @@ impl Problem {
         let Shape { batch, tokens, value_heads, key_size, value_size, .. } = *shape;
         let [q, k, v] = [(&inputs.q, key_size), (&inputs.k, key_size), (&inputs.v, value_size)]
             .map(|(view, size)| staging.padded_input(view.raw, Need::Rows(shape.dtype), &[size]));
+        let was_rounded = self.shape.dtype != shape.dtype && shape.large_beta;
+        let fine_k =
+            if was_rounded { staging.padded_input(inputs.k.raw, Need::Rows(DType::F16), &[key_size]) } else { k };
         let dt_bias = inputs.dt_bias.as_ref().map(|view| {
             let (rows, channels) = self.bias_channels(view.raw, shape);
             staging.padded_input(rows, Need::Flat, channels)
@@ -118,7 +121,7 @@ impl Problem {
         let (g, beta) = (optional(&inputs.g, gate, &sizes[3..rank]), optional(&inputs.beta, Need::Any, &[]));
         let g = g.unwrap_or_else(|| staging.constant(TensorSpec::of(shape.gate_dtype, &sizes[..rank]), 0.0));
         let beta = beta.unwrap_or_else(|| staging.constant(TensorSpec::of(DType::F32, &sizes[..3]), 1.0));
-        Call { shape: *shape, rule: self.rule, q, k, v, g, beta, a_log, dt_bias, initial_state, cu_seqlens }
+        Call { shape: *shape, rule: self.rule, q, k, fine_k, v, g, beta, a_log, dt_bias, initial_state, cu_seqlens }
     }
 }
 
@@ -197,6 +200,7 @@ fn check_shape(inputs: &Inputs<'_>, options: &Options) -> Result<Shape> {
         scalar_gate,
         large_beta,
         batch_invariant: false,
+        brief_tokens: 0,
     })
 }
 

@@ -105,6 +105,7 @@ impl<'a> Pass<'a> {
             offsets: dense_array(&call.cu_seqlens),
             sequences: self.shape.sequences as i32,
             tokens: self.shape.tokens as i32,
+            fewest_tokens: if self.shape.brief_tokens > 0 { self.shape.brief_tokens as i32 + 1 } else { 0 },
             piece_chunks: self.cutting.piece_chunks as i32,
             worth_cutting: self.cutting.worth_cutting as i32,
             segments: self.tables.segments,

@@ -56,13 +56,18 @@ impl Cutting {
         let chunks = shape.tokens.div_ceil(CHUNK);
         let rooms = (gpu.multiprocessors / (shape.batch * shape.value_heads)).max(1);
         let Some(piece_chunks) = piece_chunks(shape, chunks, rooms).filter(|_| !shape.batch_invariant) else {
-            return Self { piece_chunks: chunks, worth_cutting: 0, max_segments: shape.sequences, max_cuts: 0 };
+            return Self {
+                piece_chunks: chunks,
+                worth_cutting: 0,
+                max_segments: shape.routed_sequences(),
+                max_cuts: 0,
+            };
         };
         let pieces = chunks.div_ceil(piece_chunks);
         let (max_segments, max_cuts) = if shape.packed {
             // A sequence has one piece more than the whole pieces that end before its last token.
             let more = pieces - 1;
-            (shape.sequences + more, more + more.min(shape.sequences))
+            (shape.routed_sequences() + more, more + more.min(shape.sequences))
         } else {
             (shape.batch * pieces, shape.batch * pieces)
         };
@@ -227,6 +232,7 @@ mod tests {
             scalar_gate: false,
             large_beta: false,
             batch_invariant: false,
+            brief_tokens: 0,
         }
     }
 

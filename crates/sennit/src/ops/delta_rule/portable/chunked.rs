@@ -5,18 +5,22 @@ use super::super::call::{BackwardCall, CHUNK, Call, ForwardCall, Shape};
 use super::super::invariant;
 use super::super::precise::{self, Handover};
 use super::super::recurrence::recurrence;
-use super::{carve_table, fill_table, intermediate_count, state_strides, sum_gates, wants_gate_sums};
+use super::{
+    GatePartials, Scans, carve_table, fill_table, intermediate_count, slabs, state_strides, sum_gates, wants_gate_sums,
+};
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::portable::chunked::{
-    CHANNEL_THREADS, ChunkedGradientParams, ChunkedPrepareParams, ChunkedScanParams, GDN_OPERAND_BYTES,
-    GDN_PREPARE_BYTES, GDN_PREPARE_HEADS, GDN_PREPARE_THREADS, GDN_SCAN_BYTES, GRADIENT_BYTES, KDA_OPERAND_BYTES,
-    KDA_PREPARE_BYTES, KDA_SCAN_BYTES, LEAST_HEAD_SIZE, MOST_KEYS, SCAN_WARPS, STRIP_HISTORY_BYTES, STRIP_STATE_BYTES,
+    BLOCK_BYTES, CHANNEL_THREADS, ChunkedGradientParams, ChunkedPrepareParams, ChunkedScanParams, ERROR_BLOCKS,
+    GDN_OPERAND_BYTES, GDN_PREPARE_BYTES, GDN_PREPARE_HEADS, GDN_PREPARE_THREADS, GDN_SCAN_BYTES, GRADIENT_BYTES,
+    KDA_OPERAND_BYTES, KDA_PREPARE_BYTES, KDA_SCAN_BYTES, LEAST_HEAD_SIZE, MOST_KEYS, NARROW_GRADIENT_BYTES,
+    SCAN_WARPS,
 };
 use crate::kernels::delta_rule::precise::{PreciseForwardParams, PreciseTape, Records};
 use crate::kernels::delta_rule::recurrence::Marks;
 use crate::kernels::{
-    GDN_PORTABLE_FORWARD, GDN_PORTABLE_GRADIENTS, GDN_PORTABLE_PREPARE, GDN_PORTABLE_REVERSE, GDN_PRECISE_FORWARD,
-    KDA_PORTABLE_FORWARD, KDA_PORTABLE_GRADIENTS, KDA_PORTABLE_PREPARE, KDA_PORTABLE_REVERSE, KDA_PRECISE_FORWARD,
+    GDN_PORTABLE_FORWARD, GDN_PORTABLE_FORWARD_256, GDN_PORTABLE_GRADIENTS, GDN_PORTABLE_GRADIENTS_64,
+    GDN_PORTABLE_PREPARE, GDN_PORTABLE_REVERSE, GDN_PORTABLE_REVERSE_256, GDN_PRECISE_FORWARD, KDA_PORTABLE_FORWARD,
+    KDA_PORTABLE_GRADIENTS, KDA_PORTABLE_PREPARE, KDA_PORTABLE_REVERSE, KDA_PRECISE_FORWARD,
 };
 use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::{Arena, RawView};
@@ -24,11 +28,17 @@ use crate::{DType, DeviceProperties, DevicePtr, Result, Stream};
 
 pub fn serves(shape: &Shape) -> bool {
     let least = LEAST_HEAD_SIZE as usize;
-    let sized = (least..=MOST_KEYS as usize).contains(&shape.key_size) && shape.value_size >= least;
+    let most = if shape.scalar_gate { 2 * MOST_KEYS } else { MOST_KEYS };
+    let sized = (least..=most as usize).contains(&shape.key_size) && shape.value_size >= least;
     shape.dtype == DType::BF16 && sized && scan_blocks(shape) <= i32::MAX as usize
 }
 
-/// What differs between the two rules.
+pub fn knob(name: &str, usual: i32) -> i32 {
+    std::env::var(name).map_or(usual, |text| text.parse().unwrap())
+}
+
+/// What differs between the two rules, and with the size of the keys.
+#[derive(Clone, Copy)]
 struct Kernels {
     prepare: &'static Kernel<ChunkedPrepareParams>,
     forward: &'static Kernel<ChunkedScanParams>,
@@ -37,6 +47,8 @@ struct Kernels {
     gradients: &'static Kernel<ChunkedGradientParams>,
     operand_bytes: i32,
     scan_shared_bytes: i32,
+    gradient_threads: i32,
+    gradient_shared_bytes: i32,
 }
 
 static GDN: Kernels = Kernels {
@@ -47,7 +59,16 @@ static GDN: Kernels = Kernels {
     gradients: &GDN_PORTABLE_GRADIENTS,
     operand_bytes: GDN_OPERAND_BYTES,
     scan_shared_bytes: GDN_SCAN_BYTES,
+    gradient_threads: CHANNEL_THREADS,
+    gradient_shared_bytes: GRADIENT_BYTES,
 };
+static NARROW_GDN: Kernels = Kernels {
+    gradients: &GDN_PORTABLE_GRADIENTS_64,
+    gradient_threads: CHANNEL_THREADS / 2,
+    gradient_shared_bytes: NARROW_GRADIENT_BYTES,
+    ..GDN
+};
+static WIDE_GDN: Kernels = Kernels { forward: &GDN_PORTABLE_FORWARD_256, reverse: &GDN_PORTABLE_REVERSE_256, ..GDN };
 static KDA: Kernels = Kernels {
     prepare: &KDA_PORTABLE_PREPARE,
     forward: &KDA_PORTABLE_FORWARD,
@@ -56,10 +77,17 @@ static KDA: Kernels = Kernels {
     gradients: &KDA_PORTABLE_GRADIENTS,
     operand_bytes: KDA_OPERAND_BYTES,
     scan_shared_bytes: KDA_SCAN_BYTES,
+    gradient_threads: CHANNEL_THREADS,
+    gradient_shared_bytes: GRADIENT_BYTES,
 };
 
 fn kernels(shape: &Shape) -> &'static Kernels {
-    if shape.scalar_gate { &GDN } else { &KDA }
+    match shape.key_size {
+        _ if !shape.scalar_gate => &KDA,
+        ..=64 if knob("X_NARROW", 1) == 1 => &NARROW_GDN,
+        0..=128 => &GDN,
+        _ => &WIDE_GDN,
+    }
 }
 
 /// Of 16 values, which one warp scans.
@@ -101,14 +129,18 @@ impl Tape {
     }
 }
 
+fn state_bytes(shape: &Shape) -> usize {
+    strips(shape) * shape.key_size.div_ceil(16) * BLOCK_BYTES as usize
+}
+
 /// Of one record.
 fn history_bytes(shape: &Shape) -> usize {
-    strips(shape) * STRIP_HISTORY_BYTES as usize
+    state_bytes(shape) + strips(shape) * (ERROR_BLOCKS * BLOCK_BYTES) as usize
 }
 
 /// Room for Z of so many chunks.
 pub fn take_d_states(arena: &mut Arena, shape: &Shape, chunks: usize) -> DevicePtr {
-    arena.take_bytes(chunks * shape.value_heads * strips(shape) * STRIP_STATE_BYTES as usize)
+    arena.take_bytes(chunks * shape.value_heads * state_bytes(shape))
 }
 
 #[derive(Default, Clone, Copy)]
@@ -235,7 +267,13 @@ pub fn gradient_params(
 
 /// # Safety
 /// As for [`super::forward`], on a shape that this module [`serves`].
-pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &ForwardCall) -> Result<()> {
+pub(super) unsafe fn forward(
+    stream: &Stream,
+    gpu: &DeviceProperties,
+    scans: Scans,
+    call: &Call,
+    out: &ForwardCall,
+) -> Result<()> {
     let (shape, kernels) = (&call.shape, kernels(&call.shape));
     let tape = Tape::carve(&mut Arena::new(out.tape.unwrap_or(out.workspace)), shape, out.tape.is_some());
     let (Tape { table, operands, history, .. }, handover) = (tape, tape.handover(shape));
@@ -248,7 +286,10 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         stream.zero(marks.heads, precise::mark_bytes(shape))?;
         fill_table(stream, call, table)?;
         stream.launch(kernels.prepare, prepare_grid(shape), &prepare)?;
-        stream.launch(kernels.forward, scan_grid(shape), &scan)?;
+        match scans {
+            Scans::Hopper if knob("X_SLABS", 1) == 1 => slabs::scan(stream, gpu, call, &call.v, scan, false),
+            _ => stream.launch(kernels.forward, scan_grid(shape), &scan),
+        }?;
         invariant::mark_all(stream, call, handover.marks)?;
         let precise = handover.forward(gpu, call, out);
         precise.map_or(Ok(()), |(launch, params)| stream.launch(kernels.precise_forward, launch, &params))
@@ -257,7 +298,13 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
 
 /// # Safety
 /// As for [`forward`], which wrote the tape for the same shape.
-pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Call, out: &BackwardCall) -> Result<()> {
+pub(super) unsafe fn backward(
+    stream: &Stream,
+    gpu: &DeviceProperties,
+    scans: Scans,
+    call: &Call,
+    out: &BackwardCall,
+) -> Result<()> {
     let (shape, kernels) = (&call.shape, kernels(&call.shape));
     let tape = Tape::carve(&mut Arena::new(out.tape), shape, true);
     let (Tape { table, operands, history, .. }, handover) = (tape, tape.handover(shape));
@@ -265,13 +312,33 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
     let GradientScratch { d_states, gate_partials, .. } = scratch.gradients;
     let marks = handover.marks(scratch.progress);
     let scan = ChunkedScanParams { operands, saved: d_states, ..reverse_scan(call, out, table, marks) };
-    let gradients = ChunkedGradientParams { operands, history, ..gradient_params(&scan, out, &scratch.gradients) };
-    let gradient_grid = Launch::linear(gradient_blocks(shape), CHANNEL_THREADS as usize, GRADIENT_BYTES as usize);
+    let resident = gpu.multiprocessors as i32 * CHANNEL_THREADS / kernels.gradient_threads;
+    let gradients = ChunkedGradientParams {
+        operands,
+        history,
+        resident,
+        x_lines: knob("X_AHEAD", 8),
+        ..gradient_params(&scan, out, &scratch.gradients)
+    };
+    let gradient_grid = Launch::linear(
+        gradient_blocks(shape),
+        kernels.gradient_threads as usize,
+        kernels.gradient_shared_bytes as usize,
+    );
     // SAFETY: the caller's promises. Each kernel reads only what the forward or an earlier one of these wrote.
     unsafe {
-        stream.launch(kernels.reverse, scan_grid(shape), &scan)?;
+        match scans {
+            Scans::Hopper if knob("X_SLABS", 1) == 1 => slabs::scan(stream, gpu, call, &out.d_o, scan, true),
+            _ => stream.launch(kernels.reverse, scan_grid(shape), &scan),
+        }?;
         stream.launch(kernels.gradients, gradient_grid, &gradients)?;
         handover.backward(stream, gpu, call, out, &scratch)?;
-        sum_gates(stream, call, out, table, gate_partials, shape.gate_size())
+        sum_gates(
+            stream,
+            call,
+            out,
+            table,
+            GatePartials { data: gate_partials, width: shape.gate_size(), extra_rows: 0 },
+        )
     }
 }

@@ -2,7 +2,7 @@
 
 use super::super::call::{BackwardCall, Call, ForwardCall, Shape};
 use super::super::recurrence::recurrence;
-use super::{carve_table, fill_table, intermediate_count, state_strides, sum_gates};
+use super::{GatePartials, carve_table, fill_table, intermediate_count, state_strides, sum_gates};
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::portable::{
     PORTABLE_FINISH_THREADS, PORTABLE_GRADIENT_BYTES, PORTABLE_LINES, PORTABLE_SCALAR_THREADS_TO_LINE,
@@ -246,6 +246,12 @@ pub(super) unsafe fn backward(stream: &Stream, call: &Call, out: &BackwardCall) 
             Slabs::of_gradients(shape).launch(stream, &GRADIENTS, &part)?;
         }
         stream.launch(&PORTABLE_FINISH_KEYS, keys, &gradients)?;
-        sum_gates(stream, call, out, tape.table, scratch.gate_partials, shape.key_size)
+        sum_gates(
+            stream,
+            call,
+            out,
+            tape.table,
+            GatePartials { data: scratch.gate_partials, width: shape.key_size, extra_rows: 0 },
+        )
     }
 }

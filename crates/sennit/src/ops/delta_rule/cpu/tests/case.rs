@@ -51,6 +51,7 @@ impl Case {
             scalar_gate: false,
             large_beta: false,
             batch_invariant: false,
+            brief_tokens: 0,
         };
         let mut inputs = [0, 1, 2, 3, 4, 5, 6, 7].map(|i| random(i as u64, specs(&shape)[i].elements()));
         inputs[G].iter_mut().for_each(|g| *g = if gate == Gate::Given { -0.2 * g.abs() } else { 3.0 * *g - 3.0 });
@@ -128,6 +129,7 @@ impl Case {
             rule: self.rule,
             q,
             k,
+            fine_k: k,
             v,
             g,
             beta,
