@@ -7,7 +7,7 @@ from torch import nn
 
 import sennit
 import sennit.hf
-from hf.cases import build, describe, padding, results, sparse, tokens, with_vision
+from hf.cases import build, describe, operations, padding, results, sparse, tokens, with_vision
 from support.checks import assert_within
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slower portable route")
@@ -75,6 +75,21 @@ def test_a_sequence_has_the_same_logits_in_any_batch(name, dtype, lora, device):
     packed = torch.cat([ids[:, :37], ids], 1)
     got = logits(model, packed, **describe([[37, 140]], "position_ids", device))
     assert_equal(got[0], torch.cat([want[:37], want]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next", "kimi_linear", "nemotron_h"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_long_row_has_the_logits_of_its_start(name, lora):
+    """It is long enough for the fused MLP, for joined weights and for a scan that is cut."""
+    model = sennit.hf.patch(build(name, intermediate_size=2048).bfloat16())
+    model, ids = (adapted(model, r=8) if lora else model).cuda().train(), tokens(1, 3100, "cuda")
+    with sennit.trace() as calls:
+        want = logits(model, ids, labels=ids)[0]
+    assert "mlp" in operations(calls)
+    with torch.no_grad():
+        assert_equal(logits(model, ids[:, :9])[0], want[:9])
+        assert_equal(logits(model, ids[:, :2900])[0], want[:2900])
 
 
 @pytest.mark.parametrize("name", MODELS)

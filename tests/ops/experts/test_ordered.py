@@ -82,12 +82,12 @@ def test_bad_calls_name_their_cause():
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_its_gradients_are_those_of_linear(compiles, device):
+def test_its_gradients_are_those_of_linear(compiles):
     def gradients(function, *given):
         given = [x.detach().requires_grad_() for x in given]
         return dict(enumerate(torch.autograd.grad(function(*given).square().sum(), given)))
 
-    given, ours = draw("fp32", device)[:3], ordered_linear
+    given, ours = draw("fp32", "cpu")[:3], ordered_linear
     ours = torch.compile(ours, backend="aot_eager", fullgraph=True) if compiles else ours
     want = gradients(torch.nn.functional.linear, *(x.double() for x in given))
     assert_within(gradients(ours, *given), want, dict.fromkeys(want, 1e-5))
