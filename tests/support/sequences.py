@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-OFFSETS = "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "query_start_loc"
+OFFSETS = "cu_seqlens", "cu_seqlens_q", "query_start_loc"
 # They choose a slot of the written tensors, which are then pools and stay whole.
 SLOTS = "_indices", "cache_batch_idx", "block_table", "slots"
 # Those that may by chance begin with the number of sequences.
@@ -65,6 +65,9 @@ class Layout:
         is_later = states is not None and len(states) == self.rows and sequence.tokens.start > 0
 
         def part(name, x):
+            if name == "cu_seqlens_k":  # The queries are the last of the keys.
+                dropped = sequence.tokens.stop - sequence.tokens.start - length
+                return x.new_tensor([0, max(int(x.diff()[sequence.number]) - dropped, 0)])
             if name in OFFSETS:
                 is_needed = next(iter(call.tensors.values())).shape[0] != 1
                 is_needed |= bool(call.arguments.get("return_varlen_states"))
@@ -79,7 +82,7 @@ class Layout:
 
         parts = {name: part(name, x) for name, x in call.tensors.items()}
         if "max_seqlen_q" in call.arguments:
-            parts |= {"max_seqlen_q": length, "max_seqlen_k": length}
+            parts |= {"max_seqlen_q": length, "max_seqlen_k": int(parts["cu_seqlens_k"][1])}
         return replace(call, arguments=call.arguments | parts)
 
 
