@@ -42,10 +42,10 @@ def test_a_form_has_the_bits_of_separate_tensors(form, route):
 
 @pytest.mark.untuned
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("size", [20, 128, 512])
-def test_the_gradient_is_written_as_one_tensor(size, route):
+@pytest.mark.parametrize(("tokens", "size"), [(40, 20), (40, 128), (40, 512), (1, 64)])
+def test_the_gradient_is_written_as_one_tensor(tokens, size, route):
     draw = normal(route.device, torch.bfloat16)
-    tensors, incoming = {"qkv": draw(2, 40, 3, 2, size)}, {"out": draw(2, 40, 2, size)}
+    tensors, incoming = {"qkv": draw(2, tokens, 3, 2, size)}, {"out": draw(2, tokens, 2, size)}
     tensors["learnable_sink"] = draw(2)
 
     def separate(qkv, **sink):
