@@ -168,6 +168,22 @@ def test_attention_keeps_its_options(device):
         check(attention(batch, device, **options), batch)
 
 
+@on_ranks(FOUR)
+def test_attention_deals_out_sinks_and_slopes_with_their_heads(device):
+    terms = {"learnable_sink": torch.arange(6.0), "alibi_slopes": torch.arange(6.0) / 20}
+    batch = Batch(2, 40)
+    check(attention(batch, device, heads=6, **terms), batch, [*"qkv", "learnable_sink"])
+
+
+@on_ranks(TWO)
+def test_ranks_with_one_seed_drop_other_weights_and_stay_in_step(device):
+    torch.manual_seed(0)
+    x = torch.ones(1, 20, 2, 8)
+    out = sennit.flash_attn_func(x, x, x, 0.5, cp_context=(context := Context()))
+    assert not torch.equal(out[:, :, 0], out[:, :, 1])
+    assert len(set(context.gather(torch.rand(1, 1)).flatten().tolist())) == 1
+
+
 @on_ranks(FOUR, SHARED_CARD)
 @each_operation
 def test_checkpointing_changes_nothing(device, operation):

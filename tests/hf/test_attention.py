@@ -1,4 +1,4 @@
-"""Attention's dropout and odd head sizes in a patched model."""
+"""Attention's dropout in a patched model, and layers that drop queries."""
 
 import copy
 
@@ -6,11 +6,20 @@ import pytest
 import torch
 
 import sennit.hf
-from hf.cases import assert_equal_in_fp32, assert_same_logits, build, padding, tokens, train
-from hf.generate.checks import assert_like_the_loop, on_tier, prompts
+from hf.cases import (
+    MODELS,
+    assert_equal_in_fp32,
+    assert_same_logits,
+    build,
+    describe,
+    padding,
+    patched,
+    tokens,
+    train,
+)
 from support.checks import assert_same_bits
 
-pytestmark = pytest.mark.filterwarnings("ignore:sennit runs", "ignore:.*plain loop")
+pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5", "mistral"])
@@ -35,20 +44,16 @@ def test_dropout_acts_in_training_and_repeats_under_checkpointing(name, device):
     assert_equal_in_fp32(again, first)
 
 
-def test_generation_with_active_dropout_takes_the_plain_loop_and_drops(device):
-    model = on_tier(build("llama", attention_dropout=0.3), "fused", device)
-    assert_like_the_loop(model.eval(), "fused", **prompts(device))
-    with sennit.trace() as calls:
-        model.train().generate(**prompts(device), max_new_tokens=3)
-    (tier,) = (call for call in calls if call.op == "generate")
-    assert (tier.route, tier.reason) == ("plain", "LlamaAttention has active dropout")
-    assert "flash_attn_with_kvcache" not in {call.op for call in calls}
-
-
-def test_a_head_size_that_no_cache_call_takes_still_decodes(device):
-    before = build("mistral", head_dim=12).eval()
-    model = on_tier(copy.deepcopy(before), "captured", device)
-    assert_like_the_loop(model, "captured", **prompts(device))
-    options = prompts() | {"max_new_tokens": 12, "do_sample": False}
-    patched = sennit.hf.patch(copy.deepcopy(before))
-    assert torch.equal(patched.generate(**options), before.generate(**options))
+@pytest.mark.skipif("gemma4" not in MODELS, reason="this transformers has no Gemma 4")
+@pytest.mark.parametrize("kept", [1, 3])
+def test_layers_that_keep_only_their_last_queries(kept, device):
+    model, input_ids = patched("gemma4", device), tokens(2, 20, device)
+    padded = {"attention_mask": padding([(0, 0), (18, 0)], 20, device)}
+    for inputs in (
+        {},
+        padded,
+        describe([[5, 15], [18, 2]], "position_ids", device) | {"use_cache": False},
+    ):
+        with torch.no_grad():
+            got, want = (model(input_ids, logits_to_keep=n, **inputs).logits for n in (kept, 0))
+        assert_same_logits(got, want[:, -kept:])

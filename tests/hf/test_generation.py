@@ -76,7 +76,10 @@ def test_each_call_of_a_mixer_is_ours(name):
         pairs["flash_attn_func", "flash_attn_with_kvcache"] = 0
     assert bool(mixers) == (name in HYBRIDS)
     for ops, layers in pairs.items():
-        assert [counts[op] for op in ops] == [layers, 5 * layers][: len(ops)], ops
+        # In newer versions, layers that share their keys take only a prompt's last query.
+        shared = getattr(model.config, "num_kv_shared_layers", 0) if layers else 0
+        allowed = [[layers - n, 5 * layers + n][: len(ops)] for n in (0, shared)]
+        assert [counts[op] for op in ops] in allowed, ops
 
 
 @pytest.mark.parametrize("name", STATIC)

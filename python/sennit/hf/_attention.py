@@ -60,6 +60,10 @@ def attention(
         )
     batch = kwargs.get(KEYWORD, mask.batch)
     refuse_unknown(module, kwargs, _OBEYED if batch is None else _OBEYED + batch.strays)
+    is_plain = batch is not None and batch.offsets is None and batch.context is None
+    if (cut := mask.queries - q.shape[1]) > 0 and not (is_plain and mask.tokens is None):
+        whole = torch.nn.functional.pad(query, (0, 0, cut, 0)), key, value, mask, dropout, scaling
+        return attention(module, *whole, **kwargs)[0][:, cut:], None
     if batch is None:
         batch = Batch() if hasattr(module, PATCHED) else _own_batch(module, q, k, mask, kwargs)
 

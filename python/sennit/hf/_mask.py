@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from ._checks import forbid, may_wait
 
 _UNBOUNDED = -1, -1
+_ALL = slice(None)
 _PLAIN_FUNCTIONS = "causal_mask_function", "bidirectional_mask_function"
 _PATTERN = (
     "the model adds a pattern of its own to the attention mask, as some do for images: sennit "
@@ -54,6 +55,7 @@ class Mask(NamedTuple):
         cuts: bool [B, T], where transformers itself begins a packed sequence.
         batch: That of a packed row, for layers that get no keywords.
         keys: How many keys `span` and `tokens` were made for.
+        queries: How many queries the mask was made for. A layer may keep only the last of them.
         ndim: `generate` may build a mask ahead. Models pass on one of four dimensions untouched.
     """
 
@@ -64,9 +66,18 @@ class Mask(NamedTuple):
     cuts: Tensor | None = None
     batch: Any = None
     keys: int | None = None
+    queries: int = 0
     ndim: int = 4
 
     def contiguous(self) -> "Mask":
+        return self
+
+    def __getitem__(self, index: Any) -> Any:
+        """Gemma 4 cuts the mask for layers that keep only their last queries."""
+        if not isinstance(index, tuple):
+            return tuple.__getitem__(self, index)
+        if index != (_ALL, _ALL, slice(getattr(index[-2], "start", 0), None), _ALL):
+            raise NotImplementedError(_PATTERN)
         return self
 
 
@@ -124,9 +135,9 @@ def make_mask(**request: Any) -> Mask:
         if dropped.window is not None:
             first = first.maximum(end - dropped.window)
         return Mask(window, (first, end))
-    if isinstance(given, Carrier):
-        return Mask(window, batch=given.batch)
     length = request["q_length"]
+    if isinstance(given, Carrier):
+        return Mask(window, batch=given.batch, queries=length)
     if size is not None and given is not None and (dropped := request["kv_offset"]):
         forbid(
             given[:, :dropped].any(1) & ~given[:, dropped:-length].all(1),
@@ -136,7 +147,7 @@ def make_mask(**request: Any) -> Mask:
         )
     real = None if given is None or length == 1 else given[:, -length:]
     span, tokens = _find_keys(causal, **request)
-    return Mask(window, span, tokens, real, cuts, keys=request["kv_length"])
+    return Mask(window, span, tokens, real, cuts, keys=request["kv_length"], queries=length)
 
 
 def _find_cuts(request: dict[str, Any], causal: bool) -> Tensor | None:

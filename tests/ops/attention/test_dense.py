@@ -30,13 +30,14 @@ def test_signatures_are_those_of_flash_attn():
     options = "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0"
     rest = f"{options}, alibi_slopes=None, deterministic=False, return_attn_probs=False"
     for function, want in {
-        sennit.flash_attn_func: f"q, k, v, {rest}, cp_context=None",
+        sennit.flash_attn_func: f"q, k, v, {rest}, learnable_sink=None, cp_context=None",
         sennit.flash_attn_varlen_func: "q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, "
-        f"max_seqlen_k, {rest}, block_table=None",
+        f"max_seqlen_k, {rest}, block_table=None, learnable_sink=None",
         sennit.flash_attn_with_kvcache: "q, k_cache, v_cache, k=None, v=None, rotary_cos=None, "
         "rotary_sin=None, cache_seqlens=None, cache_batch_idx=None, cache_leftpad=None, "
         "block_table=None, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, "
-        "rotary_interleaved=True, alibi_slopes=None, num_splits=0, return_softmax_lse=False",
+        "rotary_interleaved=True, alibi_slopes=None, num_splits=0, return_softmax_lse=False, "
+        "learnable_sink=None",
     }.items():
         parameters = inspect.signature(function).parameters.values()
         assert ", ".join(str(p.replace(annotation=p.empty)) for p in parameters) == want

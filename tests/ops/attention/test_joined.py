@@ -54,7 +54,8 @@ def test_the_gradient_is_written_as_one_tensor(tokens, size, route):
     got = with_gradients(sennit.flash_attn_qkvpacked_func, tensors, incoming, tensors)
     assert_same_bits(got, with_gradients(separate, tensors, incoming, tensors))
     qkv = tensors["qkv"].requires_grad_()
-    assert sennit.flash_attn_qkvpacked_func(qkv).grad_fn.next_functions[0][0].variable is qkv
+    out = sennit.flash_attn_qkvpacked_func(qkv)
+    assert out.grad_fn.next_functions[0][0].variable is qkv
 
 
 def test_a_form_is_traced_whole():

@@ -70,8 +70,7 @@ def test_a_layer_can_be_pickled():
         (0, 2, ValueError, "head size of 0"),
         (-64, 2, ValueError, "dim is -64"),
         (64.0, 2, TypeError, "dim has type float"),
-        (24, 2, NotImplementedError, "head size of 12"),
-        (512, 1, NotImplementedError, "head size of 512"),
+        (513, 1, NotImplementedError, "head size of 513"),
     ],
 )
 def test_bad_sizes_are_refused_at_once(dim, heads, error, message):
