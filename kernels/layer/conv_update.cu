@@ -1,8 +1,8 @@
 // The causal convolution of a few new tokens, with its history in a state that is updated in place.
 // A thread takes one channel (x) of one row of the batch (z) at a time. It has all that the first token needs in flight
 // at once.
-#include "faults/checks.cuh"
 #include "layer/channels.cuh"
+#include "slots/null.cuh"
 #include "tiles/activations.cuh"
 
 namespace sennit::layer {
@@ -72,7 +72,7 @@ SENNIT_KERNEL(kConvThreads, 8) layer_conv_update(SENNIT_PARAMS(ConvUpdateParams)
 // With slots. The grid may be narrower than the channels, so that one check of a slot serves more of them.
 SENNIT_KERNEL(kConvThreads, 8) layer_conv_update_slots(SENNIT_PARAMS(ConvUpdateParams) p) {
   const int row = p.first_row + blockIdx.z, step = gridDim.x * kConvThreads;
-  const int64_t slot = checked_slot(p.faults, p.slots, p.rows, row, p.slot_count, blockIdx.x == 0);
+  const int64_t slot = checked_slot_or_null(p.faults, p.slots, p.rows, row, p.slot_count, p.null_slot, blockIdx.x == 0);
 #pragma unroll 1
   for (int channel = blockIdx.x * kConvThreads + threadIdx.x; channel < p.filter.channels; channel += step)
     update_channel(p, afresh(row), slot, channel);

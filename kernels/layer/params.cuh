@@ -86,6 +86,7 @@ struct ConvUpdateParams {
   int32_t first_row;  // of the batch, for the blocks with z = 0
   int32_t tokens;
   int32_t length;  // of a state
+  int32_t null_slot;
 };
 
 struct Walk {

@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import kda_training, ssd_chunk_state
+from . import kda_training, serving, ssd_chunk_state
 from ._blocks.head import linear_cross_entropy, linear_log_probs
 from ._blocks.mlp import mlp
 from ._core.mode import batch_invariant
@@ -77,6 +77,7 @@ __all__ = [
     "sample",
     "selective_log_softmax",
     "selective_state_update",
+    "serving",
     "sigmoidglu",
     "sqrelu",
     "ssd_chunk_state",

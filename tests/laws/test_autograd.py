@@ -169,7 +169,7 @@ def test_a_backward_through_a_function_without_gradients_raises(example):
         got = call.outputs()
         assert_same_bits({n: x.detach() for n, x in got.items()}, want)
         for x in (x for n, x in got.items() if n != "lse" and x.is_floating_point()):
-            with pytest.raises(NotImplementedError, match=f"{example.name}.* has no"):
+            with pytest.raises(NotImplementedError, match=f"{call.op or example.name}.* has no"):
                 (x.sum() + source.sum()).backward(retain_graph=True)
 
 
@@ -192,5 +192,5 @@ def test_a_backward_through_any_view_that_was_written_raises(example, view):
     for _ in range(2):
         call.changed(**views, **{first: source}).forward()
     for x in (*views.values(), *pools.values()):
-        with pytest.raises(NotImplementedError, match=f"{example.name}.* has no"):
+        with pytest.raises(NotImplementedError, match=f"{call.op or example.name}.* has no"):
             (x.sum() + source.sum()).backward(retain_graph=True)

@@ -222,9 +222,14 @@ def test_selective_checkpointing_can_keep_an_operator(example):
 @each_example(lambda call: call.compiles and not call.wrt and not call.no_grad)
 def test_a_missing_backward_raises_only_when_it_runs(example):
     call = example()
-    next(iter(call.floats.values())).requires_grad_()
-    name, want = next((n, x) for n, x in example().outputs().items() if x.is_floating_point())
-    out = compiled(call).outputs()[name]
+    next(x for name, x in call.floats.items() if name not in call.written).requires_grad_()
+
+    def first_result(call):
+        """A function that returns nothing fills `out`."""
+        results = call.outputs() or {"out": call.tensors["out"]}
+        return next(x for x in results.values() if x.is_floating_point())
+
+    out, want = first_result(compiled(call)), first_result(example())
     assert torch.equal(out, want)
     with pytest.raises(NotImplementedError, match="has no"):
         out.sum().backward()

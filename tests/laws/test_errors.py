@@ -30,6 +30,8 @@ def assert_each_is_refused(call, names, spoil, error=ValueError, cause=""):
 def test_a_bad_dtype_is_named(example, spoil, device):
     call = example(device)
     for name, x in call.tensors.items():
+        if spoil(x).dtype == x.dtype:
+            continue
         # Probabilities are valid targets in torch.
         is_unsupported = name in ("target", "index") and spoil(x).is_floating_point()
         is_unsupported &= call.function.__name__ != "statistics"  # Only the head calls that.

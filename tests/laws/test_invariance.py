@@ -63,8 +63,9 @@ def assert_invariant(call, tokens):
 
 
 def has_own_test(call):
-    """Backwards are not invariant, and the functions of given chunks follow below."""
-    names = {"grad_output", "do", "cu_chunk_seqlens", "dA_cumsum"}
+    """Backwards are not invariant, and the functions of given chunks follow below. A call with
+    checkpoints has the bits of the plain scan, as the engines' tests show."""
+    names = {"checkpoint_offsets", "grad_output", "do", "cu_chunk_seqlens", "dA_cumsum"}
     return not names.isdisjoint(call.arguments)
 
 

@@ -16,6 +16,7 @@ def test_every_public_function_has_a_record():
         getattr(module, name) for module in (sennit, ssd_chunk_state) for name in module.__all__
     ]
     functions = {each.__name__ for each in public if callable(each)}
+    functions |= {f"serving.{name}" for name in sennit.serving.__all__}
     functions -= {"linear_cross_entropy", "mlp"}  # torch's products around a recorded operation
     functions -= {name for name in functions if "kvpacked" in name}  # views for attention
     functions -= {"batch_invariant"}

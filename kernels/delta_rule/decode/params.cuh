@@ -2,7 +2,7 @@
 #pragma once
 
 #include "delta_rule/recurrence/params.cuh"
-#include "faults/params.cuh"
+#include "slots/params.cuh"
 
 namespace sennit::delta_rule {
 
@@ -34,7 +34,16 @@ struct DecodeParams {
   int32_t slot_count;
   int32_t first_sequence;  // that of the blocks with z = 0
   int32_t scalar_gate;     // whether all key channels read the same g and dt_bias
-  FaultSite faults;        // last, so that a sound call reads one line less of the constant cache
+  int32_t null_slot;
+  FaultSite faults;  // last, so that a sound call reads one line less of the constant cache
+};
+
+// The timetable takes the place of the offsets, the slots and their checks.
+struct DraftParams {
+  DecodeParams decode;
+  slots::Timetable table;
+  DecodeStates steps;   // the stack that gets a state for each token
+  int64_t step_stride;  // from one token's state to the next within an entry: 0 in a pool
 };
 
 }  // namespace sennit::delta_rule

@@ -1,6 +1,7 @@
-// Parameters of the kernels that advance states by one token.
+// Parameters of the kernels that advance states token by token.
 #pragma once
 
+#include "slots/params.cuh"
 #include "ssd/params.cuh"
 
 namespace sennit::ssd {
@@ -28,6 +29,8 @@ struct UpdateBatch {
   uint32_t lane_bits;         // log2 of the lanes in a team
   StepRule rule;
   int32_t gated;
+  int32_t null_slot;
+  slots::Timetable table;  // for drafts, in the place of the slots
 };
 
 // A tensor [b, H, P] or [b, G, N] of bf16, fp16 or fp32, within reach of 32-bit offsets. Strides count bytes. An absent

@@ -1,180 +1,22 @@
-// Advances the states of a batch by one token, in place:
-//   h <- exp(d A) h + d x B^T      y = (h C + D x) silu(z)
-// Rows of h need no others, so a head (y) of a batch row (z) is spread over blocks (x). A team of 4 to 32 lanes,
-// as many as N needs, shares a row of h.
-//
-// A small batch waits for latency and a large one for the state's bytes. Both want the same: a thread issues every
-// load before it waits for any. There is no shared memory, and only the check of a slot has a barrier. At a small batch
-// the time is that of one warp's instructions, most of which would be dtypes and 64-bit addresses, so the host works
-// those out for Mamba-2.
-#include "faults/checks.cuh"
-#include "ssd/decode/params.cuh"
-#include "ssd/step.cuh"
+// One token for each row of the batch. These kernels check their own slots.
+#include "ssd/decode/update.cuh"
 
 namespace sennit::ssd::decode {
 
-// The head and batch row of a block.
-struct Place {
-  const UpdateBatch& batch;
-  const uint32_t row, head, group, lanes, lane, team;
-  const int64_t slot;  // negative for padding or a fault
+struct OneToken {
+  static constexpr bool kOneToken = true;
+  const uint32_t start, end;
+  const int64_t source;  // negative for padding or a fault
 
-  SENNIT_DEVICE explicit Place(const UpdateBatch& of)
-      : batch(of),
-        row(of.first_row + blockIdx.z),
-        head(blockIdx.y),
-        group(uint64_t{blockIdx.y} * of.group_reciprocal >> 31),
-        lanes(1u << of.lane_bits),
-        lane(threadIdx.x & (lanes - 1)),
-        team((blockIdx.x * kUpdateThreads + threadIdx.x) >> of.lane_bits),
-        slot(checked_slot(of.faults, of.slots, of.rows, row, of.slot_count, blockIdx.x == 0 && head == 0)) {}
+  SENNIT_DEVICE explicit OneToken(const UpdateBatch& of)
+      : start(of.first_row + blockIdx.z),
+        end(start + 1),
+        source(checked_slot_or_null(of.faults, of.slots, of.rows, start, of.slot_count, of.null_slot,
+                                    blockIdx.x == 0 && blockIdx.y == 0)) {}
 
-  SENNIT_DEVICE float step(float v) const { return activate_step(v, batch.rule).value; }
-
-  // The sum over the team's lanes whose numbers differ from this one's only from bit `first` on.
-  SENNIT_DEVICE float sum_team(float x, int first) const {
-#pragma unroll
-    for (int bit = first; bit < 32; bit *= 2) {
-      const float other = shuffle_xor(x, bit);
-      x += bit < lanes ? other : 0.0f;
-    }
-    return x;
-  }
-
-  SENNIT_DEVICE void write_output(uint32_t channel, int dtype, float y, float z) const {
-    if (batch.gated) y *= silu(z).value;
-    store_float(batch.out, (uint64_t{row} * gridDim.y + head) * batch.head_size + channel, dtype,
-                slot < 0 ? result_without(slot) : y);
-  }
+  SENNIT_DEVICE bool is_idle() const { return false; }
+  SENNIT_DEVICE int64_t target(uint32_t) const { return source; }
 };
-
-SENNIT_DEVICE uint32_t offset_of(const NearTensor& tensor, uint32_t i, uint32_t j, uint32_t k) {
-  return i * tensor.strides[0] + j * tensor.strides[1] + k * tensor.strides[2];
-}
-
-// An element in flight.
-struct Near {
-  const NearTensor& tensor;
-  uint32_t top, bottom;
-
-  SENNIT_DEVICE Near(const NearTensor& of, uint32_t i, uint32_t j, uint32_t k) : tensor(of) {
-    const uint8_t* element = tensor.data + offset_of(tensor, i, j, k);
-    top = *reinterpret_cast<const uint16_t*>(element + tensor.top);
-    bottom = *reinterpret_cast<const uint16_t*>(element);
-  }
-  SENNIT_DEVICE float value() const {
-    const float half = low_fp16(top), other = bits_float(permute_bytes(top, bottom, tensor.selector));
-    return tensor.fp16 ? half : other;
-  }
-};
-
-// Mamba-2's form: A is constant along N, P is a multiple of 4, B and C have x's dtype, and they and the rows of h move
-// in runs of 4. A team takes four rows of h, and each lane two runs of each. Lanes 0 to 3 of a team work out one row's
-// scalars each, and pass them on.
-template <bool WideState>
-SENNIT_DEVICE void update_runs(const UpdateParams& p, int state_dtype, int dtype) {
-  constexpr int kRuns = kUpdateColumns / 4;
-  using Stored = Vector<uint32_t, WideState ? 4 : 2>;
-  const Place at(p.batch);
-  const uint32_t lane = at.lane, first = min(at.team * kUpdateRows, p.batch.head_size - kUpdateRows);
-  const uint32_t channel = first + lane % kUpdateRows;
-  const bool has_rows = at.team * kUpdateRows < p.batch.head_size;
-  uint32_t columns[kRuns];
-#pragma unroll
-  for (int run = 0; run < kRuns; ++run) columns[run] = min(4 * (run * at.lanes + lane), p.batch.state_size - 4);
-
-  const bool padding = at.slot < 0;
-  Stored* state = static_cast<Stored*>(p.batch.state) + at.slot * (static_cast<uint64_t>(p.batch.slot_stride) / 4);
-  const uint32_t corner = at.head * p.head_runs + first * p.row_runs;
-  const auto index = [&](int i, int run) { return corner + i * p.row_runs + columns[run] / 4; };
-  const auto inside = [&](int run) { return has_rows && !padding && 4 * (run * at.lanes + lane) == columns[run]; };
-  Stored stored[kRuns][kUpdateRows] = {};
-#pragma unroll
-  for (int i = 0; i < kUpdateRows; ++i) {
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      if (inside(run)) stored[run][i] = state[index(i, run)];
-    }
-  }
-
-  Run<4> raw_b[kRuns], raw_c[kRuns];
-#pragma unroll
-  for (int run = 0; run < kRuns; ++run) {
-    raw_b[run].fetch(p.b.data + offset_of(p.b, at.row, at.group, 0), columns[run], dtype);
-    raw_c[run].fetch(p.c.data + offset_of(p.c, at.row, at.group, 0), columns[run], dtype);
-  }
-  sync_warp();  // or the compiler loads the scalars first, and waits for them before it asks for the state
-  const Near dt(p.dt, at.row, at.head, channel), dt_bias(p.dt_bias, 0, at.head, channel), a(p.a, 0, at.head, channel);
-  const Near x(p.x, at.row, at.head, channel), d(p.d, 0, at.head, channel), z(p.z, at.row, at.head, channel);
-
-  const float step = at.step(dt.value() + dt_bias.value());
-  const float own_decay = fast_exp(step * a.value()), own_input = step * x.value();
-  float decays[kUpdateRows], inputs[kUpdateRows], reads[kUpdateRows] = {};
-#pragma unroll
-  for (int i = 0; i < kUpdateRows; ++i) {
-    const int source = threadIdx.x % 32 - lane + i;
-    decays[i] = shuffle(own_decay, source);
-    inputs[i] = shuffle(own_input, source);
-  }
-#pragma unroll
-  for (int run = 0; run < kRuns; ++run) {
-    if (!inside(run)) continue;
-    float b[4], c[4], h[4];
-    raw_b[run].unpack(b, dtype);
-    raw_c[run].unpack(c, dtype);
-#pragma unroll
-    for (int i = 0; i < kUpdateRows; ++i) {
-      const uint32_t* words = stored[run][i].at;
-      Run<4>{{words[0], words[1]}, {words[WideState * 2], words[WideState * 3]}}.unpack(h, state_dtype);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) h[j] = fmaf(decays[i], h[j], inputs[i] * b[j]);
-      store_run(state + index(i, run), 0, state_dtype, h);
-      reads[i] += dot(h, c);
-    }
-  }
-
-  // Each exchange halves the rows that a lane still sums, until it has only its own.
-  const bool odd = lane & 1, far = lane & 2;
-  const float near_sum = (odd ? reads[1] : reads[0]) + shuffle_xor(odd ? reads[0] : reads[1], 1);
-  const float far_sum = (odd ? reads[3] : reads[2]) + shuffle_xor(odd ? reads[2] : reads[3], 1);
-  const float sum = (far ? far_sum : near_sum) + shuffle_xor(far ? near_sum : far_sum, 2);
-  const float y = fmaf(d.value(), x.value(), at.sum_team(sum, kUpdateRows));
-  if (has_rows && lane < kUpdateRows) at.write_output(channel, dtype, y, z.value());
-}
-
-SENNIT_DEVICE float load(const StridedTensor& tensor, int64_t i, int64_t j, int64_t k) {
-  const int64_t index = i * tensor.strides[0] + j * tensor.strides[1] + k * tensor.strides[2];
-  return tensor.data ? load_float(tensor.data, index, tensor.dtype) : 0.0f;
-}
-
-// Any strides and dtypes, and an A for each element as in Mamba-1. A team takes one row of h.
-SENNIT_DEVICE void update_elements(const GeneralUpdateParams& p) {
-  const Place at(p.batch);
-  const uint32_t channel = at.team;
-  const bool has_row = channel < p.batch.head_size, padding = at.slot < 0;
-  float x = 0.0f, read = 0.0f;
-  if (has_row && !padding) {
-    x = load(p.x, at.row, at.head, channel);
-    const float step = at.step(load(p.dt, at.row, at.head, channel) + load(p.dt_bias, 0, at.head, channel));
-    const int64_t first = at.slot * p.batch.slot_stride + at.head * p.state_strides[0] + channel * p.state_strides[1];
-#pragma unroll 1
-    for (uint32_t n = at.lane; n < p.batch.state_size; n += at.lanes) {
-      const int64_t index = first + n * p.state_strides[2];
-      const float decay = fast_exp(step * load(p.a, at.head, channel, n));
-      const float input = step * x * load(p.b, at.row, at.group, n);
-      const float h = fmaf(decay, load_float(p.batch.state, index, p.batch.state_dtype), input);
-      store_float(p.batch.state, index, p.batch.state_dtype, h);
-      read = fmaf(h, load(p.c, at.row, at.group, n), read);
-    }
-  }
-  read = at.sum_team(read, 1);
-  if (!has_row || at.lane != 0) return;
-  const float y = fmaf(load(p.d, 0, at.head, channel), x, read);
-  at.write_output(channel, p.batch.dtype, y, load(p.z, at.row, at.head, channel));
-}
-
-SENNIT_DEVICE int narrow(int dtype) { return dtype == kFloat16 ? kFloat16 : kBFloat16; }
-SENNIT_DEVICE int at_most_fp32(int dtype) { return dtype == kFloat32 ? kFloat32 : narrow(dtype); }
 
 }  // namespace sennit::ssd::decode
 
@@ -184,15 +26,17 @@ using namespace sennit::ssd::decode;
 
 // These are named for the state's dtype. The first two take only bf16 tokens.
 SENNIT_KERNEL(kUpdateThreads, 6) ssd_update_fp32(SENNIT_PARAMS(UpdateParams) p) {
-  update_runs<true>(p, kFloat32, kBFloat16);
+  update_runs<true>(p, OneToken(p.batch), kFloat32, kBFloat16);
 }
 SENNIT_KERNEL(kUpdateThreads, 8) ssd_update_bf16(SENNIT_PARAMS(UpdateParams) p) {
-  update_runs<false>(p, kBFloat16, kBFloat16);
+  update_runs<false>(p, OneToken(p.batch), kBFloat16, kBFloat16);
 }
 SENNIT_KERNEL(kUpdateThreads, 5) ssd_update_fp32_any(SENNIT_PARAMS(UpdateParams) p) {
-  update_runs<true>(p, kFloat32, at_most_fp32(p.batch.dtype));
+  update_runs<true>(p, OneToken(p.batch), kFloat32, at_most_fp32(p.batch.dtype));
 }
 SENNIT_KERNEL(kUpdateThreads, 6) ssd_update_16bit_any(SENNIT_PARAMS(UpdateParams) p) {
-  update_runs<false>(p, narrow(p.batch.state_dtype), at_most_fp32(p.batch.dtype));
+  update_runs<false>(p, OneToken(p.batch), narrow(p.batch.state_dtype), at_most_fp32(p.batch.dtype));
 }
-SENNIT_KERNEL(kUpdateThreads, 8) ssd_update_general(SENNIT_PARAMS(GeneralUpdateParams) p) { update_elements(p); }
+SENNIT_KERNEL(kUpdateThreads, 8) ssd_update_general(SENNIT_PARAMS(GeneralUpdateParams) p) {
+  update_elements(p, OneToken(p.batch));
+}

@@ -203,7 +203,8 @@ def call(signature: Signature, arguments: Arguments, buffers: Buffers) -> Result
             if (result := results[i]) is not None and field.name not in signature.detached:
                 results[i] = refuse_backward(message, result, sources)
         for i in signature.written:
-            arguments[i].copy_(refuse_backward(message, arguments[i], sources))
+            if arguments[i] is not None:
+                arguments[i].copy_(refuse_backward(message, arguments[i], sources))
     return tuple(results)
 
 

@@ -114,7 +114,7 @@ def _without_backward(
     signature: Signature, arguments: Arguments, into: Buffers | None, buffers: Arguments
 ) -> Results:
     message, sources = autograd.no_backward(signature, arguments), arguments + buffers
-    written = [arguments[i] for i in signature.written]
+    written = [arguments[i] for i in signature.written if arguments[i] is not None]
     results = signature.native.forward(arguments, into)
     # All before any node, since they may be views of one tensor.
     for x in (*written, *buffers):

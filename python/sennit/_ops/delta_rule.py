@@ -4,6 +4,7 @@ import warnings
 from typing import Any, cast
 
 from .._core.op import across_ranks, run
+from .._core.pools import has_columns, refuse_8_bits
 from .._core.signature import Signature
 from .._core.tracing import records_gradients
 from .._core.types import Arguments, Array, Buffers, Result, Results
@@ -22,7 +23,7 @@ _HINTS = frozenset(
         "use_graph",
     )
 )
-_NOT_IMPLEMENTED = frozenset(("cp_context", "gk", "gv", "num_accepted_tokens"))
+_NOT_IMPLEMENTED = frozenset(("cp_context", "gk", "gv", "retrieve_parent_token"))
 
 
 def _state_sizes(given: dict[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
@@ -58,9 +59,15 @@ _LENGTHS: dict[str, tuple[str, ...]] = {
 _ADVICE = ": train with chunk_kda or chunk_gated_delta_rule"
 
 CHUNKED = Signature("chunk_delta_rule", _state_sizes, _chunk_name, lengths=_LENGTHS)
+_INITIAL_STATE = [field.name for field in CHUNKED.arguments].index("initial_state")
 _WITH_STATES = Signature("chunk_delta_rule_with_states", _chunk_sizes, _chunk_name)
 _RECURRENT = Signature("recurrent_delta_rule", _state_sizes, _step_name, _ADVICE)
 _IN_PLACE = Signature("recurrent_delta_rule_in_place", None, _step_name, _ADVICE)
+_WITH_NULL = Signature("recurrent_delta_rule_with_null", None, _step_name, _ADVICE)
+_DRAFTS = Signature("recurrent_delta_rule_drafts", None, _step_name, _ADVICE)
+_PREFILL = Signature(
+    "chunk_delta_rule_prefill", _state_sizes, _chunk_name, " with a pool or checkpoints"
+)
 
 
 def chunk_kda(
@@ -90,6 +97,11 @@ def chunk_kda(
     A_log: Array | None = None,
     dt_bias: Array | None = None,
     chunk_size: int = 64,
+    ssm_state_indices: Array | None = None,
+    has_initial_state: Array | None = None,
+    null_block_id: int | None = None,
+    checkpoint_offsets: Array | None = None,
+    checkpoint_state: Array | None = None,
     **kwargs: Any,
 ) -> Results:
     """Kimi Delta Attention over whole sequences, for training and prefill, with autograd.
@@ -116,12 +128,17 @@ def chunk_kda(
         cp_context: A `sennit.distributed.Context`, if the tokens are one rank's shard.
         A_log: [HV]. Like `dt_bias` and `lower_bound`, it needs `use_gate_in_kernel`.
         dt_bias: [HV, K] or [HV * K].
+        ssm_state_indices: [N], distinct. Makes `initial_state` a pool, from and into whose slots
+            the sequences run. A negative slot is padding, as is `null_block_id`: its o is 0.
+        has_initial_state: [N] bools. Where it is false, the slot is not read. None means all are.
+        checkpoint_offsets: [N]. Row n of `checkpoint_state` gets the state after that many tokens:
+            a multiple of 64 below the length, or 0 for none. As with a pool, there is no backward.
 
     The other arguments are hints, and change no result.
 
     Returns:
-        o in v's shape and q's dtype, and the final state or None. They are torch tensors if q is
-        one, and otherwise `sennit.Tensor`s.
+        o in v's shape and q's dtype, and the pool, the final state or None. They are torch tensors
+        if q is one, and otherwise `sennit.Tensor`s.
     """
     if cp_context is not None:
         return cast("Results", across_ranks(chunk_kda, locals()))
@@ -130,6 +147,16 @@ def chunk_kda(
     inputs = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
     fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
     call = (*inputs, scale, *fused, allow_neg_eigval, safe_gate, lower_bound, state_v_first, False)
+    if (
+        ssm_state_indices is not None
+        or has_initial_state is not None
+        or checkpoint_offsets is not None
+        or checkpoint_state is not None
+    ):
+        prompts = (checkpoint_state, ssm_state_indices, has_initial_state, checkpoint_offsets)
+        return _prefill(
+            call, prompts, null_block_id, output_final_state, return_intermediate_states
+        )
     counting = (chunk_size, None if cu_seqlens is None else cu_seqlens_cpu, use_graph)
     return _run_chunks(call, output_final_state, return_intermediate_states, *counting)
 
@@ -156,17 +183,29 @@ def fused_recurrent_kda(
     ssm_state_indices: Array | None = None,
     inplace_final_state: bool | None = None,
     out: Array | None = None,
+    null_block_id: int | None = None,
+    num_accepted_tokens: Array | None = None,
+    intermediate_states_buffer: Array | None = None,
+    intermediate_state_indices: Array | None = None,
+    disable_state_update: bool = False,
     **kwargs: Any,
 ) -> tuple[Result, Result]:
     """Kimi Delta Attention token by token, for decoding. It has no backward.
 
-    The arguments are those of `chunk_kda`, and three more.
+    The arguments are those of `chunk_kda`, and these.
 
     Args:
         ssm_state_indices: [N], distinct. Makes `initial_state` a pool [slots, HV, K, V], in which
             each sequence reads and updates its slot. A negative index is padding: its o is 0.
+            With [N, S], for drafts, the state after token t goes to the slot in column t.
         inplace_final_state: Without indices, sequence i updates slot i of `initial_state`.
         out: A tensor like v, which is filled and returned as o.
+        null_block_id: One more slot that means padding.
+        num_accepted_tokens: [N], from 1 to S: how many tokens of the previous step stand. A
+            sequence starts from the column before its count. None means column 0.
+        intermediate_states_buffer: [rows, S, HV, K, V] or V first, SGLang's place for drafts. It
+            gets the state after token t at [intermediate_state_indices[n], t], or at [n, t].
+        disable_state_update: The pool is only read.
 
     Returns:
         o in v's shape and dtype, and the final state: the pool, or else a new fp32 tensor if
@@ -179,16 +218,28 @@ def fused_recurrent_kda(
     # In chunk_kda's order of arguments this place is the scale's.
     if not use_gate_in_kernel and isinstance(A_log, (int, float)):
         raise TypeError(f"A_log is {A_log}: expected a tensor or None. Pass scale by keyword")
-    is_pooled = inplace_final_state or ssm_state_indices is not None
+    has_drafts = (
+        disable_state_update
+        or num_accepted_tokens is not None
+        or intermediate_states_buffer is not None
+        or intermediate_state_indices is not None
+    )
+    is_pooled = has_drafts or inplace_final_state or ssm_state_indices is not None
     call = (
         q, k, v, g, beta, A_log, dt_bias, None if is_pooled else initial_state, cu_seqlens, scale,
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
         safe_gate, lower_bound, state_v_first, False, output_final_state,
     )  # fmt: skip
     into = None if out is None else {"o": out}
-    if is_pooled:
-        return _step_pool(call, initial_state, ssm_state_indices, inplace_final_state, into)
-    return run(_RECURRENT, call, into)
+    if not is_pooled:
+        return run(_RECURRENT, call, into)
+    drafts = (
+        intermediate_states_buffer, ssm_state_indices, num_accepted_tokens,
+        intermediate_state_indices, null_block_id, disable_state_update,
+    ) if has_drafts or has_columns(ssm_state_indices) else None  # fmt: skip
+    return _step_pool(
+        call, initial_state, ssm_state_indices, inplace_final_state, null_block_id, drafts, into
+    )
 
 
 def chunk_gated_delta_rule(
@@ -217,6 +268,11 @@ def chunk_gated_delta_rule(
     A_log: Array | None = None,
     dt_bias: Array | None = None,
     chunk_size: int = 64,
+    ssm_state_indices: Array | None = None,
+    has_initial_state: Array | None = None,
+    null_block_id: int | None = None,
+    checkpoint_offsets: Array | None = None,
+    checkpoint_state: Array | None = None,
     **kwargs: Any,
 ) -> Results:
     """The gated delta rule over whole sequences, for training and prefill, with autograd.
@@ -240,6 +296,16 @@ def chunk_gated_delta_rule(
     inputs = (q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
     fused = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel)
     call = (*inputs, scale, *fused, allow_neg_eigval, False, None, state_v_first, True)
+    if (
+        ssm_state_indices is not None
+        or has_initial_state is not None
+        or checkpoint_offsets is not None
+        or checkpoint_state is not None
+    ):
+        prompts = (checkpoint_state, ssm_state_indices, has_initial_state, checkpoint_offsets)
+        return _prefill(
+            call, prompts, null_block_id, output_final_state, return_intermediate_states
+        )
     counting = (chunk_size, None if cu_seqlens is None else cu_seqlens_cpu, use_graph)
     return _run_chunks(call, output_final_state, return_intermediate_states, *counting)
 
@@ -267,6 +333,11 @@ def fused_recurrent_gated_delta_rule(
     ssm_state_indices: Array | None = None,
     inplace_final_state: bool | None = None,
     out: Array | None = None,
+    null_block_id: int | None = None,
+    num_accepted_tokens: Array | None = None,
+    intermediate_states_buffer: Array | None = None,
+    intermediate_state_indices: Array | None = None,
+    disable_state_update: bool = False,
     **kwargs: Any,
 ) -> tuple[Result, Result]:
     """The gated delta rule token by token, for decoding. It has no backward.
@@ -277,16 +348,28 @@ def fused_recurrent_gated_delta_rule(
     if kwargs or gk is not None or gv is not None:
         kwargs |= {"gk": gk, "gv": gv}
         state_v_first = read_keywords("fused_recurrent_gated_delta_rule", kwargs, state_v_first)
-    is_pooled = inplace_final_state or ssm_state_indices is not None
+    has_drafts = (
+        disable_state_update
+        or num_accepted_tokens is not None
+        or intermediate_states_buffer is not None
+        or intermediate_state_indices is not None
+    )
+    is_pooled = has_drafts or inplace_final_state or ssm_state_indices is not None
     call = (
         q, k, v, g, beta, A_log, dt_bias, None if is_pooled else initial_state, cu_seqlens, scale,
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
         False, None, state_v_first, True, output_final_state,
     )  # fmt: skip
     into = None if out is None else {"o": out}
-    if is_pooled:
-        return _step_pool(call, initial_state, ssm_state_indices, inplace_final_state, into)
-    return run(_RECURRENT, call, into)
+    if not is_pooled:
+        return run(_RECURRENT, call, into)
+    drafts = (
+        intermediate_states_buffer, ssm_state_indices, num_accepted_tokens,
+        intermediate_state_indices, null_block_id, disable_state_update,
+    ) if has_drafts or has_columns(ssm_state_indices) else None  # fmt: skip
+    return _step_pool(
+        call, initial_state, ssm_state_indices, inplace_final_state, null_block_id, drafts, into
+    )
 
 
 def _run_chunks(
@@ -312,8 +395,40 @@ def _run_chunks(
     return run(_WITH_STATES, call + rest, {"intermediate_states": ...})
 
 
+def _prefill(
+    call: Arguments,
+    prompts: Arguments,
+    null_block_id: int | None,
+    output_final_state: bool,
+    return_intermediate_states: bool,
+) -> Results:
+    if return_intermediate_states:
+        raise NotImplementedError(
+            "return_intermediate_states is set beside a pool or checkpoints: "
+            "ask for the states that you need with checkpoint_offsets"
+        )
+    _, indices, has_initial_state, _ = prompts
+    if indices is None and has_initial_state is None:
+        return run(_PREFILL, (*call, None, *prompts, None, output_final_state), None)
+    pool = call[_INITIAL_STATE]
+    if pool is None or indices is None:
+        raise ValueError(
+            f"{'initial_state' if pool is None else 'ssm_state_indices'} is None: a prefill on a "
+            "pool needs the pool as initial_state, and the slots as ssm_state_indices"
+        )
+    refuse_8_bits("initial_state", pool)
+    tokens = (*call[:_INITIAL_STATE], None, *call[_INITIAL_STATE + 1 :])
+    return run(_PREFILL, (*tokens, pool, *prompts, null_block_id, False), None)[0], pool
+
+
 def _step_pool(
-    call: Arguments, pool: Any, indices: Array | None, in_place: bool | None, into: Buffers | None
+    call: Arguments,
+    pool: Any,
+    indices: Array | None,
+    in_place: bool | None,
+    null_block_id: int | None,
+    drafts: Arguments | None,
+    into: Buffers | None,
 ) -> Results:
     if not in_place and in_place is not None:
         raise NotImplementedError(
@@ -324,8 +439,14 @@ def _step_pool(
             "initial_state is None: ssm_state_indices and inplace_final_state need the pool "
             "of states to update"
         )
-    *shared, _output_final_state = call
-    (o,) = run(_IN_PLACE, (*shared, pool, indices), into)
+    shared = call[:-1]  # without output_final_state
+    if drafts is not None:
+        refuse_8_bits("initial_state", pool)
+        (o,) = run(_DRAFTS, (*shared, pool, *drafts), into)
+    elif null_block_id is not None:
+        (o,) = run(_WITH_NULL, (*shared, pool, indices, null_block_id), into)
+    else:
+        (o,) = run(_IN_PLACE, (*shared, pool, indices), into)
     return o, pool
 
 

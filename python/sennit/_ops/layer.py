@@ -5,13 +5,15 @@ from .._core.signature import Signature
 from .._core.types import Array, Result
 
 _conv = declared(Signature("causal_conv1d", lambda _, sizes: {"history": sizes["W"] - 1}))
-_conv_update = declared(Signature("causal_conv1d_update", advice=": train with causal_conv1d_fn"))
+_ADVICE = ": train with causal_conv1d_fn"
+_conv_update = declared(Signature("causal_conv1d_update", advice=_ADVICE))
+_update_with_null = declared(Signature("causal_conv1d_update_with_null", advice=_ADVICE))
 _packing = declared(
     Signature("packing", lambda given, _: {"tokens": given["rows"] * given["length"], "one": 1})
 )
 
 
-def _is_silu(activation: str | None) -> bool:
+def is_silu(activation: str | None) -> bool:
     if activation not in (None, "silu", "swish"):
         raise NotImplementedError(f"activation is {activation!r}: expected None, 'silu' or 'swish'")
     return activation is not None
@@ -50,7 +52,7 @@ def causal_conv1d_fn(
     """
     if cp_context is not None:
         return across_ranks(causal_conv1d_fn, locals())
-    arguments = (x, weight, bias, initial_states, seq_idx, _is_silu(activation))
+    arguments = (x, weight, bias, initial_states, seq_idx, is_silu(activation))
     into = None if final_states_out is None else {"final_states": final_states_out}
     results = _conv(*arguments, return_final_states or into is not None, into=into)
     return results if return_final_states else results[0]
@@ -64,6 +66,8 @@ def causal_conv1d_update(
     activation: str | None = None,
     cache_seqlens: Array | None = None,
     conv_state_indices: Array | None = None,
+    *,
+    null_block_id: int | None = None,
 ) -> Result:
     """The same convolution of a few new tokens, for decoding. It has no backward.
 
@@ -78,11 +82,15 @@ def causal_conv1d_update(
             (cache_seqlens[i] + t) mod L. It is not changed.
         conv_state_indices: [b], the distinct slots of the rows. A negative one is padding, whose
             output is 0. Without it row i has slot i.
+        null_block_id: One more slot that means padding.
 
     Returns:
         The output, in x's shape and dtype.
     """
-    silu = _is_silu(activation)
+    silu = is_silu(activation)
+    if null_block_id is not None:
+        inputs = (x, weight, bias, cache_seqlens, conv_state_indices)
+        return _update_with_null(*inputs, conv_state, silu, null_block_id)
     return _conv_update(x, weight, bias, cache_seqlens, conv_state_indices, conv_state, silu)
 
 

@@ -37,16 +37,18 @@ _LENGTHS: dict[str, tuple[str, ...]] = {
     "initial_states": ("batch",),
     "cu_seqlens": ("offsets",),
 }
-_ADVICE = ": train with mamba_chunk_scan_combined"
+USUAL_LIMIT = (0.0, float("inf"))
+ADVICE = ": train with mamba_chunk_scan_combined"
 _AFTER = " after return_varlen_states"
 
 _scan = declared(Signature("ssd_scan", _scan_sizes, lengths=_LENGTHS))
 _packed_scan = declared(Signature("ssd_packed_scan", _scan_sizes, lengths=_LENGTHS))
 _with_varlen_states = declared(Signature("ssd_scan_with_varlen_states", _scan_sizes, advice=_AFTER))
 _with_typed_states = declared(Signature("ssd_scan_with_typed_states", _typed_states, advice=_AFTER))
-_varlen = declared(Signature("ssd_varlen_scan", _varlen_states, advice=_ADVICE))
-_update = declared(Signature("ssd_update", advice=_ADVICE))
-_update_with_limit = declared(Signature("ssd_update_with_limit", advice=_ADVICE))
+_varlen = declared(Signature("ssd_varlen_scan", _varlen_states, advice=ADVICE))
+_update = declared(Signature("ssd_update", advice=ADVICE))
+_update_with_limit = declared(Signature("ssd_update_with_limit", advice=ADVICE))
+update_with_null = declared(Signature("ssd_update_with_null", advice=ADVICE))
 
 
 def _require_carried(state_dtype: object) -> None:
@@ -73,7 +75,7 @@ def mamba_chunk_scan_combined(
     seq_idx: Array | None = None,
     cu_seqlens: Array | None = None,
     dt_softplus: bool = False,
-    dt_limit: tuple[float, float] = (0.0, float("inf")),
+    dt_limit: tuple[float, float] = USUAL_LIMIT,
     return_final_states: bool = False,
     return_varlen_states: bool = False,
     state_dtype: object = None,
@@ -149,7 +151,7 @@ def mamba_chunk_scan_combined_varlen(
     dt_bias: Array | None = None,
     initial_states: Array | None = None,
     dt_softplus: bool = False,
-    dt_limit: tuple[float, float] = (0.0, float("inf")),
+    dt_limit: tuple[float, float] = USUAL_LIMIT,
     return_intermediate_states: bool = False,
     intermediate_chunk_indices: Array | None = None,
     state_dtype: object = None,
@@ -197,6 +199,7 @@ def selective_state_update(
     state_batch_indices: Array | None = None,
     *,
     dt_limit: tuple[float, float] | None = None,
+    null_block_id: int | None = None,
 ) -> Result:
     """One token of Mamba-2 or Mamba-1, for decoding. It has no backward.
 
@@ -213,9 +216,12 @@ def selective_state_update(
         state_batch_indices: [b], the distinct slots of the rows. A negative one is padding, whose
             output is 0. Without it row i has slot i.
         dt_limit: The step is then clamped to these limits. None means the scan's default, (0, inf).
+        null_block_id: One more slot that means padding.
 
     Returns:
         The output, in x's shape and dtype.
     """
     arguments = (state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus)
+    if null_block_id is not None:
+        return update_with_null(*arguments, dt_limit or USUAL_LIMIT, null_block_id)
     return _update(*arguments) if dt_limit is None else _update_with_limit(*arguments, dt_limit)

@@ -15,6 +15,7 @@ from ._relay import carry
 from ._scan import Kept, scan
 
 _SET_HERE = ("initial_state", "output_final_state", "state_v_first", "cu_seqlens", "kwargs")
+_FOR_ENGINES = ("ssm_state_indices", "has_initial_state", "checkpoint_offsets", "checkpoint_state")
 _MOST_PARTS = 8
 
 
@@ -39,6 +40,9 @@ class _DeltaRule:
     def __init__(self, context: Ranks, function: Callable[..., Any], arguments: Arguments):
         refuse_packing(arguments, "cu_seqlens", "cu_seqlens_cpu")
         refuse_flag(arguments, "return_intermediate_states")
+        for name in _FOR_ENGINES:
+            if arguments[name] is not None:
+                raise NotImplementedError(f"{name} is not supported with cp_context")
         gates = {"g": 4 if function.__name__ == "chunk_kda" else 3, "beta": 3}
         shapes = {"q": 4, "k": 4, "v": 4} | {
             n: d for n, d in gates.items() if arguments[n] is not None

@@ -256,8 +256,8 @@ def test_a_scale_in_the_place_of_A_log_is_refused():
 
 BAD_PAGING = {
     "indices with a copied state": ({"inplace_final_state": False}, NotImplementedError),
-    "2-D indices": ({"ssm_state_indices": torch.arange(4)[:, None]}, NotImplementedError),
-    "speculation": ({"num_accepted_tokens": torch.ones(4).int()}, NotImplementedError),
+    "3-D indices": ({"ssm_state_indices": torch.arange(4)[:, None, None]}, ValueError),
+    "a count past the slots": ({"num_accepted_tokens": torch.full((4,), 2)}, ValueError),
     "too few indices": ({"ssm_state_indices": torch.arange(3)}, ValueError),
     "float indices": ({"ssm_state_indices": torch.arange(4.0)}, ValueError),
     "repeated indices": ({"ssm_state_indices": torch.tensor([4, 0, 4, 2])}, ValueError),

@@ -31,6 +31,7 @@ mod reports;
 mod rows;
 mod runner;
 mod sample;
+mod serving;
 mod ssd_chunks;
 mod ssd_cpu;
 mod ssd_hopper;

@@ -12,7 +12,7 @@ use sennit::{DType, Device};
 use crate::error::{Error, Result};
 
 /// Every dtype of sennit's, with its DLPack type code.
-pub const DTYPES: [(DType, u8); 7] = [
+pub const DTYPES: [(DType, u8); 8] = [
     (DType::BF16, ffi::BFLOAT),
     (DType::F32, ffi::FLOAT),
     (DType::F16, ffi::FLOAT),
@@ -20,6 +20,7 @@ pub const DTYPES: [(DType, u8); 7] = [
     (DType::I32, ffi::INT),
     (DType::I64, ffi::INT),
     (DType::U8, ffi::UINT),
+    (DType::Bool, ffi::BOOL),
 ];
 
 /// The place of a dtype in [`DTYPES`].
@@ -40,7 +41,6 @@ fn decode_dtype(name: &str, dtype: ffi::DataType) -> Result<DType> {
         ffi::INT => format!("int{bits}"),
         ffi::UINT => format!("uint{bits}"),
         ffi::COMPLEX => format!("complex{bits}"),
-        ffi::BOOL => "bool".to_owned(),
         _ => format!("float{bits} (DLPack type code {code})"),
     };
     Err(Error::value(format!(

@@ -135,11 +135,16 @@ pub(crate) fn ascending(
 /// Indices on the CPU are negative or distinct slots of `owner`, because two threads must never get one slot. On a GPU,
 /// `checked_slot` sees to that.
 pub(crate) fn slots(name: &str, indices: &View<'_>, owner: &str, slots: usize) -> Result<()> {
+    slots_or_null(name, indices, owner, slots, -1)
+}
+
+/// The same where slot `null` is padding too.
+pub(crate) fn slots_or_null(name: &str, indices: &View<'_>, owner: &str, slots: usize, null: i32) -> Result<()> {
     if indices.device() != Device::Cpu {
         return Ok(());
     }
     let mut taken = HashSet::new();
-    for (index, value) in (0..).zip(host_indices(indices)).filter(|&(_, slot)| slot >= 0) {
+    for (index, value) in (0..).zip(host_indices(indices)).filter(|&(_, slot)| slot >= 0 && slot != i64::from(null)) {
         let fault = Fault { kind: FAULT_SLOT, index, value, low: 0, high: slots as i64 };
         ensure!(value < fault.high && taken.insert(value), "{}", fault.of_slots(name, owner));
     }

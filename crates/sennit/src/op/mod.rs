@@ -13,6 +13,7 @@ pub(crate) mod check;
 pub(crate) mod choose;
 mod declare;
 mod fault;
+mod inside;
 mod plan;
 mod shapes;
 mod signature;

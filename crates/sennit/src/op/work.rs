@@ -11,6 +11,8 @@ enum Mode<'w> {
     /// With the caller's workspace, or else a new one.
     Own(Option<&'w RawView>),
     Hosted(&'w mut dyn Host, Choice),
+    /// Within another pass, which has set aside the bytes that were measured.
+    Inside(DevicePtr),
 }
 
 /// What an operation hands its pass to.
@@ -33,6 +35,10 @@ impl<'w> Work<'w> {
 
     pub(super) fn hosted(stream: &'w Stream, host: &'w mut dyn Host, choice: Choice) -> Self {
         Self { stream, mode: Mode::Hosted(host, choice) }
+    }
+
+    pub(super) fn inside(stream: &'w Stream, workspace: DevicePtr) -> Self {
+        Self { stream, mode: Mode::Inside(workspace) }
     }
 
     /// The caller's workspace, which must overlap nothing.
@@ -69,6 +75,7 @@ impl<'w> Work<'w> {
                     workspace.ptr
                 }
                 Mode::Own(None) => owned.insert(Tensor::empty(self.stream, spec)?).ptr(),
+                Mode::Inside(start) => *start,
                 Mode::Hosted(host, _) => host.allocate(None, spec, None)?.ptr(),
             };
             staging = Staging::new(self.stream, start);
@@ -82,6 +89,7 @@ impl<'w> Work<'w> {
     pub(crate) fn direct(self, pass: impl Fn() -> Result<()> + Sync) -> Result<()> {
         match self.mode {
             Mode::Measure(_) => Ok(()),
+            Mode::Inside(_) => pass(),
             Mode::Own(_) => self.stream.raise_fault().and_then(|()| pass()),
             Mode::Hosted(host, choice) => self.stream.raise_fault().and_then(|()| host.queue(choice, &pass)),
         }

@@ -8,6 +8,7 @@ pub mod head;
 pub mod layer;
 pub(crate) mod params;
 pub mod sample;
+pub(crate) mod slots;
 pub mod ssd;
 
 use crate::op::Operation;

@@ -31,7 +31,7 @@ impl ViewMut<'_> {
     pub fn copy_from(&mut self, stream: &Stream, source: View<'_>) -> Result<()> {
         let (from, to) = (source.raw, self.raw);
         let fits =
-            from.spec() == to.spec() && to.dtype() != DType::U8 && [from.device, to.device] == [stream.device(); 2];
+            from.spec() == to.spec() && to.dtype().size() > 1 && [from.device, to.device] == [stream.device(); 2];
         ensure!(fits && !to.overlaps(&from) && !to.overlaps_itself(), "{source:?} cannot be copied to {self:?}");
         // SAFETY: both are borrowed, and passed those checks.
         unsafe { copy(stream, Source::View(from), to) }

@@ -23,6 +23,8 @@ pub enum DType {
     I64 = 5,
     /// Bytes, for tapes and workspaces.
     U8 = 6,
+    /// Flags of one byte, which are set unless it is 0.
+    Bool = 7,
 }
 
 impl DType {
@@ -30,7 +32,7 @@ impl DType {
     #[inline]
     pub const fn size(self) -> usize {
         match self {
-            Self::U8 => 1,
+            Self::U8 | Self::Bool => 1,
             Self::F16 | Self::BF16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::F64 | Self::I64 => 8,
@@ -52,6 +54,7 @@ impl DType {
             Self::I32 => "int32",
             Self::I64 => "int64",
             Self::U8 => "uint8",
+            Self::Bool => "bool",
         }
     }
 

@@ -14,6 +14,7 @@ QUANTITIES = {
     "train_ms": "train, ms",
     "memory_mib": "peak memory, MiB",
     "step_us": "one token, µs",
+    "call_us": "one call, µs",
     "first_call_s": "first training call, s",
 }
 _HEADINGS = QUANTITIES | {

@@ -17,6 +17,7 @@ from . import (
     measure,
     model,
     rowwise,
+    serving,
     shard,
     ssd,
     ssd_chunks,
@@ -250,6 +251,11 @@ def _layer_sections() -> dict[str, Section]:
     }
 
 
+def _serving_sections() -> dict[str, Section]:
+    title = "A serving engine's calls on pools"
+    return {"serving-calls": Section(title, serving.CASES, [serving.SENNIT], serving.measure)}
+
+
 def _experts_sections() -> dict[str, Section]:
     qwen = experts.Experts("Qwen3.5-35B", 1, 8192, 256, hidden=2048, intermediate=512, top_k=8)
     nano = replace(qwen, name="Nemotron 3 Nano", heads=128, hidden=2688, intermediate=1856)
@@ -342,6 +348,7 @@ FAMILIES = {
     "ssd": _ssd_sections(),
     "attention": _attention_sections(),
     "layer": _layer_sections(),
+    "serving": _serving_sections(),
     "experts": _experts_sections(),
     "training": _training_sections(),
     "model": _model_sections(),

@@ -161,7 +161,7 @@ impl Driver for Gpu {
             DType::F64 => MapType::CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
             DType::I32 => MapType::CU_TENSOR_MAP_DATA_TYPE_INT32,
             DType::I64 => MapType::CU_TENSOR_MAP_DATA_TYPE_INT64,
-            DType::U8 => MapType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            DType::U8 | DType::Bool => MapType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
         };
         let swizzle = match spec.swizzle {
             Swizzle::None => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE,

@@ -20,6 +20,8 @@
 //!   the rows past the last. The token-by-token kernel does both itself.
 
 use crate::kernels::delta_rule::brief::BRIEF_TOKENS;
+use crate::kernels::slots::Timetable;
+use crate::ops::slots::NullSlot;
 use crate::tensor::RawView;
 use crate::{DType, DevicePtr};
 
@@ -216,4 +218,22 @@ pub(crate) struct RecurrentCall {
     pub final_state: Option<RawView>,
     /// N dense int32 or int64 indices. Only ever given for an update in place.
     pub slots: Option<RawView>,
+    pub null_slot: NullSlot,
+}
+
+impl RecurrentCall {
+    /// Without slots.
+    pub fn new(o: RawView, final_state: Option<RawView>) -> Self {
+        Self { o, final_state, slots: None, null_slot: NullSlot::NONE }
+    }
+}
+
+/// What a token-by-token pass on a pool follows in the place of the slots. The rows of o that it does not cover are filled.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct DraftCall {
+    pub table: Timetable,
+    /// States shown as [entries, S, HV, K, V], which get the state after each token.
+    pub steps: RawView,
+    /// Whether those are the pool, with S = 1 for all tokens.
+    pub in_pool: bool,
 }

@@ -1,20 +1,21 @@
 //! Launches the token-by-token kernel, which serves every GPU.
 
-use super::call::{Call, RecurrentCall};
+use super::call::{Call, DraftCall, RecurrentCall};
 use super::packed::explain;
 use super::recurrence::recurrence;
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::decode::{
-    DECODE_THREAD_BYTES, DECODE_TUNED_SIZE, DECODE_VALUES, DecodeParams, DecodeStates,
+    DECODE_THREAD_BYTES, DECODE_TUNED_SIZE, DECODE_VALUES, DecodeParams, DecodeStates, DraftParams,
 };
 use crate::kernels::{
     DECODE_KV_128, DECODE_KV_256, DECODE_KV_BF16, DECODE_KV_FP32, DECODE_KV_ONE, DECODE_KV_ONE_BF16,
     DECODE_STRIDED_256, DECODE_VK_128, DECODE_VK_256, DECODE_VK_BF16, DECODE_VK_FP32, DECODE_VK_ONE,
-    DECODE_VK_ONE_BF16,
+    DECODE_VK_ONE_BF16, DRAFTS_KV_128, DRAFTS_STRIDED_256, DRAFTS_VK_128, DRAFTS_VK_256, DRAFTS_VK_BF16,
+    DRAFTS_VK_FP32,
 };
 use crate::ops::params::{dense_array, in_grid_layers};
 use crate::tensor::RawView;
-use crate::{DType, Result, Stream};
+use crate::{DType, Result, Stream, TensorSpec};
 
 /// The dimensions of a state, as it is shown.
 const HEADS: usize = 1;
@@ -24,6 +25,7 @@ const VALUES: usize = 3;
 /// Whether a state can be moved in aligned runs of 4 numbers along dimension `inner`.
 fn has_runs(state: &RawView, inner: usize) -> bool {
     state.dtype() != DType::F64
+        && state.shape()[inner].is_multiple_of(4)
         && state.ptr.is_aligned_to(4 * state.dtype().size())
         && state.strides().iter().enumerate().all(|(i, &stride)| if i == inner { stride == 1 } else { stride % 4 == 0 })
 }
@@ -81,6 +83,31 @@ fn states(view: &Option<RawView>) -> DecodeStates {
     })
 }
 
+fn params(call: &Call, out: &RecurrentCall) -> DecodeParams {
+    let slot_count = call.initial_state.map_or(call.shape.sequences, |states| states.shape()[0]);
+    DecodeParams {
+        inputs: recurrence(call),
+        initial_state: states(&call.initial_state),
+        final_state: states(&out.final_state),
+        offsets: dense_array(&call.cu_seqlens),
+        slots: dense_array(&out.slots),
+        o: out.o.ptr,
+        slot_count: slot_count.min(i32::MAX as usize) as i32,
+        first_sequence: 0,
+        scalar_gate: call.shape.scalar_gate.into(),
+        null_slot: out.null_slot.0,
+        faults: Default::default(),
+    }
+}
+
+fn launch(call: &Call, threads: usize, sequences: usize) -> Launch {
+    Launch {
+        grid: [call.shape.value_size.div_ceil(DECODE_VALUES as usize), call.shape.value_heads, sequences],
+        block: [threads, 1, 1],
+        shared_bytes: threads * DECODE_THREAD_BYTES as usize,
+    }
+}
+
 /// # Safety
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
 pub(super) unsafe fn recurrent(
@@ -89,30 +116,42 @@ pub(super) unsafe fn recurrent(
     call: &Call,
     out: &RecurrentCall,
 ) -> Result<()> {
-    let shape = &call.shape;
-    let (kernel, threads) = choose(call, out);
-    let mut params = DecodeParams {
-        inputs: recurrence(call),
-        initial_state: states(&call.initial_state),
-        final_state: states(&out.final_state),
-        offsets: dense_array(&call.cu_seqlens),
-        slots: dense_array(&out.slots),
-        o: out.o.ptr,
-        faults: stream.fault_site(function, explain)?,
-        slot_count: call.initial_state.map_or(shape.sequences, |states| states.shape()[0]).min(i32::MAX as usize)
-            as i32,
-        first_sequence: 0,
-        scalar_gate: shape.scalar_gate.into(),
-    };
-    in_grid_layers(shape.sequences, |first, sequences| {
+    let ((kernel, threads), mut params) = (choose(call, out), params(call, out));
+    params.faults = stream.fault_site(function, explain)?;
+    in_grid_layers(call.shape.sequences, |first, sequences| {
         params.first_sequence = first;
-        let launch = Launch {
-            grid: [shape.value_size.div_ceil(DECODE_VALUES as usize), shape.value_heads, sequences],
-            block: [threads, 1, 1],
-            shared_bytes: threads * DECODE_THREAD_BYTES as usize,
-        };
         // SAFETY: the caller's promises, and `choose` checked those of the kernel. It uses only offsets and
         // slots that it has checked.
-        unsafe { stream.launch(kernel, launch, &params) }
+        unsafe { stream.launch(kernel, launch(call, threads, sequences), &params) }
+    })
+}
+
+/// # Safety
+/// As for [`recurrent`], and the timetable is filled.
+pub(super) unsafe fn drafts(stream: &Stream, call: &Call, out: &RecurrentCall, drafts: &DraftCall) -> Result<()> {
+    let (all, step_stride) = (drafts.steps, if drafts.in_pool { 0 } else { drafts.steps.strides()[1] });
+    let without_steps = [0, 2, 3, 4];
+    let spec = TensorSpec::of(all.dtype(), &without_steps.map(|axis| all.shape()[axis]));
+    let steps = RawView::strided(all.device, all.ptr, spec, &without_steps.map(|axis| all.strides()[axis]))?;
+    let runs_along = |inner| step_stride % 4 == 0 && out.final_state.iter().chain([&steps]).all(|x| has_runs(x, inner));
+    let is_narrow = call.shape.key_size <= 128;
+    let (kernel, threads) = if runs_along(KEYS) {
+        match tuned_state_dtype(call, &RecurrentCall::new(out.o, Some(steps))) {
+            Some(DType::F32) => (&DRAFTS_VK_FP32, 128),
+            Some(DType::BF16) => (&DRAFTS_VK_BF16, 128),
+            _ if is_narrow => (&DRAFTS_VK_128, 128),
+            _ => (&DRAFTS_VK_256, 256),
+        }
+    } else if runs_along(VALUES) && is_narrow {
+        (&DRAFTS_KV_128, 128)
+    } else {
+        (&DRAFTS_STRIDED_256, 256)
+    };
+    let mut params =
+        DraftParams { decode: params(call, out), table: drafts.table, steps: states(&Some(steps)), step_stride };
+    in_grid_layers(call.shape.sequences, |first, sequences| {
+        params.decode.first_sequence = first;
+        // SAFETY: the caller's promises, and those of the kernel were checked above.
+        unsafe { stream.launch(kernel, launch(call, threads, sequences), &params) }
     })
 }

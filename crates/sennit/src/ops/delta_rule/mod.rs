@@ -12,6 +12,8 @@
 //! | prefill | [`forward`] | [`ChunkPlan::forward`] |
 //! | training | [`training_forward`], [`training_backward`] | [`ChunkPlan::forward`], [`ChunkPlan::backward`] |
 //! | decode | [`recurrent()`], [`decode()`] | [`RecurrentPlan::run`] |
+//! | an engine's prefill, on a pool | | [`PrefillPlan::run`] |
+//! | drafts | | [`DraftPlan::run`] |
 //!
 //! ```
 //! use sennit::ops::delta_rule::{self, Inputs, Options};
@@ -36,18 +38,22 @@ mod choose;
 mod chunk;
 mod cpu;
 mod decode;
+mod drafts;
 mod hopper;
 mod invariant;
 mod packed;
 mod portable;
 mod precise;
+mod prefill;
 mod problem;
 mod recurrence;
 mod recurrent;
 
 pub use arguments::{Inputs, Options};
 pub use chunk::*;
+pub use drafts::*;
+pub use prefill::*;
 pub use recurrent::*;
 
 pub(super) const OPERATIONS: &[crate::op::Operation] =
-    &[CHUNK_WITH_BACKWARD, CHUNK_WITH_STATES, RECURRENT, RECURRENT_IN_PLACE];
+    &[CHUNK_WITH_BACKWARD, CHUNK_WITH_STATES, RECURRENT, RECURRENT_IN_PLACE, RECURRENT_WITH_NULL, DRAFTS, PREFILL];

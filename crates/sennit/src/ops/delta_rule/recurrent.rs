@@ -6,8 +6,9 @@ use super::{Forward, Inputs, Options, cpu, packed};
 use crate::op::check::{self, raw};
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Field, Op, Operation, Passed, Slot, Tensors, Work, field, form, operation, specs};
+use crate::ops::slots::NullSlot;
 use crate::tensor::RawView;
-use crate::{Device, Error, Result, Stream, Tensor, View, ViewMut, error::ensure};
+use crate::{Device, Result, Stream, Tensor, View, ViewMut, error::ensure};
 
 operation! {
     /// The delta rule token by token: for decode. For a [`StatePool`], leave the initial state out.
@@ -30,6 +31,25 @@ pub(crate) const RECURRENT_IN_PLACE: Operation = form!(
      indices as "indices" / "ssm_state_indices": Passed<Option<View<'_>>> = Index|
     RecurrentPlan::new(call.stream(), &inputs, &options)
 );
+
+pub(crate) const RECURRENT_WITH_NULL: Operation = form!(
+    Recurrent, operator "recurrent_delta_rule_with_null", function "fused_recurrent_kda", results [o];
+    |call, inputs: Inputs<'_>, options: Options, pool as "pool" / "initial_state": Passed<ViewMut<'_>> = Updated,
+     indices as "indices" / "ssm_state_indices": Passed<Option<View<'_>>> = Index, null_block_id: Option<i64>|
+    RecurrentPlan::new(call.stream(), &inputs, &options)?.with_null_block_id(null_block_id)
+);
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct RecurrentProblem {
+    scan: Problem,
+    null_slot: NullSlot,
+}
+
+impl From<Problem> for RecurrentProblem {
+    fn from(scan: Problem) -> Self {
+        Self { scan, null_slot: NullSlot::NONE }
+    }
+}
 
 /// States that the token-by-token pass updates in place, in their own float dtype and strides.
 #[derive(Debug)]
@@ -94,22 +114,22 @@ impl Tensors for RecurrentOutputs<'_> {
 }
 
 impl Op for Recurrent {
-    type Problem<'a> = Problem;
+    type Problem<'a> = RecurrentProblem;
 
-    fn check(_: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Problem> {
-        Problem::check(inputs, options)
+    fn check(_: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<RecurrentProblem> {
+        Problem::check(inputs, options).map(Into::into)
     }
 
-    fn function(problem: &Problem) -> &'static str {
-        if problem.shape.scalar_gate { "fused_recurrent_gated_delta_rule" } else { "fused_recurrent_kda" }
+    fn function(problem: &RecurrentProblem) -> &'static str {
+        if problem.scan.shape.scalar_gate { "fused_recurrent_gated_delta_rule" } else { "fused_recurrent_kda" }
     }
 
-    fn why_untuned(problem: &Problem) -> Option<&'static str> {
-        super::choose::why_untuned(&problem.shape)
+    fn why_untuned(problem: &RecurrentProblem) -> Option<&'static str> {
+        super::choose::why_untuned(&problem.scan.shape)
     }
 
     fn size(plan: &RecurrentPlan<'_>, name: &str) -> Option<usize> {
-        plan.problem.state_size(name)
+        plan.problem.scan.state_size(name)
     }
 
     fn check_outputs(plan: &RecurrentPlan<'_>, outputs: &RecurrentOutputs<'_>) -> Result<()> {
@@ -118,22 +138,18 @@ impl Op for Recurrent {
             plan.inputs.initial_state.is_none() && outputs.final_state.is_none(),
             "a pool is both the initial and the final state, so neither may be given with it"
         );
-        let sequences = plan.problem.shape.sequences;
+        let sequences = plan.problem.scan.shape.sequences;
         let slots = states.shape().first().copied().unwrap_or(sequences);
         let Some(indices) = indices else {
-            return plan.problem.check_states("initial_state", &states.raw, slots.max(sequences));
+            return plan.problem.scan.check_states("initial_state", &states.raw, slots.max(sequences));
         };
-        if indices.shape().len() == 2 {
-            let message = "ssm_state_indices has two dimensions, but a slot for each token is not supported";
-            return Err(Error::NotImplemented(message.into()));
-        }
         check::shape("ssm_state_indices", &indices.raw, &[sequences], "it holds a slot for each sequence")?;
-        plan.problem.check_states("initial_state", &states.raw, slots)?;
-        check::slots("ssm_state_indices", indices, "initial_state", slots)
+        plan.problem.scan.check_states("initial_state", &states.raw, slots)?;
+        check::slots_or_null("ssm_state_indices", indices, "initial_state", slots, plan.problem.null_slot.0)
     }
 
     unsafe fn forward(plan: &RecurrentPlan<'_>, outputs: &RecurrentOutputs<'_>, work: Work<'_>) -> Result<()> {
-        let (stream, problem, final_state) = (plan.stream, &plan.problem, raw(&outputs.final_state));
+        let (stream, problem, final_state) = (plan.stream, &plan.problem.scan, raw(&outputs.final_state));
         if problem.is_empty() {
             let first = raw(&plan.inputs.initial_state).copied();
             let zeros = [Some(&outputs.o.raw)];
@@ -142,15 +158,15 @@ impl Op for Recurrent {
         }
         let describe = |staging: &mut Staging<'_>| {
             let mut call = problem.stage(staging, &plan.inputs, Need::Any);
-            let mut out = RecurrentCall {
-                o: staging.output(outputs.o.raw, Need::Dense(problem.shape.dtype)),
-                final_state: final_state.map(|&view| problem.keys_first(staging.output(view, Need::Any))),
-                slots: None,
-            };
+            let mut out = RecurrentCall::new(
+                staging.output(outputs.o.raw, Need::Dense(problem.shape.dtype)),
+                final_state.map(|&view| problem.keys_first(staging.output(view, Need::Any))),
+            );
             if let Some(pool) = &outputs.pool {
                 call.initial_state = Some(problem.keys_first(pool.states.raw));
                 out.final_state = call.initial_state;
                 out.slots = pool.indices.as_ref().map(|view| staging.input(view.raw, Need::Flat));
+                out.null_slot = plan.problem.null_slot.among(&out.slots);
             }
             (call, out)
         };
@@ -158,7 +174,7 @@ impl Op for Recurrent {
         unsafe {
             work.run(describe, |(call, out)| match stream.device() {
                 Device::Cuda(_) => super::decode::recurrent(stream, plan.choice().op, call, out),
-                Device::Cpu => cpu::recurrent(call, out),
+                Device::Cpu => cpu::recurrent(call, out, None),
             })
         }
     }
@@ -170,6 +186,14 @@ specs!(RecurrentPlan {
     /// The final state: fp32 `[N, HV, K, V]`, or V first.
     final_state_spec = final_state,
 });
+
+impl RecurrentPlan<'_> {
+    /// One more slot of a [`StatePool`] that means padding.
+    pub fn with_null_block_id(mut self, slot: Option<i64>) -> Result<Self> {
+        self.problem.null_slot = NullSlot::new(slot)?;
+        Ok(self)
+    }
+}
 
 /// Runs the sequences token by token.
 pub fn recurrent(stream: &Stream, inputs: &Inputs<'_>, options: &Options) -> Result<Forward> {

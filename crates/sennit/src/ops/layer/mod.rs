@@ -4,6 +4,7 @@
 //! |---|---|---|
 //! | convolution, for prefill and training | [`conv()`], [`conv_backward`] | [`ConvPlan::forward`], [`ConvPlan::backward`] |
 //! | convolution, for decode | [`conv_update()`] | [`ConvUpdatePlan::run`] |
+//! | convolution, on an engine's pool | | [`ConvPrefillPlan::run`], [`ConvStepPlan::run`] |
 //! | RMS norm, with a gate or a residual | [`norm()`], [`prenorm`], [`norm_backward`] | [`NormPlan::forward`], [`NormPlan::backward`] |
 //! | activations and gates | [`glu()`], [`glu_backward`] | [`GluPlan::forward`], [`GluPlan::backward`] |
 //! | rotary embedding | [`rotary()`], [`rotary_backward`] | [`RotaryPlan::forward`], [`RotaryPlan::backward`] |
@@ -41,6 +42,7 @@ mod sums;
 mod teams;
 mod total;
 
+pub use conv::slots::*;
 pub use conv::update::*;
 pub use conv::*;
 pub use decay::*;
@@ -52,6 +54,10 @@ pub(crate) use rows::check_eps;
 pub(super) const OPERATIONS: &[crate::op::Operation] = &[
     Conv::OPERATION,
     ConvUpdate::OPERATION,
+    conv::update::UPDATE_WITH_NULL,
+    conv::slots::STEP_IN_PLACE,
+    conv::slots::STEP_INTO,
+    ConvPrefill::OPERATION,
     norm::forms::MAMBA,
     norm::forms::GATED,
     norm::forms::RESIDUAL,

@@ -15,7 +15,9 @@
 //! A route writes every element of every output that it is given, but see [`Spans`]. Outputs, tape and workspace start
 //! as garbage.
 
+use crate::kernels::slots::Timetable;
 use crate::kernels::ssd::StepRule;
+use crate::ops::slots::NullSlot;
 use crate::tensor::RawView;
 use crate::{DType, DevicePtr};
 
@@ -322,6 +324,9 @@ pub(crate) struct UpdateCall {
     pub dt_bias: Option<RawView>,
     /// Indices [b]. A negative one is padding: its output is 0 and no state is touched.
     pub slots: Option<RawView>,
+    pub null_slot: NullSlot,
+    /// In the place of the slots. `batch` then counts its sequences, and the rows that they do not cover are filled.
+    pub table: Option<Timetable>,
     /// Flat [b, H, P], in x's dtype.
     pub out: RawView,
 }

@@ -7,7 +7,10 @@ use crate::kernels::ssd::decode::{
     GeneralUpdateParams, NearTensor, StridedTensor, UPDATE_COLUMNS, UPDATE_ROWS, UPDATE_THREADS, UpdateBatch,
     UpdateParams,
 };
-use crate::kernels::{SSD_UPDATE_16BIT_ANY, SSD_UPDATE_BF16, SSD_UPDATE_FP32, SSD_UPDATE_FP32_ANY, SSD_UPDATE_GENERAL};
+use crate::kernels::{
+    SSD_DRAFTS_16BIT_ANY, SSD_DRAFTS_BF16, SSD_DRAFTS_FP32, SSD_DRAFTS_FP32_ANY, SSD_DRAFTS_GENERAL,
+    SSD_UPDATE_16BIT_ANY, SSD_UPDATE_BF16, SSD_UPDATE_FP32, SSD_UPDATE_FP32_ANY, SSD_UPDATE_GENERAL,
+};
 use crate::op::Declared;
 use crate::ops::params::{dense_array, in_grid_layers};
 use crate::tensor::RawView;
@@ -114,6 +117,12 @@ fn teams(call: &UpdateCall, rows: usize, share: [i32; 2]) -> (Launch, u32) {
 /// The arguments keep the promises of [`super::call`], and their memory is alive on the stream's device.
 pub(super) unsafe fn update(stream: &Stream, call: &UpdateCall) -> Result<()> {
     let faults = stream.fault_site(Update::FUNCTION, |fault| fault.of_slots("state_batch_indices", "state"))?;
+    let (general, [fp32, bf16, fp32_any, narrow_any]) = match call.table {
+        None => {
+            (&SSD_UPDATE_GENERAL, [&SSD_UPDATE_FP32, &SSD_UPDATE_BF16, &SSD_UPDATE_FP32_ANY, &SSD_UPDATE_16BIT_ANY])
+        }
+        _ => (&SSD_DRAFTS_GENERAL, [&SSD_DRAFTS_FP32, &SSD_DRAFTS_BF16, &SSD_DRAFTS_FP32_ANY, &SSD_DRAFTS_16BIT_ANY]),
+    };
     in_grid_layers(call.batch, |first_row, rows| {
         let (launch, lane_bits) = teams(call, rows, [UPDATE_ROWS, UPDATE_COLUMNS]);
         let batch = UpdateBatch {
@@ -133,18 +142,20 @@ pub(super) unsafe fn update(stream: &Stream, call: &UpdateCall) -> Result<()> {
             lane_bits,
             rule: call.rule.into(),
             gated: call.z.is_some().into(),
+            null_slot: call.null_slot.0,
+            table: call.table.unwrap_or_default(),
         };
         let Some(params) = mamba2_params(call, batch) else {
             let (launch, lane_bits) = teams(call, rows, [1, 1]);
             let params = general_params(call, UpdateBatch { lane_bits, ..batch });
             // SAFETY: the caller's promises. The kernel follows any strides, and skips slots that are not valid.
-            return unsafe { stream.launch(&SSD_UPDATE_GENERAL, launch, &params) };
+            return unsafe { stream.launch(general, launch, &params) };
         };
         let kernel = match (call.state.dtype(), call.x.dtype()) {
-            (DType::F32, DType::BF16) => &SSD_UPDATE_FP32,
-            (DType::BF16, DType::BF16) => &SSD_UPDATE_BF16,
-            (DType::F32, _) => &SSD_UPDATE_FP32_ANY,
-            _ => &SSD_UPDATE_16BIT_ANY,
+            (DType::F32, DType::BF16) => fp32,
+            (DType::BF16, DType::BF16) => bf16,
+            (DType::F32, _) => fp32_any,
+            _ => narrow_any,
         };
         // SAFETY: as above, and `mamba2_params` checked what these kernels assume besides.
         unsafe { stream.launch(kernel, launch, &params) }

@@ -12,6 +12,8 @@
 //! | training | [`training_forward`], [`training_backward`] | [`ScanPlan::forward`], [`ScanPlan::backward`] |
 //! | prefill of packed chunks | [`varlen_forward`] | [`VarlenPlan::run`] |
 //! | decode | [`state_update`] | [`UpdatePlan::run`] |
+//! | an engine's prefill, into a pool | | [`PrefillPlan::run`] |
+//! | drafts | | [`DraftPlan::run`] |
 //! | the steps of each chunk | [`chunk_cumsum`] | [`CumsumPlan::run`] |
 //! | the state that each chunk adds | [`chunk_state()`] | [`ChunkStatePlan::run`] |
 //! | each sequence's state, from its last chunk | [`chunk_state_varlen`] | [`VarlenStatePlan::run`] |
@@ -37,9 +39,11 @@ mod chunk_state;
 mod cpu;
 mod cumsum;
 mod decode;
+mod drafts;
 mod faults;
 mod hopper;
 mod portable;
+mod prefill;
 mod problem;
 mod scan;
 mod scanner;
@@ -51,7 +55,7 @@ mod varlen;
 mod wrapped;
 
 pub use arguments::{Inputs, Options};
-pub use {chunk_plans::*, cumsum::*, scan::*, update::*, varlen::*};
+pub use {chunk_plans::*, cumsum::*, drafts::*, prefill::*, scan::*, update::*, varlen::*};
 
 pub(super) const OPERATIONS: &[crate::op::Operation] = &[
     SCAN,
@@ -61,6 +65,9 @@ pub(super) const OPERATIONS: &[crate::op::Operation] = &[
     VARLEN_SCAN,
     UPDATE,
     UPDATE_WITH_LIMIT,
+    UPDATE_WITH_NULL,
+    DRAFTS,
+    PREFILL,
     ChunkCumsum::OPERATION,
     CHUNK_STATE,
     CHUNK_STATE_INTO,

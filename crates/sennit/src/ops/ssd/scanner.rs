@@ -28,6 +28,18 @@ fn scans_twice(shape: &Shape) -> bool {
     shape.batch_invariant && shape.has_seq_idx
 }
 
+impl StagedForward {
+    /// Where the route writes its output.
+    pub(super) fn out(&self) -> RawView {
+        self.out.out
+    }
+
+    /// The int32 at which the last span ends. A GPU leaves 0 there after a fault.
+    pub(super) fn last_offset(&self) -> DevicePtr {
+        self.out.spans.as_ref().map_or(DevicePtr::NULL, |spans| spans.offsets.add_bytes(spans.count * size_of::<i32>()))
+    }
+}
+
 impl Scanner<'_> {
     pub(super) fn tape_bytes(&self) -> usize {
         let shape = &self.problem.shape;

@@ -5,6 +5,7 @@ use super::sizes::{self, MAX_COUNT};
 use super::{Options, cpu, decode};
 use crate::op::stage::{Need, Staging};
 use crate::op::{Op, Operation, Passed, Work, check, form, operation, specs};
+use crate::ops::slots::NullSlot;
 use crate::tensor::RawView;
 use crate::{Device, Error, Result, Stream, Tensor, View, ViewMut, error::ensure};
 
@@ -35,9 +36,9 @@ operation! {
         z: Option<View<'a>> = Activation,
         /// `[H, P]`.
         dt_bias: Option<View<'a>> = Float,
-        /// The slot of each row: distinct int32 or int64 indices, where a negative one marks padding, whose output is 0.
+        /// `[b]`, the slot of each row: distinct int32 or int64 indices, where a negative one marks padding, whose output is 0.
         /// Without it row i has slot i.
-        state_batch_indices: Option<View<'a>> = Index[batch],
+        state_batch_indices: Option<View<'a>> = Index,
     };
     options Options;
     /// What an [`UpdatePlan`] writes.
@@ -61,6 +62,12 @@ pub(crate) const UPDATE_WITH_LIMIT: Operation = form!(
     UpdatePlan::new(call.stream(), &inputs, &options)
 );
 
+pub(crate) const UPDATE_WITH_NULL: Operation = form!(
+    Update, operator "ssd_update_with_null", function "selective_state_update";
+    |call, state: Passed<ViewMut<'_>> = Updated, inputs: UpdateInputs<'_>, options: Options, null_block_id: Option<i64>|
+    UpdatePlan::new(call.stream(), &inputs, &options)?.with_null_block_id(null_block_id)
+);
+
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct UpdateProblem {
     /// b, H, P and N.
@@ -68,6 +75,50 @@ pub(crate) struct UpdateProblem {
     groups: usize,
     has_heads: bool,
     rule: Rule,
+    null_slot: NullSlot,
+}
+
+impl UpdateProblem {
+    pub(super) fn check_state(&self, inputs: &UpdateInputs<'_>, state: &ViewMut<'_>, slots: usize) -> Result<()> {
+        let [_, heads, head_size, state_size] = self.sizes;
+        let expected: &[_] =
+            if self.has_heads { &[slots, heads, head_size, state_size] } else { &[slots, head_size, state_size] };
+        let (x, b) = (inputs.x.shape(), inputs.b.shape());
+        check::shape("state", &state.raw, expected, format_args!("x has shape {x:?} and B {b:?}"))
+    }
+
+    #[inline(always)]
+    pub(super) fn stage(
+        &self,
+        staging: &mut Staging<'_>,
+        inputs: &UpdateInputs<'_>,
+        outputs: &UpdateOutputs<'_>,
+    ) -> UpdateCall {
+        let Self { sizes: [batch, heads, head_size, state_size], groups, has_heads, rule, null_slot } = *self;
+        let with_heads = |view: RawView, at| if has_heads { view } else { view.with_unit_dimension(at) };
+        let mut input = |view: &View<'_>, at| staging.input(with_heads(view.raw, at), Need::Any);
+        UpdateCall {
+            batch,
+            heads,
+            head_size,
+            groups,
+            state_size,
+            rule,
+            state: with_heads(outputs.state.raw, 1),
+            x: input(&inputs.x, 1),
+            dt: input(&inputs.dt, 1),
+            a: input(&inputs.a, 0),
+            b: input(&inputs.b, 1),
+            c: input(&inputs.c, 1),
+            d: inputs.d.as_ref().map(|d| input(d, 0)),
+            z: inputs.z.as_ref().map(|z| input(z, 1)),
+            dt_bias: inputs.dt_bias.as_ref().map(|bias| input(bias, 0)),
+            slots: inputs.state_batch_indices.as_ref().map(|view| staging.input(view.raw, Need::Flat)),
+            null_slot: null_slot.among(&inputs.state_batch_indices),
+            table: None,
+            out: staging.output(with_heads(outputs.out.raw, 1), Need::Flat),
+        }
+    }
 }
 
 impl Op for Update {
@@ -100,54 +151,32 @@ impl Op for Update {
             view.map_or(Ok(()), |view| check::shape(name, &view.raw, expected, because))?;
         }
         let sizes = [batch, heads, head_size, state_size];
-        Ok(UpdateProblem { sizes, groups, has_heads: skipped == 0, rule: sizes::rule(options)? })
-    }
-
-    fn size(plan: &UpdatePlan<'_>, _batch: &str) -> Option<usize> {
-        Some(plan.problem.sizes[0])
+        Ok(UpdateProblem {
+            sizes,
+            groups,
+            has_heads: skipped == 0,
+            rule: sizes::rule(options)?,
+            null_slot: NullSlot::NONE,
+        })
     }
 
     fn check_outputs(plan: &UpdatePlan<'_>, UpdateOutputs { state, .. }: &UpdateOutputs<'_>) -> Result<()> {
-        let UpdateProblem { sizes: [batch, heads, head_size, state_size], has_heads, .. } = plan.problem;
-        let (given, indices) = (state.shape().first().copied().unwrap_or(batch), &plan.inputs.state_batch_indices);
-        let slots = if indices.is_some() { given } else { given.max(batch) };
-        let expected: &[_] =
-            if has_heads { &[slots, heads, head_size, state_size] } else { &[slots, head_size, state_size] };
-        let (x, b) = (plan.inputs.x.shape(), plan.inputs.b.shape());
-        check::shape("state", &state.raw, expected, format_args!("x has shape {x:?} and B {b:?}"))?;
-        indices.as_ref().map_or(Ok(()), |indices| check::slots("state_batch_indices", indices, "state", slots))
+        let (name, batch) = ("state_batch_indices", plan.problem.sizes[0]);
+        let slots = state.shape().first().copied().unwrap_or(batch);
+        let Some(indices) = &plan.inputs.state_batch_indices else {
+            return plan.problem.check_state(&plan.inputs, state, slots.max(batch));
+        };
+        check::shape(name, &indices.raw, &[batch], "it holds a slot for each row of x")?;
+        plan.problem.check_state(&plan.inputs, state, slots)?;
+        check::slots_or_null(name, indices, "state", slots, plan.problem.null_slot.0)
     }
 
     unsafe fn forward(plan: &UpdatePlan<'_>, outputs: &UpdateOutputs<'_>, work: Work<'_>) -> Result<()> {
-        let UpdateProblem { sizes: [batch, heads, head_size, state_size], groups, has_heads, rule } = plan.problem;
-        let with_heads = |view: RawView, at| if has_heads { view } else { view.with_unit_dimension(at) };
-        let describe = |staging: &mut Staging<'_>| {
-            let inputs = &plan.inputs;
-            let mut input = |view: &View<'_>, at| staging.input(with_heads(view.raw, at), Need::Any);
-            UpdateCall {
-                batch,
-                heads,
-                head_size,
-                groups,
-                state_size,
-                rule,
-                state: with_heads(outputs.state.raw, 1),
-                x: input(&inputs.x, 1),
-                dt: input(&inputs.dt, 1),
-                a: input(&inputs.a, 0),
-                b: input(&inputs.b, 1),
-                c: input(&inputs.c, 1),
-                d: inputs.d.as_ref().map(|d| input(d, 0)),
-                z: inputs.z.as_ref().map(|z| input(z, 1)),
-                dt_bias: inputs.dt_bias.as_ref().map(|bias| input(bias, 0)),
-                slots: inputs.state_batch_indices.as_ref().map(|view| staging.input(view.raw, Need::Flat)),
-                out: staging.output(with_heads(outputs.out.raw, 1), Need::Flat),
-            }
-        };
+        let describe = |staging: &mut Staging<'_>| plan.problem.stage(staging, &plan.inputs, outputs);
         // SAFETY: the caller's promises, and staging keeps those that routes rely on.
         unsafe {
             work.run(describe, |call| match plan.stream.device() {
-                _ if batch == 0 => Ok(()),
+                _ if call.batch == 0 => Ok(()),
                 Device::Cuda(_) => decode::update(plan.stream, call),
                 Device::Cpu => cpu::update(call),
             })
@@ -159,6 +188,14 @@ specs!(UpdatePlan {
     /// The output: x's shape and dtype.
     out_spec = out,
 });
+
+impl UpdatePlan<'_> {
+    /// One more slot that means padding.
+    pub fn with_null_block_id(mut self, slot: Option<i64>) -> Result<Self> {
+        self.problem.null_slot = NullSlot::new(slot)?;
+        Ok(self)
+    }
+}
 
 /// Advances `state` by one token in place, and returns the output.
 pub fn state_update(

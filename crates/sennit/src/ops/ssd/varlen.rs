@@ -138,7 +138,7 @@ impl Op for Varlen {
 }
 
 impl Chunking<'_> {
-    fn request(&self, staging: &mut Staging<'_>, outputs: &VarlenOutputs<'_>) -> SpanRequest {
+    pub(super) fn request(&self, staging: &mut Staging<'_>, outputs: &VarlenOutputs<'_>) -> SpanRequest {
         let Self { cu_chunk_seqlens, last_chunk_indices: last, intermediate_chunk_indices: others } = *self;
         let offsets = staging.input(cu_chunk_seqlens.raw, Need::Flat);
         if last.is_none() {

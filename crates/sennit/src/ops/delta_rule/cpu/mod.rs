@@ -20,7 +20,7 @@ mod tokens;
 use pulp::Arch;
 
 use self::{backward::Backward, buffers::Shares, forward::Forward, recurrent::Recurrent};
-use super::call::{BackwardCall, Call, ForwardCall, RecurrentCall, Shape};
+use super::call::{BackwardCall, Call, DraftCall, ForwardCall, RecurrentCall, Shape};
 use crate::Result;
 use crate::tensor::Arena;
 
@@ -51,8 +51,8 @@ pub(super) unsafe fn backward(call: &Call, out: &BackwardCall) -> Result<()> {
 }
 
 /// # Safety
-/// As for [`forward`]. Slots are distinct.
-pub(super) unsafe fn recurrent(call: &Call, out: &RecurrentCall) -> Result<()> {
+/// As for [`forward`]. Slots are distinct, and a timetable is filled.
+pub(super) unsafe fn recurrent(call: &Call, out: &RecurrentCall, drafts: Option<&DraftCall>) -> Result<()> {
     // SAFETY: the caller promises it.
-    Arch::new().dispatch(unsafe { Recurrent::new(call, out) })
+    Arch::new().dispatch(unsafe { Recurrent::new(call, out, drafts) })
 }

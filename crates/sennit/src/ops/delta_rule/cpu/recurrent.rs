@@ -2,13 +2,14 @@
 
 use pulp::{Simd, WithSimd};
 
-use super::super::call::{Call, RecurrentCall};
+use super::super::call::{Call, DraftCall, RecurrentCall};
 use super::problem::{Problem, Task};
 use super::tokens::{CHUNK, Tokens};
 use crate::Result;
 use crate::ops::cpu::matrix::{Matrix, add_scaled, padded, scale};
 use crate::ops::cpu::pieces;
 use crate::ops::cpu::state::{load_state, store_state};
+use crate::ops::slots::NullSlot;
 use crate::tensor::{HostRow, HostView};
 
 pub(super) struct Recurrent {
@@ -16,6 +17,8 @@ pub(super) struct Recurrent {
     o: HostView,
     final_state: Option<HostView>,
     slots: Option<HostRow>,
+    null_slot: NullSlot,
+    drafts: Option<(DraftCall, HostView)>,
 }
 
 struct Scratch {
@@ -49,18 +52,26 @@ impl WithSimd for Recurrent {
 impl Recurrent {
     /// # Safety
     /// The terms of [`super::recurrent`] hold while the result lives.
-    pub unsafe fn new(call: &Call, out: &RecurrentCall) -> Self {
+    pub unsafe fn new(call: &Call, out: &RecurrentCall, drafts: Option<&DraftCall>) -> Self {
         // SAFETY: the caller keeps the memory alive, and tasks write disjoint elements. Only a state that is updated in
         // place is both read and written, by one task.
         let (problem, host) = unsafe { (Problem::new(call), |view| HostView::new(view)) };
         let slots = out.slots.map(|view| host(view).flat());
-        Self { problem, o: host(out.o), final_state: out.final_state.map(host), slots }
+        let drafts = drafts.map(|drafts| (*drafts, host(drafts.steps)));
+        Self {
+            problem,
+            o: host(out.o),
+            final_state: out.final_state.map(host),
+            slots,
+            null_slot: out.null_slot,
+            drafts,
+        }
     }
 
     fn scan<S: Simd>(&self, simd: S, scratch: &mut Scratch, task: &Task) {
         let problem = &self.problem;
         let o = |token| self.o.row(&[task.batch, token, task.head]);
-        let Some(slot) = self.slot(task.sequence) else {
+        let Some((slot, last)) = self.slots(task.sequence) else {
             scratch.output.fill(0.0);
             return task.tokens.clone().for_each(|token| o(token).write(&scratch.output));
         };
@@ -71,15 +82,25 @@ impl Recurrent {
             for (i, token) in range.enumerate() {
                 scratch.step(simd, i, problem.rule.scale);
                 o(token).write(&scratch.output);
+                let (Some((drafts, steps)), t) = (&self.drafts, token - task.tokens.start) else { continue };
+                // SAFETY: the timetable is filled, and the sequence has a source and this token.
+                if let Some(entry) = unsafe { drafts.table.step(task.sequence, t) } {
+                    scratch.store(Some(*steps), &[entry, if drafts.in_pool { 0 } else { t }, task.head]);
+                }
             }
         }
-        scratch.store(self.final_state, &[slot, task.head]);
+        last.into_iter().for_each(|last| scratch.store(self.final_state, &[last, task.head]));
     }
 
-    /// Where a sequence keeps its state, or `None` if it is padding.
-    fn slot(&self, sequence: usize) -> Option<usize> {
-        let slot = self.slots.map_or(Some(sequence), |slots| slots.index(sequence).try_into().ok())?;
-        self.final_state.is_none_or(|states| slot < states.shape()[0]).then_some(slot)
+    /// Where a sequence starts and where it leaves its last state, or `None` if it is padding.
+    fn slots(&self, sequence: usize) -> Option<(usize, Option<usize>)> {
+        if let Some((drafts, _)) = &self.drafts {
+            // SAFETY: the timetable is filled for every sequence.
+            let own = unsafe { drafts.table.passage(sequence) };
+            return Some((own.source.try_into().ok()?, own.last.try_into().ok()));
+        }
+        let slot = self.slots.map_or(Some(sequence), |slots| self.null_slot.slot(slots.index(sequence)))?;
+        self.final_state.is_none_or(|states| slot < states.shape()[0]).then_some((slot, Some(slot)))
     }
 }
 

@@ -7,8 +7,10 @@
 //! [`Need::Rows`].
 
 use crate::kernels::layer::TAPS;
+use crate::kernels::slots::SlotRequest;
 use crate::op::stage::{Need, Staging};
 use crate::ops::layer::rows::{MAX_COUNT, check_channels};
+use crate::ops::slots::NullSlot;
 use crate::tensor::RawView;
 use crate::{DevicePtr, Result, View, error::ensure};
 
@@ -83,8 +85,24 @@ pub(super) struct ConvUpdateCall {
     pub cache_seqlens: Option<RawView>,
     /// `[b]`.
     pub slots: Option<RawView>,
+    pub null_slot: NullSlot,
     /// `[slots, L, dim]`.
     pub state: RawView,
     /// Like x.
     pub out: RawView,
+}
+
+/// It has at least one sequence.
+pub(super) struct ConvSlotCall {
+    pub shape: ConvShape,
+    pub weights: Weights,
+    /// `[b, T, dim]`, where b is 1 with offsets.
+    pub x: RawView,
+    /// `[slots, L, dim]`.
+    pub state: RawView,
+    /// Like x, and it may be x.
+    pub out: RawView,
+    pub request: SlotRequest,
+    /// Whether `out` already has all but the first W - 1 tokens of each sequence. Never on the CPU.
+    pub mends: bool,
 }

@@ -5,13 +5,14 @@
 
 use std::ops::Range;
 
-use super::call::{BackwardCall, ConvCall, ConvShape, ConvUpdateCall, Weights};
-use crate::Result;
+use super::call::{BackwardCall, ConvCall, ConvShape, ConvSlotCall, ConvUpdateCall, Weights};
 use crate::device::pool;
 use crate::kernels::layer::TAPS;
+use crate::kernels::slots::{Passage, Timetable};
 use crate::ops::cpu::pieces;
 use crate::ops::layer::rows::silu;
 use crate::tensor::{HostRow, HostView, RawView, vectorized};
+use crate::{DevicePtr, Result};
 
 const BLOCK: usize = 128;
 type Block = [f32; BLOCK];
@@ -98,11 +99,11 @@ impl Walker {
     }
 
     /// Writes the outputs of a row, whose history has been pushed.
-    fn forward(&mut self, x: RawView, ids: Option<HostRow>, out: RawView, row: usize) {
+    fn forward(&mut self, x: RawView, ids: Option<HostRow>, out: RawView, row: usize, tokens: Range<usize>) {
         vectorized(
             #[inline(always)]
             || {
-                for t in 0..self.shape.tokens {
+                for t in tokens {
                     self.push(Some(x), &[row, t]);
                     let mut values = self.convolve(self.taps(ids, t));
                     if self.shape.silu {
@@ -162,14 +163,14 @@ impl Walker {
         let (tokens, length, state) = (self.shape.tokens, call.state.shape()[1], Some(call.state));
         // SAFETY: the terms of `new`.
         let entry = |indices: Option<RawView>| indices.map(|view| unsafe { HostView::new(view) }.flat().index(row));
-        let Ok(slot) = usize::try_from(entry(call.slots).unwrap_or(row as i64)) else {
+        let Some(slot) = call.null_slot.slot(entry(call.slots).unwrap_or(row as i64)) else {
             return (0..tokens).for_each(|t| self.write(Some(call.out), &[row, t], &[0.0; BLOCK]));
         };
         let ring = entry(call.cache_seqlens).map(|seen| seen.rem_euclid(length as i64) as usize);
         for back in (1..self.shape.width).rev() {
             self.push(state, &[slot, (ring.unwrap_or(0) + length - back) % length]);
         }
-        self.forward(call.x, None, call.out, row);
+        self.forward(call.x, None, call.out, row, 0..tokens);
         if ring.is_none() {
             (tokens..length).for_each(|i| self.write(state, &[slot, i - tokens], &self.read(state, &[slot, i])));
         }
@@ -177,6 +178,30 @@ impl Walker {
             let place = ring.map_or(length + t - tokens, |first| (first + t) % length);
             self.write(state, &[slot, place], &self.read(Some(call.x), &[row, t]));
         }
+    }
+
+    fn in_slot(&mut self, call: &ConvSlotCall, sequence: usize, own: Passage) {
+        let (past, state, length) = (self.shape.width - 1, Some(call.state), (own.end - own.start) as usize);
+        let is_packed = call.request.offsets.data != DevicePtr::NULL;
+        let (row, start) = if is_packed { (0, own.start as usize) } else { (sequence, 0) };
+        let zero = |t| self.write(Some(call.out), &[row, t], &[0.0; BLOCK]);
+        if sequence + 1 == call.request.sequences as usize {
+            (start + length..self.shape.tokens).for_each(zero);
+        }
+        let Ok(slot) = usize::try_from(own.source) else { return (start..start + length).for_each(zero) };
+        for i in 0..past {
+            self.push(state.filter(|_| own.resumed != 0), &[slot, own.column as usize + i]);
+        }
+        // Of the history followed by the tokens, so many are dropped. The output may then overwrite the tokens.
+        let dropped = if call.request.counts.bytes > 0 { 1 } else { length };
+        for i in dropped..past + length {
+            let kept = match i.checked_sub(past) {
+                Some(t) => self.read(Some(call.x), &[row, start + t]),
+                None => *self.input(past - 1 - i),
+            };
+            self.write(state, &[slot, i - dropped], &kept);
+        }
+        self.forward(call.x, None, call.out, row, start..start + length);
     }
 }
 
@@ -204,7 +229,7 @@ unsafe fn for_rows(shape: ConvShape, weights: &Weights, work: impl Fn(&mut Walke
 pub unsafe fn forward(call: &ConvCall) -> Result<()> {
     let work = |walker: &mut Walker, row| {
         let ids = walker.start(call, row);
-        walker.forward(call.x, ids, call.out, row);
+        walker.forward(call.x, ids, call.out, row, 0..call.shape.tokens);
     };
     // SAFETY: the caller's promises.
     unsafe { for_rows(call.shape, &call.weights, work) }
@@ -213,6 +238,13 @@ pub unsafe fn forward(call: &ConvCall) -> Result<()> {
 pub unsafe fn update(call: &ConvUpdateCall) -> Result<()> {
     // SAFETY: the caller's promises, by which each row has a slot of its own.
     unsafe { for_rows(call.shape, &call.weights, |walker, row| walker.update(call, row)) }
+}
+
+/// The timetable is that of the call's request.
+pub unsafe fn in_slots(call: &ConvSlotCall, table: &Timetable) -> Result<()> {
+    let shape = ConvShape { batch: call.request.sequences as usize, ..call.shape };
+    // SAFETY: the caller's promises, by which each sequence has a passage, and tokens and a slot of its own.
+    unsafe { for_rows(shape, &call.weights, |walker, n| walker.in_slot(call, n, table.passage(n))) }
 }
 
 pub unsafe fn backward(call: &ConvCall, to: &BackwardCall) -> Result<()> {

@@ -2,22 +2,26 @@
 //!
 //! Each launcher is `unsafe` on the same terms: its arguments keep the promises of [`super::call`].
 
-use super::call::{BackwardCall, ConvCall, ConvShape, ConvUpdateCall, Weights};
+use super::call::{BackwardCall, ConvCall, ConvShape, ConvSlotCall, ConvUpdateCall, Weights};
 use super::update::ConvUpdate;
 use crate::device::Launch;
+use crate::kernels::faults::FaultSite;
+use crate::kernels::layer::conv_slots::{ConvSlotParams, SPREAD_CHANNELS};
 use crate::kernels::layer::{
     CONV_BACKWARD_BLOCKS, CONV_FORWARD_BLOCKS, CONV_MASK_BYTES, CONV_RING_BYTES, CONV_SINGLE_BLOCKS, CONV_THREADS,
     CONV_TILE_TOKENS, CONV_WEIGHT_BYTES, ConvFilter, ConvParams, ConvUpdateParams, PIECE_CHANNELS, TAPS,
 };
 use crate::kernels::{
     LAYER_CONV_BACKWARD_ANY, LAYER_CONV_BACKWARD_BF16, LAYER_CONV_BACKWARD_FP16, LAYER_CONV_FORWARD_ANY,
-    LAYER_CONV_FORWARD_BF16, LAYER_CONV_FORWARD_FP16, LAYER_CONV_UPDATE, LAYER_CONV_UPDATE_SLOTS,
+    LAYER_CONV_FORWARD_BF16, LAYER_CONV_FORWARD_FP16, LAYER_CONV_SLOTS_ANY, LAYER_CONV_SLOTS_BF16,
+    LAYER_CONV_SLOTS_FP16, LAYER_CONV_SLOTS_SPREAD_BF16, LAYER_CONV_UPDATE, LAYER_CONV_UPDATE_SLOTS,
 };
 use crate::op::Declared;
+use crate::op::stage::Need;
 use crate::ops::layer::rows::{kernel_for, rows, rows_or_null};
 use crate::ops::layer::total::Parts;
 use crate::ops::params::{dense_array, in_grid_layers};
-use crate::{DeviceProperties, Result, Stream};
+use crate::{DType, DeviceProperties, Result, Stream};
 
 const THREADS: usize = CONV_THREADS as usize;
 /// The taps, and the bias.
@@ -145,9 +149,41 @@ pub unsafe fn update(stream: &Stream, device: &DeviceProperties, call: &ConvUpda
             first_row,
             tokens: call.shape.tokens as i32,
             length: call.state.shape()[1] as i32,
+            null_slot: call.null_slot.0,
         };
         let launch = Launch { grid: [columns.div_ceil(turns), 1, count], block: [THREADS, 1, 1], shared_bytes: 0 };
         // SAFETY: the caller's promises. The kernel skips slots that are not valid, and takes places modulo L.
         unsafe { stream.launch(kernel, launch, &params) }
+    })
+}
+
+pub unsafe fn in_slots(stream: &Stream, faults: FaultSite, call: &ConvSlotCall) -> Result<()> {
+    let (dtype, weight, tensors) =
+        (call.x.dtype(), call.weights.weight.transposed(), [&call.x, &call.state, &call.out]);
+    let in_pieces = call.shape.channels.is_multiple_of(PIECE_CHANNELS as usize)
+        && call.shape.width == TAPS as usize
+        && Need::Dense(weight.dtype()).is_met(&weight)
+        && tensors.iter().all(|view| Need::Rows(dtype).is_met(view));
+    let (kernel, own_channels) = match dtype {
+        DType::BF16 if in_pieces => (&LAYER_CONV_SLOTS_BF16, PIECE_CHANNELS),
+        DType::F16 if in_pieces => (&LAYER_CONV_SLOTS_FP16, PIECE_CHANNELS),
+        _ if tensors.iter().all(|view| view.dtype() == DType::BF16) => (&LAYER_CONV_SLOTS_SPREAD_BF16, SPREAD_CHANNELS),
+        _ => (&LAYER_CONV_SLOTS_ANY, SPREAD_CHANNELS),
+    };
+    let mut params = ConvSlotParams {
+        filter: filter(&call.shape, &call.weights),
+        x: rows(call.x),
+        state: rows(call.state),
+        out: rows(call.out),
+        request: call.request,
+        first_sequence: 0,
+        mends: call.mends.into(),
+    };
+    params.request.faults = faults;
+    in_grid_layers(call.request.sequences as usize, |first, count| {
+        params.first_sequence = first;
+        let grid = [call.shape.channels.div_ceil(THREADS * own_channels as usize), 1, count];
+        // SAFETY: the caller's promises, and the kernel uses only indices that it has checked.
+        unsafe { stream.launch(kernel, Launch { grid, block: [THREADS, 1, 1], shared_bytes: 0 }, &params) }
     })
 }

@@ -3,6 +3,7 @@
 mod call;
 mod cpu;
 mod gpu;
+pub(super) mod slots;
 pub(super) mod update;
 
 use self::call::{BackwardCall, ConvCall, ConvShape, Weights};

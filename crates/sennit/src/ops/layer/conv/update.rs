@@ -3,8 +3,9 @@
 use super::call::{ConvShape, ConvUpdateCall, Weights};
 use super::{ConvOptions, cpu, gpu};
 use crate::op::stage::{Need, Staging};
-use crate::op::{Op, Work, check, operation, specs};
+use crate::op::{Op, Operation, Updates, Work, check, form, operation, specs};
 use crate::ops::layer::rows::MAX_COUNT;
+use crate::ops::slots::NullSlot;
 use crate::tensor::RawView;
 use crate::{Result, Stream, Tensor, View, ViewMut, error::ensure};
 
@@ -35,34 +36,40 @@ operation! {
     };
 }
 
+pub(in super::super) const UPDATE_WITH_NULL: Operation = form!(
+    ConvUpdate, operator "causal_conv1d_update_with_null", function "causal_conv1d_update";
+    |call, inputs: ConvUpdateInputs<'_>, state: Updates<ConvUpdate>, options: ConvOptions, null_block_id: Option<i64>|
+    ConvUpdatePlan::new(call.stream(), &inputs, &options)?.with_null_block_id(null_block_id)
+);
+
 /// `[B, D]` as `[B, D, 1]`.
 fn with_tokens(view: RawView) -> RawView {
     if view.shape().len() == 2 { view.with_unit_dimension(2) } else { view }
 }
 
 impl Op for ConvUpdate {
-    type Problem<'a> = ConvShape;
+    type Problem<'a> = (ConvShape, NullSlot);
 
-    fn check(_: &Stream, inputs: &ConvUpdateInputs<'_>, options: &ConvOptions) -> Result<ConvShape> {
+    fn check(_: &Stream, inputs: &ConvUpdateInputs<'_>, options: &ConvOptions) -> Result<(ConvShape, NullSlot)> {
         let (x, weight) = (inputs.x.shape(), &inputs.weight.raw);
         ensure!(matches!(x.len(), 2 | 3), "x has shape {x:?}: expected [batch, dim] or [batch, dim, tokens]");
         check::shape("weight", weight, &[x[1], weight.shape()[1]], "it holds a filter for each channel of x")?;
-        ConvShape::check(&with_tokens(inputs.x.raw), weight, options.silu)
+        Ok((ConvShape::check(&with_tokens(inputs.x.raw), weight, options.silu)?, NullSlot::NONE))
     }
 
     fn size(plan: &ConvUpdatePlan<'_>, _batch: &str) -> Option<usize> {
-        Some(plan.problem.batch)
+        Some(plan.problem.0.batch)
     }
 
     fn check_outputs(plan: &ConvUpdatePlan<'_>, outputs: &ConvUpdateOutputs<'_>) -> Result<()> {
-        let (ConvShape { batch, channels, width, .. }, shape) = (plan.problem, outputs.conv_state.shape());
+        let (ConvShape { batch, channels, width, .. }, shape) = (plan.problem.0, outputs.conv_state.shape());
         let (slots, history) = (shape[0], width - 1);
         ensure!(
             (history..=MAX_COUNT).contains(&shape[2]),
             "conv_state has shape {shape:?}: expected [slots, {channels}, L], with L from {history} to 2^24"
         );
         if let Some(indices) = &plan.inputs.conv_state_indices {
-            return check::slots("conv_state_indices", indices, "conv_state", slots);
+            return check::slots_or_null("conv_state_indices", indices, "conv_state", slots, plan.problem.1.0);
         }
         ensure!(slots >= batch, "conv_state has {slots} slots, but x has a batch of {batch}");
         Ok(())
@@ -71,11 +78,12 @@ impl Op for ConvUpdate {
     unsafe fn forward(plan: &ConvUpdatePlan<'_>, outputs: &ConvUpdateOutputs<'_>, work: Work<'_>) -> Result<()> {
         let ConvUpdateInputs { x, weight, bias, cache_seqlens, conv_state_indices } = &plan.inputs;
         let describe = |staging: &mut Staging<'_>| ConvUpdateCall {
-            shape: plan.problem,
+            shape: plan.problem.0,
             weights: Weights::stage(staging, weight, bias),
             x: staging.input(with_tokens(x.raw).transposed(), Need::Any),
             cache_seqlens: cache_seqlens.map(|view| staging.input(view.raw, Need::Flat)),
             slots: conv_state_indices.map(|view| staging.input(view.raw, Need::Flat)),
+            null_slot: plan.problem.1.among(conv_state_indices),
             state: outputs.conv_state.raw.transposed(),
             out: staging.output(with_tokens(outputs.out.raw).transposed(), Need::Any),
         };
@@ -94,6 +102,14 @@ specs!(ConvUpdatePlan {
     /// The output: x's shape and dtype.
     out_spec = out,
 });
+
+impl ConvUpdatePlan<'_> {
+    /// One more slot that means padding.
+    pub fn with_null_block_id(mut self, slot: Option<i64>) -> Result<Self> {
+        self.problem.1 = NullSlot::new(slot)?;
+        Ok(self)
+    }
+}
 
 /// Convolves new tokens, and moves them into `conv_state`, as [`ConvUpdateOutputs`] describes. Returns the output.
 pub fn conv_update(

@@ -1,4 +1,4 @@
-//! One token's update of the states, with one task for each block of a head's channels.
+//! The update of the states token by token, with one task for each block of a head's channels.
 
 use std::ops::Range;
 
@@ -34,20 +34,24 @@ impl WithSimd for Update<'_> {
 
     fn with_simd<S: Simd>(self, simd: S) -> Result<()> {
         let UpdateCall { batch, heads, head_size, state_size, .. } = *self.call;
-        let scratch = || std::array::from_fn(|_| vec![0.0; padded(state_size)]);
+        let scratch = || (std::array::from_fn(|_| vec![0.0; padded(state_size)]), Vec::new());
         let blocks = head_size.div_ceil(BLOCK);
         let count = batch * heads * blocks;
-        pool::for_each(0..count, count, scratch, |scratch, i| {
-            let (row, head, first) = (i / blocks / heads, i / blocks % heads, i % blocks * BLOCK);
+        pool::for_each(0..count, count, scratch, |(scratch, carried), i| {
+            let (sequence, head, first) = (i / blocks / heads, i / blocks % heads, i % blocks * BLOCK);
             let channels = first..head_size.min(first + BLOCK);
-            let y = match usize::try_from(self.slots.map_or(row as i64, |slots| slots.index(row))) {
-                Ok(slot) => simd.vectorize(
-                    #[inline(always)]
-                    || self.advance(simd, scratch, [row, head, slot], channels.clone()),
-                ),
-                Err(_) => [0.0; BLOCK],
-            };
-            self.out.row(&[row, head]).part(channels).write(&y);
+            let (rows, source) = self.start(sequence);
+            carried.resize(if rows.len() > 1 { BLOCK * padded(state_size) } else { 0 }, 0.0);
+            for row in rows.clone() {
+                let y = source.map_or([0.0; BLOCK], |source| {
+                    let slots = [(row == rows.start).then_some(source), self.target(sequence, row, source)];
+                    simd.vectorize(
+                        #[inline(always)]
+                        || self.advance(simd, scratch, carried, [row, head], slots, channels.clone()),
+                    )
+                });
+                self.out.row(&[row, head]).part(channels.clone()).write(&y);
+            }
         })
     }
 }
@@ -63,13 +67,37 @@ impl<'a> Update<'a> {
         Self { call, state, x, dt, a, b, c, d, z, dt_bias, slots: slots.map(HostView::flat), out }
     }
 
-    /// Returns the channels' outputs.
+    /// A sequence's rows, and the slot that it starts from unless it is padding.
+    fn start(&self, sequence: usize) -> (Range<usize>, Option<usize>) {
+        let Some(table) = self.call.table else {
+            let index = self.slots.map_or(sequence as i64, |slots| slots.index(sequence));
+            return (sequence..sequence + 1, self.call.null_slot.slot(index));
+        };
+        // SAFETY: the timetable is filled for every sequence.
+        let own = unsafe { table.passage(sequence) };
+        (own.start as usize..own.end as usize, own.source.try_into().ok())
+    }
+
+    /// Where the state after one of those rows goes.
+    fn target(&self, sequence: usize, row: usize, source: usize) -> Option<usize> {
+        let Some(table) = self.call.table else { return Some(source) };
+        // SAFETY: the timetable is filled, and the sequence has a source and this row.
+        unsafe {
+            let own = table.passage(sequence);
+            let last = usize::try_from(own.last).ok().filter(|_| row + 1 == own.end as usize);
+            table.step(sequence, row - own.start as usize).or(last)
+        }
+    }
+
+    /// Returns the channels' outputs. Without a source their states are `carried`, which is empty for a single token.
     #[inline(always)]
     fn advance<S: Simd>(
         &self,
         simd: S,
-        [state, a, b, c]: &mut [Vec<f32>; 4],
-        [row, head, slot]: [usize; 3],
+        [alone, a, b, c]: &mut [Vec<f32>; 4],
+        carried: &mut [f32],
+        [row, head]: [usize; 2],
+        [source, target]: [Option<usize>; 2],
         channels: Range<usize>,
     ) -> [f32; BLOCK] {
         let call = self.call;
@@ -89,8 +117,9 @@ impl<'a> Update<'a> {
 
         let mut y = [0.0; BLOCK];
         for (i, channel) in channels.clone().enumerate() {
-            let (stored, rates) = (self.state.row(&[slot, head, channel]), self.a.row(&[head, channel]));
-            stored.read(state);
+            let (stored, rates) = (|slot| self.state.row(&[slot, head, channel]), self.a.row(&[head, channel]));
+            let state = carried.get_mut(i * b.len()..(i + 1) * b.len()).unwrap_or(alone);
+            source.into_iter().for_each(|slot| stored(slot).read(state));
             if call.a.strides()[2] == 0 {
                 scale(simd, state, exp(steps[i] * rates.get(0)));
             } else {
@@ -100,7 +129,7 @@ impl<'a> Update<'a> {
                 }
             }
             add_scaled(simd, state, steps[i] * x[i], b);
-            stored.write(state);
+            target.into_iter().for_each(|slot| stored(slot).write(state));
             y[i] = dot(simd, state, c) + d[i] * x[i];
         }
         if self.z.is_some() {

@@ -114,9 +114,9 @@ impl Case {
         let (mut o, mut states) = (garbage(specs[2].bytes()), relaid(&self.inputs[7]));
         let pool = view(states.as_mut_ptr(), specs[7]);
         let pool = Some(if value_first { pool.transposed() } else { pool });
-        let out = RecurrentCall { o: view(o.as_mut_ptr(), specs[2]), final_state: pool, slots: None };
+        let out = RecurrentCall::new(view(o.as_mut_ptr(), specs[2]), pool);
         // SAFETY: every view is of a live vector of its size.
-        arch.dispatch(unsafe { Recurrent::new(&Call { initial_state: pool, ..self.call() }, &out) }).unwrap();
+        arch.dispatch(unsafe { Recurrent::new(&Call { initial_state: pool, ..self.call() }, &out, None) }).unwrap();
         [o, relaid(&states)]
     }
 
