@@ -159,6 +159,7 @@ def on_the_cpu(monkeypatch):
         monkeypatch.setattr(timing, clock, lambda work, **options: 1e-3)
     monkeypatch.setattr(timing, "peak_bytes", lambda work: 2**20)
     monkeypatch.setattr(timing, "copy_rate", lambda: 1e9)
+    monkeypatch.setattr(timing, "copy_seconds", lambda moved: moved / 1e9)
     for name, section in SECTIONS.items():
         cases = [shrunk(case) for case in section.cases]
         small = replace(section, cases=cases, device="cpu", forced_route=None)

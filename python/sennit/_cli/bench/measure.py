@@ -69,10 +69,13 @@ def on_gpu(case: Case, who: Implementation, device: str, into: Measurement) -> F
 
 
 def streaming(case: Case, who: Implementation, device: str, into: Measurement) -> Floor:
-    """`on_gpu`, and how near each pass comes to the copy rate."""
-    floor = on_gpu(case, who, device, into)
+    """`on_gpu`, and how near each pass comes to the copy rate, and to copies of its own size."""
+    floor, earlier, copies = on_gpu(case, who, device, into), 0.0, 0.0
     for name in "forward", "train":
-        into.values[f"{name}_percent"] = 100 * floor[f"{name}_ms"] / into.values[f"{name}_ms"]
+        least, taken = floor[f"{name}_ms"], into.values[f"{name}_ms"]
+        copies += 1e3 * timing.copy_seconds(round((least - earlier) / 1e3 * timing.copy_rate()))
+        into.values[f"{name}_percent"], earlier = 100 * least / taken, least
+        into.values[f"{name}_copy_percent"] = 100 * copies / taken
     return floor
 
 

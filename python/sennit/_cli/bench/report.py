@@ -22,6 +22,8 @@ _HEADINGS = QUANTITIES | {
     "train_tflops": "train, TFLOP/s",
     "forward_percent": "forward, % of the copy rate",
     "train_percent": "train, % of the copy rate",
+    "forward_copy_percent": "forward, % of an equal copy",
+    "train_copy_percent": "train, % of equal copies",
     "copy_rate_percent": "% of the copy rate",
     "tokens_per_s": "tokens a second",
 }

@@ -92,8 +92,13 @@ def peak_bytes(work: Work) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
+def copy_seconds(moved: int) -> float:
+    """A plain copy that reads and writes so many bytes in all, timed as any other call is."""
+    source, target = torch.empty(2, moved // 512 * 256, dtype=torch.uint8, device="cuda")
+    return on_gpu(lambda: target.copy_(source))
+
+
 @cache
 def copy_rate() -> float:
     """Bytes read and written a second by a plain copy on this GPU."""
-    source, target = torch.empty(2, 2**30, dtype=torch.uint8, device="cuda")
-    return 2 * int(source.nbytes) / on_gpu(lambda: target.copy_(source))
+    return 2**31 / copy_seconds(2**31)
