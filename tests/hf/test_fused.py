@@ -1,5 +1,6 @@
 """A fused model hides nothing: hooks, adapters and subclasses act as they do on the plain one."""
 
+import functools
 import pickle
 import pydoc
 
@@ -22,6 +23,7 @@ from hf.cases import (
     train,
 )
 from sennit._blocks import convolved
+from sennit._core import replay
 from sennit.hf._fused import FUSED
 from support.checks import assert_within, captured
 
@@ -160,6 +162,7 @@ def test_one_part_of_a_mixer_may_train_alone(trained):
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_a_large_convolution_goes_back_in_runs_of_channels(name, use_cache, monkeypatch):
     monkeypatch.setattr(convolved, "_JOINED_BYTES", 0)
+    monkeypatch.setattr(replay, "_programs", functools.cache(lambda *_: []))
     got, want = (train(make(name), tokens(2, 40), use_cache=use_cache) for make in (patched, plain))
     assert_equal_in_fp32(got, want)
 

@@ -182,14 +182,15 @@ impl Driver for Emulator {
         if lock(&self.recordings).record(stream, || Command::Gemm(*product)) {
             return Ok(());
         }
-        let ([tokens, rows, columns], size) = (product.sizes, product.dtype.size());
-        self.checked("a product's input", product.x, tokens * columns * size)?;
-        self.checked("a product's weight", product.weight, rows * columns * size)?;
-        self.checked("a product's output", product.out, tokens * rows * size)?;
-        let workspace = self.checked("a product's workspace", product.workspace, Gemm::WORKSPACE_BYTES)?;
+        let (shape, [rows, columns, depth]) = (product.shape, product.shape.sizes);
+        for (i, [height, width]) in [[rows, depth], [depth, columns], [rows, columns]].into_iter().enumerate() {
+            let elements = gemm::index(shape.matrices[i], height - 1, width - 1) + 1;
+            self.checked("a product's matrix", product.addresses[i], elements * shape.dtype.size())?;
+        }
+        let workspace = self.checked("a product's workspace", product.workspace, shape.workspace_limit)?;
         // SAFETY: all four lie in allocations.
         unsafe {
-            workspace.write_bytes(POISON, Gemm::WORKSPACE_BYTES);
+            workspace.write_bytes(POISON, shape.workspace_limit);
             gemm::run(product);
         }
         Ok(())

@@ -8,6 +8,7 @@ use sennit::{Device, Stream, TensorSpec, View};
 use crate::dlpack::{self, Borrowed, held};
 use crate::error::{Result, guard};
 use crate::mode;
+use crate::replay::{Frame, Window};
 use crate::tensor::Tensor;
 use crate::torch::{self, Access, Torch};
 
@@ -28,6 +29,8 @@ pub struct Caller<'py> {
     foreign: RefCell<Vec<Py<PyAny>>>,
     /// What [`Torch::quick_allocator`] said for the call's first new tensor.
     allocator: Cell<Option<Option<&'static Py<PyAny>>>>,
+    /// What the call's windows look into.
+    frame: Option<Frame<'py>>,
 }
 
 impl Drop for Caller<'_> {
@@ -70,7 +73,22 @@ impl<'py> Caller<'py> {
         // SAFETY: torch and CuPy use the primary context. No `sennit::Tensor` is made on torch's stream, which lasts
         // through the call, and every one that is made on CuPy's holds the stream's owner.
         let stream = unsafe { Stream::from_raw(device, handle) }?.batch_invariant(mode::is_on(py)?);
-        Ok(Self { py, library, stream, foreign: RefCell::default(), allocator: Cell::new(None) })
+        Ok(Self { py, library, stream, foreign: RefCell::default(), allocator: Cell::new(None), frame: None })
+    }
+
+    /// The same for a call that may have a frame. Any of its tensors may then be a window.
+    #[inline]
+    pub fn within(name: &str, first: &Object<'py>, frame: Option<&Frame<'py>>) -> Result<Self> {
+        let Some((frame, window)) = frame.and_then(|frame| Some((frame, Window::of(first)?))) else {
+            return Self::of(name, first);
+        };
+        let mut caller = Self::of(name, &window.base(frame)?)?;
+        caller.frame = Some(frame.clone());
+        Ok(caller)
+    }
+
+    fn window<'a>(&'a self, object: &'a Object<'py>) -> Option<(&'a Window, &'a Frame<'py>)> {
+        self.frame.as_ref().and_then(|frame| Some((Window::of(object)?, frame)))
     }
 
     pub fn stream(&self) -> &Stream {
@@ -133,6 +151,9 @@ impl<'py> Caller<'py> {
     }
 
     fn borrow(&self, name: &str, object: &Bound<'py, PyAny>, access: Access) -> Result<Borrowed<'py>> {
+        if let Some((window, frame)) = self.window(object) {
+            return window.borrow(frame);
+        }
         match &self.library {
             Library::Torch { torch, .. } if torch.owns(object) => torch.borrow(name, object, access),
             Library::Other { .. } if Torch::of(object)?.is_some() => {
@@ -163,6 +184,9 @@ impl<'py> Caller<'py> {
         spec: TensorSpec,
         model: Option<&Object<'py>>,
     ) -> Result<(Object<'py>, Borrowed<'py>)> {
+        let shown =
+            model.and_then(|model| self.window(model)).map(|(window, frame)| window.tensor(frame)).transpose()?;
+        let model = shown.as_ref().or(model);
         match &self.library {
             Library::Torch { torch, first } => match model.filter(|model| torch.owns(model)) {
                 Some(model) => torch.lend_new(name, spec, torch.empty_like.bind(self.py).call1((model,))?),

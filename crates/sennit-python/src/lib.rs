@@ -12,6 +12,7 @@ mod info;
 mod mode;
 mod models;
 mod operation;
+mod replay;
 mod tensor;
 mod torch;
 mod trace;
@@ -29,8 +30,9 @@ mod _native {
         mode::follow_mode,
         models::{Model, batch::ModelBatch, sequence::ModelSequence, text::TextStream, text::Tokenizer},
         operation::{Operation, operations},
+        replay::{Window, allocate, layouts, multiply, observe, window},
         tensor::Tensor,
-        torch::wants_gradient,
+        torch::{is_left_alone, wants_gradient},
     };
 
     #[pymodule_export]

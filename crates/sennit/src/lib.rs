@@ -17,9 +17,9 @@ pub mod ops;
 mod route;
 mod tensor;
 
-#[doc(hidden)]
-pub use device::Mark;
 pub use device::{Device, DeviceProperties, Graph, Stream, synchronize};
+#[doc(hidden)]
+pub use device::{Gemm, Mark};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use layers::FullAttentionScratch;

@@ -5,8 +5,10 @@ activation or a gated norm, and a last projection. The results of the convolutio
 activation are never saved.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -14,12 +16,16 @@ import torch
 from torch import Tensor
 
 from .._core.autograd import bare_apply, first_order
+from .._core.program import Tensors
+from .._core.replay import replayed
 from .convolved import Scan
 from .projections import Projections
 from .values import Bound, Values
 
 # Rows that start on a cache line suit the library's products and our tensor maps.
 _PITCH = 64
+
+_set_grad_enabled = torch._C._set_grad_enabled
 
 
 class Block(NamedTuple):
@@ -45,10 +51,20 @@ class Block(NamedTuple):
         second forward stops. Nothing reads the output in between.
         """
         if not torch.is_grad_enabled():
-            return self._finish(values, self.forward(values, taped=False))
-        results = _apply(*values.values(), self, values)
-        with torch.no_grad():
-            return self._finish(values, results)
+            return self.finish(values, self.forward(values, taped=False))
+        call, left = _call(self, tuple(self.parts), tuple(values)), list[Any]()
+        results = _apply(*values.values(), call, left)
+        if self.last is not None:
+            started, *tensors = left
+            _set_grad_enabled(False)  # It takes a tenth of the time of `no_grad`.
+            try:
+                replayed(started.finish, (results, *tensors))
+            finally:
+                _set_grad_enabled(True)
+        return results
+
+    def __hash__(self) -> int:
+        return hash((self.leading, self.first, self.last))
 
     def _new_outputs(self, like: Tensor, width: int) -> tuple[Tensor, Sequence[Tensor]]:
         """One buffer as a matrix, and as its parts. A lone part is no view, and may change."""
@@ -69,7 +85,7 @@ class Block(NamedTuple):
         return x.reshape(tokens, -1 if tokens else math.prod(x.shape[len(self.leading) :]))
 
     def forward(self, values: Values, taped: bool) -> Any:
-        """Adds what the backward needs to the values, and leaves the last product to `_finish`."""
+        """Adds what the backward needs to the values, and leaves the last product to `finish`."""
         _, first, parts, scan, row, last = self
         if first is not None:
             x = self._matrix(values["input"])
@@ -94,7 +110,7 @@ class Block(NamedTuple):
             values["h"] = self._matrix(*self.row.forward(values))
         return values["h"]  # type: ignore[no-any-return]
 
-    def _finish(self, values: Values, results: Any) -> Any:
+    def finish(self, values: Values, results: Any) -> Any:
         if self.last is not None:
             self.last.forward(values, self._activated(values), self._matrix(results.detach()))
         return results
@@ -129,30 +145,71 @@ class Block(NamedTuple):
         return found
 
 
+class _Call:
+    """A block and the names of its node's inputs. Equal ones are one object, for a quick hash."""
+
+    def __init__(self, block: Block, _order_of_parts: object, names: tuple[str, ...]) -> None:
+        self.block, self.names = block, names
+
+    def start(self, tensors: Tensors, needed: tuple[bool, ...]) -> tuple["_Started", Tensors]:
+        """Returns the results, and then the values."""
+        block, values = self.block, dict(zip(self.names, tensors, strict=True))
+        wanted = dict.fromkeys(compress(self.names, needed), True)
+        results = block.forward(values, taped=bool(wanted))
+        route, unsaved = values.pop("route", None), {"h"}
+        for name in block.scan.inputs if block.scan else ():
+            del values[name]
+        if block.first is not None and block.first.readers.isdisjoint(wanted):
+            unsaved.add("input")
+        count = len(results) if isinstance(results, tuple) else 0
+        is_saved = [name not in unsaved for name in values]
+        started = _Started(self, wanted, route, count, tuple(values), is_saved)
+        return started, (*(results if count else [results]), *values.values())
+
+
+_call = functools.lru_cache(256, typed=True)(_Call)
+
+
+@dataclass(eq=False)
+class _Started:
+    """What a forward left: a tuple of `count` results or else one, and values with these names."""
+
+    call: _Call
+    wanted: Values
+    route: str | None
+    count: int
+    names: tuple[str, ...]
+    is_saved: list[bool]
+
+    def finish(self, tensors: Tensors) -> tuple[None, Tensors]:
+        """From the result, and then the values."""
+        self.call.block.finish(dict(zip(self.names, tensors[1:], strict=True)), tensors[0])
+        return None, ()
+
+    def go_back(self, tensors: Tensors) -> tuple[None, Tensors]:
+        """From the saved values, and then the gradients that arrive."""
+        values = dict(zip(compress(self.names, self.is_saved), tensors, strict=False))
+        arriving, values["route"] = tensors[len(values) :], self.route
+        found = self.call.block.backward(values, arriving, self.wanted)
+        return None, tuple([found.get(x) if x in self.wanted else None for x in self.call.names])
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        *_, block, values = arguments
-        ctx.block, ctx.names = block, tuple(values)
-        ctx.wanted = dict.fromkeys(compress(values, ctx.needs_input_grad), True)
-        results = block.forward(values, taped=bool(ctx.wanted))
-        kept = values.copy()
-        ctx.route = kept.pop("route", None)
-        for name in "h", *(block.scan.inputs if block.scan else ()):
-            kept.pop(name, None)
-        if block.first is not None and block.first.readers.isdisjoint(ctx.wanted):
-            del kept["input"]
-        ctx.kept = tuple(kept)
-        ctx.save_for_backward(*kept.values())
-        if block.scan is not None and block.last is None:
-            ctx.set_materialize_grads(block.scan.bound.signature.needs_zeros)
-        return results
+        call, left = arguments[-2:]
+        started, tensors = replayed(call.start, arguments[:-2], ctx.needs_input_grad)
+        ctx.started, values = started, tensors[started.count or 1 :]
+        left += started, *values
+        ctx.save_for_backward(*compress(values, started.is_saved))
+        if call.block.scan is not None and call.block.last is None:
+            ctx.set_materialize_grads(call.block.scan.bound.signature.needs_zeros)
+        return tuple(tensors[: started.count]) if started.count else tensors[0]
 
     @staticmethod
     @first_order("a fused block")
     def backward(ctx: Any, saved: Any, *arriving: Any) -> Any:
-        values = dict(zip(ctx.kept, saved, strict=True), route=ctx.route)
-        return *map(ctx.block.backward(values, arriving, ctx.wanted).get, ctx.names), None, None
+        return *replayed(ctx.started.go_back, saved + arriving)[1], None, None
 
 
 _apply = bare_apply(_Node)

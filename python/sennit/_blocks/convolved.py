@@ -88,7 +88,10 @@ def delta_rule(shapes: Shapes, values: Values, **options: Any) -> Scan:
     """With the arguments of `chunk_kda`, and `scalar_gate` for `chunk_gated_delta_rule`."""
     options = {name.removesuffix("_in_kernel"): x for name, x in options.items()}
     return Scan(
-        bind("chunk_delta_rule", **_settings(options, values)), ("q", "k", "v"), shapes[-1], shapes
+        bind("chunk_delta_rule", **_settings(options, values)),
+        ("q", "k", "v"),
+        shapes[-1],
+        (*shapes,),
     )
 
 
@@ -96,4 +99,4 @@ def mamba(shapes: Shapes, values: Values, return_final_states: bool, **options: 
     """With the arguments of `mamba_chunk_scan_combined`."""
     settings = _settings(options, values)
     bound = bind("ssd_scan", with_final_states=return_final_states, **settings)
-    return Scan(bound, ("x", "B", "C"), shapes[0], shapes)
+    return Scan(bound, ("x", "B", "C"), shapes[0], (*shapes,))

@@ -1,5 +1,6 @@
 """Whether a module may be read in place of being called. It is asked at every call."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,9 @@ from .linear import Linear
 from .ordered import ordered_linear
 
 _TENSORS = frozenset((Tensor, nn.Parameter, type(None)))
+
+# Twice as quick as the class itself, which fills in its defaults in Python.
+_linear = functools.partial(tuple.__new__, Linear)
 
 Projection = nn.Module | Linear
 
@@ -33,14 +37,20 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_plain(module: Any, kind: type | None) -> bool:
     """A parametrization changes the class, and an offloading library sets a `forward`."""
-    if "forward" in module.__dict__ or has_hooks(module) or kind is None:
+    if type(module) is not kind or "forward" in module.__dict__ or has_hooks(module):
         return False
-    return type(module) is kind and (torch.compiler.is_compiling() or _is_as_written(kind))
+    return torch.compiler.is_compiling() or _is_as_written(kind)
 
 
 def _is_as_written(kind: Any) -> bool:
     """Whether nobody has assigned to the class's `forward`."""
     return bool(getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__)
+
+
+def parameter(module: Any, name: str) -> Any:
+    """The attribute, which a module finds only after a slow search elsewhere."""
+    own = module._parameters
+    return own[name] if name in own else getattr(module, name)
 
 
 def are_plain(*tensors: object) -> bool:
@@ -76,8 +86,10 @@ def read(projections: Sequence[Projection], x: Tensor) -> list[Linear] | None:
         linear = projection if isinstance(projection, Linear) else read_module(projection)
         if linear is None:
             return None
-        weight, bias = linear.weight, linear.bias
-        if not are_plain(weight, bias, linear.down, linear.up) or weight.device != device:
+        weight, bias, down, up, _, _ = linear
+        if not {type(weight), type(bias), type(down), type(up)} <= _TENSORS:
+            return None
+        if weight.device != device:
             return None
         if weight.dtype != dtype or (bias is not None and bias.dtype != dtype):
             if autocast_dtype(x) != dtype or weight.dtype not in (torch.float32, dtype):
@@ -117,13 +129,20 @@ def _call_in_order(projection: Projection, x: Tensor) -> Tensor:
     return ordered_linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
+def _read_linear(module: Any) -> Linear:
+    own = module._parameters
+    if "weight" in own and "bias" in own:
+        return _linear((own["weight"], own["bias"], None, None, 1.0, 0.0))
+    return Linear(module.weight, module.bias)
+
+
 def read_module(module: Any) -> Linear | None:
     if is_plain(module, nn.Linear):
-        return Linear(module.weight, module.bias)
+        return _read_linear(module)
     lora = getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None)
     if not is_plain(module, lora) or not is_plain(module.base_layer, nn.Linear):
         return None
-    base = Linear(module.base_layer.weight, module.base_layer.bias)
+    base = _read_linear(module.base_layer)
     if module.disable_adapters:  # The call itself takes a merged adapter out.
         return None if module.merged else base
     names = [] if module.merged else [x for x in module.active_adapters if x in module.lora_A]

@@ -163,14 +163,14 @@ _projections = functools.lru_cache(256)(Projections)
 def take(name: str, linears: Sequence[Linear], values: Values) -> Projections:
     """Puts their tensors among the values."""
     shapes = [
-        (x.weight.shape[0], 0 if x.down is None else x.down.shape[0], x.scale, x.dropout)
-        for x in linears
+        (weight.size(0), 0 if down is None else down.size(0), scale, dropout)
+        for weight, _, down, _, scale, dropout in linears
     ]
     projections = _projections(name, tuple(shapes))
-    for member, linear in zip(projections.members, linears, strict=True):
-        values[member.weight] = linear.weight
-        if linear.bias is not None:
-            values[member.bias] = linear.bias
+    for member, (weight, bias, down, up, _, _) in zip(projections.members, linears, strict=True):
+        values[member.weight] = weight
+        if bias is not None:
+            values[member.bias] = bias
         if member.rank:
-            values[member.down], values[member.up] = linear.down, linear.up
+            values[member.down], values[member.up] = down, up
     return projections

@@ -110,7 +110,9 @@ def tape_bytes(signature: Signature, arguments: Arguments) -> int:
 def bound(scan: Scan) -> tuple[int, int, int]:
     """The bytes for a call, for each token and for each sequence."""
     per_token = math.ceil(scan.bytes_of(1, _LONG) / _LONG)
-    per_sequence = math.ceil(max(scan.bytes_of(_MANY, n) / _MANY - per_token * (n - 1) for n in _SHORT))
+    per_sequence = math.ceil(
+        max(scan.bytes_of(_MANY, n) / _MANY - per_token * (n - 1) for n in _SHORT)
+    )
     lengths = {round(2 ** (half / 2)) for half in range(35)}
     rest = max(
         scan.bytes_of(sequences, length) - (per_token * length + per_sequence) * sequences

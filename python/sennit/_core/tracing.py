@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from .. import _native
+from . import dynamo
+
 
 def _torch_of(first: object) -> Any:
     if not hasattr(first, "requires_grad_"):
@@ -18,6 +21,8 @@ def is_traced(first: Any) -> bool:
     That holds for meta tensors, and under torch.compile, torch.jit.trace and any dispatch mode:
     fake tensors, make_fx, torch.export and selective checkpointing.
     """
+    if not dynamo.is_compiling() and _native.is_left_alone(first, False):
+        return False
     torch = _torch_of(first)
     if torch is None:
         return False
@@ -42,6 +47,8 @@ def records_gradients(first: Any) -> bool:
 
 def autocast_dtype(first: Any) -> Any:
     """The dtype to which autocast now lowers tensors on this one's device, or None."""
+    if not dynamo.is_compiling() and _native.is_left_alone(first, True):
+        return None
     torch = _torch_of(first)
     if torch is None or not (first.is_cuda or first.is_cpu):
         return None

@@ -133,7 +133,7 @@ def only_forward(module: nn.Module) -> Forward | None:
     replacement: Replacement = forward.args[1]
     function = replacement.function if replacement.applies(module) else None
     is_own = type(module) is nn.Linear or type(module).__module__.startswith("transformers.")
-    return function if is_own and plain.are_plain(module.weight) else None
+    return function if is_own and plain.are_plain(plain.parameter(module, "weight")) else None
 
 
 def positional_names(module: nn.Module) -> list[str]:

@@ -13,6 +13,7 @@ use self::request::{Request, Side, Values};
 use crate::caller::{Caller, Object};
 use crate::error::{Result, guard};
 use crate::mode;
+use crate::replay::{self, Frame};
 use crate::torch::Torch;
 
 /// One form of an operation. Its arguments come as a tuple, in the order of its signature.
@@ -74,9 +75,9 @@ fn require_length(what: &str, given: &Bound<'_, PyTuple>, expected: usize) -> Py
 }
 
 impl Operation {
-    fn caller<'py>(&self, arguments: &Bound<'py, PyTuple>) -> Result<Caller<'py>> {
+    fn caller<'py>(&self, arguments: &Bound<'py, PyTuple>, frame: Option<&Frame<'py>>) -> Result<Caller<'py>> {
         require_length("arguments", arguments, self.signature.arguments.len())?;
-        Caller::of(self.signature.arguments[self.first].label, &*arguments.get_borrowed_item(self.first)?)
+        Caller::within(self.signature.arguments[self.first].label, &*arguments.get_borrowed_item(self.first)?, frame)
     }
 
     /// Sets `unlent` if it fails because an argument cannot be read, which is before anything is written.
@@ -85,11 +86,12 @@ impl Operation {
         arguments: &Bound<'py, PyTuple>,
         buffers: Option<&Bound<'py, PyDict>>,
         name: Option<&str>,
+        frame: Option<&Frame<'py>>,
         unlent: &mut bool,
     ) -> Result<Bound<'py, PyTuple>> {
         guard(|| {
             *unlent = true;
-            let (caller, signature, mut values) = (self.caller(arguments)?, &self.signature, Values::new());
+            let (caller, signature, mut values) = (self.caller(arguments, frame)?, &self.signature, Values::new());
             let mut request = Request::new(&caller, arguments, Side::Forward(buffers), name, self.results);
             request.read(&signature.arguments, arguments, &mut values)?;
             *unlent = false;
@@ -126,7 +128,7 @@ impl Operation {
     fn plain<'py>(&self, arguments: &Bound<'py, PyTuple>, buffers: Option<&Bound<'py, PyDict>>) -> Result<Object<'py>> {
         let (py, mut unlent) = (arguments.py(), false);
         let Some(torch) = Torch::get(py)? else {
-            return self.run_forward(arguments, buffers, None, &mut unlent).map(Bound::into_any);
+            return self.run_forward(arguments, buffers, None, None, &mut unlent).map(Bound::into_any);
         };
         let declined = |only_autograd| Ok(PyBool::new(py, only_autograd).to_owned().into_any());
         let first = arguments.get_borrowed_item(self.first)?;
@@ -140,7 +142,7 @@ impl Operation {
                 is_torchs && buffers.is_none() && tensors().all(|x| x.is_none() || torch.has_plain_type(&x)),
             );
         }
-        match self.run_forward(arguments, buffers, None, &mut unlent) {
+        match self.run_forward(arguments, buffers, None, None, &mut unlent) {
             Err(_) if is_torchs && unlent => declined(false),
             results => results.map(Bound::into_any),
         }
@@ -150,14 +152,18 @@ impl Operation {
     ///
     /// `buffers` asks for any output by its name, with a tensor to fill or `...` for a new one. It gets each such
     /// tensor, and the route and mode under "route". `name` replaces the function's in a trace.
-    #[pyo3(signature = (arguments, buffers = None, name = None))]
+    #[pyo3(signature = (arguments, buffers = None, name = None, frame = None))]
     fn forward<'py>(
-        &self,
+        this: &Bound<'py, Self>,
         arguments: &Bound<'py, PyTuple>,
         buffers: Option<&Bound<'py, PyDict>>,
         name: Option<&str>,
+        frame: Option<&Frame<'py>>,
     ) -> Result<Bound<'py, PyTuple>> {
-        self.run_forward(arguments, buffers, name, &mut false)
+        match replay::observed(this.py(), (this, "forward", arguments, buffers, name)) {
+            Some(results) => Ok(results?),
+            None => this.get().run_forward(arguments, buffers, name, frame, &mut false),
+        }
     }
 
     /// Returns the gradients. For each one `wanted` has a tensor to fill, true for a new one, or false.
@@ -165,10 +171,10 @@ impl Operation {
     /// A tape must be that of a forward with these arguments, and `route` that forward's, unless a forward would still
     /// take it. With `widen`, new gradients that may be fp32 are. `again` receives the forward's result, if the
     /// operation declares that.
-    #[pyo3(signature = (arguments, incoming, wanted, route = None, name = None, widen = false, again = None))]
+    #[pyo3(signature = (arguments, incoming, wanted, route = None, name = None, widen = false, again = None, frame = None))]
     #[allow(clippy::too_many_arguments)]
     fn backward<'py>(
-        &self,
+        this: &Bound<'py, Self>,
         arguments: &Bound<'py, PyTuple>,
         incoming: &Bound<'py, PyTuple>,
         wanted: &Bound<'py, PyTuple>,
@@ -176,12 +182,18 @@ impl Operation {
         name: Option<&str>,
         widen: bool,
         again: Option<&Object<'py>>,
+        frame: Option<&Frame<'py>>,
     ) -> Result<Bound<'py, PyTuple>> {
+        let call = (this, "backward", arguments, incoming, wanted, route, name, widen, again);
+        if let Some(gradients) = replay::observed(this.py(), call) {
+            return Ok(gradients?);
+        }
+        let this = this.get();
         guard(|| {
-            let none = || PyNotImplementedError::new_err(format!("{} has no backward", self.form.function));
-            let backward = self.form.backward.ok_or_else(none)?;
+            let none = || PyNotImplementedError::new_err(format!("{} has no backward", this.form.function));
+            let backward = this.form.backward.ok_or_else(none)?;
             let (route, is_batch_invariant) = route.map(mode::unmarked).transpose()?.unzip();
-            let (mut caller, signature, mut values) = (self.caller(arguments)?, &self.signature, Values::new());
+            let (mut caller, signature, mut values) = (this.caller(arguments, frame)?, &this.signature, Values::new());
             if let Some(is_on) = is_batch_invariant.filter(|&is_on| is_on != caller.stream().is_batch_invariant()) {
                 caller.set_mode(is_on);
             }

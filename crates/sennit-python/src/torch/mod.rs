@@ -269,6 +269,12 @@ pub fn in_plain_memory<'py>(name: &str, tensor: &Bound<'py, PyAny>, access: Acce
     ))
 }
 
+/// True only for a usual tensor of torch's that no mode or tracer sees, torch.compile apart, and that `autocast` leaves.
+#[pyfunction]
+pub fn is_left_alone(tensor: &Bound<'_, PyAny>, autocast: bool) -> PyResult<bool> {
+    Ok(Torch::get(tensor.py())?.is_some_and(|torch| !torch.may_step_in(tensor, autocast)))
+}
+
 /// Whether autograd must record a call with these arguments.
 #[pyfunction]
 pub fn wants_gradient(arguments: &Bound<'_, PyTuple>) -> PyResult<bool> {

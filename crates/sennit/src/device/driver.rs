@@ -1,7 +1,7 @@
 //! The few things that sennit asks of a GPU.
 
-use super::{DeviceProperties, TensorMap, TensorMapSpec, faults::Faults, kernel::KernelEntry};
-use crate::{DType, DevicePtr, Result};
+use super::{DeviceProperties, Gemm, TensorMap, TensorMapSpec, faults::Faults, kernel::KernelEntry};
+use crate::{DevicePtr, Result};
 
 /// A `CUstream` as a number. 0 is the legacy default stream.
 pub type StreamHandle = usize;
@@ -28,28 +28,6 @@ impl Launch {
     pub fn linear(blocks: usize, threads: usize, shared_bytes: usize) -> Self {
         Self { grid: [blocks, 1, 1], block: [threads, 1, 1], shared_bytes }
     }
-}
-
-/// `out = x weight^T`, for dense matrices of one dtype, summed in fp32.
-#[derive(Debug, Clone, Copy)]
-pub struct Gemm {
-    /// `[tokens, columns]`.
-    pub x: DevicePtr,
-    /// `[rows, columns]`.
-    pub weight: DevicePtr,
-    /// `[tokens, rows]`.
-    pub out: DevicePtr,
-    /// Tokens, rows and columns.
-    pub sizes: [usize; 3],
-    /// bf16, fp16 or fp32.
-    pub dtype: DType,
-    /// [`Self::WORKSPACE_BYTES`] of memory, aligned to 256 bytes.
-    pub workspace: DevicePtr,
-}
-
-impl Gemm {
-    /// The size of the workspace.
-    pub const WORKSPACE_BYTES: usize = 4 << 20;
 }
 
 /// Host memory that kernels can reach.
@@ -122,6 +100,11 @@ pub trait Driver: Send + Sync {
         params: *const u8,
         overlapped: bool,
     ) -> Result<()>;
+
+    /// The workspace that a matrix product needs.
+    fn gemm_workspace_bytes(&self, gemm: &Gemm) -> Result<usize> {
+        Ok(gemm.shape.workspace_limit)
+    }
 
     /// Queues a matrix product.
     ///

@@ -7,6 +7,7 @@ mod cuda;
 mod denormals;
 mod driver;
 mod faults;
+mod gemm;
 mod graph;
 mod host;
 mod kernel;
@@ -19,9 +20,10 @@ mod tensor_map;
 
 use std::fmt;
 
-pub(crate) use driver::{Gemm, Launch};
+pub(crate) use driver::Launch;
 pub(crate) use faults::Reporter;
 pub use faults::synchronize;
+pub use gemm::Gemm;
 pub use graph::Graph;
 pub(crate) use kernel::{Kernel, KernelEntry, Module};
 #[cfg(feature = "models")]
@@ -97,8 +99,9 @@ impl DeviceProperties {
 #[cfg(feature = "driver-hook")]
 #[allow(missing_docs)]
 pub mod hook {
-    pub use super::driver::{Driver, EventHandle, Gemm, GraphHandle, Launch, Mapped, StreamHandle};
+    pub use super::driver::{Driver, EventHandle, GraphHandle, Launch, Mapped, StreamHandle};
     pub use super::faults::Faults;
+    pub use super::gemm::{Gemm, GemmShape, Matrix};
     pub use super::kernel::{KernelEntry, Module};
     pub use super::tensor_map::{Swizzle, TensorMap, TensorMapSpec};
     pub use crate::kernels::KERNELS;

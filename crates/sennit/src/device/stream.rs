@@ -3,7 +3,7 @@
 use std::{ffi::c_void, fmt, sync::Arc};
 
 use super::driver::{Driver, StreamHandle};
-use super::{Device, DeviceProperties, Gemm, Kernel, Launch, Reporter, TensorMap, TensorMapSpec, cuda, host};
+use super::{Device, DeviceProperties, Kernel, Launch, Reporter, TensorMap, TensorMapSpec, cuda, host};
 use crate::{DevicePtr, Error, Result, error::ensure};
 
 /// A device and a queue of work on it. Work on a GPU is only queued; on the CPU it is done when the call returns.
@@ -142,15 +142,6 @@ impl Stream {
         }
         // SAFETY: `P` is the kernel's parameter struct, and the caller vouches for its contents.
         unsafe { self.gpu()?.launch(self.handle, &kernel.entry, launch, std::ptr::from_ref(params).cast(), overlapped) }
-    }
-
-    /// Queues a matrix product on a GPU. The first one loads cuBLASLt.
-    ///
-    /// # Safety
-    /// The matrices and the workspace are alive and aligned to their elements. What is written overlaps nothing.
-    pub(crate) unsafe fn gemm(&self, gemm: &Gemm) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.gpu()?.gemm(self.handle, gemm) }
     }
 
     /// Describes a tensor to the copy engine.

@@ -1,5 +1,7 @@
 """The RMS norm, under the signatures of flash-linear-attention and mamba_ssm."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from ..._core.op import declared
@@ -19,9 +21,14 @@ def _dtypes(arguments: dict[str, Any], _: dict[str, Any]) -> dict[str, Any]:
 
 
 def _prenorm_node(arguments: Arguments) -> Results | None:
+    return _imported_node()(_RESIDUAL, arguments)
+
+
+@functools.cache
+def _imported_node() -> Callable[[Signature, Arguments], Results | None]:
     from ._prenorm import node
 
-    return node(_RESIDUAL, arguments)
+    return node
 
 
 _RESIDUAL = Signature("rms_norm_residual", _dtypes, node=_prenorm_node)

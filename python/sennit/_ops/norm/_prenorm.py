@@ -18,25 +18,26 @@ def _gradients(ctx: Any, arguments: Arguments, incoming: Results, wanted: Argume
     """A term with the dtype of a narrower output gets a second gradient. Autograd casts others."""
     (total, *_), (d_out, _) = arguments, incoming
     for_x, for_weight, for_bias, for_residual = wanted
-    has_second = d_out.dtype != total.dtype and not is_traced(total)
-    picks = [
-        int(has_second and dtype == d_out.dtype) if needed else None
-        for needed, dtype in zip((for_x, for_residual), ctx.dtypes, strict=True)
-    ]
-    wanted = 0 in picks, for_weight, for_bias, 1 in picks
+    if d_out.dtype == total.dtype or is_traced(total):
+        second_x = second_residual = False
+    else:
+        second_x, second_residual = (dtype == d_out.dtype for dtype in ctx.dtypes)
+    for_first = (for_x and not second_x) or (for_residual and not second_residual)
+    for_second = (for_x and second_x) or (for_residual and second_residual)
+    wanted = for_first, for_weight, for_bias, for_second
     first, d_weight, d_bias, second = run_backward(ctx.signature, ctx, arguments, incoming, wanted)
-    dx, d_residual = (None if pick is None else (first, second)[pick] for pick in picks)
-    return dx, d_weight, d_bias, d_residual
+    dx, d_residual = second if second_x else first, second if second_residual else first
+    return dx if for_x else None, d_weight, d_bias, d_residual if for_residual else None
 
 
 class _Prenorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Results:
-        *arguments, ctx.signature = given
-        x, weight, bias, residual, eps, centered, in_fp32, out_dtype = arguments
+        x, weight, bias, residual, arguments, ctx.signature = given
+        eps, centered, in_fp32, out_dtype = settings = arguments[4:8]
         is_summed = residual is not None or in_fp32
         buffers: Buffers = {}
-        out, total = ctx.signature.native.forward((*arguments, is_summed), buffers)
+        out, total = ctx.signature.native.forward((*given[:4], *settings, is_summed), buffers)
         total = total if is_summed else x
         ctx.route, ctx.route_setting = buffers["route"], ""
         ctx.dtypes = x.dtype, getattr(residual, "dtype", None)
@@ -54,7 +55,6 @@ _apply = autograd.bare_apply(_Prenorm)
 
 def node(signature: Signature, arguments: Arguments) -> Results | None:
     """A gradient has its input's order of axes, which the sum shows only for contiguous terms."""
-    *given, prenorm = arguments
-    x, _, _, residual, *_ = given
+    x, weight, bias, residual, _, _, _, _, prenorm = arguments
     is_dense = x.is_contiguous() and (residual is None or residual.is_contiguous())
-    return _apply(*given, signature) if prenorm and is_dense else None
+    return _apply(x, weight, bias, residual, arguments, signature) if prenorm and is_dense else None

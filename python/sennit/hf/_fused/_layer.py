@@ -16,14 +16,15 @@ _ATTENTION_ONLY = "position_embeddings", "position_ids", "use_cache"
 
 def two_blocks(layer: Any, earlier: Any, /, *args: Any, **keywords: Any) -> Any:
     """A mixer and then an MLP, each after a norm."""
-    mixer = layer.linear_attn if "linear_attn" in layer._modules else layer.self_attn
-    first, second = layer.input_layernorm, layer.post_attention_layernorm
+    own = layer._modules  # As attributes, they take several times as long to find.
+    mixer = own["linear_attn" if "linear_attn" in own else "self_attn"]
+    first, second = own["input_layernorm"], own["post_attention_layernorm"]
     if (norms := _read_norms(layer, args, first, second)) is None or not _is_ours(mixer):
         return earlier(*args, **keywords)
     before_mixer, before_mlp = norms
     h, stream = sennit.rms_norm(*args, **before_mixer)
     h, stream = sennit.rms_norm(stream, residual=_mix(mixer, h, keywords), **before_mlp)
-    return stream + _first(layer.mlp(h))
+    return stream + _first(own["mlp"](h))
 
 
 def one_block(layer: Any, earlier: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -44,7 +45,9 @@ def _read_norms(layer: Any, args: tuple[Any, ...], *norms: Any) -> list[dict[str
     found = []
     for norm in norms:
         options = options_of(norm)
-        if options is None or not x.requires_grad or (weight := norm.weight).dtype != x.dtype:
+        if options is None or not x.requires_grad:
+            return None
+        if (weight := plain.parameter(norm, "weight")).dtype != x.dtype:
             return None
         found.append({"weight": weight, "prenorm": True, **options})
     return found

@@ -13,10 +13,11 @@ _UNKNOWN = "an MLP's activation is not its family's usual one, or has a hook"
 
 
 def gated(mlp: Any, earlier: Any, /, x: Tensor) -> Any:
-    if activation_of(mlp.act_fn) != "silu":
+    own = mlp._modules
+    if activation_of(own.get("act_fn")) != "silu":
         mode.forbid(_UNKNOWN)
         return earlier(x)
-    return feed_forward(x, (mlp.gate_proj, mlp.up_proj), mlp.down_proj, "silu")
+    return feed_forward(x, (own["gate_proj"], own["up_proj"]), own["down_proj"], "silu")
 
 
 def ungated(mlp: Any, earlier: Any, /, x: Tensor) -> Any:

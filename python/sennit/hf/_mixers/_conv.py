@@ -67,7 +67,7 @@ def _weights(conv: Any) -> tuple[Tensor, Tensor | None]:
     hook = vars(conv).get("_hf_hook")
     if hook is not None:
         hook.pre_forward(conv)
-    weight, bias = conv.weight.squeeze(1), conv.bias
+    weight, bias = plain.parameter(conv, "weight").squeeze(1), plain.parameter(conv, "bias")
     if hook is not None:
         hook.post_forward(conv, ())
     return weight, bias

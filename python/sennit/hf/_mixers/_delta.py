@@ -1,5 +1,6 @@
 """The mixers on the gated delta rule and on KDA. They differ in their projections."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,10 @@ from torch.nn.functional import softplus
 import sennit
 
 from ..._blocks.block import Block
-from ..._blocks.convolved import Shapes, cut, delta_rule
+from ..._blocks.convolved import Scan, Shapes, cut, delta_rule
 from ..._blocks.linear import Linear
 from ..._blocks.plain import call as call_projection
-from ..._blocks.plain import lowered, read
+from ..._blocks.plain import lowered, parameter, read
 from ..._blocks.project import project_linears
 from ..._blocks.projections import take
 from ..._blocks.values import Bound, bind
@@ -122,24 +123,30 @@ def _gated_delta_rule(
     return _delta_rule(mixer, mixed, _shapes(mixer), decay, b, call, reflects)
 
 
+@functools.lru_cache(64)
+def _parts_and_scan(shapes: Shapes) -> tuple[dict[str, tuple[int, ...]], Scan]:
+    (heads, size), channels = shapes[2], sum(n * size for n, size in shapes)
+    parts = {"mixed": (channels,), "gate": (heads, size), "beta": (heads,), "g": (heads,)}
+    fused = dict.fromkeys(("use_qk_l2norm", "use_gate", "use_beta_sigmoid", "scalar_gate"), True)
+    return parts, delta_rule(shapes, {}, **fused)
+
+
 def _in_one_node(mixer: Any, x: Tensor, linears: list[Linear], call: Call) -> Tensor | None:
     """A whole mixer of Qwen. Its first projections give q, k and v, the gate, beta and then g."""
-    (*inner, last), norm, batch = linears, mixer.norm, call.batch
-    weights = {"A_log": mixer.A_log, "dt_bias": mixer.dt_bias, "norm_weight": norm.weight}
-    if (values := filter_of(mixer.conv1d, mixer.activation, call, *weights.values())) is None:
+    (*inner, last), own, batch = linears, mixer._modules, call.batch
+    norm, conv = own["norm"], own["conv1d"]
+    weights = parameter(mixer, "A_log"), parameter(mixer, "dt_bias"), parameter(norm, "weight")
+    if (values := filter_of(conv, mixer.activation, call, *weights)) is None:
         return None
-    values |= weights | {"input": lowered(x, inner)}
+    values["A_log"], values["dt_bias"], values["norm_weight"] = weights
+    values["input"] = lowered(x, inner)
     if batch.ids is not None:  # The scan takes packed rows end to end.
         values["input"], values["seq_idx"] = (
             values["input"].flatten(0, 1)[None],
             batch.ids.view(1, -1),
         )
         values["cu_seqlens"] = batch.offsets
-    _, _, (heads, size) = shapes = _shapes(mixer)
-    channels = 2 * mixer.key_dim + mixer.value_dim
-    parts = {"mixed": (channels,), "gate": (heads, size), "beta": (heads,), "g": (heads,)}
-    fused = dict.fromkeys(("use_qk_l2norm", "use_gate", "use_beta_sigmoid", "scalar_gate"), True)
-    stages = take("first", inner, values), parts, delta_rule(shapes, values, **fused), _step(norm)
+    stages = take("first", inner, values), *_parts_and_scan(_shapes(mixer)), _step(norm)
     out: Tensor = Block(values["input"].shape[:2], *stages, take("last", [last], values))(values)
     return out if batch.ids is None else out.view(*x.shape[:2], -1)
 
@@ -155,8 +162,9 @@ def _project_out(norm: Any, last: Any, o: Tensor, gate: Tensor, call: Call, rank
 
 
 def _qwen3_5(mixer: Any, x: Tensor, call: Call) -> Tensor:
-    projections = mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_b, mixer.in_proj_a
-    linears = call.read_whole(x, mixer.norm, *projections, mixer.out_proj)
+    own = mixer._modules  # As attributes, they take several times as long to find.
+    projections = own["in_proj_qkv"], own["in_proj_z"], own["in_proj_b"], own["in_proj_a"]
+    linears = call.read_whole(x, own["norm"], *projections, own["out_proj"])
     if linears is not None and (out := _in_one_node(mixer, x, linears, call)) is not None:
         return out
     mixed, z, b, a = call.project(x, *projections)
@@ -238,7 +246,12 @@ def _bailing(mixer: Any, x: Tensor, call: Call) -> Tensor:
 
 
 def _step(norm: Any) -> Bound:
-    options = {"eps": norm.variance_epsilon, "sigmoid": is_sigmoid(norm.activation)}
+    return _bound_norm(norm.variance_epsilon, norm.activation)
+
+
+@functools.lru_cache(64)
+def _bound_norm(eps: float, activation: str) -> Bound:
+    options = {"eps": eps, "sigmoid": is_sigmoid(activation)}
     return bind("rms_norm_gated", x="o", weight="norm_weight", z="gate", **options)
 
 

@@ -1,29 +1,52 @@
 //! Matrix products by cuBLASLt.
 
-use std::sync::{Mutex, PoisonError};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::{ffi::c_void, mem::MaybeUninit, ptr};
 
 use super::blas_library;
 use super::blas_sys::{self as lt, Status, Wish, cudaDataType};
 use super::sys::CUstream;
-use crate::device::Gemm;
-use crate::{DType, DevicePtr, Error, Result};
+use crate::device::gemm::{Gemm, GemmShape, Matrix};
+use crate::{DType, Error, Result};
 
-/// One GPU's handle. It is made on first use and never destroyed.
+/// Past this many, all are dropped. A model needs a few dozen for each length.
+const MOST_PLANS: usize = 1024;
+
+/// A shape, and the alignment in bytes of the rows or columns of each matrix.
+type Key = (GemmShape, [u32; 3]);
+
+/// One GPU's handle, which is made on first use and never destroyed, and its recent plans.
 #[derive(Default)]
-pub(super) struct Blas(Mutex<Option<usize>>);
+pub(super) struct Blas {
+    handle: Mutex<Option<usize>>,
+    plans: Mutex<HashMap<Key, Arc<Plan>>>,
+}
+
+/// The descriptors of a product and the kernel for it, which take longer to find than to launch.
+struct Plan {
+    handle: lt::Handle,
+    product: Owned<lt::Product>,
+    layouts: [Owned<lt::Layout>; 3],
+    best: lt::Suggestion,
+}
+
+// SAFETY: any thread may use the handle, and nothing writes a plan's descriptors once it is made.
+unsafe impl Send for Plan {}
+// SAFETY: likewise.
+unsafe impl Sync for Plan {}
 
 /// A descriptor, and the function that destroys it.
-struct Owned<T>(*mut T, unsafe fn(*mut T) -> Status);
+struct Owned<T: Copy>(T, unsafe fn(T) -> Status);
 
-impl<T> Owned<T> {
+impl<T> Owned<*mut T> {
     fn new(create: impl FnOnce(&mut *mut T) -> Status, destroy: unsafe fn(*mut T) -> Status) -> Result<Self, Status> {
         let mut descriptor = ptr::null_mut();
         check(create(&mut descriptor)).map(|()| Self(descriptor, destroy))
     }
 }
 
-impl<T> Drop for Owned<T> {
+impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
         // SAFETY: the descriptor is ours, and queued work keeps no reference to it.
         unsafe { self.1(self.0) };
@@ -44,7 +67,7 @@ fn failure(status: Status, doing: impl std::fmt::Display) -> Error {
 
 impl Blas {
     fn handle(&self) -> Result<lt::Handle> {
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.handle.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(handle) = *known {
             return Ok(ptr::with_exposed_provenance_mut(handle));
         }
@@ -56,95 +79,119 @@ impl Blas {
         Ok(handle)
     }
 
-    /// # Safety
-    /// As for `Driver::gemm`, and the GPU's context is current.
-    pub(super) unsafe fn gemm(&self, stream: CUstream, gemm: &Gemm) -> Result<()> {
-        let [tokens, rows, columns] = gemm.sizes;
-        // SAFETY: the caller's promise.
-        unsafe { multiply(self.handle()?, stream, gemm) }.map_err(|error| {
-            failure(error, format_args!("projecting {tokens} tokens with a {} weight [{rows}, {columns}]", gemm.dtype))
-        })
+    /// The GPU's context is current, here and below.
+    fn plan(&self, gemm: &Gemm) -> Result<Arc<Plan>> {
+        let (shape, plans) = (gemm.shape, || self.plans.lock().unwrap_or_else(PoisonError::into_inner));
+        let alignments = std::array::from_fn(|i| {
+            let pitch = shape.matrices[i].pitch * shape.dtype.size();
+            1 << (gemm.addresses[i].address() | pitch as u64 | 256).trailing_zeros()
+        });
+        if let Some(plan) = plans().get(&(shape, alignments)) {
+            return Ok(plan.clone());
+        }
+        let plan = Arc::new(Plan::new(self.handle()?, &shape, alignments).map_err(|status| refusal(status, &shape))?);
+        let mut plans = plans();
+        if plans.len() >= MOST_PLANS {
+            plans.clear();
+        }
+        plans.insert((shape, alignments), plan.clone());
+        Ok(plan)
     }
+
+    pub(super) fn workspace_bytes(&self, gemm: &Gemm) -> Result<usize> {
+        Ok(self.plan(gemm)?.best.workspaceSize)
+    }
+
+    /// # Safety
+    /// As for `Driver::gemm`.
+    pub(super) unsafe fn gemm(&self, stream: CUstream, gemm: &Gemm) -> Result<()> {
+        let Plan { handle, product, layouts: [a_layout, b_layout, out_layout], best } = &*self.plan(gemm)?;
+        let ([a, b, out], [alpha, beta]) = (gemm.addresses, &gemm.scales);
+        // SAFETY: the descriptors are alive, and the caller vouches for the memory.
+        let status = unsafe {
+            lt::cublasLtMatmul(
+                *handle,
+                product.0,
+                bytes_of(alpha).0,
+                b.as_ptr(),
+                b_layout.0,
+                a.as_ptr(),
+                a_layout.0,
+                bytes_of(beta).0,
+                out.as_ptr(),
+                out_layout.0,
+                out.as_ptr(),
+                out_layout.0,
+                &best.algo,
+                gemm.workspace.as_ptr(),
+                best.workspaceSize,
+                stream.cast(),
+            )
+        };
+        check(status).map_err(|status| refusal(status, &gemm.shape))
+    }
+}
+
+fn refusal(status: Status, GemmShape { sizes: [rows, columns, depth], dtype, .. }: &GemmShape) -> Error {
+    failure(status, format_args!("multiplying [{rows}, {depth}] by [{depth}, {columns}] in {dtype}"))
 }
 
 fn bytes_of<T>(value: &T) -> (*const c_void, usize) {
     (ptr::from_ref(value).cast(), size_of::<T>())
 }
 
-/// cuBLASLt is column-major, so to it this is `out^T = (weight^T)^T x^T`.
-unsafe fn multiply(handle: lt::Handle, stream: CUstream, gemm: &Gemm) -> Result<(), Status> {
-    const TRANSPOSE: i32 = 1;
-    const SPLIT_SUMS_IN_FP32: u32 = lt::ReductionScheme::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
-    /// This compute type never rounds to TF32.
-    const IN_FP32: lt::ComputeType = lt::ComputeType::CUBLAS_COMPUTE_32F;
-    let [tokens, rows, columns] = gemm.sizes;
-    let dtype = match gemm.dtype {
-        DType::BF16 => cudaDataType::CUDA_R_16BF,
-        DType::F16 => cudaDataType::CUDA_R_16F,
-        _ => cudaDataType::CUDA_R_32F,
-    };
-    let alignment = |ptr: DevicePtr, pitch: usize| {
-        1u32 << (ptr.address() | (pitch * gemm.dtype.size()) as u64 | 256).trailing_zeros()
-    };
-
-    // SAFETY: the descriptors are alive, each attribute has its documented type, a suggestion is read only once it is
-    // written, and the caller vouches for the memory.
-    unsafe {
-        let layout = |height: usize, width: usize| {
-            Owned::new(
-                |it| lt::cublasLtMatrixLayoutCreate(it, dtype, height as u64, width as u64, height as i64),
-                lt::cublasLtMatrixLayoutDestroy,
-            )
+impl Plan {
+    /// cuBLASLt is column-major, so to it this is `out^T = b^T a^T`.
+    fn new(handle: lt::Handle, shape: &GemmShape, [for_a, for_b, for_out]: [u32; 3]) -> Result<Self, Status> {
+        const SPLIT_SUMS_IN_FP32: u32 = lt::ReductionScheme::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+        /// This compute type never rounds to TF32.
+        const IN_FP32: lt::ComputeType = lt::ComputeType::CUBLAS_COMPUTE_32F;
+        let ([rows, columns, depth], [a, b, out]) = (shape.sizes, shape.matrices);
+        let dtype = match shape.dtype {
+            DType::BF16 => cudaDataType::CUDA_R_16BF,
+            DType::F16 => cudaDataType::CUDA_R_16F,
+            _ => cudaDataType::CUDA_R_32F,
         };
-        let (weight, x, out) = (layout(columns, rows)?, layout(columns, tokens)?, layout(rows, tokens)?);
-        let product = Owned::new(
-            |it| lt::cublasLtMatmulDescCreate(it, IN_FP32, cudaDataType::CUDA_R_32F),
-            lt::cublasLtMatmulDescDestroy,
-        )?;
-        let (attribute, (value, size)) = (lt::ProductAttribute::CUBLASLT_MATMUL_DESC_TRANSA, bytes_of(&TRANSPOSE));
-        check(lt::cublasLtMatmulDescSetAttribute(product.0, attribute, value, size))?;
+        // SAFETY: the descriptors are alive, each attribute has its documented type, and a suggestion is read only once
+        // it is written.
+        unsafe {
+            let layout = |Matrix { pitch, by_columns }, rows: usize, columns: usize| {
+                let (height, width) = if by_columns { (rows, columns) } else { (columns, rows) };
+                Owned::new(
+                    |it| lt::cublasLtMatrixLayoutCreate(it, dtype, height as u64, width as u64, pitch as i64),
+                    lt::cublasLtMatrixLayoutDestroy,
+                )
+            };
+            let layouts = [layout(a, rows, depth)?, layout(b, depth, columns)?, layout(out, rows, columns)?];
+            let product = Owned::new(
+                |it| lt::cublasLtMatmulDescCreate(it, IN_FP32, cudaDataType::CUDA_R_32F),
+                lt::cublasLtMatmulDescDestroy,
+            )?;
+            let transpose = |attribute, matrix: Matrix| {
+                let operation = i32::from(matrix.by_columns);
+                let (value, size) = bytes_of(&operation);
+                check(lt::cublasLtMatmulDescSetAttribute(product.0, attribute, value, size))
+            };
+            transpose(lt::ProductAttribute::CUBLASLT_MATMUL_DESC_TRANSA, b)?;
+            transpose(lt::ProductAttribute::CUBLASLT_MATMUL_DESC_TRANSB, a)?;
 
-        let wishes = Owned::new(|it| lt::cublasLtMatmulPreferenceCreate(it), lt::cublasLtMatmulPreferenceDestroy)?;
-        let wish = |wish, (value, size)| check(lt::cublasLtMatmulPreferenceSetAttribute(wishes.0, wish, value, size));
-        wish(Wish::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, bytes_of(&(Gemm::WORKSPACE_BYTES as u64)))?;
-        wish(Wish::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, bytes_of(&SPLIT_SUMS_IN_FP32))?;
-        wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, bytes_of(&alignment(gemm.weight, columns)))?;
-        wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, bytes_of(&alignment(gemm.x, columns)))?;
-        wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, bytes_of(&alignment(gemm.out, rows)))?;
-        wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, bytes_of(&alignment(gemm.out, rows)))?;
+            let wishes = Owned::new(|it| lt::cublasLtMatmulPreferenceCreate(it), lt::cublasLtMatmulPreferenceDestroy)?;
+            let wish =
+                |wish, (value, size)| check(lt::cublasLtMatmulPreferenceSetAttribute(wishes.0, wish, value, size));
+            wish(Wish::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, bytes_of(&(shape.workspace_limit as u64)))?;
+            wish(Wish::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, bytes_of(&SPLIT_SUMS_IN_FP32))?;
+            wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, bytes_of(&for_b))?;
+            wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, bytes_of(&for_a))?;
+            wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, bytes_of(&for_out))?;
+            wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, bytes_of(&for_out))?;
 
-        let (mut best, mut found) = (MaybeUninit::zeroed(), 0);
-        check(lt::cublasLtMatmulAlgoGetHeuristic(
-            handle,
-            product.0,
-            weight.0,
-            x.0,
-            out.0,
-            out.0,
-            wishes.0,
-            1,
-            best.as_mut_ptr(),
-            &mut found,
-        ))?;
-        let best = (found > 0).then(|| best.assume_init()).ok_or(Status::CUBLAS_STATUS_NOT_SUPPORTED)?;
-        check(best.state)?;
-        check(lt::cublasLtMatmul(
-            handle,
-            product.0,
-            bytes_of(&1.0f32).0,
-            gemm.weight.as_ptr(),
-            weight.0,
-            gemm.x.as_ptr(),
-            x.0,
-            bytes_of(&0.0f32).0,
-            gemm.out.as_ptr(),
-            out.0,
-            gemm.out.as_ptr(),
-            out.0,
-            &best.algo,
-            gemm.workspace.as_ptr(),
-            Gemm::WORKSPACE_BYTES,
-            stream.cast(),
-        ))
+            let (mut best, mut found, [a, b, out]) = (MaybeUninit::zeroed(), 0, layouts.each_ref().map(|it| it.0));
+            let suggestion = best.as_mut_ptr();
+            check(lt::cublasLtMatmulAlgoGetHeuristic(
+                handle, product.0, b, a, out, out, wishes.0, 1, suggestion, &mut found,
+            ))?;
+            let best = (found > 0).then(|| best.assume_init()).ok_or(Status::CUBLAS_STATUS_NOT_SUPPORTED)?;
+            check(best.state).map(|()| Self { handle, product, layouts, best })
+        }
     }
 }

@@ -10,9 +10,9 @@ use super::{
     graph, mapped,
     modules::{Modules, RelaxedCapture},
 };
-use crate::device::driver::{Driver, EventHandle, Gemm, GraphHandle, Mapped, StreamHandle};
+use crate::device::driver::{Driver, EventHandle, GraphHandle, Mapped, StreamHandle};
 use crate::device::faults::Faults;
-use crate::device::{DeviceProperties, KernelEntry, Launch, Swizzle, TensorMap, TensorMapSpec};
+use crate::device::{DeviceProperties, Gemm, KernelEntry, Launch, Swizzle, TensorMap, TensorMapSpec};
 use crate::{DType, DevicePtr, Result};
 
 pub(super) struct Gpu {
@@ -247,6 +247,11 @@ impl Driver for Gpu {
             }
         };
         check(status, format_args!("launching {} with {launch:?}", kernel.name))
+    }
+
+    fn gemm_workspace_bytes(&self, gemm: &Gemm) -> Result<usize> {
+        let _context = self.context.enter()?;
+        self.blas.workspace_bytes(gemm)
     }
 
     unsafe fn gemm(&self, stream: StreamHandle, gemm: &Gemm) -> Result<()> {
