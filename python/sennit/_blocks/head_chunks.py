@@ -70,6 +70,24 @@ def _chunk_rows(tokens: int, weight: Tensor, dtype: torch.dtype, is_trained: boo
     return rows if rows < _TILE_ROWS else min(_ceil(rows, _TILE_ROWS) * _TILE_ROWS, tokens)
 
 
+def has_few_classes(weight: Tensor) -> bool:
+    """Whether logits in fp32 take no more memory than the hidden states in 16 bits."""
+    return 2 * weight.shape[0] <= weight.shape[1]
+
+
+def input_gradient_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """One that is made early is yet to be scaled. With few classes, none is."""
+    return dtype if has_few_classes(weight) else wide(dtype)
+
+
+def _class_spans(weight: Tensor) -> list[slice]:
+    """cuBLAS is several times slower on a size that is no multiple of 8, so the rest go apart."""
+    whole = len(weight) // 8 * 8
+    is_slow = weight.is_cuda and weight.itemsize == 2 and whole < len(weight)
+    is_ragged = is_slow and whole > 0 and not has_few_classes(weight)
+    return [slice(whole), slice(whole, None)] if is_ragged else [slice(None)]
+
+
 def walk(
     operands: Operands,
     target: Tensor,
@@ -81,36 +99,41 @@ def walk(
 ) -> Operands:
     """Fills `statistics`, which are none or `new_statistics`, and returns the wanted gradients.
 
-    x is [N, H], and the target and the upstream gradients are [N]. Only the weight's gradient has
-    its operand's dtype. The others are `wide`.
+    x is [N, H], and the target and the upstream gradients are [N]. The weight's gradient has its
+    operand's dtype, and the bias's is `wide`.
     """
     (x, weight, bias), (*options, dtype) = operands, settings
     native, tokens, classes = LOGIT_STATISTICS.native, len(x), len(weight)
     rows = _chunk_rows(max(tokens, 1), weight, dtype, wanted.weight)
     sum_dtype = wide(weight.dtype) if tokens > _MOST_ROUNDINGS * rows else weight.dtype
-    dx: Any = x.new_empty(x.shape, dtype=wide(dtype)) if wanted.x else None
+    dx: Any = x.new_empty(x.shape, dtype=input_gradient_dtype(weight, dtype)) if wanted.x else None
     d_weight: Any = weight.new_empty(weight.shape, dtype=sum_dtype) if wanted.weight else None
     d_bias: Any = weight.new_zeros(classes, dtype=wide(dtype)) if wanted.bias else None
     lowered, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
     # Rows that start at multiples of 16 bytes keep the products and the row kernel fast.
-    buffer = x.new_empty(rows, _ceil(classes, 8) * 8, dtype=dtype)[:, :classes]
+    is_wide = has_few_classes(weight) and not is_invariant()
+    buffer = x.new_empty(rows, _ceil(classes, 8) * 8, dtype=wide(dtype) if is_wide else dtype)
+    buffer, spans = buffer[:, :classes], _class_spans(lowered)
 
     # Without tokens one empty chunk checks the options, and clears the weight's gradient.
     for start in range(0, max(tokens, 1), rows):
         span = slice(start, start + rows)
         chunk = x[span].to(dtype)
-        if wanted.weight:  # An ignored row may hold NaN, which a gradient of 0 would not remove.
-            chunk = chunk.where((target[span] != settings.ignore_index)[:, None], 0)
         logits = buffer[: len(chunk)]
         # With these the row kernel makes the heavy logits again, in fp32.
         factors: tuple[Tensor | None, ...] = chunk, lowered, bias
         if is_invariant():  # The results are those of the logits that a sampler sees.
             ordered_product(logits, chunk, lowered, bias)
             factors = None, None, None
-        elif bias is None:
-            torch.mm(chunk, lowered.T, out=logits)
+        elif is_wide:
+            product(logits, chunk, lowered.T)
+            logits, factors = logits if bias is None else logits.add_(bias), (None, None, None)
         else:
-            torch.addmm(bias, chunk, lowered.T, out=logits)
+            for some in spans:
+                if bias is None:
+                    torch.mm(chunk, lowered[some].T, out=logits[:, some])
+                else:
+                    torch.addmm(bias[some], chunk, lowered[some].T, out=logits[:, some])
 
         arguments = logits, target[span], *factors, *options, len(statistics) > 1
         named = zip(LOGIT_STATISTICS.results, statistics, strict=False)
@@ -121,12 +144,18 @@ def walk(
         if any(wanted):
             incoming = d_log_probs[span], None if d_entropy is None else d_entropy[span]
             native.backward(arguments, incoming, (logits,), again=into.get("log_probs"))
-        if wanted.x:
-            product(dx[span], logits, lowered)
         if wanted.weight:
-            product(d_weight, logits.T, chunk, adds=start > 0)
+            # An ignored row may hold NaN, which a gradient of 0 would not remove. Any other such
+            # row has put it into the logits.
+            chunk = chunk.nan_to_num()
+        for index, some in enumerate(spans if wanted.x or wanted.weight else ()):
+            gradient = logits[:, some].to(dtype)
+            if wanted.x:
+                product(dx[span], gradient, lowered[some], adds=index > 0)
+            if wanted.weight:
+                product(d_weight[some], gradient.T, chunk, adds=start > 0)
         if wanted.bias:
             d_bias += logits.sum(0, dtype=d_bias.dtype)
 
-    del buffer, logits, arguments
+    buffer = logits = gradient = arguments = None
     return Operands(dx, d_weight.to(weight.dtype) if wanted.weight else None, d_bias)

@@ -14,7 +14,17 @@ from torch import Tensor
 from .._core.autograd import refuse_backward
 from .._core.mode import is_invariant
 from .._ops.head import rescale
-from .head_chunks import STATISTICS, WITH_GRADIENTS, Operands, Settings, new_statistics, walk, wide
+from .head_chunks import (
+    STATISTICS,
+    WITH_GRADIENTS,
+    Operands,
+    Settings,
+    has_few_classes,
+    input_gradient_dtype,
+    new_statistics,
+    walk,
+    wide,
+)
 from .operands import check_operands
 from .plain import product_dtype, runs_eagerly, wants_gradient
 
@@ -72,6 +82,7 @@ def head(
     wanted = Operands(*[torch.is_grad_enabled() and wants_gradient(x) for x in operands])
     # In fp16 a gradient needs its upstream scale, or it underflows.
     is_early = settings.dtype != torch.float16 and (summed or not (wanted.weight or wanted.bias))
+    is_early = is_early and not has_few_classes(weight)  # Those cost less to make again.
     # An int32 target would wrap a wider ignore_index when it is compared.
     flat, unit = target.reshape(-1).long(), x.new_ones((), dtype=torch.float32)
     if reduction == "mean":  # Early gradients take this factor, so that the backward's is often 1.
@@ -171,7 +182,8 @@ class _Head(torch.autograd.Function):
 
 def _fake_gradients(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
     *_, dtype, _, _, wanted = rest
-    specs = (x.shape, wide(dtype)), (weight.shape, weight.dtype), (weight.shape[:1], wide(dtype))
+    dx = x.shape, input_gradient_dtype(weight, dtype)
+    specs = dx, (weight.shape, weight.dtype), (weight.shape[:1], wide(dtype))
     kept = [spec for spec, needed in zip(specs, wanted, strict=True) if needed]
     return [x.new_empty(shape, dtype=dtype) for shape, dtype in kept]
 

@@ -94,6 +94,12 @@ def test_every_dtype_is_exact(case, reduction, device):
     assert [x.dtype for x in got.values()] == [torch.float32, case, case, case]
 
 
+@pytest.mark.parametrize("classes", [21, 203], ids=["few classes", "eight do not divide them"])
+@named(CASES)
+def test_bf16_is_exact_with_such_classes(case, classes, device):
+    case(classes=classes, dtype=torch.bfloat16).check(device)
+
+
 @pytest.mark.parametrize("deviation", [4, 8, 16])
 @pytest.mark.parametrize("confident", [False, True], ids=["random targets", "likeliest targets"])
 @named(only(CASES, "mean", "per token", "both"))
@@ -196,6 +202,14 @@ def test_autocast_lowers_the_products_and_keeps_fp32_gradients(reduction, device
     call.assert_close(got, want)
     assert not torch.equal(got["loss"], call.forward())
     assert not torch.equal(got["dlinear_weight"], got["dlinear_weight"].bfloat16().float())
+
+
+@named(only(CASES, "mean", "per token", "frozen log_probs", "both"))
+def test_few_classes_compile(case):
+    torch.compiler.reset()
+    call = case(classes=21, dtype=torch.bfloat16)
+    function = torch.compile(call.function, backend="aot_eager", fullgraph=True)
+    replace(call, function=function).check("cpu")
 
 
 @named(only(CASES, "mean", "per token", "frozen log_probs", "both"))
