@@ -137,47 +137,89 @@ SENNIT_DEVICE void norm_pieces(const NormParams& p) {
   }
 }
 
+// A thread's next channels of a row, `step` apart, with zeros from `end` on. The dtype is tested once, so that the
+// loads do not wait for each other.
+template <int N>
+SENNIT_DEVICE void read_singles(float (&x)[N], const ChannelRows& of, Stack at, int first, int step, int end) {
+  const auto load_as = [&](int dtype) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const int c = first + i * step;
+      x[i] = of.data && c < end ? load_float(of.data, Singles::index(of, at.batch, at.row, c), dtype) : 0.0f;
+    }
+  };
+  of.dtype == kBFloat16 ? load_as(kBFloat16) : of.dtype == kFloat32 ? load_as(kFloat32) : load_as(of.dtype);
+}
+
 // For any dtypes, strides and group size, and also with the sums of norm_stream.cuh. Each row is read twice, and the
 // partial sums grow in memory.
 template <bool Backward>
 SENNIT_DEVICE void norm_singles(const NormParams& p) {
+  constexpr int N = Backward ? 1 : 4;  // More would spill.
   const Walk& walk = p.walk;
   Team team(walk);
   for (int64_t base = 0; base < walk.rows; base += walk.walkers) {
     const int64_t row = base + team.walker;
     const int end = row < team.rows ? team.end : 0;
     const Stack at = Stack::wide(row, p.inner);
-    const auto input = [&](int c) {
-      const float x = at.read(p.x, c);
-      return Gated<>(p, p.residual.data ? rounded(x + at.read(p.residual, c), p.sum_dtype) : x, at.read(p.z, c));
+    Gated<> gated[N];
+    float w[N], dout[N] = {};
+    const auto take = [&](int first) {
+      float x[N], z[N], residual[N];
+      read_singles(x, p.x, at, first, walk.team, end);
+      read_singles(z, p.z, at, first, walk.team, end);
+      read_singles(residual, p.residual, at, first, walk.team, end);
+      read_singles(w, p.weight, at, first, walk.team, end);
+      if (Backward) read_singles(dout, p.out, at, first, walk.team, end);
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        gated[i] = Gated<>(p, p.residual.data ? rounded(x[i] + residual[i], p.sum_dtype) : x[i], z[i]);
+        w[i] += p.zero_centered ? 1.0f : -0.0f;
+      }
     };
-    const auto scale = [&](int c) { return p.zero_centered ? at.read(p.weight, c) + 1.0f : at.read(p.weight, c); };
+    const int start = team.first + team.lane;
     Sums sums = {};
 #pragma unroll 1
-    for (int c = team.first + team.lane; c < end; c += walk.team) {
-      input(c).add_to(sums, scale(c), Backward ? at.read(p.out, c) : 0.0f);
+    for (int first = start; first < end; first += N * walk.team) {
+      take(first);
+#pragma unroll
+      for (int i = 0; i < N; ++i) gated[i].add_to(sums, w[i], dout[i]);
     }
     const Scales scales = team.scales<Backward>(sums);
 #pragma unroll 1
-    for (int c = team.first + team.lane; c < end; c += walk.team) {
-      const Gated<> gated = input(c);
-      const float w = scale(c), b = at.read(p.bias, c), out = gated.out(scales.r, w, b);
-      if (!Backward) {
-        at.write(p.out, c, out);
-        at.write(p.sum, c, gated.x);
-        continue;
-      }
-      float dx, dz, shares[2] = {};
-      gated.differentiate(p, scales, w, b, at.read(p.out, c), dx, dz, shares[0], shares[1]);
-      if (p.sum.data) dx += at.read(p.sum, c);
-      at.write(p.dx, c, dx);
-      at.write(p.dresidual, c, dx);
-      at.write(p.dz, c, dz);
-      at.write(p.again, c, out);
-      const int64_t place = int64_t{team.walker} * walk.groups * walk.group_size + c;
+    for (int first = start; first < end; first += N * walk.team) {
+      if (start + N * walk.team < end) take(first);  // Else it still holds them.
+      float b[N], d_sum[N], shares[2][N] = {};
+      const int64_t place = int64_t{team.walker} * walk.groups * walk.group_size + first;
+      read_singles(b, p.bias, at, first, walk.team, end);
+      if (Backward) read_singles(d_sum, p.sum, at, first, walk.team, end);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (p.parts[i]) p.parts[i][place] = shares[i] + (base > 0 ? p.parts[i][place] : 0.0f);
+      for (int i = 0; i < N; ++i) {
+        const bool adds = Backward && base > 0 && first + i * walk.team < end;
+#pragma unroll
+        for (int j = 0; j < 2; ++j) shares[j][i] = adds && p.parts[j] ? p.parts[j][place + i * walk.team] : 0.0f;
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const int c = first + i * walk.team;
+        if (c >= end) break;
+        const float out = gated[i].out(scales.r, w[i], b[i]);
+        if (!Backward) {
+          at.write(p.out, c, out);
+          at.write(p.sum, c, gated[i].x);
+          continue;
+        }
+        float dx, dz;
+        gated[i].differentiate(p, scales, w[i], b[i], dout[i], dx, dz, shares[0][i], shares[1][i]);
+        if (p.sum.data) dx += d_sum[i];
+        at.write(p.dx, c, dx);
+        at.write(p.dresidual, c, dx);
+        at.write(p.dz, c, dz);
+        at.write(p.again, c, out);
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          if (p.parts[j]) p.parts[j][place + i * walk.team] = shares[j][i];
+        }
       }
     }
   }

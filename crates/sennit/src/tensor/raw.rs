@@ -173,10 +173,14 @@ impl RawView {
         view.map_or(DevicePtr::NULL, |view| view.ptr)
     }
 
-    /// The same elements with the last two dimensions exchanged.
+    /// The same elements with the last two dimensions exchanged. A single row gets the pitch of a dense one.
     pub(crate) fn transposed(self) -> Self {
         let last = self.spec.rank as usize - 1;
-        self.with_axes_exchanged(last - 1, last)
+        let mut view = self.with_axes_exchanged(last - 1, last);
+        if view.spec.shape[last - 1] == 1 {
+            view.strides[last - 1] = view.spec.shape[last].max(1) as i64;
+        }
+        view
     }
 
     pub(crate) fn with_axes_exchanged(mut self, a: usize, b: usize) -> Self {

@@ -22,6 +22,20 @@ pub(super) fn has_pieces(x: &RawView) -> bool {
 
 /// Only a forward in pieces of bf16 may be `overlapped`.
 pub(super) unsafe fn run(stream: &Stream, pass: &Pass, in_pieces: bool, overlapped: bool) -> Result<()> {
+    let (count, dtype) = (pass.x.spec().elements(), pass.x.dtype());
+    let is_flat = |view: RawView| view.is_dense() && view.dtype() == dtype && view.ptr.is_aligned_to(16);
+    // SAFETY: the caller's promises. Dense rows of any width are one long row, which starts with whole pieces.
+    unsafe {
+        if in_pieces || dtype == DType::F64 || count >= 1 << 31 || !pass.views().all(is_flat) {
+            return launch(stream, pass, in_pieces, overlapped);
+        }
+        let whole = count - count % PIECE;
+        launch(stream, &pass.on(0..whole), true, false)?;
+        launch(stream, &pass.on(whole..count), false, false)
+    }
+}
+
+unsafe fn launch(stream: &Stream, pass: &Pass, in_pieces: bool, overlapped: bool) -> Result<()> {
     let (x, unit) = (pass.x, if in_pieces { PIECE } else { 1 });
     let [forward, backward] = match x.dtype() {
         _ if overlapped => [&LAYER_GLU_OVERLAPPED, &LAYER_GLU_BACKWARD_BF16],

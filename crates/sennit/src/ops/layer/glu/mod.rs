@@ -3,6 +3,8 @@
 mod cpu;
 mod gpu;
 
+use std::ops::Range;
+
 use crate::kernels::layer::{GLU_SIGMOID, GLU_SILU, GLU_SQUARED, GLU_SQUARED_RELU, GLU_SUM};
 use crate::op::check::raw;
 use crate::op::stage::{Need, Staging};
@@ -84,6 +86,20 @@ struct Pass {
 }
 
 impl Pass {
+    /// The pass on these of all elements, which lie in one row. Every tensor is dense.
+    fn on(&self, elements: Range<usize>) -> Self {
+        let part = |view: RawView| view.reshaped(&[1, 1, self.x.spec().elements()]).narrowed(2, elements.clone());
+        let ([x, out], [y, activated]) = ([self.x, self.out].map(part), [self.y, self.activated].map(|x| x.map(part)));
+        Self { kind: self.kind, x, y, out, activated, to: self.to.map(|to| to.map(|x| x.map(part))) }
+    }
+
+    fn views(&self) -> impl Iterator<Item = RawView> {
+        [Some(self.x), self.y, Some(self.out), self.activated]
+            .into_iter()
+            .chain(self.to.into_iter().flatten())
+            .flatten()
+    }
+
     fn forward(kind: i32, x: RawView, y: Option<RawView>, out: RawView) -> Self {
         Self { kind, x, y, out, activated: None, to: None }
     }
