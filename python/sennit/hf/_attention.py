@@ -8,6 +8,7 @@ from torch import Tensor
 
 import sennit
 
+from . import _blackwell
 from ._batch import KEYWORD, Batch, find_batch, settle
 from ._checks import forbid, refuse_unknown
 from ._families import has_only_attention
@@ -141,7 +142,8 @@ def _differentiable(
             return out.unflatten(0, (rows, length))
         tokens = batch.tokens, batch.tokens
     if tokens is None:
-        return sennit.flash_attn_func(q, k, v, **options)
+        out = _blackwell.attend(q, k, v, options)
+        return sennit.flash_attn_func(q, k, v, **options) if out is None else out
 
     queries, keys = tokens
     inputs = queries.sorted(q), keys.sorted(k), keys.sorted(v), queries.offsets, keys.offsets
