@@ -32,6 +32,8 @@ pub fn kernels_never_run() -> Vec<&'static str> {
 pub struct Emulator {
     properties: DeviceProperties,
     seed: u64,
+    /// Whether it only checks each launch's geometry. New memory is then zero.
+    is_idle: bool,
     /// Sizes by address.
     allocations: Mutex<BTreeMap<usize, usize>>,
     recordings: Mutex<Recordings>,
@@ -41,11 +43,24 @@ pub struct Emulator {
 impl Emulator {
     /// A stream on a new device. The order of blocks, warps and lanes follows `seed` plus `SENNIT_EMULATOR_SEED`.
     pub fn stream(properties: DeviceProperties, seed: u64) -> Stream {
+        Self::open(properties, seed, false)
+    }
+
+    /// One like an RTX 3090, whose shared memory is the least of any GPU that sennit serves. It runs nothing.
+    pub fn smallest_and_idle() -> Stream {
+        let mut properties = DeviceProperties::h100();
+        (properties.compute_capability, properties.multiprocessors) = ((8, 6), 82);
+        properties.shared_memory_per_block = 99 * 1024;
+        Self::open(properties, 0, true)
+    }
+
+    fn open(properties: DeviceProperties, seed: u64, is_idle: bool) -> Stream {
         let shift =
             env::var("SENNIT_EMULATOR_SEED").map_or(0, |s| s.parse().expect("SENNIT_EMULATOR_SEED is a number"));
         Stream::with_driver(Arc::new(Self {
             properties,
             seed: seed.wrapping_add(shift),
+            is_idle,
             allocations: Mutex::default(),
             recordings: Mutex::default(),
             faults: Faults::default(),
@@ -94,7 +109,7 @@ impl Driver for Emulator {
             return Err(Error::Memory(format!("the emulator cannot allocate {bytes} bytes")));
         }
         // SAFETY: these bytes were just allocated.
-        unsafe { start.write_bytes(POISON, bytes) };
+        unsafe { start.write_bytes(if self.is_idle { 0 } else { POISON }, bytes) };
         lock(&self.allocations).insert(start.addr(), bytes);
         Ok(DevicePtr::from_host(start))
     }
@@ -169,6 +184,9 @@ impl Driver for Emulator {
         if bytes > limit {
             return Err(failed(&format!("{bytes} bytes of shared memory are over the device's limit of {limit}")));
         }
+        if self.is_idle {
+            return Ok(());
+        }
         let owned = lock(&self.allocations);
         let allocations: Vec<_> = owned.iter().map(|(&start, &bytes)| Allocation { start, bytes }).collect();
         // SAFETY: the caller vouches for `params`, and the lock keeps the allocations alive.
@@ -179,7 +197,7 @@ impl Driver for Emulator {
     }
 
     unsafe fn gemm(&self, stream: StreamHandle, product: &Gemm) -> Result<()> {
-        if lock(&self.recordings).record(stream, || Command::Gemm(*product)) {
+        if lock(&self.recordings).record(stream, || Command::Gemm(*product)) || self.is_idle {
             return Ok(());
         }
         let (shape, [rows, columns, depth]) = (product.shape, product.shape.sizes);

@@ -32,6 +32,7 @@ mod rows;
 mod runner;
 mod sample;
 mod serving;
+mod smallest_gpu;
 mod ssd_chunks;
 mod ssd_cpu;
 mod ssd_hopper;

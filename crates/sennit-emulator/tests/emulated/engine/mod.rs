@@ -269,3 +269,18 @@ fn the_decoder_matches_the_cpu_on_a_gpu() {
         step(&lengths).check(&gpu, Sizes { rank, ..sizes }, route);
     }
 }
+
+#[test]
+fn real_sizes_fit_the_gpu_with_the_least_shared_memory() -> Result<()> {
+    use model::Kind::{Channels, Latent, Mamba};
+    let stream = &Emulator::smallest_and_idle();
+    let mixers = &[Gated(8, 1, 256), Delta(1, 2, 128, 128), Channels(2, 128), Mamba(2, 128, 1, 256)];
+    let wide = |dtype| Sizes { rank: 16, ..Sizes::new(dtype, 16384, &[Swiglu(16)]) };
+    let latent = Sizes::new(BF16, 32, &[Latent(32, 512, 16, 64)]);
+    for sizes in [Sizes::new(BF16, 32, mixers), Sizes::new(F32, 32, mixers), wide(BF16), wide(F32), latent] {
+        for rows in [1, 8, 70] {
+            Case { prefills: &[&[[0, 0, 3]]], ..step(&vec![3; rows]) }.run(stream, sizes, None)?;
+        }
+    }
+    Ok(())
+}
