@@ -27,7 +27,9 @@ def test_prompts_and_steps_have_the_logits_of_the_training_forward(name, dtype, 
         want = trained(torch.tensor([TEXT], device=device), use_cache=False).logits[0]
         sequence = model.sequence(len(TEXT), piece_tokens=50)
         got = [sequence.feed(piece, all_logits=True) for piece in in_pieces(TEXT, PIECES)]
+        whole = model.sequence(len(TEXT)).feed(TEXT, all_logits=True)
     assert torch.equal(torch.cat(got), want)
+    assert torch.equal(whole, want)
 
 
 @pytest.mark.parametrize("name", PLAIN)

@@ -6,6 +6,8 @@ docs/internals/adding-a-kernel.md says how to run them under compute-sanitizer.
 import pytest
 import torch
 
+import sennit
+from hf.cases import build
 from models.cases import tokens
 from models.checks import check_buffers, check_logits
 from models.families import family
@@ -38,3 +40,15 @@ def test_a_family_stays_in_bounds(route, name):
     sequence = Model(family(name)[0], route.device, torch.bfloat16).sequence(40)
     for count in 35, 3, 1:
         assert sequence.feed(tokens(count)).isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:.*slower portable route")
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+def test_a_replayed_chunk_stays_in_bounds(route, name, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 256}
+    build(name, **sizes).save_pretrained(tmp_path)
+    model = Model(tmp_path, route.device, torch.bfloat16)
+    with sennit.batch_invariant():
+        sequence = model.sequence(70)
+        for count in 62, 1, 1, 1, 3:
+            assert sequence.feed([3] * count).isfinite().all()

@@ -46,7 +46,7 @@ SENNIT_DEVICE void prefetch_expanders(const Product& p, const RowTile<Rows>& til
   }
 }
 
-// A warp adds scale B (A x) for 16 tokens and `Units` units of one sibling. It reads `Batch` parts at a time.
+// A warp adds (scale B) (A x) for 16 tokens and `Units` units of one sibling. It reads `Batch` parts at a time.
 template <int Units, int Batch>
 SENNIT_DEVICE void expand(float* sums, const Product& p, const Sibling& s, int first_token, int first_row, int dtype) {
   const int lane = threadIdx.x % 32, tokens = p.input.tokens;
@@ -71,7 +71,7 @@ SENNIT_DEVICE void expand(float* sums, const Product& p, const Sibling& s, int f
         }
       }
 #pragma unroll
-      for (int i = 0; i < 8 * Batch; ++i) shrunk[i / 4 % 2][i % 4] += s.scale * terms[i / 8][i / 4 % 2][i % 4];
+      for (int i = 0; i < 8 * Batch; ++i) shrunk[i / 4 % 2][i % 4] += terms[i / 8][i / 4 % 2][i % 4];
     }
     uint32_t a[4];
 #pragma unroll
@@ -80,7 +80,8 @@ SENNIT_DEVICE void expand(float* sums, const Product& p, const Sibling& s, int f
     for (int unit = 0; unit < Units; ++unit) {
       float b[4];
       weights[unit].unpack(b, s.expander.dtype);
-      mma_in(dtype, sums + 4 * unit, a, pack_pair(b[0], b[1], dtype), pack_pair(b[2], b[3], dtype));
+      mma_in(dtype, sums + 4 * unit, a, pack_pair(b[0] * s.scale, b[1] * s.scale, dtype),
+             pack_pair(b[2] * s.scale, b[3] * s.scale, dtype));
     }
   }
 }

@@ -30,13 +30,13 @@ def on_tier(model, tier, monkeypatch):
     return sennit.hf.patch(model, fast_generate=False) if tier == "plain" else model
 
 
-def check_rollout(model, pads, length, steps, tier="fused"):
+def check_rollout(model, pads, length, steps, tier="fused", **options):
     """Every row is compared as a trainer's padded batch, and the last also by itself."""
     ids = tokens(len(pads), length, model.device)
     mask = padding([(left, 0) for left in pads], length, model.device)
     torch.manual_seed(0)
     with sennit.trace() as calls:
-        out = model.generate(ids, attention_mask=mask, max_new_tokens=steps, **SAMPLED)
+        out = model.generate(ids, attention_mask=mask, max_new_tokens=steps, **SAMPLED | options)
     assert [call.route for call in calls if call.op == "generate"] == [tier]
     got, text = torch.stack(out.logits, 1), out.sequences[:, :-1]
     mask = torch.nn.functional.pad(mask, (0, steps - 1), value=1)
@@ -52,7 +52,8 @@ def check_rollout(model, pads, length, steps, tier="fused"):
 def test_the_fused_tier_samples_from_the_trainers_logits(name, dtype, lora, device):
     """The rows cross the edges at 64 and 128 in different steps, and one prompt ends on one."""
     steps = 8 if dtype == torch.float32 else 12 if lora else 70
-    check_rollout(ready(name, device, dtype, lora), [0, 60, 123, 65], 124, steps)
+    tier = "captured" if lora and name == "qwen3_next" else "fused"  # PEFT adapts its experts.
+    check_rollout(ready(name, device, dtype, lora), [0, 60, 123, 65], 124, steps, tier)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -60,6 +61,27 @@ def test_the_fused_tier_samples_from_the_trainers_logits(name, dtype, lora, devi
 def test_so_do_the_other_tiers(name, tier, device, monkeypatch):
     model = on_tier(ready(name, device, lora=tier == "captured"), tier, monkeypatch)
     check_rollout(model, [0, 62, 125, 65], 126, 6, tier)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "kimi_linear", "nemotron_h", "llama"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_autocast_and_wide_adapters_change_nothing(name, dtype, device):
+    """The decoder's stream has one dtype, so a model in fp32 leaves the fused tier."""
+    model = ready(name, device, dtype, lora=True)
+    for label, weight in model.named_parameters():
+        if "lora_" in label:
+            weight.data = weight.data.float() * 1.001
+    with torch.autocast(device, torch.bfloat16):
+        check_rollout(model, [0, 3], 63, 4, "captured" if dtype == torch.float32 else "fused")
+    check_rollout(model, [0, 3], 63, 4)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+@pytest.mark.parametrize(
+    "options", [{"cache_implementation": "static"}, {"prefill_chunk_size": 30}]
+)
+def test_nor_does_a_static_cache_or_a_prompt_in_pieces(name, options, device):
+    check_rollout(ready(name, device), [0, 40, 3], 66, 4, **options)
 
 
 @pytest.mark.gpu

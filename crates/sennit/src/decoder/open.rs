@@ -67,10 +67,11 @@ impl Pass<'_> {
         scan: impl Fn(&mut Self, [RawView; N], Packed) -> Result<()>,
     ) -> Result<()> {
         let (states, pools) = (caches[0], &caches[2..]);
+        // SAFETY: the caller's promises.
+        let mut before = unsafe { self.gather(states) }?;
+        let mut after = self.take(before.spec());
         if !self.is_invariant() {
-            // SAFETY: the caller's promises.
-            let before = unsafe { self.gather(states) }?;
-            let (offsets, after) = (self.batch.offsets.filter(|_| self.batch.count > 1), self.take(before.spec()));
+            let offsets = self.batch.offsets.filter(|_| self.batch.count > 1);
             scan(self, inputs, Packed { offsets, before, after, out })?;
             // SAFETY: the caller's promises.
             return unsafe { self.scatter(after, states) };
@@ -93,8 +94,6 @@ impl Pass<'_> {
                 let mut like = |view: RawView| pass.take(TensorSpec::of(view.dtype(), &[rows.max(1), view.shape()[1]]));
                 let (packed, scanned) = (inputs.map(&mut like), like(out));
                 pass.move_rows(&places(packed), offsets, part, MOVE_GATHER)?;
-                let before = pass.gather(states)?;
-                let after = pass.take(before.spec());
                 scan(pass, packed, Packed { offsets: Some(offsets), before, after, out: scanned })?;
                 pass.move_rows(&[Places { pool: out, fresh: out, packed: scanned }], offsets, part, MOVE_PICK)?;
                 if part != PART_OPEN {
@@ -105,6 +104,7 @@ impl Pass<'_> {
                     _ => pass.move_rows(&places(packed), offsets, part, MOVE_KEEP),
                 }
             })?;
+            (before, after) = (after, before);
         }
         Ok(())
     }

@@ -133,7 +133,7 @@ struct ChainWarp {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const bool is_wide = p.product.finish == kFinishParts, has = h < chain.halves && row_of(h) < sibling(h).rows;
-      const int64_t index = int64_t{token_of(0, 0)} * sibling(h).rows + row_of(h);
+      const int64_t index = int64_t{token_of(0, 0)} * p.pitches[chain.tile.sibling] + row_of(h);
       outs[h] = pinned(has ? static_cast<uint16_t*>(sibling(h).out) + (index << is_wide) : nullptr);
     }
   }
@@ -151,7 +151,7 @@ struct ChainWarp {
   // Calls visit(result, tile, element) for those that exist.
   template <class Visit>
   SENNIT_DEVICE void for_results(int halves, int words, Visit visit) const {
-    const int pitch = sibling(0).rows * words;
+    const int pitch = p.pitches[chain.tile.sibling] * words;
 #pragma unroll
     for (int i = 0; i < 4 * Tiles; ++i) {
       const int tile = i / 4, half = i / 2 % 2, t = i % 2;
@@ -214,7 +214,7 @@ struct ChainWarp {
 #pragma unroll 1
       for (int first = lane % 4 * 2; first < (s.rank + 15) / 16 * 16; first += 16) {
         Run<2> raw[4];
-        uint32_t lows[Tiles][2] = {};
+        uint32_t lows[Tiles][2];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int half = i % 2, rank = first + i / 2 * 8;
@@ -224,8 +224,10 @@ struct ChainWarp {
 #pragma unroll
         for (int i = 0; i < 2 * Tiles; ++i) {
           const int own = chain.first_token + token + i / 2 * 8 + lane / 4, rank = first + i % 2 * 8;
+          float low[2] = {};
           if (rank < s.rank && own < p.product.input.tokens)
-            lows[i / 2][i % 2] = *reinterpret_cast<const uint32_t*>(p.lows + s.first_rank + own * s.rank + rank);
+            read_floats(low, p.product.shrunk + own * p.product.ranks + s.first_rank + rank);
+          lows[i / 2][i % 2] = pack_bf16(low[0], low[1]);
         }
         Fragment weights;
 #pragma unroll
@@ -291,7 +293,7 @@ SENNIT_DEVICE void multiply_chains(const ChainProductParams& p) {
   if (p.product.finish == kFinishAdded)
     own.for_results(2, 1, [&](uint16_t* out, int i, int e) { stream[i][e] = *out; });
   own.multiply();
-  if (p.lows) own.adapt();
+  if (p.product.shrunk) own.adapt();
 #pragma unroll
   for (int i = 0; i < 4 * Tiles; ++i) own.others[i / 4][i % 4] = low_bf16(stream[i / 4][i % 4]);
   own.finish(biases);

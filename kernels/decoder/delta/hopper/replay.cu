@@ -2,7 +2,8 @@
 //
 // It runs the training forward's chunk on the open chunk and the new token, and takes the newest row of o. The state is
 // written only when the chunk is full. Block (key head, row) takes its value heads in turn. The products are that
-// forward's, step by step, on mma.sync and without the blocks of 16 tokens that come after the newest.
+// forward's, step by step, on mma.sync and without the blocks of 16 tokens that come after the newest. With few
+// rows, the blocks before it are prepared ahead of the wait.
 #include "decoder/batch/rows.cuh"
 #include "decoder/chain/norm.cuh"
 #include "decoder/delta/columns.cuh"
@@ -62,74 +63,92 @@ struct Replay {
     taps.store(p.filters, slot, channel, kBFloat16);
   }
 
-  // What the forward's scores' group and inverse's group do, by the first four warps.
-  SENNIT_DEVICE void find_squares() const {
-    Block keys[4] = {}, queries = {};
-    float q_norms[2] = {}, k_norms[2];
-    if (warp <= last) {
-#pragma unroll 2
-      for (int step = 0; step < 8; ++step) {
-        Fragment own, other;
-        load(own, shared.keys.k(step / 4), warp, step % 4);
+  // x k^T for block `c` of the tokens, and x q^T for the last. `left` gives each 16 of x's channels.
+  template <bool Queries, class Left>
+  SENNIT_DEVICE void multiply_block(Block& with_k, Block& with_q, int c, Left left) const {
+    fill(with_k, 0.0f);
+    if (Queries) fill(with_q, 0.0f);
 #pragma unroll
-        for (int c = 0; c < 4; ++c) {
-          if (c >= warp && c <= last)
-            load_right(other, shared.keys.k(step / 4), c, step % 4), multiply(keys[c], own, other);
-        }
-        load_right(other, shared.keys.q(step / 4), last, step % 4), multiply(queries, own, other);
-      }
-      if (warp == last) gdn::sum_squares(q_norms, shared.keys, warp);
-      gdn::take_diagonal(k_norms, keys, warp);
+    for (int step = 0; step < 8; ++step) {
+      Fragment x, k, q;
+      left(x, step);
+      load_right(k, shared.keys.k(step / 4), c, step % 4);
+      if (Queries) load_right(q, shared.keys.q(step / 4), c, step % 4);
+      multiply(with_k, x, k);
+      if (Queries) multiply(with_q, x, q);
+    }
+  }
+
+  // For the blocks of tokens from `first` to `top`: their factors, their rows of -A and P, and V - Ks S in place of V.
+  // The first four warps are the forward's scores' group. With `Newest`, the last four then find T, and `o` gets q S.
+  template <bool Newest>
+  SENNIT_DEVICE void prepare(int first, int top, const Fragment (&S)[8], Block& o) const {
+    const auto own_keys = [&](Fragment& x, int step) { load(x, shared.keys.k(step / 4), warp, step % 4); };
+    Block keys, queries, unused;
+    copy_wait<0>();
+    sync_block();
+    if (warp <= top) multiply_block<Newest>(keys, queries, top, own_keys);
+    if (warp >= first && warp <= top) {
+      float q_norms[2] = {}, k_norms[2];
+      diagonal(k_norms, keys);
+      if (warp < top) multiply_block<false>(o, unused, warp, own_keys), diagonal(k_norms, o);
+      if (Newest && warp == top) gdn::sum_squares(q_norms, shared.keys, warp);
 #pragma unroll
       for (int row = 0; row < 2; ++row)
         q_norms[row] = delta_rule::inverse_norm(q_norms[row]), k_norms[row] = delta_rule::inverse_norm(k_norms[row]);
       gdn::write_factors<gdn::kForward>(shared.factors, q_norms, k_norms, replay.scale, warp);
-      sync_warp();
     }
-    sync_named(gdn::kScoresBarrier, 128);
-    float levels[2], steps[2];
-    load_row_values(levels, shared.factors.level, warp), load_row_values(steps, shared.factors.step, warp);
-    const gdn::Strip strip(warp);
-#pragma unroll
-    for (int c = 0; c < 4; ++c) {
-      if (c < warp || c > last) continue;
-      Block weights;
-      gdn::find_weights(weights, shared.factors, levels, steps, strip, c);
-      gdn::store_weighted(shared.squares.inverse, keys[c], shared.factors.k_norm, -1.0f, weights, strip, c);
-      if (c == last)
-        gdn::store_weighted(shared.squares.scores, queries, shared.factors.q_norm, replay.scale, weights, strip, c);
-    }
-    sync_named(gdn::kScoresBarrier, 128);
-    delta_rule::hopper::invert(shared.squares.inverse, warp, gdn::kDiagonalBarrier, gdn::kInverseBarrier);
-  }
-
-  SENNIT_DEVICE void read_state(Block (&sums)[4], Block& o, const Fragment (&S)[8]) const {
-#pragma unroll
-    for (int step = 0; step < 8; ++step) {
-      Fragment x;
-#pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        if (c <= last) load_right(x, shared.keys.k(step / 4), c, step % 4), multiply(sums[c], S[step], x);
+    sync_block();
+    if (warp <= top) {
+      float levels[2], steps[2];
+      load_row_values(levels, shared.factors.level, warp), load_row_values(steps, shared.factors.step, warp);
+      const gdn::Strip strip(warp);
+#pragma unroll 1
+      for (int c = top; c >= max(first, warp); --c) {
+        Block weights;
+        if (c < top) multiply_block<false>(keys, unused, c, own_keys);
+        gdn::find_weights(weights, shared.factors, levels, steps, strip, c);
+        gdn::store_weighted(shared.squares.inverse, keys, shared.factors.k_norm, -1.0f, weights, strip, c);
+        if (Newest && c == top)
+          gdn::store_weighted(shared.squares.scores, queries, shared.factors.q_norm, replay.scale, weights, strip, c);
       }
-      load_right(x, shared.keys.q(step / 4), last, step % 4), multiply(o, S[step], x);
     }
+    if (Newest && warp < 4) arrive_named(gdn::kScoresBarrier, kReplayThreads);
+    const auto state = [&](Fragment& x, int step) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) x[i] = S[step][i];
+    };
+#pragma unroll 1
+    for (int c = first; c <= top; ++c) {
+      Fragment v, rest;
+      load_transposed(v, shared.values, c, warp);
+      Newest&& c == top ? multiply_block<true>(keys, o, c, state) : multiply_block<false>(keys, unused, c, state);
+      gdn::pack_rest(rest, v, keys, shared.factors, c);
+      store_transposed(shared.values, c, warp, rest);
+    }
+    if (Newest && warp >= 4) {
+      sync_named(gdn::kScoresBarrier, kReplayThreads);
+      delta_rule::hopper::invert(shared.squares.inverse, warp - 4, gdn::kDiagonalBarrier, gdn::kInverseBarrier);
+    }
+    sync_block();
   }
 
-  // From k S and q S to E, in place, and the new token's o.
-  SENNIT_DEVICE void find_output(Block (&sums)[4], Block& o) const {
-    Fragment rest[4], x;
+  // E, and from q S the new token's o. The blocks of E after the last mean nothing.
+  SENNIT_DEVICE void find_output(Block (&errors)[4], Block& o) const {
+    Fragment rest[4], P[4], x;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) load_transposed(rest[c], shared.values, min(c, last), warp), fill(errors[c], 0.0f);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int j = i / 4, c = i % 4;
+      if (j <= c) load_right(x, shared.squares.inverse, c, j), multiply(errors[c], rest[j], x);
+    }
+#pragma unroll
+    for (int c = 0; c < 4; ++c) load_right(P[c], shared.squares.scores, last, c);
     gdn::weigh_tokens(o, o, shared.factors.q_read, last);
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      if (c > last) break;
-      load_transposed(x, shared.values, c, warp);
-      gdn::pack_rest(rest[c], x, sums[c], shared.factors, c);
-      fill(sums[c], 0.0f);
-#pragma unroll
-      for (int j = 0; j <= c; ++j) load_right(x, shared.squares.inverse, c, j), multiply(sums[c], rest[j], x);
-      Fragment E;
-      pack(E, sums[c]);
-      load_right(x, shared.squares.scores, last, c), multiply(o, E, x);
+      if (c <= last) pack(x, errors[c]), multiply(o, x, P[c]);
     }
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
@@ -152,10 +171,9 @@ struct Replay {
     delta_rule::hopper::store_state({state(head), true}, warp, S);
   }
 
-  // The last two warps have a head's a and b, two tokens to a lane.
-  SENNIT_DEVICE void write_gates(const uint16_t (&old)[2], float newest, int head, float rate, float dt_bias) const {
+  // The last two warps have a head's a and b, two tokens to a lane. The blocks before `first` have their steps.
+  SENNIT_DEVICE void write_gates(const uint16_t (&old)[2], float newest, int first, float rate, float dt_bias) const {
     const int token = 2 * lane_index();
-    if (lane_index() == 0) *pooled(warp == kGateWarp ? 1 : 2, held, head) = pack_bf16(newest, 0.0f);
     delta_rule::Gate gates[2] = {};
     float steps[2] = {};
 #pragma unroll
@@ -165,13 +183,51 @@ struct Replay {
       if (warp == kGateWarp) gates[i] = delta_rule::unbounded_gate(raw + dt_bias, rate);
       if (warp == kStepWarp) steps[i] = delta_rule::activate_beta(raw, 1.0f).value;
     }
-    warp == kGateWarp ? gdn::sum_levels(shared.factors, gates)
-                      : write_floats(shared.factors.step + column_slot(token), steps);
+    if (warp == kGateWarp) gdn::sum_levels(shared.factors, gates);
+    if (warp == kStepWarp && token >= 16 * first) write_floats(shared.factors.step + column_slot(token), steps);
+  }
+
+  // The state in bf16, with values as rows. It is read in whole lines, and turned in the place of the squares.
+  SENNIT_DEVICE void read_state(Fragment (&S)[8], int head) const {
+    constexpr int kWarps = kReplayThreads / 32, kRows = 64 / kWarps;
+    Tile& turning = reinterpret_cast<Tile&>(shared.squares);
+    const int column = 4 * lane_index();
+    float rows[2 * kRows][4];
+#pragma unroll
+    for (int i = 0; i < 2 * kRows; ++i) read_floats(rows[i], state(head) + (i * kWarps + warp) * kHeadSize + column);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (half) sync_block();
+#pragma unroll
+      for (int i = 0; i < kRows; ++i)
+        store_run(&element_of(turning.panels[column / 64], i * kWarps + warp, column % 64), 0, kBFloat16,
+                  rows[half * kRows + i]);
+      sync_block();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) load_transposed(S[4 * half + i], turning, i, warp);
+    }
+  }
+
+  // The block's next state, or after its last the first of a block that starts about when this one ends.
+  SENNIT_DEVICE void prefetch_next(int index) const {
+    constexpr int kState = kHeadSize * kHeadSize;
+    if (index + 1 < p.group) return bulk_prefetch(state(blockIdx.x * p.group + index + 1), 4 * kState);
+    const unsigned block = blockIdx.y * gridDim.x + blockIdx.x + replay.ahead, row = block / gridDim.x;
+    const int other = replay.ahead && row < gridDim.y ? p.slots[row] : -1;
+    if (other >= 0) bulk_prefetch(p.states + other * p.slot_pitch + block % gridDim.x * p.group * kState, 4 * kState);
   }
 
   SENNIT_DEVICE void run() const {
     const int thread = threadIdx.x, own = thread % kHeadSize, kind = thread / kHeadSize, key_head = blockIdx.x;
     const bool has_value = kind == 0;
+    // All that the first head needs from memory is asked for at once. Its loads then wait for each other only in L2.
+    if (thread == 0) bulk_prefetch(state(key_head * p.group), 4 * kHeadSize * kHeadSize);
+    if (thread < 6 * (p.filters.taps - 1)) {
+      const int kind = thread / 2 % 3,
+                channel = first_channel(kind, kind < 2 ? key_head : key_head * p.group) + thread % 2 * 64;
+      prefetch_line(static_cast<uint16_t*>(p.filters.history) +
+                    Channel::index_of(p.filters, slot, channel, 1 + thread / 6));
+    }
     request_rows(first_channel(1, key_head), 0, held, [&](int half) -> Panel& { return shared.keys.k(half); });
     request_rows(0, 16 * last, 0, [&](int half) -> Panel& { return shared.keys.q(half); });
     const float w = p.norm.offset + load_or_zero(p.norm.weight, own);
@@ -180,9 +236,6 @@ struct Replay {
       const int head = key_head * p.group + index, channel = first_channel(2, head);
       request_rows(channel, 0, held, [&](int half) -> Panel& { return shared.values.panels[half]; });
       copy_commit();
-      Block wide[8];
-      delta_rule::hopper::load_state(wide, {state(head), true}, warp);
-      if (thread == 0 && index + 1 < p.group) bulk_prefetch(state(head + 1), 4 * kHeadSize * kHeadSize);
       uint16_t old[2] = {};
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -193,7 +246,15 @@ struct Replay {
       Channel key_taps(p.filters, slot, first_channel(kind, key_head) + own, index == 0, kBFloat16);
       const float rate = fast_exp(load_or_zero(p.a_log, head)), dt_bias = load_or_zero(p.dt_bias, head);
       Fragment S[8];
-      pack_all(S, wide);
+      read_state(S, head);
+      if (thread == 0) prefetch_next(index);
+      // The factors that close a chunk need its last level.
+      const int early = replay.works_ahead && index == 0 && held < kOpenTokens - 1 ? last : 0;
+      Block o;
+      if (early) {
+        if (warp >= kGateWarp) write_gates(old, 0.0f, 0, rate, dt_bias);
+        prepare<false>(0, last - 1, S, o);
+      }
 
       Overlapped::wait();
       const float key = load_column(p.inputs[kind], own, kBFloat16),
@@ -203,14 +264,11 @@ struct Replay {
       if (index == 0)
         convolve(key_taps, key, first_channel(kind, key_head) + own, shared.keys.halves[own / 64].panels[kind]);
       if (has_value) convolve(value_taps, value, channel + own, shared.values.panels[own / 64]);
-      if (warp >= kGateWarp) write_gates(old, gate, head, rate, dt_bias);
-      copy_wait<0>();
-      sync_block();
-
-      if (warp < 4) find_squares();
-      Block sums[4] = {}, o = {};
-      read_state(sums, o, S);
-      sync_block();
+      if (warp >= kGateWarp) write_gates(old, gate, early, rate, dt_bias);
+      if (warp >= kGateWarp && lane_index() == 0)
+        *pooled(warp == kGateWarp ? 1 : 2, held, head) = pack_bf16(gate, 0.0f);
+      prepare<true>(early, last, S, o);
+      Block sums[4];
       find_output(sums, o);
       if (held == kOpenTokens - 1) close(sums, head);
       sync_block();

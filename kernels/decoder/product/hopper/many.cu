@@ -136,7 +136,6 @@ SENNIT_DEVICE void multiply_many(const ManyParams& many) {
     ring.advance();
   } while ((column += kStepColumns) < end);
   end_products(blocks);
-  if (blockIdx.z == 0) add_biases(p, tile, sums);
   Overlapped::wait();
   if (p.shrunk && blockIdx.z == 0) {
 #pragma unroll
@@ -145,6 +144,7 @@ SENNIT_DEVICE void multiply_many(const ManyParams& many) {
       expand<Rows / 16, Rows / 64 + 1>(sums + slot / 2, p, sibling, token + 16 * warp, tile.row_of(slot), kBFloat16);
     }
   }
+  if (blockIdx.z == 0) add_biases(p, tile, sums);
   if (p.finish == kFinishParts) return store_sums<kFinishParts>(p, tile, sums, token + 16 * warp);
   if (p.finish == kFinishGated) return store_sums<kFinishGated>(p, tile, sums, token + 16 * warp);
   if (p.finish == kFinishSquared) return store_sums<kFinishSquared>(p, tile, sums, token + 16 * warp);

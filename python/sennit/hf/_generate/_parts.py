@@ -56,6 +56,15 @@ class Reader:
     def matrix(self, weight: Tensor) -> Tensor:
         if weight.dtype == self.dtype:
             return weight
+        self.require_dtype(weight)
+        return self._cast(weight)
+
+    def require_dtype(self, weight: Tensor | None) -> None:
+        """The training forward would keep a wider one's results unrounded."""
+        if self.is_invariant and weight is not None:
+            expect("a weight's dtype", weight.dtype, self.dtype)
+
+    def _cast(self, weight: Tensor) -> Tensor:
         if id(weight) not in self.casts:
             self.casts[id(weight)] = weight.to(self.dtype)
         return self.casts[id(weight)]
@@ -70,8 +79,9 @@ class Reader:
         else:
             weight, bias, lora = linear.weight, linear.bias, None
             if linear.down is not None:
-                down = self.matrix(linear.down) if self.is_invariant else linear.down
+                down = self._cast(linear.down) if self.is_invariant else linear.down
                 lora = {"a": down, "b": linear.up, "scale": linear.scale}
+        self.require_dtype(bias)
         return {"weight": self.matrix(weight), "bias": bias, "lora": lora}
 
     def linears(self, module: Any, **names: str) -> Part:
@@ -82,6 +92,7 @@ class Reader:
 
     def norm(self, norm: Any) -> Part:
         expect("a norm", self.kind(norm), "RMSNorm")
+        self.require_dtype(norm._parameters["weight"])
         return _norm(norm)
 
     def gated_norm(self, norm: Any, activations: tuple[str, ...] = _SILU) -> Part:

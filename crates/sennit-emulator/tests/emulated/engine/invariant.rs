@@ -13,7 +13,7 @@ pub fn check_passes(stream: &Stream, sizes: Sizes, route: Option<Route>) -> Resu
     let whole = Memory::new(stream, &decoder, 1, 67, false)?.prefill(stream, &decoder, &[[0, 0, 67]])?;
     let mut memory = Memory::new(stream, &decoder, 3, 67, true)?;
     let mut values = memory.prefill(stream, &decoder, &[[2, 0, 2], [0, 0, 15]])?.values.split_off(2 * VOCABULARY);
-    let mut step = |memory: &mut Memory, values: &mut Vec<f32>, lengths: &[i64]| {
+    let step = |memory: &mut Memory, values: &mut Vec<f32>, lengths: &[i64]| {
         memory.step(stream, &decoder, lengths, None).map(|logits| values.extend(&logits.values[..VOCABULARY]))
     };
     step(&mut memory, &mut values, &[15, -1, 2])?;

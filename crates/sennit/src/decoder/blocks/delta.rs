@@ -196,6 +196,8 @@ impl GatedDelta<'_> {
                 open: [2, 3, 4].map(|index| open::describe(caches[index])),
                 lengths: pass.batch.lengths.ptr,
                 starts: pass.batch.starts.ptr,
+                works_ahead: std::env::var("RP_TWICE").is_ok(),
+                ahead: std::env::var("RP_WAVE").map_or(132, |it| it.parse().unwrap()),
                 scale: (keys as f64).sqrt().recip() as f32,
             };
             let launch =

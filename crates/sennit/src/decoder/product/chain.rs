@@ -37,7 +37,7 @@ impl Tiling {
     fn new(pass: &Pass<'_>, product: &Product, linears: &[&Linear<'_>]) -> Self {
         let multiprocessors = pass.stream.properties().map_or(1, |gpu| gpu.multiprocessors);
         let all = [64, 48, 32, 16, 8].into_iter().flat_map(|rows| [8, 16, 32, 64].map(|tokens| Self { rows, tokens }));
-        let fits = |it: &Self| it.warps(16) <= WARPS && (it.rows > UNIT || product.finish != FINISH_GATED);
+        let fits = |it: &Self| it.warps() <= WARPS && (it.rows > UNIT || product.finish != FINISH_GATED);
         let fits = |it: &Self| fits(it) && it.rows <= knob("RP_ROWS", 64);
         let load = |it: &Self| it.blocks(pass, product, linears).div_ceil(multiprocessors) * (it.rows + it.tokens);
         all.filter(fits).min_by_key(load).expect("some tiling fits")
@@ -47,15 +47,15 @@ impl Tiling {
         fused::tiles(product, linears, self.rows) * pass.tokens.div_ceil(self.tokens)
     }
 
-    /// Those that multiply, if each takes so many tokens.
-    fn warps(&self, tokens: usize) -> usize {
-        self.rows.div_ceil(2 * UNIT) * self.tokens.div_ceil(tokens)
+    /// Those that multiply.
+    fn warps(&self) -> usize {
+        self.rows.div_ceil(2 * UNIT) * self.tokens.div_ceil(16)
     }
 }
 
 /// Whether `many` is the better kernel for so many rows.
 pub(super) fn is_large(pass: &Pass<'_>, rows: usize) -> bool {
-    pass.tokens > knob("RP_FEW", 32) && pass.tokens * rows >= knob("RP_LARGE", 300) << 10
+    pass.tokens > knob("RP_FEW", 32) && pass.tokens * rows >= knob("RP_LARGE", 150) << 10
 }
 
 fn is_whole(x: &RawView) -> bool {
@@ -68,7 +68,7 @@ fn norm_warps(x: &RawView) -> Option<usize> {
     Some(warps).filter(|&warps| warps <= knob("RP_FOLD", WARPS) && is_whole(x))
 }
 
-fn serves(pass: &Pass<'_>, x: &RawView, linears: &[&Linear<'_>]) -> bool {
+pub(super) fn serves(pass: &Pass<'_>, x: &RawView, linears: &[&Linear<'_>]) -> bool {
     let has_pieces = |linear: &&Linear<'_>| {
         let adapter = linear.lora.is_none_or(|lora| lora.a.dtype() == pass.dtype && lora.rank().is_multiple_of(UNIT));
         adapter && linear.weight.dtype() == pass.dtype
@@ -89,56 +89,63 @@ pub(super) unsafe fn multiply(
     finish: Finish,
 ) -> Result<()> {
     let (serves, rows) = (serves(pass, &x, linears), linears.iter().map(|linear| linear.rows()).sum());
+    let is_adapted = linears.iter().any(|linear| linear.lora.is_some());
     let is_many = Kernels::of(pass, &x, linears, outs).is_some()
+        && (serves || !is_adapted)
         && finish != Finish::Added
-        && (is_large(pass, rows) || finish == Finish::Parts);
-    let is_chain = serves && !is_many && (!fused::is_large_head(pass, linears) || linears[0].lora.is_some());
+        && is_large(pass, rows);
+    let is_chain = serves && !is_many && !fused::is_large_head(pass, linears);
     let folded = norm.filter(|_| is_chain && norm_warps(&x).is_some());
     let own = if outs[0].dtype() == DType::F32 { Finish::Parts } else { finish };
     // SAFETY: the caller's promises.
     unsafe {
         let x = pass.normed(x, norm.filter(|_| folded.is_none()))?;
-        if is_many {
-            return many::launch(pass, fused::product(pass, x, None, linears, outs, (own, 1)), linears, 1);
-        }
-        if !is_chain {
+        if !is_many && !is_chain {
             return library::multiply(pass, x, linears, outs, finish);
         }
         let mut product = fused::product(pass, x, folded, linears, outs, (own, 1));
-        let adapters = Vec::from_iter(linears.iter().flat_map(|linear| linear.lora).map(|lora| Linear::new(lora.a)));
-        if adapters.is_empty() {
-            return launch(pass, x, product, linears, DevicePtr::NULL);
+        if is_adapted {
+            let shrunk = pass.take(TensorSpec::of(DType::F32, &[pass.tokens, product.ranks as usize]));
+            let adapters = Vec::from_iter(linears.iter().flat_map(|linear| linear.lora).map(|it| Linear::new(it.a)));
+            let ranks =
+                product.siblings.iter().filter(|it| it.rank > 0).map(|it| it.first_rank..it.first_rank + it.rank);
+            let lows = Vec::from_iter(ranks.map(|own| shrunk.narrowed(1, own.start as usize..own.end as usize)));
+            let adapters = Vec::from_iter(&adapters);
+            launch(
+                pass,
+                x,
+                fused::product(pass, x, folded, &adapters, &lows, (Finish::Parts, 1)),
+                &adapters,
+                Some(product.ranks),
+            )?;
+            (product.shrunk, product.parts) = (shrunk.ptr, 1);
         }
-        let lows = pass.take(TensorSpec::of(pass.dtype, &[product.ranks as usize, pass.tokens]));
-        let mut outs = Vec::new();
-        for sibling in product.siblings.iter_mut().filter(|sibling| sibling.rank > 0) {
-            outs.push(lows.narrowed(0, sibling.first_rank as usize..(sibling.first_rank + sibling.rank) as usize));
-            sibling.first_rank *= pass.tokens as i32;
-        }
-        let adapters = Vec::from_iter(&adapters);
-        let first = fused::product(pass, x, folded, &adapters, &outs, (Finish::Plain, 1));
-        launch(pass, x, first, &adapters, DevicePtr::NULL)?;
-        launch(pass, x, product, linears, lows.ptr)
+        if is_many { many::launch(pass, product, linears, 1) } else { launch(pass, x, product, linears, None) }
     }
 }
 
+/// The results are dense unless they have a `pitch`.
 unsafe fn launch(
     pass: &mut Pass<'_>,
     x: RawView,
     product: Product,
     linears: &[&Linear<'_>],
-    lows: DevicePtr,
+    pitch: Option<i32>,
 ) -> Result<()> {
     let (tiling @ Tiling { rows, tokens }, columns) = (Tiling::new(pass, &product, linears), x.shape()[1]);
     let x_bytes = if is_whole(&x) { x.spec().bytes().next_multiple_of(1024) } else { 0 };
     let group_bytes = (rows + if x_bytes == 0 { tokens } else { 0 }) * COLUMNS * pass.dtype.size();
-    let groups = ((knob("RP_STAGE", STAGE_BYTES >> 10) << 10) / group_bytes).clamp(1, columns / COLUMNS);
+    // A block whose weights come mostly before its input has time to spare, and so keeps less in flight.
+    let is_early =
+        x_bytes > 0 && rows * columns <= knob("RP_EARLY", 64) << 10 && tiling.blocks(pass, &product, linears) <= 264;
+    let (stage_bytes, ahead) = if is_early { (knob("RP_STAGE", 8) << 10, 1) } else { (STAGE_BYTES, 2) };
+    let groups = (stage_bytes / group_bytes).clamp(1, columns / COLUMNS);
     let (stage_bytes, before) = (groups * group_bytes, CHAIN_HEADER_BYTES as usize + x_bytes);
     let room = (knob("RP_SHARED", SHARED_BYTES >> 10) << 10) - before;
     let stages = (room / stage_bytes).clamp(2, MOST_STAGES as usize).min(columns.div_ceil(groups * COLUMNS));
     let mut params = ChainProductParams {
         product,
-        lows,
+        pitches: product.siblings.map(|sibling| pitch.unwrap_or(sibling.rows)),
         rows: rows as i32,
         row_warps: rows.div_ceil(2 * UNIT) as i32,
         tokens: tokens as i32,
@@ -146,7 +153,7 @@ unsafe fn launch(
         groups: groups as i32,
         stages: stages as i32,
         stage_bytes: stage_bytes as i32,
-        ahead: knob("RP_AHEAD", 2) as i32,
+        ahead,
         team: team_in_pieces(columns) as i32,
         x_bytes: x_bytes as i32,
         ..ChainProductParams::default()
@@ -168,10 +175,8 @@ unsafe fn launch(
             *place = map(linear.weight, (rows / 2).max(UNIT))?;
         }
     }
-    let (kernel, warps) = match tiling.warps(8) {
-        warps if warps <= knob("RP_NARROW", WARPS) || tokens == 8 => (&DECODER_HOPPER_CHAIN_8, warps),
-        _ => (&DECODER_HOPPER_CHAIN_16, tiling.warps(16)),
-    };
+    let (kernel, warps) =
+        (if tokens == 8 { &DECODER_HOPPER_CHAIN_8 } else { &DECODER_HOPPER_CHAIN_16 }, tiling.warps());
     let loaders = match product.input.norm.weight.data == DevicePtr::NULL {
         true => WARPS / 2 * usize::from(x_bytes > 0),
         false => norm_warps(&x).unwrap_or(WARPS),

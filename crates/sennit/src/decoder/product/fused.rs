@@ -39,7 +39,7 @@ impl Kernels {
 
     pub fn of(pass: &Pass<'_>, x: &RawView, linears: &[&Linear<'_>], outs: &[RawView]) -> Option<Self> {
         let mut adapters = linears.iter().flat_map(|linear| &linear.lora);
-        let has_ranks = adapters.all(|lora| lora.rank().is_multiple_of(4) && !pass.is_invariant());
+        let has_ranks = adapters.all(|lora| lora.rank().is_multiple_of(4));
         let has_pairs =
             linears.iter().all(|linear| linear.rows().is_multiple_of(2) && linear.weight.dtype() == pass.dtype)
                 && outs.iter().all(|out| out.ptr.is_aligned_to(4));

@@ -114,7 +114,8 @@ impl Pass<'_> {
         // SAFETY: the caller's promise.
         self.scoped(|pass| unsafe {
             pass.settle()?;
-            if Kernels::of(pass, &rows, &[linear], &[parts]).is_none() || parts.shape()[0] == 0 {
+            let is_refused = pass.is_invariant() && linear.lora.is_some() && !chain::serves(pass, &rows, &[linear]);
+            if Kernels::of(pass, &rows, &[linear], &[parts]).is_none() || parts.shape()[0] == 0 || is_refused {
                 return pass.multiply(rows, None, &[linear], &[x], Finish::Added);
             }
             let splits = fused::splits(linear, parts.shape()[0]);
