@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import sennit
@@ -83,3 +84,19 @@ def test_a_backward_after_the_block_is_the_one_inside_it(name, route):
         loss = next(iter(call.outputs().values())).float().square().sum()
         inside = torch.autograd.grad(loss, inputs, retain_graph=True)
     assert all(map(torch.equal, torch.autograd.grad(loss, inputs), inside))
+
+
+def test_a_traced_scan_keeps_its_mode_for_the_backward_and_refuses_the_other():
+    call = Example("mamba_chunk_scan_combined", "packed")()
+    x = call.tensors["x"].requires_grad_()
+
+    def scan(x):
+        return call.changed(x=x).forward()
+
+    with sennit.batch_invariant():
+        compiled = torch.compile(scan, backend="aot_eager", fullgraph=True)(x)
+        eager, recorded = scan(x), make_fx(scan)(x)
+    assert torch.equal(compiled, eager)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (compiled, eager)))
+    with pytest.raises(RuntimeError, match=r"runs outside sennit\.batch_invariant"):
+        recorded(x)

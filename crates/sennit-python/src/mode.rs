@@ -26,8 +26,9 @@ pub fn marked(py: Python<'_>, route: Route, is_on: bool) -> Bound<'_, PyString> 
     if is_on { PyString::new(py, &format!("{route}{MARK}")) } else { PyString::new(py, route.name()) }
 }
 
-/// The inverse of [`marked`].
-pub fn unmarked(text: &str) -> sennit::Result<(Route, bool)> {
+/// The inverse of [`marked`]. A text without a route's name gives only the mode.
+pub fn unmarked(text: &str) -> sennit::Result<(Option<Route>, bool)> {
     let name = text.strip_suffix(MARK);
-    Ok((name.unwrap_or(text).parse()?, name.is_some()))
+    let route = Some(name.unwrap_or(text)).filter(|name| !name.is_empty());
+    Ok((route.map(str::parse).transpose()?, name.is_some()))
 }

@@ -137,20 +137,20 @@ def _define_backward(signature: Signature) -> Any:
     def kernel(*given: Any) -> list[Tensor]:
         arguments, incoming = given[: len(fields)] + (False,) * flags, given[len(fields) : end]
 
-        def run(*incoming: Any) -> list[Tensor]:
-            return [
-                x for x in native.backward(arguments, incoming, tuple(given[end])) if x is not None
-            ]
+        def run(route: str | None, *incoming: Any) -> list[Tensor]:
+            gradients = native.backward(arguments, incoming, tuple(given[end]), route)
+            return [x for x in gradients if x is not None]
 
         def with_new_tape() -> list[Tensor]:
             buffers: Buffers = {"tape": ...}
             native.forward(arguments, buffers)
-            return run(buffers["tape"], *incoming[1:])
+            return run(buffers["route"], buffers["tape"], *incoming[1:])
 
         if not signature.has_tape:
-            return run(*incoming)
-        tape.require_route_setting(given[-1])
-        return tape.if_it_fits(lambda: run(*incoming), with_new_tape)
+            return run(None, *incoming)
+        tape.require_route(given[-1])
+        mark = mode.MARK * given[-1].endswith(mode.MARK)
+        return tape.if_it_fits(lambda: run(mark, *incoming), with_new_tape)
 
     more = ", bool[] wanted" + ", str route_setting" * signature.has_tape
     schema = _schema(

@@ -93,7 +93,7 @@ def batch_invariant() -> Iterator[None]:
 
 def is_invariant() -> bool:
     """Whether a call that is made now is in the mode. torch.compile guards on the answer."""
-    return _this.now if dynamo.is_compiling() else _switch.decide()  # type: ignore[no-any-return]
+    return _this.now if dynamo.is_compiling() else _switch.decide()
 
 
 def refuse(what: str) -> NotImplementedError:

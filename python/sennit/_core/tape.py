@@ -129,20 +129,23 @@ def route_setting() -> str:
 
 
 def require_route_setting(traced: str) -> None:
-    """The route follows from the shapes and this setting, and a tape is for one route only."""
-    now = route_setting()
-    if now == traced:
-        return
-    route, traced_route = now.removesuffix(mode.MARK), traced.removesuffix(mode.MARK)
-    if route == traced_route:
+    """For a forward. The tape's size was found for one mode."""
+    require_route(traced)
+    if traced.endswith(mode.MARK) != (is_on := mode.is_invariant()):
         raise RuntimeError(
-            f"this call runs {'outside' if now == route else 'inside'} sennit.batch_invariant(), "
+            f"this call runs {'inside' if is_on else 'outside'} sennit.batch_invariant(), "
             "but was not traced there: trace it again"
         )
-    raise RuntimeError(
-        f"SENNIT_ROUTE is {route!r}, but it was {traced_route!r} when this call was "
-        "traced: keep it the same until the backward has run"
-    )
+
+
+def require_route(traced: str) -> None:
+    """The route follows from the shapes and this setting, and a tape is for one route only."""
+    now, then = os.environ.get("SENNIT_ROUTE", ""), traced.removesuffix(mode.MARK)
+    if now != then:
+        raise RuntimeError(
+            f"SENNIT_ROUTE is {now!r}, but it was {then!r} when this call was "
+            "traced: keep it the same until the backward has run"
+        )
 
 
 def if_it_fits(with_tape: Callable[[], T], without: Callable[[], T]) -> T:

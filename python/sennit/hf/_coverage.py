@@ -60,7 +60,7 @@ def require_wrapper(model: Any, backbone: nn.Module, keywords: dict[str, Any]) -
             raise refuse(f"the model's {name} is not a plain head that sennit has fused")
 
 
-def _obstacle(module: Any, backbone: nn.Module) -> str | None:
+def _obstacle(module: Any, backbone: Any) -> str | None:
     kind, attributes = type(module), module.__dict__
     if attributes.get("sliding_window") is not None:
         return "has a sliding window, from which a cache drops keys"

@@ -161,7 +161,7 @@ def _run(module: nn.Module, replacement: Replacement, /, *args: Any, **kwargs: A
 
 
 # The compiler would leave out roundings between the operations that it fuses.
-_run_eagerly: Forward = torch.compiler.disable(_run)
+_run_eagerly: Forward = torch.compiler.disable(_run)  # type: ignore[no-untyped-call]
 
 
 def _is_ours(forward: object) -> bool:

@@ -193,6 +193,7 @@ impl Operation {
             let none = || PyNotImplementedError::new_err(format!("{} has no backward", this.form.function));
             let backward = this.form.backward.ok_or_else(none)?;
             let (route, is_batch_invariant) = route.map(mode::unmarked).transpose()?.unzip();
+            let route = route.flatten();
             let (mut caller, signature, mut values) = (this.caller(arguments, frame)?, &this.signature, Values::new());
             if let Some(is_on) = is_batch_invariant.filter(|&is_on| is_on != caller.stream().is_batch_invariant()) {
                 caller.set_mode(is_on);

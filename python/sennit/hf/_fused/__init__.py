@@ -22,7 +22,7 @@ __all__ = [
     "with_lazy_logits",
 ]
 
-_QWEN = {
+_QWEN: dict[str, Forward] = {
     "RMSNorm": _norm.zero_centered,
     "MLP": _mlp.gated,
     "Attention": _attention.gated,
@@ -34,7 +34,7 @@ _SPARSE_QWEN = _QWEN | {
     "TopKRouter": _experts.softmax_router,
     "SparseMoeBlock": _experts.gated_block,
 }
-_LLAMA = {
+_LLAMA: dict[str, Forward] = {
     "RMSNorm": _norm.scaled,
     "MLP": _mlp.gated,
     "Attention": _attention.ungated,

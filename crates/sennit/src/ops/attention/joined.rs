@@ -112,7 +112,9 @@ impl Backward for Joined {
         let [q, k, v] = joined.map_or([dq, None, None], |joined| split(joined, dq)).map(|view| view.map(ViewMut::new));
         let learnable_sink = raw(&gradients.learnable_sink).copied().map(ViewMut::new);
         // With one token, a part's strides would not show how far apart the tokens are.
-        let holder = joined.filter(|whole| whole.shape()[whole.shape().len() - 4] > 1).map(|&whole| Holder { whole, first: usize::from(plan.inputs.q.is_some()) });
+        let holder = joined
+            .filter(|whole| whole.shape()[whole.shape().len() - 4] > 1)
+            .map(|&whole| Holder { whole, first: usize::from(plan.inputs.q.is_some()) });
         // SAFETY: the caller's promises, and the parts of a gradient do not overlap.
         unsafe { plan.problem.go_back(given, &GradientOutputs { q, k, v, learnable_sink }, holder, work) }
     }

@@ -120,7 +120,11 @@ impl NormShape {
             residual.into_iter().chain(options.residual_in_fp32.then_some(DType::F32)).fold(x.dtype(), wider);
         let is_stream = function == Norm::FUNCTION && z.is_none() && group_size == channels;
 
-        let read = [Some(x.dtype()), residual, Some(out_dtype), Some(sum_dtype)];
+        let read = match stream.is_batch_invariant() {
+            // A sum has the same norm whether it is given or made here, also on a GPU with a small ring.
+            true => [Some(wider(sum_dtype, out_dtype)); 4],
+            false => [Some(x.dtype()), residual, Some(out_dtype), Some(sum_dtype)],
+        };
         let is_even = out_dtype == x.dtype() && z.is_none_or(|z| z.dtype() == x.dtype());
         let moves = match stream.properties() {
             _ if group_size > MAX_GROUP_IN_PIECES || rows > MAX_ROWS_IN_PIECES => Moves::Singles,
