@@ -86,12 +86,32 @@ SENNIT_DEVICE int shared_slot(const SlotRequest& r, int n, const Passage& own, i
   return kNowhere;
 }
 
+// False if the sources are all the indices that there are, and no other row of them has a slot of this one. That is the
+// usual case, and takes far fewer steps than working out every other passage.
+SENNIT_DEVICE bool may_share(const SlotRequest& r, int n) {
+  if (r.lasts.data || (r.steps.data && r.step_rows >= 0)) return true;
+  if (!r.sources.data) return false;
+  const int columns = r.sources.column_stride ? r.most_count : 1;
+  bool found = false;
+#pragma unroll 1
+  for (int m = threadIdx.x; m < r.sequences; m += blockDim.x) {
+#pragma unroll 1
+    for (int theirs = 0; theirs < columns; ++theirs) {
+      const int64_t slot = slot_in(r, r.sources, m, theirs, m);
+#pragma unroll 1
+      for (int own = 0; own < columns; ++own)
+        found |= (entry_of(r.sources, n, own, n) == slot) & (slot >= 0) & (m != n);
+    }
+  }
+  return any_in_block(found);
+}
+
 // Every thread of a block calls this with valid offsets, as the checks of faults/checks.cuh are called.
 SENNIT_DEVICE Passage checked_passage(const SlotRequest& r, int n, bool reports) {
   Fault fault{-1};
   const Passage own = look_up(r, n, fault);
   if (own.source == kSpoilt && reports && threadIdx.x == 0) report(r.faults, fault);
-  if (own.source < 0 || (!r.sources.data && !r.lasts.data && !r.steps.data)) return own;
+  if (own.source < 0 || __builtin_expect(!may_share(r, n), true)) return own;
 #pragma unroll 1
   for (int m = threadIdx.x; m < r.sequences; m += blockDim.x) {
     Fault theirs;

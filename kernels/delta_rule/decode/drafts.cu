@@ -32,7 +32,7 @@ using namespace sennit::delta_rule::decode;
 SENNIT_KERNEL(128, 5) drafts_vk_fp32(SENNIT_PARAMS(DraftParams) p) {
   verify_drafts<128, AlongKeys, Tuned<kFloat32>>(p);
 }
-SENNIT_KERNEL(128, 5) drafts_vk_bf16(SENNIT_PARAMS(DraftParams) p) {
+SENNIT_KERNEL(128, 6) drafts_vk_bf16(SENNIT_PARAMS(DraftParams) p) {
   verify_drafts<128, AlongKeys, Tuned<kBFloat16>>(p);
 }
 SENNIT_KERNEL(128, 4) drafts_vk_128(SENNIT_PARAMS(DraftParams) p) { verify_drafts<128, AlongKeys, General<true>>(p); }

@@ -9,7 +9,7 @@
 
 namespace sennit::layer {
 
-// Eight neighbours, in one access. The weight is a dense [dim, 4], aligned to them.
+// Eight neighbours, in one access. The weight [dim, 4] and the bias are dense, and aligned to them.
 template <int Dtype>
 struct Neighbours {
   static constexpr int kCount = kPieceChannels;
@@ -27,10 +27,11 @@ struct Neighbours {
   }
   SENNIT_DEVICE int width(const ConvFilter&) const { return kTaps; }
   SENNIT_DEVICE void load_filter(Values (&w)[kTaps], Values& bias, const ConvFilter& filter) const {
-    Run<kCount> raw[kTaps];
+    Run<kCount> raw[kTaps], raw_bias;
 #pragma unroll
     for (int k = 0; k < kTaps; ++k) raw[k].fetch(filter.weight.data, first * kTaps + k * kCount, filter.weight.dtype);
-    load_weights(bias, filter.bias, 0, first, 1, end);
+    if (filter.bias.data) raw_bias.fetch(filter.bias.data, first, filter.bias.dtype);
+    raw_bias.unpack(bias, filter.bias.dtype);
 #pragma unroll
     for (int k = 0; k < kTaps; ++k) {
       Values pair;
@@ -41,8 +42,7 @@ struct Neighbours {
   }
 };
 
-// Channels that lie a block's threads apart, in any strides. With a negative Dtype each tensor has its own.
-template <int Dtype>
+// Channels that lie a block's threads apart, in any strides and dtypes.
 struct Spread {
   static constexpr int kCount = kSpreadChannels;
   using Values = float[kCount];
@@ -55,17 +55,16 @@ struct Spread {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int channel = first + i * kConvThreads;
-      if (channel < end) x[i] = load_float(of.data, Singles::index(of, batch, row, channel), dtype(of));
+      if (channel < end) x[i] = load_float(of.data, Singles::index(of, batch, row, channel), of.dtype);
     }
   }
   SENNIT_DEVICE void store(const ChannelRows& of, int batch, int row, const Values& x) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int channel = first + i * kConvThreads;
-      if (channel < end) store_float(of.data, Singles::index(of, batch, row, channel), dtype(of), x[i]);
+      if (channel < end) store_float(of.data, Singles::index(of, batch, row, channel), of.dtype, x[i]);
     }
   }
-  SENNIT_DEVICE int dtype(const ChannelRows& of) const { return Dtype < 0 ? of.dtype : Dtype; }
   SENNIT_DEVICE int width(const ConvFilter& filter) const { return filter.width; }
   SENNIT_DEVICE void load_filter(Values (&w)[kTaps], Values& bias, const ConvFilter& filter) const {
 #pragma unroll
@@ -74,7 +73,61 @@ struct Spread {
   }
 };
 
+// A slot whose columns are read and written where they lie.
 template <class Channels>
+struct SlotInPlace {
+  static constexpr bool kIsDirect = true;
+  const ChannelRows& pool;
+  const Channels& channels;
+  const int slot;
+
+  SENNIT_DEVICE SlotInPlace(const ConvSlotParams& p, const Channels& own, int source)
+      : pool(p.state), channels(own), slot(source) {}
+  SENNIT_DEVICE void load(typename Channels::Values& x, int column) const { channels.load(x, pool, slot, column); }
+  SENNIT_DEVICE void store(int column, const typename Channels::Values& x) const {
+    channels.store(pool, slot, column, x);
+  }
+  SENNIT_DEVICE void close() const {}
+};
+
+// A dense slot [dim, L] of bf16. A thread's eight channels are L whole pieces, which it takes apart in shared memory.
+struct StagedSlot {
+  static constexpr bool kIsDirect = false;
+  using Values = float[kPieceChannels];
+  Piece* const pieces;
+  const int length;
+
+  SENNIT_DEVICE StagedSlot(const ConvSlotParams& p, const Neighbours<kBFloat16>& channels, int slot)
+      : pieces(reinterpret_cast<Piece*>(static_cast<uint16_t*>(p.state.data) +
+                                        Singles::index(p.state, slot, 0, channels.first))),
+        length(p.length) {
+#pragma unroll 1
+    for (int j = 0; j < length; ++j) copy_async(shared_address(staged(j)), pieces + j, true);
+    copy_commit();
+  }
+
+  static SENNIT_DEVICE Piece* staged(int piece) { return &shared_memory<Piece>() + piece * kConvThreads + threadIdx.x; }
+  SENNIT_DEVICE void* element(int channel, int column) const {
+    const unsigned at = channel * length + column;
+    return reinterpret_cast<uint16_t*>(staged(at / kPieceChannels)) + at % kPieceChannels;
+  }
+  SENNIT_DEVICE void load(Values& x, int column) const {
+    copy_wait<0>();
+#pragma unroll
+    for (int i = 0; i < kPieceChannels; ++i) x[i] = load_float(element(i, column), 0, kBFloat16);
+  }
+  SENNIT_DEVICE void store(int column, const Values& x) const {
+#pragma unroll
+    for (int i = 0; i < kPieceChannels; ++i) store_float(element(i, column), 0, kBFloat16, x[i]);
+  }
+  SENNIT_DEVICE void close() const {
+    copy_wait<0>();  // It also keeps the compiler from reading a piece before its halves are written.
+#pragma unroll 1
+    for (int j = 0; j < length; ++j) pieces[j] = *staged(j);
+  }
+};
+
+template <class Channels, class Slot = SlotInPlace<Channels>>
 SENNIT_DEVICE void convolve_sequence(const ConvSlotParams& p) {
   constexpr int kCount = Channels::kCount, kPast = kTaps - 1, kAhead = 4;
   using Values = float[kCount];
@@ -96,26 +149,33 @@ SENNIT_DEVICE void convolve_sequence(const ConvSlotParams& p) {
   fill((valid ? slots::first_spare(r) : 0) + n, r.tokens, r.sequences, !valid);
   if (!valid || own.source < 0) return fill(start, start + length, 1, own.source == slots::kSpoilt);
 
-  // The history, oldest first, and then the next tokens. What is older than the width stays 0.
+  // The history, oldest first, and then the next tokens. A load that is not needed repeats another, because a branch
+  // around it would make the later ones wait.
   Values window[kPast + kAhead] = {}, w[kTaps], bias;
   const int past = channels.width(p.filter) - 1, computed = p.mends ? min(length, past) : length;
-  const auto load_tokens = [&](int first) {
+  const auto load_tokens = [&](int first, int end) {
 #pragma unroll
-    for (int k = 0; k < kAhead; ++k) {
-      if (first + k < computed) channels.load(window[kPast + k], p.x, batch, start + first + k);
-    }
+    for (int k = 0; k < kAhead; ++k) channels.load(window[kPast + k], p.x, batch, start + min(first + k, end - 1));
   };
+  const Slot slot(p, channels, own.source);
+  load_tokens(0, computed);
+  const auto load_history = [&] {
 #pragma unroll
-  for (int back = 1; back <= kPast; ++back) {
-    if (own.resumed && back <= past) channels.load(window[kPast - back], p.state, own.source, own.column + past - back);
-  }
-  load_tokens(0);
+    for (int back = 1; back <= kPast; ++back) slot.load(window[kPast - back], own.column + max(past - back, 0));
+  };
+  if (Slot::kIsDirect) load_history();
   channels.load_filter(w, bias, p.filter);
+  if (!Slot::kIsDirect) load_history();
+#pragma unroll
+  for (int i = 0; i < kPast * kCount; ++i) {
+    float& each = window[i / kCount][i % kCount];
+    each = own.resumed ? each : 0.0f;
+  }
 
   // Token t goes to column t + shift. With counts, all new tokens stay.
   const int shift = past - (r.counts.data ? 1 : length);
   const auto keep = [&](int t, const Values& x) {
-    if (t + shift >= 0) channels.store(p.state, own.source, t + shift, x);
+    if (t + shift >= 0) slot.store(t + shift, x);
   };
 #pragma unroll
   for (int back = 1; back <= kPast; ++back) keep(-back, window[kPast - back]);
@@ -137,26 +197,27 @@ SENNIT_DEVICE void convolve_sequence(const ConvSlotParams& p) {
     }
 #pragma unroll
     for (int k = 0; k < kPast; ++k) assign(window[k], window[kAhead + k]);
-    load_tokens(first + kAhead);
+    if (first + kAhead < computed) load_tokens(first + kAhead, computed);
   }
-#pragma unroll 1
-  for (int t = max(computed, -shift); t < length; ++t) {
-    channels.load(window[0], p.x, batch, start + t);
-    keep(t, window[0]);
+  if (const int rest = max(computed, -shift); rest < length) {
+    load_tokens(rest, length);
+#pragma unroll
+    for (int k = 0; k < kPast; ++k) {
+      if (rest + k < length) keep(rest + k, window[kPast + k]);
+    }
   }
+  slot.close();
 }
 
+SENNIT_KERNEL(kConvThreads, 4) layer_conv_slots_staged_bf16(SENNIT_PARAMS(ConvSlotParams) p) {
+  convolve_sequence<Neighbours<kBFloat16>, StagedSlot>(p);
+}
 SENNIT_KERNEL(kConvThreads, 4) layer_conv_slots_bf16(SENNIT_PARAMS(ConvSlotParams) p) {
   convolve_sequence<Neighbours<kBFloat16>>(p);
 }
 SENNIT_KERNEL(kConvThreads, 4) layer_conv_slots_fp16(SENNIT_PARAMS(ConvSlotParams) p) {
   convolve_sequence<Neighbours<kFloat16>>(p);
 }
-SENNIT_KERNEL(kConvThreads, 6) layer_conv_slots_spread_bf16(SENNIT_PARAMS(ConvSlotParams) p) {
-  convolve_sequence<Spread<kBFloat16>>(p);
-}
-SENNIT_KERNEL(kConvThreads, 4) layer_conv_slots_any(SENNIT_PARAMS(ConvSlotParams) p) {
-  convolve_sequence<Spread<-1>>(p);
-}
+SENNIT_KERNEL(kConvThreads, 4) layer_conv_slots_any(SENNIT_PARAMS(ConvSlotParams) p) { convolve_sequence<Spread>(p); }
 
 }  // namespace sennit::layer

@@ -7,6 +7,7 @@
 namespace sennit::layer {
 
 constexpr int kSpreadChannels = 4;  // of a thread that moves single elements
+constexpr int kMostStagedColumns = 16;
 
 struct ConvSlotParams {
   ConvFilter filter;
@@ -15,6 +16,7 @@ struct ConvSlotParams {
   ChannelRows out;  // it may be x
   slots::SlotRequest request;
   int32_t first_sequence;  // that of the blocks with z = 0
+  int32_t length;          // of a state
   int32_t mends;           // whether out already has all but the first W - 1 tokens of each sequence
 };
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import sennit
+from ops.delta_rule.cases import LIMITS
 from ops.serving import records
 from ops.serving.records import Batch
-from support.checks import assert_same_bits, named
+from support.checks import assert_same_bits, assert_within, named
 from support.faults import refused
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
@@ -181,8 +182,8 @@ def test_a_checkpoint_resumes_a_prompt_without_a_pool(scalar_gate, packed, route
     tail = {name: given[name][-1:, -22:] for name in ("q", "k", "v", "g", "beta")}
     rest = given | tail | {"initial_state": state, "cu_seqlens": None}
     resumed, last = function(**rest, output_final_state=True)
-    torch.testing.assert_close(resumed, o[-1:, -22:], atol=1e-3, rtol=1e-2)
-    torch.testing.assert_close(last, final[1:], atol=2e-3, rtol=1e-2)
+    got, want = {"o": resumed, "final_state": last}, {"o": o[-1:, -22:], "final_state": final[1:]}
+    assert_within(got, want, LIMITS)
 
 
 def test_the_history_keeps_the_bits_of_the_tokens(device):
@@ -221,8 +222,8 @@ def _every_kernel():
     ]:
         batch = replace(step, sizes={"K": K, "V": V, "v_first": v_first}, pool_dtype=pool)
         yield from (records.delta_steps(batch, form) for form in ("vLLM", "SGLang"))
-    for dtype, pool, odd in [(bf16, bf16, 0), (half, half, 0), (bf16, bf16, 1), (half, bf16, 0)]:
-        sizes = {"sizes": {"dim": 24 + odd}, "dtype": dtype, "pool_dtype": pool}
+    for dtype, pool, last in (bf16, bf16, 0), (half, half, 0), (bf16, bf16, 1), (half, bf16, 0):
+        sizes = {"sizes": {"dim": 24, "columns_last": last}, "dtype": dtype, "pool_dtype": pool}
         yield records.conv_step(replace(step, **sizes))
         yield records.conv_prefill(replace(prompts, **sizes))
     for dtype, pool, P in [(bf16, bf16, 16), (bf16, torch.float32, 16), (half, half, 16),

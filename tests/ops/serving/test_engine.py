@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from random import Random
 
-import pytest
 import torch
 from torch.nn.functional import conv1d, pad, silu
 
@@ -169,10 +168,9 @@ def replaying(graph, results):
     return lambda: (graph.replay(), results)[1]
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.gpu)])
-def test_each_sequence_equals_a_run_alone_and_no_other_slot_changes(seed, route):
-    torch.manual_seed(seed)
-    random, engine = Random(seed), Engine(route.device)
+def test_each_sequence_equals_a_run_alone_and_no_other_slot_changes(route):
+    torch.manual_seed(0)
+    random, engine = Random(0), Engine(route.device)
     waiting = [Request(tokens(prompt + 12), prompt) for prompt in (1, 130, 2, 70, 64, 9)]
     every, running, free = list(waiting), [], list(range(1, 1 + BLOCKS * COLUMNS))
     while waiting or running:

@@ -34,10 +34,11 @@ fn strided<'a>(tensor: &'a Tensor, shape: &[usize], strides: &[i64]) -> View<'a>
     unsafe { View::from_raw(tensor.device(), tensor.ptr(), tensor.dtype(), shape, Some(strides)) }.unwrap()
 }
 
-/// A pool `[slots, L, dim]` as `[slots, dim, L]`.
-fn channels_first(pool: &mut Tensor) -> ViewMut<'_> {
+/// A pool `[slots, L, dim]` as `[slots, dim, L]`, which with `columns_last` is dense.
+fn channels_first(pool: &mut Tensor, columns_last: bool) -> ViewMut<'_> {
     let &[slots, length, dim] = pool.shape() else { unreachable!() };
-    let strides = [length * dim, 1, dim].map(|stride| stride as i64);
+    let strides = if columns_last { [length * dim, length, 1] } else { [length * dim, 1, dim] };
+    let strides = strides.map(|stride| stride as i64);
     // SAFETY: these are the tensor's own elements.
     unsafe { ViewMut::from_raw(pool.device(), pool.ptr(), pool.dtype(), &[slots, dim, length], Some(&strides)) }
         .unwrap()
@@ -130,7 +131,7 @@ fn mamba_keeps_the_state_after_each_draft() {
 fn convolution(
     stream: &Stream,
     slots: &[i32],
-    (dtype, dim, width): (DType, usize, usize),
+    (dtype, dim, width, columns_last): (DType, usize, usize, bool),
     drafts: bool,
 ) -> Result<[Tensor; 2]> {
     let (mut x, weight) = (normal(stream, dtype, &[7, dim], 0.0), normal(stream, dtype, &[dim, width], 0.5));
@@ -142,7 +143,7 @@ fn convolution(
         let mut inputs = ConvStepInputs::new(weight.view());
         (inputs.conv_state_indices, inputs.num_accepted_tokens) = (Some(slots.view()), Some(counts.view()));
         inputs.query_start_loc = Some(offsets.view());
-        let mut outputs = ConvStepOutputs::new(channels_first(&mut pool));
+        let mut outputs = ConvStepOutputs::new(channels_first(&mut pool, columns_last));
         outputs.x = Some(x.view_mut());
         ConvStepPlan::new(stream, &inputs, &options)?.run(&mut outputs, None)?;
         return Ok([x, pool]);
@@ -151,13 +152,15 @@ fn convolution(
     (inputs.cache_indices, inputs.has_initial_state) = (Some(slots.view()), Some(counts.view()));
     let plan = ConvPrefillPlan::new(stream, &inputs, &options)?;
     let mut out = Tensor::empty(stream, plan.out_spec())?;
-    plan.run(&mut ConvPrefillOutputs::new(out.view_mut(), channels_first(&mut pool)), None)?;
+    plan.run(&mut ConvPrefillOutputs::new(out.view_mut(), channels_first(&mut pool, columns_last)), None)?;
     Ok([out, pool])
 }
 
 #[test]
 fn the_convolution_takes_its_history_from_the_slots() {
-    for sizes in [(BF16, 24, 4), (F16, 24, 4), (BF16, 133, 3), (F32, 5, 2)] {
+    for sizes in
+        [(BF16, 24, 4, false), (F16, 24, 4, false), (BF16, 24, 4, true), (BF16, 133, 3, true), (F32, 5, 2, false)]
+    {
         for drafts in [false, true] {
             check(|stream, slots| convolution(stream, slots, sizes, drafts));
         }
