@@ -295,7 +295,8 @@ SENNIT_DEVICE void multiply_few(const FewParams& few, int dtype) {
   const int unit = kFewWarps - 1 - warp;
   if (p.shrunk && blockIdx.y == 0 && unit < Units) {
     float term[4] = {};
-    expand<1, 2>(term, p, p.siblings[tile.sibling_of(unit * kUnitRows)], 0, tile.row_of(unit * kUnitRows), dtype);
+    expand<1, 2, false>(term, p, p.siblings[tile.sibling_of(unit * kUnitRows)], 0, tile.row_of(unit * kUnitRows),
+                        dtype);
 #pragma unroll
     for (int i = 0; i < 4 * Units; ++i) sums.products[i / 4][i % 4] = i / 4 == unit ? term[i % 4] : 0.0f;
   }

@@ -46,10 +46,12 @@ SENNIT_DEVICE void prefetch_expanders(const Product& p, const RowTile<Rows>& til
   }
 }
 
-// A warp adds (scale B) (A x) for 16 tokens and `Units` units of one sibling. It reads `Batch` parts at a time.
-template <int Units, int Batch>
+// A warp adds scale B (A x) for 16 tokens and `Units` units of one sibling. It reads `Batch` parts at a time. With
+// `ScalesB` it has the roundings of batch-invariant mode, and else less to do.
+template <int Units, int Batch, bool ScalesB>
 SENNIT_DEVICE void expand(float* sums, const Product& p, const Sibling& s, int first_token, int first_row, int dtype) {
   const int lane = threadIdx.x % 32, tokens = p.input.tokens;
+  const float of_a = ScalesB ? 1.0f : s.scale, of_b = ScalesB ? s.scale : 1.0f;
 #pragma unroll 1
   for (int first = 0; first < s.rank; first += 16) {
     const int rank = first + lane % 4 * 4;
@@ -71,7 +73,7 @@ SENNIT_DEVICE void expand(float* sums, const Product& p, const Sibling& s, int f
         }
       }
 #pragma unroll
-      for (int i = 0; i < 8 * Batch; ++i) shrunk[i / 4 % 2][i % 4] += terms[i / 8][i / 4 % 2][i % 4];
+      for (int i = 0; i < 8 * Batch; ++i) shrunk[i / 4 % 2][i % 4] += of_a * terms[i / 8][i / 4 % 2][i % 4];
     }
     uint32_t a[4];
 #pragma unroll
@@ -80,8 +82,8 @@ SENNIT_DEVICE void expand(float* sums, const Product& p, const Sibling& s, int f
     for (int unit = 0; unit < Units; ++unit) {
       float b[4];
       weights[unit].unpack(b, s.expander.dtype);
-      mma_in(dtype, sums + 4 * unit, a, pack_pair(b[0] * s.scale, b[1] * s.scale, dtype),
-             pack_pair(b[2] * s.scale, b[3] * s.scale, dtype));
+      mma_in(dtype, sums + 4 * unit, a, pack_pair(b[0] * of_b, b[1] * of_b, dtype),
+             pack_pair(b[2] * of_b, b[3] * of_b, dtype));
     }
   }
 }

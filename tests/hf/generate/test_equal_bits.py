@@ -12,7 +12,9 @@ from hf.test_equal_bits import MODELS, adapted, logits, ready
 from sennit.hf._cache import keyword_of, returned_cache
 from sennit.hf._generate import _steps
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*slower portable route", "ignore:.*generate")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*slower portable route", "ignore:.*generate", "ignore:.*_pattern keys"
+)
 
 SAMPLED = {"do_sample": True, "output_logits": True, "return_dict_in_generate": True}
 
@@ -89,7 +91,7 @@ def test_nor_does_a_static_cache_or_a_prompt_in_pieces(name, options, device):
 def test_the_tuned_step_does_at_every_batch_size(lora):
     sizes = {"hidden_size": 1280, "intermediate_size": 1664, "initializer_range": 0.03}
     model = sennit.hf.patch(build("qwen3_5", **sizes).bfloat16())
-    model = (adapted(model, r=24) if lora else model).cuda().train()
+    model = (adapted(model, r=20) if lora else model).cuda().train()
     for rows in 1, 2, 7, 16, 33, 100, 256:
         check_rollout(model, [(5 + 13 * row) % 66 for row in range(rows)], 66, 70)
 

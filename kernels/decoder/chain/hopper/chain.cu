@@ -284,7 +284,8 @@ SENNIT_DEVICE void multiply_chains(const ChainProductParams& p) {
     const int row = min(own.row_of(half), s.rows - 1);
     biases[half] = load_or_zero(s.bias, row);
     if (s.rank)
-      prefetch_line(static_cast<const uint8_t*>(s.expander.data) + row * s.rank * element_bytes(s.expander.dtype));
+      prefetch_line(static_cast<const uint8_t*>(s.expander.data) +
+                    int64_t{row} * s.rank * element_bytes(s.expander.dtype));
   }
   Overlapped::release();
   chain.fetch_input(warp, threads);

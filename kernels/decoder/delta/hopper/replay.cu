@@ -213,7 +213,7 @@ struct Replay {
     constexpr int kState = kHeadSize * kHeadSize;
     if (index + 1 < p.group) return bulk_prefetch(state(blockIdx.x * p.group + index + 1), 4 * kState);
     const unsigned block = blockIdx.y * gridDim.x + blockIdx.x + replay.ahead, row = block / gridDim.x;
-    const int other = replay.ahead && row < gridDim.y ? p.slots[row] : -1;
+    const int other = row < gridDim.y ? p.slots[row] : -1;
     if (other >= 0) bulk_prefetch(p.states + other * p.slot_pitch + block % gridDim.x * p.group * kState, 4 * kState);
   }
 

@@ -141,7 +141,8 @@ SENNIT_DEVICE void multiply_many(const ManyParams& many) {
 #pragma unroll
     for (int slot = 0; slot < Rows; slot += Rows / 2) {
       const Sibling& sibling = p.siblings[tile.sibling_of(slot)];
-      expand<Rows / 16, Rows / 64 + 1>(sums + slot / 2, p, sibling, token + 16 * warp, tile.row_of(slot), kBFloat16);
+      expand<Rows / 16, Rows / 64 + 1, true>(sums + slot / 2, p, sibling, token + 16 * warp, tile.row_of(slot),
+                                             kBFloat16);
     }
   }
   if (blockIdx.z == 0) add_biases(p, tile, sums);

@@ -19,7 +19,7 @@ CHUNK = 64
 _KEPT, _SCAN = "sennit_open_chunk", "sennit_scan"
 
 
-class Scan(NamedTuple):
+class PackedScan(NamedTuple):
     """`run` takes packed tokens [T, ...], their offsets, the states before them or None, and the
     options. It returns the outputs and the states after them."""
 
@@ -54,7 +54,7 @@ class OpenChunk(NamedTuple):
         edge, counts, *inputs, _ = kept.values()
         return OpenChunk(edge, counts, inputs)
 
-    def store(self, layer: Any, scan: Scan, in_place: bool) -> None:
+    def store(self, layer: Any, scan: PackedScan, in_place: bool) -> None:
         """The layer has its usual state."""
         tensors = self.edge, self.counts, *self.inputs, _marks(layer)
         if in_place:
@@ -67,7 +67,7 @@ class OpenChunk(NamedTuple):
 
 
 def advance(
-    scan: Scan, old: OpenChunk | None, tokens: Sequence[Tensor], pads: Tensor | None
+    scan: PackedScan, old: OpenChunk | None, tokens: Sequence[Tensor], pads: Tensor | None
 ) -> tuple[Tensor, Tensor, OpenChunk]:
     """The outputs, the state after them and the new open chunk. `pads` [B] start the rows.
 
@@ -112,7 +112,7 @@ def catch_up(layer: Any, chunk: OpenChunk, steps: int) -> None:
     chunk.store(layer, scan, in_place=False)
 
 
-def _scan_open(scan: Scan, chunk: OpenChunk) -> tuple[Tensor, Tensor]:
+def _scan_open(scan: PackedScan, chunk: OpenChunk) -> tuple[Tensor, Tensor]:
     starts, row, place = _packing(chunk.counts, CHUNK)
     tokens = [x[row, place.clamp(max=CHUNK - 1)] for x in chunk.inputs]
     return scan.run(tokens, starts.int(), chunk.edge, **scan.options)

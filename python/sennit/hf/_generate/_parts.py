@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ..._blocks.plain import read_module
 from ..._core.mode import is_invariant
@@ -79,8 +80,12 @@ class Reader:
         else:
             weight, bias, lora = linear.weight, linear.bias, None
             if linear.down is not None:
-                down = self._cast(linear.down) if self.is_invariant else linear.down
-                lora = {"a": down, "b": linear.up, "scale": linear.scale}
+                down, up = linear.down, linear.up
+                if self.is_invariant:  # Its tuned product takes ranks in eights.
+                    down, spare = self._cast(down), -len(down) % 8
+                    if spare and up is not None:
+                        down, up = pad(down, (0, 0, 0, spare)), pad(up, (0, spare))
+                lora = {"a": down, "b": up, "scale": linear.scale}
         self.require_dtype(bias)
         return {"weight": self.matrix(weight), "bias": bias, "lora": lora}
 

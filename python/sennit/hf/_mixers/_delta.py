@@ -20,7 +20,7 @@ from ..._blocks.projections import take
 from ..._blocks.values import Bound, bind
 from ..._core import mode
 from ..._ops.norm import is_sigmoid
-from .._cache.open_chunk import Scan
+from .._cache.open_chunk import PackedScan
 from .._forward import is_plain
 from . import _replay
 from ._conv import convolve, filter_of, postponed
@@ -66,7 +66,7 @@ def _delta_rule(
     if _replay.replays(mixer, call):
         options |= {"use_qk_l2norm_in_kernel": True, "shapes": shapes, **decay.options()}
         return _replay.replay(
-            mixer, Scan(_replay.delta_rule, options), mixed, (decay.g, beta), call
+            mixer, PackedScan(_replay.delta_rule, options), mixed, (decay.g, beta), call
         )
 
     def where(tokens: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from ..._blocks.plain import lowered
 from ..._blocks.projections import take
 from ..._blocks.values import Bound, bind
 from ..._core.mode import is_invariant
-from .._cache.open_chunk import Scan
+from .._cache.open_chunk import PackedScan
 from . import _replay
 from ._conv import convolve, filter_of, postponed
 from ._frame import Call, Mixer
@@ -49,7 +49,7 @@ def _scan(mixer: Any, mixed: Tensor, dt: Tensor, call: Call) -> Tensor:
     shapes, options = _shapes(mixer), _options(mixer, call)
     if _replay.replays(mixer, call):
         del options["seq_idx"], options["return_final_states"]
-        packed = Scan(_replay.mamba, options | {"shapes": shapes})
+        packed = PackedScan(_replay.mamba, options | {"shapes": shapes})
         return _replay.replay(mixer, packed, mixed, [dt], call).flatten(2)
     if mixed.shape[1] == 1 and memory is not None and memory.past:
         options["dt_limit"] = _NO_LIMIT  # transformers' decode step has none.

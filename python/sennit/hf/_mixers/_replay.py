@@ -12,7 +12,7 @@ import sennit
 from ..._blocks.convolved import Shapes, cut
 from ..._core.mode import is_invariant, refuse
 from .._cache import open_chunk
-from .._cache.open_chunk import OpenChunk, Scan
+from .._cache.open_chunk import OpenChunk, PackedScan
 from ._conv import convolve
 from ._frame import Call, wants_gradient
 
@@ -27,7 +27,9 @@ def replays(mixer: Any, call: Call) -> bool:
     )
 
 
-def replay(mixer: Any, scan: Scan, mixed: Tensor, others: Sequence[Tensor], call: Call) -> Tensor:
+def replay(
+    mixer: Any, scan: PackedScan, mixed: Tensor, others: Sequence[Tensor], call: Call
+) -> Tensor:
     """Convolves `mixed`, and scans it and the `others` after the cache's open chunk."""
     memory: Any = call.memory
     if memory.records:
@@ -56,7 +58,7 @@ def mamba(
 ) -> Any:
     """Only a row has a state of its own and a backward too."""
     x, B, C = cut(tokens[0][None], shapes)
-    inputs = {"x": x[0], "dt": tokens[1], "B": B[0], "C": C[0]}
+    inputs: dict[str, Any] = {"x": x[0], "dt": tokens[1], "B": B[0], "C": C[0]}
     if not wants_gradient(*tokens, states, *(options[name] for name in ("A", "D", "dt_bias"))):
         rows, out = torch.arange(len(offsets) - 1, device=x.device), x.new_empty(x.shape[1:])
         options |= {"cu_chunk_seqlens": offsets, "last_chunk_indices": rows, "seq_idx": rows}

@@ -13,7 +13,7 @@ use crate::ops::params::dense_array;
 use crate::tensor::RawView;
 use crate::{DType, Result, Route, TensorSpec, View, ViewMut};
 
-/// With more rows the memory is busy, and asking for a state early only slows the others.
+/// With more rows the memory is busy, and working ahead of the input only slows the others.
 const FEW_ROWS: usize = 4;
 
 /// The projections of a gated delta mixer, whose Nk key heads have size K and whose Nv value heads have size V.
@@ -99,7 +99,7 @@ impl Mix for GatedDelta<'_> {
         let in_registers = keys <= 4 * DELTA_THREADS as usize / values * DELTA_ROWS as usize;
         let fits = in_registers && self.channels() / self.key_heads <= DELTA_CHANNELS as usize;
         let is_fused = match pass.is_invariant() {
-            true => pass.route == Route::Hopper && [keys, values] == [128; 2] && std::env::var("RP_SLOW").is_err(),
+            true => pass.route == Route::Hopper && [keys, values] == [128; 2],
             false => pass.route != Route::Cpu && fits,
         };
         let mixed = pass.rows(heads * values);
@@ -196,8 +196,8 @@ impl GatedDelta<'_> {
                 open: [2, 3, 4].map(|index| open::describe(caches[index])),
                 lengths: pass.batch.lengths.ptr,
                 starts: pass.batch.starts.ptr,
-                works_ahead: std::env::var("RP_TWICE").is_ok(),
-                ahead: std::env::var("RP_WAVE").map_or(132, |it| it.parse().unwrap()),
+                works_ahead: pass.tokens <= FEW_ROWS,
+                ahead: pass.stream.properties().map_or(0, |gpu| 3 * gpu.multiprocessors / 2) as i32,
                 scale: (keys as f64).sqrt().recip() as f32,
             };
             let launch =

@@ -20,9 +20,14 @@ const UNIT: usize = UNIT_ROWS as usize;
 const SHARED_BYTES: usize = 110 << 10;
 const STAGE_BYTES: usize = 16 << 10;
 const WHOLE_X_BYTES: usize = 40 << 10;
+/// A block with no more weights than this gets most of them before its input.
+const EARLY_BYTES: usize = 128 << 10;
+/// Past so many tokens and results, `many` is faster.
+const MOST_TOKENS: usize = 32;
+const MOST_RESULTS: usize = 150 << 10;
 
-pub(super) fn knob(name: &str, usual: usize) -> usize {
-    std::env::var(name).ok().and_then(|it| it.parse().ok()).unwrap_or(usual)
+fn multiprocessors(pass: &Pass<'_>) -> usize {
+    pass.stream.properties().map_or(1, |gpu| gpu.multiprocessors)
 }
 
 /// A block's rows and tokens.
@@ -35,11 +40,12 @@ struct Tiling {
 impl Tiling {
     /// The one that gives the busiest multiprocessor the least to load.
     fn new(pass: &Pass<'_>, product: &Product, linears: &[&Linear<'_>]) -> Self {
-        let multiprocessors = pass.stream.properties().map_or(1, |gpu| gpu.multiprocessors);
-        let all = [64, 48, 32, 16, 8].into_iter().flat_map(|rows| [8, 16, 32, 64].map(|tokens| Self { rows, tokens }));
+        // With a few tokens, smaller blocks find room sooner beside the kernels before them.
+        let rows: &[usize] = if pass.tokens <= UNIT { &[32, 16, 8] } else { &[64, 48, 32, 16, 8] };
+        let all = rows.iter().flat_map(|&rows| [8, 16, 32, 64].map(|tokens| Self { rows, tokens }));
         let fits = |it: &Self| it.warps() <= WARPS && (it.rows > UNIT || product.finish != FINISH_GATED);
-        let fits = |it: &Self| fits(it) && it.rows <= knob("RP_ROWS", 64);
-        let load = |it: &Self| it.blocks(pass, product, linears).div_ceil(multiprocessors) * (it.rows + it.tokens);
+        let load =
+            |it: &Self| it.blocks(pass, product, linears).div_ceil(multiprocessors(pass)) * (it.rows + it.tokens);
         all.filter(fits).min_by_key(load).expect("some tiling fits")
     }
 
@@ -55,7 +61,7 @@ impl Tiling {
 
 /// Whether `many` is the better kernel for so many rows.
 pub(super) fn is_large(pass: &Pass<'_>, rows: usize) -> bool {
-    pass.tokens > knob("RP_FEW", 32) && pass.tokens * rows >= knob("RP_LARGE", 150) << 10
+    pass.tokens > MOST_TOKENS && pass.tokens * rows >= MOST_RESULTS
 }
 
 fn is_whole(x: &RawView) -> bool {
@@ -65,7 +71,7 @@ fn is_whole(x: &RawView) -> bool {
 /// The warps that find the norm of x, if a block has them.
 fn norm_warps(x: &RawView) -> Option<usize> {
     let warps = x.shape()[0] * team_in_pieces(x.shape()[1]).div_ceil(32);
-    Some(warps).filter(|&warps| warps <= knob("RP_FOLD", WARPS) && is_whole(x))
+    Some(warps).filter(|&warps| warps <= WARPS && is_whole(x))
 }
 
 pub(super) fn serves(pass: &Pass<'_>, x: &RawView, linears: &[&Linear<'_>]) -> bool {
@@ -111,13 +117,8 @@ pub(super) unsafe fn multiply(
                 product.siblings.iter().filter(|it| it.rank > 0).map(|it| it.first_rank..it.first_rank + it.rank);
             let lows = Vec::from_iter(ranks.map(|own| shrunk.narrowed(1, own.start as usize..own.end as usize)));
             let adapters = Vec::from_iter(&adapters);
-            launch(
-                pass,
-                x,
-                fused::product(pass, x, folded, &adapters, &lows, (Finish::Parts, 1)),
-                &adapters,
-                Some(product.ranks),
-            )?;
+            let first = fused::product(pass, x, folded, &adapters, &lows, (Finish::Parts, 1));
+            launch(pass, x, first, &adapters, Some(product.ranks))?;
             (product.shrunk, product.parts) = (shrunk.ptr, 1);
         }
         if is_many { many::launch(pass, product, linears, 1) } else { launch(pass, x, product, linears, None) }
@@ -135,13 +136,14 @@ unsafe fn launch(
     let (tiling @ Tiling { rows, tokens }, columns) = (Tiling::new(pass, &product, linears), x.shape()[1]);
     let x_bytes = if is_whole(&x) { x.spec().bytes().next_multiple_of(1024) } else { 0 };
     let group_bytes = (rows + if x_bytes == 0 { tokens } else { 0 }) * COLUMNS * pass.dtype.size();
-    // A block whose weights come mostly before its input has time to spare, and so keeps less in flight.
+    // With time to spare, a block keeps less in flight.
+    let blocks = tiling.blocks(pass, &product, linears);
     let is_early =
-        x_bytes > 0 && rows * columns <= knob("RP_EARLY", 64) << 10 && tiling.blocks(pass, &product, linears) <= 264;
-    let (stage_bytes, ahead) = if is_early { (knob("RP_STAGE", 8) << 10, 1) } else { (STAGE_BYTES, 2) };
+        x_bytes > 0 && rows * columns * pass.dtype.size() <= EARLY_BYTES && blocks <= 2 * multiprocessors(pass);
+    let (stage_bytes, ahead) = if is_early { (STAGE_BYTES / 2, 1) } else { (STAGE_BYTES, 2) };
     let groups = (stage_bytes / group_bytes).clamp(1, columns / COLUMNS);
     let (stage_bytes, before) = (groups * group_bytes, CHAIN_HEADER_BYTES as usize + x_bytes);
-    let room = (knob("RP_SHARED", SHARED_BYTES >> 10) << 10) - before;
+    let room = SHARED_BYTES - before;
     let stages = (room / stage_bytes).clamp(2, MOST_STAGES as usize).min(columns.div_ceil(groups * COLUMNS));
     let mut params = ChainProductParams {
         product,
@@ -175,14 +177,13 @@ unsafe fn launch(
             *place = map(linear.weight, (rows / 2).max(UNIT))?;
         }
     }
-    let (kernel, warps) =
-        (if tokens == 8 { &DECODER_HOPPER_CHAIN_8 } else { &DECODER_HOPPER_CHAIN_16 }, tiling.warps());
+    let kernel = if tokens == UNIT { &DECODER_HOPPER_CHAIN_8 } else { &DECODER_HOPPER_CHAIN_16 };
     let loaders = match product.input.norm.weight.data == DevicePtr::NULL {
         true => WARPS / 2 * usize::from(x_bytes > 0),
         false => norm_warps(&x).unwrap_or(WARPS),
     };
-    let threads = 32 * (warps.max(loaders) + 1);
-    let launch = Launch::linear(tiling.blocks(pass, &product, linears), threads, before + stages * stage_bytes);
+    let threads = 32 * (tiling.warps().max(loaders) + 1);
+    let launch = Launch::linear(blocks, threads, before + stages * stage_bytes);
     // SAFETY: the caller's promises, and the blocks are exactly the tiles.
     unsafe { pass.launch([kernel; 2], launch, &params) }
 }
