@@ -154,8 +154,9 @@ def walk(
                 product(dx[span], gradient, lowered[some], adds=index > 0)
             if wanted.weight:
                 product(d_weight[some], gradient.T, chunk, adds=start > 0)
+            del gradient
         if wanted.bias:
             d_bias += logits.sum(0, dtype=d_bias.dtype)
 
-    buffer = logits = gradient = arguments = None
+    del buffer, logits, arguments
     return Operands(dx, d_weight.to(weight.dtype) if wanted.weight else None, d_bias)

@@ -33,10 +33,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor |
         return None
     if not torch.compiler.is_compiling():
         trace.record("flash_attn_func", "torch", _REASON)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return scaled_dot_product_attention(
-        *(x.transpose(1, 2) for x in (q, k, v)),
+        q,
+        k,
+        v,
         dropout_p=options["dropout_p"],
         is_causal=options["causal"],
         scale=options["softmax_scale"],
-        enable_gqa=q.shape[2] != k.shape[2],
+        enable_gqa=q.shape[1] != k.shape[1],
     ).transpose(1, 2)

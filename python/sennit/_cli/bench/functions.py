@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ class _Function(NamedTuple):
     """`shapes` takes the rows and the size. Both calls also take one class for each row."""
 
     shapes: Callable[[int, int], dict[str, tuple[int, ...]]]
-    sennit: Callable[..., Tensor]
+    sennit: Callable[..., Any]
     torch: Callable[..., Tensor]
     trains: bool = True
 

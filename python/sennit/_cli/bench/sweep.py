@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.dlpack import from_dlpack
 
 from . import attention, functions, gdn, kda, ssd
 from .implementations import Implementation, ours
@@ -151,12 +152,13 @@ def _sennit(case: Case, device: str) -> Call:
 
 def _through_numpy(case: Case, device: str) -> Call:
     """The conversions of the results count, and those of the inputs do not."""
-    call, arrays = _sennit(case, device), {}
+    call = _sennit(case, device)
+    arrays: dict[str, Any] = {}
 
     def on_arrays(x: Tensors) -> Sequence[Tensor]:
         if not arrays:
             arrays.update((name, tensor.numpy()) for name, tensor in x.items())
-        return [torch.from_dlpack(result) for result in call(arrays)]
+        return [from_dlpack(result) for result in call(arrays)]
 
     return on_arrays
 
@@ -169,8 +171,11 @@ def _torch_attention(case: attention.Attention, device: str) -> Call:
         if cached := "k_cache" in x:
             x["k_cache"][:, -1:], x["v_cache"][:, -1:] = k, v
             k, v = x["k_cache"], x["v_cache"]
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
         o = scaled_dot_product_attention(
-            *(each.transpose(1, 2) for each in (q, k, v)),
+            q,
+            k,
+            v,
             is_causal=case.causal and not cached,
             enable_gqa=case.heads != case.key_heads,
         )
