@@ -7,6 +7,7 @@
 #include "attention/hopper/result.cuh"
 #include "attention/hopper/ring.cuh"
 #include "primitives/atomic.cuh"
+#include "primitives/grid.cuh"
 
 namespace sennit::attention::hopper {
 
@@ -33,8 +34,8 @@ struct Control {
   Ring<T::kFirstStages> first;
   Ring<T::kSecondStages> second;
   Ring<1> kept[T::kParts];
-  Ring<2> items;
-  Buffers<Work, 2> work;
+  Ring<4> items;
+  Buffers<Work, 4> work;
 
   SENNIT_DEVICE void init() {
     first.init(4 * T::kWorkers);
@@ -113,11 +114,12 @@ SENNIT_DEVICE void for_kept_boxes(Shared& shared, const PassParams& p, int part,
 // The kept rows have one buffer, which is free only shortly before it is needed, so they wait in the L2 cache.
 template <class T, class Shared>
 SENNIT_DEVICE void load_kept(Shared& shared, const PassParams& p, const Work& work, uint32_t n) {
+  const int head = T::kKept == kKeys ? uint32_t(work.kept_head) / p.parts : work.kept_head;
 #pragma unroll 1
   for (int part = 0; part < T::kParts && n > 0; ++part) {
     if (!elect_lane()) continue;
     for_kept_boxes<T>(shared, p, part, [&](const TensorMap& map, uint32_t, int column, int row) {
-      tma_prefetch(map, column, work.kept_head, work.first_row + row, work.kept_at);
+      tma_prefetch(map, column, head, work.first_row + row, work.kept_at);
     });
   }
 #pragma unroll 1
@@ -127,7 +129,7 @@ SENNIT_DEVICE void load_kept(Shared& shared, const PassParams& p, const Work& wo
     constexpr int kBytes = sizeof(typename T::KeptFirst) + (T::kBackward ? sizeof(typename T::KeptSecond) : 0);
     mbarrier_arrive_expecting(full, kBytes / T::kParts);
     for_kept_boxes<T>(shared, p, part, [&](const TensorMap& map, uint32_t address, int column, int row) {
-      tma_load(address, map, column, work.kept_head, work.first_row + row, work.kept_at, full);
+      tma_load(address, map, column, head, work.first_row + row, work.kept_at, full);
     });
   }
 }
@@ -141,7 +143,7 @@ SENNIT_DEVICE void lead(Shared& shared, const PassParams& p) {
   for (uint32_t item = 0;; ++item) {
     Mbarrier& full = control.items.wait_empty(item);
     if (elect_lane()) {
-      if (item > 0 && !second) ticket = p.tickets ? gridDim.x + atomic_add(p.tickets, 1) : ~0u;
+      if (item > 0 && !second) ticket = p.tickets ? gridDim.x + atomic_add(p.tickets, 1) : ticket + gridDim.x;
       Work& work = control.work[item];
       second = describe<T::kBackward, T::kKept, T::kRows, T::kStep>(work, p, ticket, second);
       mbarrier_arrive(full);
@@ -170,7 +172,13 @@ SENNIT_DEVICE void follow(Shared& shared, const PassParams& p, int warp) {
   }
 }
 
-// A whole kernel. Each warp of a worker calls work(shared, its number from 0).
+// A kernel starts with this. One that runs beside its predecessor waits later, so that its end implies that one's.
+SENNIT_DEVICE void await_inputs(const PassParams& p) {
+  if (!p.runs_beside) wait_for_previous_grid();
+  release_next_grid();
+}
+
+// The rest of a kernel. Each warp of a worker calls work(shared, its number from 0).
 template <class T, class Shared, class Worker>
 SENNIT_DEVICE void run_block(const PassParams& p, Worker work) {
   static_assert(sizeof(Shared) <= kSharedBytes);
@@ -186,6 +194,7 @@ SENNIT_DEVICE void run_block(const PassParams& p, Worker work) {
     shrink_registers<T::kWorkers == 2 ? 24 : 32>();
     if (warp == 0) lead<T>(shared, p);
     if (warp == 1 || warp == 2) follow<T>(shared, p, warp);
+    if (warp == 3 && blockIdx.x == 0) wait_for_previous_grid();
   } else {
     grow_registers<T::kWorkers == 2 ? 240 : 160>();
     work(shared, warp - 4);

@@ -126,15 +126,16 @@ struct ForwardWorker {
 
 template <class T>
 SENNIT_DEVICE void forward(const PassParams& p) {
+  await_inputs(p);
   run_block<T, ForwardShared<T>>(p, [&](auto& shared, int warp) { ForwardWorker<T>{shared, p, warp}.run(); });
 }
 
 template <Format F>
 using Forward64 = Forward<F, 64, 64, kForwardRows64, kForwardStep, 4>;
 template <Format F>
-using Forward96 = Forward<F, 96, 96, kForwardRows, kForwardStep, 2>;
+using Forward96 = Forward<F, 96, 96, kForwardRows, kForwardStep, 3>;
 template <Format F>
-using Forward128 = Forward<F, 128, 128, kForwardRows, kForwardStep, 2>;
+using Forward128 = Forward<F, 128, 128, kForwardRows, kForwardStep, 3>;
 template <Format F>
 using Forward192 = Forward<F, 192, 128, kForwardRows, kForwardStep, 2>;
 template <Format F>

@@ -86,10 +86,31 @@ SENNIT_DEVICE void differentiate(Block (&scores)[T::kBlocks], Block (&slopes)[T:
       [&](int b, int e, float delta) { slopes[b][e] = scores[b][e] * (slopes[b][e] - delta); });
 }
 
+// Writes a warp's rows of dk (0) or dv (1), or leaves them in fp32 if they are one part of a sum.
+template <Format F, int Blocks>
+SENNIT_DEVICE void write_gradient(const PassParams& p, int which, const Work& work, int row_block,
+                                  const Block (&x)[Blocks]) {
+  const float factor = which == 0 ? p.scale : 1.0f;
+  if (p.parts == 1) return write_result<F>(p.results[which], work, row_block, x, {factor, factor});
+  const int size = p.results[which].size;
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const int row = work.first_row + 16 * row_block + row_of(2 * r), end = row < 0 ? 0 : size;
+    const int64_t index = int64_t((work.first_token + row) * p.batch.key_heads + work.kept_head) * size;
+    auto* pairs = reinterpret_cast<Vector<float, 2>*>(p.part_sums[which] + index) + lane_index() % 4;
+#pragma unroll
+    for (int i = 0; i < 2 * Blocks; ++i) {
+      const float* pair = &x[i / 2][i % 2 * 4 + 2 * r];
+      if (8 * i < end) pairs[4 * i] = {pair[0] * factor, pair[1] * factor};
+    }
+  }
+}
+
 // A whole kernel of the backward. It is compiled twice, so that only a call with a large shift pays for the weights'
 // bound, which changes no bit of the other rows.
 template <class T, class Shared, template <class, bool> class Worker>
 SENNIT_DEVICE void run_backward(const PassParams& p) {
+  await_inputs(p);
   int is_large = 0;
 #pragma unroll 8
   for (int i = threadIdx.x; i < p.slot_count; i += blockDim.x) is_large |= p.large_shifts[i];

@@ -135,8 +135,8 @@ struct KeyWorker {
       clear(d_keys);
       clear(d_values);
       if (tiles > 0) walk(d_keys, d_values, work, tiles);
-      write_result<T::kFormat>(p.results[0], work, warp, d_keys, {p.scale, p.scale});
-      write_result<T::kFormat>(p.results[1], work, warp, d_values, {1.0f, 1.0f});
+      write_gradient<T::kFormat>(p, 0, work, warp, d_keys);
+      write_gradient<T::kFormat>(p, 1, work, warp, d_values);
       shared.control.items.release(item);
     }
     if (T::kFused && elect_lane()) store_wait<0>();

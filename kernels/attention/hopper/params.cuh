@@ -103,8 +103,10 @@ struct PassParams {
   KeyPlaces places;
   int first_head;  // a launch may take only some of a dense batch's heads, which count on from sequence to sequence
   int head_count;
-  int* tickets;  // starts at 0; null if there is a block for each item
-  int paired;    // whether a ticket is for two tiles of keys
+  int parts;        // how many of the batch's key heads stand for one, each with a part of its group
+  int runs_beside;  // whether the pass does not need the kernel before it
+  int* tickets;     // starts at 0; null if the blocks take the items in turn
+  int paired;       // whether a ticket is for two tiles of keys
   int left;
   int right;
   float cap_scale;  // from q.k to the argument of tanh, or 0 without a softcap
@@ -114,6 +116,7 @@ struct PassParams {
   DenseArray sinks;         // the forward's, or null
   uint8_t* d_scores;        // where dS waits for the pass that gives dq, or null
   float* lse;               // the forward's, or null
+  float* part_sums[2];      // take the place of dk and dv, as dense arrays, if there are several parts
   const float* shifts;      // lse in bits, for each head and padded query, placed by column_slot()
   const float* deltas;      // the sums of o * dO, likewise
   float* dq_sums;           // what the fused pass adds to, for each head and padded query
@@ -137,6 +140,17 @@ struct TileTableParams {
   TileTable tables[2];
   offsets::OffsetCheck batch;
   int* tickets;  // is set to 0
+};
+
+// For dk and dv. The sums are [tokens, heads, parts, size].
+struct PartParams {
+  const float* sums[2];
+  ResultRows results[2];
+  const int* tile_count;  // of a packed batch, which is 0 if its offsets are bad; or null
+  int rows;               // tokens times heads
+  int heads;
+  int parts;
+  int dtype;
 };
 
 // Of the kernels before and after the backward's passes.

@@ -1,6 +1,7 @@
 // The kernels before and after the backward's passes. A block takes one head of one slot of 128 padded queries.
 #include "attention/hopper/mask.cuh"
 #include "attention/hopper/result.cuh"
+#include "primitives/grid.cuh"
 #include "primitives/vote.cuh"
 #include "tiles/activations.cuh"
 #include "tiles/runs.cuh"
@@ -40,6 +41,8 @@ SENNIT_DEVICE int first_sum_column(const SlotParams& p, int warp) { return p.sum
 // Writes each query's shift and delta, and zeroes what the passes add to. Eight lanes share a row.
 SENNIT_KERNEL(kHelperThreads, 4) attention_hopper_prepare(SENNIT_PARAMS(SlotParams) p) {
   constexpr int kAtOnce = kHelperThreads / 8, kRounds = kSlotRows / kAtOnce;
+  wait_for_previous_grid();
+  release_next_grid();
   for (int i = threadIdx.x; i < p.ticket_count && blockIdx.x == 0; i += kHelperThreads) p.tickets[i] = 0;
   Slot slot;
   if (threadIdx.x == 0) p.large_shifts[blockIdx.x] = 0;
@@ -87,17 +90,19 @@ SENNIT_KERNEL(kHelperThreads, 4) attention_hopper_prepare(SENNIT_PARAMS(SlotPara
 
 // Rounds the fused pass's sums to dq, in a dense batch. Each warp reads what the same warp of a worker added.
 SENNIT_KERNEL(kHelperThreads, 4) attention_hopper_round_sums(SENNIT_PARAMS(SlotParams) p) {
+  wait_for_previous_grid();
   Slot slot;
   if (!slot.find(p.batch)) return;
   const int warp = threadIdx.x / 32, size = p.sum_size, column = first_sum_column(p, warp);
+  const int last = (p.dq.size - column) / 8 - 1;  // of the quads that hold sums
+  if (last < 0) return;
   const int token = slot.sequence.query_at * p.batch.queries;
   const Quad* quads = reinterpret_cast<const Quad*>(p.dq_sums + int64_t(slot.padded) * size);
   for (int step = 0; step < size / 64; ++step) {
     Block sums[4];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const Quad quad =
-          column + 8 * i < p.dq.size ? quads[((step * 8 + warp) * 8 + i) * 32 + threadIdx.x % 32] : Quad{};
+      const Quad quad = quads[((step * 8 + warp) * 8 + min(i, last)) * 32 + threadIdx.x % 32];
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[i / 2][i % 2 * 4 + j] = quad.at[j];
     }

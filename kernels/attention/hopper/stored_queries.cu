@@ -1,4 +1,4 @@
-// dQ += dS K from the stored tiles of dS, at head sizes 192 and 256. A block takes 128 queries and walks their keys
+// dQ += dS K from the stored tiles of dS, at head size 256. A block takes 128 queries and walks their keys
 // from the last. Each worker owns 64 queries.
 #include "attention/hopper/feed.cuh"
 #include "attention/hopper/stored.cuh"
@@ -7,8 +7,8 @@ namespace sennit::attention::hopper {
 
 constexpr int kStages = 4;
 
-template <Format F, int KeySize>
-struct Stored : Tiling<F, kQueries, KeySize, kQueryRows, kQueryRows, kKeyRowsWide, kStages, kStages> {
+template <Format F>
+struct Stored : Tiling<F, kQueries, 256, kQueryRows, kQueryRows, kKeyRowsWide, kStages, kStages> {
   static constexpr bool kKeeps = false;
 };
 
@@ -67,15 +67,14 @@ SENNIT_DEVICE void add_products(StoredShared<T>& shared, const PassParams& p, in
   }
 }
 
-template <Format F, int KeySize>
+template <Format F>
 SENNIT_DEVICE void stored(const PassParams& p) {
-  using T = Stored<F, KeySize>;
+  using T = Stored<F>;
+  await_inputs(p);
   run_block<T, StoredShared<T>>(p, [&](auto& shared, int warp) { add_products(shared, p, warp); });
 }
 
-SENNIT_KERNEL(kTwoWorkers, 1) attention_stored_192_bf16(SENNIT_PARAMS(PassParams) p) { stored<kBf16, 192>(p); }
-SENNIT_KERNEL(kTwoWorkers, 1) attention_stored_192_fp16(SENNIT_PARAMS(PassParams) p) { stored<kFp16, 192>(p); }
-SENNIT_KERNEL(kTwoWorkers, 1) attention_stored_256_bf16(SENNIT_PARAMS(PassParams) p) { stored<kBf16, 256>(p); }
-SENNIT_KERNEL(kTwoWorkers, 1) attention_stored_256_fp16(SENNIT_PARAMS(PassParams) p) { stored<kFp16, 256>(p); }
+SENNIT_KERNEL(kTwoWorkers, 1) attention_stored_bf16(SENNIT_PARAMS(PassParams) p) { stored<kBf16>(p); }
+SENNIT_KERNEL(kTwoWorkers, 1) attention_stored_fp16(SENNIT_PARAMS(PassParams) p) { stored<kFp16>(p); }
 
 }  // namespace sennit::attention::hopper

@@ -110,7 +110,7 @@ struct WideKeyWorker {
       wgmma_commit();
       turns.pass();
       own_ring.release(n);
-      if (Worker == 1 && p.d_scores) {
+      if (Worker == 1 && T::kKeySize == 256 && p.d_scores) {
         store_tile(stored_tile(p, work.launch_head * p.batch.group + head, mask.column, work.first_row), warp % 4,
                    rounded);
       }
@@ -138,8 +138,7 @@ struct WideKeyWorker {
           walk<1>(sums, work, tiles, shared.kept_second, shared.second, control.second, shared.first, control.first);
         }
       }
-      const float factor = Worker == 0 ? 1.0f : p.scale;
-      write_result<T::kFormat>(p.results[1 - Worker], work, warp % 4, sums, {factor, factor});
+      write_gradient<T::kFormat>(p, 1 - Worker, work, warp % 4, sums);
       control.items.release(item);
     }
   }

@@ -80,9 +80,10 @@ template <bool Decodes>
 SENNIT_DEVICE bool admit(const AttendParams& p, const Work& work) {
   const cache::CacheSlots& c = p.slots;
   const uint32_t pieces = Decodes ? p.append.pieces : 0;
-  if (c.verdicts) return c.verdicts[work.sequence];
-  if (c.faults.record && cache::judge(c, work.sequence, pieces > 0, work.head == 0 && work.rows.first == 0))
+  const bool reports = work.head == 0 && work.rows.first == 0;
+  if (c.verdicts ? c.verdicts[work.sequence] : c.faults.record && cache::judge(c, work.sequence, pieces > 0, reports)) {
     return true;
+  }
   if constexpr (Decodes) {
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < c.added * pieces; i += 32) {

@@ -217,5 +217,5 @@ def test_leaving_the_tuned_route_warns_and_the_backward_follows(monkeypatch):
     monkeypatch.delenv("SENNIT_ROUTE", raising=False)
     monkeypatch.setattr(sennit._core.trace, "_reasons_warned_of", set())
     with sennit.trace() as calls, pytest.warns(RuntimeWarning, match="flash_attn_func"):
-        run(*Case(sizes=(24, 24)).make("cuda"))
+        run(*Case(dtype=torch.float32).make("cuda"))
     assert [call.route for call in calls] == ["portable", "portable"]

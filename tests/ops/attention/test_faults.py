@@ -136,8 +136,9 @@ def test_a_layer_refuses_tokens_past_its_cache(device):
     layer = sennit.layers.GatedAttention(64, 2, 64, device=device, dtype=torch.bfloat16)
     cache, x = layer.new_cache(1, max_length=4), torch.randn(1, 5, 64, device=device).bfloat16()
     layer(x[:, :4], cache=cache)
-    before = cache.keys.clone()
+    before, out = cache.keys.clone(), None
     with refused(r"cache_seqlens\[0\] is 4"):
         out = layer(x[:, 4:], cache=cache)
-    assert device == "cpu" or out.isnan().all()
+    # On a GPU the layer's own next call may already raise the fault.
+    assert out is None or out.isnan().all()
     assert torch.equal(cache.keys, before)

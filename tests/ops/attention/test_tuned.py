@@ -29,10 +29,9 @@ def test_heads_between_the_kernels_sizes_are_tuned(sizes, route):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("sizes", [(192, 128), (256, 256)], ids=str)
-def test_a_backward_in_waves_gives_each_sequence_its_own_gradients(sizes):
+def test_a_backward_in_waves_gives_each_sequence_its_own_gradients():
     """The dS of all five does not fit at once."""
-    case = Case(batch=5, queries=4000, heads=8, key_heads=4, sizes=sizes, causal=True)
+    case = Case(batch=5, queries=4000, heads=8, key_heads=4, sizes=(256, 256), causal=True)
     arguments, do = replace(case, deterministic=True).make("cuda")
     got = run(arguments, do)
     for row in 0, 4:

@@ -87,7 +87,6 @@ fn the_fused_backward_adds_up_dq() {
 #[test]
 fn wide_heads_take_dq_from_the_stored_ds() {
     let case = Case { batch: Batch::Dense(2, 70, 70), causal: true, ..base() };
-    check(Case { key_size: 136, dtype: DType::F16, ..case });
     check(Case { key_size: 256, dtype: DType::F16, softcap: Some(2.0), ..case });
     check(Case { batch: Batch::Dense(1, 130, 130), key_size: 200, key_heads: 2, group: 2, ..case });
 }

@@ -21,6 +21,9 @@ use crate::{DType, DeviceProperties, DevicePtr, Result, Stream};
 const FEW_TOKENS: usize = 4;
 /// The same where the keys are split, since no block that reads them then has to wait.
 const FEW_TOKENS_IN_PARTS: usize = 8;
+/// Each block of a decode compares its pages with those that all sequences write. With more, a launch that does so once
+/// for each sequence is faster.
+const FEW_SEQUENCES: usize = 128;
 
 /// Why a call on a GPU of compute capability 9.0 does not count as tuned. `aligned` is [`Cache::aligned`].
 pub(super) fn why_untuned(shape: &Shape, aligned: bool) -> Option<&'static str> {
@@ -65,7 +68,8 @@ impl Plan {
             }
         }
         let splits = cache.splits.filter(|_| !shape.packed).map_or(chosen, Splits::AtMost);
-        Self::Portable(Forward::new(shape, gpu, reach, splits))
+        let plan = Forward::new(shape, gpu, reach, splits);
+        Self::Portable(if cache.tuned { plan.tuned() } else { plan })
     }
 
     /// Whether the new keys take a launch of their own.
@@ -79,8 +83,11 @@ impl Plan {
     /// portable forward reports it.
     fn carve_verdicts(&self, arena: &mut Arena, shape: &Shape, cache: &Cache) -> Option<DevicePtr> {
         let may_share = cache.entries.is_some() || cache.block_table.is_some();
+        let is_crowded = cache.new.is_some() && cache.block_table.is_some() && shape.sequences > FEW_SEQUENCES;
         let (bytes, is_needed) = match self {
-            Self::Portable(plan) => (plan.workspace_bytes(), may_share && self.appends_first(shape, cache)),
+            Self::Portable(plan) => {
+                (plan.workspace_bytes(), is_crowded || may_share && self.appends_first(shape, cache))
+            }
             Self::Tuned(plan) => (plan.workspace_bytes(), has_indices(cache)),
             Self::NoQueries | Self::Refused => (0, has_indices(cache)),
         };

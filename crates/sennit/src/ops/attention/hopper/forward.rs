@@ -94,7 +94,8 @@ impl Forward {
             return unsafe { decode.run(&launcher, params(TileTable::default()), out.workspace) };
         }
         let ForwardScratch { tickets, table } = ForwardScratch::carve(&mut Arena::new(out.workspace), shape);
-        let needs_tickets = pass.items(shape) > gpu.multiprocessors;
+        // With one tile for each head of a dense batch, all items are alike.
+        let needs_tickets = pass.items(shape) > gpu.multiprocessors && (shape.packed || shape.queries > pass.rows);
         let params = PassParams {
             kept: launcher.maps(&pass, Side::Queries, None)?,
             tickets: if needs_tickets { tickets } else { DevicePtr::NULL },
@@ -107,7 +108,7 @@ impl Forward {
             } else if needs_tickets {
                 stream.zero(tickets, size_of::<i32>())?;
             }
-            launcher.run(&pass, &params)
+            launcher.run(&pass, &params, shape.packed || !needs_tickets)
         }
     }
 }

@@ -74,6 +74,7 @@ impl Launcher<'_> {
         let softcap = rule.softcap.map(|cap| cap.clamp(1e-20, 1e20));
         PassParams {
             batch: self.batch(table),
+            parts: 1,
             head_count: (shape.batch * pass.heads(shape)) as i32,
             left: rule.left.map_or(UNBOUNDED, |left| left as i32),
             right: rule.right.map_or(UNBOUNDED, |right| right as i32),
@@ -86,12 +87,12 @@ impl Launcher<'_> {
 
     /// # Safety
     /// The parameters are for this pass, the table is filled, and the tickets are 0.
-    pub unsafe fn run(&self, pass: &Pass, params: &PassParams) -> Result<()> {
+    pub unsafe fn run(&self, pass: &Pass, params: &PassParams, overlapped: bool) -> Result<()> {
         let blocks = pass.items(&self.call.shape).min(self.gpu.multiprocessors);
         let threads = if pass.rows == FORWARD_ROWS64 as usize { THREE_WORKERS } else { TWO_WORKERS };
         let launch = Launch::linear(blocks, threads as usize, SHARED_BYTES as usize);
-        // SAFETY: the caller vouches for the buffers, and every item lies inside the shape.
-        unsafe { self.stream.launch(pass.kernel, launch, params) }
+        // SAFETY: the caller vouches for the buffers, every item lies inside the shape, and a pass waits for its inputs.
+        unsafe { self.stream.launch_with(pass.kernel, launch, params, overlapped) }
     }
 
     /// Fills a packed batch's table of query tiles, and that of key tiles if there is one. Zeroes the first ticket.

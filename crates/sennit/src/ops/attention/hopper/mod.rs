@@ -7,6 +7,7 @@ mod keys;
 mod launcher;
 mod passes;
 mod scratch;
+mod way;
 
 pub(super) use self::backward::{backward, backward_workspace_bytes};
 pub(super) use self::forward::{Forward, forward, forward_workspace_bytes};

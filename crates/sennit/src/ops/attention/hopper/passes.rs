@@ -84,12 +84,9 @@ impl Pass {
         Self::new(shape, Side::Queries, choice)
     }
 
-    /// Gives dq from the stored dS, above head size 128.
+    /// Gives dq from the stored dS, at head size 256.
     pub fn stored(shape: &Shape) -> Self {
-        let kernels = match shape.key_size {
-            ..=192 => [&ATTENTION_STORED_192_BF16, &ATTENTION_STORED_192_FP16],
-            _ => [&ATTENTION_STORED_256_BF16, &ATTENTION_STORED_256_FP16],
-        };
+        let kernels = [&ATTENTION_STORED_BF16, &ATTENTION_STORED_FP16];
         Self::new(shape, Side::Queries, (kernels, QUERY_ROWS, KEY_ROWS_WIDE))
     }
 

@@ -2,14 +2,14 @@
 
 use super::super::call::{Call, ForwardCall, Shape};
 use super::problem;
-use super::tiling::{DECODE, FORWARD};
+use super::tiling::{DECODE, FORWARD, overlapped_decode};
 use crate::device::{Kernel, Launch};
-use crate::kernels::CACHE_MERGE;
 use crate::kernels::attention::cache::{CacheAppend, CacheMergeParams, CacheSlots, MERGE_COLUMNS, MERGE_THREADS};
 use crate::kernels::attention::portable::{AttendParams, TileOrder};
+use crate::kernels::{CACHE_MERGE, CACHE_MERGE_OVERLAPPED};
 use crate::ops::params::dense_array;
 use crate::tensor::{Arena, RawView};
-use crate::{DeviceProperties, DevicePtr, Result, Stream};
+use crate::{DType, DeviceProperties, DevicePtr, Result, Stream};
 
 /// Up to this many query rows for each key head, blocks of one warp do less idle work than they read twice.
 const DECODE_ROWS: usize = 32;
@@ -58,6 +58,8 @@ pub(in super::super) struct Forward {
     order: TileOrder,
     splits: usize,
     shared_parts: f32,
+    /// Whether the first kernel, and whether the merge, may start before the one before it ends.
+    overlapped: [bool; 2],
 }
 
 impl Forward {
@@ -82,7 +84,14 @@ impl Forward {
         // After the parts comes a block that only checks the sequence and stores its new keys.
         let (launch, order) = tiling.grid(shape, gpu, tiles, splits + usize::from(splits > 1));
         let shared_parts = if splits > 1 { shared_parts } else { 0.0 };
-        Self { shape: *shape, kernel: tiling.kernel, launch, order, splits, shared_parts }
+        Self { shape: *shape, kernel: tiling.kernel, launch, order, splits, shared_parts, overlapped: [false; 2] }
+    }
+
+    /// The same on the tuned route, where launches overlap.
+    pub fn tuned(self) -> Self {
+        let has_twin = is_decode(&self.shape) && self.shape.dtype == DType::BF16;
+        let kernel = if has_twin { overlapped_decode(&self.shape) } else { self.kernel };
+        Self { kernel, overlapped: [has_twin, true], ..self }
     }
 
     pub fn is_split(&self) -> bool {
@@ -129,7 +138,8 @@ impl Forward {
             shared_parts: self.shared_parts,
         };
         // SAFETY: the caller's promises. The kernel clamps offsets and lengths, and skips entries outside the cache.
-        unsafe { stream.launch(self.kernel, self.launch, &params) }?;
+        // An overlapped one starts by waiting.
+        unsafe { stream.launch_with(self.kernel, self.launch, &params, self.overlapped[0]) }?;
 
         let Some(Parts { o: parts, lse: parts_lse, refusals }) = parts else { return Ok(()) };
         let params = CacheMergeParams {
@@ -146,8 +156,11 @@ impl Forward {
         };
         let (lanes, threads) =
             (32 * rows(shape) * shape.value_size.div_ceil(MERGE_COLUMNS as usize), MERGE_THREADS as usize);
+        let merge = if self.overlapped[1] { &CACHE_MERGE_OVERLAPPED } else { &CACHE_MERGE };
         // SAFETY: it reads the parts that were just written, and writes the call's outputs.
-        unsafe { stream.launch(&CACHE_MERGE, Launch::linear(lanes.div_ceil(threads), threads, 0), &params) }
+        unsafe {
+            stream.launch_with(merge, Launch::linear(lanes.div_ceil(threads), threads, 0), &params, self.overlapped[1])
+        }
     }
 }
 

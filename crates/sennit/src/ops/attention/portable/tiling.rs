@@ -86,6 +86,11 @@ pub(super) static KEYS: Pass<AttendBackwardParams> = Pass {
     backward: true,
 };
 
+/// The twin of a bf16 [`DECODE`] kernel that an H100 may start early.
+pub(super) fn overlapped_decode(shape: &Shape) -> &'static Kernel<AttendParams> {
+    [&ATTEND_OVERLAPPED_64, &ATTEND_OVERLAPPED_128, &ATTEND_OVERLAPPED_256][size_class(shape)]
+}
+
 pub(super) fn values_kernel(shape: &Shape) -> Option<&'static Kernel<AttendBackwardParams>> {
     let kernels = [&ATTEND_DV_BF16_256, &ATTEND_DV_FP16_256, &ATTEND_DV_FP32_256];
     let varied = [&ATTEND_DV_VARIED_BF16_256, &ATTEND_DV_VARIED_FP16_256];
