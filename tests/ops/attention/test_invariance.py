@@ -20,9 +20,10 @@ CASES = {
 }
 
 
-@pytest.mark.untuned
 @named(CASES)
 def test_a_cached_row_has_the_forwards_bits(case, route):
+    if route.name == "hopper" and case.dtype == torch.float32:
+        pytest.skip("the hopper route takes no fp32")
     q, k, v, _ = case.draw(route.device, 0, (2, LENGTH), (2, LENGTH))
     q, options = 3 * q, case.options() | case.terms(route.device, 2) | {"causal": True}
     with sennit.batch_invariant():

@@ -14,7 +14,7 @@ fn step() -> Cache {
 
 #[test]
 fn every_dtype_and_size_decodes() {
-    for (dtype, route) in [(BF16, Hopper), (F16, Hopper), (F32, Portable)] {
+    for (dtype, route) in [(BF16, Hopper), (BF16, Portable), (F16, Hopper), (F32, Portable)] {
         for (key_size, value_size) in [(64, 64), (128, 72), (136, 256)] {
             let case = over(Cache { filled: &[130], splits: 2, ..step() });
             Case { dtype, key_size, value_size, ..case }.check(route);

@@ -42,3 +42,19 @@ fn a_decode_has_the_bits_of_a_prefill() {
         }
     }
 }
+
+#[test]
+fn a_sequence_with_a_bad_page_gets_nan() {
+    for (queries, new) in [(1, 0), (1, 1), (40, 0), (40, 40)] {
+        let case = over(Cache { queries, new, filled: &[50, 60], placement: Placement::Paged(16), ..Cache::default() });
+        let mut data = Data::draw(&case);
+        let want = case.run(Hopper, &data);
+        data.block_table.as_mut().unwrap().values[1] = 1e9;
+        let (got, faults) = case.attempt(Hopper, &data).unwrap();
+        assert!(faults[0].to_string().contains("block_table[0, 1]"), "{faults:?}");
+        for ((_, got), (_, want)) in got.iter().zip(&want).take(2) {
+            let (spoiled, kept) = got.values.split_at(got.values.len() / 2);
+            assert!(spoiled.iter().all(|x| x.is_nan()) && want.values.ends_with(kept), "{case:?}");
+        }
+    }
+}
