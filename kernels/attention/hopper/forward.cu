@@ -68,13 +68,13 @@ struct ForwardWorker {
       control.kept[turns.worker].wait_full(item);
     }
     control.first.wait_full(n);
-    if (Now != kOpening) control.second.wait_full(n - 1);
 
     Block scores[T::kBlocks];
     turns.take();
     Now == kOpening ? begin_products() : begin_products(output, weights);
     multiply_rows(scores, shared.kept_first, turns.worker, shared.first[n]);
-    if (Now != kOpening) add_values();
+    // Even a wait that ends at once takes time, which here passes under the first product.
+    if (Now != kOpening) control.second.wait_full(n - 1), wgmma_fence(), add_values();
     turns.pass();
 
     float inverses[2];
@@ -133,9 +133,9 @@ SENNIT_DEVICE void forward(const PassParams& p) {
 template <Format F>
 using Forward64 = Forward<F, 64, 64, kForwardRows64, kForwardStep, 4>;
 template <Format F>
-using Forward96 = Forward<F, 96, 96, kForwardRows, kForwardStep, 3>;
+using Forward96 = Forward<F, 96, 96, kForwardRows, kForwardStep, 2>;
 template <Format F>
-using Forward128 = Forward<F, 128, 128, kForwardRows, kForwardStep, 3>;
+using Forward128 = Forward<F, 128, 128, kForwardRows, kForwardStep, 2>;
 template <Format F>
 using Forward192 = Forward<F, 192, 128, kForwardRows, kForwardStep, 2>;
 template <Format F>

@@ -66,7 +66,7 @@ struct KeyWorker {
       own.quads[i][threadIdx.x % 32] = {quad[0], quad[1], quad[2], quad[3]};
     }
     fence_async_proxy();
-    const int columns = min(p.results[0].size - (kSumSize == 128 ? warp / 4 * 64 : 0), 64);
+    const int columns = T::kKeySize == 96 ? min(p.results[0].size - warp / 4 * 64, 64) : 64;
     if (!elect_lane() || columns <= 0) return;
     bulk_add(p.dq_sums + int64_t(padded_row) * kSumSize + warp * (sizeof own / 4), shared_address(&own),
              columns * (sizeof own / 64));

@@ -19,8 +19,7 @@ SENNIT_KERNEL(32, 8) attend_overlapped_128(SENNIT_PARAMS(AttendParams) p) { deco
 SENNIT_KERNEL(32, 8) attend_overlapped_256(SENNIT_PARAMS(AttendParams) p) { decode_overlapped<256>(p); }
 
 SENNIT_KERNEL(kMergeThreads, 1) cache_merge_overlapped(SENNIT_PARAMS(CacheMergeParams) p) {
-  release_next_grid();
-  cache::merge(p, [] { wait_for_previous_grid(); });
+  cache::merge(p, [] { wait_for_previous_grid(), release_next_grid(); });
 }
 
 }  // namespace sennit::attention::portable
