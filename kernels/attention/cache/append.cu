@@ -5,7 +5,7 @@
 namespace sennit::attention::cache {
 
 // A block for each sequence. It runs first if sequences could share a row or a page, or if no portable forward follows.
-SENNIT_KERNEL(kJudgeThreads, 1) cache_judge(SENNIT_PARAMS(CacheSlots) p) {
+SENNIT_KERNEL(2 * kJudgeThreads, 1) cache_judge(SENNIT_PARAMS(CacheSlots) p) {
   const bool is_refused = judge(p, blockIdx.x, p.added > 0, true);
   if (threadIdx.x == 0) p.verdicts[blockIdx.x] = is_refused;
 }

@@ -45,8 +45,9 @@ struct KeyWorker {
 
   // The second worker's turn tells it that the first has shared its dS. The first needs a barrier of its own.
   SENNIT_DEVICE void share(const Fragment (&d_scores)[kBlocks]) {
+    const int lane = lane_index();
 #pragma unroll
-    for (int b = 0; b < kBlocks; ++b) store_matrices(shared.d_scores[n].block(threadIdx.x % 32, warp, b), d_scores[b]);
+    for (int b = 0; b < kBlocks; ++b) store_matrices(shared.d_scores[n].block(lane, warp, b), d_scores[b]);
     fence_async_proxy();
     if (warp >= 4) arrive_named(kScoresReady, 256);
   }

@@ -152,8 +152,10 @@ pub(super) unsafe fn forward(
     let verdicts = plan.carve_verdicts(&mut Arena::new(out.workspace), shape, cache);
     let slots = slots(stream, call, cache, verdicts)?;
     if verdicts.is_some() && !matches!(&plan, Plan::Tuned(plan) if plan.judges() && cache.new.is_none()) {
+        // A long prefill has many pages to compare.
+        let threads = JUDGE_THREADS as usize * if added(cache) > 4 * JUDGE_THREADS as usize { 2 } else { 1 };
         // SAFETY: the caller's promises. The kernel reads only the indices, and there is a verdict for each block.
-        unsafe { stream.launch(&CACHE_JUDGE, Launch::linear(shape.sequences, JUDGE_THREADS as usize, 0), &slots) }?;
+        unsafe { stream.launch(&CACHE_JUDGE, Launch::linear(shape.sequences, threads, 0), &slots) }?;
     }
     let pieces = |size: usize| (size * shape.dtype.size() / 16) as i32;
     let mut append = cache.new.map(|(new_keys, new_values)| CacheAppend {
