@@ -5,6 +5,7 @@
 // four lanes. S, E, P and T come from the forward's records; the decay and Q, K and W are computed again.
 #include "delta_rule/hopper/backward_copies.cuh"
 #include "delta_rule/hopper/backward_steps.cuh"
+#include "primitives/grid.cuh"
 
 namespace sennit::delta_rule::hopper {
 
@@ -127,26 +128,41 @@ SENNIT_DEVICE void work_on_chunk(Carried& carried, BackwardShared& shared, const
   sync_block();
 }
 
+// Makes the true gradient of the state that leaves a chunk that of the recorded one, unless it is that already.
+SENNIT_DEVICE void take_fraction(Carried& carried, const ChunkRecord& record, bool scale, int warp) {
+  for (int r = 0; r < 2; ++r) carried.fraction[r] = record.leaving_fraction[16 * warp + row_of(2 * r)];
+  if (scale) scale_state(carried.dS, fast_exp2(carried.fraction[0]), fast_exp2(carried.fraction[1]));
+}
+
 template <bool Gradients>
 SENNIT_DEVICE void run_workers(BackwardShared& shared, const ScanBackwardParams& p, int warp) {
   const Walk& walk = shared.walk;
   const ChannelGate gate(p.inputs, walk.head, warp, kHeadSize);
   Carried carried = {};
+  const bool slice = Gradients && walk.last() && !walk.first();
   StateView<const float> from{};
-  if (walk.last()) {
+  if (slice) {
+    from = own_state<const float>(p.slice_states, walk.boundary(p.inputs, 0));
+  } else if (walk.last()) {
     from = caller_state(p.d_final_state, walk.state(p.inputs), p.values_first);
   } else if (Gradients) {
     from = own_state<const float>(p.boundaries, walk.boundary(p.inputs, 1));
   }
-  if (walk.chunks() > 0) {
-    for (int r = 0; r < 2; ++r) carried.fraction[r] = record_at(p, walk, 0).leaving_fraction[16 * warp + row_of(2 * r)];
-  }
+  if (Gradients && !walk.last()) wait_for_previous_grid();
   load_state(carried.dS, from, warp);
-  scale_state(carried.dS, fast_exp2(carried.fraction[0]), fast_exp2(carried.fraction[1]));
+  if (walk.chunks() > 0) take_fraction(carried, record_at(p, walk, 0), !slice, warp);
   clear_last_chunk(shared);
 
+  SliceEnds ends = Gradients ? SliceEnds() : SliceEnds(p.cuts + walk.segment.cut);
 #pragma unroll 1
   for (int step = 0; step < walk.chunks(); ++step) {
+    if constexpr (Gradients) {
+      if (p.mode.whole_states && step > 0) take_fraction(carried, record_at(p, walk, step), true, afresh(warp) & 7);
+    } else {
+      ends.at(chunk_at(walk, step), [&](int slice) {
+        store_state(own_state(p.slice_states, walk.boundary(p.inputs, slice - walk.segment.piece)), warp, carried.dS);
+      });
+    }
     work_on_chunk<Gradients>(carried, shared, p, gate, step, afresh(warp) & 7);
   }
 
@@ -159,6 +175,7 @@ SENNIT_DEVICE void run_workers(BackwardShared& shared, const ScanBackwardParams&
       const float dt_bias = row_sum(carried.gate_sums.dt_bias[r]), a_log = r ? 0.0f : row_sum(carried.gate_sums.a_log);
       if (lane_index() % 4 == 0) sums[row_of(2 * r)] = dt_bias, sums[kHeadSize + row_of(2 * r)] = a_log;
     }
+    wait_for_previous_grid();  // so that this grid's end stands for the chain's too
   } else {
     store_state(own_state(p.boundaries, walk.boundary(p.inputs, 0)), warp, carried.dS);
   }
@@ -167,9 +184,16 @@ SENNIT_DEVICE void run_workers(BackwardShared& shared, const ScanBackwardParams&
 template <bool Gradients>
 SENNIT_DEVICE void run_block(const ScanBackwardParams& p) {
   BackwardShared& shared = fixed_shared_memory<BackwardShared>();
-  const Walk walk{p.segments[blockIdx.x / p.inputs.value_heads], int(blockIdx.x % p.inputs.value_heads)};
-  if (walk.segment.pieces == 0 || (!Gradients && walk.first())) return;
-  if (hands_over(p.marks, p.inputs, walk.segment.sequence, walk.head)) return;
+  const int index = blockIdx.x / p.inputs.value_heads;
+  const Walk walk{Gradients ? backward_segment(p.segments, p.segment_count, p.cuts, index) : p.cuts[index],
+                  int(blockIdx.x % p.inputs.value_heads)};
+  if (!Gradients) release_next_grid();
+  if (walk.segment.pieces == 0 || (!Gradients && walk.first()) ||
+      hands_over(p.marks, p.inputs, walk.segment.sequence, walk.head)) {
+    if (Gradients && threadIdx.x < 2 * kHeadSize) p.gate_sums[int64_t(blockIdx.x) * 2 * kHeadSize + threadIdx.x] = 0.0f;
+    if (blockIdx.x == 0) wait_for_previous_grid();
+    return;
+  }
   if (threadIdx.x == 0) {
     shared.walk = walk;
     for (Mbarrier& barrier : shared.inputs_loaded) mbarrier_init(barrier, 1);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "delta_rule/chunks/scalars.cuh"
-#include "delta_rule/hopper/params.cuh"
+#include "delta_rule/hopper/segment.cuh"
 #include "delta_rule/recurrence/marks.cuh"
 #include "tiles/params.cuh"
 #include "tiles/transfer.cuh"
@@ -21,7 +21,7 @@ struct ChunkRecord {
   uint8_t scores[sizeof(Panel)];
   uint8_t inverse[sizeof(Panel)];
   ChunkScalars scalars;
-  float leaving_fraction[kHeadSize];  // as `fraction`, for the state that leaves; set only in a segment's last chunk
+  float leaving_fraction[kHeadSize];  // as `fraction`, for the state that leaves
 };
 static_assert(sizeof(ChunkRecord) == kRecordBytes);
 
@@ -30,10 +30,13 @@ struct Walk {
   Segment segment;
   int head;
 
-  SENNIT_DEVICE int chunks() const { return (segment.length + kChunk - 1) / kChunk; }
+  SENNIT_DEVICE int chunks() const { return chunks_of(segment); }
   SENNIT_DEVICE int tokens_in(int chunk) const { return min(segment.length - chunk * kChunk, kChunk); }
   SENNIT_DEVICE bool first() const { return segment.piece == 0; }
   SENNIT_DEVICE bool last() const { return segment.piece == segment.pieces - 1; }
+  SENNIT_DEVICE bool scanned_in(int pass) const {
+    return segment.pieces > 0 && (pass == kFirstPass) == (segment.pieces > 1 && first());
+  }
 
   SENNIT_DEVICE Place place(int chunk) const { return {segment.batch, segment.begin + chunk * kChunk, head}; }
 

@@ -9,17 +9,22 @@
 
 namespace sennit::delta_rule::hopper {
 
-template <bool SkipsMarked>
+// A sequence that was cut takes two passes. In the first, its first piece runs from the true state, beside summary.cu's
+// blocks for those in the middle. The chain joins them, and in the second pass all other pieces run.
+template <bool General>
 SENNIT_DEVICE void forward(const ScanForwardParams& p) {
-  wait_for_previous_grid(), release_next_grid();
+  // Otherwise the summaries have waited for the table.
+  if (p.pass == kOnlyPass) wait_for_previous_grid();
+  release_next_grid();
   ForwardShared& shared = fixed_shared_memory<ForwardShared>();
   const Walk walk{p.segments[blockIdx.x / p.inputs.value_heads], int(blockIdx.x % p.inputs.value_heads)};
-  const Job job = job_of(p);
-  // Nothing follows the last piece, and the first one starts from the true state.
-  if (walk.segment.pieces == 0 || (p.summarize && walk.last()) || (job == Job::kTransition && walk.first())) return;
+  if (!walk.scanned_in(p.pass)) {
+    if (blockIdx.x == 0) wait_for_previous_grid();
+    return;
+  }
 
   if (threadIdx.x == 0) {
-    shared.walk = !SkipsMarked || p.beta_active ? walk : walk.unless_marked(p.marks, p.inputs);
+    shared.walk = !General || p.beta_active ? walk : walk.unless_marked(p.marks, p.inputs);
     for (int stage = 0; stage < 2; ++stage) {
       mbarrier_init(shared.inputs_loaded[stage], 1);
       mbarrier_init(shared.values_loaded[stage], 1);
@@ -37,15 +42,15 @@ SENNIT_DEVICE void forward(const ScanForwardParams& p) {
   const int warp = warp_index();
   if (warp < 8) {
     grow_registers<160>();
-    run_channels(shared, p, warp);
+    run_channels(shared, p, General ? p.mode : Mode{}, warp);
   } else {
     shrink_registers<96>();
     run_tokens(shared, p, warp - 8);
   }
 }
 
-// Looking for a mark changes how ptxas orders the loops, so calls that can have none get a kernel without it.
+// Looking for a mark or a mode changes how ptxas orders the loops, so calls with neither get a kernel of their own.
 SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward(SENNIT_PARAMS(ScanForwardParams) p) { forward<false>(p); }
-SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward_skipping(SENNIT_PARAMS(ScanForwardParams) p) { forward<true>(p); }
+SENNIT_KERNEL(kForwardThreads, 1) kda_hopper_forward_general(SENNIT_PARAMS(ScanForwardParams) p) { forward<true>(p); }
 
 }  // namespace sennit::delta_rule::hopper

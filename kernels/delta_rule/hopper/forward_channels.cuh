@@ -2,32 +2,13 @@
 // rows of the fp32 state in its accumulators.
 #pragma once
 
-#include "delta_rule/chunks/operands.cuh"
 #include "delta_rule/hopper/forward_shared.cuh"
 #include "delta_rule/hopper/gate.cuh"
 #include "delta_rule/hopper/state.cuh"
+#include "primitives/grid.cuh"
 #include "tiles/product.cuh"
 
 namespace sennit::delta_rule::hopper {
-
-// The four lanes of a row know the same factors, so lane i of them writes those of block row i.
-template <bool Steep>
-SENNIT_DEVICE void write_factors(FactorTables& tables, const Factors<Steep>& factors, int warp) {
-  const int i = lane_index() % 4;
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const int slot = column_slot(16 * warp + row_of(2 * r));
-    int anchor = factors.row_anchor(0, r);
-#pragma unroll
-    for (int other = 1; other < 4; ++other) anchor = i == other ? factors.row_anchor(other, r) : anchor;
-    reinterpret_cast<uint16_t*>(tables.enter[i])[slot] = power_pair(anchor);
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const uint32_t factor = Steep && i == j ? 0 : power_pair(anchor - factors.column_anchor(j, r));
-      if (j <= i) reinterpret_cast<uint16_t*>(tables.between[FactorTables::pair(i, j)])[slot] = factor;
-    }
-  }
-}
 
 // Overwrites the warp's channels of q, k and g with Q, K and W.
 template <bool Steep>
@@ -62,17 +43,18 @@ SENNIT_DEVICE void write_fraction(float* channels, const float (&fraction)[2], i
 
 // Returns whether the warp is steep.
 SENNIT_DEVICE bool prepare(Decay& decay, Block (&S)[8], ForwardShared& shared, const ScanForwardParams& p,
-                           const ChannelGate& gate, int chunk, int warp) {
+                           const ChannelGate& gate, Mode mode, int chunk, int warp) {
   const Walk& walk = shared.walk;
   const int stage = chunk % 2;
   mbarrier_wait(shared.inputs_loaded[stage], chunk / 2 % 2);
   load_gate(decay.log, shared.g[stage], p.inputs, walk, chunk, warp);
   gate.activate(decay.log, p.inputs, walk.tokens_in(chunk));
-  float fraction[2];
-  read_fraction(fraction, shared, chunk, warp);
+  float fraction[2] = {};
+  if (!mode.whole_states) read_fraction(fraction, shared, chunk, warp);
   if (p.records) write_fraction(record_of(p, walk, chunk)->scalars.fraction, fraction, warp);
-  const bool steep = decay.accumulate(fraction);
+  const bool steep = decay.accumulate(fraction) || mode.always_steep;
   write_fraction(shared.fraction[1 - stage], fraction, warp);
+  if (p.records) write_fraction(record_of(p, walk, chunk)->leaving_fraction, fraction, warp);
   pin(decay.log);
 
   mbarrier_wait(shared.measured[stage], chunk / 2 % 2);
@@ -109,32 +91,31 @@ SENNIT_DEVICE void load_leaving(Fragment (&Ws)[4], ForwardShared& shared, const 
   warp_arrive(shared.released[stage]);
 }
 
-SENNIT_DEVICE void start_state(Block (&S)[8], const ScanForwardParams& p, const Walk& walk, Job job, int warp) {
-  StateView<const float> from{};
-  if (walk.first()) {
-    from = caller_state(p.initial_state, walk.state(p.inputs), p.values_first);
-  } else if (job == Job::kOutputs) {
-    from = own_state<const float>(p.boundaries, walk.boundary(p.inputs, -1));
-  }
-  load_state(S, from, warp);
-  if (job != Job::kTransition) return;
-#pragma unroll
-  for (int i = 0; i < 64; ++i) S[i / 8][i % 8] = i / 8 == warp && row_of(i % 8) == column_of(i % 8) ? 1.0f : 0.0f;
+SENNIT_DEVICE StateView<const float> start_state(const ScanForwardParams& p, const Walk& walk) {
+  if (walk.first()) return caller_state(p.initial_state, walk.state(p.inputs), p.values_first);
+  wait_for_previous_grid();
+  return own_state<const float>(p.boundaries, walk.boundary(p.inputs, -1));
 }
 
-SENNIT_DEVICE StateView<float> end_state(const ScanForwardParams& p, const Walk& walk, Job job) {
-  if (job == Job::kOutputs)
-    return caller_state(walk.last() ? p.final_state : nullptr, walk.state(p.inputs), p.values_first);
-  return own_state(job == Job::kOffset ? p.boundaries : p.transitions, walk.boundary(p.inputs, 0));
+SENNIT_DEVICE StateView<float> end_state(const ScanForwardParams& p, const Walk& walk) {
+  if (p.pass == kFirstPass) return own_state(p.boundaries, walk.boundary(p.inputs, 0));
+  return caller_state(walk.last() ? p.final_state : nullptr, walk.state(p.inputs), p.values_first);
 }
 
-SENNIT_DEVICE void store_intermediate_state(const ForwardShared& shared, const ScanForwardParams& p, int chunk,
+// Turns S into the true state that enters the chunk.
+SENNIT_DEVICE void apply_fraction(Block (&S)[8], const ForwardShared& shared, int chunk, int warp) {
+  float fraction[2];
+  read_fraction(fraction, shared, chunk, warp);
+  scale_state(S, fast_exp2(fraction[0]), fast_exp2(fraction[1]));
+}
+
+SENNIT_DEVICE void store_intermediate_state(const ForwardShared& shared, const ScanForwardParams& p, Mode mode, int chunk,
                                             int warp, const Block (&S)[8]) {
   const Walk& walk = shared.walk;
   if (!p.intermediate_states || walk.segment.first_chunk + chunk >= p.intermediate_chunks) return;
   const auto to = caller_state(p.intermediate_states, walk.record(p.inputs, chunk), p.values_first);
-  float fraction[2];
-  read_fraction(fraction, shared, chunk, warp);
+  float fraction[2] = {};
+  if (!mode.whole_states) read_fraction(fraction, shared, chunk, warp);
   sync_warp();  // before another lane writes the fraction that is two chunks on
   const float unit[2] = {fast_exp2(fraction[0]), fast_exp2(fraction[1])};
   to.for_pairs(warp, [&](uint16_t& first, uint16_t& second, int i, int pair) {
@@ -145,11 +126,11 @@ SENNIT_DEVICE void store_intermediate_state(const ForwardShared& shared, const S
 
 // Carrying the fraction of G from chunk to chunk leaves only whole powers of two
 // to apply to S.
-SENNIT_DEVICE void run_channels(ForwardShared& shared, const ScanForwardParams& p, int warp) {
+SENNIT_DEVICE void run_channels(ForwardShared& shared, const ScanForwardParams& p, Mode mode, int warp) {
   const Walk& walk = shared.walk;
   const ChannelGate gate(p.inputs, walk.head, warp, kHeadSize);
   Block S[8];
-  start_state(S, p, walk, job_of(p), warp);
+  load_state(S, start_state(p, walk), warp);
   write_fraction(shared.fraction[0], {0.0f, 0.0f}, warp);
   sync_warp();
   Fragment Ws[4] = {};
@@ -158,21 +139,21 @@ SENNIT_DEVICE void run_channels(ForwardShared& shared, const ScanForwardParams& 
   for (int chunk = 0; chunk < chunks; ++chunk) {
     warp = afresh(warp) & 7;
     Decay decay;
-    const bool steep = prepare(decay, S, shared, p, gate, chunk, warp);
+    const bool steep = prepare(decay, S, shared, p, gate, mode, chunk, warp);
     if (chunk > 0) update_state(S, Ws, shared, chunk - 1);
+    if (mode.whole_states && chunk > 0) apply_fraction(S, shared, chunk, warp);
     load_leaving(Ws, shared, decay, steep, chunk % 2, warp);
     if (chunk > 0) mbarrier_wait(shared.state_read, (chunk - 1) % 2);
     store_rows(shared.state[warp / 4], warp % 4, S);
     warp_publish(shared.state_ready);
-    store_intermediate_state(shared, p, chunk, warp, S);
+    store_intermediate_state(shared, p, mode, chunk, warp, S);
     scale_state(S, power(decay.start[4][0]), power(decay.start[4][1]));
   }
   if (chunks > 0) update_state(S, Ws, shared, chunks - 1);
-  float fraction[2];
-  read_fraction(fraction, shared, chunks, warp);
-  if (p.records && chunks > 0) write_fraction(record_of(p, walk, chunks - 1)->leaving_fraction, fraction, warp);
-  scale_state(S, fast_exp2(fraction[0]), fast_exp2(fraction[1]));
-  store_state(end_state(p, walk, job_of(p)), warp, S);
+  sync_warp();
+  apply_fraction(S, shared, chunks, warp);
+  store_state(end_state(p, walk), warp, S);
+  wait_for_previous_grid();  // so that this grid's end stands for that one's too
 }
 
 }  // namespace sennit::delta_rule::hopper

@@ -5,20 +5,6 @@
 
 namespace sennit::delta_rule::hopper {
 
-// Adds the steep warps' shares of the diagonal block, in a fixed order.
-SENNIT_DEVICE void add_steep_scores(Block& sum, const ForwardShared& shared, int stage, bool keys, int warp) {
-#pragma unroll 1
-  for (int source = 0; source < 8; ++source) {
-    if (!shared.steep[stage].at[source]) continue;
-#pragma unroll
-    for (int i = 0; i < 3; ++i) {
-      const uint32_t pair = shared.steep_scores[source][keys][warp][i][lane_index()];
-      sum[2 * (i + i / 2)] += low_bf16(pair);
-      sum[2 * (i + i / 2) + 1] += high_bf16(pair);
-    }
-  }
-}
-
 // Stores in `panel` the blocks of P or of -A that lie left of the diagonal. Returns the block on it, unmasked, and the
 // warp's rows of Qs or Ks.
 SENNIT_DEVICE void find_scores(Fragment& own, Fragment (&rows)[8], Panel& panel, const ForwardShared& shared, int stage,
@@ -42,9 +28,7 @@ SENNIT_DEVICE void find_scores(Fragment& own, Fragment (&rows)[8], Panel& panel,
     }
 #pragma unroll
     for (int e = 0; e < 8; ++e) sums[0][e] += sums[1][e];
-    if (j == i && reinterpret_cast<const uint64_t&>(shared.steep[stage])) {
-      add_steep_scores(sums[0], shared, stage, keys, warp);
-    }
+    if (j == i) add_steep_scores(sums[0], shared.steep_scores, shared.steep[stage], keys, warp);
     pack(own, sums[0]);
     for (int p = 0; p < 4; ++p) own[p] ^= keys ? kSigns : 0;
     if (j < i) store(panel, i, j, own);

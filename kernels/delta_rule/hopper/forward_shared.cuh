@@ -1,18 +1,10 @@
 // What the forward's warpgroups hand to each other. Whatever has two copies alternates between chunks.
 #pragma once
 
-#include "delta_rule/chunks/operands.cuh"
 #include "delta_rule/hopper/chunk.cuh"
+#include "delta_rule/hopper/factor_tables.cuh"
 
 namespace sennit::delta_rule::hopper {
-
-// The powers of two of decay.cuh, as a bf16 for each channel placed by column_slot().
-struct alignas(16) FactorTables {
-  uint32_t enter[4][kHeadSize / 2];
-  uint32_t between[10][kHeadSize / 2];
-
-  static SENNIT_DEVICE int pair(int i, int j) { return i * (i + 1) / 2 + j; }
-};
 
 struct ForwardShared {
   Tile q[2], k[2], g[2];  // the inputs, and in their place Q, K and W
@@ -40,18 +32,11 @@ static_assert(sizeof(ForwardShared) <= kScanSharedBytes);
 // Named barriers.
 constexpr int kKeyBarrier = 1, kQueryBarrier = 2, kInverseBarrier = 3;
 
-// What a block computes. A piece's summary is S_out = M S_in + H, and each of M and H is a scan without outputs.
-enum class Job { kOutputs, kOffset, kTransition };
-
 // Zeroes those of a warp's 16 rows that lie past the first `tokens`.
 SENNIT_DEVICE void clear_own_tail(Tile& tile, int tokens, int warp) {
   if (tokens == kChunk) return;
   clear_rows(tile, max(tokens, 16 * warp), 16 * warp + 16, lane_index(), 32);
   sync_warp();
-}
-
-SENNIT_DEVICE Job job_of(const ScanForwardParams& p) {
-  return !p.summarize ? Job::kOutputs : blockIdx.y == 0 ? Job::kOffset : Job::kTransition;
 }
 
 SENNIT_DEVICE ChunkRecord* record_of(const ScanForwardParams& p, const Walk& walk, int chunk) {

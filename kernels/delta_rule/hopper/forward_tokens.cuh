@@ -19,7 +19,7 @@ SENNIT_DEVICE void find_errors(ForwardShared& shared, const ScanForwardParams& p
   invert(shared.inverse, warp, kKeyBarrier, kInverseBarrier);
   Tile& values = shared.values[chunk % 2];
   mbarrier_wait(shared.values_loaded[chunk % 2], chunk / 2 % 2);
-  clear_own_tail(values, job_of(p) == Job::kTransition ? 0 : shared.walk.tokens_in(chunk), warp);
+  clear_own_tail(values, shared.walk.tokens_in(chunk), warp);
   mbarrier_wait(shared.state_ready, chunk % 2);
   // Half of the values at a time, because Ks and all sums together do not fit in the registers.
 #pragma unroll 1
@@ -111,7 +111,7 @@ SENNIT_DEVICE void find_outputs(ForwardShared& shared, const ScanForwardParams& 
 
 // The groups share one loop, and so one copy of the scores' code. The query group starts two chunks early.
 SENNIT_DEVICE void run_tokens(ForwardShared& shared, const ScanForwardParams& p, int token_warp) {
-  const bool keys = token_warp < 4, outputs = !p.summarize;
+  const bool keys = token_warp < 4;
   for (int j = token_warp % 4 + 1; j < 4; ++j) store(keys ? shared.inverse : shared.scores, token_warp % 4, j, {});
   if (!keys) {
     if (leads_group()) {
@@ -128,8 +128,7 @@ SENNIT_DEVICE void run_tokens(ForwardShared& shared, const ScanForwardParams& p,
       const int row_block = keys ? warp : 3 - warp;
       Fragment own = {}, rows[8] = {};
       mbarrier_wait(shared.prepared[chunk % 2], chunk / 2 % 2);
-      if (keys || outputs)
-        find_scores(own, rows, keys ? shared.inverse : shared.scores, shared, chunk % 2, keys, row_block);
+      find_scores(own, rows, keys ? shared.inverse : shared.scores, shared, chunk % 2, keys, row_block);
       warp_arrive(shared.released[chunk % 2]);
       if (keys) {
         find_errors(shared, p, own, rows, chunk, warp);
@@ -138,7 +137,7 @@ SENNIT_DEVICE void run_tokens(ForwardShared& shared, const ScanForwardParams& p,
       if (leads_group()) store_wait<0>();  // the last chunk's E and o
       sync_warp();
       sync_named(kQueryBarrier, 128);
-      if (outputs) write_queries(shared, own, rows, row_block);
+      write_queries(shared, own, rows, row_block);
       sync_named(kQueryBarrier, 128);
       issue_copies(shared, p, chunk, warp);
       sync_warp();
@@ -146,12 +145,8 @@ SENNIT_DEVICE void run_tokens(ForwardShared& shared, const ScanForwardParams& p,
     if (chunk + 2 < shared.walk.chunks()) measure(shared, p, chunk + 2, warp);
     sync_warp();
     if (chunk < 0) continue;
-    if (outputs) {
-      mbarrier_wait(shared.errors_ready, chunk % 2);
-      find_outputs(shared, p, chunk, warp);
-    } else {
-      warp_arrive(shared.state_read);
-    }
+    mbarrier_wait(shared.errors_ready, chunk % 2);
+    find_outputs(shared, p, chunk, warp);
     sync_warp();
   }
   if (leads_group()) store_wait<0>();

@@ -14,6 +14,8 @@ constexpr int kBackwardThreads = 384;
 constexpr int kScanSharedBytes = 227 * 1024;
 constexpr int kRecordBytes = 65 * 1024 + 768;  // of a ChunkRecord
 
+constexpr int kTapeAlignment = 256;
+
 constexpr int kHelperThreads = 256;
 constexpr int kScheduleSharedBytes = 38 * 1024;
 constexpr int kMarkTokens = 16;  // that the schedule reads of each head of a sequence
@@ -44,6 +46,17 @@ struct InputMaps {
   TensorMap g;  // an fp32 gate is only prefetched through it
 };
 
+// A forward's launches of its scan.
+constexpr int kOnlyPass = 0;
+constexpr int kFirstPass = 1;  // over the table of cuts
+constexpr int kSecondPass = 2;
+
+// What a batch-invariant call changes in KDA's arithmetic.
+struct Mode {
+  int whole_states;  // no fraction of G passes a chunk's edge, so a later call can go on from any of them
+  int always_steep;  // so that later tokens do not choose an earlier one's anchors
+};
+
 struct ScanForwardParams {
   Recurrence inputs;
   int values_first;  // whether the caller's states are [V, K]
@@ -59,7 +72,8 @@ struct ScanForwardParams {
   float* beta_active;
   uint16_t* intermediate_states;
   int intermediate_chunks;
-  int summarize;  // whether this pass finds the pieces' summaries in place of outputs
+  int pass;
+  Mode mode;
   Marks marks;
 };
 
@@ -73,12 +87,16 @@ struct ScanBackwardParams {
   DenseRows dv;
   DenseRows dg;  // with an fp32 gate, data holds floats and the map is unused
   const Segment* segments;
+  int segment_count;
+  const Segment* cuts;
   const void* records;
   const float* d_final_state;
   float* d_initial_state;
   float* boundaries;  // [cuts, heads, K, V]: the gradient of the state that enters each piece
-  float* gate_sums;   // [segments, heads, 2, K]: each segment's share of ddt_bias and of dA_log
+  float* slice_states;  // [cuts, heads, K, V]: that of the state that leaves each slice, as the scan holds it
+  float* gate_sums;   // [blocks, 2, K]: each one's share of ddt_bias and of dA_log
   DenseArray d_beta;
+  Mode mode;
   Marks marks;
 };
 
@@ -89,6 +107,7 @@ struct ScheduleParams {
   int fewest_tokens;  // a sequence with fewer gets no segment
   int piece_chunks;   // a sequence of more chunks is cut
   int worth_cutting;  // if the longest has at least this many
+  int lead;  // a first piece's length, in sixteenths of another's
   Segment* segments;  // longest first
   int max_segments;
   Segment* cuts;  // the pieces of sequences that were cut, in order
@@ -124,11 +143,10 @@ struct MarkedShares {
 };
 
 struct GateSumParams {
-  const Segment* segments;
   const float* gate_sums;
   DenseArray d_dt_bias;
   DenseArray d_a_log;
-  int max_segments;
+  int rows;  // of gate_sums, each with all heads
   int heads;
   MarkedShares marked;
 };

@@ -27,6 +27,12 @@ struct ScheduleShared {
 };
 static_assert(sizeof(ScheduleShared) <= kScheduleSharedBytes);
 
+// How many values fill the room that so many take on a tape, of which no byte may stay unwritten.
+template <class T>
+SENNIT_DEVICE int64_t padded(int64_t count) {
+  return (count * sizeof(T) + kTapeAlignment - 1) / kTapeAlignment * (kTapeAlignment / sizeof(T));
+}
+
 // Calls visit(segment, index) for the segments of sequences `first` to before `end`. Returns `counts` advanced past
 // them. It fills their entries of `starts`, unless that is null.
 template <class Visit>
@@ -44,7 +50,7 @@ SENNIT_DEVICE Counts for_segments(const ScheduleParams& p, int first, int end, i
     const int batch = p.offsets.data ? 0 : sequence;
     const Segment whole = {sequence, batch, begin, stop - begin, counts.chunks, 0, pieces, counts.cuts};
 #pragma unroll 1
-    for (int piece = 0; piece < pieces; ++piece) visit(piece_of(whole, piece), counts.segments + piece);
+    for (int piece = 0; piece < pieces; ++piece) visit(piece_of(whole, piece, p.lead), counts.segments + piece);
     counts = {counts.chunks + chunks, counts.segments + pieces, counts.cuts + (pieces > 1 ? pieces : 0),
               max(counts.longest, chunks), counts.sequences + !brief};
     if (p.offsets.data) begin = stop;
@@ -79,7 +85,9 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParam
   const int first = min(thread * run, p.sequences), end = min(first + run, p.sequences);
   const int busy = (p.sequences + run - 1) / run;
 
+  const int64_t marks = 1 + int64_t(p.sequences) * p.heads;
   if (p.marks.heads && thread == 0) p.marks.heads[0] = 0;
+  if (p.marks.heads && marks + thread < padded<uint8_t>(marks)) p.marks.heads[marks + thread] = 0;
 
   int begin = 0;
   if (p.offsets.data) {
@@ -113,9 +121,9 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_schedule(SENNIT_PARAMS(ScheduleParam
     if (segment.pieces > 1) p.cuts[segment.cut] = segment;
   });
 #pragma unroll 1
-  for (int i = total.segments + thread; i < p.max_segments; i += kHelperThreads) p.segments[i] = {};
+  for (int i = total.segments + thread; i < padded<Segment>(p.max_segments); i += kHelperThreads) p.segments[i] = {};
 #pragma unroll 1
-  for (int i = total.cuts + thread; i < p.max_cuts; i += kHelperThreads) p.cuts[i] = {};
+  for (int i = total.cuts + thread; i < padded<Segment>(p.max_cuts); i += kHelperThreads) p.cuts[i] = {};
   if (!sorted) return;
   sync_block();
 #pragma unroll 1

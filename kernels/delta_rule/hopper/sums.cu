@@ -26,15 +26,13 @@ SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_sum_groups(SENNIT_PARAMS(GroupSumPar
   }
 }
 
-// ddt_bias (the first 128 threads) and dA_log of one head, over all segments.
+// ddt_bias (the first 128 threads) and dA_log of one head, over all of its blocks.
 SENNIT_KERNEL(kHelperThreads, 1) kda_hopper_sum_gates(SENNIT_PARAMS(GateSumParams) p) {
   auto& warp_sums = shared_memory<float[kHelperThreads / 32]>();
   const int thread = threadIdx.x, head = blockIdx.x;
   float sum = 0.0f;
-  for (int64_t i = 0; i < p.max_segments && p.segments[i].pieces > 0; ++i) {
-    const float share = p.gate_sums[(i * p.heads + head) * kHelperThreads + thread];
-    if (!is_marked(p.marked.marks, p.marked.inputs, p.segments[i].sequence, head)) sum += share;
-  }
+#pragma unroll 8
+  for (int64_t i = 0; i < p.rows; ++i) sum += p.gate_sums[(i * p.heads + head) * kHelperThreads + thread];
   for_marked_chunks(p.marked, head, 0, 1,
                     [&](int64_t record) { sum += p.marked.partials[record * kHelperThreads + thread]; });
   if (p.d_dt_bias.data && thread < kHeadSize)

@@ -19,6 +19,7 @@ SENNIT_DEVICE StateView<const float> start_state(const GdnScanParams& p, const W
 SENNIT_DEVICE void run_workers(Shared<kBackward>& shared, const GdnScanParams& p, int warp) {
   const Walk& walk = shared.walk;
   Block Z[8];
+  if (!walk.last()) wait_for_previous_grid();
   load_state(Z, start_state(p, walk), warp);
   warp_arrive(shared.barriers[0].room);
 #pragma unroll 1
@@ -26,6 +27,7 @@ SENNIT_DEVICE void run_workers(Shared<kBackward>& shared, const GdnScanParams& p
     work_on_chunk(Z, {shared, count}, p.inputs.normalize, afresh(warp) & 7);
   store_state(transposed(caller_state(walk.first() ? p.last_state : nullptr, walk.state(p.inputs), p.values_first)),
               warp, Z);
+  wait_for_previous_grid();  // so that this grid's end stands for the chain's too
 }
 
 SENNIT_DEVICE void run_backward(Shared<kBackward>& shared, const GdnBackwardParams& p) {
@@ -54,28 +56,13 @@ SENNIT_DEVICE int draw_number(const GdnBackwardParams& p) {
   return number;
 }
 
-// The first blocks take the segments, except for the last pieces of cut sequences. The rest take their slices, each in
-// the place of another piece in the table of cuts. A walk with no pieces has nothing to do.
-SENNIT_DEVICE Walk find_walk(const GdnBackwardParams& p, int number) {
-  const int heads = p.scan.inputs.value_heads, cut = number / heads - p.segment_count;
-  if (cut < 0) {
-    const Walk walk = walk_of(p.scan, number);
-    return walk.last() && !walk.first() ? Walk{} : walk;
-  }
-  const int piece = p.cuts[cut].piece, others = p.cuts[cut].pieces - 1;
-  if (piece >= others) return {};
-  Walk walk{p.cuts[cut - piece + others], number % heads};
-  const int chunks = slice_chunks(walk), skipped = piece * chunks;
-  if (skipped >= walk.chunks()) return {};
-  Segment& slice = walk.segment;
-  slice.begin += skipped * kChunk, slice.first_chunk += skipped, slice.cut = cut;
-  slice.length = min(slice.length - skipped * kChunk, chunks * kChunk);
-  return walk;
-}
-
 SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_backward(SENNIT_PARAMS(GdnBackwardParams) p) {
-  const Walk walk = find_walk(p, draw_number(p));
-  if (walk.segment.pieces == 0 || hands_over(p.scan.marks, p.scan.inputs, walk.segment.sequence, walk.head)) return;
+  const int number = draw_number(p), heads = p.scan.inputs.value_heads;
+  const Walk walk{backward_segment(p.scan.segments, p.segment_count, p.cuts, number / heads), number % heads};
+  if (walk.segment.pieces == 0 || hands_over(p.scan.marks, p.scan.inputs, walk.segment.sequence, walk.head)) {
+    if (blockIdx.x == 0) wait_for_previous_grid();
+    return;
+  }
   run_backward(begin_scan<kBackward>(p.scan, walk), p);
 }
 

@@ -9,14 +9,13 @@ SENNIT_DEVICE void summarize(Shared<kBackwardSummary>& shared, const GdnScanPara
   Block Z[8];
   load_state(Z, transposed(caller_state(walk.last() ? p.first_state : nullptr, walk.state(p.inputs), p.values_first)),
              warp);
-  const uint32_t slice = shuffle(walk.last() ? slice_chunks(walk) : 0, 0);
+  SliceEnds ends(p.segments + walk.segment.cut);
 #pragma unroll 1
   for (uint32_t count = 0; count < turns; ++count) {
     const Turn<kBackwardSummary> turn{shared, count};
-    if (slice && (count == 0 || (turns - count) % slice == 0)) {
-      const int64_t index = walk.boundary(p.inputs, turn.chunk() / int(slice) - walk.segment.piece);
-      store_state(transposed(own_state(p.slice_states, index)), warp, Z);
-    }
+    ends.at(turn.chunk(), [&](int slice) {
+      store_state(transposed(own_state(p.slice_states, walk.boundary(p.inputs, slice - walk.segment.piece))), warp, Z);
+    });
     Fragment rounded[8], recalled[4];
     pack_all(rounded, Z);
     turn.wait(&Barriers::values), turn.wait(&Barriers::scored);
@@ -28,6 +27,7 @@ SENNIT_DEVICE void summarize(Shared<kBackwardSummary>& shared, const GdnScanPara
 }
 
 SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_backward_summary(SENNIT_PARAMS(GdnScanParams) p) {
+  release_next_grid();
   const Walk walk = walk_of(p, blockIdx.x);
   if (walk.first() || hands_over(p.marks, p.inputs, walk.segment.sequence, walk.head)) return;
   auto& shared = begin_scan<kBackwardSummary>(p, walk);

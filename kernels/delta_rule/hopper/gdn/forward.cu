@@ -3,7 +3,6 @@
 // A sequence that was cut takes two passes. In the first, its first piece runs from the true state, while those in the
 // middle find their summaries. The chain joins them, and in the second pass all other pieces run.
 #include "delta_rule/hopper/gdn/scan.cuh"
-#include "delta_rule/hopper/segment.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
@@ -13,7 +12,7 @@ SENNIT_DEVICE StateView<const float> start_state(const GdnScanParams& p, const W
 }
 
 SENNIT_DEVICE StateView<float> end_state(const GdnScanParams& p, const Walk& walk) {
-  if (p.first_pass) return transposed(own_state(p.boundaries, walk.boundary(p.inputs, 0)));
+  if (p.pass == kFirstPass) return transposed(own_state(p.boundaries, walk.boundary(p.inputs, 0)));
   return transposed(caller_state(walk.last() ? p.last_state : nullptr, walk.state(p.inputs), p.values_first));
 }
 
@@ -50,52 +49,45 @@ SENNIT_DEVICE void scan_forward(Shared<kForward>& shared, const GdnScanParams& p
   store_wait<0>();
 }
 
-// H is a scan from zero, and M one from the identity with V = 0.
 SENNIT_DEVICE void summarize(Shared<kSummary>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
-  Block H[8] = {}, M[8];
-#pragma unroll
-  for (int i = 0; i < 64; ++i) M[i / 8][i % 8] = i / 8 == warp && row_of(i % 8) == column_of(i % 8) ? 1.0f : 0.0f;
+  Summary summary(warp);
 #pragma unroll 1
   for (uint32_t count = 0; count < turns; ++count) {
-    const Turn<kSummary> turn{shared, count};
-    turn.wait(&Barriers::values), turn.wait(&Barriers::ready);
-    step_summary<true>(H, turn, warp);
-    step_summary<false>(M, turn, warp);
-    warp_arrive(turn.barriers().done);
+    const SummaryChunk chunk{{shared, count}};
+    chunk.wait(&Barriers::ready);
+    summary.step(chunk);
+    warp_arrive(chunk.barriers().done);
   }
-  const int64_t boundary = shared.walk.boundary(p.inputs, 0);
-  store_state(transposed(own_state(p.boundaries, boundary)), warp, H);
-  store_state(transposed(own_state(p.transitions, boundary)), warp, M);
+  summary.store(p.transitions, p.boundaries, blockIdx.x, warp);
 }
 
 // A dense batch's first launch gets no table, and so need not wait for the kernel that makes it.
-SENNIT_DEVICE Walk dense_walk(const Recurrence& in) {
+SENNIT_DEVICE Walk dense_walk(const Recurrence& in, int lead) {
   const unsigned heads = in.value_heads, number = blockIdx.x / heads, pieces = gridDim.x / (in.sequences * heads);
   const int sequence = number / pieces, first_chunk = sequence * ((in.tokens + kChunk - 1) / kChunk);
   const Segment whole = {sequence, sequence, 0, in.tokens, first_chunk, 0, int(pieces), int(sequence * pieces)};
-  return {piece_of(whole, number % pieces), int(blockIdx.x % heads)};
+  return {piece_of(whole, number % pieces, lead), int(blockIdx.x % heads)};
 }
 
 // Fetches the maps and the first inputs while the block looks for its mark and sets itself up.
-SENNIT_DEVICE void prefetch_first_chunk(const GdnScanParams& p, const Walk& walk) {
-  const Place at = walk.place(0), keys = {at.batch, at.token, at.head / p.inputs.group};
+SENNIT_DEVICE void prefetch_first_chunk(const GdnScanParams& p, const Walk& walk, int chunk) {
+  const Place at = walk.place(chunk), keys = {at.batch, at.token, at.head / p.inputs.group};
   if (elect_lane()) prefetch_tile(p.k, keys), prefetch_tile(p.q, keys), prefetch_tile(p.x, at);
   sync_warp();
 }
 
 SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_forward(SENNIT_PARAMS(GdnScanParams) p) {
   // A second pass finds the table finished, and only its state waits for the chain.
-  const bool second_pass = !p.first_pass && gridDim.x > unsigned(p.inputs.sequences * p.inputs.value_heads);
-  if (p.segments && !second_pass) wait_for_previous_grid();
+  if (p.segments && p.pass != kSecondPass) wait_for_previous_grid();
   release_next_grid();
-  const Walk walk = p.segments ? walk_of(p, blockIdx.x) : dense_walk(p.inputs);
-  const int pieces = walk.segment.pieces;
-  if (pieces == 0 || (p.first_pass ? walk.last() : pieces > 1 && walk.first())) return;
-  if (warp_index() == 1 && walk.segment.length > 0) prefetch_first_chunk(p, walk);
-  if (shuffle(int(p.first_pass && !walk.first()), 0)) {
+  const Walk walk = p.segments ? walk_of(p, blockIdx.x) : dense_walk(p.inputs, p.lead);
+  const bool scans = walk.scanned_in(p.pass), middle = p.pass == kFirstPass && !walk.first() && !walk.last();
+  if (warp_index() == 1 && (scans || middle) && walk.segment.length > 0)
+    prefetch_first_chunk(p, walk, scans ? 0 : walk.chunks() - 1);
+  if (shuffle(int(p.pass == kFirstPass && takes_summary(walk, p.marks, p.inputs, p.transitions)), 0)) {
     auto& shared = begin_scan<kSummary>(p, walk);
     run_scan(shared, p, [&](uint32_t turns, int warp) { summarize(shared, p, turns, warp); });
-  } else {
+  } else if (shuffle(int(scans), 0)) {
     auto& shared = begin_scan<kForward>(p, walk);
     run_scan(shared, p, [&](uint32_t turns, int warp) { scan_forward(shared, p, turns, warp); });
   }

@@ -17,7 +17,8 @@ struct GdnScanParams {
   TensorMap x;
   DenseRows out;
   const Segment* segments;  // null in the first launch of a dense batch's forward
-  int first_pass;  // whether this is the forward's pass before the chain, which only sequences that were cut take
+  int pass;
+  int lead;  // as in ScheduleParams
   const float* first_state;
   float* last_state;
   float* boundaries;    // [cuts, heads, K, V]: the state with which the scan leaves each piece

@@ -5,7 +5,7 @@
 
 #include "delta_rule/hopper/gdn/scan_squares.cuh"
 #include "delta_rule/hopper/gdn/scan_steps.cuh"
-#include "delta_rule/hopper/state.cuh"
+#include "delta_rule/hopper/summary.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
@@ -14,9 +14,6 @@ template <class T>
 SENNIT_DEVICE StateView<T> transposed(StateView<T> view) {
   return {view.data, !view.values_first};
 }
-
-// The backward deals a cut sequence's last piece out in slices of this many chunks, one for each of the other pieces.
-SENNIT_DEVICE int slice_chunks(const Walk& last) { return (last.chunks() - 1) / (last.segment.pieces - 1) + 1; }
 
 SENNIT_DEVICE Walk walk_of(const GdnScanParams& p, uint32_t block) {
   return {p.segments[block / p.inputs.value_heads], int(block % p.inputs.value_heads)};
@@ -27,19 +24,16 @@ SENNIT_DEVICE Walk walk_of(const GdnScanParams& p, uint32_t block) {
 SENNIT_DEVICE bool knows_mark(const GdnScanParams& p, const Walk& walk) {
   if (!p.marks.heads || p.beta_active || walk.segment.length == 0) return false;
   if (p.segments) return true;
-  const Recurrence& in = p.inputs;
-  const int64_t index = walk.offset(in.beta, 0) + min(lane_index(), walk.segment.length - 1) * in.beta.token_stride;
-  const float b = activate_beta(load_float(in.beta.data, index, in.beta.dtype), in.beta_ceiling).value;
-  if (!ballot(needs_mark(p.marks, b))) return false;
+  if (!starts_large(walk, p.marks, p.inputs)) return false;
   wait_for_previous_grid();
-  mark(p.marks, in, walk.segment.sequence, walk.head);
+  mark(p.marks, p.inputs, walk.segment.sequence, walk.head);
   return true;
 }
 
 template <Job J>
 SENNIT_DEVICE Shared<J>& begin_scan(const GdnScanParams& p, const Walk& walk) {
   Shared<J>& shared = fixed_shared_memory<Shared<J>>();
-  const bool may_skip = !backwards(J) && warp_index() == 0 && knows_mark(p, walk);
+  const bool may_skip = J == kForward && warp_index() == 0 && knows_mark(p, walk);
   if (threadIdx.x == 0) {
     const Walk own = may_skip ? walk.unless_marked(p.marks, p.inputs) : walk;
     shared.walk = own, shared.key_head = walk.head / p.inputs.group, shared.turns = own.chunks();

@@ -14,16 +14,16 @@ SENNIT_DEVICE void load_keys(const GdnScanParams& p, const Turn<J>& turn) {
     Mbarrier& barrier = turn.barriers().keys;
     const Place at = turn.place();
     mbarrier_arrive_expecting<true>(barrier,
-                                    (J == kSummary ? 1 : 2) * sizeof(Tile) + (backwards(J) ? sizeof(ChunkFactors) : 0));
+                                    2 * sizeof(Tile) + (backwards(J) ? sizeof(ChunkFactors) : 0));
     if (backwards(J))
       bulk_load(shared_address(&turn.factors()), &turn.history(p).factors, sizeof(ChunkFactors), barrier);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto load = [&](Panel& to, const TensorMap& map) {
-        tma_load(shared_address(&to), map, 64 * half, turn.shared.key_head, at.token, at.batch, barrier);
+      const auto load = [&](Panel& to, const TensorMap& map, int head) {
+        tma_load(shared_address(&to), map, 64 * half, head, at.token, at.batch, barrier);
       };
-      load(turn.keys().k(half), p.k);
-      if (J != kSummary) load(turn.keys().q(half), p.q);
+      load(turn.keys().k(half), p.k, turn.shared.key_head);
+      load(turn.keys().q(half), J == kSummary ? p.x : p.q, J == kSummary ? at.head : turn.shared.key_head);
     }
   } else {
     mbarrier_follow(turn.barriers().keys);

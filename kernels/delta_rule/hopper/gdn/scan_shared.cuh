@@ -64,6 +64,19 @@ struct Shared {
 };
 static_assert(sizeof(Shared<kForward>) <= kScanSharedBytes);
 
+// A summary's turns are short, so it works further ahead.
+template <>
+struct Shared<kSummary> {
+  Keys keys[5];  // with v in the place of q
+  Squares squares[3];
+  ChunkFactors factors[6];
+  Barriers barriers[5];
+  Walk walk;
+  int key_head;
+  uint32_t turns;
+};
+static_assert(sizeof(Shared<kSummary>) <= kScanSharedBytes);
+
 // The block's place in its walk, and what the chunk there uses.
 template <Job J>
 struct Turn {
@@ -80,7 +93,7 @@ struct Turn {
   SENNIT_DEVICE ChunkFactors& factors() const { return among(shared.factors); }
   SENNIT_DEVICE auto& barriers() const { return among(shared.barriers); }
   SENNIT_DEVICE Squares& squares() const { return among(shared.squares); }
-  SENNIT_DEVICE int chunk() const { return backwards(J) ? shared.turns - 1 - count : count; }
+  SENNIT_DEVICE int chunk() const { return J != kForward ? shared.turns - 1 - count : count; }
   SENNIT_DEVICE int tokens() const { return shared.walk.tokens_in(chunk()); }
   SENNIT_DEVICE Place place() const { return shared.walk.place(chunk()); }
   SENNIT_DEVICE ChunkHistory& history(const GdnScanParams& p) const {
@@ -88,6 +101,7 @@ struct Turn {
   }
 
   static constexpr uint32_t kBarrierSets = sizeof(Shared<J>::barriers) / sizeof(Shared<J>::barriers[0]);
+  static constexpr uint32_t kSquareSets = sizeof(Shared<J>::squares) / sizeof(Squares);
 
   // Waits at one of this turn's barriers.
   SENNIT_DEVICE void wait(Mbarrier& barrier) const { mbarrier_wait(barrier, count / kBarrierSets % 2); }

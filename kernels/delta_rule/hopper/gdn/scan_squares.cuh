@@ -1,7 +1,6 @@
 // The two warpgroups that work ahead of the state, on what no state enters. A warp owns 16 tokens. The first finds
 //   P = (Q W^T) * L, on and below the diagonal      A = (K W^T) * L, below it
-// The second finds T = (I + A)^-1, and serves the stages. A summary has no P, and leaves the second too few registers,
-// so there the first finds T.
+// The second finds T = (I + A)^-1, and serves the stages. A summary has no P.
 #pragma once
 
 #include "delta_rule/hopper/gdn/scan_inputs.cuh"
@@ -85,7 +84,7 @@ SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn<J>& turn, int wa
   ChunkFactors& factors = turn.factors();
   turn.wait(&Barriers::keys);
   // Only a sequence's last chunk has a tail, and that is never in a summary.
-  if (kQueries) clear_tail(turn);
+  if constexpr (kQueries) clear_tail(turn);
 
   Block both[8];
   Blocks &queries = with_q(both), &keys = with_k(both);
@@ -118,7 +117,7 @@ SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn<J>& turn, int wa
   if constexpr (J == kBackward) {
     turn.wait(turn.barriers().room);
   } else {
-    turn.wait_for_earlier(2);
+    turn.wait_for_earlier(turn.kSquareSets);
   }
   const Strip strip(warp);
   // Block c is in place i.
@@ -152,7 +151,7 @@ SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn<J>& turn, int wa
 template <Job J>
 SENNIT_DEVICE void find_inverse(const Turn<J>& turn, int warp) {
   turn.wait(&Barriers::scored);
-  invert(turn.squares().inverse, warp, kDiagonalBarrier, kInverseBarrier);
+  invert<J == kSummary>(turn.squares().inverse, warp, kDiagonalBarrier, kInverseBarrier);
   warp_publish(turn.barriers().ready);
 }
 
@@ -171,19 +170,18 @@ SENNIT_DEVICE void run_scores(Shared<J>& shared, const GdnScanParams& p, uint32_
   for (uint32_t count = 0; count < turns; ++count) {
     const Turn<J> turn{shared, count};
     find_scores(p.inputs, turn, afresh(warp) & 3);
-    if (J == kSummary) find_inverse(turn, afresh(warp) & 3);
   }
 }
 
-// Each round the two warps with the least to substitute find T for one chunk, and then g and beta for the second after.
+// Each round the two warps with the least to substitute find T for one chunk, and then g and beta for a later one, whose
+// factors are free by then.
 template <Job J>
 SENNIT_DEVICE void run_gates(Shared<J>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+  constexpr uint32_t kAhead = sizeof(shared.factors) / sizeof(ChunkFactors) - Turn<J>::kSquareSets;
   GateReader<J> gates(shared, p.inputs, turns, warp);
 #pragma unroll 1
-  for (uint32_t count = 0; count < turns + 2; ++count) {
-    const Turn<J> earlier{shared, count - 2};
-    if (count >= 2 && J == kSummary) earlier.wait(&Barriers::scored);
-    if (count >= 2 && J != kSummary) find_inverse(earlier, 2 + (afresh(warp) & 1));
+  for (uint32_t count = 0; count < turns + kAhead; ++count) {
+    if (count >= kAhead) find_inverse(Turn<J>{shared, count - kAhead}, 2 + (afresh(warp) & 1));
     if (count < turns) gates.write(p, {shared, count}, turns, warp);
   }
   wait_for_previous_grid();  // which starts the marks. A launch without a table has not yet waited.
@@ -202,7 +200,6 @@ SENNIT_DEVICE void run_inverse(Shared<J>& shared, uint32_t turns, int warp) {
 template <Job J>
 SENNIT_DEVICE void run_copies(Shared<J>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
   const bool copying = warp == 1;
-  if (J == kSummary && !copying) return;
 #pragma unroll 1
   for (uint32_t count = 0; count < turns + kStages; ++count) {
     const Turn<J> turn{shared, count}, earlier{shared, count - 1}, finished{shared, count - kStages};
@@ -211,12 +208,22 @@ SENNIT_DEVICE void run_copies(Shared<J>& shared, const GdnScanParams& p, uint32_
       if (count < turns) load_keys(p, turn);
       if (J == kForward && count >= kStages) store_result(p, finished, finished.x());
     }
-    if (J != kSummary && count >= 1 && count <= turns) {
+    if (count >= 1 && count <= turns) {
       find_inverse(earlier, afresh(warp) & 1);
       if (J == kForward && !copying && p.history) save_factors(p, earlier);
     }
     store_wait<0>();
     if (copying && count < turns) load_values(p, turn);
+  }
+}
+
+// A summary has nothing to store, and loads two chunks ahead of T.
+SENNIT_DEVICE void run_copies(Shared<kSummary>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
+#pragma unroll 1
+  for (uint32_t count = 0; count < turns + 2; ++count) {
+    const Turn<kSummary> turn{shared, count};
+    if (warp == 1 && count < turns) turn.wait_for_earlier(turn.kBarrierSets), load_keys(p, turn);
+    if (count >= 2) find_inverse(Turn<kSummary>{shared, count - 2}, afresh(warp) & 1);
   }
 }
 

@@ -57,20 +57,17 @@ SENNIT_DEVICE void pack_rest(Fragment& rest, const Fragment& v, const Block& sum
   pack(rest, difference);
 }
 
-// All four. Without `Values`, V is 0.
-template <bool Values, Job J>
-SENNIT_DEVICE void find_rest(Fragment (&rest)[4], const Block (&sum)[4], const Turn<J>& turn, int warp) {
+SENNIT_DEVICE void find_rest(Fragment (&rest)[4], const Block (&sum)[4], const Turn<kForward>& turn, int warp) {
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
-    Fragment v = {};
-    if (Values) load_transposed(v, turn.x(), c, warp);
+    Fragment v;
+    load_transposed(v, turn.x(), c, warp);
     pack_rest(rest[c], v, sum[c], turn.factors(), c);
   }
 }
 
 // Starts S += Ws^T E. `written` belongs to the product until it ends.
-template <Job J>
-SENNIT_DEVICE void start_update(Block (&S)[8], Fragment (&written)[4], const Block (&errors)[4], const Turn<J>& turn) {
+SENNIT_DEVICE void start_update(Block (&S)[8], Fragment (&written)[4], const Block (&errors)[4], const Turn<kForward>& turn) {
 #pragma unroll
   for (int c = 0; c < 4; ++c) pack_weighted(written[c], errors[c], turn.factors().write, c);
   begin_products(written, S);
@@ -105,7 +102,7 @@ SENNIT_DEVICE void step_forward(Block (&S)[8], const Turn<kForward>& turn, int w
   wgmma_commit();
   end_products(both);
   Fragment rest[4];
-  find_rest<true>(rest, sum, turn, warp);
+  find_rest(rest, sum, turn, warp);
   // ptxas would wait for any product in flight before this.
   scale_state(S, turn.factors().decay, turn.factors().decay);
 
@@ -130,29 +127,18 @@ SENNIT_DEVICE void step_forward(Block (&S)[8], const Turn<kForward>& turn, int w
   end_products(S);
 }
 
-// The same for the state alone.
-template <bool Values>
-SENNIT_DEVICE void step_summary(Block (&S)[8], const Turn<kSummary>& turn, int warp) {
-  Block sum[4];
-  Fragment operand[4];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    pack_half(operand, S, half);
-    begin_products(operand);
-    if (half == 0) product<kAssign>(sum, operand, over_channels(turn.keys().k(0)));
-    if (half == 1) product<kAdd>(sum, operand, over_channels(turn.keys().k(1)));
-    wgmma_commit();
-    end_products(sum);
-  }
-  find_rest<Values>(operand, sum, turn, warp);
-  scale_state(S, turn.factors().decay, turn.factors().decay);
-  begin_products(operand, S);
-  product<kAssign>(sum, operand, over_columns(turn.squares().inverse));
-  wgmma_commit();
-  end_products(sum);
-  start_update(S, operand, sum, turn);
-  end_products(S);
-}
+// A chunk as Summary::step takes it.
+struct SummaryChunk : Turn<kSummary> {
+  static constexpr bool kWeighsReads = true;
+  SENNIT_DEVICE void wait_for_values() const { wait(&Barriers::keys); }
+  SENNIT_DEVICE auto writes(int half) const { return over_channels(keys().k(half)); }
+  SENNIT_DEVICE auto reads() const { return over_tokens(keys().k()); }
+  SENNIT_DEVICE auto values() const { return over_tokens(keys().q()); }
+  SENNIT_DEVICE Panel& inverse() const { return squares().inverse; }
+  SENNIT_DEVICE void pack_written(Fragment& to, const Block& x, int c) const { pack_weighted(to, x, factors().write, c); }
+  SENNIT_DEVICE void pack_read(Fragment& to, const Block& x, int c) const { pack_weighted(to, x, factors().k_read, c); }
+  SENNIT_DEVICE void decay(Block (&M)[8]) const { scale_state(M, factors().decay, factors().decay); }
+};
 
 // dV = T^T (P^T dO + Ws Z)      Z <- Z * decay + Qs^T dO - Ks^T dV
 // `rounded` is Z in bf16. It hands dV to `keep`, and leaves the last product in flight, to which `recalled` belongs.

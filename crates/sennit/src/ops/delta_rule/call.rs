@@ -163,6 +163,14 @@ pub(crate) struct Call {
     pub cu_seqlens: Option<RawView>,
 }
 
+impl Call {
+    /// Whether KDA must take its steep path for every chunk, since later tokens would otherwise choose the path of
+    /// earlier ones. No chunk is steep if its log decays are -5 or more.
+    pub fn always_steep(&self) -> bool {
+        self.shape.batch_invariant && !matches!(self.rule.gate, Gate::Bounded(bound) if bound >= -5.0)
+    }
+}
+
 /// What the chunked forward writes.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct ForwardCall {

@@ -48,6 +48,7 @@ mod prefill;
 mod problem;
 mod recurrence;
 mod recurrent;
+mod spare;
 
 pub use arguments::{Inputs, Options};
 pub use chunk::*;

@@ -4,9 +4,10 @@ use super::super::call::{BackwardCall, Call, ForwardCall};
 use super::super::recurrence::recurrence;
 use super::maps::dense_rows;
 use super::pass::{Pass, values_first};
-use super::plan::{Cutting, GdnScratch};
+use super::plan::{Cutting, GdnScratch, lead};
 use crate::device::Launch;
 use crate::kernels::delta_rule::hopper::gdn::{GdnBackwardParams, GdnGateSumParams, GdnScanParams, SCAN_THREADS};
+use crate::kernels::delta_rule::hopper::{FIRST_PASS, SECOND_PASS};
 use crate::kernels::{GDN_HOPPER_BACKWARD, GDN_HOPPER_BACKWARD_SUMMARY, GDN_HOPPER_FORWARD, GDN_HOPPER_SUM_GATES};
 use crate::ops::params::{dense_array, panel_map};
 use crate::tensor::{Arena, RawView};
@@ -52,14 +53,15 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
     unsafe {
         pass.schedule(call)?;
         if max_cuts > 0 {
-            let pieces = GdnScanParams { segments: first_table(pass.tables.cuts), first_pass: 1, ..params };
-            pass.overlap(&GDN_HOPPER_FORWARD, pass.scan_grid(max_cuts, 1, SCAN_THREADS), &pieces)?;
+            let pieces = GdnScanParams { segments: first_table(pass.tables.cuts), pass: FIRST_PASS, lead: lead(&call.shape), ..params };
+            pass.overlap(&GDN_HOPPER_FORWARD, pass.scan_grid(max_cuts, SCAN_THREADS), &pieces)?;
             pass.chain(boundaries, false)?;
+            params.pass = SECOND_PASS;
         } else {
             params.segments = first_table(params.segments);
         }
-        pass.overlap(&GDN_HOPPER_FORWARD, pass.scan_grid(max_segments, 1, SCAN_THREADS), &params)?;
-        pass.precise_forward(call, out)
+        pass.overlap(&GDN_HOPPER_FORWARD, pass.scan_grid(max_segments, SCAN_THREADS), &params)?;
+        pass.finish_forward(call, out)
     }
 }
 
@@ -100,7 +102,7 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
     };
     let gates = GdnGateSumParams {
         gate_sums,
-        rows: (max_cuts + max_segments) as i32,
+        rows: pass.cutting.backward_walks() as i32,
         d_dt_bias: dense_array(&out.d_dt_bias),
         d_a_log: dense_array(&out.d_a_log),
         marked: pass.marked_shares(scan.inputs, marks, &precise),
@@ -111,12 +113,14 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
         if sharing > 1 || sums_gates {
             stream.zero(gate_sums, tally_bytes)?;
         }
+        let mut chained = false;
         if max_cuts > 0 {
             let pieces = GdnScanParams { segments: pass.tables.cuts, ..scan };
-            stream.launch(&GDN_HOPPER_BACKWARD_SUMMARY, pass.scan_grid(max_cuts, 1, SCAN_THREADS), &pieces)?;
-            pass.chain(boundaries, true)?;
+            stream.launch(&GDN_HOPPER_BACKWARD_SUMMARY, pass.scan_grid(max_cuts, SCAN_THREADS), &pieces)?;
+            chained = pass.chain(boundaries, true)?;
         }
-        stream.launch(&GDN_HOPPER_BACKWARD, pass.scan_grid(max_segments + max_cuts, 1, SCAN_THREADS), &params)?;
+        let grid = pass.scan_grid(pass.cutting.backward_walks(), SCAN_THREADS);
+        stream.launch_with(&GDN_HOPPER_BACKWARD, grid, &params, chained)?;
         pass.sum_parts(&parts, out)?;
         pass.precise.backward(stream, gpu, call, out, &precise)?;
         if sums_gates {

@@ -22,7 +22,7 @@ fn recording(shape: &Shape, gpu: &DeviceProperties) -> Shape {
 
 pub(super) fn tape_bytes(shape: &Shape, gpu: &DeviceProperties) -> usize {
     let shape = &recording(shape, gpu);
-    Arena::measure(|arena| Tape::carve(arena, shape, &Cutting::choose(shape, gpu)))
+    Tape::bytes(shape, &Cutting::choose(shape, gpu))
 }
 
 pub(super) fn forward_workspace_bytes(shape: &Shape, gpu: &DeviceProperties, taped: bool) -> usize {

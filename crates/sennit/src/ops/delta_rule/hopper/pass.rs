@@ -4,8 +4,9 @@ use super::super::call::{BackwardCall, Call, ForwardCall, Shape};
 use super::super::invariant;
 use super::super::precise::{self, Handover};
 use super::super::recurrence::recurrence;
+use super::super::spare;
 use super::maps::dense_rows;
-use super::plan::{Cutting, ForwardScratch, Parts, Tables, Tape};
+use super::plan::{Cutting, ForwardScratch, Parts, Tables, Tape, lead, record_bytes};
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::hopper::{
     CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, DenseRows, GroupSumParams, HEAD_SIZE, HELPER_THREADS, MARK_TOKENS,
@@ -58,7 +59,7 @@ impl<'a> Pass<'a> {
 
     pub fn backward(stream: &'a Stream, gpu: &'a DeviceProperties, shape: &'a Shape, out: &BackwardCall) -> Self {
         let cutting = Cutting::choose(shape, gpu);
-        let Tape { tables, records } = Tape::carve(&mut Arena::new(out.tape), shape, &cutting);
+        let Tape { tables, records } = Tape::at(out.tape, shape, &cutting);
         let precise = tables.handover(shape, records);
         Self { stream, gpu, shape, cutting, tables, records, precise }
     }
@@ -67,9 +68,8 @@ impl<'a> Pass<'a> {
         MarkedShares { inputs, table: self.tables.starts, marks, partials: scratch.gradients.gate_partials }
     }
 
-    pub fn scan_grid(&self, segments: usize, jobs: usize, threads: i32) -> Launch {
-        let launch = Launch::linear(1, threads as usize, SCAN_SHARED_BYTES as usize);
-        Launch { grid: [segments * self.shape.value_heads, jobs, 1], ..launch }
+    pub fn scan_grid(&self, segments: usize, threads: i32) -> Launch {
+        Launch::linear(segments * self.shape.value_heads, threads as usize, SCAN_SHARED_BYTES as usize)
     }
 
     /// Launches a kernel that may take its SMs before the previous one has ended.
@@ -83,7 +83,18 @@ impl<'a> Pass<'a> {
 
     /// # Safety
     /// As for the route's forward, whose scan has been launched.
-    pub unsafe fn precise_forward(&self, call: &Call, out: &ForwardCall) -> Result<()> {
+    pub unsafe fn finish_forward(&self, call: &Call, out: &ForwardCall) -> Result<()> {
+        let records = (self.records, record_bytes(self.shape) as usize);
+        // SAFETY: the caller's promises, and the schedule has filled the table.
+        unsafe {
+            self.precise_forward(call, out)?;
+            out.tape.map_or(Ok(()), |_| spare::clear(self.stream, self.gpu, self.shape, self.tables.starts, &[records]))
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::finish_forward`].
+    unsafe fn precise_forward(&self, call: &Call, out: &ForwardCall) -> Result<()> {
         let Some((launch, params)) = self.precise.forward(self.gpu, call, out) else { return Ok(()) };
         let kernel = if self.shape.scalar_gate { &GDN_HOPPER_PRECISE_FORWARD } else { &KDA_HOPPER_PRECISE_FORWARD };
         // It asks for as much shared memory as the scans do, so that no SM has to divide its memory anew.
@@ -108,6 +119,7 @@ impl<'a> Pass<'a> {
             fewest_tokens: if self.shape.brief_tokens > 0 { self.shape.brief_tokens as i32 + 1 } else { 0 },
             piece_chunks: self.cutting.piece_chunks as i32,
             worth_cutting: self.cutting.worth_cutting as i32,
+            lead: lead(self.shape),
             segments: self.tables.segments,
             max_segments: self.cutting.max_segments as i32,
             cuts: self.tables.cuts,
@@ -125,18 +137,18 @@ impl<'a> Pass<'a> {
         unsafe { self.stream.launch(&KDA_HOPPER_SCHEDULE, launch, &params) }
     }
 
-    /// Joins the summaries in `boundaries`.
+    /// Joins the summaries in `boundaries`, and returns whether that took a launch.
     ///
     /// # Safety
     /// The tables are filled, and `boundaries` was carved for this cutting.
-    pub unsafe fn chain(&self, boundaries: DevicePtr, backward: bool) -> Result<()> {
+    pub unsafe fn chain(&self, boundaries: DevicePtr, backward: bool) -> Result<bool> {
         let heads = self.shape.value_heads;
         let Tables { cuts, transitions, .. } = self.tables;
         // Where all sequences have as many pieces, no block is spare. Otherwise those that need a chain have three.
         let cut_count = self.cutting.max_cuts;
         let least_pieces = if self.shape.packed { 3 } else { cut_count / self.shape.batch };
         if cut_count < 3 || least_pieces < 3 {
-            return Ok(());
+            return Ok(false);
         }
         let params =
             ChainParams { cuts, transitions, boundaries, heads: heads as i32, least_pieces: least_pieces as i32 };
@@ -145,7 +157,7 @@ impl<'a> Pass<'a> {
         let blocks = [states, if 4 * states * slabs > self.gpu.multiprocessors { slabs } else { 2 * slabs }];
         let kernel = if backward { &KDA_HOPPER_CHAIN_BACKWARD } else { &KDA_HOPPER_CHAIN };
         // SAFETY: the caller vouches for the buffers, and the grid stays inside them.
-        unsafe { self.overlap(kernel, helper_grid(blocks, CHAIN_SHARED_BYTES), &params) }
+        unsafe { self.overlap(kernel, helper_grid(blocks, CHAIN_SHARED_BYTES), &params) }.map(|()| true)
     }
 
     /// Where a scan leaves dq and dk.

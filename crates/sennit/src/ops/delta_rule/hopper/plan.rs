@@ -4,7 +4,7 @@ use super::super::call::{CHUNK, Shape};
 use super::super::portable::carve_table;
 use super::super::precise::{self, Handover};
 use crate::kernels::delta_rule::hopper::gdn::HISTORY_BYTES;
-use crate::kernels::delta_rule::hopper::{HEAD_SIZE, RECORD_BYTES, STATE_SIZE, Segment};
+use crate::kernels::delta_rule::hopper::{HEAD_SIZE, RECORD_BYTES, STATE_SIZE, Segment, TAPE_ALIGNMENT};
 use crate::kernels::delta_rule::portable::chunked::STRIP_HISTORY_BYTES;
 use crate::kernels::delta_rule::precise::{GDN_FACTOR_BYTES, KDA_FACTOR_BYTES, PreciseTape, Records};
 use crate::tensor::Arena;
@@ -20,11 +20,12 @@ const MOST_SHARING: usize = 4;
 const PRECISE_HISTORY_BYTES: i32 = HEAD_SIZE / 16 * STRIP_HISTORY_BYTES;
 const _: () = assert!(PRECISE_HISTORY_BYTES + GDN_FACTOR_BYTES <= HISTORY_BYTES);
 const _: () = assert!(PRECISE_HISTORY_BYTES + KDA_FACTOR_BYTES <= RECORD_BYTES);
+const _: () = assert!(TAPE_ALIGNMENT as usize == Arena::ALIGNMENT);
 
 /// Bounds that hold whatever the offsets are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Cutting {
-    /// A sequence of more chunks is cut into pieces of at most this many.
+    /// A sequence of more chunks is cut into pieces of at most this many on average.
     pub piece_chunks: usize,
     /// Nothing is cut unless the longest sequence has this many chunks.
     pub worth_cutting: usize,
@@ -33,20 +34,23 @@ pub(super) struct Cutting {
     pub max_cuts: usize,
 }
 
-/// The most chunks that a piece has, if cutting may pay. The GPU has room for `rooms` pieces of every head at once.
+/// A first piece's length, in sixteenths of another's. It is scanned while the others find their summaries.
+pub(super) fn lead(_shape: &Shape) -> i32 {
+    std::env::var("DF_LEAD").map_or(8, |x| x.parse().unwrap())
+}
+
+/// The chunks that a piece has on average, if cutting may pay. The GPU has room for `rooms` pieces of every head.
 fn piece_chunks(shape: &Shape, chunks: usize, rooms: usize) -> Option<usize> {
-    // Pieces are joined one after another, so more of them than the square root gain nothing.
-    let share = |pieces| chunks.div_ceil(pieces).max(chunks.isqrt());
-    if !shape.scalar_gate {
-        return (rooms >= 2 && chunks >= 2 * LAUNCH_CHUNKS).then_some(share(rooms).max(LAUNCH_CHUNKS));
-    }
-    // Each of the two passes leaves one piece out, so there is room for one more. A summary costs as much as the scan.
-    let piece = share(rooms + 1);
+    // Each of the two passes leaves one piece out, so there is room for one more. Pieces are joined one after another,
+    // so more of them than the square root gain nothing.
+    let piece = chunks.div_ceil(rooms + 1).max(chunks.isqrt());
     if shape.packed && shape.sequences > 1 {
         // Such a batch may well fill the GPU as it is, so it is cut less readily.
-        (rooms >= 4 && chunks >= 3 * LAUNCH_CHUNKS).then_some(piece.max(LAUNCH_CHUNKS))
+        let least_rooms = if shape.scalar_gate { 4 } else { 2 };
+        (rooms >= least_rooms && chunks >= 3 * LAUNCH_CHUNKS).then_some(piece.max(LAUNCH_CHUNKS))
     } else {
-        (chunks >= 2 * piece + LAUNCH_CHUNKS).then_some(piece)
+        // KDA's chunks take twice as long.
+        (chunks >= 2 * piece + if shape.scalar_gate { LAUNCH_CHUNKS } else { LAUNCH_CHUNKS / 2 }).then_some(piece)
     }
 }
 
@@ -71,8 +75,12 @@ impl Cutting {
         } else {
             (shape.batch * pieces, shape.batch * pieces)
         };
-        let worth_cutting = if shape.scalar_gate { 2 * piece_chunks } else { 0 };
-        Self { piece_chunks, worth_cutting, max_segments, max_cuts }
+        Self { piece_chunks, worth_cutting: 2 * piece_chunks, max_segments, max_cuts }
+    }
+
+    /// The backward has one for each segment, and for each slice of a last piece.
+    pub fn backward_walks(&self) -> usize {
+        self.max_segments + self.max_cuts
     }
 
     fn take_states(&self, arena: &mut Arena, shape: &Shape) -> DevicePtr {
@@ -85,8 +93,9 @@ pub(super) struct Tables {
     pub segments: DevicePtr,
     pub cuts: DevicePtr,
     pub transitions: DevicePtr,
-    /// These two are for the precise kernels, and null if no b can be above 1.
+    /// Null if no b can be above 1.
     pub marks: DevicePtr,
+    /// Null for a dense batch.
     pub starts: DevicePtr,
 }
 
@@ -97,7 +106,7 @@ impl Tables {
             cuts: arena.take::<Segment>(cutting.max_cuts),
             transitions: cutting.take_states(arena, shape),
             marks: precise::carve_marks(arena, shape),
-            starts: if shape.large_beta { carve_table(arena, shape) } else { DevicePtr::NULL },
+            starts: carve_table(arena, shape),
         }
     }
 
@@ -110,7 +119,7 @@ impl Tables {
     }
 }
 
-fn record_bytes(shape: &Shape) -> i32 {
+pub(super) fn record_bytes(shape: &Shape) -> i32 {
     if shape.scalar_gate { HISTORY_BYTES } else { RECORD_BYTES }
 }
 
@@ -120,11 +129,15 @@ pub(super) struct Tape {
 }
 
 impl Tape {
-    pub fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting) -> Self {
-        Self {
-            tables: Tables::carve(arena, shape, cutting),
-            records: arena.take_bytes(shape.chunk_capacity() * shape.value_heads * record_bytes(shape) as usize),
-        }
+    /// The records come last, and end the tape without any padding.
+    pub fn at(start: DevicePtr, shape: &Shape, cutting: &Cutting) -> Self {
+        let mut arena = Arena::new(start);
+        Self { tables: Tables::carve(&mut arena, shape, cutting), records: arena.take_bytes(0) }
+    }
+
+    pub fn bytes(shape: &Shape, cutting: &Cutting) -> usize {
+        let records = shape.chunk_capacity() * shape.value_heads * record_bytes(shape) as usize;
+        Arena::measure(|arena| Tables::carve(arena, shape, cutting)) + records
     }
 }
 
@@ -137,7 +150,7 @@ pub(super) struct ForwardScratch {
 impl ForwardScratch {
     pub fn carve(arena: &mut Arena, shape: &Shape, cutting: &Cutting, tape: Option<DevicePtr>) -> Self {
         let tape = match tape {
-            Some(tape) => Tape::carve(&mut Arena::new(tape), shape, cutting),
+            Some(tape) => Tape::at(tape, shape, cutting),
             None => Tape { tables: Tables::carve(arena, shape, cutting), records: DevicePtr::NULL },
         };
         Self { tape, boundaries: cutting.take_states(arena, shape) }
@@ -162,6 +175,7 @@ impl Parts {
 /// For KDA's backward.
 pub(super) struct KdaScratch {
     pub boundaries: DevicePtr,
+    pub slice_states: DevicePtr,
     pub gate_sums: DevicePtr,
     pub parts: Parts,
     pub precise: precise::Scratch,
@@ -169,11 +183,11 @@ pub(super) struct KdaScratch {
 
 impl KdaScratch {
     pub fn carve(arena: &mut Arena, shape: &Shape, gpu: &DeviceProperties, cutting: &Cutting) -> Self {
-        let gate_sums = arena.take::<f32>(cutting.max_segments * 2 * shape.value_heads * HEAD_SIZE as usize);
-        let ((boundaries, parts), precise) = precise::Scratch::carve(arena, shape, gpu, |arena| {
-            (cutting.take_states(arena, shape), Parts::carve(arena, shape, shape.group()))
+        let gate_sums = arena.take::<f32>(cutting.backward_walks() * 2 * shape.value_heads * HEAD_SIZE as usize);
+        let (([boundaries, slice_states], parts), precise) = precise::Scratch::carve(arena, shape, gpu, |arena| {
+            ([(); 2].map(|()| cutting.take_states(arena, shape)), Parts::carve(arena, shape, shape.group()))
         });
-        Self { boundaries, gate_sums, parts, precise }
+        Self { boundaries, slice_states, gate_sums, parts, precise }
     }
 }
 
@@ -193,7 +207,7 @@ pub(super) struct GdnScratch {
 impl GdnScratch {
     pub fn carve(arena: &mut Arena, shape: &Shape, gpu: &DeviceProperties, cutting: &Cutting) -> Self {
         let sharing = (1..=MOST_SHARING).rfind(|&heads| shape.group().is_multiple_of(heads)).unwrap_or(1);
-        let word_for_each_block = (cutting.max_segments + cutting.max_cuts) * shape.value_heads * size_of::<u32>();
+        let word_for_each_block = cutting.backward_walks() * shape.value_heads * size_of::<u32>();
         let tally_bytes = 3 * word_for_each_block + size_of::<u32>();
         let tallies = arena.take_bytes(tally_bytes);
         let (([boundaries, slice_states], parts), precise) = precise::Scratch::carve(arena, shape, gpu, |arena| {
@@ -243,10 +257,10 @@ mod tests {
     #[test]
     fn only_few_heads_on_a_long_sequence_are_cut() {
         assert_eq!(cutting(8192, 96, None).max_cuts, 0);
-        assert_eq!(cutting(512, 1, None).max_cuts, 0);
+        assert_eq!(cutting(384, 1, None).max_cuts, 0);
         assert_eq!(
             cutting(32768, 16, None),
-            Cutting { piece_chunks: 64, worth_cutting: 0, max_segments: 8, max_cuts: 8 }
+            Cutting { piece_chunks: 57, worth_cutting: 114, max_segments: 9, max_cuts: 9 }
         );
     }
 
