@@ -14,7 +14,7 @@ SENNIT_DEVICE void sum_levels(ChunkFactors& to, const Gate (&gates)[2]) {
   const float first = gates[0].log_decay, both = fmaf(first, kLog2E, gates[1].log_decay * kLog2E);
   const float before = sum_before_lane(both);
   write_floats(to.level + column_slot(2 * lane_index()), {fmaf(first, kLog2E, before), before + both});
-  if (lane_index() == 31) write_floats(&to.decay, {fast_exp2(before + both), 0.0f, 0.0f, 0.0f});
+  (lane_index() == 31 ? to.decay : to.zeros[lane_index()]) = lane_index() == 31 ? fast_exp2(before + both) : 0.0f;
 }
 
 }  // namespace sennit::delta_rule::hopper::gdn

@@ -17,7 +17,7 @@ struct alignas(16) ChunkFactors {
   float step[kChunk];                    // b / |k|
   float beta_slope[kChunk], gate_slope[kChunk], a_log_slope[kChunk];
   float decay;  // across the chunk
-  float zeros[31];
+  float zeros[31];  // to the end of the record
 };
 
 // The tape's record.
