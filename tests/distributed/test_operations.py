@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 import sennit
 from distributed.cases import OPERATIONS, SCANS, Batch, attention, check, conv, first, sharded
 from sennit.distributed import Context
-from sennit.distributed._relay import carry
 from support.checks import named
 from support.draws import normal
 from support.ranks import ALL, FOUR, NCCL, SHARED_CARD, TWO, on_ranks
@@ -71,18 +70,18 @@ def test_random_packings(device, operation):
 @on_ranks(TWO, SHARED_CARD)
 @each_scan
 @named({"rows": Batch(2, 4200), "packed": Batch(1, 6400, [40, 6300, 60])})
-def test_long_pieces_are_summarized_in_parts(device, operation, case):
+def test_long_pieces_are_summarized(device, operation, case):
     call = SCANS[operation](case, device, states=True)
     if "beta" in call.tokens:
         call.tokens["beta"] -= 2
-    with mock.patch("sennit.distributed._delta_rule._processors", return_value=12):
-        check(call, case)
+    check(call, case)
 
 
-@on_ranks(FOUR)
-def test_parts_of_a_piece_that_spans_a_shard(device):
-    batch = Batch(1, 4400)
-    call = SCANS["gdn"](batch, device, states=True)
+@on_ranks(FOUR, SHARED_CARD)
+@pytest.mark.parametrize(("operation", "length"), [("gdn", 1100), ("kda", 2048)])
+def test_a_shard_inside_its_sequences_goes_in_parts(device, operation, length):
+    batch = Batch(1, 4 * length)
+    call = SCANS[operation](batch, device, states=True)
     call.tokens["beta"] -= 2
     with mock.patch("sennit.distributed._delta_rule._processors", return_value=12):
         check(call, batch)
@@ -209,17 +208,6 @@ def test_autocast_is_as_if_the_activations_were_lowered(device, operation):
         assert all(x.grad.dtype == dtype for x in tokens.values())
         results.append(out)
     assert torch.equal(*results)
-
-
-@pytest.mark.parametrize("precision", ["high", "medium"])
-def test_states_are_carried_in_fp32_whatever_torchs_switch_says(precision, device):
-    transition, state = normal(device, torch.float32)(2, 4, 128, 128)
-    torch.set_float32_matmul_precision(precision)
-    try:
-        got = carry(transition, state)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert torch.equal(got, (transition.double() @ state.double()).float())
 
 
 @on_ranks(TWO)

@@ -55,8 +55,8 @@ def test_another_seed_changes_values_and_no_shape_or_option(example):
         assert not all(torch.equal(got[name], x) for name, x in before.items())
 
 
-# Only the layers and the head's eager backward call these.
-INNER = {"linear", "packing", "rescale"}
+# Only the layers, the scans across ranks and the head's eager backward call these.
+INNER = {"carry_states", "linear", "packing", "rescale"}
 
 
 def test_every_declared_operation_is_reached_by_a_record():

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -57,6 +57,7 @@ class Layout:
         self._bands, self._depth = (self.batch, 1) if self.packed else (1, self.batch)
         self._offsets = cu_seqlens or (0, self.width)
         self._ids: dict[tuple[int, int], Tensor] = {}
+        self._links: dict[int, Tensor] = {}
         if self._offsets[-1] != self._bands * self.width:
             raise ValueError(
                 f"cu_seqlens ends at {self._offsets[-1]}, but {size} shards of {list(shape)} hold "
@@ -117,15 +118,25 @@ class Layout:
 
         return [[is_spanned(band, r) for r in range(self.size)] for band in range(self._bands)]
 
-    @cached_property
-    def spanned(self) -> Tensor:
-        """[size, batch]: whether one sequence enters that shard of that row and leaves it too."""
-        return self._upload(self._spanned, torch.bool).T.expand(self.size, self.batch)
+    def links(self, heads: int) -> Tensor:
+        """[size, share]: whether one sequence enters that shard and leaves it too, in the rows of
+        this rank's share of batch * heads."""
+        if heads not in self._links:
+            share = -(-self.batch * heads // self.size)
+            dealt = range(self.rank * share, (self.rank + 1) * share)
+            bands = [self._spanned[min(each // heads, self._bands - 1)] for each in dealt]
+            self._links[heads] = self._upload([*zip(*bands, strict=True)], torch.int32)
+        return self._links[heads]
 
     @cached_property
-    def longest_span(self) -> int:
-        """The most shards that one sequence enters and leaves."""
-        return max(sum(run) for band in self._spanned for _, run in groupby(band))
+    def has_spans(self) -> bool:
+        """Whether some sequence enters a shard and leaves it too."""
+        return any(map(any, self._spanned))
+
+    @cached_property
+    def is_inside(self) -> bool:
+        """Whether this shard is one piece, whose sequences all enter it and leave it."""
+        return self._bands == 1 and self._spanned[0][self.rank]
 
     @cached_property
     def longest_sequence(self) -> int:

@@ -4,33 +4,40 @@ A shard maps a state S to M S + H. The heads are dealt out among the ranks, each
 all shards' maps for its own heads, so a rank's traffic does not grow with the number of ranks.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._ops.carry import carry_states
 from ._collectives import Group, all_to_all
 from ._layout import Layout
 
 
-def carry(transition: Tensor, state: Tensor) -> Tensor:
-    """M S, where M is a matrix or, as [..., 1, 1], a number."""
-    if transition.shape[-1] == 1:
-        return transition * state
-    with torch.autocast(state.device.type, enabled=False):
-        if _rounds_factors(state.device):
-            return (transition.double() @ state.double()).float()
-        return transition @ state
+def carry(
+    transitions: Tensor,
+    added: Tensor,
+    first: Tensor | None = None,
+    links: Tensor | None = None,
+    *,
+    backward: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """S <- M S + H for each step, or backwards dS <- M^T dS + J from the last step to the first.
 
+    Args:
+        transitions: [B, steps, H, K, K], or numbers as [B, steps, H, 1, 1].
+        added: [B, steps, H, K, V].
+        first: [B, H, K, V]. Zeros if None.
+        links: [steps, H]. Where it is 0 the step drops the state, which a zero M would not do to
+            a NaN.
 
-def _rounds_factors(device: torch.device) -> bool:
-    """Whether torch was told to multiply fp32 in TF32 or bf16. The switch is the whole process's,
-    so turning it off for a moment would change other threads' products."""
-    if not hasattr(torch.backends, "fp32_precision"):  # before torch 2.9
-        return torch.get_float32_matmul_precision() != "highest"
-    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    return backend.matmul.fp32_precision not in ("none", "ieee")
+    Returns:
+        The state before each step, and the one after them all.
+    """
+    if first is None:
+        first = added.new_zeros(()).expand_as(added[:, 0])
+    steps = transitions.mT if backward else transitions
+    entering, leaving = carry_states(steps, added, first, links, backward)
+    return entering, leaving
 
 
 def deal(x: Tensor, layout: Layout, group: Group) -> Tensor:
@@ -52,31 +59,9 @@ def relay(
     """
     batch, heads = own.shape[:2]
     states = deal(own, layout, group)
-    if transitions is not None:
-        share = states.shape[1]
-        dealt = torch.arange(layout.rank * share, (layout.rank + 1) * share, device=own.device)
-        spanned = layout.spanned[:, (dealt // heads).clamp_(max=batch - 1), None, None]
-        if backward:
-            maps = transitions.mT.flip(0), states.flip(0), spanned.flip(0)
-            states = _compose(*maps, layout.longest_span).flip(0)
-        else:
-            states = _compose(transitions, states, spanned, layout.longest_span)
-    passed = all_to_all(states.roll(-1 if backward else 1, 0), group)
-    return passed.flatten(0, 1)[: batch * heads].view(own.shape)
-
-
-def _compose(transitions: Tensor, states: Tensor, spanned: Tensor, longest: int) -> Tensor:
-    """The state that leaves each shard, by doubling. It overwrites `states`.
-
-    Sequences are kept apart by choosing, and not by a zero M, which would let NaN through.
-    """
-    step = 1
-    while step <= longest:
-        joined = states[step:] + carry(transitions[step:], states[:-step])
-        states[step:] = joined.where(spanned[step:], states[step:])
-        if 2 * step <= longest:
-            products = carry(transitions[step:], transitions[:-step])
-            transitions = torch.cat([transitions[:step], products])
-            spanned = torch.cat([spanned[:step], spanned[step:] & spanned[:-step]])
-        step *= 2
-    return states
+    if transitions is None:
+        states = states.roll(-1 if backward else 1, 0)
+    else:
+        links = layout.links(heads)
+        states = carry(transitions[None], states[None], links=links, backward=backward)[0][0]
+    return all_to_all(states, group).flatten(0, 1)[: batch * heads].view(own.shape)

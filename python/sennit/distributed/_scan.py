@@ -23,6 +23,9 @@ from ._ranks import Ranks
 from ._relay import carry, deal, relay
 
 Kept = tuple[Tensor | None, ...]
+# From the gradient of the state that leaves a shard to those of the states that leave its parts.
+Spread = Callable[[Tensor], Tensor]
+Placed = list[tuple[slice, Tensor]]
 
 
 class Rule(Protocol):
@@ -42,11 +45,13 @@ class Rule(Protocol):
         """M, and what `pull` needs."""
 
     @staticmethod
-    def pull(dout: Tensor, kept: Kept) -> Tensor:
-        """J: the gradient that a piece's outputs give the state that enters it."""
+    def pull(dout: Tensor, kept: Kept) -> tuple[Tensor, Spread | None]:
+        """J: the gradient that a piece's outputs give the state that enters it. The second result
+        is for a `run` that goes in parts."""
 
     def run(self, initial: Tensor | None, wants_final: bool) -> tuple[Tensor, Tensor | None]:
-        """The operation on the whole shard."""
+        """The operation on the whole shard. If that is inside its sequences, the final states may
+        be those of parts."""
 
 
 def scan(
@@ -58,7 +63,7 @@ def scan(
         leaving, transition, kept = _summarize(rule)
 
     layout, crossings, group = rule.layout, rule.crossings, context.group
-    transitions = deal(transition, layout, group) if layout.longest_span else None
+    transitions = deal(transition, layout, group) if layout.has_spans else None
     entering = relay(leaving, transitions, layout, group, backward=False)
 
     wants_final = rule.wants_final or bool(crossings.tails)
@@ -74,35 +79,41 @@ def scan(
 @torch.no_grad()
 def _summarize(rule: Rule) -> tuple[Tensor, Tensor, list[Kept]]:
     layout, kept = rule.layout, []
-    leaving = _zeros(layout.batch, rule.state_shape, layout.device)
-    transition = _zeros(layout.batch, rule.transition_shape, layout.device)
+    leaving: Placed = []
+    transition: Placed = []
     for piece in rule.crossings.tails:
         start = None
         if rule.initial is not None and piece.states is not None:
             start = rule.initial[piece.states]
-        leaving[piece.rows] = rule.advance(piece, start)
+        leaving.append((piece.rows, rule.advance(piece, start)))
     for piece in rule.crossings.heads:
-        transition[piece.rows], tensors = rule.respond(piece)
+        own, tensors = rule.respond(piece)
+        transition.append((piece.rows, own))
         kept.append(tensors)
-    return leaving, transition, kept
+    return (
+        _place(leaving, layout.batch, rule.state_shape, layout.device),
+        _place(transition, layout.batch, rule.transition_shape, layout.device),
+        kept,
+    )
 
 
 def _local_initial(rule: Rule, entering: Tensor) -> Tensor | None:
     crossings = rule.crossings
-    if rule.initial is None and not crossings.heads:
-        return None
-    initial = _zeros(crossings.slots, rule.state_shape, entering.device)
-    for piece in crossings.heads:
-        initial[piece.slots] = entering[piece.rows]
+    placed = [(piece.slots, entering[piece.rows]) for piece in crossings.heads]
     if rule.initial is not None:
         # Empty slices too, so that every rank has a backward and gives the states a gradient.
-        for slots, states in crossings.starts:
-            initial[slots] = rule.initial[states]
-    return initial
+        placed += [(slots, rule.initial[states]) for slots, states in crossings.starts]
+    return _place(placed, crossings.slots, rule.state_shape, entering.device) if placed else None
 
 
-def _zeros(count: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.zeros(count, *shape, dtype=torch.float32, device=device)
+def _place(placed: Placed, count: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """`count` states in fp32, which are zeros where none is placed."""
+    if len(placed) == 1 and len(placed[0][1]) == count:
+        return placed[0][1].float()
+    states = torch.zeros(count, *shape, dtype=torch.float32, device=device)
+    for where, some in placed:
+        states[where] = some
+    return states
 
 
 @dataclass(frozen=True)
@@ -114,7 +125,7 @@ class _Plan:
     crossings: Crossings
     state_shape: tuple[int, int, int]
     wants_final: bool
-    pull: Callable[[Tensor, Kept], Tensor]
+    pull: Callable[[Tensor, Kept], tuple[Tensor, Spread | None]]
     kept_sizes: list[int]
 
 
@@ -133,7 +144,7 @@ class _Join(torch.autograd.Function):
         ctx.save_for_backward(*summaries)
         whole = None
         if plan.wants_final:
-            whole = _zeros(plan.crossings.states, plan.state_shape, out.device)
+            whole = _place([], plan.crossings.states, plan.state_shape, out.device)
             for slots, states in plan.crossings.ends:
                 whole[states] = final[slots]
             dist.all_reduce(whole, group=plan.group)
@@ -151,19 +162,23 @@ class _Join(torch.autograd.Function):
             dwhole = dwhole.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(dwhole, group=plan.group)
 
-        dentering = _zeros(layout.batch, plan.state_shape, dout.device)
+        pulled: Placed = []
+        spread = None
         for piece, size in zip(crossings.heads, plan.kept_sizes, strict=True):
-            dentering[piece.rows] = plan.pull(piece.of(dout), tuple(islice(remaining, size)))
+            own, spread = plan.pull(piece.of(dout), tuple(islice(remaining, size)))
             if dwhole is not None and piece.states is not None:
-                dentering[piece.rows] += carry(transition[piece.rows].mT, dwhole[piece.states])
+                steps = transition[piece.rows, None], own[:, None]
+                own = carry(*steps, dwhole[piece.states], backward=True)[1]
+            pulled.append((piece.rows, own))
+        dentering = _place(pulled, layout.batch, plan.state_shape, dout.device)
         dleaving = relay(dentering, transitions, layout, plan.group, backward=True)
 
         dfinal = None
-        if dwhole is not None or crossings.tails:
-            dfinal = _zeros(crossings.slots, plan.state_shape, dout.device)
-            for piece in crossings.tails:
-                dfinal[piece.slots] = dleaving[piece.rows]
+        if spread is not None:
+            dfinal = spread(dleaving)
+        elif dwhole is not None or crossings.tails:
+            placed = [(piece.slots, dleaving[piece.rows]) for piece in crossings.tails]
             if dwhole is not None:
-                for slots, states in crossings.ends:
-                    dfinal[slots] = dwhole[states]
+                placed += [(slots, dwhole[states]) for slots, states in crossings.ends]
+            dfinal = _place(placed, crossings.slots, plan.state_shape, dout.device)
         return None, dout, dfinal, None, None, *(None for _ in kept)

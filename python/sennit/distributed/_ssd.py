@@ -52,12 +52,12 @@ class _Ssd:
         return transition, (weights, piece.of(given["C"]), z)
 
     @staticmethod
-    def pull(dout: Tensor, kept: Kept) -> Tensor:
+    def pull(dout: Tensor, kept: Kept) -> tuple[Tensor, None]:
         weights, C, z = kept
         assert C is not None
         if z is not None:
             dout = dout * silu(z.to(torch.promote_types(z.dtype, dout.dtype)))
-        return outer_sums(dout, C, weights).sum(1)
+        return outer_sums(dout, C, weights).sum(1), None
 
     def run(self, initial: Tensor | None, wants_final: bool) -> tuple[Tensor, Tensor | None]:
         seq_idx = self.layout.ids(0, self.layout.length) if self.layout.packed else None

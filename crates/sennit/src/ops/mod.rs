@@ -1,6 +1,7 @@
 //! The operations, one module for each family.
 
 pub mod attention;
+mod carry;
 pub(crate) mod cpu;
 pub mod delta_rule;
 pub mod experts;
@@ -23,4 +24,5 @@ pub static ALL: &[&[Operation]] = &[
     experts::OPERATIONS,
     head::OPERATIONS,
     sample::OPERATIONS,
+    carry::OPERATIONS,
 ];
