@@ -15,7 +15,6 @@ def exact(transitions, added, state, links, reverse):
     return entering, state
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize(
     ("square", "rows", "columns"), [(128, 128, 128), (1, 24, 40), (13, 13, 37), (200, 200, 8)]
@@ -39,3 +38,9 @@ def test_a_transition_must_fit_the_state():
     states = torch.zeros(1, 1, 1, 4, 8)
     with pytest.raises(ValueError, match=r"transitions are \[4, 8\] for 4 rows"):
         carry_states(states, states, states[0], None, False)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("square", [1, 13])
+def test_ragged_blocks_stay_in_bounds(square):
+    test_states_follow_their_steps("cuda", square, 13, 37, reverse=True)

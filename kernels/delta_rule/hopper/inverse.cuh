@@ -108,9 +108,8 @@ SENNIT_DEVICE void substitute_column(Panel& panel, int column, int barrier) {
 }
 
 // Both steps by a warpgroup, with two named barriers. Warp 3 does not wait for the second.
-template <bool Compact = false>
 SENNIT_DEVICE void invert(Panel& panel, int warp, int first_barrier, int second_barrier) {
-  invert_diagonal<Compact>(panel, warp);
+  invert_diagonal(panel, warp);
   sync_named(first_barrier, 128);
   substitute_column(panel, warp, second_barrier);
 }

@@ -4,30 +4,16 @@
 
 #include "delta_rule/hopper/gdn/backward_copies.cuh"
 #include "delta_rule/hopper/gdn/backward_gates.cuh"
-#include "delta_rule/hopper/inverse.cuh"
+#include "delta_rule/hopper/gdn/scan_squares.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
-
-// The last two rows of blocks come first, so the warp of the third goes on to the first.
-SENNIT_DEVICE void find_inverse_by_three(const BackwardTurn& turn, int warp) {
-  Panel& panel = turn.squares().inverse;
-#pragma unroll 1
-  for (int row = 1 + warp;; row = 0) {
-    turn.wait(row >= 2 ? turn.barriers().half_scored : turn.barriers().scored);
-    invert_diagonal<true>(panel, row);
-    if (row != 2) break;
-  }
-  sync_named(kDiagonalBarrier, 96);
-  substitute_column(panel, warp, kInverseBarrier);
-  warp_publish(turn.barriers().ready);
-}
 
 SENNIT_DEVICE void run_inverse_and_values(Shared<kBackward>& shared, const GdnScanParams& p, int warp) {
 #pragma unroll 1
   for (uint32_t count = 0;; ++count) {
     if (warp == 2) exchange_values(p, {shared, count});
     if (count == shared.turns) break;
-    find_inverse_by_three({shared, count}, afresh(warp) & 3);
+    find_inverse(BackwardTurn{shared, count}, afresh(warp) & 3);
   }
 }
 

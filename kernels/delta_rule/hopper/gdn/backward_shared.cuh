@@ -22,15 +22,14 @@ struct alignas(16) PathSums {
 
 struct BackwardBarriers : Barriers {
   Mbarrier room;          // the workers have read the earlier turn's gradients of the squares
-  Mbarrier half_scored;   // the last 32 rows of -A are written
   Mbarrier history;       // S and E have come
   Mbarrier solved;        // Z and dV are written, and P and T are free
   Mbarrier d_squares[2];  // a square's gradient and its paths are written
   Mbarrier multiplied;    // dO, dV, S and E have been read
 
-  SENNIT_DEVICE void init(Job job) {
-    Barriers::init(job);
-    mbarrier_init(room, 8), mbarrier_init(half_scored, 4), mbarrier_init(history, 1), mbarrier_init(solved, 8);
+  SENNIT_DEVICE void init() {
+    Barriers::init();
+    mbarrier_init(room, 8), mbarrier_init(history, 1), mbarrier_init(solved, 8);
     for (Mbarrier& barrier : d_squares) mbarrier_init(barrier, 4);
     mbarrier_init(multiplied, 12);
   }

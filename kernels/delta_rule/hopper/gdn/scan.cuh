@@ -37,7 +37,7 @@ SENNIT_DEVICE Shared<J>& begin_scan(const GdnScanParams& p, const Walk& walk) {
   if (threadIdx.x == 0) {
     const Walk own = may_skip ? walk.unless_marked(p.marks, p.inputs) : walk;
     shared.walk = own, shared.key_head = walk.head / p.inputs.group, shared.turns = own.chunks();
-    for (auto& barriers : shared.barriers) barriers.init(J);
+    for (auto& barriers : shared.barriers) barriers.init();
     fence_async_proxy();
   }
   sync_block();
@@ -58,12 +58,10 @@ SENNIT_DEVICE void run_scan(Shared<J>& shared, const GdnScanParams& p, RunState 
     run_scores(shared, p, turns, warp & 3);
   } else {
     shrink_registers<512 - 2 * kState - kScores>();
-    if (warp >= 14) {
-      run_copies(shared, p, turns, ~warp & 1);
-    } else if constexpr (backwards(J)) {
-      run_inverse(shared, turns, warp & 1);
+    if (warp < 15) {
+      run_inverse(shared, turns, warp & 3);
     } else {
-      run_gates(shared, p, turns, warp & 1);
+      run_inputs(shared, p, turns);
     }
   }
 }

@@ -5,6 +5,7 @@
 #include "delta_rule/hopper/gdn/levels.cuh"
 #include "delta_rule/hopper/gdn/scan_shared.cuh"
 #include "delta_rule/recurrence/inputs.cuh"
+#include "primitives/grid.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
@@ -49,6 +50,8 @@ SENNIT_DEVICE void store_result(const GdnScanParams& p, const Turn<J>& turn, con
 
 template <Job J>
 SENNIT_DEVICE void save_factors(const GdnScanParams& p, const Turn<J>& turn) {
+  fence_async_proxy();
+  sync_warp();
   if (elect_lane()) {
     bulk_store(&turn.history(p).factors, shared_address(&turn.factors()), sizeof(ChunkFactors));
     store_commit();
@@ -56,37 +59,35 @@ SENNIT_DEVICE void save_factors(const GdnScanParams& p, const Turn<J>& turn) {
   sync_warp();
 }
 
-// Warp 0 reads g, and warp 1 beta. Each is fetched a turn before it is used.
+// One warp reads g and beta. They are fetched a turn before they are used.
 template <Job J>
-struct GateReader : TokenPair {
+struct GateReader {
+  TokenPair g, beta;
   float rate, bias;  // exp(A_log) and dt_bias
   float largest_b = 0.0f;
 
-  SENNIT_DEVICE GateReader(Shared<J>& shared, const Recurrence& in, uint32_t turns, int warp) {
-    if (turns > 0) fetch_for({shared, 0}, in, warp);
+  SENNIT_DEVICE GateReader(Shared<J>& shared, const Recurrence& in, uint32_t turns) {
+    fetch({shared, 0}, in, turns);
     rate = fast_exp(load_or_zero(in.a_log, shared.walk.head)), bias = load_or_zero(in.dt_bias, shared.walk.head);
   }
 
-  SENNIT_DEVICE void write(const GdnScanParams& p, const Turn<J>& turn, uint32_t turns, int warp) {
-    if (warp == 0) {
-      write_levels(p.inputs, turn);
-    } else {
-      write_steps(p, turn);
-    }
-    warp_publish(turn.barriers().keys);
-    if (turn.count + 1 < turns) fetch_for({turn.shared, turn.count + 1}, p.inputs, warp);
+  SENNIT_DEVICE void fetch(const Turn<J>& turn, const Recurrence& in, uint32_t turns) {
+    if (turn.count >= turns) return;
+    const Place at = turn.place();
+    g.fetch(in.g, at.batch, at.token, turn.tokens(), at.head);
+    beta.fetch(in.beta, at.batch, at.token, turn.tokens(), at.head);
+  }
+
+  SENNIT_DEVICE void write(const GdnScanParams& p, const Turn<J>& turn) {
+    write_levels(p.inputs, turn), write_steps(p, turn);
+    sync_warp();
   }
 
  private:
-  SENNIT_DEVICE void fetch_for(const Turn<J>& turn, const Recurrence& in, int warp) {
-    const Place at = turn.place();
-    fetch(warp == 0 ? in.g : in.beta, at.batch, at.token, turn.tokens(), at.head);
-  }
-
   // Past the sequence's end nothing decays.
   SENNIT_DEVICE void write_levels(const Recurrence& in, const Turn<J>& turn) const {
     Gate gates[2];
-    activate_gates(gates, in, {raw[0].value(in.g.dtype), raw[1].value(in.g.dtype)}, {bias, bias}, rate);
+    activate_gates(gates, in, {g.raw[0].value(in.g.dtype), g.raw[1].value(in.g.dtype)}, {bias, bias}, rate);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (2 * lane_index() + i >= turn.tokens()) gates[i] = {};
@@ -106,7 +107,7 @@ struct GateReader : TokenPair {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = 2 * lane_index() + i;
-      b[i] = activate_beta(raw[i].value(in.beta.dtype), in.beta_ceiling);
+      b[i] = activate_beta(beta.raw[i].value(in.beta.dtype), in.beta_ceiling);
       if (token >= turn.tokens()) {
         b[i] = {};
       } else if (J == kForward && p.beta_active) {
@@ -120,5 +121,34 @@ struct GateReader : TokenPair {
     largest_b = fmaxf(largest_b, fmaxf(b[0].value, b[1].value));
   }
 };
+
+// Each round this warp writes a chunk's gates, and then empties a stage and fills it with that chunk. It does nothing
+// else, since a load from global memory holds it up for half of a turn.
+template <Job J>
+SENNIT_DEVICE void run_inputs(Shared<J>& shared, const GdnScanParams& p, uint32_t turns) {
+  constexpr uint32_t kSets = Turn<J>::kBarrierSets;
+  const Recurrence& in = p.inputs;
+  GateReader<J> gates(shared, in, backwards(J) ? 0 : turns);
+#pragma unroll 1
+  for (uint32_t count = 0; count < turns + (J == kForward ? kSets : 0); ++count) {
+    const Turn<J> turn{shared, count}, finished{shared, count - kSets};
+    if (!backwards(J) && count < turns) gates.write(p, turn);
+    turn.wait_for_earlier(kSets);
+    if (count < turns) load_keys(p, turn);
+    if constexpr (J == kForward) {
+      if (count >= kSets) store_result(p, finished, finished.x());
+      if (count >= kSets && p.history) save_factors(p, finished);
+      store_wait<0>();
+      sync_warp();
+    }
+    if constexpr (J != kSummary) {
+      if (count < turns) load_values(p, turn);
+    }
+    if (!backwards(J)) gates.fetch({shared, count + 1}, in, turns);
+  }
+  if (backwards(J)) return;
+  wait_for_previous_grid();  // which starts the marks. A launch without a table has not yet waited.
+  if (needs_mark(p.marks, gates.largest_b)) mark(p.marks, in, shared.walk.segment.sequence, shared.walk.head);
+}
 
 }  // namespace sennit::delta_rule::hopper::gdn

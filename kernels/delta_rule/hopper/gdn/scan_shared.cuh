@@ -37,13 +37,14 @@ struct Squares {
 struct Barriers {
   Mbarrier keys;    // q and k have come, and so have the gates or, backwards, all factors
   Mbarrier values;  // x has come
+  Mbarrier half_scored;  // the last 32 rows of -A are written
   Mbarrier scored;  // the factors, P and -A are written, and the rows past the sequence's end are zeros
   Mbarrier ready;   // T has replaced -A
   Mbarrier done;    // the results are written, and nothing else is needed any more
 
-  SENNIT_DEVICE void init(Job job) {
-    mbarrier_init(keys, backwards(job) ? 1 : 3), mbarrier_init(values, 1);
-    mbarrier_init(scored, 4), mbarrier_init(ready, job == kBackward ? 3 : 4), mbarrier_init(done, 8);
+  SENNIT_DEVICE void init() {
+    mbarrier_init(keys, 1), mbarrier_init(values, 1), mbarrier_init(half_scored, 4);
+    mbarrier_init(scored, 4), mbarrier_init(ready, 3), mbarrier_init(done, 8);
   }
 };
 

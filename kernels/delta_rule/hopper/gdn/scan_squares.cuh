@@ -1,11 +1,10 @@
 // The two warpgroups that work ahead of the state, on what no state enters. A warp owns 16 tokens. The first finds
 //   P = (Q W^T) * L, on and below the diagonal      A = (K W^T) * L, below it
-// The second finds T = (I + A)^-1, and serves the stages. A summary has no P.
+// Three warps of the second find T = (I + A)^-1. A summary has no P.
 #pragma once
 
 #include "delta_rule/hopper/gdn/scan_inputs.cuh"
 #include "delta_rule/hopper/inverse.cuh"
-#include "primitives/grid.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
@@ -69,12 +68,11 @@ SENNIT_DEVICE void find_weights(Block& weights, const ChunkFactors& factors, con
   }
 }
 
-SENNIT_DEVICE void store_weighted(Panel& to, const Block& scores, const float* norms, float scale, const Block& weights,
+SENNIT_DEVICE void store_weighted(Panel& to, const Block& scores, const Vector<float, 4>& norms, float scale, const Block& weights,
                                   const Strip& strip, int c) {
-  const auto columns = strip.columns(norms, c);
   Block weighted;
 #pragma unroll
-  for (int e = 0; e < 8; ++e) weighted[e] = scores[e] * (scale * columns.at[own_column(e)]) * weights[e];
+  for (int e = 0; e < 8; ++e) weighted[e] = scores[e] * (scale * norms.at[own_column(e)]) * weights[e];
   strip.store_mirrored(to, c, weighted);
 }
 
@@ -122,10 +120,12 @@ SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn<J>& turn, int wa
   const Strip strip(warp);
   // Block c is in place i.
   const auto weigh = [&](int c, int i) {
+    // Loaded first, since a load would not pass a store, and takes long beside the tensor cores' own.
+    const auto k_columns = strip.columns(factors.k_norm, c), q_columns = strip.columns(factors.q_norm, c);
     Block weights;
     find_weights(weights, factors, levels, steps, strip, c);
-    store_weighted(turn.squares().inverse, keys[i], factors.k_norm, -1.0f, weights, strip, c);
-    if (kQueries) store_weighted(turn.squares().scores, queries[i], factors.q_norm, in.scale, weights, strip, c);
+    store_weighted(turn.squares().inverse, keys[i], k_columns, -1.0f, weights, strip, c);
+    if (kQueries) store_weighted(turn.squares().scores, queries[i], q_columns, in.scale, weights, strip, c);
     // The plain scores wait where their gradients will go.
     if constexpr (J == kBackward) {
       for (int of = 0; of < 2; ++of) strip.store(turn.shared.d_squares[of], c, both[4 * of + i]);
@@ -140,18 +140,26 @@ SENNIT_DEVICE void find_scores(const Recurrence& in, const Turn<J>& turn, int wa
   } else {
 #pragma unroll
     for (int c = 3; c >= 0; --c) {
-      if (c < warp) break;
-      weigh(c, c);
+      if (c >= warp) weigh(c, c);
+      if (c == 2) warp_arrive(turn.barriers().half_scored);
     }
   }
   if (kQueries) fence_async_proxy();
   warp_arrive(turn.barriers().scored);
 }
 
+// The last two rows of blocks come first, so the warp of the third goes on to the first.
 template <Job J>
 SENNIT_DEVICE void find_inverse(const Turn<J>& turn, int warp) {
-  turn.wait(&Barriers::scored);
-  invert<J == kSummary>(turn.squares().inverse, warp, kDiagonalBarrier, kInverseBarrier);
+  Panel& panel = turn.squares().inverse;
+#pragma unroll 1
+  for (int row = 1 + warp;; row = 0) {
+    turn.wait(row >= 2 ? turn.barriers().half_scored : turn.barriers().scored);
+    invert_diagonal<J == kBackward || J == kSummary>(panel, row);
+    if (row != 2) break;
+  }
+  sync_named(kDiagonalBarrier, 96);
+  substitute_column(panel, warp, kInverseBarrier);
   warp_publish(turn.barriers().ready);
 }
 
@@ -173,58 +181,10 @@ SENNIT_DEVICE void run_scores(Shared<J>& shared, const GdnScanParams& p, uint32_
   }
 }
 
-// Each round the two warps with the least to substitute find T for one chunk, and then g and beta for a later one, whose
-// factors are free by then.
-template <Job J>
-SENNIT_DEVICE void run_gates(Shared<J>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
-  constexpr uint32_t kAhead = sizeof(shared.factors) / sizeof(ChunkFactors) - Turn<J>::kSquareSets;
-  GateReader<J> gates(shared, p.inputs, turns, warp);
-#pragma unroll 1
-  for (uint32_t count = 0; count < turns + kAhead; ++count) {
-    if (count >= kAhead) find_inverse(Turn<J>{shared, count - kAhead}, 2 + (afresh(warp) & 1));
-    if (count < turns) gates.write(p, {shared, count}, turns, warp);
-  }
-  wait_for_previous_grid();  // which starts the marks. A launch without a table has not yet waited.
-  if (needs_mark(p.marks, gates.largest_b)) mark(p.marks, p.inputs, shared.walk.segment.sequence, shared.walk.head);
-}
-
-// Backwards the factors come from the tape, so those two only find T.
 template <Job J>
 SENNIT_DEVICE void run_inverse(Shared<J>& shared, uint32_t turns, int warp) {
 #pragma unroll 1
-  for (uint32_t count = 0; count < turns; ++count) find_inverse(Turn<J>{shared, count}, 2 + (afresh(warp) & 1));
-}
-
-// Each round the first of the other two empties a stage and fills it. While its stores read the stage, both find T for
-// the chunk before.
-template <Job J>
-SENNIT_DEVICE void run_copies(Shared<J>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
-  const bool copying = warp == 1;
-#pragma unroll 1
-  for (uint32_t count = 0; count < turns + kStages; ++count) {
-    const Turn<J> turn{shared, count}, earlier{shared, count - 1}, finished{shared, count - kStages};
-    if (copying) {
-      turn.wait_for_earlier(kStages);
-      if (count < turns) load_keys(p, turn);
-      if (J == kForward && count >= kStages) store_result(p, finished, finished.x());
-    }
-    if (count >= 1 && count <= turns) {
-      find_inverse(earlier, afresh(warp) & 1);
-      if (J == kForward && !copying && p.history) save_factors(p, earlier);
-    }
-    store_wait<0>();
-    if (copying && count < turns) load_values(p, turn);
-  }
-}
-
-// A summary has nothing to store, and loads two chunks ahead of T.
-SENNIT_DEVICE void run_copies(Shared<kSummary>& shared, const GdnScanParams& p, uint32_t turns, int warp) {
-#pragma unroll 1
-  for (uint32_t count = 0; count < turns + 2; ++count) {
-    const Turn<kSummary> turn{shared, count};
-    if (warp == 1 && count < turns) turn.wait_for_earlier(turn.kBarrierSets), load_keys(p, turn);
-    if (count >= 2) find_inverse(Turn<kSummary>{shared, count - 2}, afresh(warp) & 1);
-  }
+  for (uint32_t count = 0; count < turns; ++count) find_inverse(Turn<J>{shared, count}, afresh(warp) & 3);
 }
 
 }  // namespace sennit::delta_rule::hopper::gdn
