@@ -48,7 +48,8 @@ struct ScalarGates {
       to.tokens.q_norm[slot] = q_norm, to.tokens.k_norm[slot] = k_norm;
       to.gate_slope[slot] = gates[i].slope, to.a_log_slope[slot] = gates[i].a_log_slope;
     }
-    if (lane_index() == 0) to.rows.decay = fast_exp2(last);
+    if (lane_index() == 0) write_floats(&to.rows.decay, {fast_exp2(last), 0.0f, 0.0f, 0.0f});
+    if (lane_index() < 28) to.zeros[lane_index()] = 0.0f;
   }
 };
 

@@ -21,6 +21,7 @@ struct TokenFactors : TokenScalars {
 struct alignas(16) RowFactors {
   TokenVector q_read, k_read, write;
   float decay;  // across the chunk
+  float zeros[3];
 };
 
 struct GdnFactors {
@@ -28,6 +29,7 @@ struct GdnFactors {
   TokenFactors tokens;
   TokenVector level;  // G
   TokenVector gate_slope, a_log_slope;
+  float zeros[28];  // to the end of the record
 };
 
 struct alignas(128) GdnOperands {

@@ -95,6 +95,24 @@ fn routed<'a>(plan: &'a ChunkPlan<'_>, by_chunks: bool) -> (Kernels<'a>, Shape) 
     (kernels, shape)
 }
 
+/// Zeroes the end of a tape that the route will not write. A compiled graph may give it more room than it needs.
+///
+/// # Safety
+/// The tape is alive, and has been checked.
+unsafe fn clear_surplus(plan: &ChunkPlan<'_>, outputs: &ForwardOutputs<'_>) -> Result<()> {
+    let Some(tape) = &outputs.tape else { return Ok(()) };
+    let needed = if plan.problem.is_empty() { 0 } else { plan.tape_spec().bytes() };
+    let used = match plan.inputs.cu_seqlens.filter(|offsets| offsets.device() == Device::Cpu) {
+        Some(offsets) => {
+            let chunks = packed::count_chunks(&Vec::from_iter(check::host_indices(&offsets)));
+            needed / plan.problem.shape.max_chunks(CHUNK).max(1) * chunks
+        }
+        None => needed,
+    };
+    // SAFETY: the caller's promises.
+    unsafe { plan.stream.zero(tape.ptr().add_bytes(used), tape.raw.spec().bytes() - used) }
+}
+
 impl Op for Chunk {
     type Problem<'a> = Problem;
 
@@ -150,7 +168,10 @@ impl Op for Chunk {
             let (first, last) = (raw(&plan.inputs.initial_state).copied(), raw(&outputs.final_state));
             let zeros = [Some(&outputs.o.raw), raw(&outputs.intermediate_states), raw(&outputs.beta_active)];
             // SAFETY: the caller's promises.
-            return packed::run_empty(plan, work, || unsafe { pass_state(stream, first, last, &zeros) });
+            return packed::run_empty(plan, work, || unsafe {
+                clear_surplus(plan, outputs)?;
+                pass_state(stream, first, last, &zeros)
+            });
         }
         let describe = |staging: &mut Staging<'_>| {
             let call = problem.stage_as(shape, staging, &plan.inputs, STATE);
@@ -184,6 +205,7 @@ impl Op for Chunk {
         unsafe {
             work.run(describe, |(call, out)| {
                 invariant::check_beta_on_host(call)?;
+                clear_surplus(plan, outputs)?;
                 match kernels {
                     Kernels::Fused(gpu) => hopper::forward(stream, gpu, call, out),
                     Kernels::Portable(gpu, scans) => portable::forward(stream, gpu, scans, call, out),

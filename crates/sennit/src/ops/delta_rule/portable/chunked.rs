@@ -5,6 +5,7 @@ use super::super::call::{BackwardCall, CHUNK, Call, ForwardCall, Shape};
 use super::super::invariant;
 use super::super::precise::{self, Handover};
 use super::super::recurrence::recurrence;
+use super::super::spare;
 use super::{
     GatePartials, Scans, carve_table, fill_table, intermediate_count, slabs, state_strides, sum_gates, wants_gate_sums,
 };
@@ -113,8 +114,8 @@ impl Tape {
     fn carve(arena: &mut Arena, shape: &Shape, taped: bool) -> Self {
         Self {
             table: carve_table(arena, shape),
-            marks: precise::carve_marks(arena, shape),
             operands: arena.take_bytes(records(shape) * kernels(shape).operand_bytes as usize),
+            marks: precise::carve_marks(arena, shape),
             history: if taped { arena.take_bytes(records(shape) * history_bytes(shape)) } else { DevicePtr::NULL },
         }
     }
@@ -281,10 +282,17 @@ pub(super) unsafe fn forward(
     let scan = ChunkedScanParams { operands, saved: history, ..forward_scan(call, out, table, marks) };
     let beta_active = RawView::ptr_or_null(&out.beta_active);
     let prepare = ChunkedPrepareParams { inputs: scan.inputs, table, operands, beta_active, marks };
+    let operand_bytes = kernels.operand_bytes as usize;
+    let used = records(shape) * operand_bytes;
+    let padding = used.next_multiple_of(Arena::ALIGNMENT) - used;
     // SAFETY: the caller's promises, and the table keeps every sequence within the tokens and the tape's chunks.
     unsafe {
-        stream.zero(marks.heads, precise::mark_bytes(shape))?;
+        // The marks follow the operands' padding.
+        stream.zero(operands.add_bytes(used), padding + precise::mark_bytes(shape).next_multiple_of(Arena::ALIGNMENT))?;
         fill_table(stream, call, table)?;
+        if out.tape.is_some() {
+            spare::clear(stream, gpu, shape, table, &[(operands, operand_bytes), (history, history_bytes(shape))])?;
+        }
         stream.launch(kernels.prepare, prepare_grid(shape), &prepare)?;
         match scans {
             Scans::Hopper if knob("X_SLABS", 1) == 1 => slabs::scan(stream, gpu, call, &call.v, scan, false),

@@ -167,8 +167,11 @@ pub(super) unsafe fn forward(stream: &Stream, call: &Call, out: &ForwardCall) ->
         Some(tape) => Tape::carve(&mut Arena::new(tape), shape),
         None => Tape { table: carve_table(&mut Arena::new(out.workspace), shape), trail: Trail::default() },
     };
-    // SAFETY: the table was carved for this shape.
-    unsafe { fill_table(stream, call, table) }?;
+    // SAFETY: the tape and the table were carved for this shape. Beside this scan, zeroing the tape costs little.
+    unsafe {
+        out.tape.map_or(Ok(()), |tape| stream.zero(tape, tape_bytes(shape)))?;
+        fill_table(stream, call, table)?;
+    }
 
     let (state_key_stride, state_value_stride) =
         state_strides(shape, &[call.initial_state, out.final_state, out.intermediate_states]);
