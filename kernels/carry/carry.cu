@@ -18,15 +18,20 @@ struct Chain {
   int batch = blockIdx.x / p.heads, head = blockIdx.x % p.heads;
 
   SENNIT_DEVICE int step_at(int turn) const { return p.reverse ? p.steps - 1 - turn : turn; }
-  SENNIT_DEVICE bool linked(int step) const { return !p.links || p.links[int64_t(step) * p.heads + head]; }
+  SENNIT_DEVICE int turns() const { return p.leaving ? p.steps : p.steps - 1; }
+  // Whether a turn's step takes anything from the state before it.
+  SENNIT_DEVICE bool linked(int turn) const {
+    return (turn > 0 || p.first.data) && (!p.links || p.links[int64_t(step_at(turn)) * p.heads + head]);
+  }
   SENNIT_DEVICE const float* of(const Matrices& x, int step) const {
     return x.data + batch * x.batch + step * x.step + head * x.head;
   }
 
-  // Where the state goes before a turn, or after the last.
+  // Where the state goes before a turn, or after the last. It may be null.
   SENNIT_DEVICE float* result(int turn) const {
     const int64_t size = p.rows * p.columns;
-    if (turn == p.steps) return p.leaving + blockIdx.x * size;
+    if (turn == p.steps) return p.leaving ? p.leaving + blockIdx.x * size : nullptr;
+    if (!p.entering) return nullptr;
     return p.entering + ((int64_t(batch) * p.steps + step_at(turn)) * p.heads + head) * size;
   }
 };
@@ -51,53 +56,60 @@ SENNIT_DEVICE void read_block(Block& x, const float* matrix, const Matrices& str
   }
 }
 
-SENNIT_KERNEL(kCarryThreads, 1) carry_through_matrices(SENNIT_PARAMS(CarryParams) p) {
+// `Whole` is for 128 rows and whole slabs, with M's columns or rows dense. A warp then loads its M a turn ahead.
+template <bool Whole>
+SENNIT_DEVICE void carry(const CarryParams& p) {
   CarryShared& shared = shared_memory<CarryShared>();
   const Chain chain{p};
   const int warp = warp_index(), lane = lane_index(), first_column = blockIdx.y * kCarryColumns;
-  const int blocks = (p.rows + 15) / 16;
-  // Each turn finds the state that enters its step, from the one that the turn before has left in shared memory.
-#pragma unroll 1
-  for (int turn = 0; turn <= p.steps; ++turn) {
-    const int step = turn ? chain.step_at(turn - 1) : 0;
-    const bool linked = turn > 0 && chain.linked(step);
-    const Matrices& source = turn ? p.added : p.first;
-#pragma unroll 1
-    for (int block = warp; block < blocks; block += kWarps) {
-      Block state[kParts];
+  const int rows = Whole ? 128 : p.rows, columns = Whole ? 1 << 30 : p.columns, blocks = (rows + 15) / 16;
+  Block weights[8];
+  const auto read_weights = [&](int turn, int block, int first) {
+    const float* M = chain.of(p.transitions, chain.step_at(turn));
+    const auto read = [&](Matrices strides, bool paired) {
 #pragma unroll
-      for (int c = 0; c < kParts; ++c)
-        read_block(state[c], chain.of(source, step), source, 16 * block, first_column + 16 * c, p.rows, p.columns);
+      for (int i = 0; i < 8; ++i) read_block(weights[i], M, strides, 16 * block, 16 * (first + i), rows, rows, paired);
+    };
+    if (!Whole) return read(p.transitions, false);
+    p.transitions.column == 1 ? read({nullptr, 0, 0, 0, 128, 1}, true) : read({nullptr, 0, 0, 0, 1, 128}, false);
+  };
+  // Each turn leaves in shared memory the state that enters the next. Turn -1 only reads the first.
 #pragma unroll 1
-      for (int first = 0; linked && first < blocks; first += 8) {
-        Block weights[8];
-        const auto read = [&](bool paired) {
+  for (int turn = -1; turn < chain.turns(); ++turn) {
+    const bool linked = turn >= 0 && chain.linked(turn);
+    const Matrices& source = turn >= 0 ? p.added : p.first;
+#pragma unroll 1
+    for (int block = Whole ? warp & 7 : warp; block < blocks; block += kWarps) {
+      Block added[kParts] = {}, state[kParts] = {};
 #pragma unroll
-          for (int i = 0; i < 8; ++i)
-            read_block(weights[i], chain.of(p.transitions, step), p.transitions, 16 * block, 16 * (first + i), p.rows,
-                       p.rows, paired);
-        };
-        p.paired ? read(true) : read(false);
+      for (int c = 0; c < kParts && source.data; ++c) {
+        read_block(added[c], chain.of(source, turn >= 0 ? chain.step_at(turn) : 0), source, 16 * block,
+                   first_column + 16 * c, rows, columns);
+      }
+#pragma unroll 1
+      for (int first = 0; first < blocks; first += 8) {
+        SplitBlock split[8];
+        if (!Whole && linked) read_weights(turn, block, first);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          if (first + i >= blocks) break;
-          SplitBlock split;
-          split.assign(weights[i]);
+        for (int i = 0; i < 8 && linked; ++i) split[i].assign(weights[i]);
+        if (Whole && turn + 1 < chain.turns() && (turn >= 0 || p.first.data)) read_weights(turn + 1, block, 0);
+#pragma unroll
+        for (int i = 0; i < 8 && linked && first + i < blocks; ++i) {
 #pragma unroll
           for (int c = 0; c < kParts; ++c) {
             const SplitBlock earlier = shared[~turn & 1][first + i][c][lane];
-            multiply(state[c], split, earlier);
+            multiply(state[c], split[i], earlier);
           }
         }
       }
-      float* result = chain.result(turn);
+      float* result = chain.result(turn + 1);
 #pragma unroll
       for (int c = 0; c < kParts; ++c) {
 #pragma unroll
         for (int e = 0; e < 8; ++e) {
           const int row = 16 * block + row_of(e), column = first_column + 16 * c + column_of(e);
-          if (row < p.rows && column < p.columns) result[row * p.columns + column] = state[c][e];
-          if (row >= p.rows) state[c][e] = 0.0f;
+          state[c][e] = row < rows ? state[c][e] + added[c][e] : 0.0f;
+          if (result && row < rows && column < columns) result[row * p.columns + column] = state[c][e];
         }
         SplitBlock split;
         split.assign(state[c]);
@@ -108,13 +120,17 @@ SENNIT_KERNEL(kCarryThreads, 1) carry_through_matrices(SENNIT_PARAMS(CarryParams
   }
 }
 
+SENNIT_KERNEL(kCarryThreads, 1) carry_through_matrices(SENNIT_PARAMS(CarryParams) p) {
+  p.whole ? carry<true>(p) : carry<false>(p);
+}
+
 // The same where M is a number. A thread takes an element.
 SENNIT_KERNEL(kCarryThreads, 1) carry_through_numbers(SENNIT_PARAMS(CarryParams) p) {
   const Chain chain{p};
   const int index = blockIdx.y * kCarryThreads + threadIdx.x, row = index / p.columns, column = index % p.columns;
   if (row >= p.rows) return;
   const auto own = [&](const Matrices& x, int step) { return chain.of(x, step)[row * x.row + column * x.column]; };
-  float state = own(p.first, 0);
+  float state = p.first.data ? own(p.first, 0) : 0.0f;
   // The loads of several steps go first, so that none waits for a store.
   constexpr int kAtOnce = 8;
 #pragma unroll 1
@@ -123,17 +139,17 @@ SENNIT_KERNEL(kCarryThreads, 1) carry_through_numbers(SENNIT_PARAMS(CarryParams)
     bool linked[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int step = chain.step_at(min(first + i, p.steps - 1));
-      factors[i] = *chain.of(p.transitions, step), added[i] = own(p.added, step), linked[i] = chain.linked(step);
+      const int turn = min(first + i, p.steps - 1), step = chain.step_at(turn);
+      factors[i] = *chain.of(p.transitions, step), added[i] = own(p.added, step), linked[i] = chain.linked(turn);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (first + i >= p.steps) break;
-      chain.result(first + i)[index] = state;
+      if (p.entering) chain.result(first + i)[index] = state;
       state = linked[i] ? fmaf(factors[i], state, added[i]) : added[i];
     }
   }
-  chain.result(p.steps)[index] = state;
+  if (p.leaving) chain.result(p.steps)[index] = state;
 }
 
 }  // namespace sennit::carry

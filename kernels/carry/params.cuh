@@ -23,16 +23,16 @@ struct Matrices {
 struct CarryParams {
   Matrices transitions;
   Matrices added;
-  Matrices first;        // without steps
+  Matrices first;        // without steps; null for zeros
   const int32_t* links;  // [steps, heads], or null
-  float* entering;       // dense like `added`
-  float* leaving;        // dense like `first`
+  float* entering;       // dense like `added`, or null
+  float* leaving;        // dense like `first`, or null
   int32_t steps;
   int32_t heads;
   int32_t rows;
   int32_t columns;
   int32_t reverse;
-  int32_t paired;  // whether the transitions' rows can be read two numbers at a time
+  int32_t whole;  // whether the transitions are dense squares of 128, aligned to 8 bytes, and the slabs are whole
 };
 
 }  // namespace sennit::carry

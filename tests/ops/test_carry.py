@@ -27,17 +27,21 @@ def test_states_follow_their_steps(device, square, rows, columns, reverse):
     links = torch.ones(9, 3, dtype=torch.int32)
     links[4, 1], added[:, 5 if reverse else 3, 1, 0] = 0, torch.nan
     given = (transitions.mT if reverse else transitions, added, first, links)
-    got = carry_states(*(x.to(device) for x in given), reverse)
+    got = carry_states(*(x.to(device) for x in given), reverse, True, True)
     for ours, want in zip(got, exact(*given, reverse), strict=True):
         assert torch.equal(ours.isnan().cpu(), want.isnan())
         assert (ours.cpu() - want).nan_to_num().norm() < 2e-5 * want.nan_to_num().norm()
     assert got[1].isfinite().all()
+    steps = [x[:, :3].to(device) for x in given[:2]]
+    from_zeros = carry_states(*steps, torch.zeros_like(got[1]), None, reverse, True, True)
+    for alone, wanted in enumerate([(True, False), (False, True)]):
+        assert torch.equal(carry_states(*steps, None, None, reverse, *wanted)[alone], from_zeros[alone])
 
 
 def test_a_transition_must_fit_the_state():
     states = torch.zeros(1, 1, 1, 4, 8)
     with pytest.raises(ValueError, match=r"transitions are \[4, 8\] for 4 rows"):
-        carry_states(states, states, states[0], None, False)
+        carry_states(states, states, states[0], None, False, True, True)
 
 
 @pytest.mark.sanitizer

@@ -3,7 +3,7 @@
 
 #include "delta_rule/activations.cuh"
 #include "delta_rule/hopper/forward_shared.cuh"
-#include "tiles/elements.cuh"
+#include "delta_rule/hopper/token_numbers.cuh"
 
 namespace sennit::delta_rule::hopper {
 
@@ -33,16 +33,17 @@ SENNIT_DEVICE void prefetch_stage(const ForwardShared& shared, const ScanForward
 // The token whose scalars this lane writes. Half of the lanes are spare.
 SENNIT_DEVICE int scalar_token(int warp) { return 16 * warp + row_of(lane_index() % 2 * 2); }
 
+SENNIT_DEVICE void fetch_beta(TokenNumber& raw, const Walk& walk, const TokenRows& beta, int chunk, int warp) {
+  const int token = scalar_token(warp);
+  raw.fetch(TokenNumber::address(beta, walk.offset(beta, chunk) + token * beta.token_stride), beta.dtype,
+            token < walk.tokens_in(chunk));
+}
+
 // Also zeroes the rows of q and k past the sequence's end.
-SENNIT_DEVICE void measure(ForwardShared& shared, const ScanForwardParams& p, int chunk, int warp) {
+SENNIT_DEVICE void measure(ForwardShared& shared, const ScanForwardParams& p, const TokenNumber& beta, int chunk, int warp) {
   const Walk& walk = shared.walk;
   const int stage = chunk % 2, tokens = walk.tokens_in(chunk), token = scalar_token(warp), slot = column_slot(token);
-  const TokenRows& beta = p.inputs.beta;
-  float b = 0.0f;
-  if (token < tokens) {
-    b = load_float(beta.data, walk.offset(beta, chunk) + token * beta.token_stride, beta.dtype);
-    b = activate_beta(b, p.inputs.beta_ceiling).value;
-  }
+  const float b = token < tokens ? activate_beta(beta.value(p.inputs.beta.dtype), p.inputs.beta_ceiling).value : 0.0f;
   TokenScalars& scalars = shared.scalars[stage];
   TokenScalars* recorded = p.records ? &record_of(p, walk, chunk)->scalars.tokens : nullptr;
   const bool writes = lane_index() % 4 < 2;

@@ -123,6 +123,9 @@ SENNIT_DEVICE void run_tokens(ForwardShared& shared, const ScanForwardParams& p,
 #pragma unroll 1
   for (int chunk = keys ? 0 : -2; chunk < shared.walk.chunks(); ++chunk) {
     const int warp = afresh(token_warp) & 3;
+    // The scores hide the load, and no fence comes before their end to wait for it.
+    TokenNumber beta;
+    if (!keys) fetch_beta(beta, shared.walk, p.inputs.beta, chunk + 2, warp);
     if (chunk >= 0) {
       // Warps of the same number share a scheduler, so the groups take the rows in opposite orders.
       const int row_block = keys ? warp : 3 - warp;
@@ -142,7 +145,7 @@ SENNIT_DEVICE void run_tokens(ForwardShared& shared, const ScanForwardParams& p,
       issue_copies(shared, p, chunk, warp);
       sync_warp();
     }
-    if (chunk + 2 < shared.walk.chunks()) measure(shared, p, chunk + 2, warp);
+    if (chunk + 2 < shared.walk.chunks()) measure(shared, p, beta, chunk + 2, warp);
     sync_warp();
     if (chunk < 0) continue;
     mbarrier_wait(shared.errors_ready, chunk % 2);

@@ -4,8 +4,8 @@
 #include "delta_rule/hopper/gate.cuh"
 #include "delta_rule/hopper/inverse.cuh"
 #include "delta_rule/hopper/summary.cuh"
+#include "delta_rule/hopper/token_numbers.cuh"
 #include "primitives/grid.cuh"
-#include "tiles/runs.cuh"
 
 namespace sennit::delta_rule::hopper {
 
@@ -221,7 +221,7 @@ SENNIT_DEVICE void run_scores(SummaryShared& shared, const ScanForwardParams& p,
   }
 }
 
-SENNIT_DEVICE void measure(const Turn& turn, const Recurrence& in, const Element& beta, int token, int warp) {
+SENNIT_DEVICE void measure(const Turn& turn, const Recurrence& in, const TokenNumber& beta, int token, int warp) {
   turn.wait(&Stage::loaded);
   float squares[2] = {};
   if (in.normalize) {
@@ -247,9 +247,9 @@ SENNIT_DEVICE void run_inverse(SummaryShared& shared, const Recurrence& in, uint
   for (uint32_t count = 0; count < turns + 2; ++count) {
     const Turn turn{shared, count}, earlier{shared, count - 2};
     const int own = afresh(warp) & 3, token = 16 * own + row_of(lane_index() % 2 * 2);
-    Element beta;
-    beta.fetch(in.beta.data, shared.walk.offset(in.beta, max(turn.chunk(), 0)) + token * in.beta.token_stride,
-               in.beta.dtype);
+    TokenNumber beta;
+    const int64_t index = shared.walk.offset(in.beta, turn.chunk()) + token * in.beta.token_stride;
+    beta.fetch(TokenNumber::address(in.beta, index), in.beta.dtype, count < turns);
     if (count >= 2) {
       earlier.wait(&Stage::scored);
       invert(earlier.inverse(), own, kDiagonalBarrier, kInverseBarrier);

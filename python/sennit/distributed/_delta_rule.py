@@ -73,7 +73,7 @@ class _DeltaRule:
             final: Tensor = self._call(self._cut(piece), initial, True)[1]
             return final
         self._parts["added"] = self._by_part(self._in_parts(self._tokens, None)[1])
-        return carry(self._response()[1], self._parts["added"])[1]
+        return carry(self._response()[1], self._parts["added"])
 
     def respond(self, piece: Piece) -> tuple[Tensor, Kept]:
         if self._size is None:
@@ -82,7 +82,7 @@ class _DeltaRule:
             return whole, (reads, None)
         reads, transitions = self._response()
         later = transitions[:, 1:]
-        whole = carry(later, later.new_zeros(()).expand_as(later), transitions[:, 0])[1]
+        whole = carry(later, later.new_zeros(()).expand_as(later), transitions[:, 0])
         return whole, (reads, transitions)
 
     @staticmethod
@@ -98,15 +98,15 @@ class _DeltaRule:
         pulled = chunks.unflatten(1, (parts, -1)).sum(2)
 
         def spread(dleaving: Tensor) -> Tensor:
-            return carry(transitions, pulled, dleaving, backward=True)[0].flatten(0, 1)
+            return carry(transitions, pulled, dleaving, backward=True, each=True).flatten(0, 1)
 
-        return carry(transitions, pulled, backward=True)[1], spread
+        return carry(transitions, pulled, backward=True), spread
 
     def run(self, initial: Tensor | None, wants_final: bool) -> tuple[Tensor, Tensor | None]:
         if self._size is not None:
             assert initial is not None
-            starts = carry(self._parts["transitions"], self._parts["added"], initial.detach())[0]
-            starts = starts.flatten(0, 1)
+            steps = self._parts["transitions"], self._parts["added"]
+            starts = carry(*steps, initial.detach(), each=True).flatten(0, 1)
             if initial.requires_grad:  # which it is owed, though none of it is this rank's
                 starts[:0] = initial[:0]
             return self._in_parts(self._tokens, starts)

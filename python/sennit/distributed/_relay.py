@@ -20,7 +20,8 @@ def carry(
     links: Tensor | None = None,
     *,
     backward: bool = False,
-) -> tuple[Tensor, Tensor]:
+    each: bool = False,
+) -> Tensor:
     """S <- M S + H for each step, or backwards dS <- M^T dS + J from the last step to the first.
 
     Args:
@@ -31,13 +32,12 @@ def carry(
             a NaN.
 
     Returns:
-        The state before each step, and the one after them all.
+        The state after all steps, or with `each` the one before each step.
     """
-    if first is None:
-        first = added.new_zeros(()).expand_as(added[:, 0])
     steps = transitions.mT if backward else transitions
-    entering, leaving = carry_states(steps, added, first, links, backward)
-    return entering, leaving
+    entering, leaving = carry_states(steps, added, first, links, backward, each, not each)
+    states: Tensor = entering if each else leaving
+    return states
 
 
 def deal(x: Tensor, layout: Layout, group: Group) -> Tensor:
@@ -63,5 +63,5 @@ def relay(
         states = states.roll(-1 if backward else 1, 0)
     else:
         links = layout.links(heads)
-        states = carry(transitions[None], states[None], links=links, backward=backward)[0][0]
+        states = carry(transitions[None], states[None], links=links, backward=backward, each=True)[0]
     return all_to_all(states, group).flatten(0, 1)[: batch * heads].view(own.shape)

@@ -168,7 +168,7 @@ class _Join(torch.autograd.Function):
             own, spread = plan.pull(piece.of(dout), tuple(islice(remaining, size)))
             if dwhole is not None and piece.states is not None:
                 steps = transition[piece.rows, None], own[:, None]
-                own = carry(*steps, dwhole[piece.states], backward=True)[1]
+                own = carry(*steps, dwhole[piece.states], backward=True)
             pulled.append((piece.rows, own))
         dentering = _place(pulled, layout.batch, plan.state_shape, dout.device)
         dleaving = relay(dentering, transitions, layout, plan.group, backward=True)

@@ -115,3 +115,10 @@ fn long_sequences_are_cut_and_joined() {
     check(Case { batch: Batch::Dense(1, 1100), pass: Pass::IntermediateStates, ..long });
     check(Case { batch: Batch::Dense(1, 1100), regime: Regime::MIXED, heads: 2, ..long });
 }
+
+#[test]
+fn whole_states_pass_the_edges_of_chunks_in_batch_invariant() {
+    for regime in [Regime::SLOW, Regime::UNBOUNDED] {
+        check(Case { regime, batch: Batch::Dense(1, 150), heads: 4, batch_invariant: true, ..Case::default() });
+    }
+}

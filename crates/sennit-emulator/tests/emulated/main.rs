@@ -8,6 +8,7 @@ mod attention_huge;
 mod attention_invariant;
 mod attention_portable;
 mod brief;
+mod carry;
 mod coverage;
 mod decode;
 mod decoder;

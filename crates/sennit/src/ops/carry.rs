@@ -16,23 +16,29 @@ const MOST_SPAN: i64 = 1 << 30;
 
 operation! {
     /// `S <- M S + H` for each of N steps, in each of B rows and H heads.
-    pub(crate) struct Carry, plan CarryPlan, function "carry_states", operator "carry_states";
+    pub struct Carry, plan CarryPlan, function "carry_states", operator "carry_states";
+    /// The steps, and where they start. Each has any strides.
     inputs CarryInputs {
         /// M: `[K, K]`, or a number as `[1, 1]`.
         transitions: View<'a> = F32[B, N, H, ROWS, COLUMNS],
-        added: View<'a> = F32[B, N, H, K, V],
-        first: View<'a> = F32[B, H, K, V];
+        /// H.
+        added: View<'a> = F32[B, N, H, K, V];
+        /// Zeros without it.
+        first: Option<View<'a>> = F32[B, H, K, V],
         /// Where it is 0, the step starts afresh from its H, whatever S holds.
         links: Option<View<'a>> = I32[N, H],
     };
+    /// The order of the steps.
     options CarryOptions {
         /// Whether the steps go from the last to the first.
         reverse: bool = false,
     };
+    /// The states that are wanted.
     outputs CarryOutputs {
         /// The state before each step.
-        entering: ViewMut<'a> = F32[B, N, H, K, V],
-        leaving: ViewMut<'a> = F32[B, H, K, V],
+        entering: Option<ViewMut<'a>> = F32[B, N, H, K, V] if wants_entering,
+        /// The state after them all.
+        leaving: Option<ViewMut<'a>> = F32[B, H, K, V] if wants_leaving,
     };
 }
 
@@ -40,10 +46,10 @@ struct Call {
     transitions: RawView,
     added: RawView,
     /// With one step.
-    first: RawView,
+    first: Option<RawView>,
     links: Option<RawView>,
-    entering: RawView,
-    leaving: RawView,
+    entering: Option<RawView>,
+    leaving: Option<RawView>,
     reverse: bool,
 }
 
@@ -62,18 +68,18 @@ impl Op for Carry {
     unsafe fn forward(plan: &CarryPlan<'_>, outputs: &CarryOutputs<'_>, work: Work<'_>) -> Result<()> {
         let (stream, inputs) = (plan.stream, &plan.inputs);
         let describe = |staging: &mut Staging<'_>| {
-            let [transitions, added, first] = [inputs.transitions, inputs.added, inputs.first].map(|view| {
+            let mut matrices = |view: View<'_>| {
                 let mut axes = view.raw.shape().iter().zip(view.raw.strides()).rev().take(2);
                 let near = axes.all(|(&size, stride)| stride.abs() < MOST_SPAN / (size as i64 + 256));
                 staging.input(view.raw, if near { Need::Any } else { Need::Dense(DType::F32) })
-            });
+            };
             Call {
-                transitions,
-                added,
-                first: first.with_unit_dimension(1),
+                transitions: matrices(inputs.transitions),
+                added: matrices(inputs.added),
+                first: inputs.first.map(|view| matrices(view).with_unit_dimension(1)),
                 links: inputs.links.map(|view| staging.input(view.raw, Need::Flat)),
-                entering: staging.output(outputs.entering.raw, Need::Dense(DType::F32)),
-                leaving: staging.output(outputs.leaving.raw, Need::Dense(DType::F32)),
+                entering: outputs.entering.as_ref().map(|view| staging.output(view.raw, Need::Dense(DType::F32))),
+                leaving: outputs.leaving.as_ref().map(|view| staging.output(view.raw, Need::Dense(DType::F32))),
                 reverse: plan.problem,
             }
         };
@@ -90,21 +96,22 @@ unsafe fn gpu(stream: &Stream, call: &Call) -> Result<()> {
         let [batch, step, head, row, column] = std::array::from_fn(|axis| view.strides()[axis]);
         Matrices { data: view.ptr, batch, step, head, row: row as i32, column: column as i32 }
     };
-    let (pitches, last) = call.transitions.strides().split_at(4);
-    let even = rows % 2 == 0 && pitches.iter().all(|pitch| pitch % 2 == 0) && call.transitions.ptr.is_aligned_to(8);
+    let (pitches, square) = call.transitions.strides().split_at(3);
+    let even = pitches.iter().all(|pitch| pitch % 2 == 0) && call.transitions.ptr.is_aligned_to(8);
+    let dense = rows == 128 && matches!(square, [128, 1] | [1, 128]);
     let params = CarryParams {
         transitions: matrices(&call.transitions),
         added: matrices(&call.added),
-        first: matrices(&call.first),
+        first: call.first.as_ref().map(matrices).unwrap_or_default(),
         links: RawView::ptr_or_null(&call.links),
-        entering: call.entering.ptr,
-        leaving: call.leaving.ptr,
+        entering: RawView::ptr_or_null(&call.entering),
+        leaving: RawView::ptr_or_null(&call.leaving),
         steps: steps as i32,
         heads: heads as i32,
         rows: rows as i32,
         columns: columns as i32,
         reverse: call.reverse.into(),
-        paired: (even && last == [1]).into(),
+        whole: (even && dense && columns % CARRY_COLUMNS as usize == 0).into(),
     };
     let threads = CARRY_THREADS as usize;
     let (kernel, slabs, shared_bytes) = match call.transitions.shape()[3] {
@@ -127,11 +134,16 @@ unsafe fn cpu(call: &Call) -> Result<()> {
     pool::for_each(0..chains, chains, buffers, |(state, next, weights), chain| {
         let (b, head) = (chain / heads, chain % heads);
         let line = |view, step, row| host(view).row(&[b, step, head, row]);
-        state.chunks_mut(columns).enumerate().for_each(|(row, x)| line(call.first, 0, row).read(x));
-        for step in (0..steps).map(|turn| if call.reverse { steps - 1 - turn } else { turn }) {
-            let linked = call.links.is_none_or(|links| host(links).row(&[step]).index(head) != 0);
+        match call.first {
+            Some(first) => state.chunks_mut(columns).enumerate().for_each(|(row, x)| line(first, 0, row).read(x)),
+            None => state.fill(0.0),
+        }
+        for turn in 0..steps {
+            let step = if call.reverse { steps - 1 - turn } else { turn };
+            let linked = (turn > 0 || call.first.is_some())
+                && call.links.is_none_or(|links| host(links).row(&[step]).index(head) != 0);
             for (row, sums) in next.chunks_mut(columns).enumerate() {
-                line(call.entering, step, row).write(&state[row * columns..][..columns]);
+                call.entering.inspect(|&to| line(to, step, row).write(&state[row * columns..][..columns]));
                 line(call.added, step, row).read(sums);
                 // A number weighs only the row's own state.
                 let (of, from) = if weights.len() == 1 { (0, row) } else { (row, 0) };
@@ -142,6 +154,7 @@ unsafe fn cpu(call: &Call) -> Result<()> {
             }
             std::mem::swap(state, next);
         }
-        state.chunks(columns).enumerate().for_each(|(row, x)| host(call.leaving).row(&[b, head, row]).write(x));
+        let Some(leaving) = call.leaving else { return };
+        state.chunks(columns).enumerate().for_each(|(row, x)| host(leaving).row(&[b, head, row]).write(x));
     })
 }

@@ -1,7 +1,7 @@
 //! The operations, one module for each family.
 
 pub mod attention;
-mod carry;
+pub mod carry;
 pub(crate) mod cpu;
 pub mod delta_rule;
 pub mod experts;

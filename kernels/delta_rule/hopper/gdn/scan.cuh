@@ -47,7 +47,7 @@ SENNIT_DEVICE Shared<J>& begin_scan(const GdnScanParams& p, const Walk& walk) {
 // Gives each warpgroup its role. `run_state` takes the number of turns and the warp.
 template <Job J, class RunState>
 SENNIT_DEVICE void run_scan(Shared<J>& shared, const GdnScanParams& p, RunState run_state) {
-  constexpr int kState = J == kSummary ? 208 : 184, kScores = J == kSummary ? 64 : 96;
+  constexpr int kState = J == kSummary ? 208 : J == kForward ? 192 : 184, kScores = J == kSummary ? 64 : 96;
   const int warp = warp_index();
   const uint32_t turns = shuffle(shared.turns, 0);
   if (warp < 8) {

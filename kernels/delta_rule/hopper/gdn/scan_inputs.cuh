@@ -1,9 +1,9 @@
 // What enters and leaves a scan's stages. Each function is one warp's work.
 #pragma once
 
-#include "delta_rule/chunks/token_pairs.cuh"
 #include "delta_rule/hopper/gdn/levels.cuh"
 #include "delta_rule/hopper/gdn/scan_shared.cuh"
+#include "delta_rule/hopper/token_numbers.cuh"
 #include "delta_rule/recurrence/inputs.cuh"
 #include "primitives/grid.cuh"
 
@@ -50,8 +50,6 @@ SENNIT_DEVICE void store_result(const GdnScanParams& p, const Turn<J>& turn, con
 
 template <Job J>
 SENNIT_DEVICE void save_factors(const GdnScanParams& p, const Turn<J>& turn) {
-  fence_async_proxy();
-  sync_warp();
   if (elect_lane()) {
     bulk_store(&turn.history(p).factors, shared_address(&turn.factors()), sizeof(ChunkFactors));
     store_commit();
@@ -59,27 +57,45 @@ SENNIT_DEVICE void save_factors(const GdnScanParams& p, const Turn<J>& turn) {
   sync_warp();
 }
 
+// A lane's two neighbouring tokens of g or beta, chunk after chunk.
+template <Job J>
+struct TokenStream {
+  const uint8_t* next;
+  TokenNumber raw[2];
+
+  SENNIT_DEVICE TokenStream(const TokenRows& x, const Turn<J>& first)
+      : next(TokenNumber::address(x, first.shared.walk.offset(x, first.chunk()) + 2 * lane_index() * x.token_stride)) {}
+
+  SENNIT_DEVICE void fetch(const TokenRows& x, int tokens) {
+    const int64_t pitch = x.token_stride * TokenNumber::size(x.dtype), step = (J == kForward ? kChunk : -kChunk) * pitch;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) raw[i].fetch(next + i * pitch, x.dtype, 2 * lane_index() + i < tokens);
+    next += step;
+  }
+};
+
 // One warp reads g and beta. They are fetched a turn before they are used.
 template <Job J>
 struct GateReader {
-  TokenPair g, beta;
+  TokenStream<J> g, beta;
   float rate, bias;  // exp(A_log) and dt_bias
   float largest_b = 0.0f;
 
-  SENNIT_DEVICE GateReader(Shared<J>& shared, const Recurrence& in, uint32_t turns) {
+  SENNIT_DEVICE GateReader(Shared<J>& shared, const Recurrence& in, uint32_t turns)
+      : g(in.g, {shared, 0}), beta(in.beta, {shared, 0}) {
     fetch({shared, 0}, in, turns);
     rate = fast_exp(load_or_zero(in.a_log, shared.walk.head)), bias = load_or_zero(in.dt_bias, shared.walk.head);
   }
 
   SENNIT_DEVICE void fetch(const Turn<J>& turn, const Recurrence& in, uint32_t turns) {
     if (turn.count >= turns) return;
-    const Place at = turn.place();
-    g.fetch(in.g, at.batch, at.token, turn.tokens(), at.head);
-    beta.fetch(in.beta, at.batch, at.token, turn.tokens(), at.head);
+    const int tokens = turn.tokens();
+    g.fetch(in.g, tokens), beta.fetch(in.beta, tokens);
   }
 
   SENNIT_DEVICE void write(const GdnScanParams& p, const Turn<J>& turn) {
     write_levels(p.inputs, turn), write_steps(p, turn);
+    if (J == kForward && p.history) fence_async_proxy();
     sync_warp();
   }
 
@@ -123,7 +139,7 @@ struct GateReader {
 };
 
 // Each round this warp writes a chunk's gates, and then empties a stage and fills it with that chunk. It does nothing
-// else, since a load from global memory holds it up for half of a turn.
+// else, since a fence would wait for its loads from global memory, which take half of a turn.
 template <Job J>
 SENNIT_DEVICE void run_inputs(Shared<J>& shared, const GdnScanParams& p, uint32_t turns) {
   constexpr uint32_t kSets = Turn<J>::kBarrierSets;
@@ -132,7 +148,7 @@ SENNIT_DEVICE void run_inputs(Shared<J>& shared, const GdnScanParams& p, uint32_
 #pragma unroll 1
   for (uint32_t count = 0; count < turns + (J == kForward ? kSets : 0); ++count) {
     const Turn<J> turn{shared, count}, finished{shared, count - kSets};
-    if (!backwards(J) && count < turns) gates.write(p, turn);
+    if (!backwards(J) && count < turns) gates.write(p, turn), gates.fetch({shared, count + 1}, in, turns);
     turn.wait_for_earlier(kSets);
     if (count < turns) load_keys(p, turn);
     if constexpr (J == kForward) {
@@ -144,7 +160,6 @@ SENNIT_DEVICE void run_inputs(Shared<J>& shared, const GdnScanParams& p, uint32_
     if constexpr (J != kSummary) {
       if (count < turns) load_values(p, turn);
     }
-    if (!backwards(J)) gates.fetch({shared, count + 1}, in, turns);
   }
   if (backwards(J)) return;
   wait_for_previous_grid();  // which starts the marks. A launch without a table has not yet waited.

@@ -155,7 +155,7 @@ SENNIT_DEVICE void find_inverse(const Turn<J>& turn, int warp) {
 #pragma unroll 1
   for (int row = 1 + warp;; row = 0) {
     turn.wait(row >= 2 ? turn.barriers().half_scored : turn.barriers().scored);
-    invert_diagonal<J == kBackward || J == kSummary>(panel, row);
+    invert_diagonal<J != kBackwardSummary>(panel, row);
     if (row != 2) break;
   }
   sync_named(kDiagonalBarrier, 96);

@@ -36,7 +36,7 @@ pub(super) struct Cutting {
 
 /// A first piece's length, in sixteenths of another's. It is scanned while the others find their summaries.
 pub(super) fn lead(_shape: &Shape) -> i32 {
-    std::env::var("DF_LEAD").map_or(8, |x| x.parse().unwrap())
+    std::env::var("DF_LEAD").map_or(10, |x| x.parse().unwrap())
 }
 
 /// The chunks that a piece has on average, if cutting may pay. The GPU has room for `rooms` pieces of every head.
