@@ -1,7 +1,8 @@
-// S <- M S + H, step after step. Columns of a state are independent, so a block takes a few of them, and a warp keeps 16
-// or 32 rows of those. Products are on the tensor cores, with 16 bits of each factor.
+// S <- M S + H, step after step. Columns of a state are independent, so a block takes a few of them, and a warp keeps
+// 16 or 32 rows of those. Products are on the tensor cores, with 16 bits of each factor.
 #include "carry/params.cuh"
 #include "primitives/barrier.cuh"
+#include "tiles/runs.cuh"
 #include "tiles/split_block.cuh"
 
 namespace sennit::carry {
@@ -36,25 +37,48 @@ struct Chain {
   }
 };
 
-// The block at (row, column) of a matrix. What lies outside that is 0.
-SENNIT_DEVICE void read_block(Block& x, const float* matrix, const Matrices& strides, int row, int column, int rows,
-                              int columns, bool paired = false) {
-  row += row_of(0), column += column_of(0);
-  const float* own = matrix + row * strides.row + column * strides.column;
+// A matrix, of which a warp moves the block at (row, column). What lies outside it is 0. If it is `Whole`, each block
+// has its rows and columns in the order of column_slot(), so that a lane's part of a row is one vector.
+template <bool Whole, class T>
+struct Matrix {
+  T* data;
+  int row_stride, column_stride, rows, columns;
+
+  // Calls visit(the element in memory, its index in a block).
+  template <class Visit>
+  SENNIT_DEVICE void for_elements(int row, int column, Visit visit) const {
 #pragma unroll
-  for (int pair = 0; pair < 4; ++pair) {
-    const int down = pair % 2 * 8, along = pair / 2 * 8, left = row + down < rows ? columns - column - along : 0;
-    const float* first = own + down * strides.row + along * strides.column;
-    Vector<float, 2> both = {};
-    if (paired) {
-      if (left > 0) both = *reinterpret_cast<const Vector<float, 2>*>(first);
-    } else {
-      if (left > 0) both.at[0] = first[0];
-      if (left > 1) both.at[1] = first[strides.column];
+    for (int e = 0; e < 8; ++e) {
+      const int i = row + row_of(e), j = column + column_of(e);
+      if (i < rows && j < columns) visit(data[i * row_stride + j * column_stride], e);
     }
-    x[2 * pair] = both.at[0], x[2 * pair + 1] = both.at[1];
   }
-}
+
+  SENNIT_DEVICE T* run(int row, int column, int which) const {
+    return data + (row + row_slot(0, which)) * row_stride + column + column_slot(column_of(0));
+  }
+
+  SENNIT_DEVICE void read(Block& x, int row, int column) const {
+    if constexpr (Whole) {
+      float runs[2][4];
+      read_floats(runs[0], run(row, column, 0)), read_floats(runs[1], run(row, column, 1));
+#pragma unroll
+      for (int e = 0; e < 8; ++e) x[e] = runs[own_row(e)][own_column(e)];
+    } else {
+      fill(x, 0.0f);
+      for_elements(row, column, [&](float element, int e) { x[e] = element; });
+    }
+  }
+
+  SENNIT_DEVICE void write(const Block& x, int row, int column) const {
+    if constexpr (Whole) {
+      write_floats(run(row, column, 0), {x[0], x[1], x[4], x[5]});
+      write_floats(run(row, column, 1), {x[2], x[3], x[6], x[7]});
+    } else {
+      for_elements(row, column, [&](float& element, int e) { element = x[e]; });
+    }
+  }
+};
 
 // `Whole` is for 128 rows and whole slabs, with M's columns or rows dense. A warp then loads its M a turn ahead.
 template <bool Whole>
@@ -62,16 +86,15 @@ SENNIT_DEVICE void carry(const CarryParams& p) {
   CarryShared& shared = shared_memory<CarryShared>();
   const Chain chain{p};
   const int warp = warp_index(), lane = lane_index(), first_column = blockIdx.y * kCarryColumns;
-  const int rows = Whole ? 128 : p.rows, columns = Whole ? 1 << 30 : p.columns, blocks = (rows + 15) / 16;
+  const int rows = Whole ? 128 : p.rows, blocks = (rows + 15) / 16;
+  const bool turned = Whole && p.transitions.column != 1;
+  using Input = Matrix<Whole, const float>;
   Block weights[8];
   const auto read_weights = [&](int turn, int block, int first) {
-    const float* M = chain.of(p.transitions, chain.step_at(turn));
-    const auto read = [&](Matrices strides, bool paired) {
+    const Input M{chain.of(p.transitions, chain.step_at(turn)), Whole ? 128 : p.transitions.row, p.transitions.column,
+                  rows, rows};
 #pragma unroll
-      for (int i = 0; i < 8; ++i) read_block(weights[i], M, strides, 16 * block, 16 * (first + i), rows, rows, paired);
-    };
-    if (!Whole) return read(p.transitions, false);
-    p.transitions.column == 1 ? read({nullptr, 0, 0, 0, 128, 1}, true) : read({nullptr, 0, 0, 0, 1, 128}, false);
+    for (int i = 0; i < 8; ++i) M.read(weights[i], 16 * (turned ? i : block), 16 * (turned ? block : first + i));
   };
   // Each turn leaves in shared memory the state that enters the next. Turn -1 only reads the first.
 #pragma unroll 1
@@ -83,15 +106,19 @@ SENNIT_DEVICE void carry(const CarryParams& p) {
       Block added[kParts] = {}, state[kParts] = {};
 #pragma unroll
       for (int c = 0; c < kParts && source.data; ++c) {
-        read_block(added[c], chain.of(source, turn >= 0 ? chain.step_at(turn) : 0), source, 16 * block,
-                   first_column + 16 * c, rows, columns);
+        const Input from{chain.of(source, turn >= 0 ? chain.step_at(turn) : 0), source.row, source.column, rows,
+                         p.columns};
+        from.read(added[c], 16 * block, first_column + 16 * c);
       }
 #pragma unroll 1
       for (int first = 0; first < blocks; first += 8) {
         SplitBlock split[8];
         if (!Whole && linked) read_weights(turn, block, first);
 #pragma unroll
-        for (int i = 0; i < 8 && linked; ++i) split[i].assign(weights[i]);
+        for (int i = 0; i < 8 && linked; ++i) {
+          split[i].assign(weights[i]);
+          if (turned) split[i] = split[i].transposed();
+        }
         if (Whole && turn + 1 < chain.turns() && (turn >= 0 || p.first.data)) read_weights(turn + 1, block, 0);
 #pragma unroll
         for (int i = 0; i < 8 && linked && first + i < blocks; ++i) {
@@ -102,15 +129,12 @@ SENNIT_DEVICE void carry(const CarryParams& p) {
           }
         }
       }
-      float* result = chain.result(turn + 1);
+      const Matrix<Whole, float> result{chain.result(turn + 1), p.columns, 1, rows, p.columns};
 #pragma unroll
       for (int c = 0; c < kParts; ++c) {
 #pragma unroll
-        for (int e = 0; e < 8; ++e) {
-          const int row = 16 * block + row_of(e), column = first_column + 16 * c + column_of(e);
-          state[c][e] = row < rows ? state[c][e] + added[c][e] : 0.0f;
-          if (result && row < rows && column < columns) result[row * p.columns + column] = state[c][e];
-        }
+        for (int e = 0; e < 8; ++e) state[c][e] = 16 * block + row_of(e) < rows ? state[c][e] + added[c][e] : 0.0f;
+        if (result.data) result.write(state[c], 16 * block, first_column + 16 * c);
         SplitBlock split;
         split.assign(state[c]);
         shared[turn & 1][block][c][lane] = split.transposed();

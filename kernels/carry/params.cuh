@@ -32,7 +32,7 @@ struct CarryParams {
   int32_t rows;
   int32_t columns;
   int32_t reverse;
-  int32_t whole;  // whether the transitions are dense squares of 128, aligned to 8 bytes, and the slabs are whole
+  int32_t whole;  // whether the transitions are dense squares of 128, and all rows are whole slabs of aligned vectors
 };
 
 }  // namespace sennit::carry

@@ -23,7 +23,7 @@ def test_states_follow_their_steps(device, square, rows, columns, reverse):
     generator = torch.Generator().manual_seed(0)
     transitions = torch.randn(2, 9, 3, square, square, generator=generator) / square**0.5
     added = torch.randn(2, 9, 3, rows, columns, generator=generator)
-    first = torch.randn(1, 3, columns, rows, generator=generator).mT.expand(2, -1, -1, -1)
+    first = torch.randn(1, 3, rows, columns, generator=generator).expand(2, -1, -1, -1)
     links = torch.ones(9, 3, dtype=torch.int32)
     links[4, 1], added[:, 5 if reverse else 3, 1, 0] = 0, torch.nan
     given = (transitions.mT if reverse else transitions, added, first, links)
@@ -35,7 +35,9 @@ def test_states_follow_their_steps(device, square, rows, columns, reverse):
     steps = [x[:, :3].to(device) for x in given[:2]]
     from_zeros = carry_states(*steps, torch.zeros_like(got[1]), None, reverse, True, True)
     for alone, wanted in enumerate([(True, False), (False, True)]):
-        assert torch.equal(carry_states(*steps, None, None, reverse, *wanted)[alone], from_zeros[alone])
+        assert torch.equal(
+            carry_states(*steps, None, None, reverse, *wanted)[alone], from_zeros[alone]
+        )
 
 
 def test_a_transition_must_fit_the_state():

@@ -51,7 +51,8 @@ using SteepScoresOf = uint32_t[Squares][4][3][32];
 using SteepScores = SteepScoresOf<2>;
 
 template <int Squares>
-SENNIT_DEVICE void write_steep_scores(SteepScoresOf<Squares>& scores, const TokenBlock& x, const Block& log, int block) {
+SENNIT_DEVICE void write_steep_scores(SteepScoresOf<Squares>& scores, const TokenBlock& x, const Block& log,
+                                      int block) {
 #pragma unroll 1
   for (int level = 0; level < kLevels; ++level) {
     Block up, down;

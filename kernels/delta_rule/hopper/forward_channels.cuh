@@ -109,8 +109,8 @@ SENNIT_DEVICE void apply_fraction(Block (&S)[8], const ForwardShared& shared, in
   scale_state(S, fast_exp2(fraction[0]), fast_exp2(fraction[1]));
 }
 
-SENNIT_DEVICE void store_intermediate_state(const ForwardShared& shared, const ScanForwardParams& p, Mode mode, int chunk,
-                                            int warp, const Block (&S)[8]) {
+SENNIT_DEVICE void store_intermediate_state(const ForwardShared& shared, const ScanForwardParams& p, Mode mode,
+                                            int chunk, int warp, const Block (&S)[8]) {
   const Walk& walk = shared.walk;
   if (!p.intermediate_states || walk.segment.first_chunk + chunk >= p.intermediate_chunks) return;
   const auto to = caller_state(p.intermediate_states, walk.record(p.inputs, chunk), p.values_first);

@@ -40,7 +40,8 @@ SENNIT_DEVICE void fetch_beta(TokenNumber& raw, const Walk& walk, const TokenRow
 }
 
 // Also zeroes the rows of q and k past the sequence's end.
-SENNIT_DEVICE void measure(ForwardShared& shared, const ScanForwardParams& p, const TokenNumber& beta, int chunk, int warp) {
+SENNIT_DEVICE void measure(ForwardShared& shared, const ScanForwardParams& p, const TokenNumber& beta, int chunk,
+                           int warp) {
   const Walk& walk = shared.walk;
   const int stage = chunk % 2, tokens = walk.tokens_in(chunk), token = scalar_token(warp), slot = column_slot(token);
   const float b = token < tokens ? activate_beta(beta.value(p.inputs.beta.dtype), p.inputs.beta_ceiling).value : 0.0f;

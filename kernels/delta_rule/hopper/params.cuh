@@ -92,9 +92,9 @@ struct ScanBackwardParams {
   const void* records;
   const float* d_final_state;
   float* d_initial_state;
-  float* boundaries;  // [cuts, heads, K, V]: the gradient of the state that enters each piece
+  float* boundaries;    // [cuts, heads, K, V]: the gradient of the state that enters each piece
   float* slice_states;  // [cuts, heads, K, V]: that of the state that leaves each slice, as the scan holds it
-  float* gate_sums;   // [blocks, 2, K]: each one's share of ddt_bias and of dA_log
+  float* gate_sums;     // [blocks, 2, K]: each one's share of ddt_bias and of dA_log
   DenseArray d_beta;
   Mode mode;
   Marks marks;
@@ -107,7 +107,6 @@ struct ScheduleParams {
   int fewest_tokens;  // a sequence with fewer gets no segment
   int piece_chunks;   // a sequence of more chunks is cut
   int worth_cutting;  // if the longest has at least this many
-  int lead;  // a first piece's length, in sixteenths of another's
   Segment* segments;  // longest first
   int max_segments;
   Segment* cuts;  // the pieces of sequences that were cut, in order

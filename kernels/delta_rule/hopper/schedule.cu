@@ -50,7 +50,7 @@ SENNIT_DEVICE Counts for_segments(const ScheduleParams& p, int first, int end, i
     const int batch = p.offsets.data ? 0 : sequence;
     const Segment whole = {sequence, batch, begin, stop - begin, counts.chunks, 0, pieces, counts.cuts};
 #pragma unroll 1
-    for (int piece = 0; piece < pieces; ++piece) visit(piece_of(whole, piece, p.lead), counts.segments + piece);
+    for (int piece = 0; piece < pieces; ++piece) visit(piece_of(whole, piece), counts.segments + piece);
     counts = {counts.chunks + chunks, counts.segments + pieces, counts.cuts + (pieces > 1 ? pieces : 0),
               max(counts.longest, chunks), counts.sequences + !brief};
     if (p.offsets.data) begin = stop;

@@ -13,15 +13,19 @@ SENNIT_DEVICE void narrow(Segment& segment, int skipped, int chunks) {
   segment.length = min(chunks * kChunk, segment.length - skipped * kChunk);
 }
 
-// `whole` spans the sequence, has its number of pieces, and has the first piece's place in the table of cuts. The first
-// piece has `lead` sixteenths of another's length, since it is scanned in the time that those take for a summary.
-SENNIT_DEVICE Segment piece_of(const Segment& whole, int piece, int lead) {
+// The first piece's length, in sixteenths of another's. It is scanned in the time that those take for a summary.
+constexpr int kLead = 10;
+
+// `whole` spans the sequence, has its number of pieces, and has the first piece's place in the table of cuts.
+SENNIT_DEVICE Segment piece_of(const Segment& whole, int piece) {
   if (whole.pieces == 1) return whole;
-  const int others = whole.pieces - 1, chunks = chunks_of(whole), first = max(chunks * lead / (16 * others + lead), 1);
+  const int others = whole.pieces - 1, chunks = chunks_of(whole),
+            first = max(chunks * kLead / (16 * others + kLead), 1);
   const int each = (chunks - first) / others, longer = (chunks - first) % others;
   Segment own = whole;
   own.piece = piece, own.cut += piece;
-  narrow(own, piece ? first + (piece - 1) * each + min(piece - 1, longer) : 0, piece ? each + (piece <= longer) : first);
+  narrow(own, piece ? first + (piece - 1) * each + min(piece - 1, longer) : 0,
+         piece ? each + (piece <= longer) : first);
   return own;
 }
 

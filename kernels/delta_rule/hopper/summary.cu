@@ -1,5 +1,5 @@
-// The summaries of KDA's pieces. Eight warps own 16 channels each while they prepare K and W, two chunks ahead, and then
-// 16 rows of M and H. In between, four warps find A and turn K and W into Ks and Ws, and four more find T.
+// The summaries of KDA's pieces. Eight warps own 16 channels each while they prepare K and W, two chunks ahead, and
+// then 16 rows of M and H. In between, four warps find A and turn K and W into Ks and Ws, and four more find T.
 #include "delta_rule/hopper/factor_tables.cuh"
 #include "delta_rule/hopper/gate.cuh"
 #include "delta_rule/hopper/inverse.cuh"
@@ -60,7 +60,9 @@ struct Turn {
   SENNIT_DEVICE auto values() const { return over_rows(shared.values[count % 2]); }
   SENNIT_DEVICE Panel& inverse() const { return shared.inverse[count % 3]; }
   SENNIT_DEVICE void pack_written(Fragment& packed, const Block& x, int) const { pack(packed, x); }
-  SENNIT_DEVICE void decay(Block (&M)[8]) const { scale_channels(M, stage().whole, [](float factor) { return factor; }); }
+  SENNIT_DEVICE void decay(Block (&M)[8]) const {
+    scale_channels(M, stage().whole, [](float factor) { return factor; });
+  }
 
   template <class Factor>
   static SENNIT_DEVICE void scale_channels(Block (&M)[8], const float* slots, Factor factor) {
@@ -101,7 +103,8 @@ SENNIT_DEVICE void write_operands(const Turn& turn, const Decay& decay, const in
   }
 }
 
-SENNIT_DEVICE void prepare(Summary& summary, const Turn& turn, const Recurrence& in, const ChannelGate& gate, int warp) {
+SENNIT_DEVICE void prepare(Summary& summary, const Turn& turn, const Recurrence& in, const ChannelGate& gate,
+                           int warp) {
   Stage& stage = turn.stage();
   Decay decay;
   turn.wait(&Stage::loaded);

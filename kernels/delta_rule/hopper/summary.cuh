@@ -1,5 +1,5 @@
-// What a piece of a sequence does to the [K, V] state: S_out = M S_in + H. Both are found from the piece's last chunk to
-// its first, with M as the transition of the chunks so far:
+// What a piece of a sequence does to the [K, V] state: S_out = M S_in + H. Both are found from the piece's last chunk
+// to its first, with M as the transition of the chunks so far:
 //   U = M Ws^T T      H <- H + U V      M <- M * decay - U Ks
 // Scanning forwards would take a chain of products for each. Here H only gathers, and never leaves the accumulators.
 // Each of eight warps owns 16 rows of both, and no warp waits for another.
@@ -69,11 +69,13 @@ struct Summary {
 SENNIT_DEVICE bool starts_large(const Walk& walk, const Marks& marks, const Recurrence& in) {
   if (!marks.heads) return false;
   const int64_t index = walk.offset(in.beta, 0) + min(lane_index(), walk.segment.length - 1) * in.beta.token_stride;
-  return ballot(needs_mark(marks, activate_beta(load_float(in.beta.data, index, in.beta.dtype), in.beta_ceiling).value));
+  return ballot(
+      needs_mark(marks, activate_beta(load_float(in.beta.data, index, in.beta.dtype), in.beta_ceiling).value));
 }
 
-// Whether a block with an entry of the table of cuts finds a summary: only the pieces in the middle have one. The others
-// zero their transition, since that may lie on a tape. For the same reason no mark counts that another block may set.
+// Whether a block with an entry of the table of cuts finds a summary: only the pieces in the middle have one. The
+// others zero their transition, since that may lie on a tape. For the same reason no mark counts that another block may
+// set.
 SENNIT_DEVICE bool takes_summary(const Walk& walk, const Marks& marks, const Recurrence& in, float* transitions) {
   if (!walk.first() && !walk.last() && !starts_large(walk, marks, in)) return true;
   auto* own = reinterpret_cast<Vector<float, 4>*>(transitions + int64_t(blockIdx.x) * kStateSize);

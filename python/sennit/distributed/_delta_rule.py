@@ -35,8 +35,8 @@ def delta_rule(
 
 
 class _DeltaRule:
-    """A shard inside its sequences goes in parts that fill the device. Their summaries give each its
-    state, so the operation runs them all at once, and need not find summaries of its own.
+    """A shard inside its sequences goes in parts that fill the device. Their summaries give each
+    its state, so the operation runs them all at once, and need not find summaries of its own.
     """
 
     def __init__(self, context: Ranks, function: Callable[..., Any], arguments: Arguments):
@@ -82,7 +82,7 @@ class _DeltaRule:
             return whole, (reads, None)
         reads, transitions = self._response()
         later = transitions[:, 1:]
-        whole = carry(later, later.new_zeros(()).expand_as(later), transitions[:, 0])
+        whole = carry(later, later.new_zeros(later.shape[-1]).expand_as(later), transitions[:, 0])
         return whole, (reads, transitions)
 
     @staticmethod
@@ -95,7 +95,7 @@ class _DeltaRule:
         parts = transitions.shape[1]
         if spare := -chunks.shape[1] % parts:
             chunks = pad(chunks, (0, 0, 0, 0, 0, 0, 0, spare))
-        pulled = chunks.unflatten(1, (parts, -1)).sum(2)
+        pulled = chunks if chunks.shape[1] == parts else chunks.unflatten(1, (parts, -1)).sum(2)
 
         def spread(dleaving: Tensor) -> Tensor:
             return carry(transitions, pulled, dleaving, backward=True, each=True).flatten(0, 1)

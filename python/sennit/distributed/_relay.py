@@ -63,5 +63,7 @@ def relay(
         states = states.roll(-1 if backward else 1, 0)
     else:
         links = layout.links(heads)
-        states = carry(transitions[None], states[None], links=links, backward=backward, each=True)[0]
+        states = carry(transitions[None], states[None], links=links, backward=backward, each=True)[
+            0
+        ]
     return all_to_all(states, group).flatten(0, 1)[: batch * heads].view(own.shape)

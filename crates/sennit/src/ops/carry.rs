@@ -60,7 +60,10 @@ impl Op for Carry {
     fn check(_: &Stream, inputs: &CarryInputs<'_>, options: &CarryOptions) -> Result<bool> {
         let (square, [rows, columns]) = (&inputs.transitions.shape()[3..], [3, 4].map(|i| inputs.added.shape()[i]));
         let fits = square == [1, 1] || square == [rows, rows] && rows <= CARRY_MOST_ROWS as usize;
-        ensure!(fits, "transitions are {square:?} for {rows} rows: expected [1, 1] or squares of up to {CARRY_MOST_ROWS}");
+        ensure!(
+            fits,
+            "transitions are {square:?} for {rows} rows: expected [1, 1] or squares of up to {CARRY_MOST_ROWS}"
+        );
         ensure!(rows * columns <= MOST_ELEMENTS, "added has states of {rows} x {columns}: the limit is 2^23 elements");
         Ok(options.reverse)
     }
@@ -96,9 +99,15 @@ unsafe fn gpu(stream: &Stream, call: &Call) -> Result<()> {
         let [batch, step, head, row, column] = std::array::from_fn(|axis| view.strides()[axis]);
         Matrices { data: view.ptr, batch, step, head, row: row as i32, column: column as i32 }
     };
-    let (pitches, square) = call.transitions.strides().split_at(3);
-    let even = pitches.iter().all(|pitch| pitch % 2 == 0) && call.transitions.ptr.is_aligned_to(8);
-    let dense = rows == 128 && matches!(square, [128, 1] | [1, 128]);
+    let in_vectors = |view: RawView| {
+        matches!(view.strides(), [pitches @ .., 1] if pitches.iter().all(|pitch| pitch % 4 == 0))
+            && view.ptr.is_aligned_to(16)
+    };
+    let is_square = |view: RawView| in_vectors(view) && view.strides()[3] == 128;
+    let whole = (rows, call.transitions.shape()[3], columns % CARRY_COLUMNS as usize) == (128, 128, 0)
+        && (is_square(call.transitions) || is_square(call.transitions.transposed()))
+        && in_vectors(call.added)
+        && call.first.is_none_or(in_vectors);
     let params = CarryParams {
         transitions: matrices(&call.transitions),
         added: matrices(&call.added),
@@ -111,7 +120,7 @@ unsafe fn gpu(stream: &Stream, call: &Call) -> Result<()> {
         rows: rows as i32,
         columns: columns as i32,
         reverse: call.reverse.into(),
-        whole: (even && dense && columns % CARRY_COLUMNS as usize == 0).into(),
+        whole: whole.into(),
     };
     let threads = CARRY_THREADS as usize;
     let (kernel, slabs, shared_bytes) = match call.transitions.shape()[3] {

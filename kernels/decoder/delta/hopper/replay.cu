@@ -108,9 +108,11 @@ struct Replay {
         Block weights;
         if (c < top) multiply_block<false>(keys, unused, c, own_keys);
         gdn::find_weights(weights, shared.factors, levels, steps, strip, c);
-        gdn::store_weighted(shared.squares.inverse, keys, strip.columns(shared.factors.k_norm, c), -1.0f, weights, strip, c);
+        gdn::store_weighted(shared.squares.inverse, keys, strip.columns(shared.factors.k_norm, c), -1.0f, weights,
+                            strip, c);
         if (Newest && c == top)
-          gdn::store_weighted(shared.squares.scores, queries, strip.columns(shared.factors.q_norm, c), replay.scale, weights, strip, c);
+          gdn::store_weighted(shared.squares.scores, queries, strip.columns(shared.factors.q_norm, c), replay.scale,
+                              weights, strip, c);
       }
     }
     if (Newest && warp < 4) arrive_named(gdn::kScoresBarrier, kReplayThreads);

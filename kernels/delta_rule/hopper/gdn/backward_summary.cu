@@ -28,6 +28,8 @@ SENNIT_DEVICE void summarize(Shared<kBackwardSummary>& shared, const GdnScanPara
 
 SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_backward_summary(SENNIT_PARAMS(GdnScanParams) p) {
   release_next_grid();
+  for (int i = blockIdx.x * kScanThreads + threadIdx.x; i < p.tally_count; i += gridDim.x * kScanThreads)
+    p.tallies[i] = 0;
   const Walk walk = walk_of(p, blockIdx.x);
   if (walk.first() || hands_over(p.marks, p.inputs, walk.segment.sequence, walk.head)) return;
   auto& shared = begin_scan<kBackwardSummary>(p, walk);

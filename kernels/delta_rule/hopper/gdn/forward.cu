@@ -62,11 +62,11 @@ SENNIT_DEVICE void summarize(Shared<kSummary>& shared, const GdnScanParams& p, u
 }
 
 // A dense batch's first launch gets no table, and so need not wait for the kernel that makes it.
-SENNIT_DEVICE Walk dense_walk(const Recurrence& in, int lead) {
+SENNIT_DEVICE Walk dense_walk(const Recurrence& in) {
   const unsigned heads = in.value_heads, number = blockIdx.x / heads, pieces = gridDim.x / (in.sequences * heads);
   const int sequence = number / pieces, first_chunk = sequence * ((in.tokens + kChunk - 1) / kChunk);
   const Segment whole = {sequence, sequence, 0, in.tokens, first_chunk, 0, int(pieces), int(sequence * pieces)};
-  return {piece_of(whole, number % pieces, lead), int(blockIdx.x % heads)};
+  return {piece_of(whole, number % pieces), int(blockIdx.x % heads)};
 }
 
 // Fetches the maps and the first inputs while the block looks for its mark and sets itself up.
@@ -80,7 +80,7 @@ SENNIT_KERNEL(kScanThreads, 1) gdn_hopper_forward(SENNIT_PARAMS(GdnScanParams) p
   // A second pass finds the table finished, and only its state waits for the chain.
   if (p.segments && p.pass != kSecondPass) wait_for_previous_grid();
   release_next_grid();
-  const Walk walk = p.segments ? walk_of(p, blockIdx.x) : dense_walk(p.inputs, p.lead);
+  const Walk walk = p.segments ? walk_of(p, blockIdx.x) : dense_walk(p.inputs);
   const bool scans = walk.scanned_in(p.pass), middle = p.pass == kFirstPass && !walk.first() && !walk.last();
   if (warp_index() == 1 && (scans || middle) && walk.segment.length > 0)
     prefetch_first_chunk(p, walk, scans ? 0 : walk.chunks() - 1);

@@ -18,13 +18,14 @@ struct GdnScanParams {
   DenseRows out;
   const Segment* segments;  // null in the first launch of a dense batch's forward
   int pass;
-  int lead;  // as in ScheduleParams
   const float* first_state;
   float* last_state;
   float* boundaries;    // [cuts, heads, K, V]: the state with which the scan leaves each piece
   float* transitions;   // [cuts, heads, K, K]
   float* slice_states;  // [cuts, heads, K, V]: backwards, the state with which the scan enters each slice
   void* history;        // [chunks, heads] of ChunkHistory; a forward may have none
+  int* tallies;         // which the backward's first pass zeroes for its second
+  int tally_count;
   float* beta_active;
   uint16_t* intermediate_states;
   int intermediate_chunks;

@@ -16,7 +16,7 @@ struct alignas(16) ChunkFactors {
   float q_norm[kChunk], k_norm[kChunk];  // 1 / |x|, or 1 without the fused norm
   float step[kChunk];                    // b / |k|
   float beta_slope[kChunk], gate_slope[kChunk], a_log_slope[kChunk];
-  float decay;  // across the chunk
+  float decay;      // across the chunk
   float zeros[31];  // to the end of the record
 };
 

@@ -14,8 +14,7 @@ SENNIT_DEVICE void load_keys(const GdnScanParams& p, const Turn<J>& turn) {
   if (elect_lane()) {
     Mbarrier& barrier = turn.barriers().keys;
     const Place at = turn.place();
-    mbarrier_arrive_expecting<true>(barrier,
-                                    2 * sizeof(Tile) + (backwards(J) ? sizeof(ChunkFactors) : 0));
+    mbarrier_arrive_expecting<true>(barrier, 2 * sizeof(Tile) + (backwards(J) ? sizeof(ChunkFactors) : 0));
     if (backwards(J))
       bulk_load(shared_address(&turn.factors()), &turn.history(p).factors, sizeof(ChunkFactors), barrier);
 #pragma unroll
@@ -67,7 +66,8 @@ struct TokenStream {
       : next(TokenNumber::address(x, first.shared.walk.offset(x, first.chunk()) + 2 * lane_index() * x.token_stride)) {}
 
   SENNIT_DEVICE void fetch(const TokenRows& x, int tokens) {
-    const int64_t pitch = x.token_stride * TokenNumber::size(x.dtype), step = (J == kForward ? kChunk : -kChunk) * pitch;
+    const int64_t pitch = x.token_stride * TokenNumber::size(x.dtype),
+                  step = (J == kForward ? kChunk : -kChunk) * pitch;
 #pragma unroll
     for (int i = 0; i < 2; ++i) raw[i].fetch(next + i * pitch, x.dtype, 2 * lane_index() + i < tokens);
     next += step;

@@ -35,12 +35,12 @@ struct Squares {
 };
 
 struct Barriers {
-  Mbarrier keys;    // q and k have come, and so have the gates or, backwards, all factors
-  Mbarrier values;  // x has come
+  Mbarrier keys;         // q and k have come, and so have the gates or, backwards, all factors
+  Mbarrier values;       // x has come
   Mbarrier half_scored;  // the last 32 rows of -A are written
-  Mbarrier scored;  // the factors, P and -A are written, and the rows past the sequence's end are zeros
-  Mbarrier ready;   // T has replaced -A
-  Mbarrier done;    // the results are written, and nothing else is needed any more
+  Mbarrier scored;       // the factors, P and -A are written, and the rows past the sequence's end are zeros
+  Mbarrier ready;        // T has replaced -A
+  Mbarrier done;         // the results are written, and nothing else is needed any more
 
   SENNIT_DEVICE void init() {
     mbarrier_init(keys, 1), mbarrier_init(values, 1), mbarrier_init(half_scored, 4);

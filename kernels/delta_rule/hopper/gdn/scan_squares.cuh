@@ -68,8 +68,8 @@ SENNIT_DEVICE void find_weights(Block& weights, const ChunkFactors& factors, con
   }
 }
 
-SENNIT_DEVICE void store_weighted(Panel& to, const Block& scores, const Vector<float, 4>& norms, float scale, const Block& weights,
-                                  const Strip& strip, int c) {
+SENNIT_DEVICE void store_weighted(Panel& to, const Block& scores, const Vector<float, 4>& norms, float scale,
+                                  const Block& weights, const Strip& strip, int c) {
   Block weighted;
 #pragma unroll
   for (int e = 0; e < 8; ++e) weighted[e] = scores[e] * (scale * norms.at[own_column(e)]) * weights[e];

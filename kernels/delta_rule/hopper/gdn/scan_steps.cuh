@@ -67,7 +67,8 @@ SENNIT_DEVICE void find_rest(Fragment (&rest)[4], const Block (&sum)[4], const T
 }
 
 // Starts S += Ws^T E. `written` belongs to the product until it ends.
-SENNIT_DEVICE void start_update(Block (&S)[8], Fragment (&written)[4], const Block (&errors)[4], const Turn<kForward>& turn) {
+SENNIT_DEVICE void start_update(Block (&S)[8], Fragment (&written)[4], const Block (&errors)[4],
+                                const Turn<kForward>& turn) {
 #pragma unroll
   for (int c = 0; c < 4; ++c) pack_weighted(written[c], errors[c], turn.factors().write, c);
   begin_products(written, S);
@@ -135,7 +136,9 @@ struct SummaryChunk : Turn<kSummary> {
   SENNIT_DEVICE auto reads() const { return over_tokens(keys().k()); }
   SENNIT_DEVICE auto values() const { return over_tokens(keys().q()); }
   SENNIT_DEVICE Panel& inverse() const { return squares().inverse; }
-  SENNIT_DEVICE void pack_written(Fragment& to, const Block& x, int c) const { pack_weighted(to, x, factors().write, c); }
+  SENNIT_DEVICE void pack_written(Fragment& to, const Block& x, int c) const {
+    pack_weighted(to, x, factors().write, c);
+  }
   SENNIT_DEVICE void pack_read(Fragment& to, const Block& x, int c) const { pack_weighted(to, x, factors().k_read, c); }
   SENNIT_DEVICE void decay(Block (&M)[8]) const { scale_state(M, factors().decay, factors().decay); }
 };

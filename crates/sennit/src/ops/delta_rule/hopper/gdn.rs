@@ -4,7 +4,7 @@ use super::super::call::{BackwardCall, Call, ForwardCall};
 use super::super::recurrence::recurrence;
 use super::maps::dense_rows;
 use super::pass::{Pass, values_first};
-use super::plan::{Cutting, GdnScratch, lead};
+use super::plan::{Cutting, GdnScratch};
 use crate::device::Launch;
 use crate::kernels::delta_rule::hopper::gdn::{GdnBackwardParams, GdnGateSumParams, GdnScanParams, SCAN_THREADS};
 use crate::kernels::delta_rule::hopper::{FIRST_PASS, SECOND_PASS};
@@ -53,7 +53,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
     unsafe {
         pass.schedule(call)?;
         if max_cuts > 0 {
-            let pieces = GdnScanParams { segments: first_table(pass.tables.cuts), pass: FIRST_PASS, lead: lead(&call.shape), ..params };
+            let pieces = GdnScanParams { segments: first_table(pass.tables.cuts), pass: FIRST_PASS, ..params };
             pass.overlap(&GDN_HOPPER_FORWARD, pass.scan_grid(max_cuts, SCAN_THREADS), &pieces)?;
             pass.chain(boundaries, false)?;
             params.pass = SECOND_PASS;
@@ -110,14 +110,14 @@ pub(super) unsafe fn backward(stream: &Stream, gpu: &DeviceProperties, call: &Ca
 
     // SAFETY: the caller vouches for the call's tensors and for the tape, and the rest was carved for this shape.
     unsafe {
-        if sharing > 1 || sums_gates {
-            stream.zero(gate_sums, tally_bytes)?;
-        }
         let mut chained = false;
         if max_cuts > 0 {
-            let pieces = GdnScanParams { segments: pass.tables.cuts, ..scan };
+            let tally_count = (tally_bytes / size_of::<u32>()) as i32;
+            let pieces = GdnScanParams { segments: pass.tables.cuts, tallies: gate_sums, tally_count, ..scan };
             stream.launch(&GDN_HOPPER_BACKWARD_SUMMARY, pass.scan_grid(max_cuts, SCAN_THREADS), &pieces)?;
             chained = pass.chain(boundaries, true)?;
+        } else if sharing > 1 || sums_gates {
+            stream.zero(gate_sums, tally_bytes)?;
         }
         let grid = pass.scan_grid(pass.cutting.backward_walks(), SCAN_THREADS);
         stream.launch_with(&GDN_HOPPER_BACKWARD, grid, &params, chained)?;

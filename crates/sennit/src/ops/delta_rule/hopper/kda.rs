@@ -6,7 +6,8 @@ use super::maps::{dense_rows, input_maps};
 use super::pass::{Pass, helper_grid, values_first};
 use super::plan::KdaScratch;
 use crate::kernels::delta_rule::hopper::{
-    BACKWARD_THREADS, FIRST_PASS, FORWARD_THREADS, GateSumParams, HELPER_THREADS, Mode, SECOND_PASS, ScanBackwardParams, ScanForwardParams,
+    BACKWARD_THREADS, FIRST_PASS, FORWARD_THREADS, GateSumParams, HELPER_THREADS, Mode, SECOND_PASS,
+    ScanBackwardParams, ScanForwardParams,
 };
 use crate::kernels::{
     KDA_HOPPER_BACKWARD, KDA_HOPPER_BACKWARD_SUMMARY, KDA_HOPPER_FORWARD, KDA_HOPPER_FORWARD_GENERAL,
@@ -46,7 +47,8 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         mode: mode(call),
         ..Default::default()
     };
-    let kernel = if shape.large_beta || shape.batch_invariant { &KDA_HOPPER_FORWARD_GENERAL } else { &KDA_HOPPER_FORWARD };
+    let kernel =
+        if shape.large_beta || shape.batch_invariant { &KDA_HOPPER_FORWARD_GENERAL } else { &KDA_HOPPER_FORWARD };
 
     // SAFETY: the caller vouches for the call's tensors, and the rest was carved for this shape. The schedule comes
     // first, and keeps every segment inside the tokens and the bounds of the cutting.

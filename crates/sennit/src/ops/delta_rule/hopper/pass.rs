@@ -6,7 +6,7 @@ use super::super::precise::{self, Handover};
 use super::super::recurrence::recurrence;
 use super::super::spare;
 use super::maps::dense_rows;
-use super::plan::{Cutting, ForwardScratch, Parts, Tables, Tape, lead, record_bytes};
+use super::plan::{Cutting, ForwardScratch, Parts, Tables, Tape, record_bytes};
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::hopper::{
     CHAIN_COLUMNS, CHAIN_SHARED_BYTES, ChainParams, DenseRows, GroupSumParams, HEAD_SIZE, HELPER_THREADS, MARK_TOKENS,
@@ -119,7 +119,6 @@ impl<'a> Pass<'a> {
             fewest_tokens: if self.shape.brief_tokens > 0 { self.shape.brief_tokens as i32 + 1 } else { 0 },
             piece_chunks: self.cutting.piece_chunks as i32,
             worth_cutting: self.cutting.worth_cutting as i32,
-            lead: lead(self.shape),
             segments: self.tables.segments,
             max_segments: self.cutting.max_segments as i32,
             cuts: self.tables.cuts,

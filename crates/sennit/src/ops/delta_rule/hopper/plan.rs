@@ -34,11 +34,6 @@ pub(super) struct Cutting {
     pub max_cuts: usize,
 }
 
-/// A first piece's length, in sixteenths of another's. It is scanned while the others find their summaries.
-pub(super) fn lead(_shape: &Shape) -> i32 {
-    std::env::var("DF_LEAD").map_or(10, |x| x.parse().unwrap())
-}
-
 /// The chunks that a piece has on average, if cutting may pay. The GPU has room for `rooms` pieces of every head.
 fn piece_chunks(shape: &Shape, chunks: usize, rooms: usize) -> Option<usize> {
     // Each of the two passes leaves one piece out, so there is room for one more. Pieces are joined one after another,

@@ -288,7 +288,8 @@ pub(super) unsafe fn forward(
     // SAFETY: the caller's promises, and the table keeps every sequence within the tokens and the tape's chunks.
     unsafe {
         // The marks follow the operands' padding.
-        stream.zero(operands.add_bytes(used), padding + precise::mark_bytes(shape).next_multiple_of(Arena::ALIGNMENT))?;
+        stream
+            .zero(operands.add_bytes(used), padding + precise::mark_bytes(shape).next_multiple_of(Arena::ALIGNMENT))?;
         fill_table(stream, call, table)?;
         if out.tape.is_some() {
             spare::clear(stream, gpu, shape, table, &[(operands, operand_bytes), (history, history_bytes(shape))])?;
