@@ -5,7 +5,7 @@ import torch
 
 import sennit
 from sennit import ssd_chunk_state
-from support.records import Example, each_example
+from support.records import Example, each_example, examples
 from support.sequences import Layout, outputs_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slower portable route")
@@ -73,6 +73,18 @@ def has_own_test(call):
 def test_a_sequence_has_its_own_bits_in_any_batch(example, route):
     for call, tokens in sized(example, route):
         assert_invariant(call, tokens)
+
+
+ROWS = "swiglu", "sigmoidglu", "sqrelu", "rms_norm", "rms_norm_gated", "causal_conv1d_fn"
+ROWS += "cross_entropy", "selective_log_softmax", "linear_log_probs", "moe_routing", "moe_experts"
+
+
+@pytest.mark.parametrize("example", [each for each in examples() if each.name in ROWS], ids=str)
+def test_rows_of_an_odd_width_have_their_own_bits(example, device):
+    """Each of them lies otherwise in memory."""
+    for dtype in torch.bfloat16, torch.float32:
+        head = 132 if example.name == "moe_routing" else 131  # whose groups must divide it
+        assert_invariant(example(device, tokens=97, head=head, dtype=dtype), 97)
 
 
 @pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "chunk_kda"])
