@@ -49,6 +49,11 @@ pub(crate) fn for_each<Task: Send, Scratch>(
     Ok(())
 }
 
+/// How many threads [`for_each`] may use. It may size tasks, but must change no result.
+pub(crate) fn threads() -> Result<usize> {
+    Ok(1 + Pool::current()?.helpers.as_ref().map_or(0, ThreadPool::current_num_threads))
+}
+
 impl Pool {
     /// A forked child inherits the pool but none of its threads, so it starts its own. No lock guards this, because a
     /// fork could catch the lock held.

@@ -2,6 +2,8 @@
 
 use std::f32::consts::LOG2_E;
 
+use pulp::Simd;
+
 /// A log decay at or below this forgets everything: its exponential is exactly zero.
 pub(crate) const FORGET: f32 = -87.0;
 
@@ -31,6 +33,22 @@ pub(crate) fn tanh(x: f32) -> f32 {
 /// `e^x` for `x` up to 88, as `2^n e^r` with a Taylor series for the small remainder `r`.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {
+    exp_with::<false>(x)
+}
+
+/// The same with fused multiply-adds, which every processor with these vectors has.
+#[inline(always)]
+pub(crate) fn fused_exp<S: Simd>(x: f32) -> f32 {
+    if S::F32_LANES > 1 { exp_with::<true>(x) } else { exp(x) }
+}
+
+#[inline(always)]
+fn mul_add<const FUSED: bool>(a: f32, b: f32, c: f32) -> f32 {
+    if FUSED { a.mul_add(b, c) } else { a * b + c }
+}
+
+#[inline(always)]
+fn exp_with<const FUSED: bool>(x: f32) -> f32 {
     // Adding this leaves the nearest integer, plus the exponent's bias, in a float's lowest bits.
     const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
     const LN_2_HIGH: f32 = 355.0 / 512.0;
@@ -38,11 +56,15 @@ pub(crate) fn exp(x: f32) -> f32 {
     const SERIES: [f32; 8] = [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 
     let x = x.clamp(FORGET, 88.0);
-    let rounded = x * LOG2_E + ROUNDER;
+    let rounded = mul_add::<FUSED>(x, LOG2_E, ROUNDER);
     let n = rounded - ROUNDER;
-    let r = x - n * LN_2_HIGH - n * LN_2_LOW;
+    let r = mul_add::<FUSED>(n, -LN_2_LOW, mul_add::<FUSED>(n, -LN_2_HIGH, x));
     let power = f32::from_bits(rounded.to_bits() << 23);
-    if x <= FORGET { 0.0 } else { power * polynomial(SERIES, r) }
+    let mut series = SERIES[0];
+    for &coefficient in &SERIES[1..] {
+        series = mul_add::<FUSED>(series, r, coefficient);
+    }
+    if x <= FORGET { 0.0 } else { power * series }
 }
 
 /// `ln(1 + x)` for `x` in [0, 1], as `2 atanh(x / (2 + x))`.

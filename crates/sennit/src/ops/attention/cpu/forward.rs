@@ -1,4 +1,4 @@
-//! The forward pass. A task owns a tile of rows and walks the keys that they see.
+//! The forward pass. A task owns a few tiles of rows and walks the keys that they see.
 //!
 //! Scores are held with a row for each key, so that the softmax runs down columns and needs no sums across a vector.
 
@@ -7,12 +7,12 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::super::call::{Cache, Call, ForwardCall, Shape};
-use super::TILE;
 use super::dropout::draw;
 use super::problem::{Group, Problem, load, part_in, store, tiles_of};
+use super::{KEPT_ROW_TILES, TILE, kept_tiles, vectorize};
 use crate::Result;
 use crate::device::pool;
-use crate::ops::cpu::math::exp;
+use crate::ops::cpu::math::fused_exp;
 use crate::ops::cpu::matrix::{Matrix, scale};
 use crate::ops::cpu::pieces;
 use crate::tensor::HostView;
@@ -25,12 +25,18 @@ pub(super) struct Forward {
 
 struct Scratch {
     q: Matrix,
-    q_transposed: Matrix,
     k: Matrix,
     v: Matrix,
     scores: Matrix,
+    tiles: Vec<RowTile>,
+    indices: Vec<[usize; 3]>,
+}
+
+struct RowTile {
+    rows: Range<usize>,
+    q_transposed: Matrix,
     o: Matrix,
-    key_indices: Vec<[usize; 3]>,
+    softmax: Softmax,
 }
 
 /// For each row, the largest score so far and the sum of `exp(score - peak)`.
@@ -46,25 +52,32 @@ impl WithSimd for Forward {
         let problem = &self.problem;
         let shape @ Shape { key_size, value_size, .. } = problem.shape;
         let (most_rows, most_keys) = (TILE.min(shape.max_queries * shape.group()), TILE.min(shape.max_keys));
+        let count = shape.sequences * shape.key_heads * (shape.max_queries * shape.group()).div_ceil(TILE).min(TILE);
+        let kept =
+            kept_tiles(KEPT_ROW_TILES, count, &shape)?.min((shape.max_queries * shape.group()).div_ceil(TILE).max(1));
+        let tile = |_| RowTile {
+            rows: 0..0,
+            q_transposed: Matrix::zeros(key_size, most_rows),
+            o: Matrix::zeros(most_rows, value_size),
+            softmax: Softmax::EMPTY,
+        };
         let scratch = || Scratch {
             q: Matrix::zeros(most_rows, key_size),
-            q_transposed: Matrix::zeros(key_size, most_rows),
             k: Matrix::zeros(most_keys, key_size),
             v: Matrix::zeros(most_keys, value_size),
             scores: Matrix::zeros(most_keys, most_rows),
-            o: Matrix::zeros(most_rows, value_size),
-            key_indices: Vec::new(),
+            tiles: (0..kept).map(tile).collect(),
+            indices: Vec::new(),
         };
         problem.append();
         // Under a causal mask the last rows have the most work, so they go first.
-        let tasks = problem
-            .groups()
-            .flat_map(|group| pieces(0..problem.rows(&group), TILE).rev().map(move |rows| (group.clone(), rows)));
-        let count = shape.sequences * shape.key_heads * (shape.max_queries * shape.group()).div_ceil(TILE).min(TILE);
+        let tasks = problem.groups().flat_map(|group| {
+            pieces(0..problem.rows(&group), kept * TILE).rev().map(move |rows| (group.clone(), rows))
+        });
         pool::for_each(tasks, count, scratch, |scratch, (group, rows)| self.attend(simd, scratch, &group, rows))?;
 
         let zeros = vec![0.0; value_size];
-        for token in problem.spare_queries() {
+        for token in problem.spare_tokens()[0].clone() {
             for head in 0..shape.heads {
                 self.o.row(&[0, token, head]).write(&zeros);
                 self.finish([0, token, head], f32::NEG_INFINITY, 0.0);
@@ -98,41 +111,56 @@ impl Forward {
     }
 
     fn attend<S: Simd>(&self, simd: S, scratch: &mut Scratch, group: &Group, rows: Range<usize>) {
-        let (problem, Scratch { q, q_transposed, k, v, scores, o, key_indices }) = (&self.problem, scratch);
-        let indices: Vec<_> = rows.clone().map(|row| problem.query_index(group, row)).collect();
-        load(q, problem.q, &indices);
-        q_transposed.transpose_from(q);
-        o.resize(rows.len(), problem.shape.value_size);
-        o.clear();
-        let mut softmax = Softmax { peaks: [f32::NEG_INFINITY; TILE], sums: [0.0; TILE] };
-
-        for keys in tiles_of(problem.seen_by(group, rows.clone())) {
-            key_indices.clear();
-            key_indices.extend(keys.clone().map(|key| problem.key_index(group, key)));
-            load(k, problem.k, key_indices);
-            load(v, problem.v, key_indices);
-            scores.set_product(simd, k.plain(), q_transposed);
-            let decays = simd.vectorize(
-                #[inline(always)]
-                || {
-                    self.scale_and_mask(scores, group, &rows, &keys);
-                    let decays = softmax.absorb(scores);
-                    self.drop_weights(scores, group, &rows, &keys);
-                    decays
-                },
-            );
-            o.decay_and_add(simd, &decays, scores.transposed(), v);
+        let (problem, Scratch { q, k, v, scores, tiles, indices }) = (&self.problem, scratch);
+        let tiles = &mut tiles[..rows.len().div_ceil(TILE)];
+        let list_rows = |indices: &mut Vec<_>, rows: &Range<usize>| {
+            indices.clear();
+            indices.extend(rows.clone().map(|row| problem.query_index(group, row)));
+        };
+        for (tile, rows) in tiles.iter_mut().zip(pieces(rows.clone(), TILE)) {
+            list_rows(indices, &rows);
+            load(q, problem.q, indices);
+            tile.q_transposed.transpose_from(q);
+            tile.o.resize(rows.len(), problem.shape.value_size);
+            tile.o.clear();
+            (tile.rows, tile.softmax) = (rows, Softmax::EMPTY);
         }
 
-        for (i, &index) in indices.iter().enumerate() {
-            let factor = self.finish(index, softmax.peaks[i], softmax.sums[i]);
-            if softmax.sums[i] == 0.0 {
-                o.row_mut(i).fill(0.0);
-            } else {
-                scale(simd, o.row_mut(i), factor);
+        for keys in tiles_of(problem.seen_by(group, rows)) {
+            indices.clear();
+            indices.extend(keys.clone().map(|key| problem.key_index(group, key)));
+            load(k, problem.k, indices);
+            load(v, problem.v, indices);
+            for RowTile { rows, q_transposed, o, softmax } in
+                tiles.iter_mut().filter(|tile| problem.meet(group, &tile.rows, &keys))
+            {
+                scores.set_product(simd, k.plain(), q_transposed);
+                let decays = vectorize(
+                    simd,
+                    #[inline(always)]
+                    || {
+                        self.scale_and_mask(scores, group, rows, &keys);
+                        let decays = softmax.absorb::<S>(scores);
+                        self.drop_weights(scores, group, rows, &keys);
+                        decays
+                    },
+                );
+                o.decay_and_add(simd, &decays, scores.transposed(), v);
             }
         }
-        store(o, self.o, &indices);
+
+        for RowTile { rows, o, softmax, .. } in tiles {
+            list_rows(indices, rows);
+            for (i, &index) in indices.iter().enumerate() {
+                let factor = self.finish(index, softmax.peaks[i], softmax.sums[i]);
+                if softmax.sums[i] == 0.0 {
+                    o.row_mut(i).fill(0.0);
+                } else {
+                    scale(simd, o.row_mut(i), factor);
+                }
+            }
+            store(o, self.o, indices);
+        }
     }
 
     #[inline(always)]
@@ -151,9 +179,9 @@ impl Forward {
     fn scale_and_mask(&self, scores: &mut Matrix, group: &Group, rows: &Range<usize>, keys: &Range<usize>) {
         let problem = &self.problem;
         let biases = problem.biases(group, rows.clone(), keys.start / TILE * TILE);
+        let needs_mask = !problem.need_no_mask(group, rows, keys);
         for j in 0..scores.rows() {
             let key = keys.start + j;
-            let seeing = if key < keys.end { part_in(problem.seeing(group, key..key + 1), rows) } else { 0..0 };
             let row = scores.row_mut(j);
             match problem.rule.softcap {
                 Some(softcap) => row.iter_mut().for_each(|s| *s = problem.capped(*s, softcap).0),
@@ -164,16 +192,21 @@ impl Forward {
                     *s -= slope * (place - (key % TILE) as f32).abs();
                 }
             }
-            row[..seeing.start].fill(f32::NEG_INFINITY);
-            row[seeing.end..].fill(f32::NEG_INFINITY);
+            if needs_mask {
+                let seeing = if key < keys.end { part_in(problem.seeing(group, key..key + 1), rows) } else { 0..0 };
+                row[..seeing.start].fill(f32::NEG_INFINITY);
+                row[seeing.end..].fill(f32::NEG_INFINITY);
+            }
         }
     }
 }
 
 impl Softmax {
+    const EMPTY: Self = Self { peaks: [f32::NEG_INFINITY; TILE], sums: [0.0; TILE] };
+
     /// Turns scores into weights under the new peaks, and returns the factors by which earlier weights shrink.
     #[inline(always)]
-    fn absorb(&mut self, scores: &mut Matrix) -> [f32; TILE] {
+    fn absorb<S: Simd>(&mut self, scores: &mut Matrix) -> [f32; TILE] {
         let mut decays = self.peaks;
         for j in 0..scores.rows() {
             for (peak, &score) in self.peaks.iter_mut().zip(scores.row(j)) {
@@ -185,12 +218,12 @@ impl Softmax {
         let mut added = [0.0; TILE];
         for j in 0..scores.rows() {
             for ((score, level), sum) in scores.row_mut(j).iter_mut().zip(&levels).zip(&mut added) {
-                *score = exp(*score - level);
+                *score = fused_exp::<S>(*score - level);
                 *sum += *score;
             }
         }
         for i in 0..TILE {
-            decays[i] = exp(decays[i] - levels[i]);
+            decays[i] = fused_exp::<S>(decays[i] - levels[i]);
             self.sums[i] = self.sums[i] * decays[i] + added[i];
         }
         decays

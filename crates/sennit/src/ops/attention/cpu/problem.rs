@@ -87,10 +87,12 @@ impl Problem {
     }
 
     pub fn groups(&self) -> impl Iterator<Item = Group> + Send {
-        (0..self.shape.sequences).flat_map(move |sequence| {
-            let first = self.first_group(sequence);
-            (0..self.shape.key_heads).map(move |key_head| Group { key_head, ..first.clone() })
-        })
+        (0..self.shape.sequences).flat_map(|sequence| self.groups_of(sequence))
+    }
+
+    pub fn groups_of(&self, sequence: usize) -> impl Iterator<Item = Group> + Send + Clone + use<> {
+        let first = self.first_group(sequence);
+        (0..self.shape.key_heads).map(move |key_head| Group { key_head, ..first.clone() })
     }
 
     fn first_group(&self, sequence: usize) -> Group {
@@ -120,10 +122,11 @@ impl Problem {
         }
     }
 
-    /// The tokens of q that lie past the last offset.
-    pub fn spare_queries(&self) -> Range<usize> {
-        let end = self.shape.queries;
-        self.offsets[0].map_or(end, |of_q| of_q.index(self.shape.sequences) as usize)..end
+    /// The tokens of q, and those of k, that lie past the last offset.
+    pub fn spare_tokens(&self) -> [Range<usize>; 2] {
+        let Shape { queries, keys, sequences, .. } = self.shape;
+        [(self.offsets[0], queries), (self.offsets[1], keys)]
+            .map(|(offsets, end)| offsets.map_or(end, |offsets| offsets.index(sequences) as usize)..end)
     }
 
     /// Stores the new keys and values in the caches.
@@ -144,6 +147,12 @@ impl Problem {
 
     pub fn rows(&self, group: &Group) -> usize {
         group.queries.len() * self.shape.group()
+    }
+
+    /// Where a group's rows start if all groups' lie one after another.
+    pub fn first_row(&self, group: &Group) -> usize {
+        let Shape { key_heads, queries, .. } = self.shape;
+        ((group.batch * key_heads + group.key_head) * queries + group.queries.start) * self.shape.group()
     }
 
     /// The batch, token and head of a row.
@@ -171,6 +180,17 @@ impl Problem {
         let heads = self.shape.group();
         let queries = rows.start / heads..rows.end.div_ceil(heads);
         widened(queries, group.shift(), self.rule.left, self.rule.right, group.keys.len())
+    }
+
+    /// Whether any of these rows sees any of these keys.
+    pub fn meet(&self, group: &Group, rows: &Range<usize>, keys: &Range<usize>) -> bool {
+        !part_in(self.seen_by(group, rows.clone()), keys).is_empty()
+    }
+
+    /// Whether all of them see all, and both are whole tiles.
+    pub fn need_no_mask(&self, group: &Group, rows: &Range<usize>, keys: &Range<usize>) -> bool {
+        let sees_all = |row: usize| part_in(self.seen_by(group, row..row + 1), keys).len() == TILE;
+        rows.len() == TILE && sees_all(rows.start) && sees_all(rows.end - 1)
     }
 
     /// The rows that see any of these keys.
@@ -217,7 +237,7 @@ fn widened(
 }
 
 /// The parts of `range` between multiples of [`TILE`]. A row's sums thus grow in the same steps in any call.
-pub(super) fn tiles_of(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+pub(super) fn tiles_of(range: Range<usize>) -> impl DoubleEndedIterator<Item = Range<usize>> {
     (range.start / TILE..range.end.div_ceil(TILE))
         .map(move |tile| range.start.max(tile * TILE)..range.end.min((tile + 1) * TILE))
         .filter(|part| !part.is_empty())
