@@ -15,7 +15,11 @@ from ._ops.attention import (
     FlashAttention,
     FlashAttentionGrads,
     flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
 from ._ops.delta_rule import (
@@ -26,12 +30,6 @@ from ._ops.delta_rule import (
 )
 from ._ops.experts import moe_experts, moe_routing
 from ._ops.head import cross_entropy, selective_log_softmax
-from ._ops.joined_attention import (
-    flash_attn_kvpacked_func,
-    flash_attn_qkvpacked_func,
-    flash_attn_varlen_kvpacked_func,
-    flash_attn_varlen_qkvpacked_func,
-)
 from ._ops.layer import causal_conv1d_fn, causal_conv1d_update
 from ._ops.norm import rms_norm, rms_norm_gated, rmsnorm_fn
 from ._ops.rotary import apply_rotary_pos_emb

@@ -161,6 +161,8 @@ def build(name, **changes):
         for label, p in model.named_parameters():
             if label.endswith("A_log"):
                 p.uniform_(-3, 0)  # a long memory, so that a leak across a boundary shows
+            if name == "gemma4" and label.endswith("q_norm.weight"):
+                p.mul_(0.05)  # Its scores have no other scale.
             p.copy_((p + 0.05 * torch.randn_like(p)).bfloat16())
     model.generation_config.eos_token_id = None
     return model

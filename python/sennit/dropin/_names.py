@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._ops import attention, joined_attention, layer, norm, ssd
+from .._ops import attention, layer, norm, ssd
 from . import _conv, _fla, _mamba, _norm, _padding, _rotary, _simple_gla
 
 
@@ -31,10 +31,10 @@ _ATTENTION = _named(
     attention.flash_attn_func,
     attention.flash_attn_varlen_func,
     attention.flash_attn_with_kvcache,
-    joined_attention.flash_attn_qkvpacked_func,
-    joined_attention.flash_attn_kvpacked_func,
-    joined_attention.flash_attn_varlen_qkvpacked_func,
-    joined_attention.flash_attn_varlen_kvpacked_func,
+    attention.flash_attn_qkvpacked_func,
+    attention.flash_attn_kvpacked_func,
+    attention.flash_attn_varlen_qkvpacked_func,
+    attention.flash_attn_varlen_kvpacked_func,
 )
 
 MODULES: dict[str, dict[str, object]] = {

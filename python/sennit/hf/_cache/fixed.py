@@ -159,7 +159,9 @@ class Fixed:
         while self.keys:
             index, (keys, values, held, *_) = self.keys.popitem()
             new = slice(held, held + steps)
-            self.cache.layers[index].update(keys[:, :, new], values[:, :, new])
+            # A static layer kept its memory, and a full window of it cannot take no keys.
+            if steps or not hasattr(self.cache.layers[index], "max_cache_len"):
+                self.cache.layers[index].update(keys[:, :, new], values[:, :, new])
 
 
 @dataclass

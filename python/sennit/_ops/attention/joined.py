@@ -5,10 +5,10 @@ They are read in place, and the gradient is written as one tensor.
 
 from typing import Any
 
-from .._core.op import declared
-from .._core.signature import Signature
-from .._core.types import Arguments, Array, Result
-from .attention import draw_seed, result_specs, with_mask
+from ..._core.op import declared
+from ..._core.signature import Signature
+from ..._core.types import Arguments, Array, Result
+from .separate import draw_seed, result_specs, with_mask
 
 _WHOLE = None, None, 0, 0
 

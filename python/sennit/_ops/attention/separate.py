@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _native
-from .._core import dynamo
-from .._core.op import across_ranks, declared
-from .._core.signature import Derive, Signature
-from .._core.tracing import autocast_dtype, is_traced
-from .._core.types import Array, Result
+from ... import _native
+from ..._core import dynamo
+from ..._core.op import across_ranks, declared
+from ..._core.signature import Derive, Signature
+from ..._core.tracing import autocast_dtype, is_traced
+from ..._core.types import Array, Result
 
 _CACHES = "k_cache", "v_cache"
 
@@ -254,7 +254,7 @@ class FlashAttention:
         given: tuple[Any, ...] = (q, k, v, output, grad_output)
         if (dtype := autocast_dtype(q)) is None:
             return FlashAttentionGrads(*self._gradients(*given))
-        from .._core.with_torch import lowered
+        from ..._core.with_torch import lowered
 
         gradients = self._gradients(*(lowered(x, dtype) for x in given))
         return FlashAttentionGrads(
@@ -266,14 +266,14 @@ class FlashAttention:
         incoming, wanted = (output, None, grad_output), (True, True, True)
         message, sources = "FlashAttention has no second derivative", (q, k, v, output, grad_output)
         if is_traced(q):
-            from .._core import library
+            from ..._core import library
 
             gradients = library.backward(_MULTIHEAD, arguments, incoming, wanted)
             return [library.refuse_backward(message, d, sources) for d in gradients]
         gradients = _MULTIHEAD.native.backward(arguments, incoming, wanted)
         if not _native.wants_gradient(sources):
             return gradients
-        from .._core import autograd
+        from ..._core import autograd
 
         return [autograd.refuse_backward(message, d, sources) for d in gradients]
 
