@@ -17,12 +17,14 @@ enum Gradients { kDq, kDk, kDv, kDkAndDv };
 // The visited rows have one buffer for each of their two tensors, and one is filled while the other is used. `early`
 // enters a step's first product, and `late` its last. They are V and K for dQ, dO and Q for dK, and Q and dO for dV
 // alone.
+//
+// Warps that share their rows take the first two products at once. In 16 bits they have two buffers for each tensor.
 template <class T, class Own>
 struct BackwardShared {
-  typename Own::Room own_early;
-  typename Own::Room own_late;
-  Matrix<T, T::kStep> early;
-  Matrix<T, T::kStep> late;
+  static constexpr int kStages = T::kSlices > 1 && T::kElementBytes* T::kStep == 32 ? 2 : 1;
+  typename Own::Room own[T::kSlices > 1 ? 1 : 2];
+  Matrix<T, T::kStep> early[kStages];
+  Matrix<T, T::kStep> late[kStages];
   Vector<RowStatistics, 2> statistics[T::kStep / 2];  // of the visited queries
   Work work;
 };
@@ -49,11 +51,12 @@ SENNIT_DEVICE void find_weights(typename T::Scores& scores, typename T::Scores& 
 
 template <class T, Gradients Wanted>
 SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
-  constexpr bool kOwnsKeys = Wanted != kDq;
+  constexpr bool kOwnsKeys = Wanted != kDq, kSliced = T::kSlices > 1;
   constexpr RowStatistics kAbsent = {kInfinity, 0.0f};
   const PortableAttention& in = p.problem;
   using Own = OwnRows<T, kOwnsKeys>;
   static_assert(sizeof(BackwardShared<T, Own>) <= kWideBytes);
+  constexpr int kStages = BackwardShared<T, Own>::kStages;
   auto& shared = shared_memory<BackwardShared<T, Own>>();
   const Work found = find_work<T::kOwn, kOwnsKeys>(in, p.order);
   if (found.rows.count == 0) return;
@@ -71,16 +74,23 @@ SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
                            rows.token_stride);
   };
   const uint8_t *early_start = start_of(early), *late_start = start_of(late);
-  auto copy_early = [&](Step<T> step) {
-    if (step.first >= begin) step.copy(shared.early, early, early_start, early_size, end);
+  auto copy_early = [&](Step<T> step, int stage = 0) {
+    if (step.first < begin) return;
+    step.copy(shared.early[stage], early, early_start, early_size, end);
+    if constexpr (kSliced) step.copy(shared.late[stage], late, late_start, late_size, end);
   };
-  Own own_early = {shared.own_early}, own_late = {shared.own_late};
+  Own own_early = {shared.own[0]}, own_late = {shared.own[!kSliced]};
+  // Of the warps that share a row, the second pair takes the second product in the place of the first.
+  const bool takes_late = T::slice() >= 2;
+  const int first_size = takes_late ? late_size : early_size;
 
   Step<T> step = Step<T>::start(sight.any);
   if (begin < end) {
-    own_early.start(Wanted == kDq ? p.d_o : Wanted == kDv ? in.k : in.v, early_size, in, work);
-    if constexpr (Wanted != kDv) own_late.start(kOwnsKeys ? in.k : in.q, late_size, in, work);
-    copy_early(step);
+    const TokenRows &first = Wanted == kDq ? p.d_o : Wanted == kDv ? in.k : in.v, &second = kOwnsKeys ? in.k : in.q;
+    if constexpr (kSliced) copy_early(step);
+    own_early.start(takes_late ? second : first, first_size, in, work);
+    if constexpr (Wanted != kDv && !kSliced) own_late.start(second, late_size, in, work);
+    if constexpr (!kSliced) copy_early(step);
   }
   RowStatistics of_rows[T::kLaneRows];
 #pragma unroll
@@ -93,26 +103,37 @@ SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
   const int first_statistic = head_major(in, work.batch, {work.visited.first, first_head});
 
   typename T::Sums sums = {}, dv_sums = {};
-#pragma unroll 1
-  while (step.first >= begin) {
+  constexpr int kUnroll = T::kVaried ? 1 : kStages;
+#pragma unroll kUnroll
+  for (int stage = 0; step.first >= begin; stage = (stage + 1) % kStages) {
     const Step<T> next = step.next(kOwnsKeys ? in.group : 1);
     copy_wait<0>();
     sync_block();
-    step.copy(shared.late, late, late_start, late_size, end);
+    if constexpr (!kSliced) step.copy(shared.late[0], late, late_start, late_size, end);
     const int thread = thread_index();
     RowStatistics fetched = kAbsent;
     if (kOwnsKeys && thread < min(end - step.first, T::kStep)) {
       fetched = p.statistics[first_statistic + step.member * in.queries + step.first + thread];
     }
     typename T::Scores scores, slopes;
-    own_early.multiply(Wanted == kDv ? scores : slopes, shared.early, early_size);
+    own_early.multiply(Wanted == kDv ? scores : slopes, takes_late ? shared.late[stage] : shared.early[stage],
+                       first_size);
+    if constexpr (kStages > 1) copy_early(next, stage ^ 1);
     if (kOwnsKeys && thread < T::kStep) shared.statistics[thread / 2].at[thread % 2] = fetched;
 
-    copy_wait<0>();
-    sync_block();
-    if constexpr (Wanted != kDkAndDv) copy_early(next);
-    if constexpr (Wanted != kDv) own_late.multiply(scores, shared.late, late_size);
-    if constexpr (T::kSlices > 1) own_early.complete(slopes), sync_block(), own_late.complete(scores);
+    if constexpr (kSliced) {
+      sync_block();
+      own_early.complete(slopes), own_early.fetch_other(scores);
+      for_elements(scores, [&](float& x, int, int block, int e) {
+        const float own = slopes[0][block][e];
+        slopes[0][block][e] = takes_late ? x : own, x = takes_late ? own : x;
+      });
+    } else {
+      copy_wait<0>();
+      sync_block();
+      if constexpr (Wanted != kDkAndDv) copy_early(next);
+      if constexpr (Wanted != kDv) own_late.multiply(scores, shared.late[0], late_size);
+    }
     const Visit visit = {step.first, step.member};
     const Dropout<T, kOwnsKeys> dropout(in, work, visit);
     if constexpr (Wanted != kDv) dropout.apply(slopes, in, in.kept_scale);
@@ -127,11 +148,11 @@ SENNIT_DEVICE void differentiate(const AttendBackwardParams& p) {
     });
     if constexpr (Wanted == kDv || Wanted == kDkAndDv) dropout.apply(scores, in);
     if constexpr (Wanted == kDkAndDv) {
-      add_weighted(dv_sums, scores, shared.early, early_size);
-      sync_block();
-      copy_early(next);
+      add_weighted(dv_sums, scores, shared.early[stage], early_size);
+      if constexpr (!kSliced) sync_block(), copy_early(next);
     }
-    add_weighted(sums, Wanted == kDv ? scores : slopes, shared.late, late_size);
+    add_weighted(sums, Wanted == kDv ? scores : slopes, shared.late[stage], late_size);
+    if constexpr (kSliced && kStages == 1) sync_block(), copy_early(next);
     step = next;
   }
 
@@ -153,7 +174,7 @@ template <int Dtype, int Size, Gradients Wanted, bool Varied = false>
 SENNIT_DEVICE void backward(const AttendBackwardParams& p) {
   constexpr int kOwn = Wanted == kDq ? kQueriesOwn : kKeysOwn, kStep = Wanted == kDq ? kQueriesStep : kKeysStep;
   if constexpr (Size == kWideSize) {
-    differentiate<WideTiling<Dtype, kBackwardSlices>, Wanted>(p);
+    differentiate<WideTiling<Dtype, kBackwardSlices, 16, Varied>, Wanted>(p);
   } else {
     differentiate<Tiling<Dtype, Size, kOwn, kStep, Varied>, Wanted>(p);
   }

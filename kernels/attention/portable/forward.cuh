@@ -53,10 +53,10 @@ struct Reader {
   SENNIT_DEVICE void copy(Matrix<T, T::kStep>& to, const cache::CacheSlots& c, const Work& work, int first, int count,
                           int first_new) {
     const int stored = T::kWarps == 1 ? first_new - first : T::kStep, copied = min(count, T::kStep);
-    if (c.block_table || !c.aligned || c.from_first || stored < copied) {
+    if (c.block_table || !c.aligned || (T::kSinks && c.from_first) || stored < copied) {
       const int slot = work.visited.first + first;
       const cache::Place start = cache::place_of(c, work.home, slot);
-      const int hidden = work.lowest - first;
+      const int hidden = T::kSinks ? work.lowest - first : 0;
       const bool is_run = cache::is_valid(c, start.entry) && start.slot + copied <= c.page_size;
       if (!c.aligned || stored < copied || hidden > 0 || !is_run) {
         gather_rows(to, count, width, c.aligned, [&, home = work.home, head = work.head](int row) {
@@ -98,7 +98,7 @@ SENNIT_DEVICE bool admit(const AttendParams& p, const Work& work) {
 template <class T>
 struct Softmax {
   static constexpr float kSlack = 2.0f;
-  static constexpr bool kTwice = !T::kBiases;
+  static constexpr bool kTwice = !T::kVaried && T::kWarps > 1 && T::kSlices == 1;
   float top[T::kLaneRows];
   float total[T::kLaneRows];  // of this lane's columns
 
@@ -115,7 +115,7 @@ struct Softmax {
 
   SENNIT_DEVICE void weigh(float& x, int r, float scale) { total[r] += x = fast_exp2(fmaf(x, scale, -top[r])); }
 
-  // Turns scores into weights and calls `use`. In the kernels for plain 16-bit training that is compiled
+  // Turns scores into weights and calls `use`. In the usual kernels for training that is compiled
   // twice, so that only warps with a huge row pay for a scale for each row.
   template <class Use>
   SENNIT_DEVICE void step(typename T::Scores& scores, typename T::Sums& sums, float outer, Use use) {
@@ -156,17 +156,17 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
   constexpr bool kDecodes = T::kWarps == 1;
   const PortableAttention& in = p.problem;
   auto& shared = shared_memory<ForwardShared<T>>();
-  Work found = find_work<T::kOwn, false>(in, p.order);
+  Work found = find_work<T::kOwn, false, !kDecodes>(in, p.order);
   if (found.rows.count == 0) return;
-  found.home = in.key_offsets ? 0 : cache::home_of(p.slots, found.sequence);
-  if (!in.key_offsets && found.visited.count > 0)
+  found.home = !kDecodes && in.key_offsets ? 0 : cache::home_of(p.slots, found.sequence);
+  if (kDecodes || (!in.key_offsets && found.visited.count > 0))
     found.visited = cache::cached_keys(p.slots, found.sequence, found.home);
 
   const Sight sight = sight_of<false>(in, found);
   // Where the keys are split, a block after the last part admits the sequence, and the merge reads its verdict.
   const bool only_admits = found.split == p.splits;
   found.lowest = sight.any.begin;
-  const int start = p.slots.from_first ? found.lowest / T::kStep * T::kStep : found.lowest;
+  const int start = T::kSinks && p.slots.from_first ? found.lowest / T::kStep * T::kStep : found.lowest;
   const int seen = max(sight.any.end - start, 0);
   const int parts = kDecodes && !only_admits ? count_parts(p, seen) : p.splits;
   const int share = (static_cast<uint32_t>(seen + T::kStep - 1) / T::kStep + parts - 1) / parts * T::kStep;
@@ -226,7 +226,8 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
     float factor = inverse_or_zero(total), lse = total == 0.0f ? kInfinity : log_sum(softmax.top[r], total, in.outer);
     if constexpr (T::kDrops) factor *= in.kept_scale;
     // The first part takes the sink.
-    if (p.sinks.data && work.split == 0) factor *= add_sink(lse, load_float(p.sinks.data, row.head, p.sinks.dtype));
+    if (T::kSinks && p.sinks.data && work.split == 0)
+      factor *= add_sink(lse, load_float(p.sinks.data, row.head, p.sinks.dtype));
     if (p.lse && lane_index() % 4 == 0 && T::slice() == 0) p.lse[head_major(in, batch, row)] = lse;
     if (p.splits == 1) {
       store_row<T::kDtype>(p.o, token_major(in, batch, row), in.value_size, sums, r, factor, T::first_column());
@@ -240,16 +241,18 @@ SENNIT_DEVICE void attend(const AttendParams& p) {
 template <int Dtype, int Size, bool Varied = false>
 SENNIT_DEVICE void forward(const AttendParams& p) {
   if constexpr (Size == kWideSize) {
-    static_assert(sizeof(ForwardShared<WideTiling<Dtype, kForwardSlices>>) <= kWideBytes);
-    attend<WideTiling<Dtype, kForwardSlices>>(p);
+    using T = WideTiling<Dtype, kForwardSlices, Dtype == kFloat32 ? 16 : 32, Varied>;
+    static_assert(sizeof(ForwardShared<T>) <= kWideBytes);
+    attend<T>(p);
   } else {
     attend<Tiling<Dtype, Size, kForwardOwn, kForwardStep, Varied>>(p);
   }
 }
 
-template <int Dtype, int Size>
+// With `Varied` it has ALiBi and sinks.
+template <int Dtype, int Size, bool Varied = false>
 SENNIT_DEVICE void decode(const AttendParams& p) {
-  attend<Tiling<Dtype, Size, kDecodeOwn, kDecodeStep>>(p);
+  attend<Tiling<Dtype, Size, kDecodeOwn, kDecodeStep, Varied>>(p);
 }
 
 }  // namespace sennit::attention::portable

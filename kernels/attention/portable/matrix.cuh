@@ -16,7 +16,12 @@ struct Tiles {
   static constexpr int kPanels = Size * kElementBytes / 128;
   static constexpr int kOwn = Own, kStep = Step, kWarps = Warps, kSlices = Slices;
   // Whether the kernel has ALiBi and dropout. In fp32 their branches cost nothing beside the products.
-  static constexpr bool kBiases = Varied || Dtype == kFloat32 || Warps == 1, kDrops = kBiases && Warps > 1;
+  static constexpr bool kVaried = Varied, kBiases = Varied || Dtype == kFloat32, kDrops = kBiases && Warps > 1;
+  // Whether it has sinks, and walks that start before a window. A plain decode is too brief to spare their time.
+  static constexpr bool kSinks = kBiases || Warps > 1;
+
+  // If a step has too few rows for all threads, they copy it in runs of panels.
+  static constexpr int kCopyRuns = 4 * Warps > Step ? 4 * Warps / Step : 1;
 
   // What one warp holds, in blocks of 16 x 16.
   static constexpr int kRowBlocks = kOwn / 16 * Slices / kWarps;
@@ -46,8 +51,8 @@ using WholeRows = Tiles<Dtype, Size, Own, Step, Own / 16 < kMostWarps ? Own / 16
 template <int Dtype, int Size, int OwnTable, int StepTable, bool Varied = false>
 using Tiling = WholeRows<Dtype, Size, rows_in(OwnTable, Dtype, Size), rows_in(StepTable, Dtype, Size), Varied>;
 
-template <int Dtype, int Slices, int Warps = Dtype == kFloat32 ? kWideWarps / 2 : kWideWarps>
-using WideTiling = Tiles<Dtype, kWideSize, 16 * Warps / Slices, 4 * Warps, Warps, Slices, true>;
+template <int Dtype, int Slices, int Step, bool Varied, int Warps = Dtype == kFloat32 ? kWideWarps / 2 : kWideWarps>
+using WideTiling = Tiles<Dtype, kWideSize, 16 * Warps / Slices, Step, Warps, Slices, Varied>;
 
 // Calls visit(element, r, block, e) for each element of a lane, which is in its r-th row.
 template <int Rows, int Columns, class Visit>
@@ -69,9 +74,9 @@ struct alignas(128) Matrix {
 
   SENNIT_DEVICE const Piece& at(int row, int piece) const { return pieces[piece >> 3][row][(piece ^ row) & 7]; }
 
-  // The same matrix from the warp's first column on.
-  SENNIT_DEVICE const Matrix& slice() const {
-    return *reinterpret_cast<const Matrix*>(pieces[T::slice() * (T::kPanels / T::kSlices)]);
+  // The same matrix from a column on at which a panel starts.
+  SENNIT_DEVICE const Matrix& from(int column) const {
+    return *reinterpret_cast<const Matrix*>(pieces[uint32_t(column) / (128 / T::kElementBytes)]);
   }
 
   // For a `row` and a `piece` below 8 that depend on the lane, and steps to add to them that do not. All but one
@@ -83,11 +88,22 @@ struct alignas(128) Matrix {
   }
 };
 
-// Where this thread's share of a copy starts, for rows that are `stride` numbers apart.
+// The row and the panel at which a thread's share of a step's copy starts.
+template <class T>
+SENNIT_DEVICE uint32_t copied_row(uint32_t thread) {
+  return T::kCopyRuns == 1 ? thread / 8 : thread / 8 % T::kStep;
+}
+template <class T>
+SENNIT_DEVICE uint32_t copied_panel(uint32_t thread) {
+  return T::kCopyRuns == 1 ? 0 : thread / 8 / T::kStep * (T::kPanels / T::kCopyRuns);
+}
+
+// Its address, for rows that are `stride` numbers apart.
 template <class T>
 SENNIT_DEVICE const uint8_t* thread_start(const uint8_t* first_row, int64_t stride) {
   const uint32_t thread = thread_index();
-  return first_row + thread / 8 * stride * T::kElementBytes + thread % 8 * 16;
+  return first_row + copied_row<T>(thread) * stride * T::kElementBytes + thread % 8 * 16 +
+         copied_panel<T>(thread) * 128;
 }
 
 // Starts to copy `count` rows of `width` numbers from a thread_start(). The rest of the matrix becomes zeros, so that
@@ -95,13 +111,13 @@ SENNIT_DEVICE const uint8_t* thread_start(const uint8_t* first_row, int64_t stri
 template <class T, int Rows>
 SENNIT_DEVICE void copy_rows(Matrix<T, Rows>& to, const uint8_t* from, int64_t stride, int count, int width) {
   constexpr int kPass = 4 * T::kWarps;
-  const int thread = thread_index(), row = thread / 8, piece = thread % 8;
-  const int rows_left = count - row, bytes_left = width * T::kElementBytes - 16 * piece;
+  const int thread = thread_index(), row = copied_row<T>(thread), piece = thread % 8, first = copied_panel<T>(thread);
+  const int rows_left = count - row, bytes_left = width * T::kElementBytes - 16 * piece - 128 * first;
 #pragma unroll
   for (int more = 0; more < Rows; more += kPass, from += stride * (kPass * T::kElementBytes)) {
 #pragma unroll
-    for (int panel = 0; panel < T::kPanels; ++panel) {
-      copy_async(to.address(row, piece, more, 8 * panel), from + 128 * panel,
+    for (int panel = 0; panel < T::kPanels / T::kCopyRuns; ++panel) {
+      copy_async(to.address(row, piece, more, 8 * panel) + first * Rows * 128, from + 128 * panel,
                  more < rows_left && 128 * panel < bytes_left);
     }
   }

@@ -1,9 +1,9 @@
 // The rows that a block owns, as the left factor of its scores.
 //
 // Up to head size 256 they lie in shared memory. Above that, a warp's registers cannot hold a row of sums, so several
-// warps take a slice of the columns each. Shared memory then has room only for the visited rows: a warp keeps its slice
-// of the own rows in registers, or in fp32 reads it through the cache. The warps add up their parts of the scores in
-// the same order, and each finds all the weights.
+// warps take a slice of the columns each. Shared memory then has room only for the visited rows: a warp keeps half of
+// each own row in registers, or in fp32 reads it through the cache. Pairs of warps add up their halves of a product,
+// and in the backward two pairs, one for each product, also trade their sums. Each warp then finds all the weights.
 #pragma once
 
 #include "attention/portable/products.cuh"
@@ -39,7 +39,7 @@ struct OwnRows {
   }
 
   SENNIT_DEVICE void multiply(typename T::Scores& scores, const Matrix<T, T::kStep>& visited, int width) const {
-    find_scores(scores, SharedRows<T>{room}, visited, width);
+    find_scores<T::kColumnBlocks>(scores, SharedRows<T>{room}, visited, width);
   }
 
   SENNIT_DEVICE void complete(typename T::Scores&) const {}
@@ -48,26 +48,28 @@ struct OwnRows {
 template <class T, bool OwnsKeys>
 struct OwnRows<T, OwnsKeys, true> {
   static_assert(T::kRowBlocks == 1);
-  static constexpr int kRuns = 2 * T::kStepBlocks;
+  static constexpr int kRuns = 2 * T::kStepBlocks, kHalf = kWideSize / 2;
   struct alignas(128) Room {
     Vector<float, 4> parts[T::kWarps][kRuns][32];
   };
   Room& room;
   const uint8_t* rows[2];
-  Fragment held[T::kColumnBlocks];
+  Fragment held[kHalf / 16];
+
+  static SENNIT_DEVICE int first_column() { return threadIdx.x / 32 % 2 * kHalf; }
 
   // The last row stands in for those past it, whose results nobody stores.
   SENNIT_DEVICE void start(const TokenRows& from, int width, const PortableAttention& in, const Work& work) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       rows[r] = own_address<T, OwnsKeys>(from, in, work, min(T::lane_row(r), work.rows.count - 1));
-      rows[r] += T::first_column() * T::kElementBytes;
+      rows[r] += first_column() * T::kElementBytes;
     }
     if constexpr (T::kDtype != kFloat32) {
 #pragma unroll
-      for (int i = 0; i < 4 * T::kColumnBlocks; ++i) {
+      for (int i = 0; i < kHalf / 4; ++i) {
         const uint32_t* pairs = reinterpret_cast<const uint32_t*>(rows[i % 2]) + lane_index() % 4;
-        held[i / 4][i % 4] = i / 2 * 8 < width - T::first_column() ? pairs[i / 2 * 4] : 0;
+        held[i / 4][i % 4] = i / 2 * 8 < width - first_column() ? pairs[i / 2 * 4] : 0;
       }
     }
   }
@@ -82,7 +84,7 @@ struct OwnRows<T, OwnsKeys, true> {
   }
 
   SENNIT_DEVICE void multiply(typename T::Scores& scores, const Matrix<T, T::kStep>& visited, int width) const {
-    find_scores(scores, *this, visited, width);
+    find_scores<kHalf / 16>(scores, *this, visited.from(first_column()), min(width - first_column(), kHalf));
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       const float* run = &scores[0][i / 2][i % 2 * 4];
@@ -90,21 +92,21 @@ struct OwnRows<T, OwnsKeys, true> {
     }
   }
 
-  // A warp adds its neighbour's part, and then the other pair's. Addition commutes, so all get the same bits.
-  SENNIT_DEVICE void complete(typename T::Scores& scores) const {
-    static_assert(T::kSlices == 2 || T::kSlices == 4);
+  // Addition commutes, so all warps get the same bits.
+  SENNIT_DEVICE void complete(typename T::Scores& scores) const { add_part(scores, 1); }
+
+  // The product of the other pair.
+  SENNIT_DEVICE void fetch_other(typename T::Scores& scores) const {
+    for_elements(scores, [](float& x, int, int, int) { x = -0.0f; });
+    add_part(scores, 2), add_part(scores, 3);
+  }
+
+  SENNIT_DEVICE void add_part(typename T::Scores& scores, int other) const {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      Vector<float, 4> parts[T::kSlices];
+      const Vector<float, 4> part = room.parts[(threadIdx.x / 32) ^ other][i][threadIdx.x % 32];
 #pragma unroll
-      for (int other = 1; other < T::kSlices; ++other)
-        parts[other] = room.parts[(threadIdx.x / 32) ^ other][i][threadIdx.x % 32];
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        float& x = scores[0][i / 2][i % 2 * 4 + e];
-        x += parts[1].at[e];
-        if constexpr (T::kSlices == 4) x += parts[2].at[e] + parts[3].at[e];
-      }
+      for (int e = 0; e < 4; ++e) scores[0][i / 2][i % 2 * 4 + e] += part.at[e];
     }
   }
 };

@@ -19,10 +19,11 @@ SENNIT_DEVICE void multiply_halves(Block& sum, const Fragment& x, const Fragment
   }
 }
 
-// Whether the 64 columns from `block` on can be skipped. Only long rows are worth the branch.
+// Whether the 64 columns from `block` on can be skipped. Only long rows are worth the branch, and not where warps
+// share a row, since they wait for the first.
 template <class T>
 SENNIT_DEVICE bool is_padding(int block, int width) {
-  return block * 16 * T::kElementBytes >= 256 && 16 * block >= width;
+  return T::kSlices == 1 && block * 16 * T::kElementBytes >= 256 && 16 * block >= width;
 }
 
 // The rows that a block owns, in shared memory.
@@ -42,14 +43,12 @@ struct SharedRows {
   }
 };
 
-// scores = own visited^T, over the warp's slice of the `width` columns
-template <class T, class Own>
-SENNIT_DEVICE void find_scores(typename T::Scores& scores, const Own& own, const Matrix<T, T::kStep>& whole,
+// scores = own visited^T, over `width` columns in at most so many blocks
+template <int Blocks, class T, class Own>
+SENNIT_DEVICE void find_scores(typename T::Scores& scores, const Own& own, const Matrix<T, T::kStep>& visited,
                                int width) {
   for_elements(scores, [](float& x, int, int, int) { x = 0.0f; });
-  const Matrix<T, T::kStep>& visited = whole.slice();
   const int lane = threadIdx.x % 32;
-  if constexpr (T::kSlices > 1) width = min(width - T::first_column(), 16 * T::kColumnBlocks);
   if constexpr (T::kDtype == kFloat32) {
 #pragma unroll 1
     for (int piece = 0; piece < width / 4; ++piece) {
@@ -65,7 +64,7 @@ SENNIT_DEVICE void find_scores(typename T::Scores& scores, const Own& own, const
     }
   } else {
 #pragma unroll
-    for (int k = 0; k < T::kColumnBlocks; ++k) {
+    for (int k = 0; k < Blocks; ++k) {
       if (k % 4 == 0 && is_padding<T>(k, width)) break;
       Fragment x[T::kRowBlocks], y;
 #pragma unroll
@@ -146,11 +145,11 @@ template <class T>
 SENNIT_DEVICE void add_weighted(typename T::Sums& sums, const typename T::Scores& weights,
                                 const Matrix<T, T::kStep>& visited, int width) {
   if constexpr (T::kDtype == kFloat32) {
-    add_weighted_exactly(sums, weights, visited.slice(), width - T::first_column());
+    add_weighted_exactly(sums, weights, visited.from(T::first_column()), width - T::first_column());
   } else {
     PackedWeights<T> x;
     pack_weights<T>(x, weights);
-    add_packed(sums, x, visited.slice(), width - T::first_column());
+    add_packed(sums, x, visited.from(T::first_column()), width - T::first_column());
   }
 }
 

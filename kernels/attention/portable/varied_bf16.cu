@@ -31,3 +31,15 @@ SENNIT_KERNEL(128, 2) attend_dk_varied_bf16_256(SENNIT_PARAMS(AttendBackwardPara
 SENNIT_KERNEL(128, 2) attend_dv_varied_bf16_256(SENNIT_PARAMS(AttendBackwardParams) p) {
   backward<kBFloat16, 256, kDv, true>(p);
 }
+
+SENNIT_KERNEL(256, 1) attend_varied_bf16_512(SENNIT_PARAMS(AttendParams) p) { forward<kBFloat16, 512, true>(p); }
+SENNIT_KERNEL(256, 1) attend_dq_varied_bf16_512(SENNIT_PARAMS(AttendBackwardParams) p) {
+  backward<kBFloat16, 512, kDq, true>(p);
+}
+SENNIT_KERNEL(256, 1) attend_dkv_varied_bf16_512(SENNIT_PARAMS(AttendBackwardParams) p) {
+  backward<kBFloat16, 512, kDkAndDv, true>(p);
+}
+
+SENNIT_KERNEL(32, 8) attend_decode_varied_bf16_64(SENNIT_PARAMS(AttendParams) p) { decode<kBFloat16, 64, true>(p); }
+SENNIT_KERNEL(32, 8) attend_decode_varied_bf16_128(SENNIT_PARAMS(AttendParams) p) { decode<kBFloat16, 128, true>(p); }
+SENNIT_KERNEL(32, 8) attend_decode_varied_bf16_256(SENNIT_PARAMS(AttendParams) p) { decode<kBFloat16, 256, true>(p); }

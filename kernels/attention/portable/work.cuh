@@ -40,7 +40,7 @@ SENNIT_DEVICE int offset_at(const int32_t* offsets, int n, int sequences, int to
 
 // In a packed batch, sequence n has the tiles from (its first row / Own + n) on. That leaves each sequence enough, with
 // at most one to spare, and needs no table. The rows past the last offset are one more sequence, which sees nothing.
-template <int Own, bool OwnsKeys>
+template <int Own, bool OwnsKeys, bool Packs = true>
 SENNIT_DEVICE Work find_work(const PortableAttention& in, const TileOrder& order) {
   uint32_t of_head = blockIdx.x / order.tiles, turn = blockIdx.x % order.tiles;
   if (of_head >= order.single_heads) {
@@ -58,7 +58,7 @@ SENNIT_DEVICE Work find_work(const PortableAttention& in, const TileOrder& order
                {0, own_tokens},
                {0, visited_tokens}};
   work.sequence = work.batch;
-  if (in.query_offsets) {
+  if (Packs && in.query_offsets) {
     const int32_t* own = OwnsKeys ? in.key_offsets : in.query_offsets;
     const int32_t* visited = OwnsKeys ? in.query_offsets : in.key_offsets;
     auto first_tile = [&](int n) { return offset_at(own, n, in.sequences, own_tokens) * group / Own + n; };

@@ -24,6 +24,10 @@ pub struct Data {
     pub cache_batch_idx: Option<Array>,
     pub cache_leftpad: Option<Array>,
     pub block_table: Option<Array>,
+    pub sinks: Option<Array>,
+    pub slopes: Option<Array>,
+    /// The rotary embedding's cos and sin.
+    pub angles: Option<[Array; 2]>,
 }
 
 fn indices(values: impl IntoIterator<Item = usize>) -> Array {
@@ -51,11 +55,21 @@ fn keys_and_values(rng: &mut Rng, case: &Case, leading: &[usize]) -> [Array; 2] 
 impl Data {
     pub fn draw(case: &Case) -> Self {
         let rng = &mut Rng::with_seed(case.seed);
-        match case.batch {
-            Batch::Dense(batch, queries, keys) => Self::plain(rng, case, &[batch, queries], &[batch, keys]),
-            Batch::Packed(lengths, spare) => Self::packed(rng, case, lengths, spare),
-            Batch::Cached(cache) => Self::cached(rng, case, &cache),
+        let (mut data, sequences) = match case.batch {
+            Batch::Dense(batch, queries, keys) => (Self::plain(rng, case, &[batch, queries], &[batch, keys]), batch),
+            Batch::Packed(lengths, spare) => (Self::packed(rng, case, lengths, spare), lengths.len()),
+            Batch::Cached(cache) => (Self::cached(rng, case, &cache), cache.filled.len()),
+        };
+        let heads = case.key_heads * case.group;
+        data.sinks = case.sinks.then(|| Array::normal(rng, DType::F32, &[heads], 2.0, 1.0));
+        data.slopes = case.slopes.then(|| Array::normal(rng, DType::F32, &[sequences, heads], 0.05, 0.02));
+        if case.sinks {
+            // Or their gradient would be a sum that cancels.
+            for x in data.v.values.iter_mut().chain(&mut data.d_o.values).step_by(2) {
+                *x = x.abs();
+            }
         }
+        data
     }
 
     fn plain(rng: &mut Rng, case: &Case, queries: &[usize], keys: &[usize]) -> Self {
@@ -74,6 +88,9 @@ impl Data {
             cache_batch_idx: None,
             cache_leftpad: None,
             block_table: None,
+            sinks: None,
+            slopes: None,
+            angles: None,
         }
     }
 
@@ -105,6 +122,10 @@ impl Data {
         }
         let mut data = Self::plain(rng, case, &[batch, cache.queries], &[order.len(), slots]);
         data.new = (cache.new > 0).then(|| keys_and_values(rng, case, &[batch, cache.new]));
+        let table = |pairs: usize, of: fn(f32) -> f32| {
+            Array::new(case.dtype, &[pages * slots + cache.queries, pairs], |i| of(i as f32))
+        };
+        data.angles = cache.rotary.map(|(features, _)| [f32::cos, f32::sin].map(|of| table(features / 2, of)));
         data.cache_seqlens = Some(indices(cache.filled.iter().copied()));
         data.cache_leftpad = (!cache.leftpad.is_empty()).then(|| indices(cache.leftpad.iter().copied()));
         data.cache_batch_idx = (cache.placement == Placement::Indexed).then(|| indices(order[..batch].iter().copied()));

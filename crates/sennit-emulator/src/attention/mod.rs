@@ -39,6 +39,10 @@ pub struct Cache {
     /// A pad for each sequence, or none.
     pub leftpad: &'static [usize],
     pub splits: usize,
+    /// The features that are turned, and whether pairs are interleaved. Such a case needs [`Case::check_against_cpu`].
+    pub rotary: Option<(usize, bool)>,
+    /// Whether the queries are passed as a packed batch. It needs pages, and no new keys.
+    pub packed: bool,
     /// If not, rows start at odd addresses.
     pub aligned: bool,
 }
@@ -65,6 +69,8 @@ impl Default for Cache {
             placement: Placement::InOrder,
             leftpad: &[],
             splits: 0,
+            rotary: None,
+            packed: false,
             aligned: true,
         }
     }
@@ -99,6 +105,11 @@ pub struct Case {
     pub window: (Option<usize>, Option<usize>),
     pub softcap: Option<f32>,
     pub scale: Option<f32>,
+    pub sinks: bool,
+    /// Whether it has ALiBi, with slopes for each sequence.
+    pub slopes: bool,
+    /// The reference has none, so such a case needs [`Case::check_against_cpu`].
+    pub dropout: f32,
     pub deterministic: bool,
     /// Whether the stream is batch invariant.
     pub invariant: bool,
@@ -123,6 +134,9 @@ impl Default for Case {
             window: (None, None),
             softcap: None,
             scale: None,
+            sinks: false,
+            slopes: false,
+            dropout: 0.0,
             deterministic: false,
             invariant: false,
             spread: 1.0,
@@ -163,6 +177,15 @@ impl Case {
         self.compare(route, &data, got);
     }
 
+    /// Compares with the CPU route, which Python's tests hold to float64.
+    #[track_caller]
+    pub fn check_against_cpu(&self, route: Route) {
+        let data = Data::draw(self);
+        let (table, passed) =
+            compare::table(&self.run(route, &data), &self.run(Route::Cpu, &data), |name| self.limit(name));
+        assert!(passed, "the {route} route differs from the CPU's\n{table}\n{self:?}");
+    }
+
     #[track_caller]
     fn compare(&self, route: Route, data: &Data, got: Results) {
         let want = reference::results(self, data, got.iter().map(|(name, _)| *name));
@@ -171,7 +194,7 @@ impl Case {
         assert!(passed, "the {route} route differs from float64\n{self:?}");
     }
 
-    /// Those of o, lse, dq, dk, dv, k_cache and v_cache that the case has, in that order.
+    /// Those of o, lse, dq, dk, dv, d_sinks, k_cache and v_cache that the case has, in that order.
     ///
     /// # Panics
     /// On a fault.
@@ -198,6 +221,7 @@ impl Case {
         options.softmax_scale = self.scale;
         options.causal = self.causal;
         options.softcap = self.softcap;
+        options.dropout_p = self.dropout;
         options.deterministic = self.deterministic;
         options.route = Some(route);
         options

@@ -1,13 +1,14 @@
 //! Runs a case through the public API.
 
 use sennit::ops::attention::{
-    self, BackwardInputs, CachePlan, CacheSeqlens, ForwardOutputs, Inputs, KvCache, Options, Packing, Plan,
+    BackwardInputs, CachePlan, CacheSeqlens, ForwardOutputs, GradientOutputs, Inputs, KvCache, Options, Packing, Plan,
+    Rotary,
 };
-use sennit::{Error, Result, Stream, Tensor, TensorSpec, ViewMut};
+use sennit::{DType, Error, Result, Stream, Tensor, TensorSpec, ViewMut};
 
 use super::data::{Data, mark_unused};
 use super::{Batch, Cache, Case, Pass};
-use crate::array::{Array, Results, download, view};
+use crate::array::{Array, Results, download, empty_like, view};
 
 /// `faults` gets what the kernels of each pass report.
 pub fn run(case: &Case, data: &Data, stream: &Stream, options: &Options, faults: &mut Vec<Error>) -> Result<Results> {
@@ -20,17 +21,24 @@ pub fn run(case: &Case, data: &Data, stream: &Stream, options: &Options, faults:
     inputs.packing = view(&offsets.0)
         .zip(view(&offsets.1))
         .map(|(of_q, of_k)| Packing::new(of_q, of_k, data.max_seqlen_q, data.max_seqlen_k));
+    let (sinks, slopes) = (optional(&data.sinks, stream)?, optional(&data.slopes, stream)?);
+    let seed = Array::new(DType::I32, &[1], |_| 7.0).upload(stream)?;
+    (inputs.learnable_sink, inputs.alibi_slopes, inputs.dropout_seed) =
+        (view(&sinks), view(&slopes), Some(seed.view()));
     let plan = Plan::new(stream, &inputs, options)?;
     let (o, lse) = fill(case, stream, [plan.o_spec(), plan.lse_spec()], |outputs| plan.forward(outputs, None))?;
     faults.extend(stream.synchronize().err());
-    let mut gradients = [None, None, None];
+    let mut gradients = [None, None, None, None];
     if matches!(case.pass, Pass::Training | Pass::Recompute) {
         let d_o = data.d_o.upload(stream)?;
-        let d = attention::backward(stream, &inputs, options, &BackwardInputs::new(o.view(), view(&lse), d_o.view()))?;
+        gradients = empty_like(stream, [Some(inputs.q), Some(inputs.k), Some(inputs.v), inputs.learnable_sink])?;
+        let mut wanted = GradientOutputs::default();
+        [wanted.q, wanted.k, wanted.v, wanted.learnable_sink] =
+            gradients.each_mut().map(|d| d.as_mut().map(Tensor::view_mut));
+        plan.backward(BackwardInputs::new(o.view(), view(&lse), d_o.view()), &mut wanted, None)?;
         faults.extend(stream.synchronize().err());
-        gradients = [d.grad_q, d.grad_k, d.grad_v].map(Some);
     }
-    download(["o", "lse", "dq", "dk", "dv"].into_iter().zip([Some(o), lse].into_iter().chain(gradients)))
+    download(["o", "lse", "dq", "dk", "dv", "d_sinks"].into_iter().zip([Some(o), lse].into_iter().chain(gradients)))
 }
 
 fn run_cached(
@@ -41,7 +49,9 @@ fn run_cached(
     options: &Options,
     faults: &mut Vec<Error>,
 ) -> Result<Results> {
-    let (q, margin) = (data.q.upload(stream)?, usize::from(!cache.aligned));
+    let rows = [&[cache.filled.len() * cache.queries], &data.q.shape[2..]].concat();
+    let q = Array { shape: if cache.packed { rows } else { data.q.shape.clone() }, ..data.q.clone() };
+    let (q, margin) = (q.upload(stream)?, usize::from(!cache.aligned));
     let (mut k, mut v) = (widened(&data.k, margin).upload(stream)?, widened(&data.v, margin).upload(stream)?);
     let (k_cache, v_cache) = (narrowed(&mut k, margin)?, narrowed(&mut v, margin)?);
     let new = data.new.iter().flatten().map(|array| array.upload(stream)).collect::<Result<Vec<_>>>()?;
@@ -50,16 +60,26 @@ fn run_cached(
             .map(|array| optional(array, stream));
     let (seqlens, batch_idx, leftpad, block_table) = (seqlens?, batch_idx?, leftpad?, block_table?);
 
+    let (sinks, slopes) = (optional(&data.sinks, stream)?, optional(&data.slopes, stream)?);
+    let angles = data.angles.iter().flatten().map(|array| array.upload(stream)).collect::<Result<Vec<_>>>()?;
+    let offsets = |of: &dyn Fn(usize) -> usize| {
+        Array::new(DType::I32, &[cache.filled.len() + 1], |n| of(n) as f32).upload(stream)
+    };
+    let (of_q, of_k) = (offsets(&|n| n * cache.queries)?, offsets(&|n| cache.filled[..n].iter().sum())?);
+
     let mut given = match &new[..] {
         [k, v] => KvCache::append(k_cache, v_cache, k.view(), v.view()),
         _ => KvCache::read(k_cache.view(), v_cache.view()),
     };
     given.seqlens = match &data.cache_seqlens {
+        _ if cache.packed => None,
         Some(counts) if cache.uniform => Some(CacheSeqlens::Each(counts.values[0] as usize)),
         _ => view(&seqlens).map(CacheSeqlens::Given),
     };
     (given.batch_idx, given.leftpad, given.block_table) = (view(&batch_idx), view(&leftpad), view(&block_table));
-    given.num_splits = cache.splits;
+    (given.num_splits, given.learnable_sink, given.alibi_slopes) = (cache.splits, view(&sinks), view(&slopes));
+    given.rotary = cache.rotary.map(|(_, interleaved)| Rotary::new(angles[0].view(), angles[1].view(), interleaved));
+    given.packing = cache.packed.then(|| Packing::new(of_q.view(), of_k.view(), cache.queries, usize::MAX));
     let mut plan = CachePlan::new(stream, q.view(), given, options)?;
     let (o, lse) = fill(case, stream, [plan.o_spec(), plan.lse_spec()], |outputs| plan.run(outputs, None))?;
     faults.extend(stream.synchronize().err());

@@ -31,7 +31,7 @@ pub fn results(case: &Case, data: &Data, names: impl Iterator<Item = &'static st
         }
         Batch::Cached(_) => append(data, [&mut k, &mut v]),
     };
-    let [o, lse, dq, dk, dv] = attend(case, data, [&k, &v], &sequences, names.contains(&"dv"));
+    let [o, lse, dq, dk, dv, d_sinks] = attend(case, data, [&k, &v], &sequences, names.contains(&"dv"));
     mark_unused(&mut k);
     mark_unused(&mut v);
     let like = |model: &Array, values: Vec<f64>| Array::new(model.dtype, &model.shape, |i| values[i] as f32);
@@ -41,6 +41,7 @@ pub fn results(case: &Case, data: &Data, names: impl Iterator<Item = &'static st
         ("dq", like(&data.q, dq)),
         ("dk", like(&k, dk)),
         ("dv", like(&v, dv)),
+        ("d_sinks", Array::new(data.q.dtype, &[d_sinks.len()], |i| d_sinks[i] as f32)),
         ("k_cache", k),
         ("v_cache", v),
     ];
@@ -76,30 +77,37 @@ fn append(data: &Data, mut caches: [&mut Array; 2]) -> Vec<Sequence> {
     (0..batch).map(sequence).collect()
 }
 
-/// Returns o, lse, dq, dk and dv.
-fn attend(case: &Case, data: &Data, [k, v]: [&Array; 2], sequences: &[Sequence], backward: bool) -> [Vec<f64>; 5] {
+/// Returns o, lse, dq, dk, dv and the sinks' gradient.
+fn attend(case: &Case, data: &Data, [k, v]: [&Array; 2], sequences: &[Sequence], backward: bool) -> [Vec<f64>; 6] {
     let (heads, key_size, value_size) = (case.key_heads * case.group, case.key_size, case.value_size);
     let scale = case.scale.map_or((key_size as f64).powf(-0.5), f64::from);
     let (left, right) = (case.window.0, if case.causal { Some(0) } else { case.window.1 });
     let tokens = data.q.shape[data.q.shape.len() - 3];
     let [mut o, mut dq, mut dk, mut dv] = [&data.d_o, &data.q, k, v].map(|array| vec![0.0; array.values.len()]);
-    let mut lse = vec![f64::INFINITY; data.q.values.len() / key_size];
+    let sink = |head: usize| data.sinks.as_ref().map(|sinks| f64::from(sinks.values[head]));
+    let mut lse =
+        Vec::from_iter((0..data.q.values.len() / key_size).map(|i| sink(i / tokens % heads).unwrap_or(f64::INFINITY)));
+    let mut d_sinks = vec![0.0; heads];
 
-    for Sequence { queries, keys } in sequences {
+    for (n, Sequence { queries, keys }) in sequences.iter().enumerate() {
         for (i, head) in (0..queries.len()).flat_map(|i| (0..heads).map(move |head| (i, head))) {
             let place = (i + keys.len()) as i64 - queries.len() as i64;
             let reaches = |side: Option<usize>, distance: i64| side.is_none_or(|side| distance <= side as i64);
             let seen = (0..keys.len()).filter(|&j| reaches(left, place - j as i64) && reaches(right, j as i64 - place));
-            let seen: Vec<_> = seen.map(|j| keys[j] * case.key_heads + head / case.group).collect();
+            let slope = data.slopes.as_ref().map_or(0.0, |slopes| f64::from(slopes.values[n * heads + head]));
+            let (seen, biases): (Vec<_>, Vec<_>) = seen
+                .map(|j| (keys[j] * case.key_heads + head / case.group, -slope * (place - j as i64).abs() as f64))
+                .unzip();
             if seen.is_empty() {
                 continue;
             }
             let own = queries[i] * heads + head;
             let (q, d_o) = (row(&data.q, own), row(&data.d_o, own));
             let capped = |s: f64| case.softcap.map(f64::from).map_or(s, |cap| cap * (s / cap).tanh());
-            let scores: Vec<_> = seen.iter().map(|&key| capped(scale * dot(q, row(k, key)))).collect();
-            let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-            let total = peak + scores.iter().map(|s| (s - peak).exp()).sum::<f64>().ln();
+            let scores: Vec<_> =
+                seen.iter().zip(&biases).map(|(&key, bias)| capped(scale * dot(q, row(k, key))) + bias).collect();
+            let peak = scores.iter().copied().chain(sink(head)).fold(f64::NEG_INFINITY, f64::max);
+            let total = peak + scores.iter().copied().chain(sink(head)).map(|s| (s - peak).exp()).sum::<f64>().ln();
             lse[(queries[i] / tokens * heads + head) * tokens + queries[i] % tokens] = total;
             for (&key, s) in seen.iter().zip(&scores) {
                 add(&mut o, own, (s - total).exp(), row(v, key));
@@ -108,8 +116,9 @@ fn attend(case: &Case, data: &Data, [k, v]: [&Array; 2], sequences: &[Sequence],
                 continue;
             }
             let delta: f64 = o[own * value_size..].iter().zip(d_o).map(|(x, &y)| x * f64::from(y)).sum();
-            for (&key, s) in seen.iter().zip(&scores) {
-                let slope = case.softcap.map_or(1.0, |cap| 1.0 - (s / f64::from(cap)).powi(2));
+            d_sinks[head] -= sink(head).map_or(0.0, |sink| (sink - total).exp() * delta);
+            for ((&key, s), bias) in seen.iter().zip(&scores).zip(&biases) {
+                let slope = case.softcap.map_or(1.0, |cap| 1.0 - ((s - bias) / f64::from(cap)).powi(2));
                 let weight = (s - total).exp();
                 let d_product = weight * (dot(d_o, row(v, key)) - delta) * slope * scale;
                 add(&mut dq, own, d_product, row(k, key));
@@ -118,7 +127,7 @@ fn attend(case: &Case, data: &Data, [k, v]: [&Array; 2], sequences: &[Sequence],
             }
         }
     }
-    [o, lse, dq, dk, dv]
+    [o, lse, dq, dk, dv, d_sinks]
 }
 
 fn row(array: &Array, index: usize) -> &[f32] {

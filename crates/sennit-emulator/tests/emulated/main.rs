@@ -7,6 +7,7 @@ mod attention_hopper;
 mod attention_huge;
 mod attention_invariant;
 mod attention_portable;
+mod attention_terms;
 mod brief;
 mod carry;
 mod coverage;

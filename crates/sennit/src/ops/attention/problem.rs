@@ -197,6 +197,8 @@ impl Problem {
         let is_empty = [shape.sequences, shape.queries, shape.keys].contains(&0)
             || q.device() == Device::Cpu && [shape.max_queries, shape.max_keys].contains(&0);
         if q.device() != Device::Cpu {
+            // Over so few features, the rounding of 16-bit weights would not average out in dq. The heads are copied anyway.
+            shape.dtype = if shape.key_size < HEAD_PIECE { DType::F32 } else { shape.dtype };
             [shape.key_size, shape.value_size] =
                 [shape.key_size, shape.value_size].map(|size| size.next_multiple_of(HEAD_PIECE));
         }
@@ -205,7 +207,7 @@ impl Problem {
 
     /// Whether the hopper route runs the portable kernels, which are the best that we have for this call.
     pub(super) fn needs_portable_kernels(&self) -> bool {
-        self.shape.is_wide() || self.shape.biased || self.shape.drops
+        self.shape.is_wide() || self.shape.biased || self.shape.drops || self.shape.dtype != self.o_spec.dtype()
     }
 
     /// What keeps any pass from the tuned kernels, which take each row's maximum before they scale it.

@@ -51,7 +51,7 @@ impl Op for Attention {
     }
 
     fn why_untuned(problem: &Problem) -> Option<&'static str> {
-        if problem.needs_portable_kernels() && problem.shape.dtype != DType::F32 {
+        if problem.needs_portable_kernels() && problem.o_spec.dtype() != DType::F32 {
             return None;
         }
         problem.why_untuned().or_else(|| hopper::why_untuned(&problem.shape))

@@ -137,9 +137,12 @@ impl Forward {
             splits: self.splits as i32,
             shared_parts: self.shared_parts,
         };
+        // The plain decode has none of these.
+        let needs_more = is_decode(shape) && (shape.biased || call.sinks.is_some() || slots.from_first);
+        let kernel = if needs_more { DECODE.tiling(&Shape { biased: true, ..*shape }).kernel } else { self.kernel };
         // SAFETY: the caller's promises. The kernel clamps offsets and lengths, and skips entries outside the cache.
         // An overlapped one starts by waiting.
-        unsafe { stream.launch_with(self.kernel, self.launch, &params, self.overlapped[0]) }?;
+        unsafe { stream.launch_with(kernel, self.launch, &params, self.overlapped[0] && !needs_more) }?;
 
         let Some(Parts { o: parts, lse: parts_lse, refusals }) = parts else { return Ok(()) };
         let params = CacheMergeParams {

@@ -15,13 +15,20 @@ type Kernels<P> = [[&'static Kernel<P>; 3]; 3];
 /// One walk of `kernels/attention/portable`.
 pub(super) struct Pass<P: 'static> {
     kernels: Kernels<P>,
-    /// With ALiBi or dropout: the same for bf16 and fp16, unless `kernels` have what the pass needs.
-    varied: Option<[[&'static Kernel<P>; 3]; 2]>,
-    /// For each dtype, up to 512, and the warps that share a row.
-    wide: Option<([&'static Kernel<P>; 3], i32)>,
+    /// The same for bf16 and fp16 with ALiBi and dropout, or in a decode with ALiBi and sinks.
+    varied: [[&'static Kernel<P>; 3]; 2],
+    wide: Option<Wide<P>>,
     own: i32,
     step: i32,
     backward: bool,
+}
+
+/// A walk for head sizes up to 512.
+struct Wide<P: 'static> {
+    kernels: [&'static Kernel<P>; 3],
+    varied: [&'static Kernel<P>; 2],
+    /// The warps that share a row.
+    slices: i32,
 }
 
 pub(super) static FORWARD: Pass<AttendParams> = Pass {
@@ -30,11 +37,15 @@ pub(super) static FORWARD: Pass<AttendParams> = Pass {
         [&ATTEND_FP16_64, &ATTEND_FP16_128, &ATTEND_FP16_256],
         [&ATTEND_FP32_64, &ATTEND_FP32_128, &ATTEND_FP32_256],
     ],
-    varied: Some([
+    varied: [
         [&ATTEND_VARIED_BF16_64, &ATTEND_VARIED_BF16_128, &ATTEND_VARIED_BF16_256],
         [&ATTEND_VARIED_FP16_64, &ATTEND_VARIED_FP16_128, &ATTEND_VARIED_FP16_256],
-    ]),
-    wide: Some(([&ATTEND_BF16_512, &ATTEND_FP16_512, &ATTEND_FP32_512], FORWARD_SLICES)),
+    ],
+    wide: Some(Wide {
+        kernels: [&ATTEND_BF16_512, &ATTEND_FP16_512, &ATTEND_FP32_512],
+        varied: [&ATTEND_VARIED_BF16_512, &ATTEND_VARIED_FP16_512],
+        slices: FORWARD_SLICES,
+    }),
     own: FORWARD_OWN,
     step: FORWARD_STEP,
     backward: false,
@@ -46,7 +57,10 @@ pub(super) static DECODE: Pass<AttendParams> = Pass {
         [&ATTEND_DECODE_FP16_64, &ATTEND_DECODE_FP16_128, &ATTEND_DECODE_FP16_256],
         [&ATTEND_DECODE_FP32_64, &ATTEND_DECODE_FP32_128, &ATTEND_DECODE_FP32_256],
     ],
-    varied: None,
+    varied: [
+        [&ATTEND_DECODE_VARIED_BF16_64, &ATTEND_DECODE_VARIED_BF16_128, &ATTEND_DECODE_VARIED_BF16_256],
+        [&ATTEND_DECODE_VARIED_FP16_64, &ATTEND_DECODE_VARIED_FP16_128, &ATTEND_DECODE_VARIED_FP16_256],
+    ],
     wide: None,
     own: DECODE_OWN,
     step: DECODE_STEP,
@@ -59,11 +73,15 @@ pub(super) static QUERIES: Pass<AttendBackwardParams> = Pass {
         [&ATTEND_DQ_FP16_64, &ATTEND_DQ_FP16_128, &ATTEND_DQ_FP16_256],
         [&ATTEND_DQ_FP32_64, &ATTEND_DQ_FP32_128, &ATTEND_DQ_FP32_256],
     ],
-    varied: Some([
+    varied: [
         [&ATTEND_DQ_VARIED_BF16_64, &ATTEND_DQ_VARIED_BF16_128, &ATTEND_DQ_VARIED_BF16_256],
         [&ATTEND_DQ_VARIED_FP16_64, &ATTEND_DQ_VARIED_FP16_128, &ATTEND_DQ_VARIED_FP16_256],
-    ]),
-    wide: Some(([&ATTEND_DQ_BF16_512, &ATTEND_DQ_FP16_512, &ATTEND_DQ_FP32_512], BACKWARD_SLICES)),
+    ],
+    wide: Some(Wide {
+        kernels: [&ATTEND_DQ_BF16_512, &ATTEND_DQ_FP16_512, &ATTEND_DQ_FP32_512],
+        varied: [&ATTEND_DQ_VARIED_BF16_512, &ATTEND_DQ_VARIED_FP16_512],
+        slices: BACKWARD_SLICES,
+    }),
     own: QUERIES_OWN,
     step: QUERIES_STEP,
     backward: true,
@@ -76,11 +94,15 @@ pub(super) static KEYS: Pass<AttendBackwardParams> = Pass {
         [&ATTEND_DKV_FP16_64, &ATTEND_DKV_FP16_128, &ATTEND_DK_FP16_256],
         [&ATTEND_DKV_FP32_64, &ATTEND_DKV_FP32_128, &ATTEND_DK_FP32_256],
     ],
-    varied: Some([
+    varied: [
         [&ATTEND_DKV_VARIED_BF16_64, &ATTEND_DKV_VARIED_BF16_128, &ATTEND_DK_VARIED_BF16_256],
         [&ATTEND_DKV_VARIED_FP16_64, &ATTEND_DKV_VARIED_FP16_128, &ATTEND_DK_VARIED_FP16_256],
-    ]),
-    wide: Some(([&ATTEND_DKV_BF16_512, &ATTEND_DKV_FP16_512, &ATTEND_DKV_FP32_512], BACKWARD_SLICES)),
+    ],
+    wide: Some(Wide {
+        kernels: [&ATTEND_DKV_BF16_512, &ATTEND_DKV_FP16_512, &ATTEND_DKV_FP32_512],
+        varied: [&ATTEND_DKV_VARIED_BF16_512, &ATTEND_DKV_VARIED_FP16_512],
+        slices: BACKWARD_SLICES,
+    }),
     own: KEYS_OWN,
     step: KEYS_STEP,
     backward: true,
@@ -144,27 +166,24 @@ pub(super) struct Tiling<P: 'static> {
 
 impl<P> Pass<P> {
     pub fn tiling(&self, shape: &Shape) -> Tiling<P> {
-        if let Some((kernels, slices)) = self.wide.filter(|_| shape.is_wide()) {
+        let (dtype, size) = (dtype_class(shape), size_class(shape));
+        if let Some(Wide { kernels, varied, slices }) = self.wide.as_ref().filter(|_| shape.is_wide()) {
             let warps = WIDE_WARPS as usize * 2 / shape.dtype.size();
             return Tiling {
-                kernel: kernels[dtype_class(shape)],
-                own: 16 * warps / slices as usize,
-                step: 4 * warps,
+                kernel: if is_varied(shape) { varied[dtype] } else { kernels[dtype] },
+                own: 16 * warps / *slices as usize,
+                step: if self.backward { 16 } else { 4 * warps },
                 row_bytes: WIDE_SIZE as usize * shape.dtype.size(),
                 threads: 32 * warps,
                 shared_bytes: WIDE_BYTES as usize,
             };
         }
-        let (dtype, size) = (dtype_class(shape), size_class(shape));
         let row_bytes = (64 << size_class(shape)) * shape.dtype.size();
         let rows = |table: i32| table as usize / 10usize.pow((1024 / row_bytes).ilog2()) % 10 * 16;
         let (own, step) = (rows(self.own), rows(self.step));
         let for_backward = if self.backward { own * row_bytes + step * size_of::<RowStatistics>() } else { 0 };
         Tiling {
-            kernel: self
-                .varied
-                .filter(|_| is_varied(shape))
-                .map_or(self.kernels[dtype][size], |kernels| kernels[dtype][size]),
+            kernel: if is_varied(shape) { self.varied[dtype][size] } else { self.kernels[dtype][size] },
             own,
             step,
             row_bytes,
