@@ -35,6 +35,20 @@ struct Mixed {
     }
   }
 
+  // The same for bf16 that is not null. An absent piece reads the tensor's first and drops that, since the compiler
+  // waits for a lone tensor's load in its branch, before it issues the next.
+  SENNIT_DEVICE void fetch_lone(Run<kPieceChannels> (&runs)[kTeamPieces], const Team& team,
+                                const ChannelRows& of) const {
+#pragma unroll
+    for (int j = 0; j < kTeamPieces; ++j) {
+      runs[j].fetch(of.data, team.channel(j) < end ? row.start(of) + team.channel(j) : 0, kBFloat16);
+    }
+#pragma unroll
+    for (int j = 0; j < kTeamPieces; ++j) {
+      if (team.channel(j) >= end) runs[j] = {};
+    }
+  }
+
   SENNIT_DEVICE void request(const Team& team, int slot, const ChannelRows& of) const {
     if (!of.data) return;
     const int64_t start = row.start(of);
@@ -90,7 +104,7 @@ SENNIT_DEVICE void norm_stream_forward(const NormParams& p) {
   Team team(p.walk, true);
   const Io io{Stack::narrow(team.walker, p.inner), team.walker < team.rows ? team.end : 0};
   Run<N> x[kTeamPieces], residual[kTeamPieces];
-  io.fetch(x, team, p.x);
+  Adds ? io.fetch(x, team, p.x) : io.fetch_lone(x, team, p.x);
   if (Adds) io.fetch(residual, team, p.residual);
   Owned u;
   Sums sums = {};

@@ -1,8 +1,8 @@
 //! The gradients of weights: each walker leaves a partial sum, and these are added up in a fixed order.
 
 use crate::device::Launch;
-use crate::kernels::LAYER_TOTAL;
 use crate::kernels::layer::{TOTAL_LANES, TOTAL_PARTS, TotalParams, TotalPlane};
+use crate::kernels::{LAYER_TOTAL, LAYER_TOTAL_OVERLAPPED};
 use crate::tensor::RawView;
 use crate::{DType, DevicePtr, Result, Stream};
 
@@ -45,6 +45,8 @@ impl Parts {
         totals: &[Option<RawView>; N],
     ) -> Result<()> {
         let (places, mut done) = (self.places(scratch, totals), 0);
+        let overlaps = stream.properties().is_some_and(|device| device.compute_capability == (9, 0));
+        let kernel = if overlaps { &LAYER_TOTAL_OVERLAPPED } else { &LAYER_TOTAL };
         for count in self.levels() {
             let mut params = TotalParams { count: count as i32, channels: self.channels as i32, ..Default::default() };
             let wanted = places.iter().zip(totals).filter_map(|(place, total)| Some((place, total.as_ref()?)));
@@ -65,8 +67,9 @@ impl Parts {
             let (grid, lanes) =
                 ([self.channels.div_ceil(32), folded(count), totals.iter().flatten().count()], TOTAL_LANES as usize);
             let launch = Launch { grid, block: [32, lanes, 1], shared_bytes: 32 * lanes * size_of::<f32>() };
-            // SAFETY: the kernel reads this level of each plane, and writes the next level or the total.
-            unsafe { stream.launch(&LAYER_TOTAL, launch, &params) }?;
+            // SAFETY: the kernel reads this level of each plane, and writes the next level or the total. The one that
+            // overlaps waits before all else.
+            unsafe { stream.launch_with(kernel, launch, &params, overlaps) }?;
             done += count;
         }
         Ok(())
