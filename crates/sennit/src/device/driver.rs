@@ -101,6 +101,21 @@ pub trait Driver: Send + Sync {
         overlapped: bool,
     ) -> Result<()>;
 
+    /// The same in the way that takes the host the least time, for a kernel that is not overlapped.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    unsafe fn launch_brief(
+        &self,
+        stream: StreamHandle,
+        kernel: &'static KernelEntry,
+        launch: Launch,
+        params: *const u8,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(stream, kernel, launch, params, false) }
+    }
+
     /// The workspace that a matrix product needs.
     fn gemm_workspace_bytes(&self, gemm: &Gemm) -> Result<usize> {
         Ok(gemm.shape.workspace_limit)

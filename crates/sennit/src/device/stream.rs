@@ -121,6 +121,22 @@ impl Stream {
         unsafe { self.launch_with(kernel, launch, params, false) }
     }
 
+    /// The same for a decode step. With few blocks the host takes longer than the GPU, so that its time is saved.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    pub(crate) unsafe fn launch_step<P>(&self, kernel: &'static Kernel<P>, launch: Launch, params: &P) -> Result<()> {
+        let (gpu, blocks) = (self.gpu()?, launch.grid.iter().fold(1, |all: usize, &size| all.saturating_mul(size)));
+        // SAFETY: `P` is the kernel's parameter struct, and the caller vouches for its contents.
+        unsafe {
+            if (1..=16 * gpu.properties().multiprocessors).contains(&blocks) {
+                gpu.launch_brief(self.handle, &kernel.entry, launch, std::ptr::from_ref(params).cast())
+            } else {
+                self.launch(kernel, launch, params)
+            }
+        }
+    }
+
     /// The same, but an `overlapped` kernel may start before the previous one ends.
     ///
     /// # Safety

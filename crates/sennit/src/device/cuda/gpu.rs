@@ -9,6 +9,7 @@ use super::{
     context::Context,
     graph, mapped,
     modules::{Modules, RelaxedCapture},
+    relaunch::Relauncher,
 };
 use crate::device::driver::{Driver, EventHandle, GraphHandle, Mapped, StreamHandle};
 use crate::device::faults::Faults;
@@ -24,6 +25,7 @@ pub(super) struct Gpu {
     blas: Blas,
     faults: Faults,
     recorders: graph::Recorders,
+    relauncher: Relauncher,
 }
 
 impl Gpu {
@@ -61,6 +63,7 @@ impl Gpu {
             blas: Blas::default(),
             faults: Faults::default(),
             recorders: graph::Recorders::default(),
+            relauncher: Relauncher::default(),
         })
     }
 }
@@ -247,6 +250,40 @@ impl Driver for Gpu {
             }
         };
         check(status, format_args!("launching {} with {launch:?}", kernel.name))
+    }
+
+    unsafe fn launch_brief(
+        &self,
+        stream: StreamHandle,
+        kernel: &'static KernelEntry,
+        launch: Launch,
+        params: *const u8,
+    ) -> Result<()> {
+        let _context = self.context.enter()?;
+        let ([grid, block], mut arguments) =
+            ([launch.grid, launch.block].map(|sizes| sizes.map(|size| size as u32)), [params.cast_mut().cast()]);
+        let node = sys::CUDA_KERNEL_NODE_PARAMS {
+            func: self.modules.function(kernel, launch.shared_bytes, false)?,
+            gridDimX: grid[0],
+            gridDimY: grid[1],
+            gridDimZ: grid[2],
+            blockDimX: block[0],
+            blockDimY: block[1],
+            blockDimZ: block[2],
+            sharedMemBytes: launch.shared_bytes as u32,
+            kernelParams: arguments.as_mut_ptr(),
+            extra: ptr::null_mut(),
+            kern: ptr::null_mut(),
+            ctx: ptr::null_mut(),
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.relauncher.launch(raw(stream), &node)? {
+                Ok(())
+            } else {
+                self.launch(stream, kernel, launch, params, false)
+            }
+        }
     }
 
     fn gemm_workspace_bytes(&self, gemm: &Gemm) -> Result<usize> {

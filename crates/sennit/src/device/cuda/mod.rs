@@ -11,6 +11,7 @@ mod gpu;
 mod graph;
 mod mapped;
 mod modules;
+mod relaunch;
 mod sys;
 
 use std::ffi::{CStr, c_char};

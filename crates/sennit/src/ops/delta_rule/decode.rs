@@ -122,7 +122,7 @@ pub(super) unsafe fn recurrent(
         params.first_sequence = first;
         // SAFETY: the caller's promises, and `choose` checked those of the kernel. It uses only offsets and
         // slots that it has checked.
-        unsafe { stream.launch(kernel, launch(call, threads, sequences), &params) }
+        unsafe { stream.launch_step(kernel, launch(call, threads, sequences), &params) }
     })
 }
 
