@@ -1,5 +1,6 @@
 """A block repeats the calls of its first run, and gives what its Python would have given."""
 
+import functools
 import weakref
 
 import peft
@@ -11,6 +12,7 @@ from hf.cases import patched, tokens, train
 from sennit import _native
 from sennit._blocks.block import Block
 from sennit._blocks.values import bind
+from sennit._core import graphs
 from sennit._core.replay import replayed
 from support.checks import assert_within
 
@@ -89,7 +91,7 @@ def test_a_window_must_fit_its_tensor():
     x = torch.zeros(8)
     window = _native.window(0, x.data_ptr(), x[4:])
     with pytest.raises(ValueError, match="does not fit"):
-        window.tensor([x[:7]])
+        window.tensor([x[:7], None])
 
 
 def test_an_error_in_the_first_run_ends_the_recording():
@@ -125,6 +127,40 @@ def test_a_models_later_steps_equal_its_blocks_python(name, rank, device, monkey
     assert calls == its_calls
     # On a GPU the library may choose other kernels for torch's products than for ours.
     assert_within(other, want, dict.fromkeys(want, 2e-2 if device == "cuda" else 0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
+def test_graphs_follow_new_tokens_and_weights_and_overwrite_nothing(name, checkpoints, monkeypatch):
+    def steps():
+        model, found, kept = patched(name, "cuda").bfloat16().train(), [], []
+        if checkpoints:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        for i in range(12):
+            ids = tokens(2, 24).roll(i, 1).cuda()
+            model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+            found.append([p.grad.cpu() for p in model.parameters() if p.grad is not None])
+            for p in model.parameters():
+                p.data.mul_(0.99)
+            if i == 9:  # These stay where a graph has written.
+                kept = [p.grad for p in model.parameters() if p.grad is not None]
+            model.zero_grad()
+        torch.testing.assert_close([x.cpu() for x in kept], found[9], rtol=0, atol=0)
+        return found
+
+    launched, capture = [], graphs._capture
+
+    def counting(*arguments):
+        launch = capture(*arguments)
+        return lambda: launched.append(launch())
+
+    monkeypatch.setattr(graphs, "_placement", functools.cache(graphs._Placement))
+    monkeypatch.setattr(graphs, "_capture", counting)
+    got = steps()
+    assert len(launched) > 4
+    monkeypatch.setattr(graphs, "_MOST_BYTES", -1)
+    torch.testing.assert_close(got, steps(), rtol=0, atol=0)
 
 
 @pytest.mark.gpu

@@ -3,10 +3,11 @@
 use std::cell::{Cell, RefCell};
 
 use pyo3::prelude::*;
+use pyo3::types::{PyIterator, PyList};
 use sennit::{Device, Stream, TensorSpec, View};
 
 use crate::dlpack::{self, Borrowed, held};
-use crate::error::{Result, guard};
+use crate::error::{Error, Result, guard};
 use crate::mode;
 use crate::replay::{Frame, Window};
 use crate::tensor::Tensor;
@@ -79,10 +80,8 @@ impl<'py> Caller<'py> {
     /// The same for a call that may have a frame. Any of its tensors may then be a window.
     #[inline]
     pub fn within(name: &str, first: &Object<'py>, frame: Option<&Frame<'py>>) -> Result<Self> {
-        let Some((frame, window)) = frame.and_then(|frame| Some((frame, Window::of(first)?))) else {
-            return Self::of(name, first);
-        };
-        let mut caller = Self::of(name, &window.base(frame)?)?;
+        let Some(frame) = frame else { return Self::of(name, first) };
+        let mut caller = Self::of(name, &Window::of(first).map_or(Ok(first.clone()), |window| window.base(frame))?)?;
         caller.frame = Some(frame.clone());
         Ok(caller)
     }
@@ -184,9 +183,29 @@ impl<'py> Caller<'py> {
         spec: TensorSpec,
         model: Option<&Object<'py>>,
     ) -> Result<(Object<'py>, Borrowed<'py>)> {
-        let shown =
-            model.and_then(|model| self.window(model)).map(|(window, frame)| window.tensor(frame)).transpose()?;
-        let model = shown.as_ref().or(model);
+        let (Some(frame), Library::Torch { torch, .. }) = (&self.frame, &self.library) else {
+            return self.allocate(name, spec, model);
+        };
+        let supply = frame.get_item(frame.len().saturating_sub(1))?;
+        if let Ok(supply) = supply.cast::<PyIterator>() {
+            let lacking = || Error::value(format!("a recorded call did not allocate {name}"));
+            return torch.lend_new(name, spec, supply.clone().next().ok_or_else(lacking)??);
+        }
+        let shown = model.and_then(Window::of).map(|window| window.tensor(frame)).transpose()?;
+        let (tensor, memory) = self.allocate(name, spec, shown.as_ref().or(model))?;
+        if let Ok(log) = supply.cast::<PyList>() {
+            log.append(&tensor)?;
+        }
+        Ok((tensor, memory))
+    }
+
+    #[inline(always)]
+    fn allocate(
+        &self,
+        name: &str,
+        spec: TensorSpec,
+        model: Option<&Object<'py>>,
+    ) -> Result<(Object<'py>, Borrowed<'py>)> {
         match &self.library {
             Library::Torch { torch, first } => match model.filter(|model| torch.owns(model)) {
                 Some(model) => torch.lend_new(name, spec, torch.empty_like.bind(self.py).call1((model,))?),

@@ -20,7 +20,7 @@ impl Graph {
                 recorded = record.call1((stream.raw().expose_provenance(),)).map(drop);
                 Ok(())
             };
-            // SAFETY: this class is private, and its one user holds the memory until the graph has run for the last time.
+            // SAFETY: this class is private, and its users hold the graph's memory whenever they launch it.
             let graph = unsafe { sennit::Graph::capture(Caller::of("like", like)?.stream(), call) };
             recorded?;
             Ok(Self(graph?))

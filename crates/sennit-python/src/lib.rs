@@ -30,7 +30,7 @@ mod _native {
         mode::follow_mode,
         models::{Model, batch::ModelBatch, sequence::ModelSequence, text::TextStream, text::Tokenizer},
         operation::{Operation, operations},
-        replay::{Window, allocate, layouts, multiply, observe, window},
+        replay::{Window, addresses, allocate, layouts, multiply, observe, window},
         tensor::Tensor,
         torch::{is_left_alone, wants_gradient},
     };

@@ -1,6 +1,8 @@
 //! What `sennit._core.replay` needs to record calls, and to make them again on other tensors.
 //!
 //! A frame is a list of torch's tensors. A call that is given one takes windows on them in place of tensors.
+//! Its last item says where new tensors come from: from torch if it is `None`, from an iterator, or from torch with a list
+//! that is given each one.
 
 use std::cell::Cell;
 
@@ -83,6 +85,17 @@ pub fn layouts<'py>(tensors: &Bound<'py, PyTuple>) -> PyResult<Option<Bound<'py,
         bytes.extend([u8::MAX].into_iter().chain(ordinal.to_le_bytes()));
     }
     Ok(Some(PyBytes::new(py, &bytes)))
+}
+
+/// The addresses of tensors that have [`layouts`].
+#[pyfunction]
+pub fn addresses<'py>(tensors: &Frame<'py>) -> Result<Bound<'py, PyBytes>> {
+    let mut bytes = SmallVec::<[u8; 512]>::new();
+    for tensor in tensors.iter().filter(|tensor| !tensor.is_none()) {
+        let view = view_of(&tensor)?.ok_or_else(|| Error::wrong_type("a slot", &tensor, "a plain tensor"))?;
+        bytes.extend_from_slice(&view.ptr().address().to_le_bytes());
+    }
+    Ok(PyBytes::new(tensors.py(), &bytes))
 }
 
 /// A view of whichever tensor is at one place of a frame.

@@ -25,7 +25,7 @@ from .values import Bound, Values
 # Rows that start on a cache line suit the library's products and our tensor maps.
 _PITCH = 64
 
-_set_grad_enabled = torch._C._set_grad_enabled
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class Block(NamedTuple):
@@ -47,20 +47,17 @@ class Block(NamedTuple):
     def __call__(self, values: Values) -> Any:
         """Returns the last projection's output, or else the results of the last stage that it has.
 
-        That product runs only after the node has saved its tensors, which is where a checkpoint's
-        second forward stops. Nothing reads the output in between.
+        Under a checkpoint that product runs only after the node has saved its tensors, which is
+        where the second forward stops. Nothing reads the output in between.
         """
         if not torch.is_grad_enabled():
             return self.finish(values, self.forward(values, taped=False))
         call, left = _call(self, tuple(self.parts), tuple(values)), list[Any]()
         results = _apply(*values.values(), call, left)
-        if self.last is not None:
+        if left:
             started, *tensors = left
-            _set_grad_enabled(False)  # It takes a tenth of the time of `no_grad`.
-            try:
+            with torch.no_grad():
                 replayed(started.finish, (results, *tensors))
-            finally:
-                _set_grad_enabled(True)
         return results
 
     def __hash__(self) -> int:
@@ -151,7 +148,9 @@ class _Call:
     def __init__(self, block: Block, _order_of_parts: object, names: tuple[str, ...]) -> None:
         self.block, self.names = block, names
 
-    def start(self, tensors: Tensors, needed: tuple[bool, ...]) -> tuple["_Started", Tensors]:
+    def start(
+        self, tensors: Tensors, needed: tuple[bool, ...], finishes: bool
+    ) -> tuple["_Started", Tensors]:
         """Returns the results, and then the values."""
         block, values = self.block, dict(zip(self.names, tensors, strict=True))
         wanted = dict.fromkeys(compress(self.names, needed), True)
@@ -159,8 +158,12 @@ class _Call:
         route, unsaved = values.pop("route", None), {"h"}
         for name in block.scan.inputs if block.scan else ():
             del values[name]
+        if finishes:
+            block.finish(values, results)
         if block.first is not None and block.first.readers.isdisjoint(wanted):
             unsaved.add("input")
+        if finishes:
+            values = {name: x for name, x in values.items() if name not in unsaved}
         count = len(results) if isinstance(results, tuple) else 0
         is_saved = [name not in unsaved for name in values]
         started = _Started(self, wanted, route, count, tuple(values), is_saved)
@@ -198,9 +201,11 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         call, left = arguments[-2:]
-        started, tensors = replayed(call.start, arguments[:-2], ctx.needs_input_grad)
+        finishes = call.block.last is None or _saving_hooks(True) is None
+        started, tensors = replayed(call.start, arguments[:-2], ctx.needs_input_grad, finishes)
         ctx.started, values = started, tensors[started.count or 1 :]
-        left += started, *values
+        if not finishes:
+            left += started, *values
         ctx.save_for_backward(*compress(values, started.is_saved))
         if call.block.scan is not None and call.block.last is None:
             ctx.set_materialize_grads(call.block.scan.bound.signature.needs_zeros)

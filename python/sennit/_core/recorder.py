@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .program import Frame, Function, Maker, Outcome, Program, Step, Tensors
+from .program import Allocations, Frame, Function, Maker, Outcome, Program, Step, Tensors
 
 _core: Any = torch._C
 _aten: Any = torch.ops.aten
@@ -39,6 +39,8 @@ class Recorder:
         self.inputs, self.is_repeatable, self.is_inside = len(tensors), True, False
         self.steps, self.addresses, self.last_uses = list[Step](), list[int](), dict[int, int]()
         self.places: dict[int, tuple[int, bool, object]] = {}
+        first = next(x for x in tensors if x is not None)
+        self.allocations = Allocations(first.device.index) if first.is_cuda else None
         for x in tensors:
             self._add(x)
 
@@ -57,7 +59,8 @@ class Recorder:
             if step < len(self.steps):
                 self.steps[step].spent.append(slot)
         spare = [None] * (len(self.addresses) - self.inputs)
-        return Program(spare, self.steps, facts, makers) if self.is_repeatable else None
+        program = Program(spare, self.steps, facts, makers, self.allocations)
+        return program if self.is_repeatable else None
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -75,23 +78,35 @@ class Recorder:
             self.places |= {x._cdata: (slot, True, _core._WeakTensorRef(x)) for x in results}
         elif op in _ALLOCATIONS and result.is_contiguous() and result.device == args[0].device:
             self._allocate(result, args[0])
+        elif (
+            op is _aten.cat.default
+            and all(x.dtype == result.dtype for x in args[0])
+            and result.is_contiguous()
+        ):
+            self._allocate(result, args[0][0])
+            self._append(
+                partial(_in_torch, torch.cat, self._maker(args), {"out": self._maker(result)}), []
+            )
         else:
+            self.allocations = None
             self.is_repeatable &= _UNREPEATABLE.isdisjoint(op.tags)
             self.is_repeatable &= all(isinstance(x, Tensor) for x in results)
-            call = torch.cat if op is _aten.cat.default else op  # which takes half the time
             keywords = {name: self._maker(x) for name, x in kwargs.items()}
-            self._append(partial(_in_torch, call, self._maker(args), keywords), results)
+            self._append(partial(_in_torch, op, self._maker(args), keywords), results)
         return result
 
     def _ours(self, operation: _native.Operation, name: str, *arguments: Any) -> Any:
         method = getattr(operation, name)
         if self.is_inside:
             return method(*arguments)
-        windows, results = self._windows(arguments), self._run(method, *arguments)
+        windows, made = self._windows(arguments), list[Tensor]()
+        results = self._run(method, *arguments, [made])
         if name == "forward" and (buffers := arguments[1]) is not None:
-            self._append(partial(_with_buffers, method, *windows), (*results, *buffers.values()))
+            self._append(
+                partial(_with_buffers, method, *windows), (*results, *buffers.values()), made
+            )
         else:
-            self._append(partial(method, *windows), results)
+            self._append(partial(method, *windows), results, made)
         return results
 
     def _product(self, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -102,17 +117,18 @@ class Recorder:
             return None
         out: Tensor = a.new_empty(a.shape[0], b.shape[1]) if given is None else given
         scales = kwargs.get("alpha", 1), kwargs.get("beta", 1) if added else 0
-        if not (all(map(_is_aligned, (out, a, b))) and self._run(_multiplies, out, a, b, scales)):
+        made = list[Tensor]()
+        if not all(map(_is_aligned, (out, a, b))) or not _multiplies(out, a, b, scales, [made]):
             return None
         if given is None:
             self._allocate(out, a)
-        self._append(partial(_native.multiply, *self._windows((out, a, b)), scales), [])
+        self._append(partial(_native.multiply, *self._windows((out, a, b)), scales), [], made)
         return out
 
     def _allocate(self, new: Tensor, beside: Tensor) -> None:
         like = _native.window(0, new.data_ptr(), new)
         self.is_repeatable &= like is not None
-        self._append(partial(_native.allocate, like, self._window(beside)), [new])
+        self._append(partial(_native.allocate, like, self._window(beside)), [new], [new])
 
     def _run(self, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.is_inside = True
@@ -121,13 +137,22 @@ class Recorder:
         finally:
             self.is_inside = False
 
-    def _append(self, call: Maker, results: Sequence[Any]) -> None:
+    def _append(self, call: Maker, results: Sequence[Any], made: Sequence[Tensor] = ()) -> None:
+        """`made` is all that the extension has allocated for the call."""
         new = []
         for i, x in enumerate(results):
             if isinstance(x, Tensor) and x._cdata not in self.places:
                 new.append((i, slot := self._add(x)))
                 self.last_uses[slot] = len(self.steps)
         self.steps.append(Step(call, new, []))
+        if not all(x.ndim for x in made):
+            self.allocations = None
+        if (plan := self.allocations) is not None:
+            for x in made:
+                if (place := self.places.get(x._cdata)) is not None:
+                    plan.slots.append((len(plan.layouts), place[0]))
+                plan.layouts.append((tuple(x.shape), x.stride(), x.dtype))
+                plan.bytes += x.nbytes
 
     def _add(self, x: Any) -> int:
         slot = len(self.addresses)
@@ -174,10 +199,10 @@ def _is_aligned(matrix: Tensor) -> bool:
     return min(matrix.shape) > 1 and max(matrix.stride()) % 8 == 0 and matrix.data_ptr() % 16 == 0
 
 
-def _multiplies(out: Tensor, a: Tensor, b: Tensor, scales: tuple[float, float]) -> bool:
+def _multiplies(*arguments: Any) -> bool:
     """False if the matrices have gaps, or cuBLASLt has no kernel or was not found."""
     try:
-        _native.multiply(out, a, b, scales, None)
+        _native.multiply(*arguments)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError):

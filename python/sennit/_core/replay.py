@@ -10,6 +10,7 @@ from collections.abc import Hashable
 import torch
 
 from .. import _native
+from . import graphs
 from .program import Function, Outcome, Program, Tensors
 from .recorder import Recorder
 
@@ -20,14 +21,14 @@ _MOST_PROGRAMS = 256
 def replayed(function: Function, tensors: Tensors, *settings: Hashable) -> Outcome:
     """`function(tensors, *settings)`, with autograd off.
 
-    What it calls must follow from its settings, the tensors' layouts and sennit's modes alone.
+    What it calls must follow from its settings, the tensors' layouts and the modes alone.
     """
     if (layouts := _native.layouts(tensors)) is None:
         return function(tensors, *settings)
-    modes = _native.route_setting(), torch._C._is_any_autocast_enabled()
-    known = _programs(function, settings, layouts, modes)
+    modes = torch._C._is_any_autocast_enabled(), torch._C._get_deterministic_algorithms()
+    known = _programs(function, settings, layouts, _native.route_setting(), *modes)
     if known and known[0] is not None:
-        return known[0].run(tensors)
+        return graphs.run(known[0], tensors)
     # A tensor that is given twice would not show which of the two a call reads.
     given = [id(x) for x in tensors if x is not None]
     if known or len(set(given)) < len(given):

@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 import sennit
 
 from ..._blocks.block import Block
-from ..._blocks.convolved import Scan, Shapes, cut, delta_rule
+from ..._blocks.convolved import Shapes, cut, delta_rule
 from ..._blocks.linear import Linear
 from ..._blocks.plain import call as call_projection
 from ..._blocks.plain import lowered, parameter, read
@@ -124,7 +124,7 @@ def _gated_delta_rule(
 
 
 @functools.lru_cache(64)
-def _parts_and_scan(shapes: Shapes) -> tuple[dict[str, tuple[int, ...]], Scan]:
+def _parts_and_scan(shapes: Shapes) -> tuple[dict[str, tuple[int, ...]], Any]:
     (heads, size), channels = shapes[2], sum(n * size for n, size in shapes)
     parts = {"mixed": (channels,), "gate": (heads, size), "beta": (heads,), "g": (heads,)}
     fused = dict.fromkeys(("use_qk_l2norm", "use_gate", "use_beta_sigmoid", "scalar_gate"), True)

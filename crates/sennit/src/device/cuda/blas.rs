@@ -6,14 +6,15 @@ use std::{ffi::c_void, mem::MaybeUninit, ptr};
 
 use super::blas_library;
 use super::blas_sys::{self as lt, Status, Wish, cudaDataType};
+use super::modules::RelaxedCapture;
 use super::sys::CUstream;
 use crate::device::gemm::{Gemm, GemmShape, Matrix};
 use crate::{DType, Error, Result};
 
 /// Past this many, all are dropped. A model needs a few dozen for each length.
-const MOST_PLANS: usize = 1024;
+const MOST_PLANS: usize = 8192;
 
-/// A shape, and the alignment in bytes of the rows or columns of each matrix.
+/// A shape, and the alignment in bytes of the rows or columns of each matrix, up to the 16 that kernels ask for.
 type Key = (GemmShape, [u32; 3]);
 
 /// One GPU's handle, which is made on first use and never destroyed, and its recent plans.
@@ -72,6 +73,7 @@ impl Blas {
             return Ok(ptr::with_exposed_provenance_mut(handle));
         }
         blas_library::load()?;
+        let _capture = RelaxedCapture::begin()?;
         let mut handle = ptr::null_mut();
         // SAFETY: it writes one handle.
         check(unsafe { lt::cublasLtCreate(&mut handle) }).map_err(|status| failure(status, "starting"))?;
@@ -81,20 +83,27 @@ impl Blas {
 
     /// The GPU's context is current, here and below.
     fn plan(&self, gemm: &Gemm) -> Result<Arc<Plan>> {
-        let (shape, plans) = (gemm.shape, || self.plans.lock().unwrap_or_else(PoisonError::into_inner));
         let alignments = std::array::from_fn(|i| {
-            let pitch = shape.matrices[i].pitch * shape.dtype.size();
-            1 << (gemm.addresses[i].address() | pitch as u64 | 256).trailing_zeros()
+            let pitch = gemm.shape.matrices[i].pitch * gemm.shape.dtype.size();
+            1 << (gemm.addresses[i].address() | pitch as u64 | 16).trailing_zeros()
         });
-        if let Some(plan) = plans().get(&(shape, alignments)) {
+        self.plan_for((gemm.shape, alignments))
+    }
+
+    /// Nearby counts of tokens share a kernel, since the library takes as long to choose one as to launch twenty.
+    fn plan_for(&self, key @ (shape, alignments): Key) -> Result<Arc<Plan>> {
+        let plans = || self.plans.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(plan) = plans().get(&key) {
             return Ok(plan.clone());
         }
-        let plan = Arc::new(Plan::new(self.handle()?, &shape, alignments).map_err(|status| refusal(status, &shape))?);
-        let mut plans = plans();
+        let near = Some(with_round_tokens(shape)).filter(|near| *near != shape);
+        let offered = near.and_then(|near| self.plan_for((near, alignments)).ok()).map(|plan| plan.best.algo);
+        let plan = Plan::new(self.handle()?, &shape, alignments, offered).map_err(|status| refusal(status, &shape))?;
+        let (plan, mut plans) = (Arc::new(plan), plans());
         if plans.len() >= MOST_PLANS {
             plans.clear();
         }
-        plans.insert((shape, alignments), plan.clone());
+        plans.insert(key, plan.clone());
         Ok(plan)
     }
 
@@ -132,6 +141,19 @@ impl Blas {
     }
 }
 
+/// The tokens are the size along which no matrix is dense. Many are rounded up to whole tiles.
+fn with_round_tokens(mut shape: GemmShape) -> GemmShape {
+    let axis = match shape.matrices.map(|matrix| matrix.by_columns) {
+        [false, ..] => 0,
+        [true, false, _] => 2,
+        _ => return shape,
+    };
+    if shape.sizes[axis] > 256 {
+        shape.sizes[axis] = shape.sizes[axis].next_multiple_of(128);
+    }
+    shape
+}
+
 fn refusal(status: Status, GemmShape { sizes: [rows, columns, depth], dtype, .. }: &GemmShape) -> Error {
     failure(status, format_args!("multiplying [{rows}, {depth}] by [{depth}, {columns}] in {dtype}"))
 }
@@ -141,8 +163,13 @@ fn bytes_of<T>(value: &T) -> (*const c_void, usize) {
 }
 
 impl Plan {
-    /// cuBLASLt is column-major, so to it this is `out^T = b^T a^T`.
-    fn new(handle: lt::Handle, shape: &GemmShape, [for_a, for_b, for_out]: [u32; 3]) -> Result<Self, Status> {
+    /// cuBLASLt is column-major, so to it this is `out^T = b^T a^T`. It takes the `offered` kernel if that can do the product.
+    fn new(
+        handle: lt::Handle,
+        shape: &GemmShape,
+        [for_a, for_b, for_out]: [u32; 3],
+        offered: Option<lt::Algorithm>,
+    ) -> Result<Self, Status> {
         const SPLIT_SUMS_IN_FP32: u32 = lt::ReductionScheme::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         /// This compute type never rounds to TF32.
         const IN_FP32: lt::ComputeType = lt::ComputeType::CUBLAS_COMPUTE_32F;
@@ -175,6 +202,17 @@ impl Plan {
             transpose(lt::ProductAttribute::CUBLASLT_MATMUL_DESC_TRANSA, b)?;
             transpose(lt::ProductAttribute::CUBLASLT_MATMUL_DESC_TRANSB, a)?;
 
+            let (mut best, [a, b, out]) = (MaybeUninit::<lt::Suggestion>::zeroed(), layouts.each_ref().map(|it| it.0));
+            if let Some(algo) = offered
+                && check(lt::cublasLtMatmulAlgoCheck(handle, product.0, b, a, out, out, &algo, best.as_mut_ptr()))
+                    .is_ok()
+                && let best = (lt::Suggestion { algo, ..best.assume_init() })
+                && check(best.state).is_ok()
+                && best.workspaceSize <= shape.workspace_limit
+            {
+                return Ok(Self { handle, product, layouts, best });
+            }
+
             let wishes = Owned::new(|it| lt::cublasLtMatmulPreferenceCreate(it), lt::cublasLtMatmulPreferenceDestroy)?;
             let wish =
                 |wish, (value, size)| check(lt::cublasLtMatmulPreferenceSetAttribute(wishes.0, wish, value, size));
@@ -185,8 +223,7 @@ impl Plan {
             wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, bytes_of(&for_out))?;
             wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, bytes_of(&for_out))?;
 
-            let (mut best, mut found, [a, b, out]) = (MaybeUninit::zeroed(), 0, layouts.each_ref().map(|it| it.0));
-            let suggestion = best.as_mut_ptr();
+            let (suggestion, mut found) = (best.as_mut_ptr(), 0);
             check(lt::cublasLtMatmulAlgoGetHeuristic(
                 handle, product.0, b, a, out, out, wishes.0, 1, suggestion, &mut found,
             ))?;

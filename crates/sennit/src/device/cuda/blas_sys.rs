@@ -30,6 +30,10 @@ functions! {
         handle: Handle, product: Product, a: Layout, b: Layout, c: Layout, d: Layout, wishes: Wishes, wanted: c_int,
         suggestions: *mut Suggestion, found: *mut c_int,
     );
+    fn cublasLtMatmulAlgoCheck(
+        handle: Handle, product: Product, a: Layout, b: Layout, c: Layout, d: Layout, algorithm: *const Algorithm,
+        result: *mut Suggestion,
+    );
     fn cublasLtMatmul(
         handle: Handle, product: Product, alpha: *const c_void, a: *const c_void, a_layout: Layout, b: *const c_void,
         b_layout: Layout, beta: *const c_void, c: *const c_void, c_layout: Layout, d: *mut c_void, d_layout: Layout,
