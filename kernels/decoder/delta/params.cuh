@@ -47,8 +47,7 @@ struct ReplayParams {
   const int32_t* lengths;
   const int32_t* starts;
   float scale;
-  bool works_ahead;  // on the blocks of tokens before the newest
-  int32_t ahead;     // A block asks the state of the block so many later into L2.
+  int32_t ahead;  // A block asks the state of the block so many later into L2.
 };
 
 }  // namespace sennit::decoder

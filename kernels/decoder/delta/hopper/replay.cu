@@ -2,8 +2,7 @@
 //
 // It runs the training forward's chunk on the open chunk and the new token, and takes the newest row of o. The state is
 // written only when the chunk is full. Block (key head, row) takes its value heads in turn. The products are that
-// forward's, step by step, on mma.sync and without the blocks of 16 tokens that come after the newest. With few
-// rows, the blocks before it are prepared ahead of the wait.
+// forward's, step by step, on mma.sync and without the blocks of 16 tokens that come after the newest.
 #include "decoder/batch/rows.cuh"
 #include "decoder/chain/norm.cuh"
 #include "decoder/delta/columns.cuh"
@@ -79,56 +78,55 @@ struct Replay {
     }
   }
 
-  // For the blocks of tokens from `first` to `top`: their factors, their rows of -A and P, and V - Ks S in place of V.
-  // The first four warps are the forward's scores' group. With `Newest`, the last four then find T, and `o` gets q S.
-  template <bool Newest>
-  SENNIT_DEVICE void prepare(int first, int top, const Fragment (&S)[8], Block& o) const {
+  // The factors, P, T, q S in `o`, and V - Ks S in place of V. The first four warps are the forward's scores' group,
+  // and the last four find T.
+  SENNIT_DEVICE void prepare(const Fragment (&S)[8], Block& o) const {
     const auto own_keys = [&](Fragment& x, int step) { load(x, shared.keys.k(step / 4), warp, step % 4); };
     Block keys, queries, unused;
     copy_wait<0>();
     sync_block();
-    if (warp <= top) multiply_block<Newest>(keys, queries, top, own_keys);
-    if (warp >= first && warp <= top) {
+    if (warp <= last) {
+      multiply_block<true>(keys, queries, last, own_keys);
       float q_norms[2] = {}, k_norms[2];
       diagonal(k_norms, keys);
-      if (warp < top) multiply_block<false>(o, unused, warp, own_keys), diagonal(k_norms, o);
-      if (Newest && warp == top) gdn::sum_squares(q_norms, shared.keys, warp);
+      if (warp < last) multiply_block<false>(o, unused, warp, own_keys), diagonal(k_norms, o);
+      if (warp == last) gdn::sum_squares(q_norms, shared.keys, warp);
 #pragma unroll
       for (int row = 0; row < 2; ++row)
         q_norms[row] = delta_rule::inverse_norm(q_norms[row]), k_norms[row] = delta_rule::inverse_norm(k_norms[row]);
       gdn::write_factors<gdn::kForward>(shared.factors, q_norms, k_norms, replay.scale, warp);
     }
     sync_block();
-    if (warp <= top) {
+    if (warp <= last) {
       float levels[2], steps[2];
       load_row_values(levels, shared.factors.level, warp), load_row_values(steps, shared.factors.step, warp);
       const gdn::Strip strip(warp);
 #pragma unroll 1
-      for (int c = top; c >= max(first, warp); --c) {
+      for (int c = last; c >= warp; --c) {
         Block weights;
-        if (c < top) multiply_block<false>(keys, unused, c, own_keys);
+        if (c < last) multiply_block<false>(keys, unused, c, own_keys);
         gdn::find_weights(weights, shared.factors, levels, steps, strip, c);
         gdn::store_weighted(shared.squares.inverse, keys, strip.columns(shared.factors.k_norm, c), -1.0f, weights,
                             strip, c);
-        if (Newest && c == top)
+        if (c == last)
           gdn::store_weighted(shared.squares.scores, queries, strip.columns(shared.factors.q_norm, c), replay.scale,
                               weights, strip, c);
       }
     }
-    if (Newest && warp < 4) arrive_named(gdn::kScoresBarrier, kReplayThreads);
+    if (warp < 4) arrive_named(gdn::kScoresBarrier, kReplayThreads);
     const auto state = [&](Fragment& x, int step) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) x[i] = S[step][i];
     };
 #pragma unroll 1
-    for (int c = first; c <= top; ++c) {
+    for (int c = 0; c <= last; ++c) {
       Fragment v, rest;
       load_transposed(v, shared.values, c, warp);
-      Newest&& c == top ? multiply_block<true>(keys, o, c, state) : multiply_block<false>(keys, unused, c, state);
+      c == last ? multiply_block<true>(keys, o, c, state) : multiply_block<false>(keys, unused, c, state);
       gdn::pack_rest(rest, v, keys, shared.factors, c);
       store_transposed(shared.values, c, warp, rest);
     }
-    if (Newest && warp >= 4) {
+    if (warp >= 4) {
       sync_named(gdn::kScoresBarrier, kReplayThreads);
       delta_rule::hopper::invert(shared.squares.inverse, warp - 4, gdn::kDiagonalBarrier, gdn::kInverseBarrier);
     }
@@ -173,9 +171,10 @@ struct Replay {
     delta_rule::hopper::store_state({state(head), true}, warp, S);
   }
 
-  // The last two warps have a head's a and b, two tokens to a lane. The blocks before `first` have their steps.
-  SENNIT_DEVICE void write_gates(const uint16_t (&old)[2], float newest, int first, float rate, float dt_bias) const {
+  // The last two warps have a head's a and b, two tokens to a lane.
+  SENNIT_DEVICE void write_gates(const uint16_t (&old)[2], float newest, int head, float rate, float dt_bias) const {
     const int token = 2 * lane_index();
+    if (lane_index() == 0) *pooled(warp == kGateWarp ? 1 : 2, held, head) = pack_bf16(newest, 0.0f);
     delta_rule::Gate gates[2] = {};
     float steps[2] = {};
 #pragma unroll
@@ -186,7 +185,7 @@ struct Replay {
       if (warp == kStepWarp) steps[i] = delta_rule::activate_beta(raw, 1.0f).value;
     }
     if (warp == kGateWarp) gdn::sum_levels(shared.factors, gates);
-    if (warp == kStepWarp && token >= 16 * first) write_floats(shared.factors.step + column_slot(token), steps);
+    if (warp == kStepWarp) write_floats(shared.factors.step + column_slot(token), steps);
   }
 
   // The state in bf16, with values as rows. It is read in whole lines, and turned in the place of the squares.
@@ -250,13 +249,6 @@ struct Replay {
       Fragment S[8];
       read_state(S, head);
       if (thread == 0) prefetch_next(index);
-      // The factors that close a chunk need its last level.
-      const int early = replay.works_ahead && index == 0 && held < kOpenTokens - 1 ? last : 0;
-      Block o;
-      if (early) {
-        if (warp >= kGateWarp) write_gates(old, 0.0f, 0, rate, dt_bias);
-        prepare<false>(0, last - 1, S, o);
-      }
 
       Overlapped::wait();
       const float key = load_column(p.inputs[kind], own, kBFloat16),
@@ -266,11 +258,9 @@ struct Replay {
       if (index == 0)
         convolve(key_taps, key, first_channel(kind, key_head) + own, shared.keys.halves[own / 64].panels[kind]);
       if (has_value) convolve(value_taps, value, channel + own, shared.values.panels[own / 64]);
-      if (warp >= kGateWarp) write_gates(old, gate, early, rate, dt_bias);
-      if (warp >= kGateWarp && lane_index() == 0)
-        *pooled(warp == kGateWarp ? 1 : 2, held, head) = pack_bf16(gate, 0.0f);
-      prepare<true>(early, last, S, o);
-      Block sums[4];
+      if (warp >= kGateWarp) write_gates(old, gate, head, rate, dt_bias);
+      Block o, sums[4];
+      prepare(S, o);
       find_output(sums, o);
       if (held == kOpenTokens - 1) close(sums, head);
       sync_block();

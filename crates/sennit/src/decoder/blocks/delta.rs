@@ -13,7 +13,7 @@ use crate::ops::params::dense_array;
 use crate::tensor::RawView;
 use crate::{DType, Result, Route, TensorSpec, View, ViewMut};
 
-/// With more rows the memory is busy, and working ahead of the input only slows the others.
+/// With more rows the memory is busy, and asking for a state early only slows the others.
 const FEW_ROWS: usize = 4;
 
 /// The projections of a gated delta mixer, whose Nk key heads have size K and whose Nv value heads have size V.
@@ -196,7 +196,6 @@ impl GatedDelta<'_> {
                 open: [2, 3, 4].map(|index| open::describe(caches[index])),
                 lengths: pass.batch.lengths.ptr,
                 starts: pass.batch.starts.ptr,
-                works_ahead: pass.tokens <= FEW_ROWS,
                 ahead: pass.stream.properties().map_or(0, |gpu| 3 * gpu.multiprocessors / 2) as i32,
                 scale: (keys as f64).sqrt().recip() as f32,
             };
