@@ -77,7 +77,7 @@ def test_long_pieces_are_summarized(device, operation, case):
     check(call, case)
 
 
-@on_ranks(FOUR, SHARED_CARD)
+@on_ranks(FOUR)
 @pytest.mark.parametrize(("operation", "length"), [("gdn", 1100), ("kda", 2048)])
 def test_a_shard_inside_its_sequences_goes_in_parts(device, operation, length):
     batch = Batch(1, 4 * length)
