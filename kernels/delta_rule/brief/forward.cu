@@ -3,8 +3,8 @@
 
 namespace sennit::delta_rule::brief {
 
-template <bool Scalar>
-SENNIT_DEVICE void find_outputs(const Sequence<Scalar>& s, int first) {
+template <class Form>
+SENNIT_DEVICE void find_outputs(const Sequence<Form>& s, int first) {
   const Recurrence& in = s.in;
   const int value = first + threadIdx.x;
   sync_block();
@@ -15,14 +15,16 @@ SENNIT_DEVICE void find_outputs(const Sequence<Scalar>& s, int first) {
   sync_block();
   if (value >= in.value_size) return;
   uint16_t* o = s.p.result + s.pair_index(0) * in.value_size + value;
-  s.solve([&](int, float x) { *o = pack_bf16(x, 0.0f), o += in.value_heads * in.value_size; });
-  if (s.p.tables) States<Scalar>(s).record_values(kWritten, kWrites, value);
+  s.solve([&](int i, float x) {
+    if (i < s.length) o[i * in.value_heads * in.value_size] = pack_bf16(x, 0.0f);
+  });
+  if (s.p.tables) States<Form>(s).record_values(kWritten, kWrites, value);
 }
 
-template <bool Scalar>
+template <class Form>
 SENNIT_DEVICE void forward(const BriefParams& p) {
   const Recurrence& in = p.inputs;
-  for_sequences<Scalar>(p, [&](Sequence<Scalar>& s) {
+  for_sequences<Form>(p, [&](Sequence<Form>& s) {
     s.find_norms();
 #pragma unroll 1
     for (s.head = s.key_head * in.group; s.head < (s.key_head + 1) * in.group; ++s.head) {
@@ -32,12 +34,14 @@ SENNIT_DEVICE void forward(const BriefParams& p) {
         for (int first = 0; first < in.value_size; first += kBriefThreads) find_outputs(s, first);
       }
       sync_block();
-      if (p.last_state) States<Scalar>(s).write(kWritten, kWritten);
+      if (p.last_state) States<Form>(s).write(kWritten, kWritten);
     }
   });
 }
 
-SENNIT_KERNEL(kBriefThreads, 8) gdn_brief_forward(SENNIT_PARAMS(BriefParams) p) { forward<true>(p); }
-SENNIT_KERNEL(kBriefThreads, 8) kda_brief_forward(SENNIT_PARAMS(BriefParams) p) { forward<false>(p); }
+SENNIT_KERNEL(kBriefThreads, 8) gdn_brief_forward_8(SENNIT_PARAMS(BriefParams) p) { forward<FormOf<true, true>>(p); }
+SENNIT_KERNEL(kBriefThreads, 6) gdn_brief_forward(SENNIT_PARAMS(BriefParams) p) { forward<FormOf<true, false>>(p); }
+SENNIT_KERNEL(kBriefThreads, 8) kda_brief_forward_8(SENNIT_PARAMS(BriefParams) p) { forward<FormOf<false, true>>(p); }
+SENNIT_KERNEL(kBriefThreads, 6) kda_brief_forward(SENNIT_PARAMS(BriefParams) p) { forward<FormOf<false, false>>(p); }
 
 }  // namespace sennit::delta_rule::brief

@@ -6,6 +6,8 @@
 namespace sennit::delta_rule::brief {
 
 constexpr int kBriefTokens = 32;
+// Up to so many tokens, a sequence is padded to this length, and its loops are unrolled.
+constexpr int kUnrolledTokens = 8;
 // A block goes through the channels, and then the values, in slices of as many as it has threads.
 constexpr int kBriefThreads = 128;
 

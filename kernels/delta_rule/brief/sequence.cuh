@@ -30,19 +30,49 @@ enum Matrix { kQueries, kKeys, kLevels, kOutputGradients = 0, kErrors, kWrites }
 // The squares have P and A, and their gradients. A scalar gate's D is part of both.
 enum Square { kScores, kScoreGradients };
 
-template <bool Scalar>
+template <bool Scalar, bool Unrolled>
+struct FormOf {
+  static constexpr bool kScalar = Scalar, kUnrolled = Unrolled;
+  static constexpr int kOuter = Unrolled ? kUnrolledTokens : 1, kInner = Unrolled ? kUnrolledTokens : 2;
+};
+
+// A thread's own column of a matrix. Unrolled loops keep it in registers too, since shared memory would bound them.
+template <class Form>
+class Column {
+ public:
+  SENNIT_DEVICE explicit Column(float& first) : first_(&first) {
+#pragma unroll
+    for (int token = 0; Form::kUnrolled && token < kUnrolledTokens; ++token) kept_[token] = first_[token * kPitch];
+  }
+  SENNIT_DEVICE float operator[](int token) const { return Form::kUnrolled ? kept_[token] : first_[token * kPitch]; }
+  SENNIT_DEVICE void set(int token, float x) {
+    first_[token * kPitch] = x;
+    if (Form::kUnrolled) kept_[token] = x;
+  }
+
+ private:
+  float* first_;
+  float kept_[kUnrolledTokens];
+};
+
+template <class Form>
 struct Sequence {
   const BriefParams& p;
   const Recurrence& in;
   Fixed& tokens;
   int number, start, length, key_head, head;
 
+  SENNIT_DEVICE int room() const { return Form::kUnrolled ? kUnrolledTokens : p.most; }
+  // The tokens that the loops visit. Past the sequence's end q, k, v and dO are zeros.
+  SENNIT_DEVICE int count() const { return Form::kUnrolled ? kUnrolledTokens : length; }
+
   SENNIT_DEVICE float* row(Matrix matrix, int token) const {
-    return reinterpret_cast<float*>(&tokens + 1) + (matrix * p.most + token) * kPitch;
+    return reinterpret_cast<float*>(&tokens + 1) + (matrix * room() + token) * kPitch;
   }
   SENNIT_DEVICE float& own(Matrix matrix, int token) const { return row(matrix, token)[threadIdx.x]; }
+  SENNIT_DEVICE Column<Form> column(Matrix matrix) const { return Column<Form>(own(matrix, 0)); }
   SENNIT_DEVICE Pair* pairs(Square square, int i) const {
-    return reinterpret_cast<Pair*>(row(kLevels, p.most)) + (square * p.most + i) * p.most;
+    return reinterpret_cast<Pair*>(row(kLevels, room())) + (square * room() + i) * room();
   }
   SENNIT_DEVICE int64_t block() const { return int64_t(blockIdx.x) * gridDim.y + blockIdx.y; }
   SENNIT_DEVICE int64_t pair_index(int token) const { return int64_t(start + token) * in.value_heads + head; }
@@ -51,7 +81,7 @@ struct Sequence {
   template <class Visit>
   SENNIT_DEVICE void for_runs(Visit visit) const {
 #pragma unroll 1
-    for (int first = 0; first < length; first += 8) visit(first + threadIdx.x / 16, threadIdx.x % 16 * 8);
+    for (int first = 0; first < count(); first += 8) visit(first + threadIdx.x / 16, threadIdx.x % 16 * 8);
   }
 
   SENNIT_DEVICE Run<8> fetch(const TokenRows& rows, int of_head, int token, int column, int size, int dtype) const {
@@ -92,7 +122,7 @@ struct Sequence {
   }
   SENNIT_DEVICE float rate() const { return fast_exp(load_or_zero(in.a_log, head)); }
   SENNIT_DEVICE float bias(int channel) const {
-    return load_or_zero(in.dt_bias, Scalar ? head : head * in.key_size + min(channel, in.key_size - 1));
+    return load_or_zero(in.dt_bias, Form::kScalar ? head : head * in.key_size + min(channel, in.key_size - 1));
   }
 
   // The first warp finds b and a scalar gate, with a token in each lane.
@@ -101,7 +131,7 @@ struct Sequence {
     const int token = threadIdx.x, at = start + min(token, length - 1);
     Element beta, g;
     beta.fetch(in.beta.data, row_index(in.beta, 0, at, head), in.beta.dtype);
-    if constexpr (Scalar) {
+    if constexpr (Form::kScalar) {
       g.fetch(in.g.data, row_index(in.g, 0, at, head), in.g.dtype);
       const Gate gate = gate_of(g.value(in.g.dtype), bias(0), rate());
       tokens.level[token] = sum_before_lane(gate.log_decay * kLog2E) + gate.log_decay * kLog2E;
@@ -113,14 +143,14 @@ struct Sequence {
   }
 
   // G in the thread's channel.
-  SENNIT_DEVICE float level(int token) const { return Scalar ? tokens.level[token] : own(kLevels, token); }
+  SENNIT_DEVICE float level(int token) const { return Form::kScalar ? tokens.level[token] : own(kLevels, token); }
 
   // Leaves q with its norm and the scale, k with its norm, and KDA's G.
   SENNIT_DEVICE void stage_keys(int first) const {
     sync_block();
     for_runs([&](int token, int column) {
       const Run<8> q = fetch_keys(in.q, token, first + column), k = fetch_keys(in.k, token, first + column);
-      if (!Scalar) {
+      if (!Form::kScalar) {
         stage(kLevels, token, column, fetch(in.g, head, token, first + column, in.key_size, in.g.dtype), in.g.dtype,
               1.0f);
       }
@@ -128,11 +158,11 @@ struct Sequence {
       stage(kKeys, token, column, k, kBFloat16, tokens.k_norm[token]);
     });
     sync_block();
-    if constexpr (!Scalar) {
+    if constexpr (!Form::kScalar) {
       const float own_bias = bias(first + threadIdx.x), own_rate = rate();
       float sum = 0.0f;
-#pragma unroll 2
-      for (int i = 0; i < length; ++i)
+#pragma unroll Form::kInner
+      for (int i = 0; i < count(); ++i)
         own(kLevels, i) = sum += gate_of(own(kLevels, i), own_bias, own_rate).log_decay * kLog2E;
       sync_block();
     }
@@ -142,10 +172,10 @@ struct Sequence {
   // matrix, and of `second`, meets row j of the middle one.
   template <Square To>
   SENNIT_DEVICE void add_pairs(Matrix second, int first, int size) const {
-    const int count = length * (length + 1) / 2, columns = min(size - first, kBriefThreads), part = threadIdx.x % 2;
+    const int all = count() * (count() + 1) / 2, columns = min(size - first, kBriefThreads), part = threadIdx.x % 2;
 #pragma unroll 1
-    for (int skipped = 16 * warp_index(); skipped < count; skipped += kBriefThreads / 2) {
-      const int wanted = skipped + lane_index() / 2, n = min(wanted, count - 1);
+    for (int skipped = 16 * warp_index(); skipped < all; skipped += kBriefThreads / 2) {
+      const int wanted = skipped + lane_index() / 2, n = min(wanted, all - 1);
       const float square = 8 * n + 2;
       const int i = (int(square * fast_rsqrt(square)) - 1) / 2, j = n - i * (i + 1) / 2;
       const float *left[2] = {row(kQueries, i), row(second, i)}, *right = row(kKeys, j);
@@ -157,7 +187,7 @@ struct Sequence {
         for (int at = column; at < column + 16; at += 4) {
           float x[4], y[4];
           read_floats(y, right + at);
-          if constexpr (To == kScores && !Scalar) {
+          if constexpr (To == kScores && !Form::kScalar) {
             float from[4];
             read_floats(x, later + at), read_floats(from, earlier + at);
             for (int c = 0; c < 4; ++c) y[c] *= fast_exp2(x[c] - from[c]);
@@ -166,35 +196,36 @@ struct Sequence {
         }
       }
       float sum = (part ? sums[1] : sums[0]) + shuffle_xor(part ? sums[0] : sums[1], 1);
-      if (Scalar) sum *= fast_exp2(tokens.level[i] - tokens.level[j]);
+      if (Form::kScalar) sum *= fast_exp2(tokens.level[i] - tokens.level[j]);
       if (To == kScoreGradients) sum *= part ? -tokens.b[j] : tokens.b[j];
       float& entry = pairs(To, i)[j].at[part];
-      if (wanted < count) entry = first ? entry + sum : sum;
+      if (wanted < all) entry = first ? entry + sum : sum;
     }
   }
 
   // Puts u in the place of v, and e in the third matrix, in the thread's column. It calls visit(token, o).
   template <class Visit>
   SENNIT_DEVICE void solve(Visit visit) const {
-#pragma unroll 1
-    for (int i = 0; i < length; ++i) {
+    Column<Form> errors = column(kErrors), writes = column(kWrites);
+#pragma unroll Form::kOuter
+    for (int i = 0; i < count(); ++i) {
       const Pair* scores = pairs(kScores, i);
-      float u = own(kErrors, i), o = 0.0f;
-#pragma unroll 2
+      float u = errors[i], o = 0.0f;
+#pragma unroll Form::kInner
       for (int j = 0; j < i; ++j) {
         const Pair score = scores[j];
-        const float e = own(kWrites, j);
+        const float e = writes[j];
         o = fmaf(score.at[0], e, o), u = fmaf(-score.at[1], e, u);
       }
       const float e = tokens.b[i] * u;
-      own(kErrors, i) = u, own(kWrites, i) = e;
+      errors.set(i, u), writes.set(i, e);
       visit(i, fmaf(scores[i].at[0], e, o));
     }
   }
 };
 
 // Calls run(sequence) for each of the block's sequences.
-template <bool Scalar, class Run>
+template <class Form, class Run>
 SENNIT_DEVICE void for_sequences(const BriefParams& p, Run run) {
   const Recurrence& in = p.inputs;
 #pragma unroll 1
@@ -208,14 +239,14 @@ SENNIT_DEVICE void for_sequences(const BriefParams& p, Run run) {
 #pragma unroll 1
     for (int lane = 0; taken; ++lane, taken >>= 1) {
       if (!(taken & 1)) continue;
-      Sequence<Scalar> sequence{p,
-                                in,
-                                shared_memory<Fixed>(),
-                                int(first + lane * gridDim.x),
-                                shuffle(start, lane),
-                                shuffle(length, lane),
-                                int(blockIdx.y),
-                                0};
+      Sequence<Form> sequence{p,
+                              in,
+                              shared_memory<Fixed>(),
+                              int(first + lane * gridDim.x),
+                              shuffle(start, lane),
+                              shuffle(length, lane),
+                              int(blockIdx.y),
+                              0};
       run(sequence);
     }
   }

@@ -17,12 +17,12 @@ struct Side {
   SENNIT_DEVICE float* row(Table table, int token) const { return tables + table * table_size + token * size; }
 };
 
-template <bool Scalar>
+template <class Form>
 struct States {
-  const Sequence<Scalar>& s;
+  const Sequence<Form>& s;
   Side keys, values;
 
-  SENNIT_DEVICE explicit States(const Sequence<Scalar>& sequence) : s(sequence) {
+  SENNIT_DEVICE explicit States(const Sequence<Form>& sequence) : s(sequence) {
     const int K = s.in.key_size, V = s.in.value_size, most = s.p.most;
     float* own = s.p.tables + s.block() * most * (kBriefKeyTables * K + kBriefValueTables * V);
     keys = {own, K, most * K, s.p.values_first ? 1 : V};
@@ -110,13 +110,13 @@ struct States {
 };
 
 // Finds b, the gate, P and A of the sequence's present head.
-template <bool Scalar>
-SENNIT_DEVICE void find_scores(const Sequence<Scalar>& s, bool backward) {
+template <class Form>
+SENNIT_DEVICE void find_scores(const Sequence<Form>& s, bool backward) {
   s.find_steps();
 #pragma unroll 1
   for (int first = 0; first < s.in.key_size; first += kBriefThreads) {
     s.stage_keys(first);
-    if (s.p.tables) States<Scalar>(s).record_keys(first + threadIdx.x, backward);
+    if (s.p.tables) States<Form>(s).record_keys(first + threadIdx.x, backward);
     s.template add_pairs<kScores>(kKeys, first, s.in.key_size);
   }
 }

@@ -134,7 +134,7 @@ SENNIT_KERNEL(kPreciseThreads, 1) gdn_precise_backward(SENNIT_PARAMS(PreciseBack
   const auto scan = [&](const auto&... at) {
     is_rare(p.scan.inputs) ? scan_window<RareGdnPreparer>(p, at...) : scan_window<GdnPreparer>(p, at...);
   };
-  backward(p, scan, [&](const auto&... at) { gdn_gradients<true, kChannelWarps>(p.gradients, at..., [] {}); });
+  backward(p, scan, [&](const auto&... at) { gdn_gradients<true, kChannelWarps>(p.gradients, at...); });
 }
 SENNIT_KERNEL(kPreciseThreads, 1) kda_precise_backward(SENNIT_PARAMS(PreciseBackwardParams) p) {
   const auto scan = [&](const auto&... at) { scan_window<KdaPreparer>(p, at...); };

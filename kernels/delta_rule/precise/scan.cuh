@@ -151,9 +151,8 @@ struct PreciseScan {
     const Span chunk = walk.chunk_at(turn);
     walk.store_intermediate_state(state, chunk);
     if (saved.keys) {
-      Fragment rounded;
-#pragma unroll
-      for (int c = 0; c < Preparer::kBlocks; ++c) pack(rounded, state[c]), saved.store_state(c, rounded);
+      Fragment rounded[Preparer::kBlocks];
+      pack_all(rounded, state), saved.store_state(rounded);
     }
     Fragment x[kStepsInChunk];  // in the order of their use
     copy_wait<0>();

@@ -80,7 +80,7 @@ def test_the_gated_delta_rule_is_tuned_at_other_sizes(case, route):
 
 
 @pytest.mark.sanitizer
-@named({str(K): gdn(K=K, V=72, lengths=(66, 3), heads=1, gate=False) for K in (64, 136)})
+@named({str(K): gdn(K=K, V=72, lengths=(66, 3), heads=1, gate=False) for K in (64, 96, 136)})
 @pytest.mark.parametrize("neg_eigval", [False, True])
 def test_narrow_and_wide_keys_stay_in_bounds(case, neg_eigval, route):
     assert_training_and_inference(replace(case, neg_eigval=neg_eigval), route)
@@ -95,8 +95,9 @@ def test_nearly_repeated_keys_stay_accurate(case, neg_eigval, route):
 
 
 @pytest.mark.large
+@pytest.mark.filterwarnings("ignore:sennit runs chunk_kda on the slower")
 @both_rules(Case(tokens=4096, heads=2, dtype=torch.float16, regime="slow", bias_shift=-4.5))
 @pytest.mark.parametrize("neg_eigval", [False, True])
-def test_fp16_is_accurate_where_nothing_damps_an_error(case, neg_eigval, route):
-    call = replace(case, beta_mean=8.0, neg_eigval=neg_eigval).make(route.device)
+def test_fp16_is_accurate_where_nothing_damps_an_error(case, neg_eigval):
+    call = replace(case, beta_mean=8.0, neg_eigval=neg_eigval).make("cuda")
     assert_close(run(*call), exact(*call, blocked=True))

@@ -32,7 +32,7 @@ class Training:
 
 @named(CASES | {f"{name}, GDN": replace(x, scalar_gate=True) for name, x in CASES.items()})
 def test_no_byte_of_a_tape_is_left_as_it_was(case, route):
-    if route.name == "hopper" and case.K != 128:
+    if route.name == "hopper" and case.K != 128 and not (case.scalar_gate and case.K >= 64):
         pytest.skip("these sizes take the portable route")
     calls = operator_calls(Training(case.make(route.device)[0]))
     *arguments, size, _ = calls[torch.ops.sennit.chunk_delta_rule_forward.default]

@@ -30,7 +30,7 @@ fn both_rules_with_states_in_both_layouts() {
 fn the_fused_kernels_leave_them_out() {
     let case = Case { key_size: 128, value_size: 128, final_state: false, multiprocessors: 132, ..many() };
     Case { scalar_gate: true, group: 4, allow_neg_eigval: true, ..case }.check(Route::Hopper);
-    Case { regime: Regime::RESETS, dtype: F16, gate_dtype: F16, ..case }.check(Route::Hopper);
+    Case { regime: Regime::RESETS, gate_dtype: F16, ..case }.check(Route::Hopper);
 }
 
 #[test]

@@ -118,7 +118,7 @@ fn a_scalar_gate_keeps_packed_sequences_apart() {
 
 #[test]
 fn odd_sizes_are_padded_and_many_values_take_two_launches() {
-    for (key_size, value_size, scalar_gate) in [(1, 3, false), (13, 261, false), (70, 300, true)] {
+    for (key_size, value_size, scalar_gate) in [(3, 1, false), (13, 261, false), (70, 300, true)] {
         let batch = Batch::Packed(&[9, 0, 3], 2);
         Case { key_size, value_size, scalar_gate, batch, group: 2, state_v_first: scalar_gate, ..small() }
             .check(Route::Portable);

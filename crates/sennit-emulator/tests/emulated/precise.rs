@@ -41,7 +41,9 @@ fn fp16_keys_keep_their_digits() {
     on_both(Case { pass: Pass::Forward, key_size: 64, value_size: 64, ..case }, &[Route::Portable], |case, route| {
         case.check(route)
     });
-    on_both(Case { batch: Batch::Dense(1, 70), group: 4, ..case }, &[Route::Hopper], |case, route| case.check(route));
+    let short = Case { batch: Batch::Dense(1, 70), group: 4, ..case };
+    short.check(Route::Portable);
+    Case { scalar_gate: true, ..short }.check(Route::Hopper);
 }
 
 #[test]

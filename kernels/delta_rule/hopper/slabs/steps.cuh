@@ -5,14 +5,15 @@
 #include "delta_rule/hopper/slabs/params.cuh"
 #include "delta_rule/portable/chunked/scan_steps.cuh"
 #include "tiles/product.cuh"
+#include "tiles/transfer.cuh"
 
 namespace sennit::delta_rule::portable {
 
 template <int Panels>
 struct SlabStage {
   Tile keys[Panels];  // 64 channels of q and then of k, so that one product can read both
-  Panel source;
-  Squares squares;  // these two lie as they do in GdnOperands
+  Panel source;       // and then the result
+  Squares squares;    // these two lie as they do in GdnOperands
   RowFactors rows;
 
   // 0 is q, and 1 is k.
@@ -22,6 +23,37 @@ struct SlabStage {
   SENNIT_DEVICE Operand<kOuterMajor, 128> over_tokens(int of) const { return {shared_address(&keys[0].panels[of])}; }
 };
 
+// Saves a warp's strip of one chunk after another, through its own blocks of shared memory.
+template <int Blocks>
+struct StripSaver {
+  StoredBlock (&outgoing)[Blocks + kErrorBlocks];
+  SavedStrip to;
+  bool relays;  // whether a step ends only when the copies of the one before have landed
+
+  // Once the last copy but `Pending` has left, it stores x from block `first` on.
+  template <int Pending, int Count>
+  SENNIT_DEVICE void stage(int first, const Fragment (&x)[Count]) const {
+    if (!to.keys) return;
+    if (relays) store_finish(), fence_async_global();
+    store_wait<Pending>();
+    sync_warp();
+#pragma unroll
+    for (int c = 0; c < Count; ++c) store_matrices(outgoing[first + c].straight(), x[c]);
+  }
+
+  SENNIT_DEVICE void send(bool errors) const {
+    if (!to.keys) return;
+    fence_async_proxy();
+    sync_warp();
+    if (elect_lane()) {
+      bulk_store(to.blocks + (errors ? to.keys : 0), shared_address(outgoing + (errors ? Blocks : 0)),
+                 (errors ? kErrorBlocks : to.keys) * kBlockBytes);
+      store_commit();
+    }
+    sync_warp();
+  }
+};
+
 // The state's blocks that are rounded at once. More would not fit beside 256 keys.
 template <int Blocks>
 using Rounded = Fragment[Blocks < 8 ? Blocks : 8];
@@ -29,7 +61,7 @@ using Rounded = Fragment[Blocks < 8 ? Blocks : 8];
 // Starts sums = state rows^T for the rows from q or k on, and saves the state. `rounded` belongs to the products.
 template <int Sums, int Blocks>
 SENNIT_DEVICE void start_reading(Block (&sums)[Sums], Rounded<Blocks>& rounded, const Block (&state)[Blocks],
-                                 const SlabStage<Blocks / 4>& stage, int of, const SavedStrip& saved) {
+                                 const SlabStage<Blocks / 4>& stage, int of, const StripSaver<Blocks>& saver) {
   constexpr int kCount = sizeof rounded / sizeof(Fragment);
 #pragma unroll
   for (int first = 0; first < Blocks; first += kCount) {
@@ -40,9 +72,10 @@ SENNIT_DEVICE void start_reading(Block (&sums)[Sums], Rounded<Blocks>& rounded, 
     if (first == 0) product<kAssign>(sums, rounded, stage.over_channels(of, first / 4));
     if (first > 0) product<kAdd>(sums, rounded, stage.over_channels(of, first / 4));
     wgmma_commit();
-#pragma unroll
-    for (int c = 0; c < kCount; ++c) saved.store_state(first + c, rounded[c]);
+    // A forward has sent E since the last state.
+    saver.template stage<Sums == 8>(first, rounded);
   }
+  saver.send(false);
 }
 
 template <int Blocks>
@@ -53,13 +86,13 @@ SENNIT_DEVICE void decay_state(Block (&state)[Blocks], float decay) {
 
 // E = T (V - Ks S)      o = Qs S + P E      S <- S * decay + Ws^T E
 template <int Blocks>
-SENNIT_DEVICE void slab_forward(Block (&S)[Blocks], const SlabStage<Blocks / 4>& stage, int warp,
-                                const SavedStrip& saved, const ResultStrip& result) {
+SENNIT_DEVICE void slab_forward(Block (&S)[Blocks], SlabStage<Blocks / 4>& stage, int warp,
+                                const StripSaver<Blocks>& saver) {
   Block both[8];
   Block(&o)[4] = reinterpret_cast<Block(&)[4]>(both[0]);
   Rounded<Blocks> rounded;
   Fragment rest[4];
-  start_reading(both, rounded, S, stage, 0, saved);
+  start_reading(both, rounded, S, stage, 0, saver);
   end_products(both);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -82,20 +115,20 @@ SENNIT_DEVICE void slab_forward(Block (&S)[Blocks], const SlabStage<Blocks / 4>&
   begin_products(written, S);
   product<kAdd>(S, written, stage.over_tokens(1));
   wgmma_commit();
+  saver.template stage<1>(Blocks, E), saver.send(true);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) saved.store_errors(i, E[i]);
-  result.store(o);
+  for (int i = 0; i < 4; ++i) pack(rest[i], o[i]), store_transposed(stage.source, i, warp, rest[i]);
   end_products(S);
 }
 
 // dV = T^T (P^T dO + Ws Z)      Z <- Z * decay + Qs^T dO - Ks^T dV
 template <int Blocks>
-SENNIT_DEVICE void slab_reverse(Block (&Z)[Blocks], const SlabStage<Blocks / 4>& stage, int warp,
-                                const SavedStrip& saved, const ResultStrip& result) {
+SENNIT_DEVICE void slab_reverse(Block (&Z)[Blocks], SlabStage<Blocks / 4>& stage, int warp,
+                                const StripSaver<Blocks>& saver) {
   Block sums[4], dV[4] = {};
   Rounded<Blocks> rounded;
   Fragment d_o[4], read[4], dE[4], packed[4], recalled[4];
-  start_reading(sums, rounded, Z, stage, 1, saved);
+  start_reading(sums, rounded, Z, stage, 1, saver);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     Block wide;
@@ -118,7 +151,8 @@ SENNIT_DEVICE void slab_reverse(Block (&Z)[Blocks], const SlabStage<Blocks / 4>&
   begin_products(recalled);
   product<kSubtract>(Z, recalled, stage.over_tokens(1));
   wgmma_commit();
-  result.store(packed);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) store_transposed(stage.source, i, warp, packed[i]);
   end_products(Z);
 }
 

@@ -22,7 +22,7 @@ struct alignas(16) PathSums {
 // A chunk of q or k in the channels of so many warps.
 template <int Warps>
 struct WarpKeys {
-  Panel panels[Warps / 4];
+  Panel panels[(Warps + 3) / 4];
 };
 
 template <int Warps>
@@ -34,7 +34,8 @@ struct GdnGradientShared {
   PathSums<Warps> sums;
   TokenVector earlier[2];
 };
-static_assert(sizeof(GdnGradientShared<8>) <= kGradientBytes && sizeof(GdnGradientShared<4>) <= kNarrowGradientBytes);
+static_assert(sizeof(GdnGradientShared<8>) <= kGradientBytes);
+static_assert(sizeof(GdnGradientShared<6>) <= kGradientBytes96 && sizeof(GdnGradientShared<4>) <= kGradientBytes64);
 
 // A block of scores, rounded to bf16 unless it must be precise.
 template <bool Precise>
@@ -45,21 +46,16 @@ struct Scores {
   SENNIT_DEVICE float at(int e) const { return Precise ? whole[e] : element(rounded, e); }
 };
 
-// The warp's blocks of q k^T and k k^T.
-template <bool Precise, int Turns, int Warps>
-SENNIT_DEVICE void find_scores(Scores<Precise> (&scores)[Turns], const WarpKeys<Warps> (&inputs)[2], int warp) {
+// A block of q k^T or k k^T.
+template <bool Precise, int Warps>
+SENNIT_DEVICE void find_scores(Scores<Precise>& scores, const WarpKeys<Warps> (&inputs)[2], const DealtTo<Warps>& at) {
+  Fragment x, y;
+  fill(scores.whole, 0.0f);
 #pragma unroll
-  for (int turn = 0; turn < Turns; ++turn) {
-    const DealtTo<Warps> at(warp, turn);
-    if (!at.exists()) continue;
-    Block& sum = scores[turn].whole;
-    Fragment x, y;
-    fill(sum, 0.0f);
-#pragma unroll
-    for (int c = 0; c < Warps; ++c)
-      load(x, inputs[at.keys], at.i, c), load_right(y, inputs[1], at.j, c), multiply(sum, x, y);
-    pack(scores[turn].rounded, sum);
+  for (int c = 0; c < Warps; ++c) {
+    load(x, inputs[at.keys], at.i, c), load_right(y, inputs[1], at.j, c), multiply(scores.whole, x, y);
   }
+  pack(scores.rounded, scores.whole);
 }
 
 // Adds the paths through a state to dq and dk.
@@ -192,51 +188,63 @@ SENNIT_DEVICE void store_gate_gradients(const PathSums<Warps>& sums, const GdnFa
   }
 }
 
-// `idle` is called when the block has read the last of its inputs.
-template <bool Precise, int Warps, class Trail, class Idle>
+template <bool Precise, int Warps, class Trail>
 SENNIT_DEVICE void find_part(const ChunkedGradientParams& p, const Span& chunk, int key_head, const Trail& trail,
-                             int first, Idle idle) {
+                             int first) {
   using Dealt = DealtTo<Warps>;
-  constexpr int kThreads = 32 * Warps;
+  constexpr int kThreads = 32 * Warps, kCopiers = Warps == 8 ? 256 : 128;
+  // A block that shares its SM has too few registers to keep anything while it sums over the values.
+  constexpr bool kParks = Warps < kChannelWarps;
   GdnGradientShared<Warps>& shared = shared_memory<GdnGradientShared<Warps>>();
   const Recurrence& in = p.inputs;
-  const int warp = warp_index() & (Warps - 1);
+  const int warp = int(unsigned(warp_index()) % Warps);
   const KeyPart part = {first, Warps < kChannelWarps || first + kMostKeys >= in.key_size, shared.earlier};
   StripFeed<Warps> feed(shared.ring, p, chunk, trail, key_head * in.group, in.group, first / 16);
-  copy_tile<kThreads>(shared.inputs[0], in.q, chunk, key_head, in.key_size, first);
-  copy_tile<kThreads>(shared.inputs[1], in.k, chunk, key_head, in.key_size, first);
+  if (Warps != 6 || warp < 4) {
+    copy_tile<kCopiers>(shared.inputs[0], in.q, chunk, key_head, in.key_size, first);
+    copy_tile<kCopiers>(shared.inputs[1], in.k, chunk, key_head, in.key_size, first);
+  }
 
   Block d[2][4] = {};
+  volatile float parked[kParks ? 64 : 1];
   Scores<Precise> scores[Dealt::kTurns];
 #pragma unroll 1
-  for (int member = 0; member < in.group; ++member) {
+  for (int member = 0;; ++member) {
     const int head = key_head * in.group + member;
     const GdnFactors& factors = trail.template factors<GdnFactors>(head);
     ValueProducts<Warps> products;
     feed.sum_head(products, warp, [&] { copy_record<kThreads>(shared.factors, factors); });
-    if (part.last && member == in.group - 1) idle();
+#pragma unroll
+    for (int n = 0; kParks && n < 8; ++n) fill(d[n / 4][n % 4], 0.0f);
     add_state_terms(d, products, shared, warp);
-    if (member == 0) find_scores(scores, shared.inputs, warp);
 #pragma unroll
     for (int turn = 0; turn < Dealt::kTurns; ++turn) {
-      const Dealt at(afresh(warp) & (Warps - 1), turn);
-      if (at.exists()) write_square(shared, products.squares[turn], scores[turn], at, in.scale);
+      const Dealt at(unsigned(afresh(warp)) % Warps, turn);
+      if (!at.exists()) continue;
+      if (kParks || member == 0) find_scores(scores[turn], shared.inputs, at);
+      write_square(shared, products.squares[turn], scores[turn], at, in.scale);
     }
     sync_block();
     if (warp == Warps - 1) store_gate_gradients(shared.sums, shared.factors, p, chunk, head, first > 0);
     sync_warp();
     add_pair_terms(d, shared, warp);
+    if (kParks && member > 0) {
+#pragma unroll
+      for (int n = 0; n < 64; ++n) d[n / 32][n / 8 % 4][n % 8] += parked[kParks * n];
+    }
+    if (member == in.group - 1) break;
+#pragma unroll
+    for (int n = 0; kParks && n < 64; ++n) parked[n] = d[n / 32][n / 8 % 4][n % 8];
   }
   finish_copies();
   store_key_gradients(d, shared.inputs, shared.sums.by_state, shared.factors.tokens, p, chunk, key_head, warp, part);
 }
 
-template <bool Precise, int Warps, class Trail, class Idle>
-SENNIT_DEVICE void gdn_gradients(const ChunkedGradientParams& p, const Span& chunk, int key_head, const Trail& trail,
-                                 Idle idle) {
+template <bool Precise, int Warps, class Trail>
+SENNIT_DEVICE void gdn_gradients(const ChunkedGradientParams& p, const Span& chunk, int key_head, const Trail& trail) {
 #pragma unroll 1
   for (int first = 0;; first += kMostKeys) {
-    find_part<Precise, Warps>(p, chunk, key_head, trail, first, idle);
+    find_part<Precise, Warps>(p, chunk, key_head, trail, first);
     if (Warps < kChannelWarps || first + kMostKeys >= p.inputs.key_size) return;
     sync_block();
   }

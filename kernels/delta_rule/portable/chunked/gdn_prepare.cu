@@ -9,6 +9,7 @@ namespace sennit::delta_rule::portable {
 struct GdnPrepareShared {
   Tile inputs[2];  // q and k, and then each head's -A in one of their four panels
   TokenVector norms[2], level[kGdnPrepareHeads], step[kGdnPrepareHeads];
+  ScalarGates gates[kGdnPrepareHeads][32];  // they wait here for the norms
 
   SENNIT_DEVICE Panel& square(int head) { return inputs[head / 2].panels[head % 2]; }
 };
@@ -40,9 +41,9 @@ struct RowScores {
   }
 };
 
-SENNIT_DEVICE void write_factors(GdnFactors& to, GdnPrepareShared& shared, const Recurrence& in, ScalarGates& gates,
-                                 int warp) {
-  gates.accumulate(), gates.write(to, shared.norms, in);
+SENNIT_DEVICE void write_factors(GdnFactors& to, GdnPrepareShared& shared, const Recurrence& in, int warp) {
+  const ScalarGates& gates = shared.gates[warp][lane_index()];
+  gates.write(to, shared.norms, in);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int slot = column_slot(2 * lane_index()) + i;
@@ -81,7 +82,7 @@ SENNIT_KERNEL(kGdnPrepareThreads, 4) gdn_portable_prepare(SENNIT_PARAMS(ChunkedP
   if (number >= total_chunks(in, p.table)) return;
   const Span chunk = chunk_span(in, p.table, number);
   const int skipped = blockIdx.y * kGdnPrepareHeads, heads = min(in.group - skipped, kGdnPrepareHeads);
-  const int first_head = key_head * in.group + skipped, own_head = first_head + min(warp, heads - 1);
+  const int first_head = key_head * in.group + skipped;
   GdnOperands* operands = static_cast<GdnOperands*>(p.operands) + record_index(in, chunk, first_head);
 
   // Panels of 64 channels take turns in the two tiles.
@@ -94,11 +95,11 @@ SENNIT_KERNEL(kGdnPrepareThreads, 4) gdn_portable_prepare(SENNIT_PARAMS(ChunkedP
     copy_commit();
   };
   load(0), load(1);
-  ScalarGates gates;
-  gates.start(in, chunk, own_head);
   if (warp < heads) {
-    gates.activate(in, chunk);
-    report_steps(gates.b, p, chunk, own_head);
+    ScalarGates gates;
+    gates.start(in, chunk, first_head + warp), gates.activate(in, chunk), gates.accumulate();
+    report_steps(gates.b, p, chunk, first_head + warp);
+    shared.gates[warp][lane_index()] = gates;
   }
 
   // The last row has the most blocks, so the blocks of an SM give it to different schedulers.
@@ -116,7 +117,7 @@ SENNIT_KERNEL(kGdnPrepareThreads, 4) gdn_portable_prepare(SENNIT_PARAMS(ChunkedP
   copy_wait<0>();
   queries.finish(shared.norms[0], in, in.scale, i), keys.finish(shared.norms[1], in, -1.0f, i);
   sync_block();
-  if (warp < heads) write_factors(operands[warp].factors, shared, in, gates, warp);
+  if (warp < heads) write_factors(operands[warp].factors, shared, in, warp);
   sync_block();
 #pragma unroll 1
   for (int head = 0; head < heads; ++head) {

@@ -97,7 +97,7 @@ class StripFeed {
 
  private:
   using Piece = Vector<uint32_t, 4>;
-  static constexpr int kRowCopies = 8 / Warps;
+  static constexpr int kRowCopies = Warps == 8 ? 1 : 2;
 
   SENNIT_DEVICE void load(int stage) {
     if (left_-- > 0) {
@@ -106,6 +106,7 @@ class StripFeed {
       const bool has_keys = first_block_ + thread / 32 < keys_;
 #pragma unroll
       for (int i = 0; i < kRowCopies; ++i) {
+        if (Warps == 6 && thread >= 128) break;
         copy_async(piece_ + stage * sizeof to + i * sizeof to.rows[0], row_[i] + 16 * next_, 16 * next_ < values_);
       }
       if (thread < 32 * kErrorBlocks) copy_async(shared_address(to.errors) + 16 * thread, history_ + 32 * keys_);

@@ -21,15 +21,46 @@ struct KdaPrepareShared {
 };
 static_assert(sizeof(KdaPrepareShared) <= kKdaPrepareBytes);
 
+// k may come in fp16, whose digits a rounding to bf16 before this one would lose.
+SENNIT_DEVICE float half_element(const Fragment& x, int e) { return e % 2 ? high_fp16(x[e / 2]) : low_fp16(x[e / 2]); }
+
+SENNIT_DEVICE void take_half_keys(TokenBlock& x, const Tile& keys, int block, int warp) {
+  Fragment raw;
+  load_transposed(raw, keys, block, warp);
+#pragma unroll
+  for (int e = 0; e < 8; ++e) {
+    x.k[e] = half_element(raw, e) * x.k_scale.at[own_column(e)], x.w[e] = x.k[e] * x.b.at[own_column(e)];
+  }
+}
+
+// Of 16 rows of q or k.
+SENNIT_DEVICE void find_norms(float* slots, const Tile& tile, bool half, const Recurrence& in, int block) {
+  Fragment rows[8];
+  float squares[2] = {};
+  load_rows(rows, tile, block);
+  if (half) {
+#pragma unroll
+    for (int n = 0; n < 64; ++n) {
+      const float x = half_element(rows[n / 8], n % 8);
+      squares[own_row(n % 8)] = fmaf(x, x, squares[own_row(n % 8)]);
+    }
+    for (float& sum : squares) sum = row_sum(sum);
+  } else {
+    row_products(squares, rows, rows);
+  }
+  finish_norms(squares, slots, in, block);
+}
+
 // `fraction` is what G has at the chunk's end besides decay.start[4].
 template <bool Steep>
 SENNIT_DEVICE void write_operands(KdaOperands& to, KdaPrepareShared& shared, const Decay& decay,
-                                  const float (&fraction)[2], float scale, int warp) {
+                                  const float (&fraction)[2], const Recurrence& in, int warp) {
   const Factors<Steep> factors{decay};
   const int row = lane_index() % 4;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const TokenBlock x(shared.operands[0], shared.operands[1], shared.tokens, scale, i, warp);
+    TokenBlock x(shared.operands[0], shared.operands[1], shared.tokens, in.scale, i, warp);
+    if (in.k.dtype == kFloat16) take_half_keys(x, shared.operands[1], i, warp);
     Block up, down;
 #pragma unroll
     for (int e = 0; e < 8; ++e) up[e] = factors.up(i, e), down[e] = factors.down(i, e);
@@ -92,11 +123,11 @@ SENNIT_KERNEL(kChannelThreads, 2) kda_portable_prepare(SENNIT_PARAMS(ChunkedPrep
   if (warp == 0) beta.fetch(in.beta, chunk.batch, chunk.start, tokens_in(chunk), head);
   const ChannelGate gate(in, head, warp, in.key_size);
   Decay decay;
-  float fraction[2] = {}, norms[2];
+  float fraction[2] = {};
   Activation b[2];
   g.convert(decay.log, in.g.dtype);
   gate.activate(decay.log, in, tokens_in(chunk));
-  const bool steep = decay.accumulate(fraction);
+  const bool steep = decay.accumulate(fraction) || p.always_steep;
   if (lane_index() == 0) shared.steep[warp] = steep;
   if (const int row = lane_index() % 4; row < 2) {
     operands.decay.across[row_slot(warp, row)] =
@@ -105,16 +136,15 @@ SENNIT_KERNEL(kChannelThreads, 2) kda_portable_prepare(SENNIT_PARAMS(ChunkedPrep
   if (warp == 0) activate_steps(b, beta, in, chunk), record_steps(shared.tokens, b), report_steps(b, p, chunk, head);
   finish_copies();
 
-  Fragment rows[8];
-  load_with_norms(rows, norms, warp < 4 ? shared.tokens.q_norm : shared.tokens.k_norm, shared.operands[warp / 4], in,
-                  warp % 4);
+  find_norms(warp < 4 ? shared.tokens.q_norm : shared.tokens.k_norm, shared.operands[warp / 4],
+             warp >= 4 && in.k.dtype == kFloat16, in, warp % 4);
   sync_block();
   static_assert(sizeof(TokenFactors) == kChannelThreads * sizeof(float));
   reinterpret_cast<float*>(&operands.tokens)[thread_index()] = reinterpret_cast<float*>(&shared.tokens)[thread_index()];
   if (steep) {
-    write_operands<true>(operands, shared, decay, fraction, in.scale, warp);
+    write_operands<true>(operands, shared, decay, fraction, in, warp);
   } else {
-    write_operands<false>(operands, shared, decay, fraction, in.scale, warp);
+    write_operands<false>(operands, shared, decay, fraction, in, warp);
   }
   sync_block();
 

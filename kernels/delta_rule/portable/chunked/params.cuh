@@ -5,7 +5,7 @@
 
 namespace sennit::delta_rule::portable {
 
-// Shorter keys are padded with zeros. The gated delta rule also takes twice as many, and its gradients half as many.
+// Shorter keys are padded with zeros. The gated delta rule also takes twice as many, and its gradients fewer.
 constexpr int kMostKeys = 128;
 // With smaller heads the padding would cost more memory than the fp32 kernels need.
 constexpr int kLeastHeadSize = 64;
@@ -26,19 +26,21 @@ constexpr int kGdnPrepareHeads = 4;  // the most value heads that a block takes
 constexpr int kChannelThreads = 2 * kMostKeys;
 
 // Shared memory. No GPU from compute capability 8.0 on gives a block less than 99 KB.
-constexpr int kGdnPrepareBytes = 35 * 1024;
+constexpr int kGdnPrepareBytes = 49 * 1024;
 constexpr int kGdnScanBytes = 94 * 1024;
 constexpr int kKdaPrepareBytes = 83 * 1024;
 constexpr int kKdaScanBytes = 67 * 1024;
 constexpr int kGradientBytes = 98 * 1024;
-constexpr int kNarrowGradientBytes = 64 * 1024;
+constexpr int kGradientBytes64 = 64 * 1024;
+constexpr int kGradientBytes96 = 88 * 1024;
 
 struct ChunkedPrepareParams {
-  Recurrence inputs;
+  Recurrence inputs;           // KDA's k may be fp16
   const PortableStart* table;  // null unless the batch is packed
   void* operands;              // [chunks, HV]
   float* beta_active;
   Marks marks;
+  int32_t always_steep;  // so that later tokens do not choose the path of earlier ones
 };
 
 // The forward scan, or in brackets the reverse scan. Null pointers stand for zeros, or for results nobody wants.
@@ -72,8 +74,6 @@ struct ChunkedGradientParams {
   DenseArray d_beta;
   float* gate_partials;  // each chunk's share of ddt_bias and of dA_log, as [chunks, HV, 2, K or 1]; or null
   float* group_sums;     // for KDA with grouped heads, dq and dk so far, as [blocks, 2, 64 * kMostKeys]
-  int32_t resident;      // how many blocks the GPU runs at once
-  int32_t x_lines;
   Marks marks;
 };
 

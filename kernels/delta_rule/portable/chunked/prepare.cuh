@@ -16,14 +16,6 @@ SENNIT_DEVICE void finish_norms(float (&norms)[2], float* slots, const Recurrenc
   if (row < 2) slots[row_slot(block, row)] = row ? norms[1] : norms[0];
 }
 
-// Loads 16 rows of q or k, and finds those factors.
-SENNIT_DEVICE void load_with_norms(Fragment (&x)[8], float (&norms)[2], float* slots, const Tile& tile,
-                                   const Recurrence& in, int block) {
-  load_rows(x, tile, block);
-  row_products(norms, x, x);
-  finish_norms(norms, slots, in, block);
-}
-
 // One warp finds b for a chunk, which is 0 past the sequence's end.
 SENNIT_DEVICE void activate_steps(Activation (&b)[2], const TokenPair& beta, const Recurrence& in, const Span& chunk) {
 #pragma unroll

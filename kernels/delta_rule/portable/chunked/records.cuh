@@ -73,8 +73,15 @@ struct SavedStrip {
   StoredBlock* blocks;
   int keys;  // in blocks, or 0 if nothing is saved
 
-  SENNIT_DEVICE void store_state(int c, const Fragment& x) const {
-    if (c < keys) store(blocks[c], x);
+  // Blocks past the last key go where the last does, before it. A branch for each would slow the scans by a tenth.
+  template <int Count>
+  SENNIT_DEVICE void store_state(const Fragment (&x)[Count]) const {
+    if (!keys) return;
+#pragma unroll
+    for (int c = Count - 1; c >= 0; --c) store(blocks[min(c, keys - 1)], x[c]);
+  }
+  SENNIT_DEVICE void store_errors(const Fragment (&x)[kErrorBlocks]) const {
+    if (keys) store_all(reinterpret_cast<StoredBlock(&)[kErrorBlocks]>(blocks[keys]), x);
   }
   SENNIT_DEVICE void store_errors(int i, const Fragment& x) const {
     if (keys) store(blocks[keys + i], x);

@@ -43,14 +43,12 @@ struct ChunkScan : StripWalk {
 
     // A wide state leaves no room for all of its rounded blocks.
     Fragment rounded[Stage::kBlocks];
-    if (!kWide || saved.keys) {
-#pragma unroll
-      for (int c = 0; c < Stage::kBlocks; ++c) pack(rounded[c], state[c]), saved.store_state(c, rounded[c]);
-    }
+    if (!kWide || saved.keys) pack_all(rounded, state), saved.store_state(rounded);
     const auto round = [&](Fragment& x, int c) {
-      if (kWide) return pack(x, state[c]);
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair) x[pair] = rounded[c][pair];
+      for (int pair = 0; pair < 4; ++pair) {
+        x[pair] = kWide ? pack_bf16(state[c][2 * pair], state[c][2 * pair + 1]) : rounded[c][pair];
+      }
     };
 
     Step step;

@@ -84,8 +84,7 @@ struct ForwardStep {
     add_from_earlier(o, E, stage.squares().scores);
     feed_state(S, written, stage.w());
     result.store(o);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) saved.store_errors(i, E[i]);
+    saved.store_errors(E);
   }
 };
 

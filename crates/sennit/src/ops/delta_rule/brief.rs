@@ -9,9 +9,12 @@ use super::recurrence::recurrence;
 use crate::device::{Kernel, Launch};
 use crate::kernels::delta_rule::brief::{
     BRIEF_FIXED_BYTES, BRIEF_KEY_TABLES, BRIEF_PAIR_BYTES, BRIEF_THREADS, BRIEF_TOKEN_BYTES, BRIEF_TOKENS,
-    BRIEF_VALUE_TABLES, BriefParams,
+    BRIEF_VALUE_TABLES, BriefParams, UNROLLED_TOKENS,
 };
-use crate::kernels::{GDN_BRIEF_BACKWARD, GDN_BRIEF_FORWARD, KDA_BRIEF_BACKWARD, KDA_BRIEF_FORWARD};
+use crate::kernels::{
+    GDN_BRIEF_BACKWARD, GDN_BRIEF_BACKWARD_8, GDN_BRIEF_FORWARD, GDN_BRIEF_FORWARD_8, KDA_BRIEF_BACKWARD,
+    KDA_BRIEF_FORWARD, KDA_BRIEF_FORWARD_8,
+};
 use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::{Arena, RawView};
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
@@ -21,7 +24,7 @@ const FEWEST_SEQUENCES: usize = 64;
 const LONGEST_MEAN: usize = 16;
 
 /// Each launch takes sequences of up to so many tokens, with so many blocks for each SM.
-const LAUNCHES: [(i32, usize); 3] = [(8, 8), (16, 6), (BRIEF_TOKENS, 3)];
+const LAUNCHES: [(i32, usize); 3] = [(UNROLLED_TOKENS, 24), (16, 6), (BRIEF_TOKENS, 3)];
 
 /// For [`Shape::brief_tokens`], of a call that starts from no state.
 pub(super) fn tokens(shape: &Shape) -> usize {
@@ -82,13 +85,14 @@ unsafe fn launch(
     stream: &Stream,
     gpu: &DeviceProperties,
     shape: &Shape,
-    kernel: &'static Kernel<BriefParams>,
+    [unrolled, rolled]: [&'static Kernel<BriefParams>; 2],
     mut params: BriefParams,
 ) -> Result<()> {
     for (most, depth) in LAUNCHES {
         let bytes = BRIEF_FIXED_BYTES + most * (BRIEF_TOKEN_BYTES + most * BRIEF_PAIR_BYTES);
         let grid = [turns(shape, gpu, depth), shape.key_heads, 1];
         params.most = most;
+        let kernel = if most == UNROLLED_TOKENS { unrolled } else { rolled };
         // SAFETY: the caller's promises, and the kernel clamps the offsets.
         unsafe {
             stream.launch(kernel, Launch { grid, ..Launch::linear(1, BRIEF_THREADS as usize, bytes as usize) }, &params)
@@ -111,9 +115,13 @@ pub(super) unsafe fn forward(stream: &Stream, call: &Call, out: &ForwardCall) ->
         tables: scratch.tables,
         ..params(call, &[out.final_state])
     };
-    let kernel = if shape.scalar_gate { &GDN_BRIEF_FORWARD } else { &KDA_BRIEF_FORWARD };
+    let kernels = if shape.scalar_gate {
+        [&GDN_BRIEF_FORWARD_8, &GDN_BRIEF_FORWARD]
+    } else {
+        [&KDA_BRIEF_FORWARD_8, &KDA_BRIEF_FORWARD]
+    };
     // SAFETY: the caller's promises.
-    unsafe { launch(stream, gpu, shape, kernel, params) }
+    unsafe { launch(stream, gpu, shape, kernels, params) }
 }
 
 /// # Safety
@@ -138,7 +146,8 @@ pub(super) unsafe fn backward(stream: &Stream, call: &Call, out: &BackwardCall) 
         gate_partials: if sums_gates { partials.data } else { DevicePtr::NULL },
         ..params(call, &states)
     };
-    let kernel = if shape.scalar_gate { &GDN_BRIEF_BACKWARD } else { &KDA_BRIEF_BACKWARD };
+    let kernels =
+        if shape.scalar_gate { [&GDN_BRIEF_BACKWARD_8, &GDN_BRIEF_BACKWARD] } else { [&KDA_BRIEF_BACKWARD; 2] };
     // SAFETY: the caller's promises, and the partials start as zeros.
     unsafe {
         if sums_gates {
@@ -147,7 +156,7 @@ pub(super) unsafe fn backward(stream: &Stream, call: &Call, out: &BackwardCall) 
                 partials.extra_rows * shape.value_heads * partials.width * size_of::<[f32; 2]>(),
             )?;
         }
-        launch(stream, gpu, shape, kernel, params)?;
+        launch(stream, gpu, shape, kernels, params)?;
         portable::sum_gates(stream, call, out, DevicePtr::NULL, partials)
     }
 }

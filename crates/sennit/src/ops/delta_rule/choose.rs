@@ -29,9 +29,7 @@ pub(super) fn routed<'a>(shape: &Shape, target: Target<'a>) -> (Kernels<'a>, Sha
     match target {
         Target::Cpu => (Kernels::Cpu, *shape),
         Target::Portable(gpu) => (Kernels::Portable(gpu, Scans::Portable), staged),
-        Target::Hopper(gpu) if why_untuned(&staged).is_some() || portable::chunked::knob("X_UNFUSED", 0) == 1 => {
-            (Kernels::Portable(gpu, Scans::Hopper), staged)
-        }
+        Target::Hopper(gpu) if why_untuned(&staged).is_some() => (Kernels::Portable(gpu, Scans::Hopper), staged),
         Target::Hopper(gpu) if shape.gate_dtype == DType::F16 && !shape.scalar_gate => {
             (Kernels::Fused(gpu), Shape { gate_dtype: DType::F32, ..staged })
         }
@@ -45,13 +43,18 @@ pub(super) fn why_untuned(shape: &Shape) -> Option<&'static str> {
 }
 
 pub(super) fn why_chunks_are_untuned(shape: &Shape) -> Option<&'static str> {
-    let shape = on_a_gpu(shape);
+    let (given, shape) = (shape.dtype, on_a_gpu(shape));
     let sizes = match shape.scalar_gate {
         false => why_untuned(&shape),
         true if portable::chunked::serves(&Shape { dtype: DType::BF16, ..shape }) => None,
         true => Some("the tuned kernels need head sizes of at least 64"),
     };
-    sizes.or((shape.dtype != DType::BF16).then_some("the tuned kernels need q, k and v in 16 bits"))
+    sizes.or(match (given, shape.scalar_gate) {
+        (DType::BF16, _) | (DType::F16, true) => None,
+        (_, true) => Some("the tuned kernels need q, k and v in bfloat16 or float16"),
+        // Rounding k twice would take KDA past its limits. The portable kernels read it as it is.
+        (_, false) => Some("the tuned kernels need q, k and v in bfloat16"),
+    })
 }
 
 #[cfg(test)]
@@ -87,7 +90,7 @@ mod tests {
 
     #[test]
     fn real_models_are_tuned_on_an_h100() {
-        let half = Shape { dtype: DType::F16, gate_dtype: DType::F16, ..TUNED };
+        let half = Shape { dtype: DType::F16, scalar_gate: true, key_size: 96, ..TUNED };
         for (pass, shape) in [(CHUNKS, TUNED), (CHUNKS, half), (why_untuned, Shape { dtype: DType::F32, ..TUNED })] {
             let choice = on((9, 0), pass, shape, None).unwrap();
             assert_eq!((choice.route, choice.fell_back), (Route::Hopper, false));

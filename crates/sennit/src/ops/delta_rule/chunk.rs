@@ -174,7 +174,7 @@ impl Op for Chunk {
             });
         }
         let describe = |staging: &mut Staging<'_>| {
-            let call = problem.stage_as(shape, staging, &plan.inputs, STATE);
+            let call = problem.stage_as(shape, staging, &plan.inputs, STATE, true);
             let mut states = |view: &Option<ViewMut<'_>>, need| {
                 let wanted = raw(view).filter(|view| view.spec().elements() > 0);
                 wanted.map(|view| problem.keys_first(staging.padded_output(*view, need, &problem.state_sizes(shape))))
@@ -234,7 +234,8 @@ impl Backward for Chunk {
             return work.direct(|| unsafe { pass_state(stream, last, raw(&to.initial_state), &all) });
         }
         let describe = |staging: &mut Staging<'_>| {
-            let call = problem.stage_as(shape, staging, &plan.inputs, STATE);
+            let reads_values = matches!(kernels, Kernels::Cpu) || shape.brief_tokens > 0;
+            let call = problem.stage_as(shape, staging, &plan.inputs, STATE, reads_values);
             let sizes = problem.state_sizes(shape);
             let has_states = incoming.final_state.is_some() || to.initial_state.is_some();
             let out = BackwardCall {

@@ -5,7 +5,7 @@ use super::{Inputs, Options};
 use crate::op::check;
 use crate::op::stage::{Need, Staging};
 use crate::tensor::RawView;
-use crate::{DType, Error, Result, TensorSpec, View, error::ensure};
+use crate::{DType, DevicePtr, Error, Result, TensorSpec, View, error::ensure};
 
 const MAX_ROWS: usize = 1 << 30;
 const MAX_SEQUENCES: usize = 1 << 24;
@@ -93,16 +93,31 @@ impl Problem {
 
     /// The inputs as a route takes them. `state` is what it needs of the initial state.
     pub(super) fn stage(&self, staging: &mut Staging<'_>, inputs: &Inputs<'_>, state: Need) -> Call {
-        self.stage_as(&self.shape, staging, inputs, state)
+        self.stage_as(&self.shape, staging, inputs, state, true)
     }
 
     /// The same for a route that takes larger heads or other dtypes than the caller's.
     #[inline]
-    pub(super) fn stage_as(&self, shape: &Shape, staging: &mut Staging<'_>, inputs: &Inputs<'_>, state: Need) -> Call {
+    pub(super) fn stage_as(
+        &self,
+        shape: &Shape,
+        staging: &mut Staging<'_>,
+        inputs: &Inputs<'_>,
+        state: Need,
+        reads_values: bool,
+    ) -> Call {
         let Shape { batch, tokens, value_heads, key_size, value_size, .. } = *shape;
-        let [q, k, v] = [(&inputs.q, key_size), (&inputs.k, key_size), (&inputs.v, value_size)]
-            .map(|(view, size)| staging.padded_input(view.raw, Need::Rows(shape.dtype), &[size]));
-        let was_rounded = self.shape.dtype != shape.dtype && shape.large_beta;
+        let rows = Need::Rows(shape.dtype);
+        let [q, k] = [&inputs.q, &inputs.k].map(|view| staging.padded_input(view.raw, rows, &[key_size]));
+        let v = match reads_values {
+            true => staging.padded_input(inputs.v.raw, rows, &[value_size]),
+            false => RawView::dense(
+                q.device,
+                DevicePtr::NULL,
+                TensorSpec::of(shape.dtype, &[batch, tokens, value_heads, value_size]),
+            ),
+        };
+        let was_rounded = self.shape.dtype != shape.dtype && (shape.large_beta || !shape.scalar_gate);
         let fine_k =
             if was_rounded { staging.padded_input(inputs.k.raw, Need::Rows(DType::F16), &[key_size]) } else { k };
         let dt_bias = inputs.dt_bias.as_ref().map(|view| {

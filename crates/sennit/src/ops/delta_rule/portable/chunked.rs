@@ -10,18 +10,20 @@ use super::{
     GatePartials, Scans, carve_table, fill_table, intermediate_count, slabs, state_strides, sum_gates, wants_gate_sums,
 };
 use crate::device::{Kernel, Launch};
+use crate::kernels::delta_rule::portable::chunked::relay::{Relay, RelayedGradientParams};
 use crate::kernels::delta_rule::portable::chunked::{
     BLOCK_BYTES, CHANNEL_THREADS, ChunkedGradientParams, ChunkedPrepareParams, ChunkedScanParams, ERROR_BLOCKS,
     GDN_OPERAND_BYTES, GDN_PREPARE_BYTES, GDN_PREPARE_HEADS, GDN_PREPARE_THREADS, GDN_SCAN_BYTES, GRADIENT_BYTES,
-    KDA_OPERAND_BYTES, KDA_PREPARE_BYTES, KDA_SCAN_BYTES, LEAST_HEAD_SIZE, MOST_KEYS, NARROW_GRADIENT_BYTES,
-    SCAN_WARPS,
+    GRADIENT_BYTES64, GRADIENT_BYTES96, KDA_OPERAND_BYTES, KDA_PREPARE_BYTES, KDA_SCAN_BYTES, LEAST_HEAD_SIZE,
+    MOST_KEYS, SCAN_WARPS,
 };
 use crate::kernels::delta_rule::precise::{PreciseForwardParams, PreciseTape, Records};
-use crate::kernels::delta_rule::recurrence::Marks;
+use crate::kernels::delta_rule::recurrence::{Marks, Recurrence};
 use crate::kernels::{
     GDN_PORTABLE_FORWARD, GDN_PORTABLE_FORWARD_256, GDN_PORTABLE_GRADIENTS, GDN_PORTABLE_GRADIENTS_64,
-    GDN_PORTABLE_PREPARE, GDN_PORTABLE_REVERSE, GDN_PORTABLE_REVERSE_256, GDN_PRECISE_FORWARD, KDA_PORTABLE_FORWARD,
-    KDA_PORTABLE_GRADIENTS, KDA_PORTABLE_PREPARE, KDA_PORTABLE_REVERSE, KDA_PRECISE_FORWARD,
+    GDN_PORTABLE_GRADIENTS_96, GDN_PORTABLE_PREPARE, GDN_PORTABLE_REVERSE, GDN_PORTABLE_REVERSE_256,
+    GDN_PRECISE_FORWARD, KDA_PORTABLE_FORWARD, KDA_PORTABLE_GRADIENTS, KDA_PORTABLE_PREPARE, KDA_PORTABLE_REVERSE,
+    KDA_PRECISE_FORWARD,
 };
 use crate::ops::params::{dense_array, token_rows};
 use crate::tensor::{Arena, RawView};
@@ -34,10 +36,6 @@ pub fn serves(shape: &Shape) -> bool {
     shape.dtype == DType::BF16 && sized && scan_blocks(shape) <= i32::MAX as usize
 }
 
-pub fn knob(name: &str, usual: i32) -> i32 {
-    std::env::var(name).map_or(usual, |text| text.parse().unwrap())
-}
-
 /// What differs between the two rules, and with the size of the keys.
 #[derive(Clone, Copy)]
 struct Kernels {
@@ -45,7 +43,7 @@ struct Kernels {
     forward: &'static Kernel<ChunkedScanParams>,
     precise_forward: &'static Kernel<PreciseForwardParams>,
     reverse: &'static Kernel<ChunkedScanParams>,
-    gradients: &'static Kernel<ChunkedGradientParams>,
+    gradients: &'static Kernel<RelayedGradientParams>,
     operand_bytes: i32,
     scan_shared_bytes: i32,
     gradient_threads: i32,
@@ -63,13 +61,19 @@ static GDN: Kernels = Kernels {
     gradient_threads: CHANNEL_THREADS,
     gradient_shared_bytes: GRADIENT_BYTES,
 };
-static NARROW_GDN: Kernels = Kernels {
+static GDN_64: Kernels = Kernels {
     gradients: &GDN_PORTABLE_GRADIENTS_64,
-    gradient_threads: CHANNEL_THREADS / 2,
-    gradient_shared_bytes: NARROW_GRADIENT_BYTES,
+    gradient_threads: 128,
+    gradient_shared_bytes: GRADIENT_BYTES64,
     ..GDN
 };
-static WIDE_GDN: Kernels = Kernels { forward: &GDN_PORTABLE_FORWARD_256, reverse: &GDN_PORTABLE_REVERSE_256, ..GDN };
+static GDN_96: Kernels = Kernels {
+    gradients: &GDN_PORTABLE_GRADIENTS_96,
+    gradient_threads: 192,
+    gradient_shared_bytes: GRADIENT_BYTES96,
+    ..GDN
+};
+static GDN_256: Kernels = Kernels { forward: &GDN_PORTABLE_FORWARD_256, reverse: &GDN_PORTABLE_REVERSE_256, ..GDN };
 static KDA: Kernels = Kernels {
     prepare: &KDA_PORTABLE_PREPARE,
     forward: &KDA_PORTABLE_FORWARD,
@@ -85,9 +89,10 @@ static KDA: Kernels = Kernels {
 fn kernels(shape: &Shape) -> &'static Kernels {
     match shape.key_size {
         _ if !shape.scalar_gate => &KDA,
-        ..=64 if knob("X_NARROW", 1) == 1 => &NARROW_GDN,
-        0..=128 => &GDN,
-        _ => &WIDE_GDN,
+        ..=64 => &GDN_64,
+        65..=96 => &GDN_96,
+        97..=128 => &GDN,
+        _ => &GDN_256,
     }
 }
 
@@ -163,12 +168,16 @@ impl GradientScratch {
     }
 }
 
-/// The chunked kernels and the precise ones use it in turn.
-fn carve_backward(arena: &mut Arena, shape: &Shape, gpu: &DeviceProperties) -> precise::Scratch {
+fn relay_bytes(shape: &Shape) -> usize {
+    (1 + gradient_blocks(shape)) * size_of::<i32>()
+}
+
+/// The chunked kernels and the precise ones use the first in turn. The second is for a [`Relay`].
+fn carve_backward(arena: &mut Arena, shape: &Shape, gpu: &DeviceProperties) -> (precise::Scratch, DevicePtr) {
     let d_states = take_d_states(arena, shape, shape.chunk_capacity());
     let precise_blocks = if shape.large_beta { precise::backward_blocks(shape, gpu) } else { 0 };
     let gradients = GradientScratch::carve(arena, shape, d_states, gradient_blocks(shape).max(precise_blocks));
-    precise::Scratch::sharing(arena, shape, gradients)
+    (precise::Scratch::sharing(arena, shape, gradients), arena.take_bytes(relay_bytes(shape)))
 }
 
 pub(super) fn tape_bytes(shape: &Shape) -> usize {
@@ -281,10 +290,12 @@ pub(super) unsafe fn forward(
     let marks = handover.marks(DevicePtr::NULL);
     let scan = ChunkedScanParams { operands, saved: history, ..forward_scan(call, out, table, marks) };
     let beta_active = RawView::ptr_or_null(&out.beta_active);
-    let prepare = ChunkedPrepareParams { inputs: scan.inputs, table, operands, beta_active, marks };
     let operand_bytes = kernels.operand_bytes as usize;
     let used = records(shape) * operand_bytes;
     let padding = used.next_multiple_of(Arena::ALIGNMENT) - used;
+    let k = token_rows(if shape.scalar_gate { &call.k } else { &call.fine_k });
+    let (inputs, always_steep) = (Recurrence { k, ..scan.inputs }, call.always_steep().into());
+    let prepare = ChunkedPrepareParams { inputs, table, operands, beta_active, marks, always_steep };
     // SAFETY: the caller's promises, and the table keeps every sequence within the tokens and the tape's chunks.
     unsafe {
         // The marks follow the operands' padding.
@@ -296,8 +307,8 @@ pub(super) unsafe fn forward(
         }
         stream.launch(kernels.prepare, prepare_grid(shape), &prepare)?;
         match scans {
-            Scans::Hopper if knob("X_SLABS", 1) == 1 => slabs::scan(stream, gpu, call, &call.v, scan, false),
-            _ => stream.launch(kernels.forward, scan_grid(shape), &scan),
+            Scans::Hopper => slabs::scan(stream, gpu, call, &call.v, scan, None),
+            Scans::Portable => stream.launch(kernels.forward, scan_grid(shape), &scan),
         }?;
         invariant::mark_all(stream, call, handover.marks)?;
         let precise = handover.forward(gpu, call, out);
@@ -317,30 +328,27 @@ pub(super) unsafe fn backward(
     let (shape, kernels) = (&call.shape, kernels(&call.shape));
     let tape = Tape::carve(&mut Arena::new(out.tape), shape, true);
     let (Tape { table, operands, history, .. }, handover) = (tape, tape.handover(shape));
-    let scratch = carve_backward(&mut Arena::new(out.workspace), shape, gpu);
+    let (scratch, ended) = carve_backward(&mut Arena::new(out.workspace), shape, gpu);
+    let relays = matches!(scans, Scans::Hopper) && scan_blocks(shape) < gpu.multiprocessors;
+    let relay = if relays { Relay { ended, finished: ended.add_bytes(size_of::<i32>()) } } else { Relay::default() };
     let GradientScratch { d_states, gate_partials, .. } = scratch.gradients;
     let marks = handover.marks(scratch.progress);
     let scan = ChunkedScanParams { operands, saved: d_states, ..reverse_scan(call, out, table, marks) };
-    let resident = gpu.multiprocessors as i32 * CHANNEL_THREADS / kernels.gradient_threads;
-    let gradients = ChunkedGradientParams {
-        operands,
-        history,
-        resident,
-        x_lines: knob("X_AHEAD", 8),
-        ..gradient_params(&scan, out, &scratch.gradients)
-    };
+    let gradients = ChunkedGradientParams { operands, history, ..gradient_params(&scan, out, &scratch.gradients) };
     let gradient_grid = Launch::linear(
         gradient_blocks(shape),
         kernels.gradient_threads as usize,
         kernels.gradient_shared_bytes as usize,
     );
-    // SAFETY: the caller's promises. Each kernel reads only what the forward or an earlier one of these wrote.
+    // SAFETY: the caller's promises. Each kernel reads only what the forward or an earlier one of these wrote. With a
+    // relay the gradients wait for its flags, and start only when all of the scan has.
     unsafe {
+        stream.zero(ended, if relays { relay_bytes(shape) } else { 0 })?;
         match scans {
-            Scans::Hopper if knob("X_SLABS", 1) == 1 => slabs::scan(stream, gpu, call, &out.d_o, scan, true),
-            _ => stream.launch(kernels.reverse, scan_grid(shape), &scan),
+            Scans::Hopper => slabs::scan(stream, gpu, call, &out.d_o, scan, Some(relay)),
+            Scans::Portable => stream.launch(kernels.reverse, scan_grid(shape), &scan),
         }?;
-        stream.launch(kernels.gradients, gradient_grid, &gradients)?;
+        stream.launch_with(kernels.gradients, gradient_grid, &RelayedGradientParams { gradients, relay }, relays)?;
         handover.backward(stream, gpu, call, out, &scratch)?;
         sum_gates(
             stream,
