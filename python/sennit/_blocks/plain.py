@@ -35,7 +35,7 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def is_plain(module: Any, kind: type | None) -> bool:
+def is_plain(module: Any, kind: Any) -> bool:
     """A parametrization changes the class, and an offloading library sets a `forward`."""
     if type(module) is not kind or "forward" in module.__dict__ or has_hooks(module):
         return False

@@ -122,11 +122,12 @@ class Recorder:
             return None
         if given is None:
             self._allocate(out, a)
-        self._append(partial(_native.multiply, *self._windows((out, a, b)), scales), [], made)
+        windows = self._window(out), self._window(a), self._window(b)
+        self._append(partial(_native.multiply, *windows, scales), [], made)
         return out
 
     def _allocate(self, new: Tensor, beside: Tensor) -> None:
-        like = _native.window(0, new.data_ptr(), new)
+        like: Any = _native.window(0, new.data_ptr(), new)
         self.is_repeatable &= like is not None
         self._append(partial(_native.allocate, like, self._window(beside)), [new], [new])
 
