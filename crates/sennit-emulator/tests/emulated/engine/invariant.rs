@@ -6,7 +6,7 @@ use super::*;
 const VOCABULARY: usize = 22;
 
 /// A text of 67 tokens: whole, and as pieces and steps that cross the chunk's edge beside other rows.
-pub fn check_passes(stream: &Stream, sizes: Sizes, route: Option<Route>) -> Result<()> {
+fn check_passes(stream: &Stream, sizes: Sizes, route: Option<Route>) -> Result<()> {
     let stream = &stream.clone().batch_invariant(true);
     let weights = Weights::new(stream, sizes);
     let decoder = weights.decoder(route);
@@ -28,7 +28,7 @@ pub fn check_passes(stream: &Stream, sizes: Sizes, route: Option<Route>) -> Resu
 }
 
 /// Without a mixer, a token's logits do not depend on its text. So a long prefill has those of every step.
-pub fn check_products(stream: &Stream, sizes: Sizes, all_rows: &[usize]) -> Result<()> {
+fn check_products(stream: &Stream, sizes: Sizes, all_rows: &[usize]) -> Result<()> {
     let stream = &stream.clone().batch_invariant(true);
     let weights = Weights::new(stream, sizes);
     let mut memory = Memory::new(stream, &weights.decoder(None), 256, 257, false)?;
@@ -62,7 +62,7 @@ fn every_kind_of_block_is_invariant_on_the_cpu() -> Result<()> {
 
 #[test]
 fn the_tuned_step_repeats_the_chunk() -> Result<()> {
-    let sizes = Sizes::new(BF16, 16, &[Delta(1, 2, 128, 128), Gated(2, 1, 256)]);
+    let sizes = Sizes::new(BF16, 16, &[Delta(1, 2, 128, 128), Gated(2, 1, 128), Plain(2, 1, 64)]);
     check_passes(&Emulator::h100_with(4, 1), sizes, Some(Route::Hopper))
 }
 

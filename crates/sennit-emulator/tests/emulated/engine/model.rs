@@ -114,7 +114,7 @@ impl Weights {
             head_dim: size,
             gated,
             q_norm: gated.then(|| self.norm(size, true)),
-            k_norm: gated.then(|| self.norm(size, false)),
+            k_norm: gated.then(|| self.norm(size, size == 128)),
             rotary: Some(Rotary { inv_freq: self.keep(frequencies.upload(&place).unwrap()), scale: 1.1 }),
             scale: gated.then_some(0.1),
         }
