@@ -93,8 +93,11 @@ def peak_bytes(work: Work) -> int:
 
 
 def copy_seconds(moved: int) -> float:
-    """A plain copy that reads and writes so many bytes in all, timed as any other call is."""
-    source, target = torch.empty(2, moved // 512 * 256, dtype=torch.uint8, device="cuda")
+    """A plain copy that reads and writes so many bytes in all, timed as any other call is.
+
+    It has whole MiB, rounded down, since the driver copies odd sizes more slowly.
+    """
+    source, target = torch.empty(2, max(moved >> 21, 1) << 20, dtype=torch.uint8, device="cuda")
     return on_gpu(lambda: target.copy_(source))
 
 
