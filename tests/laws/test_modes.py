@@ -22,7 +22,8 @@ def under_autocast(call, dtype=torch.bfloat16):
 
 def lowered_by_hand(call, dtype):
     """A cache is never copied, so its dtype wins."""
-    dtype = call.tensors["k_cache"].dtype if "k_cache" in call.tensors else dtype
+    if caches := [name for name in ("k_cache", "k") if name in call.dense_rows]:
+        dtype = call.tensors[caches[0]].dtype
 
     def function(**arguments):
         names = call.tensors.keys() & call.lowered

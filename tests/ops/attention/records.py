@@ -181,7 +181,7 @@ def _paged(size):
     keys = (size.tokens, 0, 9, 30) if size.seed % 2 else (5, size.tokens, 40, 0)
     given = _case(size, PagedCase, lengths=tuple(zip(size.lengths, keys, strict=True))).make()
     given |= {"max_seqlen_q": size.tokens, "deterministic": True}
-    more = {"dense_rows": ("k", "v"), "varies_with": ("strides",)}
+    more = {"lowered": ("q",), "dense_rows": ("k", "v"), "varies_with": ("strides",)}
     return _call(sennit.flash_attn_varlen_func, reference.packed, given, {"out": None}, **more)
 
 
