@@ -1,6 +1,7 @@
 // Before a call on a pool, one block for each sequence checks its indices and writes its passage. The many blocks of
 // the call itself then read a few numbers and check nothing. After a scan, states move between the pool and the scan's
 // own.
+#include "primitives/grid.cuh"
 #include "slots/passage.cuh"
 
 namespace sennit::slots {
@@ -13,9 +14,19 @@ SENNIT_DEVICE void fill_rows(const OutputRows& out, int from, int to, bool spoil
     out.data[i] = spoilt ? 0x7fff : 0;
 }
 
+// The checks read the tables one after the other, and the step before has driven them all out of L2.
+SENNIT_DEVICE void prefetch_indices(const SlotRequest& r) {
+  const int m = min(static_cast<int>(threadIdx.x), r.sequences - 1);
+  const auto prefetch = [&](const IndexTable& table) {
+    if (table.data) prefetch_line(static_cast<const uint8_t*>(table.data) + m * table.row_stride * table.bytes);
+  };
+  prefetch(r.sources), prefetch(r.counts), prefetch(r.lasts), prefetch(r.steps), prefetch(r.resumed);
+}
+
 SENNIT_KERNEL(kSlotThreads, 1) slots_schedule(SENNIT_PARAMS(TimetableParams) p) {
   const SlotRequest& r = p.request;
   const int n = blockIdx.x;
+  prefetch_indices(r);
   const bool valid = has_valid_offsets(r, n == 0);
   const Passage own = valid ? checked_passage(r, n, true) : Passage{0, n ? 0 : r.tokens, kSpoilt, kNowhere};
   if (threadIdx.x == 0) p.table.passages[n] = own;
@@ -44,7 +55,7 @@ SENNIT_KERNEL(kSlotThreads, 1) slots_move(SENNIT_PARAMS(MoveParams) p) {
   if (own.source < 0) fill_rows(p.out, own.start, own.end, own.source == kSpoilt, blockIdx.y, gridDim.y);
   const int from = p.way != kFromSources ? n : own.resumed ? own.source : kNowhere;
   const int to = p.way == kToLasts ? own.last : p.way == kFromSources || own.checkpoint ? n : kNowhere;
-  if (to < 0 || (p.scanned && *p.scanned == 0)) return;
+  if (to < 0 || !p.to.data || (p.scanned && *p.scanned == 0)) return;
   const int64_t thread = blockIdx.y * kSlotThreads + threadIdx.x, threads = gridDim.y * kSlotThreads;
   if (!p.in_runs) {
     for (int64_t i = thread; i < p.elements; i += threads) {

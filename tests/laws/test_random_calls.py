@@ -12,7 +12,6 @@ from laws import trial
 from support.records import records
 
 TRIALS = [trial.valid, trial.misshapen, trial.valid, trial.wild_indices, trial.valid]
-GPU_SEEDS = 150
 
 
 def assert_holds(name, seeds, device, monkeypatch):
@@ -36,7 +35,9 @@ def test_random_calls_on_the_cpu(name, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", records())
-@pytest.mark.parametrize("first", range(0, GPU_SEEDS, 30))
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [(name, first) for name, each in records().items() for first in range(0, each.gpu_draws, 30)],
+)
 def test_random_calls_on_a_gpu(name, first, monkeypatch):
     assert_holds(name, range(first, first + 30), "cuda", monkeypatch)

@@ -43,6 +43,7 @@ class Size:
 class Record(NamedTuple):
     draw: Callable[[Random], Call]  # a valid call with any sizes, dtypes and options
     forms: dict[str, Callable[[Size], Call]]  # together they reach each of its operators
+    gpu_draws: int = 150  # a multiple of 30
 
 
 class Example(NamedTuple):

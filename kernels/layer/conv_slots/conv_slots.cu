@@ -1,7 +1,7 @@
 // The causal convolution of an engine's sequences (z), whose histories lie in the first columns of their slots. A
 // thread takes a few channels (x) through the tokens. It reads a token before it writes its result, and the whole
 // history before it writes the slot, so both may be overwritten. A step is too short to bear a second launch, so each
-// block checks its own passage.
+// block checks its own passage. These kernels take the calls that those of step.cuh do not.
 #include "layer/channels.cuh"
 #include "layer/conv_slots/params.cuh"
 #include "slots/passage.cuh"
@@ -73,61 +73,7 @@ struct Spread {
   }
 };
 
-// A slot whose columns are read and written where they lie.
 template <class Channels>
-struct SlotInPlace {
-  static constexpr bool kIsDirect = true;
-  const ChannelRows& pool;
-  const Channels& channels;
-  const int slot;
-
-  SENNIT_DEVICE SlotInPlace(const ConvSlotParams& p, const Channels& own, int source)
-      : pool(p.state), channels(own), slot(source) {}
-  SENNIT_DEVICE void load(typename Channels::Values& x, int column) const { channels.load(x, pool, slot, column); }
-  SENNIT_DEVICE void store(int column, const typename Channels::Values& x) const {
-    channels.store(pool, slot, column, x);
-  }
-  SENNIT_DEVICE void close() const {}
-};
-
-// A dense slot [dim, L] of bf16. A thread's eight channels are L whole pieces, which it takes apart in shared memory.
-struct StagedSlot {
-  static constexpr bool kIsDirect = false;
-  using Values = float[kPieceChannels];
-  Piece* const pieces;
-  const int length;
-
-  SENNIT_DEVICE StagedSlot(const ConvSlotParams& p, const Neighbours<kBFloat16>& channels, int slot)
-      : pieces(reinterpret_cast<Piece*>(static_cast<uint16_t*>(p.state.data) +
-                                        Singles::index(p.state, slot, 0, channels.first))),
-        length(p.length) {
-#pragma unroll 1
-    for (int j = 0; j < length; ++j) copy_async(shared_address(staged(j)), pieces + j, true);
-    copy_commit();
-  }
-
-  static SENNIT_DEVICE Piece* staged(int piece) { return &shared_memory<Piece>() + piece * kConvThreads + threadIdx.x; }
-  SENNIT_DEVICE void* element(int channel, int column) const {
-    const unsigned at = channel * length + column;
-    return reinterpret_cast<uint16_t*>(staged(at / kPieceChannels)) + at % kPieceChannels;
-  }
-  SENNIT_DEVICE void load(Values& x, int column) const {
-    copy_wait<0>();
-#pragma unroll
-    for (int i = 0; i < kPieceChannels; ++i) x[i] = load_float(element(i, column), 0, kBFloat16);
-  }
-  SENNIT_DEVICE void store(int column, const Values& x) const {
-#pragma unroll
-    for (int i = 0; i < kPieceChannels; ++i) store_float(element(i, column), 0, kBFloat16, x[i]);
-  }
-  SENNIT_DEVICE void close() const {
-    copy_wait<0>();  // It also keeps the compiler from reading a piece before its halves are written.
-#pragma unroll 1
-    for (int j = 0; j < length; ++j) pieces[j] = *staged(j);
-  }
-};
-
-template <class Channels, class Slot = SlotInPlace<Channels>>
 SENNIT_DEVICE void convolve_sequence(const ConvSlotParams& p) {
   constexpr int kCount = Channels::kCount, kPast = kTaps - 1, kAhead = 4;
   using Values = float[kCount];
@@ -157,15 +103,11 @@ SENNIT_DEVICE void convolve_sequence(const ConvSlotParams& p) {
 #pragma unroll
     for (int k = 0; k < kAhead; ++k) channels.load(window[kPast + k], p.x, batch, start + min(first + k, end - 1));
   };
-  const Slot slot(p, channels, own.source);
   load_tokens(0, computed);
-  const auto load_history = [&] {
 #pragma unroll
-    for (int back = 1; back <= kPast; ++back) slot.load(window[kPast - back], own.column + max(past - back, 0));
-  };
-  if (Slot::kIsDirect) load_history();
+  for (int back = 1; back <= kPast; ++back)
+    channels.load(window[kPast - back], p.state, own.source, own.column + max(past - back, 0));
   channels.load_filter(w, bias, p.filter);
-  if (!Slot::kIsDirect) load_history();
 #pragma unroll
   for (int i = 0; i < kPast * kCount; ++i) {
     float& each = window[i / kCount][i % kCount];
@@ -175,7 +117,7 @@ SENNIT_DEVICE void convolve_sequence(const ConvSlotParams& p) {
   // Token t goes to column t + shift. With counts, all new tokens stay.
   const int shift = past - (r.counts.data ? 1 : length);
   const auto keep = [&](int t, const Values& x) {
-    if (t + shift >= 0) slot.store(t + shift, x);
+    if (t + shift >= 0) channels.store(p.state, own.source, t + shift, x);
   };
 #pragma unroll
   for (int back = 1; back <= kPast; ++back) keep(-back, window[kPast - back]);
@@ -206,12 +148,8 @@ SENNIT_DEVICE void convolve_sequence(const ConvSlotParams& p) {
       if (rest + k < length) keep(rest + k, window[kPast + k]);
     }
   }
-  slot.close();
 }
 
-SENNIT_KERNEL(kConvThreads, 4) layer_conv_slots_staged_bf16(SENNIT_PARAMS(ConvSlotParams) p) {
-  convolve_sequence<Neighbours<kBFloat16>, StagedSlot>(p);
-}
 SENNIT_KERNEL(kConvThreads, 4) layer_conv_slots_bf16(SENNIT_PARAMS(ConvSlotParams) p) {
   convolve_sequence<Neighbours<kBFloat16>>(p);
 }

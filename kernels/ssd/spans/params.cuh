@@ -1,6 +1,7 @@
 // Parameters of the kernels that run before and after a scan with spans or sequences.
 #pragma once
 
+#include "slots/params.cuh"
 #include "ssd/params.cuh"
 
 namespace sennit::ssd {
@@ -11,6 +12,8 @@ constexpr int kSpanThreads = 256;
 struct WantedStates {
   DenseArray indices;
   uint8_t* states;
+  const slots::Passage* passages;  // or null. With them the stack is a pool, and state i goes to its last slot.
+  int64_t pitch;                   // bytes from one entry to the next
   int32_t count;
   int32_t first_span;
 };

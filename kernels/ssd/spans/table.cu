@@ -16,6 +16,12 @@ SENNIT_DEVICE int wanted_span(const WantedStates& wanted, int i, int spans) {
   return index < -spans || index >= spans ? -1 : static_cast<int>(index < 0 ? index + spans : index);
 }
 
+// Null if a pool has no slot for it.
+SENNIT_DEVICE uint8_t* wanted_place(const WantedStates& wanted, int i) {
+  const int entry = wanted.passages ? wanted.passages[i].last : i;
+  return entry < 0 ? nullptr : wanted.states + entry * wanted.pitch;
+}
+
 SENNIT_DEVICE int given_offset(const SpanTableParams& p, int i) { return load_index(p.given.data, i, p.given.dtype); }
 
 // This thread's first bad id or pick, or a fault of kind -1.
@@ -55,7 +61,8 @@ SENNIT_DEVICE void fill_table(const SpanTableParams& p, bool valid) {
     for (int i = threadIdx.x; i < wanted.count; i += kSpanThreads) {
       const int span = wanted_span(wanted, i, p.spans);
       const bool empty_sequence = p.padded && i > 0 && p.offsets[span] == p.offsets[span + 1];
-      if (!empty_sequence) p.destinations[span] = wanted.states + i * p.state_bytes;
+      uint8_t* place = wanted_place(wanted, i);
+      if (place && !empty_sequence) p.destinations[span] = place;
     }
   }
 }
@@ -67,7 +74,7 @@ SENNIT_KERNEL(kSpanThreads, 1) ssd_span_table(SENNIT_PARAMS(SpanTableParams) p) 
   if (!valid) {
     spoil(p.out, p.tokens * p.row_halves, blockIdx.x - 1, gridDim.x - 1);
     for (const WantedStates& wanted : p.wanted) {
-      spoil(wanted.states, wanted.count * p.state_bytes / 2, blockIdx.x - 1, gridDim.x - 1);
+      if (!wanted.passages) spoil(wanted.states, wanted.count * p.state_bytes / 2, blockIdx.x - 1, gridDim.x - 1);
     }
     return;
   }
@@ -92,9 +99,9 @@ SENNIT_KERNEL(kSpanThreads, 1) ssd_span_copies(SENNIT_PARAMS(SpanTableParams) p)
   const bool second = static_cast<int>(blockIdx.x) >= p.wanted[0].count;
   const WantedStates& wanted = p.wanted[second];
   const int i = blockIdx.x - (second ? p.wanted[0].count : 0), span = wanted_span(wanted, i, p.spans);
-  uint8_t* target = wanted.states + i * p.state_bytes;
+  uint8_t* target = wanted_place(wanted, i);
   const uint8_t* source = span < 0 ? nullptr : p.destinations[span];
-  if (source == target || (!source && !p.padded)) return;
+  if (!target || source == target || (!source && !p.padded)) return;
   if (p.state_bytes % 16 == 0) return copy_or_zero<Vector<uint32_t, 4>>(target, source, p.state_bytes);
   copy_or_zero<uint16_t>(target, source, p.state_bytes);
 }

@@ -244,14 +244,22 @@ def _draw_delta_prefill(random):
     return delta_prefill(batch, flag(random), flag(random))
 
 
+def _drawn_conv(random, **options):
+    """Half of these have the dtypes and widths of real models, which have kernels of their own."""
+    batch = _drawn(random, _conv_sizes(random), **options)
+    sizes = batch.sizes | {"dim": random.choice([256, 1280]), "width": 4}
+    usual = {"dtype": torch.bfloat16, "pool_dtype": torch.bfloat16, "index_dtype": torch.int32}
+    return replace(batch, sizes=sizes, **usual) if flag(random) else batch
+
+
 def _draw_conv_step(random):
-    batch = _drawn(random, _conv_sizes(random))
+    batch = _drawn_conv(random)
     batch = replace(batch, pool_dtype=usually(random, batch.dtype, FLOATS))
     return conv_step(batch, flag(random), flag(random))
 
 
 def _draw_conv_prefill(random):
-    batch = _drawn(random, _conv_sizes(random), prompts=True, packed=True)
+    batch = _drawn_conv(random, prompts=True, packed=True)
     return conv_prefill(replace(batch, pool_dtype=usually(random, batch.dtype, FLOATS)))
 
 
@@ -328,3 +336,5 @@ RECORDS = {
         _draw_ssd_prefill, {"pool": lambda size: ssd_prefill(_prompts(size, **_mamba(size)))}
     ),
 }
+# Their references are slow, and the kernels under most of them get many draws of their own.
+RECORDS = {name: record._replace(gpu_draws=30) for name, record in RECORDS.items()}

@@ -19,6 +19,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 _STEP = Batch((2, 3, 1), 0, columns=3, spare=1, padded=False)
 _PROMPTS = Batch((70, 130, 5), 0, padded=False)
 _DELTA, _MAMBA, _CONV = {"K": 16, "V": 24}, {"P": 16, "N": 16}, {"dim": 24}
+_WIDE = {"sizes": {"dim": 256}, "pool_dtype": torch.bfloat16}
+
+
+def _reached(batch, v_first=True):
+    """A prefill whose scan reads and writes the slots by itself on an H100."""
+    call = records.delta_prefill(replace(batch, sizes={"K": 128, "V": 128, "v_first": v_first}))
+    return call.changed(use_beta_sigmoid_in_kernel=True)
+
+
 # Each call, and the indices whose padding makes a sequence padding.
 CALLS = {
     "vLLM": (
@@ -32,6 +41,9 @@ CALLS = {
     "chunks": (lambda: records.delta_prefill(replace(_PROMPTS, sizes=_DELTA)), "ssm_state_indices"),
     "conv step": (lambda: records.conv_step(replace(_STEP, sizes=_CONV)), "conv_state_indices"),
     "conv": (lambda: records.conv_prefill(replace(_PROMPTS, sizes=_CONV)), "cache_indices"),
+    "conv step, 256": (lambda: records.conv_step(replace(_STEP, **_WIDE)), "conv_state_indices"),
+    "conv, 256": (lambda: records.conv_prefill(replace(_PROMPTS, **_WIDE)), "cache_indices"),
+    "chunks, 128": (lambda: _reached(_PROMPTS), "ssm_state_indices"),
     "update": (
         lambda: records.ssd_steps(replace(_STEP, sizes=_MAMBA), "drafts"),
         "state_batch_indices",
@@ -79,6 +91,8 @@ FAULTS = {k: v for call in CALLS if call != "moved" for k, v in _slot_faults(cal
         ("vLLM", 4),
         ("conv step", 0),
         ("conv step", 4),
+        ("conv step, 256", 0),
+        ("conv step, 256", 4),
         ("update", -1),
     ]
 }
@@ -87,6 +101,7 @@ FAULTS |= {
     for call, offsets in [
         *((call, "cu_seqlens") for call in ("vLLM", "SGLang", "update")),
         ("conv step", "query_start_loc"),
+        ("conv step, 256", "query_start_loc"),
     ]
 }
 FAULTS |= {
@@ -191,6 +206,44 @@ def test_the_history_keeps_the_bits_of_the_tokens(device):
     assert torch.equal(call.to(device).run()["conv_states"].cpu(), call.exact()["conv_states"])
 
 
+def _plain_update(device, length, tokens, last, index_dtype, count=5):
+    generator = torch.Generator().manual_seed(0)
+    x, state, weight = (
+        torch.randn(shape, generator=generator).bfloat16().to(device)
+        for shape in [(count, tokens, 256), (count + 2, length, 256), (256, 4)]
+    )
+    slots = torch.randperm(count + 2, generator=generator)[:count].to(device, index_dtype)
+    slots[1] = -1
+    state = state.mT.contiguous() if last else state.mT
+    return {"x": x.mT, "conv_state": state, "weight": weight, "conv_state_indices": slots}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("length", "tokens"), [(3, 1), (4, 1), (5, 1), (5, 2), (3, 6)])
+def test_a_plain_update_has_the_same_bits_at_any_width(length, tokens, last):
+    wide, narrow = (_plain_update("cuda", length, tokens, last, torch.int64) for _ in range(2))
+    out = sennit.causal_conv1d_update(**wide, activation="silu")
+    part = {name: narrow[name][:, :24] for name in ("x", "conv_state")}
+    part["weight"] = narrow["weight"][:24]
+    assert torch.equal(out[:, :24], sennit.causal_conv1d_update(**narrow | part, activation="silu"))
+    assert torch.equal(wide["conv_state"][:, :24], part["conv_state"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bad", ["shared", "past 32 bits"])
+def test_a_large_batch_of_updates_finds_its_faults(bad):
+    given = _plain_update("cuda", 3, 1, False, torch.int64, count=300)
+    slots, before = given["conv_state_indices"], given["conv_state"].clone()
+    slot = int(slots[0 if bad == "shared" else 299])
+    slots[299] = slot if bad == "shared" else slot + (1 << 32)
+    with refused("conv_state_indices"):
+        out = sennit.causal_conv1d_update(**given)
+    faulty = out.isnan().flatten(1).any(1).nonzero().flatten().tolist()
+    assert faulty == ([0, 299] if bad == "shared" else [299])
+    assert torch.equal(given["conv_state"][slot], before[slot])
+
+
 _EIGHT_BITS = torch.zeros(1, dtype=torch.float8_e4m3fn)
 REFUSALS = {
     "trees": ("SGLang", {"retrieve_parent_token": torch.zeros(3, 3)}, "retrieve_parent_token"),
@@ -226,6 +279,18 @@ def _every_kernel():
         sizes = {"sizes": {"dim": 24, "columns_last": last}, "dtype": dtype, "pool_dtype": pool}
         yield records.conv_step(replace(step, **sizes))
         yield records.conv_prefill(replace(prompts, **sizes))
+    for last in False, True:
+        sizes = {"sizes": {"dim": 1280, "columns_last": last}, "pool_dtype": bf16}
+        yield records.conv_step(replace(step, **sizes))
+        yield records.conv_prefill(replace(prompts, **sizes))
+        yield records.conv_step(Batch((9, 2, 0, 5), 0, **sizes), drafts=False)
+        for columns in 1, 2:
+            yield records.conv_step(
+                Batch((1,) * 5, 0, columns, packed=False, **sizes), drafts=False
+            )
+    yield _reached(prompts)
+    yield _reached(Batch((70, 70, 70), 1, packed=False), v_first=False)
+    yield records.ssd_prefill(replace(prompts, sizes={"P": 64, "N": 128}))
     for dtype, pool, P in [(bf16, bf16, 16), (bf16, torch.float32, 16), (half, half, 16),
                            (half, torch.float32, 16), (bf16, bf16, 5)]:  # fmt: skip
         sizes = {"sizes": {"P": P, "N": 41 + 3 * (P == 16)}, "dtype": dtype, "pool_dtype": pool}
@@ -238,6 +303,21 @@ def _every_kernel():
 def test_every_kernel_stays_in_bounds():
     for call in _every_kernel():
         call.check("cuda")
+
+
+@pytest.mark.gpu
+def test_a_prompt_that_is_cut_in_pieces_reaches_its_slot():
+    given = _reached(Batch((4100, 3), 0, padded=False)).to("cuda").arguments
+    del given["checkpoint_offsets"], given["checkpoint_state"], given["has_initial_state"]
+    pool, slots = given["initial_state"], given.pop("ssm_state_indices")
+    plain = given | {
+        "initial_state": pool[slots],
+        "output_final_state": True,
+        "null_block_id": None,
+    }
+    want = sennit.chunk_gated_delta_rule(**plain)
+    o, _ = sennit.chunk_gated_delta_rule(**given, ssm_state_indices=slots)
+    assert all(map(torch.equal, (o, pool[slots]), want))
 
 
 def test_the_guide_runs():

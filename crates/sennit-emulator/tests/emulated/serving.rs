@@ -158,9 +158,14 @@ fn convolution(
 
 #[test]
 fn the_convolution_takes_its_history_from_the_slots() {
-    for sizes in
-        [(BF16, 24, 4, false), (F16, 24, 4, false), (BF16, 24, 4, true), (BF16, 133, 3, true), (F32, 5, 2, false)]
-    {
+    for sizes in [
+        (BF16, 24, 4, false),
+        (F16, 24, 4, false),
+        (BF16, 256, 4, false),
+        (BF16, 256, 4, true),
+        (BF16, 133, 3, true),
+        (F32, 5, 2, false),
+    ] {
         for drafts in [false, true] {
             check(|stream, slots| convolution(stream, slots, sizes, drafts));
         }

@@ -6,7 +6,28 @@
 
 namespace sennit::delta_rule::hopper::gdn {
 
+// The head's state in a slot of a pool, or null for a negative one.
+SENNIT_DEVICE float* in_slot(const GdnScanParams& p, const Walk& walk, int slot) {
+  return slot < 0 ? nullptr : p.last_state + slot * p.slot_stride + walk.head * kStateSize;
+}
+
+SENNIT_DEVICE const float* in_source(const GdnScanParams& p, const Walk& walk) {
+  const slots::Passage& own = p.passages[walk.segment.sequence];
+  return in_slot(p, walk, own.resumed ? own.source : slots::kNowhere);
+}
+
+// A short prompt's block would spend much of its time waiting for its state. So each brings that of a later block
+// into L2.
+SENNIT_DEVICE void prefetch_successor(const GdnScanParams& p) {
+  if (!p.passages || !p.segments || blockIdx.x + p.ahead >= gridDim.x) return;
+  const Walk next = walk_of(p, blockIdx.x + p.ahead);
+  if (next.segment.pieces != 1) return;
+  const float* state = in_source(p, next);
+  if (state) prefetch_line(state + 32 * threadIdx.x), prefetch_line(state + kStateSize / 2 + 32 * threadIdx.x);
+}
+
 SENNIT_DEVICE StateView<const float> start_state(const GdnScanParams& p, const Walk& walk) {
+  if (walk.first() && p.passages) return {in_source(p, walk), !p.values_first};
   if (walk.first()) return transposed(caller_state(p.first_state, walk.state(p.inputs), p.values_first));
   return transposed(own_state<const float>(p.boundaries, walk.boundary(p.inputs, -1)));
 }
@@ -30,6 +51,7 @@ SENNIT_DEVICE void scan_forward(Shared<kForward>& shared, const GdnScanParams& p
   Block S[8];
   if (!walk.first()) wait_for_previous_grid();
   load_state(S, start_state(p, walk), warp);
+  prefetch_successor(p);
 #pragma unroll 1
   for (uint32_t count = 0; count < turns; ++count) {
     const Turn<kForward> turn{shared, count};
@@ -45,7 +67,9 @@ SENNIT_DEVICE void scan_forward(Shared<kForward>& shared, const GdnScanParams& p
     });
     warp_publish(turn.barriers().done);
   }
-  store_state(end_state(p, walk), warp, S);
+  StateView<float> end = end_state(p, walk);
+  if (p.passages && walk.last()) end.data = in_slot(p, walk, p.passages[walk.segment.sequence].last);
+  store_state(end, warp, S);
   store_wait<0>();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "delta_rule/hopper/params.cuh"
+#include "slots/params.cuh"
 
 namespace sennit::delta_rule::hopper::gdn {
 
@@ -30,6 +31,9 @@ struct GdnScanParams {
   uint16_t* intermediate_states;
   int intermediate_chunks;
   Marks marks;
+  const slots::Passage* passages;  // or null. With them the first and the last states are slots of one pool.
+  int64_t slot_stride;
+  int ahead;  // from a block to the one whose slot it prefetches
 };
 
 // The last three start as zeros.

@@ -21,7 +21,7 @@
 
 use crate::kernels::delta_rule::brief::BRIEF_TOKENS;
 use crate::kernels::slots::Timetable;
-use crate::ops::slots::NullSlot;
+use crate::ops::slots::{NullSlot, ReachedPool};
 use crate::tensor::RawView;
 use crate::{DType, DevicePtr};
 
@@ -178,6 +178,8 @@ pub(crate) struct ForwardCall {
     /// [B, T, HV, V].
     pub o: RawView,
     pub final_state: Option<RawView>,
+    /// In the place of the initial and the final state, where [`super::chunk::reaches_pools`]. It is fp32.
+    pub pool: Option<ReachedPool>,
     /// The state entering each chunk, shown as [B, NT, HV, K, V], in `shape.dtype` and dense in the states' layout.
     /// For a packed batch NT is the caller's: chunks from NT on are not stored, and spare entries may stay unwritten.
     pub intermediate_states: Option<RawView>,

@@ -9,6 +9,7 @@ use super::{Inputs, Options, brief, cpu, hopper, invariant, packed, portable};
 use crate::op::check::{self, raw};
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Backward, Op, Operation, Passed, Tensors, TrainingContext, Work, form, operation, specs};
+use crate::ops::slots::ReachedPool;
 use crate::{DType, Device, DevicePtr, Result, Route, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
 const STATE: Need = Need::Dense(DType::F32);
@@ -85,10 +86,21 @@ fn allowed_chunks(plan: &ChunkPlan<'_>, outputs: &ForwardOutputs<'_>) -> Option<
     outputs.intermediate_states.as_ref().map(|states| plan.problem.fewest_chunks..=states.shape()[1])
 }
 
+/// Whether the route can read and write an fp32 pool by itself. A beta above 1 may need a head's first state again,
+/// after its last one has been stored.
+pub(super) fn reaches_pools(plan: &ChunkPlan<'_>) -> bool {
+    let (kernels, shape) = routed(plan, false);
+    let is_plain = !shape.large_beta && !shape.batch_invariant && !plan.problem.is_empty();
+    let is_unpadded =
+        (shape.key_size, shape.value_size) == (plan.problem.shape.key_size, plan.problem.shape.value_size);
+    matches!(kernels, Kernels::Fused(_)) && shape.scalar_gate && is_plain && is_unpadded
+}
+
 /// `by_chunks` is whether the state that enters each chunk is wanted, of brief sequences too.
 fn routed<'a>(plan: &'a ChunkPlan<'_>, by_chunks: bool) -> (Kernels<'a>, Shape) {
     let (kernels, mut shape) = super::choose::routed(&plan.problem.shape, plan.target());
-    let stays_whole = by_chunks || plan.inputs.initial_state.is_some() || shape.batch_invariant;
+    let has_states = plan.inputs.initial_state.is_some() || plan.problem.pool.is_some();
+    let stays_whole = by_chunks || has_states || shape.batch_invariant;
     if !stays_whole && !matches!(kernels, Kernels::Cpu) {
         shape.brief_tokens = brief::tokens(&shape);
     }
@@ -181,6 +193,7 @@ impl Op for Chunk {
             };
             let out = ForwardCall {
                 final_state: states(&outputs.final_state, STATE),
+                pool: problem.pool.map(|pool| ReachedPool { states: problem.keys_first(pool.states), ..pool }),
                 intermediate_states: states(&outputs.intermediate_states, Need::Dense(shape.dtype)),
                 o: staging.padded_output(outputs.o.raw, Need::Dense(shape.dtype), &[shape.value_size]),
                 beta_active: raw(&outputs.beta_active).map(|view| staging.output(*view, Need::Flat)),

@@ -1,14 +1,15 @@
 //! The chunked forward of a serving engine: from and into a pool, and with checkpoints for prefix caching.
 //!
-//! The named slots are moved to and from the scan's own fp32 states. Checkpoints are the final states of one more scan,
+//! Where a route cannot reach the named slots by itself, they are moved to and from the scan's own fp32 states. Checkpoints are the final states of one more scan,
 //! in which each sequence is cut in two, so they are exactly what a prompt of that length would leave.
 
+use super::chunk::reaches_pools;
 use super::problem::Problem;
 use super::{Chunk, ChunkPlan, ForwardOutputs, Inputs, Options};
 use crate::op::check::raw;
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Op, Operation, Updates, Work, form, operation, specs, tensors};
-use crate::ops::slots::{Move, Request, Schedule, Words};
+use crate::ops::slots::{Move, ReachedPool, Request, Schedule, Words};
 use crate::tensor::RawView;
 use crate::{DType, Device, DevicePtr, Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
@@ -68,6 +69,7 @@ struct Scan<'a> {
     inputs: Inputs<'a>,
     o: RawView,
     final_state: Option<RawView>,
+    pool: Option<ReachedPool>,
 }
 
 impl Scan<'_> {
@@ -77,6 +79,12 @@ impl Scan<'_> {
         outputs
     }
 
+    fn plan<'b>(&self, stream: &'b Stream, inputs: &Inputs<'b>, options: &Options) -> Result<ChunkPlan<'b>> {
+        let mut plan = ChunkPlan::new(stream, inputs, options)?;
+        plan.problem.pool = self.pool;
+        Ok(plan)
+    }
+
     /// Offsets on the CPU are checked by a plan, and may not be written yet. So zeros stand in for them.
     fn workspace_bytes(&self, stream: &Stream, options: &Options) -> Result<usize> {
         let on_host = self.inputs.cu_seqlens.filter(|offsets| offsets.device() == Device::Cpu);
@@ -84,14 +92,14 @@ impl Scan<'_> {
         if on_host.is_some() {
             inputs.cu_seqlens = Some(View::from_slice::<i32>(&zeros, &[zeros.len()])?);
         }
-        ChunkPlan::new(stream, &inputs, options)?.bytes_inside(&self.outputs())
+        self.plan(stream, &inputs, options)?.bytes_inside(&self.outputs())
     }
 
     /// # Safety
     /// Its tensors are alive, the outputs overlap nothing, and the workspace has the bytes that were measured.
     unsafe fn run(&self, stream: &Stream, options: &Options, workspace: DevicePtr) -> Result<()> {
         // SAFETY: the caller's promises.
-        unsafe { ChunkPlan::new(stream, &self.inputs, options)?.queue_inside(&self.outputs(), workspace) }
+        unsafe { self.plan(stream, &self.inputs, options)?.queue_inside(&self.outputs(), workspace) }
     }
 }
 
@@ -154,7 +162,7 @@ impl<'a> PrefillPlan<'a> {
         }
         inputs.cu_seqlens = Some(View::new(staging.scratch(TensorSpec::of(Schedule::CUT_DTYPE, &[count + 1]))));
         inputs.initial_state = has_states.then(|| View::new(staging.constant(pairs, 0.0)));
-        Ok(Scan { inputs, o: as_one_row(staging, o), final_state: Some(staging.scratch(pairs)) })
+        Ok(Scan { inputs, o: as_one_row(staging, o), final_state: Some(staging.scratch(pairs)), pool: None })
     }
 }
 
@@ -203,9 +211,14 @@ impl Op for Prefill {
         let (pool, checkpoints) = (raw(&outputs.pool).copied(), raw(&outputs.checkpoint_state).copied());
         let describe = |staging: &mut Staging<'_>| -> Result<_> {
             let (o, mut schedule) = (staging.output(outputs.o.raw, Need::Flat), request.schedule(staging));
-            let mut scan = Scan { inputs: plan.inputs.0, o, final_state: raw(&outputs.final_state).copied() };
+            let mut scan =
+                Scan { inputs: plan.inputs.0, o, final_state: raw(&outputs.final_state).copied(), pool: None };
             let sources = pool.or(scan.inputs.initial_state.map(|state| staging.input(state.raw, Need::Any)));
-            if pool.is_some() {
+            if let Some(reached) = pool.filter(|pool| pool.dtype() == DType::F32).and_then(|pool| schedule.reach(pool))
+            {
+                scan.pool = reaches_pools(&ChunkPlan::new(stream, &scan.inputs, options)?).then_some(reached);
+            }
+            if pool.is_some() && scan.pool.is_none() {
                 scan.inputs.initial_state = Some(View::new(staging.scratch(plan.final_state_spec())));
                 scan.final_state = Some(staging.scratch(plan.final_state_spec()));
             }
@@ -234,6 +247,7 @@ impl Op for Prefill {
                 scan.run(stream, options, workspace)?;
                 let at_cuts = cut.and_then(|cut| cut.final_state).map(firsts).transpose()?;
                 move_states(Move::AtCheckpoints, at_cuts, checkpoints, Some(scan.o))?;
+                scan.pool.map_or(Ok(()), |_| schedule.fill_rows(stream, scan.o))?;
                 move_states(Move::ToLasts(DevicePtr::NULL), scan.final_state, pool, Some(scan.o))
             })
         }

@@ -4,6 +4,7 @@ use super::call::{Beta, Call, Gate, RUN, Rule, Shape};
 use super::{Inputs, Options};
 use crate::op::check;
 use crate::op::stage::{Need, Staging};
+use crate::ops::slots::ReachedPool;
 use crate::tensor::RawView;
 use crate::{DType, DevicePtr, Error, Result, TensorSpec, View, error::ensure};
 
@@ -22,6 +23,8 @@ pub(crate) struct Problem {
     pub(super) chunks: Option<usize>,
     /// The same number if it was counted, and else 0.
     pub(super) fewest_chunks: usize,
+    /// An engine's pool, which a forward then reads and writes.
+    pub(super) pool: Option<ReachedPool>,
     v_first: bool,
 }
 
@@ -29,7 +32,7 @@ impl Problem {
     pub(super) fn check(inputs: &Inputs<'_>, options: &Options) -> Result<Self> {
         let shape = check_shape(inputs, options)?;
         let rule = check_rule(options, &shape)?;
-        let problem = Self { shape, rule, chunks: None, fewest_chunks: 0, v_first: options.state_v_first };
+        let problem = Self { shape, rule, chunks: None, fewest_chunks: 0, pool: None, v_first: options.state_v_first };
         check_gate_parameters(inputs, options, &shape)?;
         if let Some(state) = &inputs.initial_state {
             problem.check_states("initial_state", &state.raw, shape.sequences)?;

@@ -7,7 +7,7 @@ mod host;
 mod moves;
 mod words;
 
-pub(crate) use moves::Move;
+pub(crate) use moves::{Move, ReachedPool};
 pub(crate) use words::Words;
 
 use crate::device::Launch;

@@ -5,11 +5,13 @@ use crate::device::Launch;
 use crate::kernels::SLOTS_MOVE;
 use crate::kernels::slots::{AT_CHECKPOINTS, FROM_SOURCES, MoveParams, SLOT_THREADS, StateStack, TO_LASTS};
 use crate::tensor::{RawView, Source, copy};
-use crate::{DType, DevicePtr, Result, Stream};
+use crate::{DType, Device, DevicePtr, Result, Stream};
 
 /// A block's part of a state: four runs of four for each thread.
 const PART_ELEMENTS: usize = 16 * SLOT_THREADS as usize;
 const MOST_PARTS: usize = 1 << 12;
+/// The blocks that fill one sequence's rows.
+const FILLING_PARTS: usize = 16;
 
 /// Which entries move, for sequence n.
 #[derive(Debug, Clone, Copy)]
@@ -32,7 +34,36 @@ fn has_runs(view: &RawView) -> bool {
     is_whole && first.is_dense() && view.dtype() != DType::F64 && view.ptr.is_aligned_to(4 * view.dtype().size())
 }
 
+/// A pool on a GPU whose slots a scan reaches by itself. Each is dense, and aligned to 16 bytes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct ReachedPool {
+    pub states: RawView,
+    pub passages: DevicePtr,
+}
+
 impl Schedule {
+    /// `None` if the states have to be moved.
+    pub fn reach(&self, states: RawView) -> Option<ReachedPool> {
+        let is_aligned = states.ptr.is_aligned_to(16) && states.strides()[0] * states.dtype().size() as i64 % 16 == 0;
+        (states.device != Device::Cpu && has_runs(&states) && is_aligned)
+            .then_some(ReachedPool { states, passages: self.table.passages })
+    }
+
+    /// What is left of [`Self::move_states`] for a pool that is reached.
+    ///
+    /// # Safety
+    /// As for that.
+    pub unsafe fn fill_rows(&self, stream: &Stream, out: RawView) -> Result<()> {
+        let params = MoveParams { passages: self.table.passages, out: self.rows(Some(out)), ..Default::default() };
+        // SAFETY: the caller's promises, and without a target nothing moves.
+        unsafe { stream.launch(&SLOTS_MOVE, self.launch(FILLING_PARTS), &params) }
+    }
+
+    fn launch(&self, parts: usize) -> Launch {
+        let grid = [self.request.sequences as usize, parts, 1];
+        Launch { grid, block: [SLOT_THREADS as usize, 1, 1], shared_bytes: 0 }
+    }
+
     /// Both stacks have four dimensions, the same but for the first. In `out`, which is like [`Self::out`], the rows of
     /// padding and of faults are filled.
     ///
@@ -82,8 +113,7 @@ impl Schedule {
             way,
             in_runs: (has_runs(&from) && has_runs(&to)).into(),
         };
-        let grid = [sequences, elements.div_ceil(PART_ELEMENTS).min(MOST_PARTS), 1];
-        let launch = Launch { grid, block: [SLOT_THREADS as usize, 1, 1], shared_bytes: 0 };
+        let launch = self.launch(elements.div_ceil(PART_ELEMENTS).min(MOST_PARTS));
         // SAFETY: the caller's promises.
         unsafe { stream.launch(&SLOTS_MOVE, launch, &params) }
     }

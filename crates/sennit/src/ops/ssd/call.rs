@@ -175,6 +175,8 @@ pub(crate) struct Pick {
     /// At most 2^24 indices.
     pub indices: RawView,
     pub states: RawView,
+    /// Null, or on a GPU a passage for each index. `states` is then a pool, and a state goes to its last slot.
+    pub passages: DevicePtr,
 }
 
 /// What the backward reads besides the forward's [`Call`], and what it writes.

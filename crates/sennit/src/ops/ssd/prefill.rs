@@ -1,13 +1,14 @@
 //! The forward over packed chunks, whose sequences leave their states in a pool.
 
 use super::arguments::Leading;
+use super::call::{Pick, SpanRequest};
 use super::problem::Problem;
 use super::scanner::Scanner;
 use super::varlen::Varlen;
 use super::{Chunking, Inputs, Options, VarlenOutputs, sizes};
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Op, Operation, Passed, Work, form, operation, tensors};
-use crate::ops::slots::{Move, Request, Words};
+use crate::ops::slots::{Move, ReachedPool, Request, Words};
 use crate::{Result, Stream, TensorSpec, View, ViewMut, error::ensure};
 
 const WORDS: Words = Words::new("cu_seqlens", "x", "final_states_out", "final_state_indices");
@@ -122,12 +123,20 @@ impl Op for Prefill {
         let scanner = Scanner { stream, target: plan.target(), inputs, problem };
         let describe = |staging: &mut Staging<'_>| {
             // Whole rows are filled. The scanner makes them dense only for a GPU.
-            let (given, states) = (outputs.out.raw, staging.scratch(spec));
+            let (given, schedule) = (outputs.out.raw, request.schedule(staging));
             let out = if stream.properties().is_some() { given } else { staging.output(given, Need::Flat) };
-            let picks =
-                prompts.chunking().request(staging, &VarlenOutputs::new(ViewMut::new(out), ViewMut::new(states)));
+            let reached = schedule.reach(pool).filter(|_| pool.dtype() == dtype && request.sequences > 0);
+            let (picks, states) = if let Some(ReachedPool { states, passages }) = reached {
+                let [offsets, indices] =
+                    [prompts.cu_chunk_seqlens, prompts.last_chunk_indices].map(|x| staging.input(x.raw, Need::Flat));
+                (SpanRequest::Picked { offsets, picks: [Some(Pick { indices, states, passages }), None] }, None)
+            } else {
+                let states = staging.scratch(spec);
+                let outputs = VarlenOutputs::new(ViewMut::new(out), ViewMut::new(states));
+                (prompts.chunking().request(staging, &outputs), Some(states))
+            };
             let scan = scanner.stage_forward(staging, out.with_unit_dimension(0), None, None, Some((picks, dtype)));
-            (request.schedule(staging), scan, states)
+            (schedule, scan, states)
         };
         // SAFETY: the caller's promises, and the scan writes each of the states that then move.
         unsafe {
@@ -135,7 +144,11 @@ impl Op for Prefill {
                 let has_tokens = schedule.run(stream, plan.choice().op, |fault| WORDS.explain(fault))?;
                 scanner.forward(scan)?;
                 let way = Move::ToLasts(scan.last_offset());
-                if has_tokens { schedule.move_states(stream, way, [*states, pool], Some(scan.out())) } else { Ok(()) }
+                match states {
+                    _ if !has_tokens => Ok(()),
+                    Some(states) => schedule.move_states(stream, way, [*states, pool], Some(scan.out())),
+                    None => schedule.fill_rows(stream, scan.out()),
+                }
             })
         }
     }

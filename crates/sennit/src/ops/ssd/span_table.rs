@@ -12,7 +12,7 @@ use crate::kernels::{SSD_SPAN_COPIES, SSD_SPAN_TABLE};
 use crate::op::Declared;
 use crate::ops::params::dense_array;
 use crate::tensor::RawView;
-use crate::{Result, Stream};
+use crate::{DevicePtr, Result, Stream};
 
 /// The most blocks that zero rows.
 const CLEARING_BLOCKS: usize = 128;
@@ -21,14 +21,22 @@ const COPIED_BYTES: usize = 1 << 16;
 const MOST_PARTS: usize = 32;
 
 fn params(shape: &Shape, request: &SpanRequest, spans: &Spans) -> SpanTableParams {
+    let state_bytes = (shape.heads * shape.head_size * shape.state_size * spans.state_dtype.size()) as i64;
     let stack = |states: &RawView, indices, first_span| WantedStates {
         indices,
         states: states.ptr,
+        passages: DevicePtr::NULL,
+        pitch: state_bytes,
         count: states.shape()[0] as i32,
         first_span,
     };
     let in_order = |states, first_span| [stack(states, DenseArray::default(), first_span), WantedStates::default()];
-    let picked = |Pick { indices, states }| stack(&states, dense_array(&Some(indices)), 0);
+    let picked = |Pick { indices, states, passages }| WantedStates {
+        passages,
+        pitch: states.strides()[0] * states.dtype().size() as i64,
+        count: indices.shape()[0] as i32,
+        ..stack(&states, dense_array(&Some(indices)), 0)
+    };
     let (given, wanted) = match request {
         SpanRequest::Sequences { offsets, states } => (offsets, in_order(states, 1)),
         SpanRequest::Every { offsets, states } => (offsets, in_order(states, 0)),
@@ -39,7 +47,7 @@ fn params(shape: &Shape, request: &SpanRequest, spans: &Spans) -> SpanTableParam
         wanted,
         offsets: spans.offsets,
         destinations: spans.destinations,
-        state_bytes: (shape.heads * shape.head_size * shape.state_size * spans.state_dtype.size()) as i64,
+        state_bytes,
         spans: spans.count as i32,
         tokens: shape.tokens as i32,
         padded: matches!(request, SpanRequest::Sequences { .. }).into(),

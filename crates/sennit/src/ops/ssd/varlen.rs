@@ -11,7 +11,7 @@ use super::{Inputs, Options, hopper};
 use crate::kernels::ssd::{FAULT_INTERMEDIATE_PICK, FAULT_LAST_PICK};
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Op, Operation, Passed, Tensors, Work, check, form, operation, tensors};
-use crate::{DType, Result, Route, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
+use crate::{DType, DevicePtr, Result, Route, Stream, Tensor, TensorSpec, View, ViewMut, error::ensure};
 
 tensors! {
     /// How a [`VarlenPlan`] cuts its tokens into K chunks, and which states it returns. All are int32 or int64, and a
@@ -147,7 +147,8 @@ impl Chunking<'_> {
         let lists = [last.zip(Some(&outputs.states)), others.zip(outputs.intermediate_states.as_ref())];
         let picks = lists.map(|list| {
             let (indices, states) = list.filter(|(indices, _)| indices.shape() != [0])?;
-            Some(Pick { indices: staging.input(indices.raw, Need::Flat), states: stage_states(staging, states) })
+            let indices = staging.input(indices.raw, Need::Flat);
+            Some(Pick { indices, states: stage_states(staging, states), passages: DevicePtr::NULL })
         });
         SpanRequest::Picked { offsets, picks }
     }

@@ -47,6 +47,11 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
         marks: pass.precise.marks(DevicePtr::NULL),
         ..scan_params(&pass, call, &call.v, &out.o)?
     };
+    if let Some(pool) = out.pool {
+        params.values_first = values_first([Some(pool.states), None, None]).into();
+        (params.last_state, params.slot_stride) = (pool.states.ptr, pool.states.strides()[0]);
+        (params.passages, params.ahead) = (pool.passages, gpu.multiprocessors as i32 / 2);
+    }
 
     // SAFETY: the caller vouches for the call's tensors, and the rest was carved for this shape. The schedule comes
     // first, and keeps every segment inside the tokens and the bounds of the cutting.

@@ -12,11 +12,12 @@ use crate::op::stage::{Need, Staging};
 use crate::ops::layer::rows::{MAX_COUNT, check_channels};
 use crate::ops::slots::NullSlot;
 use crate::tensor::RawView;
-use crate::{DevicePtr, Result, View, error::ensure};
+use crate::{DevicePtr, Result, Route, View, error::ensure};
 
 const MAX_TOKENS: usize = 1 << 30;
 
 /// A weight and its bias. On a GPU neither is fp64.
+#[derive(Clone, Copy)]
 pub(super) struct Weights {
     /// `[W, dim]`.
     pub weight: RawView,
@@ -77,6 +78,7 @@ pub(super) struct BackwardCall {
 
 /// It has at least one row and one token.
 pub(super) struct ConvUpdateCall {
+    pub route: Route,
     pub shape: ConvShape,
     pub weights: Weights,
     /// `[b, T, dim]`.
@@ -94,6 +96,7 @@ pub(super) struct ConvUpdateCall {
 
 /// It has at least one sequence.
 pub(super) struct ConvSlotCall {
+    pub route: Route,
     pub shape: ConvShape,
     pub weights: Weights,
     /// `[b, T, dim]`, where b is 1 with offsets.

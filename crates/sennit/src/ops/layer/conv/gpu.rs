@@ -2,27 +2,23 @@
 //!
 //! Each launcher is `unsafe` on the same terms: its arguments keep the promises of [`super::call`].
 
-use super::call::{BackwardCall, ConvCall, ConvShape, ConvSlotCall, ConvUpdateCall, Weights};
+use super::call::{BackwardCall, ConvCall, ConvShape, ConvUpdateCall, Weights};
+use super::gpu_slots;
 use super::update::ConvUpdate;
 use crate::device::Launch;
-use crate::kernels::faults::FaultSite;
-use crate::kernels::layer::conv_slots::{ConvSlotParams, MOST_STAGED_COLUMNS, SPREAD_CHANNELS};
 use crate::kernels::layer::{
     CONV_BACKWARD_BLOCKS, CONV_FORWARD_BLOCKS, CONV_MASK_BYTES, CONV_RING_BYTES, CONV_SINGLE_BLOCKS, CONV_THREADS,
     CONV_TILE_TOKENS, CONV_WEIGHT_BYTES, ConvFilter, ConvParams, ConvUpdateParams, PIECE_CHANNELS, TAPS,
 };
 use crate::kernels::{
     LAYER_CONV_BACKWARD_ANY, LAYER_CONV_BACKWARD_BF16, LAYER_CONV_BACKWARD_FP16, LAYER_CONV_FORWARD_ANY,
-    LAYER_CONV_FORWARD_BF16, LAYER_CONV_FORWARD_FP16, LAYER_CONV_SLOTS_ANY, LAYER_CONV_SLOTS_BF16,
-    LAYER_CONV_SLOTS_FP16, LAYER_CONV_SLOTS_STAGED_BF16, LAYER_CONV_UPDATE, LAYER_CONV_UPDATE_SLOTS,
+    LAYER_CONV_FORWARD_BF16, LAYER_CONV_FORWARD_FP16, LAYER_CONV_UPDATE, LAYER_CONV_UPDATE_SLOTS,
 };
 use crate::op::Declared;
-use crate::op::stage::Need;
 use crate::ops::layer::rows::{kernel_for, rows, rows_or_null};
 use crate::ops::layer::total::Parts;
 use crate::ops::params::{dense_array, in_grid_layers};
-use crate::tensor::RawView;
-use crate::{DType, DeviceProperties, Result, Stream};
+use crate::{DeviceProperties, Result, Stream};
 
 const THREADS: usize = CONV_THREADS as usize;
 /// The taps, and the bias.
@@ -82,7 +78,7 @@ impl Tiling {
     }
 }
 
-fn filter(shape: &ConvShape, weights: &Weights) -> ConvFilter {
+pub(super) fn filter(shape: &ConvShape, weights: &Weights) -> ConvFilter {
     ConvFilter {
         weight: rows(weights.weight),
         bias: rows_or_null(weights.bias),
@@ -128,7 +124,12 @@ pub unsafe fn backward(stream: &Stream, device: &DeviceProperties, call: &ConvCa
 
 pub unsafe fn update(stream: &Stream, device: &DeviceProperties, call: &ConvUpdateCall) -> Result<()> {
     let faults = stream.fault_site(ConvUpdate::FUNCTION, |fault| fault.of_slots("conv_state_indices", "conv_state"))?;
-    let (batch, columns) = (call.shape.batch, call.shape.channels.div_ceil(THREADS));
+    // SAFETY: the caller's promises.
+    if let Some(launched) = unsafe { gpu_slots::update(stream, faults, call) } {
+        return launched;
+    }
+    let batch = call.shape.batch;
+    let columns = call.shape.channels.div_ceil(THREADS);
     let (kernel, turns) = match call.slots {
         None => (&LAYER_CONV_UPDATE, 1),
         // A block takes several turns only while enough others remain to fill the GPU evenly.
@@ -155,46 +156,5 @@ pub unsafe fn update(stream: &Stream, device: &DeviceProperties, call: &ConvUpda
         let launch = Launch { grid: [columns.div_ceil(turns), 1, count], block: [THREADS, 1, 1], shared_bytes: 0 };
         // SAFETY: the caller's promises. The kernel skips slots that are not valid, and takes places modulo L.
         unsafe { stream.launch(kernel, launch, &params) }
-    })
-}
-
-pub unsafe fn in_slots(stream: &Stream, faults: FaultSite, call: &ConvSlotCall) -> Result<()> {
-    let (dtype, length, piece) = (call.x.dtype(), call.state.shape()[1], PIECE_CHANNELS as usize);
-    let is_dense = |view: RawView| Need::Dense(view.dtype()).is_met(&view);
-    let has_pieces = |view: &RawView, pitches: usize| {
-        let is_pitch = |axis: usize| view.shape()[axis] == 1 || view.strides()[axis] % piece as i64 == 0;
-        view.dtype() == dtype && view.ptr.is_aligned_to(16) && (0..pitches).all(is_pitch)
-    };
-    let has_rows = |view: &RawView| has_pieces(view, 2) && view.strides()[2] == 1;
-    let in_pieces = call.shape.channels.is_multiple_of(piece)
-        && call.shape.width == TAPS as usize
-        && is_dense(call.weights.weight.transposed())
-        && call.weights.bias.is_none_or(is_dense)
-        && [&call.x, &call.out].into_iter().all(has_rows);
-    let has_columns = has_pieces(&call.state, 1) && call.state.strides()[1..] == [1, length as i64];
-    let (kernel, own_channels, shared_bytes) = match dtype {
-        DType::BF16 if in_pieces && has_rows(&call.state) => (&LAYER_CONV_SLOTS_BF16, PIECE_CHANNELS, 0),
-        DType::F16 if in_pieces && has_rows(&call.state) => (&LAYER_CONV_SLOTS_FP16, PIECE_CHANNELS, 0),
-        DType::BF16 if in_pieces && has_columns && length <= MOST_STAGED_COLUMNS as usize => {
-            (&LAYER_CONV_SLOTS_STAGED_BF16, PIECE_CHANNELS, 16 * length * THREADS)
-        }
-        _ => (&LAYER_CONV_SLOTS_ANY, SPREAD_CHANNELS, 0),
-    };
-    let mut params = ConvSlotParams {
-        filter: filter(&call.shape, &call.weights),
-        x: rows(call.x),
-        state: rows(call.state),
-        out: rows(call.out),
-        request: call.request,
-        first_sequence: 0,
-        length: length as i32,
-        mends: call.mends.into(),
-    };
-    params.request.faults = faults;
-    in_grid_layers(call.request.sequences as usize, |first, count| {
-        params.first_sequence = first;
-        let grid = [call.shape.channels.div_ceil(THREADS * own_channels as usize), 1, count];
-        // SAFETY: the caller's promises, and the kernel uses only indices that it has checked.
-        unsafe { stream.launch(kernel, Launch { grid, block: [THREADS, 1, 1], shared_bytes }, &params) }
     })
 }

@@ -3,6 +3,7 @@
 mod call;
 mod cpu;
 mod gpu;
+mod gpu_slots;
 pub(super) mod slots;
 pub(super) mod update;
 

@@ -1,14 +1,14 @@
 //! The convolution of an engine's sequences, whose histories lie in the first W - 1 columns of their slots.
 
 use super::call::{ConvShape, ConvSlotCall, Weights};
-use super::{ConvInputs, ConvOptions, ConvOutputs, ConvPlan, cpu, gpu};
+use super::{ConvInputs, ConvOptions, ConvOutputs, ConvPlan, cpu, gpu_slots};
 use crate::kernels::faults::Fault;
 use crate::op::stage::{Need, Staging, pass_state};
 use crate::op::{Call, Op, Operation, Passed, Work, check, form, operation, options, specs, tensors};
 use crate::ops::layer::rows::MAX_COUNT;
 use crate::ops::slots::{Request, Schedule, Words, count_sequences};
 use crate::tensor::RawView;
-use crate::{Error, Result, Stream, View, ViewMut, error::ensure};
+use crate::{Error, Result, Route, Stream, View, ViewMut, error::ensure};
 
 const STEP: Words = Words::new("query_start_loc", "x", "conv_state", "conv_state_indices");
 const PREFILL: Words = Words::new("query_start_loc", "x", "conv_states", "cache_indices");
@@ -140,9 +140,10 @@ impl Pass<'_> {
     }
 
     /// A GPU checks the request in the convolution's own kernel, so only the CPU has a schedule.
-    fn stage(&self, staging: &mut Staging<'_>, stream: &Stream, mends: bool) -> (ConvSlotCall, Option<Schedule>) {
+    fn stage(&self, staging: &mut Staging<'_>, route: Route, mends: bool) -> (ConvSlotCall, Option<Schedule>) {
         let out = staging.output(self.out.transposed(), Need::Any);
         let call = ConvSlotCall {
+            route,
             shape: self.shape,
             weights: Weights::stage(staging, &self.weight, &self.bias),
             x: self.x.map_or(out, |x| staging.input(x.transposed(), Need::Any)),
@@ -151,7 +152,7 @@ impl Pass<'_> {
             request: self.request.stage(staging),
             mends,
         };
-        (call, stream.properties().is_none().then(|| self.request.schedule(staging)))
+        (call, (route == Route::Cpu).then(|| self.request.schedule(staging)))
     }
 }
 
@@ -170,7 +171,7 @@ unsafe fn run(
             Some(schedule) => {
                 schedule.run(stream, function, explain).and_then(|_| cpu::in_slots(call, &schedule.table))
             }
-            None => gpu::in_slots(stream, stream.fault_site(function, explain)?, call),
+            None => gpu_slots::in_slots(stream, stream.fault_site(function, explain)?, call),
         }
     }
 }
@@ -222,7 +223,7 @@ impl Op for ConvStep {
 
     unsafe fn forward(plan: &ConvStepPlan<'_>, outputs: &ConvStepOutputs<'_>, work: Work<'_>) -> Result<()> {
         let (stream, pass) = (plan.stream, plan.pass(outputs)?);
-        let describe = |staging: &mut Staging<'_>| pass.stage(staging, stream, false);
+        let describe = |staging: &mut Staging<'_>| pass.stage(staging, plan.choice().route, false);
         // SAFETY: the caller's promises.
         unsafe { work.run(describe, |staged| run(stream, plan.choice().op, |fault| STEP.explain(fault), staged)) }
     }
@@ -275,7 +276,7 @@ impl Op for ConvPrefill {
         let whole = stream.properties().map(|_| ConvPlan::new(stream, &inputs, &options)).transpose()?;
         let into = |out: RawView| ConvOutputs::new(ViewMut::new(out.transposed()));
         let describe = |staging: &mut Staging<'_>| -> Result<_> {
-            let staged = pass.stage(staging, stream, whole.is_some());
+            let staged = pass.stage(staging, plan.choice().route, whole.is_some());
             let bytes = whole.as_ref().map_or(Ok(0), |whole| whole.bytes_inside(&into(staged.0.out)))?;
             Ok((staged, staging.reserve(bytes)))
         };

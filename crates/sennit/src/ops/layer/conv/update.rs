@@ -78,6 +78,7 @@ impl Op for ConvUpdate {
     unsafe fn forward(plan: &ConvUpdatePlan<'_>, outputs: &ConvUpdateOutputs<'_>, work: Work<'_>) -> Result<()> {
         let ConvUpdateInputs { x, weight, bias, cache_seqlens, conv_state_indices } = &plan.inputs;
         let describe = |staging: &mut Staging<'_>| ConvUpdateCall {
+            route: plan.choice().route,
             shape: plan.problem.0,
             weights: Weights::stage(staging, weight, bias),
             x: staging.input(with_tokens(x.raw).transposed(), Need::Any),

@@ -75,6 +75,7 @@ impl Case {
         let mut buffers = [tape_bytes(&self.shape), backward_workspace_bytes(&self.shape)].map(garbage);
         let [tape, workspace] = buffers.each_mut().map(|data| DevicePtr::from_host(data.as_mut_ptr()));
         let forward = ForwardCall {
+            pool: None,
             o: view(results[0].as_mut_ptr(), specs[2]),
             final_state: Some(view(results[1].as_mut_ptr(), specs[7])),
             intermediate_states: None,
