@@ -132,7 +132,7 @@ SENNIT_DEVICE void backward(const PreciseBackwardParams& p, Scan scan, Gradients
 
 SENNIT_KERNEL(kPreciseThreads, 1) gdn_precise_backward(SENNIT_PARAMS(PreciseBackwardParams) p) {
   const auto scan = [&](const auto&... at) {
-    is_rare(p.scan.inputs) ? scan_window<RareGdnPreparer>(p, at...) : scan_window<GdnPreparer>(p, at...);
+    is_wide(p.scan.inputs) ? scan_window<WideGdnPreparer>(p, at...) : scan_window<GdnPreparer>(p, at...);
   };
   backward(p, scan, [&](const auto&... at) { gdn_gradients<true, kChannelWarps>(p.gradients, at...); });
 }

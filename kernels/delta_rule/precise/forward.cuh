@@ -29,7 +29,7 @@ SENNIT_DEVICE void forward(const PreciseForwardParams& p) {
 }
 
 SENNIT_DEVICE void gdn_forward(const PreciseForwardParams& p) {
-  is_rare(p.scan.inputs) ? forward<RareGdnPreparer>(p) : forward<GdnPreparer>(p);
+  is_wide(p.scan.inputs) ? forward<WideGdnPreparer>(p) : forward<GdnPreparer>(p);
 }
 
 }  // namespace sennit::delta_rule::portable

@@ -9,22 +9,8 @@
 
 namespace sennit::delta_rule::portable {
 
-// k in bf16 or fp16. The second is the sum of two parts in bf16.
-struct RareKeys : KeyTiles<16> {};
-
-template <bool Transposed>
-SENNIT_DEVICE bool load_parts(SplitBlock& y, const RareKeys& rows, int step, int c, const Recurrence& in) {
-  Transposed ? load_right_transposed(y.high, rows, step, c) : load_right(y.high, rows, step, c);
-  if (in.k.dtype != kFloat16) return false;
-  Block wide;
-#pragma unroll
-  for (int e = 0; e < 8; ++e) wide[e] = e % 2 ? high_fp16(y.high[e / 2]) : low_fp16(y.high[e / 2]);
-  y.assign(wide);
-  return true;
-}
-
-// The usual form takes up to 128 keys in bf16.
-SENNIT_DEVICE bool is_rare(const Recurrence& in) { return in.key_size > kMostKeys || in.k.dtype == kFloat16; }
+// Wider keys leave room for only one chunk.
+SENNIT_DEVICE bool is_wide(const Recurrence& in) { return in.key_size > kMostKeys; }
 
 template <int Blocks, class Keys>
 struct GdnOperandSteps {
@@ -117,9 +103,8 @@ class GdnPreparerOf {
       Fragment q, y;
       SplitBlock k;
       load(q, stage.q, warp_, c);
-      const bool split = load_parts<false>(k, stage.k, warp_, c, in_);
+      load_parts<false>(k, stage.k, warp_, c, in_);
       multiply(scores[0], q, k.high), multiply(scores[1], k.high, k.high);
-      if (split) multiply(scores[0], q, k.low), multiply(scores[1], k.high, k.low), multiply(scores[1], k.low, k.high);
       load_right(y, stage.q, warp_, c), multiply(of_queries, q, y);
     }
 #pragma unroll
@@ -170,6 +155,6 @@ class GdnPreparerOf {
 };
 
 using GdnPreparer = GdnPreparerOf<8, Tile[1]>;
-using RareGdnPreparer = GdnPreparerOf<16, RareKeys>;
+using WideGdnPreparer = GdnPreparerOf<16, KeyTiles<16>[1]>;
 
 }  // namespace sennit::delta_rule::portable

@@ -188,12 +188,7 @@ class KdaPreparer {
       x.decay[i][t] = t < tokens ? fast_exp(gates[n].log_decay) : 1.0f;
       if (i == 0) x.q[t] = permute_bytes(q_[t], 0, order);
     });
-    const auto key = [&](int t) { return permute_bytes(k_[t], 0, order); };
-    if (in_.k.dtype == kFloat16) {
-      for_entries([&](int, int t, int i) { x.k[i][t] = i ? high_fp16(key(t)) : low_fp16(key(t)); });
-    } else {
-      for_entries([&](int, int t, int i) { x.k[i][t] = unpaired(key(t), i); });
-    }
+    for_entries([&](int, int t, int i) { x.k[i][t] = unpaired(permute_bytes(k_[t], 0, order), i); });
   }
 
   template <int Parts>

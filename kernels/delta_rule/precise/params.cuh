@@ -23,8 +23,7 @@ struct PreciseTape {
   Records factors;
 };
 
-// The scan's `operands` and `saved` are not used. Its k may be fp16, which the caller's is if the rest was rounded from
-// that.
+// The scan's `operands` and `saved` are not used.
 struct PreciseForwardParams {
   ChunkedScanParams scan;
   PreciseTape tape;

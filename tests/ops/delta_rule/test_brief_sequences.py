@@ -33,9 +33,7 @@ def test_brief_and_long_sequences_mix(case, route):
 @pytest.mark.untuned
 @named(
     {
-        "KDA, resets": replace(
-            MANY, K=72, V=64, regime="resets", v_first=True, dtype=torch.float16
-        ),
+        "KDA, resets": replace(MANY, K=72, V=64, regime="resets", v_first=True),
         "KDA, steady -20": replace(MANY, K=64, V=64, regime="steady -20"),
         "GDN, wide": replace(MANY, scalar_gate=True, K=133, V=136, gate=False, neg_eigval=True),
         "GDN, nothing fused": replace(

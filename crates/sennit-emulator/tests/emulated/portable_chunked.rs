@@ -35,8 +35,7 @@ fn heads_that_end_inside_a_block() {
 }
 
 #[test]
-fn fp16_and_odd_sizes_are_staged() {
-    check_both(Case { dtype: F16, gate_dtype: F16, heads: 4, ..slow() });
+fn odd_sizes_are_staged() {
     check_both(Case { key_size: 60, value_size: 100, batch: Batch::Dense(1, 70), ..slow() });
 }
 

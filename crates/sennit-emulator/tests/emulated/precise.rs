@@ -36,17 +36,6 @@ fn beta_near_two_on_nearly_repeated_keys() {
 }
 
 #[test]
-fn fp16_keys_keep_their_digits() {
-    let case = Case { regime: UNDAMPED, dtype: DType::F16, batch: Batch::Dense(1, 1500), heads: 1, ..doubled() };
-    on_both(Case { pass: Pass::Forward, key_size: 64, value_size: 64, ..case }, &[Route::Portable], |case, route| {
-        case.check(route)
-    });
-    let short = Case { batch: Batch::Dense(1, 70), group: 4, ..case };
-    short.check(Route::Portable);
-    Case { scalar_gate: true, ..short }.check(Route::Hopper);
-}
-
-#[test]
 fn any_decay() {
     for regime in [Regime::SATURATED, Regime::RESETS, Regime::STEADY_STRONG, Regime::MIXED] {
         on_both(Case { regime, group: 2, ..doubled() }, &[Route::Hopper], |case, route| case.check(route));

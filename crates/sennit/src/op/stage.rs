@@ -127,14 +127,7 @@ impl<'a> Staging<'a> {
 
     #[cold]
     fn replace(&mut self, view: &RawView, need: Need, kind: Kind) -> RawView {
-        let spec = need.applied_to(view.spec());
-        // A result that differs only in which 16 bits it has is converted where it lies.
-        let in_place = kind != Kind::Read
-            && spec.dtype() != view.dtype()
-            && spec.bytes() == view.spec().bytes()
-            && Need::Dense(view.dtype()).is_met(view)
-            && view.is_dense();
-        let staged = if in_place { RawView::dense(view.device, view.ptr, spec) } else { self.scratch(spec) };
+        let staged = self.scratch(need.applied_to(view.spec()));
         match kind {
             Kind::Read => self.before.push((Source::View(*view), staged)),
             _ => self.after.push((Source::View(staged), *view)),

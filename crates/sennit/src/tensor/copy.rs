@@ -41,8 +41,7 @@ impl ViewMut<'_> {
 /// Writes every element of `target`. Floats pass through fp32.
 ///
 /// # Safety
-/// Both are alive on the stream's device, and `target` may be written and overlaps neither the source nor itself,
-/// unless each of its elements lies just where the source's does.
+/// Both are alive on the stream's device, and `target` may be written and overlaps neither the source nor itself.
 pub(crate) unsafe fn copy(stream: &Stream, source: Source, target: RawView) -> Result<()> {
     if target.spec().elements() == 0 {
         return Ok(());

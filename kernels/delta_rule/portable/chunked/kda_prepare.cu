@@ -21,33 +21,12 @@ struct KdaPrepareShared {
 };
 static_assert(sizeof(KdaPrepareShared) <= kKdaPrepareBytes);
 
-// k may come in fp16, whose digits a rounding to bf16 before this one would lose.
-SENNIT_DEVICE float half_element(const Fragment& x, int e) { return e % 2 ? high_fp16(x[e / 2]) : low_fp16(x[e / 2]); }
-
-SENNIT_DEVICE void take_half_keys(TokenBlock& x, const Tile& keys, int block, int warp) {
-  Fragment raw;
-  load_transposed(raw, keys, block, warp);
-#pragma unroll
-  for (int e = 0; e < 8; ++e) {
-    x.k[e] = half_element(raw, e) * x.k_scale.at[own_column(e)], x.w[e] = x.k[e] * x.b.at[own_column(e)];
-  }
-}
-
 // Of 16 rows of q or k.
-SENNIT_DEVICE void find_norms(float* slots, const Tile& tile, bool half, const Recurrence& in, int block) {
+SENNIT_DEVICE void find_norms(float* slots, const Tile& tile, const Recurrence& in, int block) {
   Fragment rows[8];
   float squares[2] = {};
   load_rows(rows, tile, block);
-  if (half) {
-#pragma unroll
-    for (int n = 0; n < 64; ++n) {
-      const float x = half_element(rows[n / 8], n % 8);
-      squares[own_row(n % 8)] = fmaf(x, x, squares[own_row(n % 8)]);
-    }
-    for (float& sum : squares) sum = row_sum(sum);
-  } else {
-    row_products(squares, rows, rows);
-  }
+  row_products(squares, rows, rows);
   finish_norms(squares, slots, in, block);
 }
 
@@ -60,7 +39,6 @@ SENNIT_DEVICE void write_operands(KdaOperands& to, KdaPrepareShared& shared, con
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     TokenBlock x(shared.operands[0], shared.operands[1], shared.tokens, in.scale, i, warp);
-    if (in.k.dtype == kFloat16) take_half_keys(x, shared.operands[1], i, warp);
     Block up, down;
 #pragma unroll
     for (int e = 0; e < 8; ++e) up[e] = factors.up(i, e), down[e] = factors.down(i, e);
@@ -136,8 +114,7 @@ SENNIT_KERNEL(kChannelThreads, 2) kda_portable_prepare(SENNIT_PARAMS(ChunkedPrep
   if (warp == 0) activate_steps(b, beta, in, chunk), record_steps(shared.tokens, b), report_steps(b, p, chunk, head);
   finish_copies();
 
-  find_norms(warp < 4 ? shared.tokens.q_norm : shared.tokens.k_norm, shared.operands[warp / 4],
-             warp >= 4 && in.k.dtype == kFloat16, in, warp % 4);
+  find_norms(warp < 4 ? shared.tokens.q_norm : shared.tokens.k_norm, shared.operands[warp / 4], in, warp % 4);
   sync_block();
   static_assert(sizeof(TokenFactors) == kChannelThreads * sizeof(float));
   reinterpret_cast<float*>(&operands.tokens)[thread_index()] = reinterpret_cast<float*>(&shared.tokens)[thread_index()];

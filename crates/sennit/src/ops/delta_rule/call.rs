@@ -145,9 +145,6 @@ pub(crate) struct Call {
     pub q: RawView,
     /// Rows [B, T, H, K].
     pub k: RawView,
-    /// The same, but in fp16 if k was rounded from that, for the kernels that need those digits: KDA's, and the
-    /// precise ones.
-    pub fine_k: RawView,
     /// Rows [B, T, HV, V]. A backward on a GPU gets a null pointer, unless it has brief sequences.
     pub v: RawView,
     /// Rows [B, T, HV, K], or a scalar gate [B, T, HV].

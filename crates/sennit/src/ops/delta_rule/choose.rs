@@ -5,13 +5,10 @@ use super::portable::{self, Scans};
 use crate::op::choose::Target;
 use crate::{DType, DeviceProperties};
 
-/// With padded heads, and in bf16 where that takes fp16 to the tensor cores: its own range is too small for their
-/// operands, which carry decays and norms.
+/// With padded heads.
 fn on_a_gpu(shape: &Shape) -> Shape {
     let [key_size, value_size] = [shape.key_size, shape.value_size].map(|size| size.next_multiple_of(RUN));
-    let padded = Shape { key_size, value_size, ..*shape };
-    let rounded = Shape { dtype: DType::BF16, ..padded };
-    if shape.dtype == DType::F16 && portable::chunked::serves(&rounded) { rounded } else { padded }
+    Shape { key_size, value_size, ..*shape }
 }
 
 /// The kernels of a chunked pass.
@@ -43,18 +40,14 @@ pub(super) fn why_untuned(shape: &Shape) -> Option<&'static str> {
 }
 
 pub(super) fn why_chunks_are_untuned(shape: &Shape) -> Option<&'static str> {
-    let (given, shape) = (shape.dtype, on_a_gpu(shape));
+    let shape = on_a_gpu(shape);
     let sizes = match shape.scalar_gate {
         false => why_untuned(&shape),
         true if portable::chunked::serves(&Shape { dtype: DType::BF16, ..shape }) => None,
         true => Some("the tuned kernels need head sizes of at least 64"),
     };
-    sizes.or(match (given, shape.scalar_gate) {
-        (DType::BF16, _) | (DType::F16, true) => None,
-        (_, true) => Some("the tuned kernels need q, k and v in bfloat16 or float16"),
-        // Rounding k twice would take KDA past its limits. The portable kernels read it as it is.
-        (_, false) => Some("the tuned kernels need q, k and v in bfloat16"),
-    })
+    // Rounding fp16 to bf16 would cost it three bits, and its own range is too small for the operands.
+    sizes.or((shape.dtype != DType::BF16).then_some("the tuned kernels need q, k and v in bfloat16"))
 }
 
 #[cfg(test)]
@@ -90,8 +83,8 @@ mod tests {
 
     #[test]
     fn real_models_are_tuned_on_an_h100() {
-        let half = Shape { dtype: DType::F16, scalar_gate: true, key_size: 96, ..TUNED };
-        for (pass, shape) in [(CHUNKS, TUNED), (CHUNKS, half), (why_untuned, Shape { dtype: DType::F32, ..TUNED })] {
+        let olmo = Shape { scalar_gate: true, key_size: 96, ..TUNED };
+        for (pass, shape) in [(CHUNKS, TUNED), (CHUNKS, olmo), (why_untuned, Shape { dtype: DType::F32, ..TUNED })] {
             let choice = on((9, 0), pass, shape, None).unwrap();
             assert_eq!((choice.route, choice.fell_back), (Route::Hopper, false));
         }

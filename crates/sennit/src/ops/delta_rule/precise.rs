@@ -8,13 +8,11 @@ use super::portable::chunked::{
     GradientScratch, forward_scan, gradient_params, reverse_scan, scan_blocks, take_d_states,
 };
 use crate::device::Launch;
-use crate::kernels::delta_rule::portable::chunked::ChunkedScanParams;
 use crate::kernels::delta_rule::precise::{
     PRECISE_SHARED_BYTES, PRECISE_THREADS, PreciseBackwardParams, PreciseForwardParams, PreciseTape,
 };
 use crate::kernels::delta_rule::recurrence::{Marks, Progress};
 use crate::kernels::{GDN_PRECISE_BACKWARD, KDA_PRECISE_BACKWARD};
-use crate::ops::params::token_rows;
 use crate::tensor::Arena;
 use crate::{DeviceProperties, DevicePtr, Result, Stream};
 
@@ -100,7 +98,7 @@ impl Handover {
         out: &ForwardCall,
     ) -> Option<(Launch, PreciseForwardParams)> {
         call.shape.large_beta.then(|| {
-            let scan = with_fine_keys(forward_scan(call, out, self.table, self.marks(DevicePtr::NULL)), call);
+            let scan = forward_scan(call, out, self.table, self.marks(DevicePtr::NULL));
             (grid(scan_blocks(&call.shape).min(gpu.multiprocessors)), PreciseForwardParams { scan, tape: self.tape })
         })
     }
@@ -124,7 +122,7 @@ impl Handover {
         }
         let scan = reverse_scan(call, out, self.table, self.marks(scratch.progress));
         let params = PreciseBackwardParams {
-            scan: with_fine_keys(scan, call),
+            scan,
             gradients: gradient_params(&scan, out, &scratch.gradients),
             tape: self.tape,
             carried: scratch.carried,
@@ -134,11 +132,6 @@ impl Handover {
         // SAFETY: the caller's promises.
         unsafe { stream.launch(kernel, grid(backward_blocks(shape, gpu)), &params) }
     }
-}
-
-fn with_fine_keys(mut scan: ChunkedScanParams, call: &Call) -> ChunkedScanParams {
-    scan.inputs.k = token_rows(&call.fine_k);
-    scan
 }
 
 fn grid(blocks: usize) -> Launch {

@@ -120,9 +120,6 @@ impl Problem {
                 TensorSpec::of(shape.dtype, &[batch, tokens, value_heads, value_size]),
             ),
         };
-        let was_rounded = self.shape.dtype != shape.dtype && (shape.large_beta || !shape.scalar_gate);
-        let fine_k =
-            if was_rounded { staging.padded_input(inputs.k.raw, Need::Rows(DType::F16), &[key_size]) } else { k };
         let dt_bias = inputs.dt_bias.as_ref().map(|view| {
             let (rows, channels) = self.bias_channels(view.raw, shape);
             staging.padded_input(rows, Need::Flat, channels)
@@ -139,7 +136,7 @@ impl Problem {
         let (g, beta) = (optional(&inputs.g, gate, &sizes[3..rank]), optional(&inputs.beta, Need::Any, &[]));
         let g = g.unwrap_or_else(|| staging.constant(TensorSpec::of(shape.gate_dtype, &sizes[..rank]), 0.0));
         let beta = beta.unwrap_or_else(|| staging.constant(TensorSpec::of(DType::F32, &sizes[..3]), 1.0));
-        Call { shape: *shape, rule: self.rule, q, k, fine_k, v, g, beta, a_log, dt_bias, initial_state, cu_seqlens }
+        Call { shape: *shape, rule: self.rule, q, k, v, g, beta, a_log, dt_bias, initial_state, cu_seqlens }
     }
 }
 

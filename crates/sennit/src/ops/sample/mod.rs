@@ -15,6 +15,7 @@ mod cpu;
 mod gpu;
 pub(crate) mod settings;
 
+#[cfg(feature = "models")]
 pub(crate) use cpu::mixed;
 
 use crate::op::check::{self, raw};

@@ -18,7 +18,7 @@ use crate::kernels::delta_rule::portable::chunked::{
     MOST_KEYS, SCAN_WARPS,
 };
 use crate::kernels::delta_rule::precise::{PreciseForwardParams, PreciseTape, Records};
-use crate::kernels::delta_rule::recurrence::{Marks, Recurrence};
+use crate::kernels::delta_rule::recurrence::Marks;
 use crate::kernels::{
     GDN_PORTABLE_FORWARD, GDN_PORTABLE_FORWARD_256, GDN_PORTABLE_GRADIENTS, GDN_PORTABLE_GRADIENTS_64,
     GDN_PORTABLE_GRADIENTS_96, GDN_PORTABLE_PREPARE, GDN_PORTABLE_REVERSE, GDN_PORTABLE_REVERSE_256,
@@ -293,8 +293,7 @@ pub(super) unsafe fn forward(
     let operand_bytes = kernels.operand_bytes as usize;
     let used = records(shape) * operand_bytes;
     let padding = used.next_multiple_of(Arena::ALIGNMENT) - used;
-    let k = token_rows(if shape.scalar_gate { &call.k } else { &call.fine_k });
-    let (inputs, always_steep) = (Recurrence { k, ..scan.inputs }, call.always_steep().into());
+    let (inputs, always_steep) = (scan.inputs, call.always_steep().into());
     let prepare = ChunkedPrepareParams { inputs, table, operands, beta_active, marks, always_steep };
     // SAFETY: the caller's promises, and the table keeps every sequence within the tokens and the tape's chunks.
     unsafe {

@@ -130,7 +130,6 @@ impl Case {
             rule: self.rule,
             q,
             k,
-            fine_k: k,
             v,
             g,
             beta,
