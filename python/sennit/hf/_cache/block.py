@@ -11,6 +11,8 @@ from torch import Tensor
 from .fixed import Fixed, Keys
 
 MOST_BYTES = 256 * 2**20
+# A smaller block would lie among the prompt's leftovers, wherever their sizes leave room.
+_LEAST_BYTES = 10 * 2**20
 _ALIGNMENT = 256
 _LEAST_CAPACITY = 512
 
@@ -103,7 +105,7 @@ def _carve(shapes: list[tuple[torch.Size, torch.dtype]], like: Tensor) -> list[T
         end += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
     if end > MOST_BYTES:
         return None
-    memory = like.new_empty(end, dtype=torch.uint8)
+    memory = like.new_empty(max(end, _LEAST_BYTES), dtype=torch.uint8)
     typed = {dtype: memory.view(dtype) for dtype in {dtype for _, dtype in shapes}}
     return [
         typed[dtype].as_strided(shape, _strides(shape), start // dtype.itemsize)
