@@ -299,11 +299,11 @@ def test_sinks_that_are_not_passed_on_are_never_dropped():
 @pytest.mark.gpu
 def test_patch_warns_of_mixers_that_leave_the_tuned_route():
     with pytest.warns(RuntimeWarning, match="portable route in .*chunk_gated_delta_rule"):
-        sennit.hf.patch(plain("olmo_hybrid", "cuda").bfloat16())
+        sennit.hf.patch(plain("olmo_hybrid", "cuda").half())
     with pytest.warns(RuntimeWarning, match="float32"):
         sennit.hf.patch(plain("llama", "cuda"))
     if torch.cuda.get_device_capability() == (9, 0):
         with warnings.catch_warnings():
             warnings.simplefilter("error", RuntimeWarning)
-            for name in "qwen3_5", "kimi_linear", "nemotron_h", "llama":
+            for name in "qwen3_5", "kimi_linear", "nemotron_h", "llama", "olmo_hybrid":
                 sennit.hf.patch(plain(name, "cuda").bfloat16())

@@ -58,6 +58,7 @@ def first_calls(device):
     head = *operands, -100, 0.0, 1.0, None, True, x.dtype
     states = torch.ones(1, 2, 3, 8, 8, device=device)
     calls["carry_states"] = (states, states + 1, states[:, 0] + 2, None, False, True, True)
+    calls["linear"] = (x.detach(), x.detach() + 1, None, None, None, False)
     calls["rescale"] = (torch.full((1,), 0.5, device=device), torch.ones(3, 8, device=device))
     calls["linear_head"] = (*head, True, False, [True, True, False])
     calls["linear_head_backward"] = (*head, x.new_ones(3), None, [True, True, False])

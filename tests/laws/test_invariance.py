@@ -92,7 +92,8 @@ def test_rows_of_an_odd_width_have_their_own_bits(example, device):
 def test_steep_decays_and_reflections_change_no_earlier_bit(name, reflects, route):
     call, tokens = next(sized(Example(name, "packed"), route))
     g, beta = call.tensors["g"].clone(), call.tensors["beta"].clone()
-    g[:, 9::23] += 60
+    for first in 9, 70, 90:  # Each run comes after the end of a shorter call, and within its chunk.
+        g[:, first : first + 6] += 60
     beta[:, :90] = -beta[:, :90].abs()
     changes = {"lower_bound": None} if name == "chunk_kda" else {}
     assert_invariant(call.changed(g=g, beta=beta, allow_neg_eigval=reflects, **changes), tokens)

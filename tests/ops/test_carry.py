@@ -50,3 +50,15 @@ def test_a_transition_must_fit_the_state():
 @pytest.mark.parametrize("square", [1, 13])
 def test_ragged_blocks_stay_in_bounds(square):
     test_states_follow_their_steps("cuda", square, 13, 37, reverse=True)
+
+
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_torchs_switch_for_fp32_products_changes_no_bit(precision, device):
+    steps = torch.randn(2, 1, 3, 2, 128, 128, generator=torch.Generator().manual_seed(0)).to(device)
+    want = carry_states(*steps, None, None, False, False, True)[1]
+    torch.set_float32_matmul_precision(precision)
+    try:
+        got = carry_states(*steps, None, None, False, False, True)[1]
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert torch.equal(got, want)
