@@ -168,7 +168,7 @@ def _with_terms(size):
 
 def _joined(size):
     given, do = _case(size, batch=2, queries=size.tokens, deterministic=True).make()
-    given = {"kv": torch.stack([given.pop("k"), given.pop("v")], 2)} | given  # It sets the device.
+    given["kv"] = torch.stack([given.pop("k"), given.pop("v")], 2)
 
     def exact(q, kv, **options):
         return reference.dense(q, *kv.unbind(2), **options)

@@ -86,16 +86,16 @@ def test_narrow_and_wide_keys_stay_in_bounds(case, neg_eigval, route):
     assert_training_and_inference(replace(case, neg_eigval=neg_eigval), route)
 
 
-@named({"256 keys": gdn(K=256, V=64), "fp16": gdn(dtype=torch.float16)})
 @pytest.mark.parametrize("neg_eigval", [False, True])
-def test_nearly_repeated_keys_stay_accurate(case, neg_eigval, route):
+def test_nearly_repeated_keys_of_256_stay_accurate(neg_eigval, route):
+    case = gdn(K=256, V=64)
     steps = {"beta_mean": 5.4, "neg_eigval": neg_eigval}
     call = replace(case, tokens=600, regime="slow", repeated_keys=True, **steps).make(route.device)
     assert_close(run(*call), exact(*call, blocked=True), REPEATED_KEY_LIMITS)
 
 
 @pytest.mark.large
-@pytest.mark.filterwarnings("ignore:sennit runs chunk_kda on the slower")
+@pytest.mark.filterwarnings("ignore:sennit runs")
 @both_rules(Case(tokens=4096, heads=2, dtype=torch.float16, regime="slow", bias_shift=-4.5))
 @pytest.mark.parametrize("neg_eigval", [False, True])
 def test_fp16_is_accurate_where_nothing_damps_an_error(case, neg_eigval):

@@ -122,6 +122,9 @@ def _attend(
     return_attn_probs: bool,
     sink: Array | None,
 ) -> Result:
+    here, there = getattr(q, "device", None), getattr(joined, "device", None)
+    if type(q) is type(joined) and here != there:
+        raise ValueError(f"kv is on {there}, but q is on {here}")
     terms = sink, slopes, None if dropout_p == 0 else draw_seed(joined, dropout_p)
     arguments = (joined, q, *terms, *packing[:2], *scores, dropout_p, deterministic, *packing[2:])
     if return_attn_probs:
