@@ -148,7 +148,7 @@ DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "facto
 WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}
 UNCOVERED = {
     "family": ("mistral", {}, None, "head|family"),
-    "fuse=False": ("llama", {}, lambda model: sennit.hf.patch(model, fuse=False), "fused"),
+    "fuse=False": ("llama", {}, lambda model: sennit.hf.patch(model, fuse=False), "fuse=False"),
     "rope": ("llama", DYNAMIC, None, "follows the batch's length"),
     "window": ("qwen3", WINDOW, None, "sliding window"),
     "activation": ("llama", {"hidden_act": "gelu"}, None, "GELU"),
@@ -157,7 +157,7 @@ UNCOVERED = {
     "hook": ("qwen3_5", {}, hooked("model.layers.0.linear_attn.out_proj"), "must be called"),
     "gate": ("kimi_linear", {}, hooked("model.layers.0.self_attn.forget_gate"), "has a hook"),
     "module": ("llama", {}, replace_mlp, "Sequential is not fused"),
-    "head": ("llama", {}, adapt_head, "lm_head is not a plain head"),
+    "head": ("llama", {}, adapt_head, "lm_head has an adapter"),
     "attention": ("llama", {}, lambda model: model.set_attn_implementation("sdpa"), "'sdpa'"),
 }
 

@@ -327,3 +327,24 @@ def test_a_norm_with_a_wider_weight_gives_that_dtype():
 def test_unpatch_reaches_the_copies_that_peft_made():
     model = adapted(patched("llama"), target_modules=["q_proj"], modules_to_save=["mlp", "lm_head"])
     assert b"sennit.hf" not in pickle.dumps(sennit.hf.unpatch(model).merge_and_unload())
+
+
+def test_an_adapters_scale_may_be_trained():
+    def gradient(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
+        model, scale = peft.get_peft_model(model, config), torch.tensor(0.7, requires_grad=True)
+        model.get_base_model().model.layers[0].mlp.up_proj.scaling["default"] = scale
+        model(input_ids=tokens(2, 9), labels=tokens(2, 9)).loss.backward()
+        return scale.grad
+
+    want = gradient(plain("qwen3_5"))
+    torch.testing.assert_close(gradient(patched("qwen3_5")), want, atol=0, rtol=1e-3)
+
+
+@pytest.mark.parametrize("on_the_class", [False, True])
+def test_a_norms_own_formula_is_followed(on_the_class, monkeypatch):
+    models = patched("qwen3_5"), plain("qwen3_5")
+    for norm in (model.model.layers[0].input_layernorm for model in models):
+        monkeypatch.setattr(type(norm) if on_the_class else norm, "_norm", lambda *x: x[-1].tanh())
+    assert_equal_in_fp32(*(train(model, tokens(2, 9)) for model in models))

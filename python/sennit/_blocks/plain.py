@@ -121,7 +121,7 @@ def _call_in_order(projection: Projection, x: Tensor) -> Tensor:
     if linear is None or linear.down is not None:
         raise mode.refuse(
             f"a {type(projection).__name__} must be called, as it is traced or has a hook, another "
-            "forward, or an adapter that is not plain LoRA"
+            "forward, or other adapters than one plain LoRA"
         )
     weight, bias, dtype = linear.weight, linear.bias, product_dtype(x)
     if product_dtype(weight) != dtype:
@@ -154,6 +154,7 @@ def read_module(module: Any) -> Linear | None:
     if (
         len(names) > 1
         or name in module.lora_variant
+        or isinstance(module.scaling[name], Tensor)  # It may want a gradient.
         or not (drops or is_plain(dropout, nn.Identity))
     ):
         return None

@@ -52,12 +52,14 @@ def require_wrapper(model: Any, backbone: nn.Module, keywords: dict[str, Any]) -
     """For a model around the backbone."""
     if any(keywords.get(name) is not None for name in _MEDIA):
         raise refuse("there are images, and the vision tower is not sennit's")
+    if fused_family(backbone) is None:
+        return  # The backbone says so.
     for name, child in model.named_children():
         if name == "visual" or child is backbone or hasattr(child, "config"):
             continue
         heads = getattr(child, "modules_to_save", {}).values() or [child]
         if name != "lm_head" or not all(map(runs_ours, heads)):
-            raise refuse(f"the model's {name} is not a plain head that sennit has fused")
+            raise refuse(f"the model's {name} has an adapter, or the patch has fuse=False")
 
 
 def _obstacle(module: Any, backbone: Any) -> str | None:
@@ -74,4 +76,4 @@ def _obstacle(module: Any, backbone: Any) -> str | None:
         return f"runs {backbone.config._experts_implementation!r} experts"
     if module is backbone or kind.__name__.endswith(_GLUE):
         return "has a forward that is not transformers' own" if has_own_forward(module) else None
-    return None if runs_ours(module) else "is not fused: it is unknown, or the patch has fuse=False"
+    return None if runs_ours(module) else "is not fused: it is unknown or adapted, or fuse is False"

@@ -202,3 +202,9 @@ def test_memory_does_not_grow(tier, calls, monkeypatch):
     finally:
         gc.enable()
     assert marks[-1] == marks[39]
+
+
+def test_a_norm_with_its_own_formula_is_captured():
+    model = on_tier("qwen3_5", "fused")
+    model.model.norm._norm = torch.tanh
+    assert_like_the_loop(model, "captured", **prompts())

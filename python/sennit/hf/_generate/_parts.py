@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from ..._blocks.plain import read_module
 from ..._core.mode import is_invariant
 from .._fused import FUSED
+from .._fused._norm import has_own_formula
 
 Part = dict[str, Any]
 
@@ -98,6 +99,7 @@ class Reader:
     def norm(self, norm: Any) -> Part:
         expect("a norm", self.kind(norm), "RMSNorm")
         self.require_dtype(norm._parameters["weight"])
+        expect("a norm's own formula", has_own_formula(norm), False)
         return _norm(norm)
 
     def gated_norm(self, norm: Any, activations: tuple[str, ...] = _SILU) -> Part:
