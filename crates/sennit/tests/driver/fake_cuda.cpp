@@ -141,3 +141,24 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** p
   return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ,
                         c->sharedMemBytes, c->hStream, parameters, extra);
 }
+
+// A graph has one node, which is also its executable.
+struct CUgraph_st {
+  CUDA_KERNEL_NODE_PARAMS node;
+};
+IN_CONTEXT(cuGraphCreate, (CUgraph * graph, unsigned), *graph = new CUgraph_st)
+IN_CONTEXT(cuGraphAddKernelNode,
+           (CUgraphNode * node, CUgraph graph, const CUgraphNode*, size_t, const CUDA_KERNEL_NODE_PARAMS*),
+           *node = (CUgraphNode)graph)
+IN_CONTEXT(cuGraphInstantiateWithFlags, (CUgraphExec * executable, CUgraph graph, unsigned long long),
+           REQUIRE(capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
+           *executable = (CUgraphExec)graph)
+IN_CONTEXT(cuGraphExecKernelNodeSetParams,
+           (CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* to),
+           REQUIRE((void*)executable == node);
+           ((CUgraph)node)->node = *to)
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+  const CUDA_KERNEL_NODE_PARAMS& k = ((CUgraph)executable)->node;
+  return cuLaunchKernel(k.func, k.gridDimX, k.gridDimY, k.gridDimZ, k.blockDimX, k.blockDimY, k.blockDimZ,
+                        k.sharedMemBytes, stream, k.kernelParams, k.extra);
+}

@@ -114,8 +114,8 @@ fn a_truncated_fatbin_never_reaches_the_driver() {
 fn training_never_waits_for_the_gpu() {
     let train = || {
         let stream = borrowed_stream()?;
-        // Packed, grouped and long enough to be cut in three, which takes every kernel of the hopper route.
-        let rows = |heads| Tensor::zeros(&stream, DType::BF16, &[1, 1100, heads, 128]);
+        // Packed, grouped and long enough to be cut, which takes every kernel of the hopper route.
+        let rows = |heads| Tensor::zeros(&stream, DType::BF16, &[1, 2200, heads, 128]);
         let (k, v) = (rows(1)?, rows(2)?);
         let (a_log, offsets) = (Tensor::zeros(&stream, DType::F32, &[2])?, Tensor::zeros(&stream, DType::I32, &[3])?);
         let mut inputs = Inputs::new(k.view(), k.view(), v.view(), v.view(), None);
