@@ -21,6 +21,17 @@ fn every_dtype_and_size_has_sinks_and_slopes() {
     }
 }
 
+/// A dense batch of few queries takes the decode's kernels, and a packed one never does.
+#[test]
+fn the_forward_of_many_rows_has_sinks_and_slopes() {
+    let case = Case { pass: Pass::Forward, batch: Batch::Packed(&[(21, 40)], 0), sinks: true, slopes: true, ..small() };
+    for (dtype, key_size, value_size) in [(BF16, 72, 128), (BF16, 256, 136), (F16, 61, 43), (F16, 72, 128)] {
+        let case = Case { dtype, key_size, value_size, ..case };
+        case.check(Portable);
+        Case { dropout: 0.3, ..case }.check_against_cpu(Portable);
+    }
+}
+
 #[test]
 fn packed_sequences_have_their_own_slopes_and_spare_rows_reach_no_sink() {
     let batch = Batch::Packed(&[(40, 70), (0, 3), (9, 2)], 5);

@@ -6,14 +6,19 @@ use sennit::ops::layer::{
     ConvGradients, ConvInputs, ConvOptions, ConvOutputGradients, ConvOutputs, ConvPlan, ConvUpdateInputs,
     ConvUpdateOutputs, ConvUpdatePlan, NormGradients, NormInputs, NormOptions, NormPlan,
 };
-use sennit::{Result, Stream, Tensor, TensorSpec, ViewMut};
+use sennit::{DeviceProperties, Result, Stream, Tensor, TensorSpec, ViewMut};
 use sennit_emulator::array::{Array, Results, download, empty_like, view};
 use sennit_emulator::{Emulator, compare};
 
 /// A small GPU, so that each block walks several tiles or rows.
 #[track_caller]
 pub fn check(multiprocessors: usize, run: impl Fn(&Stream) -> Result<Results>) {
-    let (got, want) = (run(&Emulator::h100_with(multiprocessors, 0)).unwrap(), run(&Stream::cpu()).unwrap());
+    check_on(&Emulator::h100_with(multiprocessors, 0), run);
+}
+
+#[track_caller]
+fn check_on(gpu: &Stream, run: impl Fn(&Stream) -> Result<Results>) {
+    let (got, want) = (run(gpu).unwrap(), run(&Stream::cpu()).unwrap());
     // Both round nearly the same fp32 values, so only a few 16-bit results differ, and in their last bit.
     let is_short = |name: &str| want.iter().any(|(own, array)| *own == name && array.dtype.size() == 2);
     let (table, passed) = compare::table(&got, &want, |name| if is_short(name) { 1e-3 } else { 3e-6 });
@@ -215,6 +220,15 @@ fn norms_take_every_dtype_and_gate() {
             Norm { dtype, gate, bias: gate != Some(false), ..NORM }.check();
         }
     }
+}
+
+#[test]
+fn a_gpu_that_cannot_overlap_kernels_adds_up_the_gradients_of_weights() {
+    let mut properties = DeviceProperties::h100();
+    properties.compute_capability = (8, 0);
+    let gpu = Emulator::stream(properties, 0);
+    check_on(&gpu, |stream| Norm { rows: 70, ..NORM }.run(stream));
+    check_on(&gpu, |stream| CONV.run(stream));
 }
 
 #[test]

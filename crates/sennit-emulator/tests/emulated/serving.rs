@@ -7,7 +7,7 @@ use sennit::ops::layer::{
     ConvStepPlan,
 };
 use sennit::ops::{delta_rule, ssd};
-use sennit::{Result, Stream, Tensor, View, ViewMut};
+use sennit::{Result, Route, Stream, Tensor, View, ViewMut};
 use sennit_emulator::Emulator;
 use sennit_emulator::kda::Array;
 
@@ -128,17 +128,24 @@ fn mamba_keeps_the_state_after_each_draft() {
     }
 }
 
+/// The CPU ignores `route`.
+fn conv_options(stream: &Stream, route: Option<Route>) -> ConvSlotOptions {
+    let mut options = ConvSlotOptions::default();
+    (options.silu, options.null_block_id, options.route) = (true, Some(0), stream.properties().and(route));
+    options
+}
+
 fn convolution(
     stream: &Stream,
     slots: &[i32],
+    route: Option<Route>,
     (dtype, dim, width, columns_last): (DType, usize, usize, bool),
     drafts: bool,
 ) -> Result<[Tensor; 2]> {
     let (mut x, weight) = (normal(stream, dtype, &[7, dim], 0.0), normal(stream, dtype, &[dim, width], 0.5));
     let (offsets, counts) = (indices(stream, &OFFSETS, &[5]), indices(stream, &COUNTS, &[4]));
     let (mut pool, slots) = (normal(stream, dtype, &[6, width + 1, dim], 0.0), first_column(stream, slots));
-    let mut options = ConvSlotOptions::default();
-    (options.silu, options.null_block_id) = (true, Some(0));
+    let options = conv_options(stream, route);
     if drafts {
         let mut inputs = ConvStepInputs::new(weight.view());
         (inputs.conv_state_indices, inputs.num_accepted_tokens) = (Some(slots.view()), Some(counts.view()));
@@ -167,7 +174,27 @@ fn the_convolution_takes_its_history_from_the_slots() {
         (F32, 5, 2, false),
     ] {
         for drafts in [false, true] {
-            check(|stream, slots| convolution(stream, slots, sizes, drafts));
+            for route in [None, Some(Route::Portable)] {
+                check(|stream, slots| convolution(stream, slots, route, sizes, drafts));
+            }
+        }
+    }
+}
+
+#[test]
+fn the_convolution_of_one_token_takes_every_layout_of_a_pool() {
+    for (length, columns_last) in [(3, false), (5, false), (3, true), (4, true), (5, true)] {
+        for route in [None, Some(Route::Portable)] {
+            check(|stream, slots| {
+                let (mut x, weight) = (normal(stream, BF16, &[3, 256], 0.0), normal(stream, BF16, &[256, 4], 0.5));
+                let mut pool = normal(stream, BF16, &[6, length, 256], 0.0);
+                let slots = indices(stream, &[0, 6, 9].map(|i| slots[i]), &[3]);
+                let mut inputs = ConvStepInputs::new(weight.view());
+                let mut outputs = ConvStepOutputs::new(channels_first(&mut pool, columns_last));
+                (inputs.conv_state_indices, outputs.x) = (Some(slots.view()), Some(x.view_mut()));
+                ConvStepPlan::new(stream, &inputs, &conv_options(stream, route))?.run(&mut outputs, None)?;
+                Ok([x, pool])
+            });
         }
     }
 }
