@@ -24,7 +24,7 @@ from hf.generate.checks import (
     prompts,
     run,
 )
-from sennit.hf._generate import _captured, _fused, _steps
+from sennit.hf._generate import _captured, _fused, _obstacles, _steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
 
@@ -208,3 +208,19 @@ def test_a_norm_with_its_own_formula_is_captured():
     model = on_tier("qwen3_5", "fused")
     model.model.norm._norm = torch.tanh
     assert_like_the_loop(model, "captured", **prompts())
+
+
+@pytest.mark.gpu
+def test_a_capture_that_finds_no_memory_gets_what_torch_has_cached(monkeypatch):
+    model, emptied, forward = on_tier("llama", "captured", "cuda"), [], torch.nn.Embedding.forward
+
+    def embed(module, ids):
+        if torch.cuda.is_current_stream_capturing() and not emptied:
+            raise torch.OutOfMemoryError
+        return forward(module, ids)
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    monkeypatch.setattr(torch.nn.Embedding, "forward", embed)
+    monkeypatch.setattr(_obstacles, "in_model", lambda model, parts: None)
+    assert_like_the_loop(model, "captured", **prompts("cuda"))
+    assert emptied

@@ -59,7 +59,10 @@ class Graph:
                 return
             except Exception as error:
                 cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+                is_full = isinstance(error, torch.OutOfMemoryError)
             self.close()
+            if is_full:  # A pool cannot use what torch has cached, nor free it during a capture.
+                torch.cuda.empty_cache()
         raise CaptureError(cause)
 
     def __call__(self) -> None:
