@@ -169,7 +169,7 @@ def test_a_backward_through_a_function_without_gradients_raises(example):
         got = call.outputs()
         assert_same_bits({n: x.detach() for n, x in got.items()}, want)
         for x in (x for n, x in got.items() if n != "lse" and x.is_floating_point()):
-            with pytest.raises(NotImplementedError, match=f"{call.op or example.name}.* has no"):
+            with pytest.raises(NotImplementedError, match=f"({example.name}|{call.op}).* has no"):
                 (x.sum() + source.sum()).backward(retain_graph=True)
 
 

@@ -179,7 +179,7 @@ SIGNATURES = {
     "dt_softplus=False, dt_limit=(0.0, inf), return_intermediate_states=False, "
     "intermediate_chunk_indices=None, state_dtype=None",
     sennit.selective_state_update: "state, x, dt, A, B, C, D=None, z=None, dt_bias=None, "
-    "dt_softplus=False, state_batch_indices=None, dt_limit=None",
+    "dt_softplus=False, state_batch_indices=None, dt_limit=None, null_block_id=None",
     sennit.ssd_chunk_state._chunk_cumsum_fwd: "dt, A, chunk_size, cu_chunk_seqlens, dt_bias=None, "
     "dt_softplus=False, dt_limit=(0.0, inf)",
     sennit.ssd_chunk_state._chunk_state_fwd: "B, x, dt, dA_cumsum, cu_chunk_seqlens, states=None, "

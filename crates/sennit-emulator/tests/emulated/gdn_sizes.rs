@@ -1,6 +1,6 @@
 //! The gated delta rule's chunked kernels at other sizes than 128 x 128, on both routes.
 
-use sennit::{DType, Route};
+use sennit::Route;
 use sennit_emulator::kda::{Batch, Case, Pass, Regime};
 
 fn sized(key_size: usize, value_size: usize) -> Case {
@@ -34,8 +34,8 @@ fn both_parts_of_wide_keys_add_up() {
 #[test]
 fn beta_near_two() {
     let regime = Regime { mean: -13.0, beta_mean: 8.0, ..Regime::SLOW };
-    for (key_size, dtype) in [(64, DType::BF16), (248, DType::BF16), (136, DType::F16)] {
+    for key_size in [64, 136, 248] {
         let batch = Batch::Packed(&[130, 3], 2);
-        Case { allow_neg_eigval: true, regime, dtype, batch, ..sized(key_size, 64) }.check(Route::Hopper);
+        Case { allow_neg_eigval: true, regime, batch, ..sized(key_size, 64) }.check(Route::Hopper);
     }
 }

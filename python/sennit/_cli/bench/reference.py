@@ -121,6 +121,8 @@ recomputed: Callable[..., Any] = _Recomputed.apply
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
-    """The relative L2 error, or the absolute one where `want` is all zeros."""
+    """The relative L2 error, or the absolute one where `want` is zero up to rounding."""
     size = float(want.double().norm())
-    return float((got.to(want.device, torch.float64) - want).norm()) / (size or 1.0)
+    return float((got.to(want.device, torch.float64) - want).norm()) / (
+        size if size > 1e-13 else 1.0
+    )

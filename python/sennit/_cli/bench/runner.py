@@ -1,6 +1,7 @@
 """Runs the chosen sections, and saves the results after every case."""
 
 import contextlib
+import gc
 import os
 import platform
 import sys
@@ -72,6 +73,8 @@ def measure_case(name: str, case: Case, implementation: str) -> tuple[Measuremen
     variables |= {"FLA_FLASH_QLA": "0", "FLA_FLASH_KDA": "0"}
     variables |= {"SENNIT_ROUTE": section.forced_route} if section.forced_route else {}
     floor: Floor = {}
+    if section.needs != "torch":
+        gc.collect()  # A patched model has cycles, and an earlier case's may fill the GPU.
     try:
         with mock.patch.dict(os.environ, variables):
             floor = section.measure(who.adapt(case), who, section.device, measurement)
