@@ -72,6 +72,22 @@ def test_a_signature_notices(change, monkeypatch):
     assert not before.still_is(Signature(cpu, model))
 
 
+def test_a_signature_knows_whether_its_memory_is_still_there(monkeypatch):
+    model = build("llama")
+    signature = Signature(torch.device("cpu"), model).let_go()
+    assert signature.is_readable()
+    replace_a_weight(model, monkeypatch)
+    assert not signature.is_readable()
+
+
+@pytest.mark.gpu
+def test_a_step_of_an_outdated_graph_leaves_no_trace_in_the_states(recordings):
+    model = on_tier(build("qwen3_5"), "captured", "cuda")
+    for eps in 1e-6, 1e-6, 1e-6, 0.5, 1e-6, 0.5:
+        model.model.layers[0].input_layernorm.eps = eps
+        assert_like_the_loop(model, "captured", **prompts("cuda"))
+
+
 @pytest.mark.gpu
 @each_change
 def test_a_later_call_follows(change, monkeypatch, recordings):

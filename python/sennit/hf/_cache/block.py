@@ -58,7 +58,8 @@ class Block:
         self.states = sources[: len(places)], copies[: len(places)]
         self.fixed = copy.copy(fixed)
         self.fixed.pads, *self.tensors = copies[len(places) : len(sources)]
-        torch._foreach_copy_(copies[: len(sources)], sources)
+        self.filling = copies[: len(sources)], sources
+        self.fill()
         buffers = iter(copies[len(sources) :])
         for index, old in fixed.keys.items():
             fixed.keys[index] = new = Keys(next(buffers), next(buffers), *old[2:])
@@ -67,6 +68,10 @@ class Block:
         self.layers = layers
         held = [(*keys[:2], keys.dropped, keys.window) for keys in fixed.keys.values()]
         self.contents = [type(x) for x in fixed.cache.layers], layers, held, self.fixed.pads
+
+    def fill(self) -> None:
+        """Takes back any steps. The keys that they stored lie past the length."""
+        torch._foreach_copy_(*self.filling)
 
     def for_recording(self) -> Fixed:
         self.fixed.cache = cache = copy.copy(self.fixed.cache)

@@ -34,12 +34,14 @@ class Captured:
         inputs = inputs | {"input_ids": self.tokens, "attention_mask": None, keyword: None}
         inputs |= {"position_ids": counters[1]} if counters[1:] else {}
 
-        self.signature = None
+        self.kept: _kept.Recording | None = None
+        self.is_ahead, signatures = False, None
         if block is not None and tokens.is_cuda:
-            self.signature = Signature(tokens.device, model, inputs, counters, block.contents)
-            if (found := _kept.take(self.signature)) is not None:
-                self.graph, self.logits = found
-                return
+            call = Signature(tokens.device, id(model), inputs, counters, block.contents)
+            signatures = call, self._find(call, model, block)
+        if self.kept is not None:
+            self.graph, self.logits = self.kept.graph, self.kept.logits
+            return
         fixed = block.for_recording() if block else fixed
         if parts.attentions:
             shape = len(tokens), 1, 1, fixed.length + fixed.room
@@ -53,17 +55,40 @@ class Captured:
                 counter.add_(1)
 
         self.logits, self.graph = logits, Graph(tokens, step, allocates=True)
+        if signatures is not None:
+            call, now = (each.let_go() for each in signatures)
+            self.kept = _kept.Recording(call, now, self.graph, logits)
+
+    def _find(self, call: Signature, model: Any, block: Block) -> Signature:
+        """Looks for a kept graph, and returns the model's signature.
+
+        That takes about as long as a step. So the likeliest graph takes the first step meanwhile,
+        which changes only the block.
+        """
+        if (guess := _kept.take(call, Signature.is_readable)) is not None:
+            guess.graph()
+        now = Signature(call.device, model)
+        if guess is not None and guess.model.still_is(now):
+            self.kept, self.is_ahead = guess, True
+            return now
+        if guess is not None:
+            block.fill()
+            _kept.keep(guess)
+        self.kept = _kept.take(call, lambda known: known.still_is(now))
+        return now
 
     def __call__(self, tokens: Tensor, finished: Tensor | None) -> Tensor:
-        self.tokens.copy_(tokens.clamp(min=0)[:, None])
-        self.graph()
+        if not self.is_ahead:
+            self.tokens.copy_(tokens.clamp(min=0)[:, None])
+            self.graph()
+        self.is_ahead = False
         return self.logits[0]
 
     def close(self, steps: int, keep: bool) -> None:
-        if keep and self.block is not None:
+        if keep and self.block is not None and not self.is_ahead:
             self.block.give_back()
-        if self.signature is None:
+        if self.kept is None:
             self.logits.clear()
             self.graph.close()
         else:
-            _kept.keep(self.signature, self.graph, self.logits)
+            _kept.keep(self.kept)

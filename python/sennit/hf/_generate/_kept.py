@@ -5,6 +5,8 @@ buffers lie where they did. These come as one block, which torch's allocator soo
 """
 
 import threading
+from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,27 +16,37 @@ from ._signature import Signature
 MOST_GRAPHS = 8
 MOST_BYTES = 128 * 2**20
 
+
+class Recording(NamedTuple):
+    """`call` is the signature of the buffers and the other inputs."""
+
+    call: Signature
+    model: Signature
+    graph: Graph
+    logits: list[Tensor]
+
+
 # Not with their model, since the garbage collector might then free a pool during a capture.
-_kept: list[tuple[Signature, Graph, list[Tensor]]] = []
+_kept: list[Recording] = []
 _lock = threading.Lock()
 
 
-def take(signature: Signature) -> tuple[Graph, list[Tensor]] | None:
-    """A graph and its results, which are the caller's until it keeps them again."""
+def take(call: Signature, fits: Callable[[Signature], bool]) -> Recording | None:
+    """The latest whose model `fits`. It is the caller's until it is kept again."""
     with _lock:
-        for index, (known, _, _) in enumerate(_kept):
-            if known.still_is(signature):
-                return _kept.pop(index)[1:]
+        for index, each in reversed([*enumerate(_kept)]):
+            if each.call.still_is(call) and fits(each.model):
+                return _kept.pop(index)
     return None
 
 
-def keep(signature: Signature, graph: Graph, results: list[Tensor]) -> None:
+def keep(recording: Recording) -> None:
     """Freeing any graph's scratch outdates all the others, so they go together."""
-    graph.record = None
+    recording.graph.record = None
     with _lock:
-        _kept.append((signature, graph, results))
-        if len(_kept) > MOST_GRAPHS or sum(each[1].size for each in _kept) > MOST_BYTES:
+        _kept.append(recording)
+        if len(_kept) > MOST_GRAPHS or sum(each.graph.size for each in _kept) > MOST_BYTES:
             while _kept:
-                _, graph, results = _kept.pop()
-                results.clear()
+                *_, graph, logits = _kept.pop()
+                logits.clear()
                 graph.close()

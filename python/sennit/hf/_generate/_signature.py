@@ -22,7 +22,7 @@ _UNREAD = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers",
 
 
 class Signature:
-    """Holds no tensor and no module. A tensor counts by where it lies, as a graph reads there."""
+    """Holds no module. A tensor counts by where it lies, as a graph reads there."""
 
     def __init__(self, device: torch.device, *values: object) -> None:
         from transformers import PretrainedConfig
@@ -30,6 +30,8 @@ class Signature:
         self.device, self.config = device, PretrainedConfig
         self.objects: list[weakref.ref[Any]] = []
         self.seen: set[int] = set()
+        self.tensors: list[Tensor] = []
+        self.storages: list[tuple[weakref.ref[Any], int]] = []
         self.parts: list[object] = [
             torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
             getattr(torch.backends.cuda.matmul, "fp32_precision", None)
@@ -50,6 +52,16 @@ class Signature:
         """An object that has died may have left its `id` to another."""
         return self.parts == other.parts and all(each() is not None for each in self.objects)
 
+    def let_go(self) -> "Signature":
+        """Drops the tensors. A weak reference to one would keep torch from swapping it."""
+        storages = [x.untyped_storage() for x in self.tensors]
+        self.tensors, self.storages = [], [(weakref.ref(x), x.data_ptr()) for x in storages]
+        return self
+
+    def is_readable(self) -> bool:
+        """Whether the memory of the tensors that it let go is still theirs."""
+        return all((x := found()) is not None and x.data_ptr() == at for found, at in self.storages)
+
     def _add(self, values: Iterable[Any]) -> None:
         """One flat loop, since a call for each module would take milliseconds."""
         parts, seen, device, waiting = self.parts, self.seen, self.device, [*values]
@@ -58,6 +70,7 @@ class Signature:
                 parts.append(x)
             elif kind in _TENSORS and x.device == device and not x.is_sparse:
                 parts += x.data_ptr(), x.dtype, x.shape, x.stride()
+                self.tensors.append(x)
             elif issubclass(kind, nn.Module):
                 parts += (key := id(x)), kind
                 if key not in seen:
