@@ -19,6 +19,8 @@ class Captured:
     """`inputs` are those of the plain loop's next forward."""
 
     halts = False
+    graph: Graph
+    logits: list[Tensor]
 
     def __init__(self, model: Any, parts: Parts, fixed: Fixed, inputs: dict[str, Any]) -> None:
         if parts.attentions and inputs.get("position_ids") is None:
