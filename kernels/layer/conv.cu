@@ -6,9 +6,6 @@ namespace sennit::layer {
 SENNIT_KERNEL(kConvThreads, kConvForwardBlocks) layer_conv_forward_bf16(SENNIT_PARAMS(ConvParams) p) {
   conv_forward<Pieces<kBFloat16>>(p);
 }
-SENNIT_KERNEL(kConvThreads, kConvForwardBlocks) layer_conv_forward_prompts(SENNIT_PARAMS(ConvParams) p) {
-  conv_forward<Pieces<kBFloat16>>(p, DenseTaps{});
-}
 SENNIT_KERNEL(kConvThreads, kConvForwardBlocks) layer_conv_forward_fp16(SENNIT_PARAMS(ConvParams) p) {
   conv_forward<Pieces<kFloat16>>(p);
 }

@@ -26,9 +26,6 @@ struct ConvShared {
   };
 };
 
-// Says that the weights are dense bf16 [channels, kTaps], so that a thread can load its own in pieces.
-struct DenseTaps {};
-
 template <class Io>
 struct Walker {
   static constexpr int N = Io::kCount;
@@ -55,16 +52,6 @@ struct Walker {
 #pragma unroll
     for (int k = 0; k < kTaps; ++k) read_floats(w[k], &shared.weights[k][threadIdx.x * N]);
     read_floats(bias, &shared.weights[kTaps][threadIdx.x * N]);
-  }
-
-  SENNIT_DEVICE Walker(const ConvParams& params, DenseTaps) : p(params) {
-    if (!active) return;
-    float taps[kTaps][N];
-#pragma unroll
-    for (int i = 0; i < kTaps; ++i) Io::load(taps[i], p.filter.weight, int64_t{channel} * kTaps + N * i);
-    load_weights(bias, p.filter.bias, 0, channel, 1, p.filter.channels);
-#pragma unroll
-    for (int i = 0; i < kTaps * N; ++i) w[kHistory - i % kTaps][i / kTaps] = taps[i / N][i % N];
   }
 
   SENNIT_DEVICE int64_t index(const ChannelRows& of, int row) const { return Io::index(of, batch, row, channel); }
@@ -127,10 +114,10 @@ struct Walker {
   }
 };
 
-template <class Io, class... Taps>
-SENNIT_DEVICE void conv_forward(const ConvParams& p, Taps... taps) {
+template <class Io>
+SENNIT_DEVICE void conv_forward(const ConvParams& p) {
   constexpr int N = Io::kCount;
-  Walker<Io> at(p, taps...);
+  Walker<Io> at(p);
   for (int64_t tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
     at.enter(tile);
     if (!at.active) continue;

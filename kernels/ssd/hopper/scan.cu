@@ -9,18 +9,15 @@
 
 namespace sennit::ssd::hopper {
 
-template <int Slices, bool Ferried>
+template <int Slices>
 SENNIT_DEVICE void scan(const SsdScanParams& p) {
-  static_assert(sizeof(ScanShared<Slices, Ferried>) <= kLargeSharedBytes);
-  ScanShared<Slices, Ferried>& shared = fixed_shared_memory<ScanShared<Slices, Ferried>>();
+  static_assert(sizeof(ScanShared<Slices>) <= kLargeSharedBytes);
+  ScanShared<Slices>& shared = fixed_shared_memory<ScanShared<Slices>>();
   if (threadIdx.x < shared.kStages) {
     mbarrier_init(shared.loaded[threadIdx.x], 1);
     mbarrier_init(shared.ready[threadIdx.x], 1);
     mbarrier_init(shared.done[threadIdx.x], 8);
     if (threadIdx.x < 2) mbarrier_init(shared.offered[threadIdx.x], 4), mbarrier_init(shared.taken[threadIdx.x], 4);
-    if constexpr (Ferried) {
-      if (threadIdx.x == 0) shared.ferry.init();
-    }
     fence_async_proxy();
   }
   sync_block();
@@ -38,9 +35,8 @@ SENNIT_DEVICE void scan(const SsdScanParams& p) {
   }
 }
 
-SENNIT_KERNEL(kScanThreads, 1) ssd_hopper_scan_64(SENNIT_PARAMS(SsdScanParams) p) { scan<1, false>(p); }
-SENNIT_KERNEL(kScanThreads, 1) ssd_hopper_scan_128(SENNIT_PARAMS(SsdScanParams) p) { scan<2, false>(p); }
-SENNIT_KERNEL(kScanThreads, 1) ssd_hopper_scan_256(SENNIT_PARAMS(SsdScanParams) p) { scan<4, false>(p); }
-SENNIT_KERNEL(kScanThreads, 1) ssd_hopper_scan_128_ferried(SENNIT_PARAMS(SsdScanParams) p) { scan<2, true>(p); }
+SENNIT_KERNEL(kScanThreads, 1) ssd_hopper_scan_64(SENNIT_PARAMS(SsdScanParams) p) { scan<1>(p); }
+SENNIT_KERNEL(kScanThreads, 1) ssd_hopper_scan_128(SENNIT_PARAMS(SsdScanParams) p) { scan<2>(p); }
+SENNIT_KERNEL(kScanThreads, 1) ssd_hopper_scan_256(SENNIT_PARAMS(SsdScanParams) p) { scan<4>(p); }
 
 }  // namespace sennit::ssd::hopper

@@ -90,16 +90,16 @@ SENNIT_DEVICE void load_chunk(ScanStage<Slices>& stage, Mbarrier& loaded, const 
 }
 
 // The number of the block's leg `count`. Without a counter each block has one.
-template <int Slices, bool Ferried>
-SENNIT_DEVICE uint32_t take_leg(ScanShared<Slices, Ferried>& shared, const SsdScanParams& p, int count, int index) {
+template <int Slices>
+SENNIT_DEVICE uint32_t take_leg(ScanShared<Slices>& shared, const SsdScanParams& p, int count, int index) {
   if (!p.relay.legs_taken) return count == 0 ? blockIdx.x : gridDim.x;
   if (index == 0 && lane_index() == 0) shared.leg_numbers[count % 2] = atomic_add(p.relay.legs_taken, 1);
   sync_named(kCopyBarrier, 32 * shared.kStages);
   return shuffle(shared.leg_numbers[count % 2], 0);
 }
 
-template <int Slices, bool Ferried>
-SENNIT_DEVICE void run_copies(ScanShared<Slices, Ferried>& shared, const SsdScanParams& p, int index) {
+template <int Slices>
+SENNIT_DEVICE void run_copies(ScanShared<Slices>& shared, const SsdScanParams& p, int index) {
   ScanStage<Slices>& stage = shared.stages[index];
   ScanFactors& factors = shared.factors[index];
   Target previous = {};
@@ -116,7 +116,6 @@ SENNIT_DEVICE void run_copies(ScanShared<Slices, Ferried>& shared, const SsdScan
     for (; turn < turns; turn += shared.kStages, parity ^= 1) {
       const Chunk chunk = chunk_of_turn(p, leg, turn);
       if (elect_lane()) prefetch_chunk<Slices>(p, leg, group, chunk.begin, turn);
-      const int next_source = Ferried && turn + 1 < turns ? chunk_of_turn(p, leg, turn + 1).source : kCarried;
       const Decay<2> decay(p.steps, head, chunk.begin, chunk.length);
 
       mbarrier_wait(shared.done[index], parity ^ 1);
@@ -126,7 +125,6 @@ SENNIT_DEVICE void run_copies(ScanShared<Slices, Ferried>& shared, const SsdScan
       if (lane_index() == 0) {
         if (turn == 0) factors.leg = leg;
         factors.leg.task = leg.task;
-        if constexpr (Ferried) shared.ferry.next_sources[index] = next_source;
       }
       // The reader's rows past the end reach only rows of out that are never stored.
       if (chunk.length < kChunk) {

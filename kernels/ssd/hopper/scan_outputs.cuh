@@ -86,13 +86,13 @@ SENNIT_DEVICE void find_output(ScanStage<Slices>& stage, const ScanFactors& fact
   store_rows(stage.reader[0], rows, inputs);
 }
 
-template <bool Reverse, int Slices, bool Ferried>
-SENNIT_DEVICE void run_outputs(ScanShared<Slices, Ferried>& shared, int side, int warp) {
+template <bool Reverse, int Slices>
+SENNIT_DEVICE void run_outputs(ScanShared<Slices>& shared, int side, int warp) {
   const uint32_t mask = Reverse ? ~lower_mask(0, 0) : lower_mask(0, 1);
   int parity = 0;
 #pragma unroll 1
   for (uint32_t turn = side;; turn += 2) {
-    const int index = turn % ScanShared<Slices, Ferried>::kStages;
+    const int index = turn % ScanShared<Slices>::kStages;
     wait_for_stage(shared, turn);
     const int task = shuffle(shared.factors[index].leg.task, 0);
     if (task == kStop) return;

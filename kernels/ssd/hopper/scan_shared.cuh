@@ -2,7 +2,6 @@
 #pragma once
 
 #include "primitives/barrier.cuh"
-#include "ssd/hopper/scan_ferry.cuh"
 #include "ssd/hopper/scan_legs.cuh"
 #include "tiles/product.cuh"
 #include "tiles/transfer.cuh"
@@ -34,11 +33,10 @@ struct alignas(16) ScanFactors {
   Leg leg;  // its task in every turn, and the rest in its first
 };
 
-// A block's turns take the stages in turn, and so they do the two places for a state. A ferry takes the room of a
-// stage.
-template <int Slices, bool Ferried>
+// A block's turns take the stages in turn, and so they do the two places for a state.
+template <int Slices>
 struct ScanShared {
-  static constexpr int kStages = Slices == 4 ? 2 : Ferried ? 3 : 4;
+  static constexpr int kStages = Slices == 4 ? 2 : 4;
 
   ScanStage<Slices> stages[kStages];
   Panel states[2][Slices];
@@ -49,7 +47,6 @@ struct ScanShared {
   Mbarrier done[kStages];    // out is written, and nothing else is needed any more
   Mbarrier offered[2];       // a state is written
   Mbarrier taken[2];         // and has been read
-  Ferry<Slices, Ferried> ferry;
 };
 
 template <class Shared>

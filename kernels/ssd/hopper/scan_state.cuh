@@ -25,8 +25,8 @@ SENNIT_DEVICE void end_span(State<Slices>& state, const SsdScanParams& p, const 
 
 // Gives the rounded state to the warps that find out. The same bytes are the checkpoint, and a warp's rows of a panel
 // are contiguous, so it stores them by itself.
-template <int Slices, bool Ferried>
-SENNIT_DEVICE void offer_state(const State<Slices>& state, ScanShared<Slices, Ferried>& shared, int side, int parity,
+template <int Slices>
+SENNIT_DEVICE void offer_state(const State<Slices>& state, ScanShared<Slices>& shared, int side, int parity,
                                const SsdScanParams& p, const Leg& leg, int window, int warp) {
   store_wait<1>();
   mbarrier_wait(shared.taken[side], parity ^ 1);
@@ -82,31 +82,12 @@ SENNIT_DEVICE void update(State<Slices>& state, Fragment (&weighted)[4], const S
 // Where a block's state warps are: their next turn, and in bit i the parity of their next offer to side i.
 struct Progress {
   uint32_t turn, parities;
-  uint32_t ferry_parity;
-  bool requested;  // whether the ferry brings the next turn's state
 };
 
-template <int Slices, bool Ferried>
-SENNIT_DEVICE void restart(State<Slices>& state, ScanShared<Slices, Ferried>& shared, Progress& at,
-                           const SsdScanParams& p, const Leg& leg, int source, int warp) {
-  state.clear();
-  if constexpr (Ferried) {
-    if (at.requested) {
-      shared.ferry.receive(state, at.ferry_parity, warp);
-      at.ferry_parity ^= 1;
-      return;
-    }
-  }
-  if (source != kZeros && p.initial_states) {
-    const float* from = p.initial_states + slab_start(p.sizes, leg, source);
-    state.add(from, warp, p.sizes.head_size - leg.first_channel);
-  }
-}
-
 // Returns what is left of the state that entered, or -1 if a sequence started.
-template <Task What, int Slices, bool Ferried>
-SENNIT_DEVICE float walk_leg(State<Slices>& state, ScanShared<Slices, Ferried>& shared, Progress& at,
-                             const SsdScanParams& p, const Leg& leg, int warp) {
+template <Task What, int Slices>
+SENNIT_DEVICE float walk_leg(State<Slices>& state, ScanShared<Slices>& shared, Progress& at, const SsdScanParams& p,
+                             const Leg& leg, int warp) {
   float share = 1.0f;
   bool restarted = false;
 #pragma unroll 1
@@ -114,14 +95,13 @@ SENNIT_DEVICE float walk_leg(State<Slices>& state, ScanShared<Slices, Ferried>& 
     const int index = at.turn % shared.kStages, side = at.turn % 2;
     wait_for_stage(shared, at.turn);
     const Orders orders = shared.factors[index].orders;
-    float* destination = nullptr;
-    if (Ferried && What == kScan && orders.span >= 0)
-      destination = reinterpret_cast<float*>(p.destinations[orders.span]);
-    if (orders.source != kCarried) restart(state, shared, at, p, leg, orders.source, warp), restarted = true;
-    if constexpr (Ferried) {
-      const int next = shuffle(shared.ferry.next_sources[index], 0);
-      at.requested = next >= 0;
-      if (at.requested) shared.ferry.request(p.initial_states + slab_start(p.sizes, leg, next), warp);
+    if (orders.source != kCarried) {
+      state.clear();
+      if (orders.source != kZeros && p.initial_states) {
+        const float* from = p.initial_states + slab_start(p.sizes, leg, orders.source);
+        state.add(from, warp, p.sizes.head_size - leg.first_channel);
+      }
+      restarted = true;
     }
     share *= orders.decay;
 
@@ -133,17 +113,13 @@ SENNIT_DEVICE float walk_leg(State<Slices>& state, ScanShared<Slices, Ferried>& 
     weigh_inputs(weighted, shared.stages[index], shared.factors[index], warp);
     update(state, weighted, shared.stages[index], orders.decay);
     warp_arrive(shared.done[index]);
-    if constexpr (Ferried) {
-      if (destination) shared.ferry.send(state, destination + slab_start(p.sizes, leg, 0), warp);
-    } else if (What == kScan && orders.span >= 0) {
-      end_span(state, p, leg, orders.span, warp);
-    }
+    if (What == kScan && orders.span >= 0) end_span(state, p, leg, orders.span, warp);
   }
   return restarted ? -1.0f : share;
 }
 
-template <int Slices, bool Ferried>
-SENNIT_DEVICE void run_state(ScanShared<Slices, Ferried>& shared, const SsdScanParams& p, int warp) {
+template <int Slices>
+SENNIT_DEVICE void run_state(ScanShared<Slices>& shared, const SsdScanParams& p, int warp) {
   Progress at = {};
 #pragma unroll 1
   for (;;) {

@@ -163,26 +163,6 @@ fn convolution(
     Ok([out, pool])
 }
 
-/// Three tiles of tokens, and a second block of channels that is nearly empty.
-#[test]
-fn the_convolution_of_prompts_crosses_tiles() {
-    check(|stream, slots| {
-        let (dim, tokens) = (1032, 41);
-        let (x, weight) = (normal(stream, BF16, &[tokens, dim], 0.0), normal(stream, BF16, &[dim, 4], 0.5));
-        let (bias, offsets) = (normal(stream, BF16, &[dim], 1.0), indices(stream, &[0, 20, 20, 21, 41], &[5]));
-        let (mut pool, slots) = (normal(stream, BF16, &[6, 3, dim], 0.0), first_column(stream, slots));
-        let mut options = ConvSlotOptions::default();
-        (options.silu, options.null_block_id) = (true, Some(0));
-        let x = strided(&x, &[dim, tokens], &[1, dim as i64]);
-        let mut inputs = ConvPrefillInputs::new(x, weight.view(), offsets.view());
-        (inputs.bias, inputs.cache_indices) = (Some(bias.view()), Some(slots.view()));
-        let plan = ConvPrefillPlan::new(stream, &inputs, &options)?;
-        let mut out = Tensor::empty(stream, plan.out_spec())?;
-        plan.run(&mut ConvPrefillOutputs::new(out.view_mut(), channels_first(&mut pool, false)), None)?;
-        Ok([out, pool])
-    });
-}
-
 #[test]
 fn the_convolution_takes_its_history_from_the_slots() {
     for sizes in [

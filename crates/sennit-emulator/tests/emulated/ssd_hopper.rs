@@ -93,20 +93,3 @@ fn chunks_restart_from_their_own_initial_states() {
         Case { pass, state_dtype, head_size, z: head_size == 32, ..base }.check(Route::Hopper);
     }
 }
-
-#[test]
-fn short_sequences_have_their_states_ferried() {
-    let base = Case { pass: Pass::LastStates, batch: CHUNKED, state_size: 128, rates: Rates::SLOW, ..small() };
-    const PROMPT: &[usize] = &[220];
-    let prompts = Batch::Chunked(&[&[128], &[64], &[7], &[128, 2], &[128]], 0);
-    for case in [
-        base,
-        Case { pass: Pass::EveryState, head_size: 128, ..base },
-        Case { batch: prompts, group: 2, multiprocessors: 2, ..base },
-        Case { pass: Pass::VarlenStates, batch: Batch::Packed(&[&[0, 5, 0, 64, 140, 0]]), ..base },
-        Case { batch: Batch::Chunked(&[PROMPT; 7], 0), multiprocessors: 132, ..base },
-        Case { batch: Batch::Chunked(&[PROMPT; 7], 0), group: 3, multiprocessors: 2, ..base },
-    ] {
-        case.check(Route::Hopper);
-    }
-}

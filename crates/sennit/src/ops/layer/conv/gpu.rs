@@ -24,13 +24,9 @@ const THREADS: usize = CONV_THREADS as usize;
 /// The taps, and the bias.
 const PLANES: usize = TAPS as usize + 1;
 /// A shorter tile would spend most of its time on the tokens around it.
-pub(super) const LEAST_TILE_TOKENS: usize = 16;
+const LEAST_TILE_TOKENS: usize = 16;
 /// For each multiprocessor: about two waves.
 const UPDATE_BLOCKS: usize = 15;
-
-pub(super) fn shared_bytes(own_channels: i32, rings: i32) -> usize {
-    (CONV_MASK_BYTES + (own_channels * CONV_WEIGHT_BYTES).max(rings * CONV_RING_BYTES)) as usize
-}
 
 /// Cuts rows into tiles, so that one wave of blocks has about the same tokens each.
 struct Tiling {
@@ -53,11 +49,12 @@ impl Tiling {
         let tile_tokens = shape.tokens.div_ceil(rounds * walkers / batch).max(LEAST_TILE_TOKENS);
         // A row with no tokens still passes the gradient of its states on.
         let row_tiles = shape.tokens.div_ceil(tile_tokens).max(1);
+        let shared_bytes = CONV_MASK_BYTES + (own_channels * CONV_WEIGHT_BYTES).max(rings * CONV_RING_BYTES);
         let grid = [columns, walkers.min(shape.batch * row_tiles), 1];
         Self {
             tile_tokens,
             row_tiles,
-            launch: Launch { grid, block: [THREADS, 1, 1], shared_bytes: shared_bytes(own_channels, rings) },
+            launch: Launch { grid, block: [THREADS, 1, 1], shared_bytes: shared_bytes as usize },
         }
     }
 

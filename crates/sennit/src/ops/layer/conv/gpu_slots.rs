@@ -3,17 +3,17 @@
 //! Each launcher is `unsafe` on the same terms: its arguments keep the promises of [`super::call`].
 
 use super::call::{ConvShape, ConvSlotCall, ConvUpdateCall};
-use super::gpu::{self, LEAST_TILE_TOKENS, filter};
+use super::gpu::filter;
 use crate::device::{Kernel, Launch};
 use crate::kernels::faults::FaultSite;
 use crate::kernels::layer::conv_slots::{ConvSlotParams, MOST_STAGED_COLUMNS, SPREAD_CHANNELS, STEP_WARP_CHANNELS};
-use crate::kernels::layer::{CONV_THREADS, ConvParams, PIECE_CHANNELS, TAPS};
+use crate::kernels::layer::{CONV_THREADS, PIECE_CHANNELS, TAPS};
 use crate::kernels::slots::{IndexTable, SlotRequest};
 use crate::kernels::{
-    LAYER_CONV_FORWARD_PROMPTS, LAYER_CONV_OVERLAPPED_COLUMNS, LAYER_CONV_OVERLAPPED_COLUMNS_ONE,
-    LAYER_CONV_OVERLAPPED_HISTORY_ONE, LAYER_CONV_OVERLAPPED_ROWS, LAYER_CONV_OVERLAPPED_ROWS_ONE,
-    LAYER_CONV_OVERLAPPED_WINDOW_ONE, LAYER_CONV_SLOTS_ANY, LAYER_CONV_SLOTS_BF16, LAYER_CONV_SLOTS_FP16,
-    LAYER_CONV_STEP_COLUMNS, LAYER_CONV_STEP_COLUMNS_ONE, LAYER_CONV_STEP_ROWS, LAYER_CONV_STEP_ROWS_ONE,
+    LAYER_CONV_OVERLAPPED_COLUMNS, LAYER_CONV_OVERLAPPED_COLUMNS_ONE, LAYER_CONV_OVERLAPPED_HISTORY_ONE,
+    LAYER_CONV_OVERLAPPED_ROWS, LAYER_CONV_OVERLAPPED_ROWS_ONE, LAYER_CONV_OVERLAPPED_WINDOW_ONE, LAYER_CONV_SLOTS_ANY,
+    LAYER_CONV_SLOTS_BF16, LAYER_CONV_SLOTS_FP16, LAYER_CONV_STEP_COLUMNS, LAYER_CONV_STEP_COLUMNS_ONE,
+    LAYER_CONV_STEP_ROWS, LAYER_CONV_STEP_ROWS_ONE,
 };
 use crate::op::stage::Need;
 use crate::ops::layer::rows::rows;
@@ -136,31 +136,6 @@ pub unsafe fn in_slots(stream: &Stream, faults: FaultSite, call: &ConvSlotCall) 
     params.request.faults = faults;
     // SAFETY: the caller's promises.
     unsafe { launch_slots(stream, step_kernel(call).unwrap_or_else(|| general_kernel(call)), call, params) }
-}
-
-/// Convolves all of a prefill's tokens as one sequence, or returns `None`. Dense weights cost a block so little that each
-/// can take one short tile, and then the blocks that run at once work on neighbouring memory.
-pub unsafe fn prompts(stream: &Stream, call: &ConvSlotCall) -> Option<Result<()>> {
-    let tokens = call.x.shape()[1];
-    let is_bf16 = [call.x, call.weights.weight].iter().all(|view| view.dtype() == DType::BF16);
-    if !is_bf16 || tokens == 0 || layout(call) == Layout::Other {
-        return None;
-    }
-    let tiles = tokens.div_ceil(LEAST_TILE_TOKENS);
-    let params = ConvParams {
-        filter: filter(&call.shape, &call.weights),
-        x: rows(call.x),
-        tiles: tiles as i64,
-        row_tiles: tiles as i32,
-        tile_tokens: LEAST_TILE_TOKENS as i32,
-        tokens: tokens as i32,
-        out: rows(call.out),
-        ..Default::default()
-    };
-    let grid = [call.shape.channels.div_ceil(THREADS * PIECE_CHANNELS as usize), tiles.min(u16::MAX.into()), 1];
-    let launch = Launch { grid, block: [THREADS, 1, 1], shared_bytes: gpu::shared_bytes(PIECE_CHANNELS, 1) };
-    // SAFETY: the caller's promises. The layout has the tokens and the weights in pieces, and tiles lie within the row.
-    Some(unsafe { stream.launch(&LAYER_CONV_FORWARD_PROMPTS, launch, &params) })
 }
 
 /// Runs a plain update as a step, or returns `None`. A step has no ring, and moves no more of a state than the history.

@@ -284,10 +284,7 @@ impl Op for ConvPrefill {
         unsafe {
             work.run(describe, |staged| {
                 let (staged, workspace) = staged.as_ref().map_err(Clone::clone)?;
-                if let Some(whole) = &whole {
-                    gpu_slots::prompts(stream, &staged.0)
-                        .unwrap_or_else(|| whole.queue_inside(&into(staged.0.out), *workspace))?;
-                }
+                whole.as_ref().map_or(Ok(()), |whole| whole.queue_inside(&into(staged.0.out), *workspace))?;
                 run(stream, plan.choice().op, |fault| PREFILL.explain(fault), staged)
             })
         }

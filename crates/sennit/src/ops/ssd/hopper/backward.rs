@@ -73,7 +73,7 @@ pub(in super::super) unsafe fn backward(
             let gate = SsdGateParams { d_out: token_rows(&out.d_out), dz: dz.ptr, ..gate_params(&plan, y, z, dy.ptr) };
             stream.launch(&SSD_HOPPER_GATE, helper_grid(call.shape.rows(), 1), &gate)?;
         }
-        scan::run(stream, &plan, call, &scratch.scan, &reverse)?;
+        scan::run(stream, &plan, &scratch.scan, &reverse)?;
         stream.launch(kernel, grid, &gradients)?;
         add_shares(stream, &plan, call, out, &scratch, &dy)
     }

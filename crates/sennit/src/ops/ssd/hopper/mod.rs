@@ -62,7 +62,7 @@ pub(super) unsafe fn forward(stream: &Stream, gpu: &DeviceProperties, call: &Cal
     // SAFETY: the caller vouches for the call's tensors, and the rest was carved for this plan.
     unsafe {
         scan::fill(stream, call, out, &tape.schedule)?;
-        scan::run(stream, &plan, call, &scratch, &params)?;
+        scan::run(stream, &plan, &scratch, &params)?;
         let Some(z) = &call.z else { return Ok(()) };
         let mut gate = gate_params(&plan, y, z, out.out.ptr);
         if let Some(spans) = out.spans {

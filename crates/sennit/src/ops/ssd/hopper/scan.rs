@@ -5,17 +5,13 @@ use super::plan::{Plan, ScanScratch, Schedule};
 use super::{helper_grid, steps};
 use crate::device::Launch;
 use crate::kernels::ssd::hopper::{
-    HELPER_THREADS, LARGE_SHARED_BYTES, SCAN_THREADS, SsdMarkParams, SsdScanParams, SsdScheduleParams, WIDTH,
+    HELPER_THREADS, LARGE_SHARED_BYTES, SCAN_THREADS, SsdMarkParams, SsdScanParams, SsdScheduleParams,
 };
 use crate::kernels::{
-    SSD_HOPPER_MARK, SSD_HOPPER_SCAN_64, SSD_HOPPER_SCAN_128, SSD_HOPPER_SCAN_128_FERRIED, SSD_HOPPER_SCAN_256,
-    SSD_HOPPER_SCHEDULE,
+    SSD_HOPPER_MARK, SSD_HOPPER_SCAN_64, SSD_HOPPER_SCAN_128, SSD_HOPPER_SCAN_256, SSD_HOPPER_SCHEDULE,
 };
 use crate::ops::params::dense_array;
-use crate::{DType, DevicePtr, Result, Stream};
-
-/// The mean length up to which sequences have their states ferried.
-const MOST_FERRIED_TOKENS: usize = 256;
+use crate::{DevicePtr, Result, Stream};
 
 /// Fills the schedule of packed rows.
 ///
@@ -62,27 +58,11 @@ pub(super) fn common(plan: &Plan, call: &Call, schedule: &Schedule, scratch: &Sc
     }
 }
 
-/// Whether the scan keeps the terms of `scan_ferry.cuh`, and its sequences are short.
-fn is_ferried(call: &Call, params: &SsdScanParams) -> bool {
-    params.destinations != DevicePtr::NULL
-        && params.division.summaries == 0
-        && params.destination_dtype == DType::F32.tag()
-        && call.shape.head_size.is_multiple_of(WIDTH as usize)
-        && call.initial_states.is_some_and(|states| call.shape.rows() <= MOST_FERRIED_TOKENS * states.shape()[0])
-}
-
 /// # Safety
 /// All that the parameters name is alive and sized for the plan, and the schedule is filled.
-pub(super) unsafe fn run(
-    stream: &Stream,
-    plan: &Plan,
-    call: &Call,
-    scratch: &ScanScratch,
-    params: &SsdScanParams,
-) -> Result<()> {
+pub(super) unsafe fn run(stream: &Stream, plan: &Plan, scratch: &ScanScratch, params: &SsdScanParams) -> Result<()> {
     let scan = match plan.slices {
         1 => &SSD_HOPPER_SCAN_64,
-        2 if is_ferried(call, params) => &SSD_HOPPER_SCAN_128_FERRIED,
         2 => &SSD_HOPPER_SCAN_128,
         _ => &SSD_HOPPER_SCAN_256,
     };
