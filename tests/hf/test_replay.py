@@ -17,6 +17,10 @@ from sennit._core.replay import replayed
 from support.checks import assert_within
 
 pytestmark = pytest.mark.filterwarnings("ignore:sennit runs")
+replays = pytest.mark.skipif(
+    not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"),
+    reason="before torch 2.10, blocks always run their Python",
+)
 
 
 def counted(body):
@@ -47,16 +51,19 @@ def gated(x, y):
     return out[1:], torch.cat([out, x]).sum(0), None
 
 
+@replays
 def test_later_runs_take_new_tensors_at_any_offset_and_no_python():
     draws = [(random(9, 16, seed=i)[i : i + 4], random(8, 4, seed=i)) for i in range(3)]
     check(gated, draws, runs=1)
 
 
+@replays
 def test_other_strides_are_recorded_anew():
     x = random(4, 16, seed=0)
     check(gated, 2 * [(x, random(8, 4, seed=1)), (x, random(4, 8, seed=2).T)], runs=2)
 
 
+@replays
 def test_a_tensor_that_is_given_twice_is_not_taken_for_one_argument():
     x, y = random(2, 8, seed=0)
     check(lambda a, b: [a - 2 * b], [(x, x), (x, y), (y, x), (y, y)], runs=2)
@@ -77,6 +84,7 @@ def test_what_cannot_be_repeated_stays_in_python(name):
     check(UNREPEATABLE[name], [[x] for x in random(3, 8, seed=0)], runs=3)
 
 
+@replays
 def test_a_program_keeps_no_tensor_and_no_result_is_overwritten():
     function, inputs = counted(lambda x: [x + 1]), [torch.full([8], float(i)) for i in range(3)]
     results = [replayed(function, (x,))[1][0] for x in inputs]
@@ -87,6 +95,7 @@ def test_a_program_keeps_no_tensor_and_no_result_is_overwritten():
     assert all(each() is None for each in references)
 
 
+@replays
 def test_a_window_must_fit_its_tensor():
     x = torch.zeros(8)
     window = _native.window(0, x.data_ptr(), x[4:])
@@ -101,6 +110,7 @@ def test_an_error_in_the_first_run_ends_the_recording():
     assert _native.observe(None) is None
 
 
+@replays
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("rank", [0, 8])
 @pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h"])
